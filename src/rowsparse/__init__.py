@@ -1,0 +1,98 @@
+"""Row-sparse arrays and sparse gradients: everything after a lookup costs what its rows cost."""
+
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import ArrayType
+from rowsparse.backends import use_backend
+from rowsparse.backends.cpu.threads import get_num_threads, set_num_threads
+from rowsparse.engine.fallback import StorageFallbackWarning
+from rowsparse.ops.add_n import add_n
+from rowsparse.ops.arithmetic import add, divide, multiply, power, subtract
+from rowsparse.ops.embedding import embedding, embedding_bag
+from rowsparse.ops.matmul import matmul
+from rowsparse.ops.norms import clip_by_global_norm, global_norm, multi_sum_sq, norm
+from rowsparse.ops.retain import retain
+from rowsparse.ops.scatter import scatter_elemwise_div, scatter_minus_scalar, scatter_plus_scalar
+from rowsparse.ops.shape import reshape, stop_gradient
+from rowsparse.ops.storage import asarray, zeros
+from rowsparse.ops.sums import mean, square_sum, sum
+from rowsparse.ops.unary import (
+    abs,
+    ceil,
+    clip,
+    exp,
+    expm1,
+    floor,
+    identity,
+    log,
+    log1p,
+    negative,
+    relu,
+    sigmoid,
+    sign,
+    sin,
+    softplus,
+    sqrt,
+    square,
+    tanh,
+    trunc,
+)
+from rowsparse.transforms.gradients import grad, value_and_grad, vjp
+from rowsparse.transforms.update import row_update
+
+__all__ = [
+    "ArrayType",
+    "CSRArray",
+    "RowSparseArray",
+    "StorageFallbackWarning",
+    "abs",
+    "add",
+    "add_n",
+    "asarray",
+    "ceil",
+    "clip",
+    "clip_by_global_norm",
+    "divide",
+    "embedding",
+    "embedding_bag",
+    "exp",
+    "expm1",
+    "floor",
+    "get_num_threads",
+    "global_norm",
+    "grad",
+    "identity",
+    "log",
+    "log1p",
+    "matmul",
+    "mean",
+    "multi_sum_sq",
+    "multiply",
+    "negative",
+    "norm",
+    "power",
+    "relu",
+    "reshape",
+    "retain",
+    "row_update",
+    "scatter_elemwise_div",
+    "scatter_minus_scalar",
+    "scatter_plus_scalar",
+    "set_num_threads",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softplus",
+    "sqrt",
+    "square",
+    "square_sum",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "tanh",
+    "trunc",
+    "use_backend",
+    "value_and_grad",
+    "vjp",
+    "zeros",
+]

@@ -1,0 +1,1 @@
+"""The array types. Their invariant, sorted and distinct indices, is checked where data enters."""

@@ -1,0 +1,61 @@
+"""Arrays that store some of their rows."""
+
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.inputs import as_dense, as_id_vector
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.rows import sum_repeats
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import ROW_SPARSE, Array, array_type, as_shape, check_storage
+
+
+class RowSparseArray(SparseArray):
+    """An array whose row `indices[k]` is `data[k]`, and whose other rows are zero.
+
+    Indices may come in any order and repeats are summed; afterwards they are sorted, distinct,
+    int64 and the array's own. `data` is not copied when it needs no change.
+
+    >>> RowSparseArray([[1.0], [2.0], [3.0]], [2, 0, 2], (4, 1)).todense().ravel()
+    array([2., 0., 4., 0.])
+    """
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, indices: Any, shape: Any):
+        shape = as_shape(shape)
+        check_storage(ROW_SPARSE, shape)
+        ids = as_id_vector(indices, shape[0], "indices")
+        data = as_dense(data, "data")
+        expected = (len(ids), *shape[1:])
+        if data.shape == (0,) and not len(ids):
+            data = data.reshape(expected)
+        if data.shape != expected:
+            raise ValueError(
+                f"data must have shape {expected}, for {len(ids)} indices into an array of shape "
+                f"{shape}, but has shape {data.shape}"
+            )
+        if (ids[1:] > ids[:-1]).all():
+            ids = ids.copy()
+        else:
+            data, ids = sum_repeats(data, ids, shape[0])
+        self._data, self._pattern = data, Pattern(ids)
+        self._type = array_type(shape, data.dtype, ROW_SPARSE)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.coo_array` of the stored values. Half types become float32."""
+        from scipy.sparse import coo_array
+
+        rows, *others = np.indices(self._data.shape).reshape(self.ndim, self._data.size)
+        coordinates = (self._pattern.indices[rows], *others)
+        return coo_array((self._scipy_data().ravel(), coordinates), self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowSparseArray, (self.data, self.indices, self.shape)
+
+
+def row_sparse(data: Array, pattern: Pattern, height: int) -> RowSparseArray:
+    """A row-sparse array from parts that are known to be sound."""
+    type = array_type((height, *data.shape[1:]), data.dtype, ROW_SPARSE)
+    return RowSparseArray._of(data, pattern, type)

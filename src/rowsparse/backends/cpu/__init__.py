@@ -1,0 +1,18 @@
+"""The CPU backend, on NumPy arrays."""
+
+from rowsparse.backends.cpu.index import find, group, merge, merge_rows, owners
+from rowsparse.backends.cpu.launch import block_rows, run
+from rowsparse.backends.cpu.memory import empty, pieces, zeros
+
+__all__ = [
+    "block_rows",
+    "empty",
+    "find",
+    "group",
+    "merge",
+    "merge_rows",
+    "owners",
+    "pieces",
+    "run",
+    "zeros",
+]

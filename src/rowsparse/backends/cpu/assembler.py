@@ -1,0 +1,247 @@
+"""Writes one LLVM function as text: control flow, memory access and the primitives, on vectors."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType
+
+_UINT16: DType = np.dtype(np.uint16)
+_UINT8: DType = np.dtype(np.uint8)
+_FLOAT_NAMES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
+_IN_MEMORY = {BFLOAT16: _UINT16, BOOL: _UINT8}
+
+# Each primitive's instruction for floats, signed integers and unsigned integers.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_INTRINSIC_NAMES = {"abs": "fabs", "fma": "fmuladd"}
+
+
+class Value(NamedTuple):
+    """A register or constant: a scalar if `lanes` is 1, else a vector."""
+
+    text: str
+    dtype: DType
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def type_name(dtype: DType, lanes: int) -> str:
+    element = _FLOAT_NAMES.get(dtype) or ("i1" if dtype == BOOL else f"i{8 * dtype.itemsize}")
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _suffix(x: Value) -> str:
+    element = f"{'f' if x.dtype in FLOATS else 'i'}{8 * x.dtype.itemsize}"
+    return element if x.lanes == 1 else f"v{x.lanes}{element}"
+
+
+def _kind(dtype: DType) -> int:
+    return 0 if dtype in FLOATS else 1 if dtype.kind == "i" else 2
+
+
+def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
+    if dtype in FLOATS:
+        text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    else:
+        text = str(bool(number)).lower() if dtype == BOOL else str(int(number))
+    return Value(text if lanes == 1 else f"splat ({type_name(dtype, 1)} {text})", dtype, lanes)
+
+
+class Assembler:
+    """Collects the instructions of `void kernel(ptr %block)`. Pointers and counters are text."""
+
+    def __init__(self) -> None:
+        self._globals: dict[str, None] = {}
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+
+    def finish(self) -> str:
+        head = "define void @kernel(ptr %block) nounwind {"
+        return "\n".join([*self._globals, head, *self._variables, *self._lines, "ret void", "}"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        name = f"%v{len(self._lines)}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def declare(self, line: str) -> None:
+        self._globals[line] = None
+
+    def intrinsic(self, name: str, returns: str, *args: Value | str) -> str:
+        types = ", ".join(arg.type if isinstance(arg, Value) else arg.split()[0] for arg in args)
+        self.declare(f"declare {returns} @llvm.{name}({types})")
+        call = f"call {returns} @llvm.{name}({', '.join(map(str, args))})"
+        if returns != "void":
+            return self.let(call)
+        self.do(call)
+        return ""
+
+    def variable(self, type: str) -> str:
+        """Stack space. LLVM keeps it in registers where all its uses are at known offsets."""
+        name = f"%s{len(self._variables)}"
+        self._variables.append(f"{name} = alloca {type}, align 64")
+        return name
+
+    def offset(self, pointer: str, count: object, size: int) -> str:
+        return self.let(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}")
+
+    def smaller(self, a: object, b: object) -> str:
+        return self.intrinsic("smin.i64", "i64", f"i64 {a}", f"i64 {b}")
+
+    # Control flow
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """A loop that `leave_unless` ends; yields its label."""
+        label = f"loop{len(self._lines)}"
+        self.do(f"br label %{label}\n{label}:")
+        yield label
+        self.do(f"br label %{label}\n{label}.end:")
+
+    def leave_unless(self, label: str, condition: str) -> None:
+        self.do(f"br i1 {condition}, label %{label}.body, label %{label}.end\n{label}.body:")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        label = f"if{len(self._lines)}"
+        self.leave_unless(label, condition)
+        yield
+        self.do(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:
+        counter = self.variable("i64")
+        self.do(f"store i64 {start}, ptr {counter}")
+        with self.forever() as label:
+            i = self.let(f"load i64, ptr {counter}")
+            self.leave_unless(label, self.let(f"icmp slt i64 {i}, {stop}"))
+            yield i
+            self.do(f"store i64 {self.let(f'add nsw i64 {i}, {step}')}, ptr {counter}")
+
+    # Memory
+
+    def load(self, pointer: str, dtype: DType, lanes: int, mask: Value | None = None) -> Value:
+        """Read `dtype` from memory as its compute type. Lanes outside `mask` are not touched."""
+        x = constant(0, _IN_MEMORY.get(dtype, dtype), lanes)
+        if mask is None:
+            text = self.let(f"load {x.type}, ptr {pointer}, align 1")
+        else:
+            name = f"masked.load.{_suffix(x)}.p0"
+            text = self.intrinsic(name, x.type, f"ptr {pointer}", "i32 1", mask, x)
+        x = x._replace(text=text)
+        if dtype == BFLOAT16:
+            return self.view(self.apply("shl", self.cast(x, UINT32), 16), FLOAT32)
+        return self.cast(x, FLOAT32 if dtype == FLOAT16 else dtype)
+
+    def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
+        if dtype == BFLOAT16:  # round to nearest even, and keep NaN from becoming infinity
+            bits = self.view(x, UINT32)
+            odd = self.apply("and", self.apply("shr", bits, 16), 1)
+            rounded = self.apply("add", self.apply("add", bits, 0x7FFF), odd)
+            kept = self.apply("where", self.apply("eq", x, x), rounded, 0x7FC00000)
+            x = self.apply("shr", kept, 16)
+        x = self.cast(x, _IN_MEMORY.get(dtype, dtype))
+        if mask is None:
+            self.do(f"store {x}, ptr {pointer}, align 1")
+        else:
+            name = f"masked.store.{_suffix(x)}.p0"
+            self.intrinsic(name, "void", x, f"ptr {pointer}", "i32 1", mask)
+
+    def prefetch(self, pointer: str) -> None:
+        self.intrinsic("prefetch.p0", "void", f"ptr {pointer}", "i32 0", "i32 3", "i32 1")
+
+    # Values
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        first = self.let(f"insertelement {type_name(x.dtype, lanes)} poison, {x}, i32 0")
+        return self.shuffle(Value(first, x.dtype, lanes), [0] * lanes)
+
+    def shuffle(self, x: Value, order: Sequence[int]) -> Value:
+        if len(order) == 1:
+            return Value(self.let(f"extractelement {x}, i32 {order[0]}"), x.dtype)
+        picks = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
+        return Value(self.let(f"shufflevector {x}, {x.type} poison, {picks}"), x.dtype, len(order))
+
+    def view(self, x: Value, dtype: DType) -> Value:
+        return Value(self.let(f"bitcast {x} to {type_name(dtype, x.lanes)}"), dtype, x.lanes)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if dtype == x.dtype:
+            return x
+        if dtype == BOOL:
+            return self.apply("ne", x, 0)
+        result = x._replace(dtype=dtype)
+        source, target = _kind(x.dtype), _kind(dtype)
+        grows = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
+        if source == 0 and target:  # saturating: the plain instruction is undefined out of range
+            name = f"fpto{'su'[target - 1]}i.sat.{_suffix(result)}.{_suffix(x)}"
+            return result._replace(text=self.intrinsic(name, result.type, x))
+        if target == 0:
+            how = ("fpext" if grows else "fptrunc", "sitofp", "uitofp")[source]
+        elif result.type == x.type:
+            return result
+        else:
+            how = ("sext" if source == 1 else "zext") if grows else "trunc"
+        return result._replace(text=self.let(f"{how} {x} to {result.type}"))
+
+    def apply(self, op: str, *operands: Value | float) -> Value:
+        """The primitive `op`. Numbers take the type of the last register among the operands."""
+        x = [a for a in operands if isinstance(a, Value)][-1]
+        args = [a if isinstance(a, Value) else constant(a, x.dtype, x.lanes) for a in operands]
+        kind = _kind(x.dtype)
+        if op == "max":  # NaN wins
+            a, b = args
+            keep = self.apply("or", self.apply("le", b, a), self.apply("ne", a, a))
+            return self.apply("where", keep, a, b)
+        if kind and op == "neg":
+            return self.apply("sub", 0, x)
+        if kind and op == "abs":
+            return self.apply("where", self.apply("lt", x, 0), self.apply("neg", x), x)
+        if kind and op == "div":
+            args = self._without_traps(*args)
+        if op in _INSTRUCTIONS:
+            instruction = _INSTRUCTIONS[op][kind]
+            text = self.let(f"{instruction} {args[0]}, {args[1].text}")
+            return Value(text, BOOL if "cmp" in instruction else x.dtype, x.lanes)
+        if op in ("where", "neg"):
+            text = self.let(f"{'fneg' if op == 'neg' else 'select'} {', '.join(map(str, args))}")
+        else:
+            text = self.intrinsic(f"{_INTRINSIC_NAMES.get(op, op)}.{_suffix(x)}", x.type, *args)
+        return x._replace(text=text)
+
+    def _without_traps(self, x: Value, y: Value) -> list[Value]:
+        """Integer division kills the process on `x / 0` and on the smallest `x` over -1."""
+        unsafe = self.apply("eq", y, 0)
+        if x.dtype.kind == "i":
+            flips = self.apply("eq", y, -1)
+            x = self.apply("where", flips, self.apply("neg", x), x)
+            unsafe = self.apply("or", unsafe, flips)
+        return [x, self.apply("where", unsafe, 1, y)]

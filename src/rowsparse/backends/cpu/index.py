@@ -1,0 +1,110 @@
+"""Grouping, merging and searching of ids. Index arrays are contiguous int64, never negative."""
+
+import ctypes
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from rowsparse.backends.cpu import native
+from rowsparse.backends.cpu.memory import Array, address
+
+
+@cache
+def _walk(name: str, arguments: int) -> Any:
+    def generate() -> tuple[str, str]:
+        walks = importlib.import_module(f"{__package__}.walks")
+        return walks.to_llvm(getattr(walks, name))
+
+    source = name + files(__package__).joinpath("walks.py").read_text("utf-8")
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))
+    return signature(native.function_address(source, generate))
+
+
+def _call(name: str, *args: Array | int) -> int:
+    return _walk(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
+
+
+def _ints(n: int) -> Array:
+    return np.empty(n, np.int64)
+
+
+def _first(array: Array, n: int) -> Array:
+    """The first `n` of an array that we own, with the memory of the rest given back."""
+    array.resize(n, refcheck=False)
+    return array
+
+
+def _runs(keys: Array, shift: int) -> tuple[Array, Array, Array]:
+    distinct, starts = _ints(len(keys) + 1), _ints(len(keys) + 1)
+    count = _call("unpack", keys, len(keys), shift, distinct, starts)
+    return _first(distinct, count), starts[: count + 1], keys
+
+
+def group(ids: Array, limit: int, labels: Array | None = None) -> tuple[Array, Array, Array]:
+    """Sort `ids`, all below `limit`, into runs of equal ones.
+
+    Returns the distinct ids, where each run starts, and the label of each entry in sorted order.
+    Labels must ascend; they are the positions unless given.
+    """
+    n = len(ids)
+    shift = (n if labels is None or not n else int(labels[-1])).bit_length()
+    if limit.bit_length() + shift > 63:  # id and label do not fit one word for the vectorized sort
+        order = ids.argsort(kind="stable")
+        distinct, starts, _ = _runs(ids[order], 0)
+        return distinct, starts, order if labels is None else labels[order]
+    keys = _ints(n)
+    _call("pack", ids, 0 if labels is None else labels, labels is not None, n, shift, keys)
+    keys.sort()
+    return _runs(keys, shift)
+
+
+def merge_rows(
+    indices: Sequence[Array], data: Sequence[Array], limit: int
+) -> tuple[Array, Array, Any]:
+    """Merge the sorted `indices` of several arrays with rows of one size.
+
+    Returns the distinct ids, where each one's run starts, and the operand of an `ADDRESS` buffer
+    that reads the rows of `data` in that order.
+    """
+    data = [np.ascontiguousarray(rows) for rows in data]
+    labels = np.repeat(np.arange(len(indices)), [len(ids) for ids in indices])
+    distinct, starts, labels = group(np.concatenate(indices), limit, labels)
+    cursors = np.array([address(rows) for rows in data])
+    _call("label_addresses", labels, len(labels), cursors, max(rows[:1].nbytes for rows in data))
+    return distinct, starts, (data, labels)
+
+
+def owners(starts: Array) -> Array:
+    """For each entry, the number of its group."""
+    out = _ints(int(starts[-1]))
+    _call("owners", starts, len(starts) - 1, out)
+    return out
+
+
+def _one_group(ids: Array, starts: Array | None) -> Array:
+    return np.array([0, len(ids)]) if starts is None else starts
+
+
+def merge(
+    a: Array, a_starts: Array | None, b: Array, b_starts: Array | None, union: bool
+) -> tuple[Array, Array, Array, Array]:
+    """The union or intersection of two sorted id arrays, group by group if they have starts.
+
+    Returns the ids, their groups' starts, and each id's position in `a` and in `b`, or -1.
+    """
+    a_starts, b_starts = _one_group(a, a_starts), _one_group(b, b_starts)
+    most = len(a) + len(b) if union else min(len(a), len(b)) + 1
+    out, starts, in_a, in_b = _ints(most), _ints(len(a_starts)), _ints(most), _ints(most)
+    n = _call("merge", a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
+    return _first(out, n), starts, in_a[:n], in_b[:n]
+
+
+def find(ids: Array, id_starts: Array | None, among: Array, starts: Array | None) -> Array:
+    """The position of each of `ids` in the sorted `among`, or -1; group by group, given starts."""
+    id_starts, starts, out = _one_group(ids, id_starts), _one_group(among, starts), _ints(len(ids))
+    _call("find", ids, id_starts, among, starts, len(starts) - 1, out)
+    return out

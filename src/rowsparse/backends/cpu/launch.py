@@ -1,0 +1,141 @@
+"""Runs row programs: picks a kernel for the width, packs its arguments and shares out the work."""
+
+import ctypes
+import struct
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowsparse.backends.cpu import native, threads
+from rowsparse.backends.cpu.memory import Array, address, empty
+from rowsparse.backends.cpu.render import HEADER, LANES, WITH_INDEX, render
+from rowsparse.dtypes import FLOAT16, FLOAT64
+from rowsparse.program.program import ADDRESS, PIECE, SCALAR, Program
+
+_BLOCK = 1 << 15  # elements in a group that the caller leaves to us
+_PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
+_TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
+_Signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+
+
+class _Kernel(NamedTuple):
+    call: Any
+    pack: Any
+    kinds: tuple[str, ...]
+    scratch_rows: int
+
+
+_kernels: dict[Hashable, _Kernel] = {}
+
+
+def block_rows(width: int) -> int:
+    """Rows per group for a reduction in two passes. It must not depend on the number of threads."""
+    return max(_BLOCK // max(width, 1), 128)
+
+
+def _compiled_width(width: int) -> int | None:
+    """Usual widths get their own kernel, with no column loop and with sums in registers."""
+    return width if 0 < width <= 2 * LANES or (0 < width <= 256 and width % 4 == 0) else None
+
+
+@lru_cache(maxsize=4096)
+def _kernel(program: Program, width: int, ragged: bool) -> _Kernel:
+    key = program.text, _compiled_width(width), ragged
+    if key not in _kernels:
+        _kernels[key] = _compile(program, *key[1:])
+    return _kernels[key]
+
+
+def _compile(program: Program, width: int | None, ragged: bool) -> _Kernel:
+    if "-f16c" in native.host()[2] and any(b.dtype == FLOAT16 for b in program.buffers):
+        raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
+    text = render(program, width, ragged)
+    call = _Signature(native.function_address(text, lambda: (text, "kernel")))
+    words = "".join(
+        {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
+        if b.rows == SCALAR
+        else "q" * (1 + (b.rows in WITH_INDEX))
+        for b in program.buffers
+    )
+    pack = struct.Struct("q" * len(HEADER) + words + "qq").pack
+    columns = 0 if width else sum(step.op == "column" for step in program.code)
+    return _Kernel(call, pack, tuple(b.rows for b in program.buffers), columns)
+
+
+def run(
+    program: Program,
+    operands: Sequence[Any],
+    rows: int,
+    width: int,
+    groups: int | Array | None = None,
+) -> None:
+    """Walk `rows` rows of `width` columns, with one operand for each of the program's buffers.
+
+    For a program that reduces down the rows, `groups` is the number of rows in a group, or each
+    group's first row followed by `rows`. Nothing is checked: operands must hold the buffer's type
+    and every row that is asked of them, and index arrays must be contiguous int64.
+    """
+    ragged = isinstance(groups, np.ndarray)
+    kernel = _kernel(program, width, ragged)
+    words: list[Any] = []
+    for kind, operand in zip(kernel.kinds, operands, strict=False):
+        if kind == SCALAR:
+            words.append(operand)
+        elif kind in (ADDRESS, PIECE):
+            words += 0, address(operand[1])
+        else:
+            array, index = operand if kind in WITH_INDEX else (operand, None)
+            if not array.flags.c_contiguous:
+                return _run_on_copies(program, operands, rows, width, groups)
+            words.append(address(array))
+            if index is not None:
+                words.append(address(index))
+    if isinstance(groups, np.ndarray):
+        size, starts, count = 0, address(groups), len(groups) - 1
+    else:
+        size, starts = groups or _BLOCK // (width or 1) or 1, 0
+        count = -(-rows // size)
+    workers = min(threads.get_num_threads(), max(rows, count) * width // _PER_THREAD, count)
+    tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
+    scratch = None
+    if kernel.scratch_rows:
+        scratch = empty((tasks * kernel.scratch_rows, width + LANES), FLOAT64)
+    place = 0 if scratch is None else address(scratch)
+    block = kernel.pack(
+        0, tasks, rows, width, size, starts, place, *words, *program.settings, 0, count
+    )
+    if tasks == 1:
+        return kernel.call(block)
+    if isinstance(groups, np.ndarray):  # balance by rows, however they fall into groups
+        bounds = groups.searchsorted([rows * k // tasks for k in range(1, tasks)]).tolist()
+    else:
+        bounds = [count * k // tasks for k in range(1, tasks)]
+    block = block[:-8] + struct.pack(f"{tasks}q", *bounds, count)
+    threads.in_parallel(kernel.call, block, workers)
+
+
+def _run_on_copies(
+    program: Program, operands: Sequence[Any], rows: int, width: int, groups: int | Array | None
+) -> None:
+    """Run with contiguous copies of strided operands. Of a table, only the rows met are copied."""
+    copies, results = list(operands), []
+    for slot, (buffer, operand) in enumerate(zip(program.buffers, operands, strict=False)):
+        if buffer.rows in (SCALAR, ADDRESS, PIECE):
+            continue
+        array, index = operand if buffer.rows in WITH_INDEX else (operand, None)
+        if array.flags.c_contiguous:
+            continue
+        if index is None:
+            target, where = array, ...
+            copy = copies[slot] = array.copy()
+        else:
+            target, where = array if buffer.wide and width > 1 else array.flat, index
+            copy = np.ascontiguousarray(target[index])
+            copies[slot] = copy, np.where(index < 0, -1, np.arange(len(index)))
+        if slot in dict(program.stores):
+            results.append((target, where, copy))
+    run(program, copies, rows, width, groups)
+    for target, where, copy in results:
+        target[where] = copy

@@ -1,0 +1,55 @@
+"""Allocation, and the addresses that kernels are given."""
+
+import math
+from collections.abc import Sequence
+from ctypes import c_ssize_t
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rowsparse.dtypes import DType
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+CACHE_LINE = 64
+_ALIGN_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
+_DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
+_word_at = c_ssize_t.from_address
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, ten times faster."""
+    return _word_at(id(array) + _DATA_FIELD).value
+
+
+def empty(shape: tuple[int, ...], dtype: DType, allocate: Any = np.empty) -> Array:
+    """A new array that starts on a cache line. NumPy asks the system for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGN_FROM:
+        return allocate(shape, dtype)
+    block = allocate(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -address(block) % CACHE_LINE)
+
+
+def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    return empty(shape, dtype, np.zeros)
+
+
+def pieces(arrays: Sequence[Array], most: int) -> tuple[Any, Array, Array]:
+    """Cut arrays of one type into pieces of at most `most` elements, in any order within each.
+
+    Returns the operand of a `PIECE` buffer, the elements before each piece, and the pieces before
+    each array.
+    """
+    arrays = [a if a.flags.forc else a.copy() for a in arrays]
+    addresses = np.array([_word_at(id(a) + _DATA_FIELD).value for a in arrays])
+    sizes = np.array([0, *[a.size for a in arrays]])
+    starts = sizes.cumsum()
+    if sizes.max() <= most:
+        return (arrays, addresses), starts, np.arange(len(sizes))
+    counts = -(-sizes // most)
+    firsts = counts.cumsum()
+    owner = np.repeat(np.arange(len(arrays)), counts[1:])
+    within = (np.arange(len(owner)) - firsts[owner]) * most
+    operand = (arrays, addresses[owner] + within * arrays[0].itemsize)
+    return operand, np.append(starts[owner] + within, starts[-1]), firsts

@@ -1,0 +1,79 @@
+"""Turns LLVM IR into machine code in this process, through the disk cache."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from rowsparse.backends.cpu.cache import cached
+
+_lock = threading.RLock()
+_loaded: dict[str, int] = {}
+
+if sys.platform != "win32":  # a child must not inherit a half-finished compilation
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@cache
+def host() -> tuple[str, str, str]:
+    """This machine's target triple, processor and features."""
+    return (
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten(),
+    )
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, processor, features = host()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, opt=3, jit=True)
+
+
+@cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine())
+
+
+def _compile(text: str, entry: str, symbol: str) -> bytes:
+    machine = _machine()
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for value in [*module.functions, *module.global_variables]:
+        if value.name == entry:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # the IR has its vectors already
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)
+
+
+def function_address(source: str, generate: Callable[[], tuple[str, str]]) -> int:
+    """The address of the function that `source` determines.
+
+    On a cache miss, `generate()` returns its LLVM IR and its name there.
+    """
+    identity = repr((source, host(), llvmlite.__version__))
+    symbol = "k" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with _lock:
+        if symbol not in _loaded:
+            code = cached(symbol, lambda: _compile(*generate(), symbol))
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[symbol] = engine.get_function_address(symbol)
+        return _loaded[symbol]

@@ -1,0 +1,382 @@
+"""Renders a row program as an LLVM function with explicit vectors.
+
+The kernel is the loop nest `task > group > row > columns`. Each nesting depth of row reductions
+adds a pass over the row, which is in cache by then. When rows have width 1 and lie together, the
+vectors run across the rows instead.
+
+Its argument is a block of 64-bit words: `HEADER`, a word per buffer followed by a word for its
+index if it has one, and the first group of each task with the number of groups at the end.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.backends.cpu.assembler import Assembler, Value, constant, type_name
+from rowsparse.backends.cpu.memory import CACHE_LINE
+from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
+from rowsparse.program.program import (
+    ADDRESS,
+    EACH,
+    INDEXED,
+    OPTIONAL,
+    PIECE,
+    SAME,
+    SCALAR,
+    Program,
+)
+
+HEADER = ("next", "tasks", "rows", "width", "group_size", "starts", "scratch")
+WITH_INDEX = (INDEXED, OPTIONAL, ADDRESS, PIECE)
+LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than the registers
+
+_UNROLL = 8  # vectors per row up to which the column loop is written out
+_ROWS_AHEAD = 16  # how far ahead scattered rows are prefetched
+_LINES_AHEAD = 8  # and how many cache lines of each; the hardware follows on from there
+_STREAM_AHEAD = 2048  # bytes; the same for rows that lie together
+
+_UNIFORM, _NARROW, _WIDE = range(3)
+_GROUP_SUMS = ("column", "total", "down")
+
+
+class Scope(NamedTuple):
+    """A place in the loop nest, and the values known there."""
+
+    values: dict[int, Value]
+    rows: dict[int, str]  # pointers to the current row of each buffer
+    column: str = "0"
+    lanes: int = 1
+    mask: Value | None = None
+
+
+def render(program: Program, width: int | None, ragged: bool) -> str:
+    """LLVM IR for `program`. `width` None is read at run time; `ragged` groups have `starts`."""
+    return _Renderer(program, width, ragged).render()
+
+
+class _Renderer:
+    def __init__(self, program: Program, width: int | None, ragged: bool):
+        self.asm = Assembler()
+        self.code, self.buffers, self.stores = program.code, program.buffers, program.stores
+        self.width, self.ragged = width, ragged
+        self.across = width == 1 and not any(
+            buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
+        )
+        self.lanes = LANES if width is None else min(LANES, 1 << max(width - 1, 0).bit_length())
+        if self.across:
+            self.lanes = 2 * LANES  # two chains of additions hide each other's latency
+        self.spread: list[int] = []
+        self.late: list[bool] = []  # known only at the group's end
+        for step in program.code:
+            self.spread.append(self._spread(step.op, step.args, step.attr))
+            self.late.append(step.op in _GROUP_SUMS or any(self.late[a] for a in step.args))
+        self.sums = [i for i, step in enumerate(self.code) if step.op in _GROUP_SUMS]
+        self.index: dict[int, str] = {}
+        self.base: dict[int, str] = {}
+        self.accumulator: dict[int, str] = {}
+        self.found: dict[int, str] = {}
+
+    def _spread(self, op: str, args: tuple[int, ...], slot: int) -> int:
+        if op in ("load", "present"):
+            buffer = self.buffers[slot]
+            if op == "present":
+                return _NARROW if buffer.rows == OPTIONAL else _UNIFORM
+            if buffer.rows in (SAME, SCALAR) and (self.width == 1 or not buffer.wide):
+                return _UNIFORM
+            return _WIDE if buffer.wide or self.across else _NARROW
+        if op in _GROUP_SUMS or (op == "row" and not self.across):
+            return _WIDE if op == "column" and not self.across else _NARROW
+        return max((self.spread[a] for a in args), default=_UNIFORM)
+
+    # The loop nest
+
+    def render(self) -> str:
+        asm = self.asm
+        self.header = {name: self._word("%block", k) for k, name in enumerate(HEADER)}
+        if self.width is not None:
+            self.header["width"] = str(self.width)
+        top = Scope({}, {})
+        bounds = asm.offset("%block", self._read_operands(top), 8)
+        self._evaluate((i for i, s in enumerate(self.spread) if s == _UNIFORM), top)
+        with asm.forever() as label:
+            task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
+            asm.leave_unless(label, asm.let(f"icmp slt i64 {task}, {self.header['tasks']}"))
+            self._place_accumulators(task)
+            with asm.loop(*self._range(bounds, task)) as group:
+                self._group(group, top)
+        return asm.finish()
+
+    def _word(self, pointer: str, k: object) -> str:
+        return self.asm.let(f"load i64, ptr {self.asm.offset(pointer, k, 8)}")
+
+    def _pointer(self, word: str) -> str:
+        return self.asm.let(f"inttoptr i64 {word} to ptr")
+
+    def _range(self, starts: str, k: str) -> tuple[str, str]:
+        return self._word(starts, k), self._word(starts, self.asm.let(f"add i64 {k}, 1"))
+
+    def _read_operands(self, top: Scope) -> int:
+        k = len(HEADER)
+        for slot, buffer in enumerate(self.buffers):
+            if buffer.rows == SCALAR:
+                top.rows[slot] = self.asm.offset("%block", k, 8)
+            elif buffer.rows == SAME:
+                top.rows[slot] = self._pointer(self._word("%block", k))
+            else:
+                self.base[slot] = self._pointer(self._word("%block", k))
+            if buffer.rows in WITH_INDEX:
+                k += 1
+                self.index[slot] = self._pointer(self._word("%block", k))
+            k += 1
+        return k
+
+    def _place_accumulators(self, task: str) -> None:
+        asm = self.asm
+        columns = [i for i in self.sums if self.spread[i] == _WIDE]
+        for i in self.sums:
+            if i not in columns:
+                self.accumulator[i] = asm.variable(type_name(self.code[i].dtype, self.lanes))
+            elif self.width is not None:
+                self.accumulator[i] = asm.variable(f"[{self.width + self.lanes} x i64]")
+            else:
+                row = asm.let(
+                    f"add i64 {asm.let(f'mul i64 {task}, {len(columns)}')}, {columns.index(i)}"
+                )
+                padded = asm.let(f"add i64 {self.header['width']}, {LANES}")
+                start = asm.let(f"mul i64 {row}, {padded}")
+                self.accumulator[i] = asm.offset(self._pointer(self.header["scratch"]), start, 8)
+
+    def _group(self, group: str, top: Scope) -> None:
+        asm, header = self.asm, self.header
+        if self.ragged:
+            first, stop = self._range(self._pointer(header["starts"]), group)
+        else:
+            first = asm.let(f"mul i64 {group}, {header['group_size']}")
+            stop = asm.smaller(asm.let(f"add i64 {first}, {header['group_size']}"), header["rows"])
+        for i in self.sums:
+            if self.spread[i] == _WIDE:
+                self._columns(top, lambda scope, i=i: self._clear(i, scope.column))  # type: ignore[misc]
+            else:
+                self._clear(i, "0")
+        early = [(slot, i) for slot, i in self.stores if not self.late[i]]
+        late = [(slot, i) for slot, i in self.stores if self.late[i]]
+        slots = [slot for slot in self.base if slot not in dict(late)]
+        if self.across:
+            scope = self._enter(top, slots, first, group)
+            self._pass(scope, early, self.sums, asm.let(f"sub i64 {stop}, {first}"))
+        else:
+            with asm.loop(first, stop) as row:
+                self._prefetch(slots, row)
+                self._row(self._enter(top, slots, row, group), early, self.sums)
+        if late:
+            scope = self._enter(top, dict(late), group, group)
+            for i in self.sums:
+                if self.spread[i] != _WIDE:
+                    scope.values[i] = self._fold(i)
+            self._row(scope, late, [])
+
+    def _row(self, scope: Scope, stores: list[tuple[int, int]], sums: list[int]) -> None:
+        """Evaluate and store one row: row reductions first, then one pass for everything wide."""
+        wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
+        while pending := [i for i in self._missing(wanted, scope) if self.code[i].op == "row"]:
+            ready = [
+                i
+                for i in pending
+                if not set(self._missing(self.code[i].args, scope)) & set(pending)
+            ]
+            for i in ready:
+                self.accumulator[i] = self.asm.variable(type_name(self.code[i].dtype, self.lanes))
+                self._clear(i, "0")
+            for guard in dict.fromkeys(self.code[i].args[1:] for i in ready):
+                self._evaluate(guard, scope)
+                with self.asm.when(scope.values[guard[0]].text if guard else "true"):
+                    inside = scope._replace(values=dict(scope.values))
+                    self._pass(inside, [], [i for i in ready if self.code[i].args[1:] == guard])
+            scope.values.update({i: self._fold(i) for i in ready})
+        wide = [(s, i) for s, i in stores if self.buffers[s].wide and not self.across]
+        narrow = [store for store in stores if store not in wide]
+        down = [i for i in sums if self.code[i].op == "down"]
+        self._evaluate([i for _, i in narrow] + [self.code[i].args[0] for i in down], scope)
+        if wide or sums != down:
+            self._pass(scope, wide, [i for i in sums if i not in down])
+        for i in down:
+            self._accumulate(i, scope)
+        for slot, i in narrow:
+            self.asm.store(scope.rows[slot], self.buffers[slot].dtype, scope.values[i])
+
+    def _pass(
+        self, row: Scope, stores: list[tuple[int, int]], sums: list[int], length: str | None = None
+    ) -> None:
+        """One loop over the columns that makes `stores` and feeds the accumulators of `sums`."""
+        wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
+        self._evaluate((i for i in self._missing(wanted, row) if self.spread[i] != _WIDE), row)
+
+        def body(scope: Scope) -> None:
+            self._evaluate(wanted, scope)
+            for slot, i in stores:
+                value = self.asm.splat(scope.values[i], scope.lanes)
+                self.asm.store(
+                    self._element(slot, scope), self.buffers[slot].dtype, value, scope.mask
+                )
+            for i in sums:
+                self._accumulate(i, scope)
+
+        self._columns(row, body, length)
+
+    def _columns(
+        self, row: Scope, body: Callable[[Scope], None], length: str | None = None
+    ) -> None:
+        asm, lanes = self.asm, self.lanes
+
+        def visit(column: object, left: object = None) -> None:
+            mask = None
+            if left is not None:
+                count = asm.splat(asm.cast(Value(str(left), INT64), INT32), lanes)
+                mask = asm.apply("lt", self._lane_numbers(), count)
+            body(Scope(dict(row.values), row.rows, str(column), lanes, mask))
+
+        if length is None and self.width is not None:
+            whole = self.width - self.width % lanes
+            if whole <= _UNROLL * lanes:
+                for column in range(0, whole, lanes):
+                    visit(column)
+            else:
+                with asm.loop(0, whole, lanes) as counter:
+                    visit(counter)
+            if whole < self.width:
+                visit(whole, self.width - whole)
+            return
+        length = length or self.header["width"]
+        end = asm.let(f"and i64 {length}, {-lanes}")
+        with asm.loop(0, end, lanes) as counter:
+            visit(counter)
+        with asm.when(asm.let(f"icmp slt i64 {end}, {length}")):
+            visit(end, asm.let(f"sub i64 {length}, {end}"))
+
+    def _lane_numbers(self) -> Value:
+        return Value(f"<{', '.join(f'i32 {k}' for k in range(self.lanes))}>", INT32, self.lanes)
+
+    # Addresses
+
+    def _row_pointer(self, slot: int, row: str, group: str = "") -> tuple[str, str]:
+        """Where step `row` of the walk finds the buffer's row, and that row's number."""
+        buffer = self.buffers[slot]
+        if buffer.rows != EACH:
+            row = self._word(self.index[slot], group if buffer.rows == PIECE else row)
+        if buffer.rows in (ADDRESS, PIECE):
+            return self._pointer(row), row
+        start = self.asm.let(f"mul i64 {row}, {self.header['width']}") if buffer.wide else row
+        return self.asm.offset(self.base[slot], start, buffer.dtype.itemsize), row
+
+    def _enter(self, top: Scope, slots: Iterable[int], row: str, group: str) -> Scope:
+        scope = Scope(dict(top.values), dict(top.rows))
+        for slot in slots:
+            scope.rows[slot], number = self._row_pointer(slot, row, group)
+            if self.buffers[slot].rows == OPTIONAL:
+                self.found[slot] = self.asm.let(f"icmp sge i64 {number}, 0")
+        return scope
+
+    def _element(self, slot: int, scope: Scope) -> str:
+        asm, buffer = self.asm, self.buffers[slot]
+        pointer = asm.offset(scope.rows[slot], scope.column, buffer.dtype.itemsize)
+        if buffer.rows == OPTIONAL:
+            asm.declare(f"@zeros = private global [{LANES} x i64] zeroinitializer, align 64")
+            return asm.let(f"select i1 {self.found[slot]}, ptr {pointer}, ptr @zeros")
+        return pointer
+
+    def _prefetch(self, slots: list[int], row: str) -> None:
+        asm = self.asm
+        last = asm.let(f"sub i64 {self.header['rows']}, 1")
+        ahead = asm.smaller(asm.let(f"add i64 {row}, {_ROWS_AHEAD}"), last)
+        touched = {step.attr for step in self.code if step.op == "load"} | dict(self.stores).keys()
+        for slot in slots:
+            buffer = self.buffers[slot]
+            if buffer.rows == EACH or slot not in touched:
+                continue
+            pointer, number = self._row_pointer(slot, ahead)
+            if buffer.rows == OPTIONAL:  # a stray address would cost a page walk
+                found = asm.let(f"icmp sge i64 {number}, 0")
+                pointer = asm.let(f"select i1 {found}, ptr {pointer}, ptr {self.base[slot]}")
+            columns = (self.width or 1 << 20) if buffer.wide else 1
+            size = min(columns * buffer.dtype.itemsize, _LINES_AHEAD * CACHE_LINE)
+            # A row that does not start on a cache line ends in one more.
+            for byte in sorted({*range(0, size, CACHE_LINE), size - buffer.dtype.itemsize}):
+                asm.prefetch(asm.offset(pointer, byte, 1))
+
+    # Values
+
+    def _missing(self, wanted: Iterable[int], scope: Scope) -> list[int]:
+        """The instructions still to be evaluated for `wanted`, in order."""
+        missing, stack = set(), list(wanted)
+        while stack:
+            i = stack.pop()
+            if i not in missing and i not in scope.values:
+                missing.add(i)
+                stack.extend(self.code[i].args if i not in self.sums else ())
+        return sorted(missing)
+
+    def _evaluate(self, wanted: Iterable[int], scope: Scope) -> None:
+        for i in self._missing(wanted, scope):
+            scope.values[i] = self._instruction(i, scope)
+
+    def _instruction(self, i: int, scope: Scope) -> Value:
+        asm = self.asm
+        op, dtype, positions, attr = self.code[i]
+        if op == "const":
+            return constant(attr, dtype)
+        if op == "present":
+            return Value(self.found.get(attr, "true"), BOOL)
+        if op == "load":
+            buffer, pointer = self.buffers[attr], self._element(attr, scope)
+            line = CACHE_LINE // buffer.dtype.itemsize
+            if self.spread[i] == _WIDE and buffer.rows in (EACH, PIECE) and scope.lanes > 1:
+                for k in range(0, scope.lanes, line):
+                    asm.prefetch(asm.offset(pointer, _STREAM_AHEAD + k * buffer.dtype.itemsize, 1))
+            return asm.load(pointer, buffer.dtype, scope.lanes, scope.mask)
+        if op == "column":
+            return asm.load(asm.offset(self.accumulator[i], scope.column, 8), dtype, scope.lanes)
+        args = [asm.splat(scope.values[a], scope.lanes) for a in positions]
+        if op == "row":  # only across rows of width 1
+            return args[0]
+        if op in ("cast", "view"):
+            return getattr(asm, op)(args[0], dtype)
+        return asm.apply(op, *args)
+
+    # Reductions
+
+    def _neutral(self, i: int) -> Value:
+        _, dtype, _, combine = self.code[i]
+        lowest = -math.inf if dtype in FLOATS else np.iinfo(dtype).min
+        return constant(lowest if combine == "max" else 0, dtype, self.lanes)
+
+    def _clear(self, i: int, column: str) -> None:
+        pointer = self.asm.offset(self.accumulator[i], column, 8)
+        self.asm.store(pointer, self.code[i].dtype, self._neutral(i))
+
+    def _accumulate(self, i: int, scope: Scope) -> None:
+        asm = self.asm
+        _, dtype, (term, *_), combine = self.code[i]
+        pointer = self.accumulator[i]
+        if self.spread[i] == _WIDE:  # padded to whole vectors, so it needs no mask
+            pointer = asm.offset(pointer, scope.column, 8)
+        old = asm.load(pointer, dtype, scope.lanes)
+        if combine == "add" and dtype in FLOATS and self.code[term].op == "mul":
+            factors = [asm.splat(scope.values[a], scope.lanes) for a in self.code[term].args]
+            new = asm.apply("fma", *factors, old)
+        else:
+            new = asm.apply(combine, old, asm.splat(scope.values[term], scope.lanes))
+        if scope.mask and self.spread[i] != _WIDE:
+            new = asm.apply("where", scope.mask, new, old)
+        asm.store(pointer, dtype, new)
+
+    def _fold(self, i: int) -> Value:
+        """Combine the lanes of an accumulator, pairwise."""
+        asm = self.asm
+        x = asm.load(self.accumulator[i], self.code[i].dtype, self.lanes)
+        while x.lanes > 1:
+            half = x.lanes // 2
+            low, high = asm.shuffle(x, range(half)), asm.shuffle(x, range(half, x.lanes))
+            x = asm.apply(self.code[i].attr, low, high)
+        return x

@@ -1,0 +1,100 @@
+"""The one module that decides when and how kernels run in parallel.
+
+A kernel is `void kernel(int64 *block)`. Any number of threads may call it with the same block:
+each claims tasks from a counter in the block until none is left.
+"""
+
+import ctypes
+import operator
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
+
+
+def _default_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
+
+
+_count = _default_count()
+_forked = False
+
+
+def get_num_threads() -> int:
+    """The most threads that one operator uses."""
+    return _count
+
+
+def set_num_threads(n: int) -> None:
+    """Let each operator use up to `n` threads. Results are the same, bit for bit, for any `n`.
+
+    The default is the number of cores that the process may run on, or `OMP_NUM_THREADS` if lower.
+    """
+    global _count
+    if not hasattr(n, "__index__") or isinstance(n, bool):
+        raise TypeError(f"n must be an integer, not {n!r}")
+    if not 1 <= n <= 1024:
+        raise ValueError(f"n must be between 1 and 1024, not {n}")
+    _count = operator.index(n)
+
+
+@cache
+def _openmp() -> Callable[..., None] | None:
+    """GNU OpenMP's launcher, where it is safe.
+
+    It starts threads in a microsecond and shares them with PyTorch, so the two never fight over
+    cores. But it hangs in a forked child, even one that imports rowsparse only after the fork.
+    """
+    if sys.platform != "linux" or _forked:
+        return None
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        launch = ctypes.CDLL("libgomp.so.1").GOMP_parallel
+    except OSError:
+        return None
+    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
+    launch.restype = None
+    return None if flags & _FORKED_WITHOUT_EXEC else launch
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1024, "rowsparse")  # threads start only when none is idle
+
+
+def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
+    """Call `kernel(block)` on `threads` threads, this one included, and wait for them."""
+    if launch := _openmp():
+        launch(kernel, block, threads, 0)
+        return
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helpers.append(_pool().submit(kernel, block))
+    except RuntimeError:
+        pass  # no thread can start, as at interpreter exit: this one does all the tasks
+    finally:
+        try:
+            kernel(block)
+        finally:
+            for helper in helpers:  # they write to arrays that our caller may free
+                if not helper.cancel():
+                    helper.result()
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    _openmp.cache_clear()
+    _pool.cache_clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,57 @@
+"""The element types that rowsparse supports, and how they mix."""
+
+from functools import cache, reduce
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32, FLOAT64}
+INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+NUMBERS = FLOATS | INTEGERS
+
+
+def number_type(dtype: Any, name: str = "dtype") -> DType:
+    """Return `dtype` as a NumPy dtype, refusing those that no kernel handles."""
+    result = np.dtype(dtype)
+    if result not in NUMBERS:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32, float64 or an integer type, not {result}"
+        )
+    return result
+
+
+@cache
+def promote(*dtypes: DType) -> DType:
+    """The type that NumPy's arithmetic gives. `np.result_type` refuses most pairs with bfloat16."""
+    return reduce(lambda a, b: np.add.resolve_dtypes((a, b, None))[2], dtypes)
+
+
+def as_float(dtype: DType) -> DType:
+    """The type of NumPy's `sqrt` on `dtype`."""
+    return promote(dtype, FLOAT16) if dtype not in FLOATS else dtype
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+def sum_type(dtype: DType) -> DType:
+    """The type that sums of `dtype` are accumulated in."""
+    if dtype in FLOATS:
+        return FLOAT64
+    return UINT64 if dtype.kind == "u" else INT64

@@ -1,0 +1,1 @@
+"""What an operator is, and how calls are dispatched, traced, differentiated and fused."""

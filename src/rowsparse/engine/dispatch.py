@@ -1,0 +1,114 @@
+"""The one point that every operator call goes through."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowsparse.arrays.convert import from_scipy
+from rowsparse.arrays.inputs import as_dense
+from rowsparse.arrays.methods import OPERATORS, ArrayMethods
+from rowsparse.arrays.types import (
+    CSR,
+    DENSE,
+    MAX_SIZE,
+    NUMBER,
+    TRANSPOSED,
+    Array,
+    ArrayType,
+    array_type,
+)
+from rowsparse.dtypes import FLOAT64, INT64, NUMBERS
+from rowsparse.engine import fallback
+from rowsparse.engine.operator import Operator
+from rowsparse.engine.stage import single_stage
+from rowsparse.engine.traced import Traced, innermost
+
+_NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
+
+
+def operand(x: Any, name: str, transposed: bool = False) -> Array:
+    """What a user passed as `name`, as one of our arrays, a NumPy array or a Python number.
+
+    The transpose of a CSR matrix is written out, unless `transposed` says that it is welcome.
+    """
+    kind = type(x)
+    if (kind is np.ndarray and x.dtype in NUMBERS) or kind is float:
+        return x
+    if isinstance(x, ArrayMethods):
+        return OPERATORS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
+    if kind is int or kind is bool:
+        return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
+    if is_scipy(x):
+        return from_scipy(x)
+    return as_dense(x, name, masks=True)
+
+
+def array_operand(x: Any, name: str, transposed: bool = False) -> Array:
+    """`operand`, for operators to which a Python number is an array of no dimensions."""
+    x = operand(x, name, transposed)
+    if isinstance(x, Traced) and x._type.stype == NUMBER:
+        return x.astype(x.dtype)
+    return np.asarray(x) if type(x) in _NUMBER_TYPES else x
+
+
+def operand_list(arrays: Any, name: str) -> list[Array]:
+    """The items of a list, tuple or other iterable, or a dict's values, as operands."""
+    if isinstance(arrays, np.ndarray | ArrayMethods) or not hasattr(arrays, "__iter__"):
+        raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
+    items = arrays.items() if isinstance(arrays, dict) else enumerate(arrays)
+    return [array_operand(x, f"{name}[{key!r}]") for key, x in items]
+
+
+def is_scipy(x: Any) -> bool:
+    scipy = sys.modules.get("scipy.sparse")  # if it is not imported, x is not one of its arrays
+    return scipy is not None and scipy.issparse(x)
+
+
+def type_of(x: Array) -> ArrayType:
+    if type(x) is np.ndarray:
+        return array_type(x.shape, x.dtype)
+    return _NUMBER_TYPES.get(type(x)) or x._type
+
+
+class Plan(NamedTuple):
+    """What a call with arguments of known types does."""
+
+    type: ArrayType
+    run: Callable[..., Array]
+    warning: str | None
+
+
+@lru_cache(maxsize=4096)
+def _plan(op: Operator, *fields: tuple[Any, ...]) -> Plan:
+    types = [array_type(*f) for f in fields]
+    result = op.infer(*types)
+    run = op.run if op.runs_alone(*types) else single_stage(op, types)
+    return Plan(result, run, fallback.describe(op, types, result))
+
+
+def plan(op: Operator, args: Sequence[Array]) -> Plan | None:
+    """The plan for a call, or None if a trace has to handle it."""
+    fields: list[tuple[Any, ...]] = []
+    for x in args:
+        if type(x) is np.ndarray:
+            fields.append((x.shape, x.dtype, DENSE))
+        elif isinstance(x, Traced):
+            return None
+        else:
+            fields.append(_NUMBER_TYPES.get(type(x)) or x._type)
+    return _plan(op, *fields)
+
+
+def apply(op: Operator, *args: Array) -> Array:
+    """Call `op` on operands."""
+    known = plan(op, args)
+    if known is None:
+        trace = innermost(args)
+        assert trace
+        return trace.process(op, args)
+    if known.warning:
+        fallback.warn(known.warning)
+    return known.run(*args)

@@ -1,0 +1,205 @@
+"""Elementwise operators. The formula alone gives the kernel, the storage rule and the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rowsparse.arrays.types import (
+    CSR,
+    DENSE,
+    NUMBER,
+    ROW_SPARSE,
+    SPARSE,
+    Array,
+    ArrayType,
+    Shape,
+    array_type,
+)
+from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_float, promote
+from rowsparse.engine.dispatch import apply, type_of
+from rowsparse.engine.operator import Call
+from rowsparse.engine.rowwise import RowFormula, Storage
+from rowsparse.program.derivative import pull_back
+from rowsparse.program.expr import Expr, load
+from rowsparse.program.zeros import vanishes
+
+
+def common_type(*types: ArrayType) -> DType:
+    """NumPy's promotion, in which a Python number decides only between integer and float."""
+    strong = [t.dtype for t in types if t.stype != NUMBER]
+    weak = [t.dtype for t in types if t.stype == NUMBER]
+    dtype = promote(*strong or weak)
+    if FLOAT64 in weak and dtype not in FLOATS:
+        return FLOAT64
+    return INT64 if weak and dtype == BOOL else dtype
+
+
+def float_type(*types: ArrayType) -> DType:
+    return as_float(common_type(*types))
+
+
+def quotient_type(*types: ArrayType) -> DType:
+    dtype = common_type(*types)
+    return dtype if dtype in FLOATS else FLOAT64
+
+
+def first_type(x: ArrayType, *others: ArrayType) -> DType:
+    return x.dtype
+
+
+_PROMOTIONS = (common_type, float_type, quotient_type)  # these give a number for numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(RowFormula):
+    """`formula` of broadcast arguments, which reach it in the result's type."""
+
+    name: str
+    formula: Callable[..., Expr]
+    dtype: Callable[..., DType] = common_type
+    pattern_of: int | None = None  # an argument whose pattern the result has, if it is sparse
+    within: tuple[int, ...] = ()  # arguments outside whose patterns the result is not wanted
+    sparse: tuple[str, ...] = SPARSE  # the storage types that the result may have
+    additive: bool = False  # beside a dense argument, a dense result is no fallback
+    keeps_zeros: bool = False
+    shape: Shape = ()  # to broadcast the result to
+
+    broadcasts = True
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        shape, dtype = self._shape(types), self.dtype(*types)
+        if dtype == BOOL:
+            raise TypeError(
+                f"{self.name} does not compute in bool; convert an argument with astype"
+            )
+        if self.dtype in _PROMOTIONS and not shape and all(t.stype == NUMBER for t in types):
+            return array_type((), dtype, NUMBER)
+        return array_type(shape, dtype, self.storage(*types).stype)
+
+    def _shape(self, types: Sequence[ArrayType]) -> Shape:
+        shapes = [self.shape, *(t.shape for t in types)]
+        result = []
+        for axis in range(-max(map(len, shapes)), 0):
+            sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+            if len(sizes) > 1:
+                listed = " and ".join(map(str, shapes[1:]))
+                raise ValueError(f"{self.name} cannot broadcast shapes {listed} together")
+            result.append(sizes.pop() if sizes else 1)
+        return tuple(result)
+
+    def expression(self, result: ArrayType, *args: Expr) -> Expr:
+        return self.formula(*(x.cast(result.dtype) for x in args))
+
+    def storage(self, *types: ArrayType) -> Storage:
+        sparse = [i for i, t in enumerate(types) if t.stype in SPARSE]
+        if not sparse:
+            return Storage(DENSE)
+        shape = self._shape(types)
+        lined_up = [
+            i for i in sparse if types[i].stype in self.sparse and _lines_up(types[i], shape)
+        ]
+        if self.pattern_of in lined_up:
+            return Storage(
+                types[self.pattern_of].stype, (self.pattern_of,), False, (self.pattern_of,)
+            )
+        scalars = tuple(i for i, t in enumerate(types) if not t.shape)
+        factors = tuple(
+            i for i in sparse if i in self.within or _vanishes(self, len(types), (i,), scalars)
+        )
+        operands = [i for i in (*self.within, *factors) if i in lined_up and i in factors]
+        union = not operands
+        if union and lined_up and _vanishes(self, len(types), tuple(lined_up), scalars):
+            operands = lined_up
+        kinds = [types[i].stype for i in operands]
+        if not kinds or (len(set(kinds)) > 1 and (union or not self.within)):
+            return Storage(DENSE, factors=factors)
+        alike = dict.fromkeys(i for i in operands if types[i].stype == kinds[0])
+        return Storage(kinds[0], tuple(alike), union, factors)
+
+    def why_dense(self, *types: ArrayType) -> str | None:
+        sparse = [t for t in types if t.stype in SPARSE]
+        if not sparse or self.storage(*types).stype != DENSE:
+            return None
+        if self.additive and any(t.stype == DENSE and t.shape for t in types):
+            return None
+        if len({t.stype for t in sparse}) > 1:
+            return "row_sparse and csr arguments are mixed"
+        if not all(_lines_up(t, self._shape(types)) for t in sparse):
+            return "broadcasting repeats the stored values"
+        if sparse[0].stype not in self.sparse:
+            return f"its result is never {sparse[0].stype}"
+        return "absent entries would not stay zero"
+
+    def gradient(self, i: int, g: Array, call: Call) -> Array:
+        types = [type_of(x) for x in call.args]
+        slope = derivative(self, len(types), i, call.local[i])
+        if slope is None:
+            return None
+        masked = self.pattern_of is not None and types[self.pattern_of].stype in SPARSE
+        if _passes_head_on(self, len(types), i) and not masked:
+            return g
+        return apply(slope, g, *call.args)
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        stored = self.storage(*types)
+        head = self.infer(*types)._replace(stype=DENSE)
+        slopes = [derivative(self, len(types), i, local[i]) for i in local]
+        for needed in (slope.storage(head, *types) for slope in slopes if slope):
+            operands = {k - 1 for k in needed.operands}
+            if needed.union:
+                covered = stored.union and operands <= set(stored.operands)
+            else:
+                covered = (any if stored.union else all)(k in operands for k in stored.operands)
+            if not covered:
+                return False
+        return True
+
+
+def _lines_up(x: ArrayType, shape: Shape) -> bool:
+    """Whether broadcasting to `shape` leaves the pattern of `x` as it is."""
+    if x.stype == CSR:
+        return x.shape == shape
+    return x.stype == ROW_SPARSE and x.ndim == len(shape) and x.shape[0] == shape[0]
+
+
+def _unknowns(count: int) -> list[Expr]:
+    return [load(slot, FLOAT64) for slot in range(count)]
+
+
+@lru_cache(maxsize=4096)
+def _vanishes(
+    op: Elementwise, count: int, zeros: tuple[int, ...], scalars: tuple[int, ...]
+) -> bool:
+    args = _unknowns(count)
+    return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in scalars])
+
+
+@lru_cache(maxsize=4096)
+def _passes_head_on(op: Elementwise, count: int, i: int) -> bool:
+    head, *args = _unknowns(count + 1)
+    return pull_back(op.formula(*args), args[i], head) is head
+
+
+@lru_cache(maxsize=4096)
+def derivative(op: Elementwise, count: int, i: int, local: bool = False) -> Elementwise | None:
+    """The operator `(head, *args)` that gives the gradient of argument `i`, before unbroadcasting.
+
+    None if that is always zero. If `local` is set, it is wanted only where that argument stores.
+    """
+
+    def formula(head: Expr, *args: Expr) -> Expr:
+        args = tuple(Expr("cast", x.dtype, (x,)) for x in args)  # the same value may come twice
+        return pull_back(op.formula(*args), args[i], head)  # type: ignore[return-value]
+
+    def dtype(head: ArrayType, *types: ArrayType) -> DType:
+        return quotient_type(array_type((), op.dtype(*types)))
+
+    if formula(*_unknowns(count + 1)) is None:
+        return None
+    # A derivative is zero wherever its head is absent, but its own derivative by that head is not.
+    bounds = [op.pattern_of, i if local else None, *(k for k in op.within if k or i)]
+    within = (*(k + 1 for k in bounds if k is not None), 0)
+    name = f"{op.name.removesuffix('_gradient')}_gradient"
+    return Elementwise(name, formula, dtype, within=within, shape=op.shape)

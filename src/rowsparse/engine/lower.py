@@ -1,0 +1,205 @@
+"""Lowers connected steps of a graph to the expressions of one row program."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import and_, or_
+from typing import NamedTuple, TypeAlias
+
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, SPARSE, Shape
+from rowsparse.dtypes import BOOL, INTEGERS, DType, sum_type
+from rowsparse.engine.graph import Node, Support, contains, in_sequence
+from rowsparse.engine.rowwise import RowFormula, RowReduction
+from rowsparse.program import expr
+from rowsparse.program.expr import Expr, in_order
+
+Axes: TypeAlias = tuple[int | None, ...]  # the domain's axis along which each axis of a node runs
+
+# What a read takes from its node.
+VALUES = "values"  # the node as a dense array or number, converted if need be
+STORED = "stored"  # what a sparse node stores, row by row along the walk
+PRESENCE = "presence"  # whether it stores the walk's row
+MASK = "mask"  # a dense array of where it stores, for a sparse node that does not follow the walk
+
+
+class Domain(NamedTuple):
+    """What a kernel walks: the rows of an array of `shape` that lie in `support`, or all."""
+
+    shape: Shape
+    split: int  # how many leading axes count as rows; the rest make the width
+    support: Support | None
+
+    @property
+    def stype(self) -> str:
+        return next(iter(next(iter(self.support)))).type.stype if self.support else DENSE
+
+    def axes(self, shape: Shape) -> Axes:
+        """The axes of a value that has this domain's shape, or one element for each of its rows."""
+        if shape == self.shape:
+            return tuple(range(len(shape)))
+        return (*range(self.split), *[None] * (len(shape) - self.split))
+
+    def fits(self, shape: Shape) -> bool:
+        lead, rest = shape[: self.split], shape[self.split :]
+        return shape == self.shape or (lead == self.shape[: self.split] and set(rest) <= {1})
+
+
+class Read(NamedTuple):
+    """One input buffer: a node, seen with the domain's number of axes."""
+
+    node: Node
+    view: Shape
+    part: str
+
+
+def direction(node: Node) -> str | None:
+    if node.fuses and isinstance(node.op, RowReduction):
+        return node.op.direction(*node.types)
+    return None
+
+
+def is_closing(node: Node) -> bool:
+    """Whether the node sums down the rows, so that nothing in its kernel can use it."""
+    return direction(node) in ("column", "total")
+
+
+def domain_of(root: Node) -> Domain:
+    """The domain for computing `root`, made wide enough for a row reduction that feeds it."""
+    body = root.args[0] if is_closing(root) else root
+    split = None
+    if direction(root) == "column" and isinstance(root.op, RowReduction):
+        split = root.op.split(body.type)
+    support = body.support
+    if support and split not in (None, 1):
+        support = None
+    if support:
+        split = 1
+    seen, stack = set(), [body]
+    while stack:
+        node = stack.pop()
+        if node in seen or not node.fuses or is_closing(node):
+            continue
+        seen.add(node)
+        stack.extend(node.args)
+        if isinstance(node.op, RowReduction):
+            x = node.args[0]
+            domain = Domain(x.type.shape, node.op.split(x.type), support)
+            if (
+                split in (None, domain.split)
+                and domain.fits(body.type.shape)
+                and _sums_in(node, domain)
+            ):
+                return domain
+    return Domain(body.type.shape, min(1, body.type.ndim) if split is None else split, support)
+
+
+def _sums_in(node: Node, domain: Domain) -> bool:
+    """Whether a row reduction runs along the domain's rows."""
+    assert isinstance(node.op, RowReduction)
+    x = node.args[0]
+    return (x.type.shape, node.op.split(x.type)) == domain[:2] and domain.stype != CSR
+
+
+class Lowering:
+    """The expressions of values within one domain. What cannot be inlined becomes a read."""
+
+    def __init__(self, domain: Domain):
+        self.domain = domain
+        self.reads: dict[Read, int] = {}  # with their slots
+        self.integer_uses: set[tuple[Node, DType]] = set()  # Python integers, and what they meet
+        self._values: dict[tuple[Node, Axes], Expr] = {}
+
+    def root(self, node: Node) -> Expr:
+        """What to store for `node`. For a closing reduction, that is each group's partial sum."""
+        if not is_closing(node):
+            return self.value(node, self.domain.axes(node.type.shape))
+        (x,), op = node.args, node.op
+        assert isinstance(op, RowReduction)
+        over = (direction(node) or "") if x.type.shape == self.domain.shape else "down"
+        return self._reduce(over, node, self.value(x, self.domain.axes(x.type.shape)))
+
+    def value(self, node: Node, axes: Axes) -> Expr:
+        order = in_order([node])
+        wanted: dict[Node, dict[Axes, list[Axes] | None]] = {node: {axes: None}}
+        for step in reversed(order):
+            for use in wanted.get(step, ()):
+                if (step, use) not in self._values and self._inlines(step, use):
+                    wanted[step][use] = uses = self._argument_axes(step, use)
+                    for arg, arg_use in zip(step.args, uses, strict=True):
+                        wanted.setdefault(arg, {}).setdefault(arg_use)
+        for step in order:
+            for use, inner in wanted.get(step, {}).items():
+                if inner is not None:
+                    self._values[step, use] = self._inline(step, inner)
+                elif (step, use) not in self._values:
+                    part = STORED if self._follows_walk(step, use) else VALUES
+                    self._values[step, use] = expr.load(self.slot(step, use, part), step.type.dtype)
+        return self._values[node, axes]
+
+    def slot(self, node: Node, axes: Axes, part: str) -> int:
+        sizes = dict(zip(axes, node.type.shape, strict=True))
+        view = tuple(sizes.get(a, 1) for a in range(len(self.domain.shape)))
+        return self.reads.setdefault(Read(node, view, part), len(self.reads))
+
+    def _follows_walk(self, node: Node, axes: Axes) -> bool:
+        """Whether the node is sparse, and its pattern lines up with the domain's rows."""
+        if node.type.stype == ROW_SPARSE:
+            return self.domain.stype != CSR and self.domain.split == 1 and axes[0] == 0
+        return node.type.stype == CSR == self.domain.stype and axes == (0, 1)
+
+    def _inlines(self, node: Node, axes: Axes) -> bool:
+        if not node.fuses or is_closing(node):
+            return False
+        if node.type.stype in SPARSE and not self._follows_walk(node, axes):
+            return False
+        if isinstance(node.op, RowReduction):
+            lead = zip(axes[: self.domain.split], self.domain.shape, strict=False)
+            in_place = all(a == k or n == 1 for k, (a, n) in enumerate(lead))
+            return in_place and _sums_in(node, self.domain)
+        return True
+
+    def _argument_axes(self, node: Node, axes: Axes) -> list[Axes]:
+        if not isinstance(node.op, RowFormula):
+            return [self.domain.axes(self.domain.shape)]
+        return [
+            tuple(None if a is None else axes[a] for a in node.op.sources(t.shape, node.type.shape))
+            for t in node.types
+        ]
+
+    def _inline(self, node: Node, uses: list[Axes]) -> Expr:
+        op = node.op
+        args = [self._values[use] for use in zip(node.args, uses, strict=True)]
+        if isinstance(op, RowReduction):
+            total = self._reduce("row", node, *args)
+            if node.support and (stored := self._within(node.support)):
+                total = expr.skip_unless(stored, total)
+            return op.finish(total, op.count(*node.types)).cast(node.type.dtype)
+        assert isinstance(op, RowFormula)
+        if node.type.dtype in INTEGERS:
+            self.integer_uses |= {(x, node.type.dtype) for x in node.args if x.type.stype == NUMBER}
+        value = op.expression(node.type, *args)
+        storage = op.storage(*node.types)
+        guards = [self._presence(node.args[i], uses[i]) for i in storage.factors]
+        if storage.union and node.support:
+            guards.append(self._within(node.support))
+        known = [guard for guard in guards if guard is not None]
+        return expr.where(reduce(and_, known), value, 0) if known else value
+
+    def _reduce(self, over: str, node: Node, x: Expr) -> Expr:
+        assert isinstance(node.op, RowReduction)
+        return expr.reduce(over, node.op.term(x.cast(sum_type(node.type.dtype))), node.op.combine)
+
+    def _presence(self, node: Node, axes: Axes) -> Expr | None:
+        """Whether the sparse node stores the current element; None if it always does."""
+        if node.support and self._follows_walk(node, axes):
+            return self._within(node.support)
+        return expr.load(self.slot(node, axes, MASK), BOOL)
+
+    def _within(self, support: Support) -> Expr | None:
+        if self.domain.support and contains(support, self.domain.support):
+            return None
+
+        def stores(source: Node) -> Expr:
+            return expr.present(self.reads.setdefault(Read(source, (), PRESENCE), len(self.reads)))
+
+        return reduce(or_, (reduce(and_, map(stores, term)) for term in in_sequence(support)))

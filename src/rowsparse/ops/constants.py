@@ -1,0 +1,42 @@
+"""Arguments that decide what an operator is, rather than flow through it."""
+
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.types import as_integers
+from rowsparse.dtypes import FLOATS, NUMBERS
+from rowsparse.engine.traced import Traced
+
+
+def constant(x: Any, name: str) -> Any:
+    """`x`, with any traced numbers in it replaced by their values."""
+    if isinstance(x, tuple | list):
+        return tuple(constant(item, name) for item in x)
+    return constant(x._constant(name), name) if isinstance(x, Traced) else x
+
+
+def constant_number(x: Any, name: str) -> float:
+    """A Python int or float, from one of those or a NumPy scalar."""
+    x = constant(x, name)
+    if isinstance(x, np.generic | np.ndarray) and not x.shape and x.dtype in NUMBERS:
+        return float(x) if x.dtype in FLOATS else int(x)
+    if not isinstance(x, int | float):
+        raise TypeError(f"{name} must be a number, not {x!r}")
+    return x if isinstance(x, float) else int(x)
+
+
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """NumPy's `axis` as ascending axis numbers."""
+    if axis is None:
+        return tuple(range(ndim))
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
+    given = as_integers(constant(axis, "axis"), "axis")
+    for a in given:
+        if not -ndim <= a < ndim:
+            raise np.exceptions.AxisError(a, ndim)  # both a ValueError and an IndexError
+    axes = tuple(sorted({a % ndim for a in given}))
+    if len(axes) < len(given):
+        raise ValueError(f"axis names an axis twice: {given}")
+    return axes

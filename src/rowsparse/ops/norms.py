@@ -1,0 +1,227 @@
+"""Norms of one array and of many, and clipping by them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import Array, ArrayType, array_type
+from rowsparse.backends import backend
+from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, DType
+from rowsparse.engine import tree
+from rowsparse.engine.dispatch import apply, array_operand, operand_list
+from rowsparse.engine.elementwise import Elementwise, first_type, quotient_type
+from rowsparse.engine.operator import Call, Operator
+from rowsparse.engine.traced import Traced
+from rowsparse.ops import sums
+from rowsparse.ops.arithmetic import multiply
+from rowsparse.ops.constants import as_axes, constant_number
+from rowsparse.ops.out import call
+from rowsparse.ops.reduction import Reduction
+from rowsparse.ops.shape import dense_head, getitem
+from rowsparse.program import expr
+from rowsparse.program.expr import Expr, sign, where
+from rowsparse.program.program import PIECE, SCALAR, Buffer, Program, build
+
+
+@dataclass(frozen=True)
+class Norm(Reduction):
+    ord: float
+    name = "norm"
+
+    @property
+    def combine(self) -> str:
+        return "max" if self.ord == math.inf else "add"
+
+    def result_type(self, dtype: DType) -> DType:
+        return dtype if dtype in FLOATS else FLOAT64
+
+    def term(self, x: Expr) -> Expr:
+        if self.ord in (1, math.inf):
+            return abs(x)
+        return x * x if self.ord == 2 else _power(abs(x), self.ord)
+
+    def finish(self, total: Expr, count: int) -> Expr:
+        if self.ord in (1, math.inf):
+            return expr.maximum(total, 0)
+        return expr.sqrt(total) if self.ord == 2 else _power(total, 1 / self.ord)
+
+    def gradient(self, i: int, g: Array, call: Call) -> Array:
+        g, x, norm = self.with_axes(g), call.args[0], self.with_axes(call.out)
+        if self.ord != math.inf:
+            return apply(_norm_gradient(self.ord), x, g, norm)
+        largest = apply(_SIGN_IF_LARGEST, x, norm)  # which share the gradient equally
+        return apply(_SHARE, largest, g, apply(sums.SumGradient(self.axes, True), abs(largest)))
+
+
+def _power(x: Expr, p: float) -> Expr:
+    return expr.call("pow", x, expr.setting(p, x.dtype))
+
+
+@lru_cache(maxsize=64)
+def _norm_gradient(p: float) -> Elementwise:
+    def formula(x: Expr, g: Expr, norm: Expr) -> Expr:
+        unit = x * where(norm.equals(0), 0, 1 / norm)
+        if p == 2:
+            return g * unit
+        return g * (
+            sign(x) if p == 1 else sign(x) * where(x.equals(0), 0, _power(abs(unit), p - 1))
+        )
+
+    return Elementwise("norm_gradient", formula, _float_like_first)
+
+
+def _float_like_first(x: ArrayType, *others: ArrayType) -> DType:
+    return quotient_type(x)
+
+
+_SIGN_IF_LARGEST = Elementwise(
+    "norm_gradient", lambda x, norm: sign(x) * (abs(x) >= norm).cast(x.dtype), _float_like_first
+)
+_SHARE = Elementwise(
+    "norm_gradient", lambda s, g, n: s * (g * (1 / expr.maximum(n, 1))), first_type
+)
+
+
+def norm(x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Array:
+    """The dense entrywise norm over `axis`. `ord` is a positive number, or infinity.
+
+    Its gradient at a norm of zero is zero.
+    """
+    x, p = array_operand(x, "x"), constant_number(ord, "ord")
+    if not p > 0:
+        raise ValueError(f"ord must be positive, not {p}")
+    return apply(Norm(as_axes(axis, x.ndim), bool(keepdims), p), x)
+
+
+def _squares_type(dtypes: Any) -> DType:
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+@cache
+def _square_pieces(dtype: DType) -> Program:
+    x = expr.load(0, dtype).cast(FLOAT64) * expr.load(2, FLOAT64)
+    buffers = [Buffer(dtype, PIECE), Buffer(FLOAT64), Buffer(FLOAT64, SCALAR, wide=False)]
+    return build(buffers, {1: expr.reduce("total", x * x)})
+
+
+@cache
+def _add_pieces(dtype: DType, root: bool) -> Program:
+    total = expr.reduce("total", expr.load(0, FLOAT64))
+    return build([Buffer(FLOAT64), Buffer(dtype)], {1: expr.sqrt(total) if root else total})
+
+
+def _sums_of_squares(arrays: Sequence[Array], scale: float, dtype: DType) -> Array:
+    """For dense arrays of one type: two launches, however many arrays there are."""
+    device = backend()
+    operand, starts, firsts = device.pieces(arrays, device.block_rows(1))
+    partials, out = device.empty((len(starts) - 1,), FLOAT64), device.empty((len(arrays),), dtype)
+    device.run(
+        _square_pieces(arrays[0].dtype), [operand, partials, scale], int(starts[-1]), 1, starts
+    )
+    device.run(_add_pieces(dtype, False), [partials, out], len(partials), 1, firsts)
+    return out
+
+
+@dataclass(frozen=True)
+class MultiSumSq(Operator):
+    """Of the scale and then the arrays. With `joined`, the square root of the sums' total."""
+
+    joined: bool
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "global_norm" if self.joined else "multi_sum_sq"
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        dtype = _squares_type({t.dtype for t in types[1:]})
+        return array_type(() if self.joined else (len(types) - 1,), dtype)
+
+    def run(self, scale: Any, *arrays: Array) -> Array:
+        values = [x._data if isinstance(x, SparseArray) else x for x in arrays]
+        return self.on_values(values, {x.dtype for x in values}, float(scale))
+
+    def on_values(self, values: Sequence[Array], dtypes: set[DType], scale: float) -> Array:
+        device, dtype = backend(), _squares_type(dtypes)
+        each = FLOAT64 if self.joined else dtype
+        if len(dtypes) == 1:
+            squares = _sums_of_squares(values, scale, each)
+        else:
+            squares = device.empty((len(values),), each)
+            for kind in dtypes:
+                chosen = [k for k, x in enumerate(values) if x.dtype == kind]
+                squares[chosen] = _sums_of_squares([values[k] for k in chosen], scale, each)
+        if not self.joined:
+            return squares
+        out, count = device.zeros((), dtype), len(values)
+        device.run(_add_pieces(dtype, True), [squares, out], count, 1, count)
+        return out
+
+    def gradient(self, i: int, g: Array, call: Call) -> Array:
+        g, scale, x = dense_head(g, call), call.args[0], call.args[i]
+        if self.joined:
+            return apply(_norm_gradient(2), x, g, call.out)
+        if i == 0:
+            return sums.sum(g * apply(self, 1.0, *call.args[1:])) * (2 * scale)
+        return multiply(x, getitem(g, i - 1) * (2 * scale * scale))
+
+
+def _squares(
+    op: MultiSumSq, arrays: Any, scale: Any, out: Any = None, accumulate: bool = False
+) -> Array:
+    if not isinstance(scale, Traced) or scale.shape:
+        scale = float(constant_number(scale, "scale"))
+    # A model has hundreds of small arrays, and dispatch would cost more than their arithmetic.
+    plain = (
+        type(scale) is float and out is None and not accumulate and type(arrays) in (list, tuple)
+    )
+    if plain and set(map(type, arrays)) == {np.ndarray}:
+        dtypes = {x.dtype for x in arrays}
+        if dtypes <= NUMBERS:
+            return op.on_values(arrays, dtypes, scale)
+    return call(op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate)
+
+
+def multi_sum_sq(
+    arrays: Any, scale: Any = 1.0, *, out: Any = None, accumulate: bool = False
+) -> Array:
+    """The dense vector of `sum((scale * a) ** 2)` for arrays of any shapes, types and storage.
+
+    It is float32, or float64 if an array is.
+    """
+    return _squares(MultiSumSq(joined=False), arrays, scale, out, accumulate)
+
+
+def global_norm(arrays: Any) -> Array:
+    """The 2-norm of all the arrays in a list, tuple or dict together; typed as `multi_sum_sq`."""
+    return _squares(MultiSumSq(joined=True), _leaves(arrays)[0], 1.0)
+
+
+def _leaves(arrays: Any) -> tuple[list[Array], tree.Structure]:
+    if not isinstance(arrays, list | tuple | dict):
+        arrays = operand_list(arrays, "arrays")
+    return tree.flatten(arrays)
+
+
+CLIP_FACTOR = Elementwise("clip_factor", lambda norm, most: expr.minimum(most / (norm + 1e-6), 1))
+SCALE = Elementwise("scale", lambda x, factor: x * factor, _float_like_first)
+
+
+def clip_by_global_norm(arrays: Any, max_norm: Any) -> tuple[Any, Array]:
+    """`(clipped, norm)`: the arrays times `min(1, max_norm / (norm + 1e-6))`, and their norm.
+
+    `clipped` has the structure of `arrays`, and each array keeps its storage and floating type.
+    """
+    if not isinstance(max_norm, Traced) or max_norm.shape:
+        max_norm = float(constant_number(max_norm, "max_norm"))
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm must not be negative, but is {max_norm}")
+    leaves, structure = _leaves(arrays)
+    leaves = operand_list(leaves, "arrays")
+    total = global_norm(leaves)
+    factor = apply(CLIP_FACTOR, total, max_norm)
+    return tree.unflatten(structure, [apply(SCALE, x, factor) for x in leaves]), total

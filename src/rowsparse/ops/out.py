@@ -1,0 +1,77 @@
+"""The `out=` and `accumulate=` arguments."""
+
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.convert import write_stored
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import DENSE, Array, ArrayType
+from rowsparse.dtypes import FLOATS, NUMBERS
+from rowsparse.engine import fallback
+from rowsparse.engine.dispatch import apply, array_operand, plan, type_of
+from rowsparse.engine.elementwise import Elementwise
+from rowsparse.engine.operator import Operator
+from rowsparse.engine.traced import Traced
+from rowsparse.ops.storage import with_type
+
+ADD = Elementwise("add", lambda x, y: x + y, additive=True, keeps_zeros=True)
+
+
+def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) -> Array:
+    """`apply`, with the result written or added to `out` if that is given."""
+    if out is None:
+        if accumulate:
+            raise ValueError("accumulate=True needs an array to add to, but out is None")
+        return apply(op, *args)
+    known = plan(op, args)
+    if known is None or isinstance(out, Traced):
+        raise TypeError(f"{op.name} cannot write to out inside grad, vjp or fuse; use its result")
+    check_out(out, known.type)
+    if known.warning:
+        fallback.warn(known.warning)
+    if accumulate or op.runs_alone(*map(type_of, args)):
+        result = known.run(*args)
+    else:
+        result = known.run(*args, into=out)
+    return deliver(array_operand(result, "the result"), out, accumulate)
+
+
+def check_out(out: Any, result: ArrayType) -> None:
+    if type(out) is not np.ndarray and not isinstance(out, SparseArray):
+        raise TypeError(f"out must be a NumPy array or a rowsparse array, not {type(out).__name__}")
+    shape, dtype, stype = type_of(out)
+    if shape != result.shape:
+        raise ValueError(f"out must have the result's shape {result.shape}, but has {shape}")
+    if stype not in (DENSE, result.stype):
+        raise ValueError(
+            f"out must be dense or have the result's storage, {result.stype}, not {stype}"
+        )
+    if dtype not in NUMBERS or (
+        dtype not in FLOATS and not np.can_cast(result.dtype, dtype, "same_kind")
+    ):
+        raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")
+    if type(out) is np.ndarray and not out.flags.writeable:
+        raise ValueError("out is read-only")
+
+
+def deliver(result: Array, out: Array, accumulate: bool) -> Array:
+    """Write or add a new `result` to an `out` that `check_out` has passed."""
+    if isinstance(result, SparseArray) and not isinstance(out, SparseArray):
+        if not accumulate:
+            out[...] = 0
+        write_stored(result, out, accumulate)
+    elif accumulate:
+        known = plan(ADD, (out, result))
+        assert known
+        deliver(known.run(out, result, into=out), out, False)
+    elif not isinstance(out, SparseArray):
+        if result is not out:
+            out[...] = with_type(result, out.dtype)
+    elif result._data is not out._data:
+        data = with_type(result, out.dtype)._data
+        if out._data.flags.writeable and out._pattern.equals(result._pattern):
+            out._data[...] = data
+        else:
+            out._data, out._pattern = data, result._pattern
+    return out

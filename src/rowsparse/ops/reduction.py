@@ -1,0 +1,89 @@
+"""What reductions share: their types, and the axes that are neither rows nor columns."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from rowsparse.arrays.convert import to_dense
+from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, ArrayType, Shape, array_type
+from rowsparse.backends import backend
+from rowsparse.dtypes import DType, sum_type
+from rowsparse.engine.dispatch import type_of
+from rowsparse.engine.rowwise import RowReduction
+from rowsparse.ops.shape import reshape
+from rowsparse.program import expr
+from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+
+
+@dataclass(frozen=True)
+class Reduction(RowReduction):
+    keeps_rows = False  # whether a row-sparse array stays so under `keepdims`, if its rows do
+
+    def result_type(self, dtype: DType) -> DType:
+        raise NotImplementedError
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        (x,) = types
+        sparse = self.keeps_rows and self.keepdims and x.stype == ROW_SPARSE and 0 not in self.axes
+        return array_type(
+            self._shape(x.shape), self.result_type(x.dtype), x.stype if sparse else DENSE
+        )
+
+    def _shape(self, shape: Shape) -> Shape:
+        if self.keepdims:
+            return tuple(1 if a in self.axes else n for a, n in enumerate(shape))
+        return tuple(n for a, n in enumerate(shape) if a not in self.axes)
+
+    def with_axes(self, y: Array) -> Array:
+        """The result, or its head, with the reduced axes back in place."""
+        if self.keepdims:
+            return y
+        sizes = iter(y.shape)
+        return reshape(
+            y, [1 if a in self.axes else next(sizes) for a in range(y.ndim + len(self.axes))]
+        )
+
+    def run(self, x: Array) -> Array:
+        given = type_of(x)
+        result = self.infer(given)
+        if given.stype == CSR and self.axes:
+            return self._run_csr(x, given, result)
+        data = x._data if given.stype == ROW_SPARSE else to_dense(x)
+        last = max(self.axes, default=data.ndim - 1)
+        outer = [a for a in range(last + 1) if a not in self.axes]
+        groups, size = (math.prod(data.shape[a] for a in axes) for axes in (outer, self.axes))
+        lined_up = data.transpose([*outer, *self.axes, *range(last + 1, data.ndim)])
+        out = backend().empty(self._shape(data.shape), result.dtype)
+        program = _over_groups(self, given, EACH, EACH)
+        starts = np.arange(groups + 1) * size
+        backend().run(
+            program, [lined_up, out], groups * size, math.prod(data.shape[last + 1 :]), starts
+        )
+        if given.stype != ROW_SPARSE or 0 in self.axes:
+            return out
+        out = row_sparse(out, x._pattern, given.shape[0])
+        return to_dense(out) if result.stype == DENSE else out
+
+    def _run_csr(self, x: Array, given: ArrayType, result: ArrayType) -> Array:
+        out, pattern = backend().zeros(result.shape, result.dtype), x._pattern
+        if self.axes == (1,):
+            program, operands = _over_groups(self, given, EACH, EACH), [x._data, out]
+            starts = pattern.indptr
+        else:
+            columns, starts, order = pattern.column_runs(given.shape[1])
+            program = _over_groups(self, given, INDEXED, INDEXED)
+            operands = [(x._data, order), (out, columns)]
+        backend().run(program, operands, pattern.count, 1, starts)
+        return out
+
+
+@lru_cache(maxsize=1024)
+def _over_groups(op: Reduction, x: ArrayType, reads: str, writes: str) -> Program:
+    dtype = op.result_type(x.dtype)
+    total = expr.reduce("column", op.term(expr.load(0, x.dtype).cast(sum_type(dtype))), op.combine)
+    return build(
+        [Buffer(x.dtype, reads), Buffer(dtype, writes)], {1: op.finish(total, op.count(x))}
+    )

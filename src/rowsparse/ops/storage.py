@@ -1,0 +1,71 @@
+"""Changes of storage type and element type."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from rowsparse.arrays.convert import CONVERTERS, from_scipy, zeros_of
+from rowsparse.arrays.methods import spelled
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array, ArrayType, as_shape, check_storage
+from rowsparse.dtypes import DType, number_type
+from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
+from rowsparse.engine.elementwise import Elementwise
+from rowsparse.engine.operator import Call, Operator
+
+
+@dataclass(frozen=True)
+class Convert(Operator):
+    stype: str
+    name = "asarray"
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        check_storage(self.stype, types[0].shape)
+        if self.stype != DENSE:
+            number_type(types[0].dtype, "the type of x")
+        return types[0]._replace(stype=self.stype)
+
+    def run(self, x: Array) -> Array:
+        return CONVERTERS[self.stype](x)
+
+    def gradient(self, i: int, g: Array, call: Call) -> Array:
+        return g
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return local[0] and types[0].stype != ROW_SPARSE  # those become CSR without their zeros
+
+
+@spelled("asarray")
+def asarray(x: Any, stype: str | None = None) -> Array:
+    """`x` in the storage type `stype`: "dense", "row_sparse", "csr", or None for the one it has.
+
+    Takes our arrays, NumPy's, SciPy's and nested lists, and copies only if it has to. Dense to
+    row-sparse drops the rows that are all zero; to CSR, every zero is dropped.
+    """
+    x = from_scipy(x, stype) if is_scipy(x) else array_operand(x, "x", transposed=True)
+    if stype is None:
+        return x
+    check_storage(stype, x.shape)
+    return x if type_of(x).stype == stype else apply(Convert(stype), x)
+
+
+def zeros(shape: Any, dtype: Any = "float32", stype: str = ROW_SPARSE) -> Array:
+    """An array of zeros. A sparse one stores no values."""
+    shape = as_shape(shape)
+    check_storage(stype, shape)
+    return zeros_of(ArrayType(shape, number_type(dtype), stype))
+
+
+@cache
+def cast_to(dtype: DType) -> Elementwise:
+    return Elementwise("astype", lambda x: x, lambda x: dtype, keeps_zeros=True)
+
+
+@spelled("astype")
+def astype(x: Any, dtype: Any) -> Array:
+    return apply(cast_to(number_type(dtype)), operand(x, "x"))
+
+
+def with_type(x: Array, dtype: DType) -> Array:
+    """`x` itself if it has the type, or else a converted copy."""
+    return x if x.dtype == dtype else astype(x, dtype)

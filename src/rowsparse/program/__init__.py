@@ -1,0 +1,1 @@
+"""Row programs: the one place where arithmetic is written, for every backend to render."""

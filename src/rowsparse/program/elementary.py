@@ -1,0 +1,97 @@
+"""exp, log and their relatives as branch-free arithmetic.
+
+The C library computes one element per call; these formulas fill whole vector registers. They are
+within four units in the last place, for float32 and float64.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from rowsparse.dtypes import FLOAT32, INT32, INT64, DType
+from rowsparse.program.expr import Expr, call, const, where
+
+# ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = -2.1219444005469058277e-4
+
+
+def _bits_type(x: Expr) -> DType:
+    return INT32 if x.dtype == FLOAT32 else INT64
+
+
+def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
+    *lower, highest = coefficients
+    result = const(highest, x.dtype)
+    for coefficient in reversed(lower):
+        result = call("fma", result, x, coefficient)
+    return result
+
+
+def _reduce_exponent(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """`(p, a, b)` with `exp(x) = (1 + p) * a * b`. Two powers of two reach the subnormals."""
+    info = np.finfo(x.dtype)
+    limit = (info.maxexp + info.nmant + 2) * math.log(2)
+    x = where(x > limit, limit, where(x < -limit, -limit, x))
+    shifter = 1.5 * 2.0**info.nmant  # adding it rounds to an integer, left in the low bits
+    shifted = call("fma", x, 1 / math.log(2), shifter)
+    n = shifted - shifter
+    r = call("fma", n, -_LN2_LOW, call("fma", n, -_LN2_HIGH, x))
+    degree = 7 if x.dtype == FLOAT32 else 13
+    p = call("fma", r * r, _polynomial(r, (1 / math.factorial(k) for k in range(2, degree + 1))), r)
+    whole = shifted.view(_bits_type(x)) - const(shifter, x.dtype).view(_bits_type(x))
+    half = whole >> 1
+    a, b = (((k + (info.maxexp - 1)) << info.nmant).view(x.dtype) for k in (half, whole - half))
+    return p, a, b
+
+
+def exp(x: Expr) -> Expr:
+    p, a, b = _reduce_exponent(x)
+    return (1 + p) * a * b
+
+
+def expm1(x: Expr) -> Expr:
+    p, a, b = _reduce_exponent(x)
+    scale = a * b
+    return where(x > 40, (1 + p) * a * b, where(x.equals(0), x, call("fma", p, scale, scale - 1)))
+
+
+def log(x: Expr) -> Expr:
+    info, bits_type = np.finfo(x.dtype), _bits_type(x)
+    subnormal = x < float(info.smallest_normal)
+    bits = where(subnormal, x * 2.0**info.nmant, x).view(bits_type)
+    whole = (bits - const(math.sqrt(0.5), x.dtype).view(bits_type)) >> info.nmant
+    f = (bits - (whole << info.nmant)).view(x.dtype) - 1  # x = (1 + f) * 2**whole, 1 + f near 1
+    n = where(subnormal, whole - info.nmant, whole).cast(INT32).cast(x.dtype)
+    s = f / (2 + f)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f
+    terms = 4 if x.dtype == FLOAT32 else 10
+    tail = s * s * _polynomial(s * s, (2 / (2 * k + 3) for k in range(terms)))
+    result = call("fma", n, _LN2_HIGH, call("fma", n, _LN2_LOW, call("fma", s, tail - f, f)))
+    special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Expr) -> Expr:
+    u = 1 + x
+    lost = where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
+    return where(x.equals(0), x, log(u) + lost)
+
+
+def tanh(x: Expr) -> Expr:
+    e = expm1(-2 * abs(x))
+    return call("copysign", e / (e + 2), x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    e = exp(-abs(x))
+    return where(x < 0, e, 1) / (1 + e)
+
+
+def softplus(x: Expr) -> Expr:
+    return where(x > 0, x, 0) + log1p(exp(-abs(x)))
+
+
+EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+    f.__name__: f for f in (exp, expm1, log, log1p, tanh, sigmoid, softplus)
+}

@@ -1,0 +1,103 @@
+"""A row program in the hashable form that backends compile."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rowsparse.dtypes import DType, sum_type
+from rowsparse.program.elementary import EXPANSIONS
+from rowsparse.program.expr import Expr, in_order
+
+# Which row of a buffer is met at step `i` of the walk. For a store at a group's end, `i` is the
+# group's number. The last four come with an int64 index array, passed as `(array, index)`.
+SCALAR = "scalar"  # no array: a Python number
+SAME = "same"  # row 0
+EACH = "each"  # row i
+INDEXED = "indexed"  # row index[i]
+OPTIONAL = "optional"  # row index[i], or zeros where that is negative
+ADDRESS = "address"  # the row at byte address index[i]; there is no array
+PIECE = "piece"  # the rows of group g lie together from byte address index[g]; there is no array
+
+
+class Buffer(NamedTuple):
+    """How a program reads or writes one of its operands."""
+
+    dtype: DType
+    rows: str = EACH
+    wide: bool = True
+
+
+class Instruction(NamedTuple):
+    """An `Expr` whose arguments are positions in the code."""
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...]
+    attr: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Arithmetic on one row, with the buffers that it loads and the values that it stores.
+
+    Programs compare by identity, which is quick; `text` is what two equal ones share. Within a
+    row, every load comes before any store to the same place, so a buffer can be updated in place.
+    """
+
+    buffers: tuple[Buffer, ...]
+    code: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]  # (slot, position of the value)
+    settings: tuple[float, ...]  # operands of the last buffers, which the backend adds
+
+    @property
+    def text(self) -> Hashable:
+        return self.buffers, self.code, self.stores
+
+    def with_buffers(self, buffers: Sequence[Buffer]) -> Program:
+        """The same arithmetic with other buffers in the first slots."""
+        return replace(self, buffers=(*buffers, *self.buffers[len(buffers) :]))
+
+    @cached_property
+    def ignores_rows(self) -> bool:
+        """Whether `n` rows of width `w` may be walked as `n * w` rows of width 1."""
+        totals = {slot for slot, i in self.stores if self.code[i].op == "total"}
+        return all(step.op not in ("row", "column", "down") for step in self.code) and all(
+            buffer.rows == EACH if buffer.wide else buffer.rows in (SAME, SCALAR) or slot in totals
+            for slot, buffer in enumerate(self.buffers)
+        )
+
+
+def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
+    """Flatten the expressions in `stores` (by slot) into a program, sharing equal parts."""
+    buffers = list(buffers)
+    values = {slot: x.cast(buffers[slot].dtype) for slot, x in stores.items()}
+    settings: list[float] = []
+    code: dict[Instruction, int] = {}
+    position: dict[Expr, int] = {}
+
+    def add(step: Instruction) -> int:
+        return code.setdefault(step, len(code))
+
+    def place(roots: Iterable[Expr]) -> None:
+        for x in in_order(roots):
+            if x in position:
+                continue
+            if x.op in EXPANSIONS:
+                expanded = EXPANSIONS[x.op](*x.args)
+                place([expanded])
+                position[x] = position[expanded]
+            elif x.op == "setting":
+                loaded = add(Instruction("load", sum_type(x.dtype), (), len(buffers)))
+                buffers.append(Buffer(sum_type(x.dtype), SCALAR, wide=False))
+                settings.append(x.attr)
+                position[x] = add(Instruction("cast", x.dtype, (loaded,), None))
+            else:
+                args = tuple(position[arg] for arg in x.args)
+                position[x] = add(Instruction(x.op, x.dtype, args, x.attr))
+
+    place(values.values())
+    placed = tuple((slot, position[x]) for slot, x in values.items())
+    return Program(tuple(buffers), tuple(code), placed, tuple(settings))

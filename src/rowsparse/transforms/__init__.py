@@ -1,0 +1,1 @@
+"""Functions of functions: gradients, fusion and row updates, built on the operators."""

@@ -1,0 +1,172 @@
+"""Tracing without data: turns a Python function into a graph, once for each signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.engine import fallback, tree
+from rowsparse.engine.dispatch import operand, type_of
+from rowsparse.engine.graph import Node
+from rowsparse.engine.operator import Operator
+from rowsparse.engine.traced import Trace, Traced
+from rowsparse.program.expr import in_order
+
+T = TypeVar("T")
+
+_MOST_SIGNATURES = 256  # that one function remembers
+
+
+class Symbol(Traced):
+    """A value of which only the type is known."""
+
+    __slots__ = ("node",)
+    _trace: Recorder
+
+    def __init__(self, trace: Recorder, node: Node):
+        self._trace, self._type, self.node = trace, node.type, node
+
+    def _concrete(self, purpose: str) -> Array:
+        raise TypeError(
+            f"cannot {purpose} {self!r}: the function is traced once, without values. Write the "
+            "choice with operators such as clip, relu and sign, or pass it in as a bool"
+        )
+
+    def _constant(self, name: str) -> Any:
+        sources = [node for node in in_order([self.node]) if node in self._trace.inputs]
+        if sources and all(node.type.stype == NUMBER for node in sources):
+            raise _NeedsValues(self._trace, sources)
+        return super()._constant(name)
+
+    def __index__(self) -> int:
+        return self._constant("an integer that Python uses")
+
+
+class _NeedsValues(BaseException):
+    """Ends a trace that has to start again, with these Python numbers as constants."""
+
+    def __init__(self, trace: Recorder, nodes: list[Node]):
+        self.trace, self.nodes = trace, nodes
+
+
+class Recorder(Trace):
+    has_constants = True
+
+    def __init__(self, types: Sequence[ArrayType]):
+        super().__init__()
+        self.inputs = [Node(t) for t in types]
+        self.constants: dict[Node, Array] = {}
+        self.warnings: dict[Node, str] = {}
+        self._nodes: dict[Hashable, Node] = {}
+
+    def node(self, x: Array) -> Node:
+        if self.owns(x):
+            return x.node
+        key: Any = (type(x), repr(x)) if isinstance(x, int | float) else id(x)
+        if key not in self._nodes:
+            self._nodes[key] = Node(type_of(x))
+            self.constants[self._nodes[key]] = x
+        return self._nodes[key]
+
+    def process(self, op: Operator, args: Sequence[Array]) -> Symbol:
+        key = op, tuple(map(self.node, args))
+        if key not in self._nodes:
+            self._nodes[key] = Node(op.infer(*(arg.type for arg in key[1])), *key)
+        node = self._nodes[key]
+        if not fallback.is_quiet() and (warning := fallback.describe(op, node.types, node.type)):
+            self.warnings[node] = warning
+        return Symbol(self, node)
+
+
+class Graph(NamedTuple):
+    """A traced function, from its arguments' arrays and numbers to the leaves of its result."""
+
+    inputs: list[Node]
+    names: list[str]  # of the inputs
+    constants: dict[Node, Array]  # what it took from its closure
+    outputs: list[Node]
+    structure: tree.Structure
+    warnings: dict[Node, str]
+
+
+class Signatures(Generic[T]):
+    """Traces `f` for each new signature, and keeps what `prepare` makes of the graph.
+
+    Arrays count by type. So do Python numbers, unless an operator has needed one as a constant.
+    Anything else, such as a bool or a string, counts by value.
+    """
+
+    def __init__(self, f: Callable[..., Any], prepare: Callable[[Graph], T]):
+        self._f, self._prepare = f, prepare
+        self._fixed: dict[tree.Structure, frozenset[int]] = {}
+        self._known: dict[Hashable, T] = {}
+
+    def __call__(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[T, list[Array]]:
+        """What was prepared for these arguments, and the values of its graph's inputs."""
+        leaves, structure = tree.flatten((args, options))
+        while True:
+            fixed = self._fixed.get(structure, frozenset())
+            values, key = {}, [fallback.is_quiet(), structure]
+            for k, x in enumerate(leaves):
+                if k in fixed and isinstance(x, Symbol) and x._type.stype == NUMBER:
+                    x._constant("an argument")
+                if _is_static(x) or (k in fixed and isinstance(x, int | float)):
+                    key.append((type(x), x))
+                else:
+                    values[k] = x if isinstance(x, ArrayType) else operand(x, "an argument", True)
+                    key.append(x if isinstance(x, ArrayType) else type_of(values[k]))
+            prepared = self._known.get(tuple(key))
+            if prepared is not None:
+                return prepared, list(values.values())
+            trace = Recorder([key[k + 2] for k in values])  # type: ignore[misc]
+            try:
+                graph = self._trace(
+                    trace, dict(zip(values, trace.inputs, strict=True)), leaves, structure
+                )
+            except _NeedsValues as need:
+                if need.trace is not trace:
+                    raise
+                needed = {
+                    k for k, node in zip(values, trace.inputs, strict=True) if node in need.nodes
+                }
+                if needed <= fixed:
+                    raise TypeError("a constant of the trace cannot be differentiated") from None
+                self._fixed[structure] = fixed | needed
+                continue
+            prepared = self._prepare(graph)
+            if not any(isinstance(x, Traced) for x in graph.constants.values()):
+                if len(self._known) >= _MOST_SIGNATURES:
+                    self._known.clear()
+                self._known[tuple(key)] = prepared
+            return prepared, list(values.values())
+
+    def _trace(
+        self, trace: Recorder, nodes: dict[int, Node], leaves: list[Any], structure: tree.Structure
+    ) -> Graph:
+        symbols = [Symbol(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
+        args, options = tree.unflatten(structure, symbols)
+        try:
+            results, out_structure = tree.flatten(self._f(*args, **options))
+            outputs = [trace.node(operand(y, "the result", transposed=True)) for y in results]
+        finally:
+            trace.open = False
+        names = [
+            name
+            for child, label in zip(structure.children, ("args", "kwargs"), strict=True)
+            for name in tree.names(child, label)
+        ]
+        return Graph(
+            trace.inputs,
+            [names[k] for k in nodes],
+            trace.constants,
+            outputs,
+            out_structure,
+            trace.warnings,
+        )
+
+
+def _is_static(x: Any) -> bool:
+    return isinstance(x, bool | str | np.bool_ | np.dtype | range) or x is Ellipsis or callable(x)

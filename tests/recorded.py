@@ -1,0 +1,26 @@
+"""Reads the cases that were recorded from MXNet; conformance/README.md gives their format."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import rowsparse as rs
+
+FOLDER = Path(__file__).parent / "conformance"
+
+
+def cases(*names):
+    lines = (line for name in names for line in (FOLDER / f"{name}.jsonl").read_text().splitlines())
+    return [json.loads(line) for line in lines]
+
+
+def array(record):
+    shape = tuple(record["shape"])
+    data = np.array([float(v) if isinstance(v, str) else v for v in record["data"]], record["dtype"])
+    if record["stype"] == "row_sparse":
+        indices = record["indices"]
+        return rs.RowSparseArray(data.reshape(len(indices), *shape[1:]), indices, shape)
+    if record["stype"] == "csr":
+        return rs.CSRArray(data, record["indices"], record["indptr"], shape)
+    return data.reshape(shape)
