@@ -48,7 +48,9 @@ class Formula:
         self.rng = rng = np.random.default_rng(seed)
         n = rng.choice([1, 3, 5, 9])
         rest = [(3,), (3,), (5,), (1,), (19,), (37,), (), (2, 3)][rng.integers(8)]
-        self.args = [self._argument((int(n), *rest), k == 0, dtype) for k in range(rng.integers(1, 4))]
+        self.args = [
+            self._argument((int(n), *rest), k == 0, dtype) for k in range(rng.integers(1, 4))
+        ]
         self.steps = []
         values = [torch.tensor(wide(x)) for x in self.args]
         count = rng.integers(2, 8)
@@ -78,7 +80,9 @@ class Formula:
             return BINARY[rng.integers(len(BINARY))], [rng.integers(len(values))]
         if kind < 0.65:
             same = [k for k, y in enumerate(values) if y.shape == x.shape]
-            return (lambda *xs: rs.add_n(xs), lambda *xs: sum(xs)), rng.choice(same, rng.integers(1, 4))
+            return (lambda *xs: rs.add_n(xs), lambda *xs: sum(xs)), rng.choice(
+                same, rng.integers(1, 4)
+            )
         if kind < 0.72:
             ids = rng.integers(len(x), size=rng.integers(4))
             mask = torch.tensor(np.isin(np.arange(len(x)), ids)).reshape(-1, *[1] * (x.ndim - 1))
@@ -107,6 +111,8 @@ class Formula:
         args = [torch.tensor(wide(x), requires_grad=True) for x in self.args]
         results = self._evaluate(1, args)
         pairs = zip(results, heads, strict=True)
-        total = sum((y * torch.tensor(wide(g))).sum() for y, g in pairs) + 0 * sum(x.sum() for x in args)
+        total = sum((y * torch.tensor(wide(g))).sum() for y, g in pairs) + 0 * sum(
+            x.sum() for x in args
+        )
         gradients = torch.autograd.grad(total, args)
         return [y.detach().numpy() for y in results], [g.numpy() for g in gradients]

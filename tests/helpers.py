@@ -116,7 +116,9 @@ def peak_bytes(f):
 
 def start_python(code, env=None):
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def output_of(process):

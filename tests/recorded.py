@@ -17,7 +17,9 @@ def cases(*names):
 
 def array(record):
     shape = tuple(record["shape"])
-    data = np.array([float(v) if isinstance(v, str) else v for v in record["data"]], record["dtype"])
+    data = np.array(
+        [float(v) if isinstance(v, str) else v for v in record["data"]], record["dtype"]
+    )
     if record["stype"] == "row_sparse":
         indices = record["indices"]
         return rs.RowSparseArray(data.reshape(len(indices), *shape[1:]), indices, shape)

@@ -39,7 +39,9 @@ def test_square_sum_takes_any_head(x):
     assert_close(g, 2 * x, "row_sparse")
     for axis in (0, 1):
         head = rs.asarray(np.ones(x.shape[1 - axis]), "row_sparse")
-        assert_close(gradient(lambda x, a=axis: rs.square_sum(x, a), head, x)[0], 2 * x, "row_sparse")
+        assert_close(
+            gradient(lambda x, a=axis: rs.square_sum(x, a), head, x)[0], 2 * x, "row_sparse"
+        )
 
 
 def test_gradient_goes_into_any_buffer(x):
@@ -77,7 +79,9 @@ def test_multi_sum_sq_keeps_range():
 
 
 def test_multi_sum_sq_of_mixed_types_and_its_gradient(x):
-    assert_close(rs.multi_sum_sq([np.int8([100, 2]), x, np.float16([3])]), [10004, 30, 9], dtype="f4")
+    assert_close(
+        rs.multi_sum_sq([np.int8([100, 2]), x, np.float16([3])]), [10004, 30, 9], dtype="f4"
+    )
     ((gx, gy),) = gradient(rs.multi_sum_sq, np.float32([2, 3]), [x, np.ones(2)])
     assert_close(gx, 4 * x, "row_sparse", "f4")
     assert_close(gy, [6, 6], dtype="f8")

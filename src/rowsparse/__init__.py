@@ -1,11 +1,13 @@
 """Row-sparse arrays and sparse gradients: everything after a lookup costs what its rows cost."""
 
+from rowsparse import optim
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends import use_backend
 from rowsparse.backends.cpu.threads import get_num_threads, set_num_threads
 from rowsparse.engine.fallback import StorageFallbackWarning
+from rowsparse.io.checkpoint import load, save
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add, divide, multiply, power, subtract
 from rowsparse.ops.embedding import embedding, embedding_bag
@@ -37,6 +39,8 @@ from rowsparse.ops.unary import (
     tanh,
     trunc,
 )
+from rowsparse.transforms.explanation import explain
+from rowsparse.transforms.fusion import fuse
 from rowsparse.transforms.gradients import grad, value_and_grad, vjp
 from rowsparse.transforms.update import row_update
 
@@ -56,12 +60,15 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "exp",
+    "explain",
     "expm1",
     "floor",
+    "fuse",
     "get_num_threads",
     "global_norm",
     "grad",
     "identity",
+    "load",
     "log",
     "log1p",
     "matmul",
@@ -70,11 +77,13 @@ __all__ = [
     "multiply",
     "negative",
     "norm",
+    "optim",
     "power",
     "relu",
     "reshape",
     "retain",
     "row_update",
+    "save",
     "scatter_elemwise_div",
     "scatter_minus_scalar",
     "scatter_plus_scalar",

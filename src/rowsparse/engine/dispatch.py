@@ -82,7 +82,7 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _plan(op: Operator, *fields: tuple[Any, ...]) -> Plan:
+def plan_for(op: Operator, *fields: tuple[Any, ...]) -> Plan:
     types = [array_type(*f) for f in fields]
     result = op.infer(*types)
     run = op.run if op.runs_alone(*types) else single_stage(op, types)
@@ -99,7 +99,7 @@ def plan(op: Operator, args: Sequence[Array]) -> Plan | None:
             return None
         else:
             fields.append(_NUMBER_TYPES.get(type(x)) or x._type)
-    return _plan(op, *fields)
+    return plan_for(op, *fields)
 
 
 def apply(op: Operator, *args: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import reduce
 from operator import and_, or_
 from typing import NamedTuple, TypeAlias
@@ -63,7 +64,7 @@ def is_closing(node: Node) -> bool:
     return direction(node) in ("column", "total")
 
 
-def domain_of(root: Node) -> Domain:
+def domain_of(root: Node, ready: Collection[Node] = ()) -> Domain:
     """The domain for computing `root`, made wide enough for a row reduction that feeds it."""
     body = root.args[0] if is_closing(root) else root
     split = None
@@ -77,7 +78,7 @@ def domain_of(root: Node) -> Domain:
     seen, stack = set(), [body]
     while stack:
         node = stack.pop()
-        if node in seen or not node.fuses or is_closing(node):
+        if node in seen or node in ready or not node.fuses or is_closing(node):
             continue
         seen.add(node)
         stack.extend(node.args)
@@ -101,10 +102,14 @@ def _sums_in(node: Node, domain: Domain) -> bool:
 
 
 class Lowering:
-    """The expressions of values within one domain. What cannot be inlined becomes a read."""
+    """The expressions of values within one domain.
 
-    def __init__(self, domain: Domain):
-        self.domain = domain
+    What cannot be inlined becomes a read, and so do the nodes that are `ready`.
+    """
+
+    def __init__(self, domain: Domain, ready: Collection[Node] = ()):
+        self.domain, self._ready = domain, ready
+        self.steps: set[Node] = set()  # that were inlined
         self.reads: dict[Read, int] = {}  # with their slots
         self.integer_uses: set[tuple[Node, DType]] = set()  # Python integers, and what they meet
         self._values: dict[tuple[Node, Axes], Expr] = {}
@@ -148,7 +153,7 @@ class Lowering:
         return node.type.stype == CSR == self.domain.stype and axes == (0, 1)
 
     def _inlines(self, node: Node, axes: Axes) -> bool:
-        if not node.fuses or is_closing(node):
+        if not node.fuses or is_closing(node) or node in self._ready:
             return False
         if node.type.stype in SPARSE and not self._follows_walk(node, axes):
             return False
@@ -168,6 +173,7 @@ class Lowering:
 
     def _inline(self, node: Node, uses: list[Axes]) -> Expr:
         op = node.op
+        self.steps.add(node)
         args = [self._values[use] for use in zip(node.args, uses, strict=True)]
         if isinstance(op, RowReduction):
             total = self._reduce("row", node, *args)

@@ -1,7 +1,7 @@
 """One kernel that computes new arrays: an eager call, or fused steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,9 @@ from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 class Stage:
     """Computes `roots`, which share a domain, from the values of `leaves`."""
 
-    def __init__(self, domain: Domain, roots: Sequence[Node]):
+    def __init__(self, domain: Domain, roots: Sequence[Node], ready: Collection[Node] = ()):
         self.roots = roots
-        lowering = Lowering(domain)
+        lowering = Lowering(domain, ready)
         values = [lowering.root(root) for root in roots]
         if _may_split_anywhere(lowering, roots, values):
             lowering.domain = domain._replace(split=best_split(domain, list(lowering.reads)))
@@ -40,7 +40,7 @@ class Stage:
         self._outputs = [_output(domain, root) for root in roots]
         stores = dict(enumerate(values, len(lowering.reads)))
         self.walk = Walk(lowering, stores, self._outputs)
-        self.leaves = self.walk.leaves
+        self.leaves, self.steps = self.walk.leaves, {*lowering.steps, *roots}
 
     def __call__(self, values: Sequence[Array], into: Array = None) -> list[Array]:
         """Run the kernel. A single result goes to `into`, if it can be written there directly."""

@@ -101,3 +101,8 @@ def innermost(args: Sequence[Array]) -> Trace | None:
     if not all(trace.open for trace in traces):
         raise ValueError("a traced value was used after its grad, vjp or fuse call had ended")
     return max(traces, key=lambda trace: trace.level, default=None)
+
+
+def on_host(x: Array) -> Array:
+    """The values behind an operand, in NumPy's memory."""
+    return concrete(x, "save")

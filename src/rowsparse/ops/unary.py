@@ -9,7 +9,7 @@ import numpy as np
 from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.types import Array, ArrayType
 from rowsparse.dtypes import FLOATS, DType
-from rowsparse.engine.dispatch import operand, type_of
+from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import call
@@ -65,6 +65,13 @@ exp = _unary("exp", "The exponential; dense.")
 log = _unary("log", "The natural logarithm; dense.")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))` without overflow; dense.")
 softplus = _unary("softplus", "`log(1 + exp(x))` without overflow; dense.")
+
+
+_MAXIMUM = Elementwise("maximum", expr.maximum)
+
+
+def maximum(x: Array, y: Array) -> Array:
+    return apply(_MAXIMUM, x, y)
 
 
 @lru_cache(maxsize=1024, typed=True)

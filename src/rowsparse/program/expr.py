@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from rowsparse.dtypes import BOOL, FLOATS, DType, compute_type, sum_type
+from rowsparse.dtypes import BOOL, FLOATS, INT64, DType, compute_type, sum_type
 
 Operand: TypeAlias = "Expr | float"
 
@@ -122,6 +122,11 @@ def load(slot: int, dtype: DType) -> Expr:
 def present(slot: int) -> Expr:
     """Whether buffer `slot` has the current row. Only an `OPTIONAL` buffer can lack it."""
     return Expr("present", BOOL, attr=slot)
+
+
+def position(slot: int) -> Expr:
+    """How many elements of buffer `slot` come before the current one."""
+    return Expr("position", INT64, attr=slot)
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:

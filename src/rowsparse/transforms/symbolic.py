@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.graph import Node
@@ -18,6 +20,10 @@ from rowsparse.program.expr import in_order
 T = TypeVar("T")
 
 _MOST_SIGNATURES = 256  # that one function remembers
+_STATIC = {bool, str, np.bool_, range, type(Ellipsis), *(type(dtype) for dtype in NUMBERS)}
+
+_recording = ContextVar("recording", default=False)
+is_recording = _recording.get
 
 
 class Symbol(Traced):
@@ -53,14 +59,16 @@ class _NeedsValues(BaseException):
 
 
 class Recorder(Trace):
+    """Makes a node for each distinct call, unless one of the `known` nodes is that call."""
+
     has_constants = True
 
-    def __init__(self, types: Sequence[ArrayType]):
+    def __init__(self, types: Sequence[ArrayType], known: Sequence[Node] = ()):
         super().__init__()
         self.inputs = [Node(t) for t in types]
         self.constants: dict[Node, Array] = {}
         self.warnings: dict[Node, str] = {}
-        self._nodes: dict[Hashable, Node] = {}
+        self._nodes: dict[Hashable, Node] = {(node.op, node.args): node for node in known}
 
     def node(self, x: Array) -> Node:
         if self.owns(x):
@@ -96,11 +104,14 @@ class Signatures(Generic[T]):
     """Traces `f` for each new signature, and keeps what `prepare` makes of the graph.
 
     Arrays count by type. So do Python numbers, unless an operator has needed one as a constant.
-    Anything else, such as a bool or a string, counts by value.
+    Anything else, such as a bool or a string, counts by value. If `abstract` is set, an `ArrayType`
+    may stand for an array.
     """
 
-    def __init__(self, f: Callable[..., Any], prepare: Callable[[Graph], T]):
-        self._f, self._prepare = f, prepare
+    def __init__(
+        self, f: Callable[..., Any], prepare: Callable[[Graph], T], abstract: bool = False
+    ):
+        self._f, self._prepare, self._abstract = f, prepare, abstract
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
 
@@ -113,11 +124,15 @@ class Signatures(Generic[T]):
             for k, x in enumerate(leaves):
                 if k in fixed and isinstance(x, Symbol) and x._type.stype == NUMBER:
                     x._constant("an argument")
-                if _is_static(x) or (k in fixed and isinstance(x, int | float)):
-                    key.append((type(x), x))
+                kind = type(x)
+                if kind in _STATIC or callable(x) or (k in fixed and isinstance(x, int | float)):
+                    key.append((kind, x))
+                elif kind is ArrayType and self._abstract:
+                    values[k] = x
+                    key.append(x)
                 else:
-                    values[k] = x if isinstance(x, ArrayType) else operand(x, "an argument", True)
-                    key.append(x if isinstance(x, ArrayType) else type_of(values[k]))
+                    values[k] = x = operand(x, "an argument", True)
+                    key.append(type_of(x))
             prepared = self._known.get(tuple(key))
             if prepared is not None:
                 return prepared, list(values.values())
@@ -148,11 +163,13 @@ class Signatures(Generic[T]):
     ) -> Graph:
         symbols = [Symbol(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, symbols)
+        token = _recording.set(True)
         try:
             results, out_structure = tree.flatten(self._f(*args, **options))
             outputs = [trace.node(operand(y, "the result", transposed=True)) for y in results]
         finally:
             trace.open = False
+            _recording.reset(token)
         names = [
             name
             for child, label in zip(structure.children, ("args", "kwargs"), strict=True)
@@ -166,7 +183,3 @@ class Signatures(Generic[T]):
             out_structure,
             trace.warnings,
         )
-
-
-def _is_static(x: Any) -> bool:
-    return isinstance(x, bool | str | np.bool_ | np.dtype | range) or x is Ellipsis or callable(x)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Array
 from rowsparse.backends import backend
-from rowsparse.dtypes import FLOATS, NUMBERS
+from rowsparse.dtypes import FLOATS, HALVES, INT64, NUMBERS, compute_type, promote
 from rowsparse.engine import tree
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.fallback import quietly
@@ -18,36 +18,54 @@ from rowsparse.engine.lower import VALUES, Domain, Lowering
 from rowsparse.engine.traced import Traced
 from rowsparse.engine.walk import Bound, Walk
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.storage import asarray
+from rowsparse.ops.storage import asarray, with_type
+from rowsparse.program.expr import position
+from rowsparse.program.rounding import round_stochastically
 from rowsparse.transforms.symbolic import Graph, Signatures
+from rowsparse.transforms.tables import Table, check_apart
+
+Pending: TypeAlias = Callable[[], None]  # an update that has been checked, and only has to run
 
 
 class RowUpdate:
-    """See `row_update`."""
+    """See `row_update`. With `widen`, the rule sees its gradient as at least float32."""
 
-    def __init__(self, rule: Callable[..., Any]):
+    def __init__(self, rule: Callable[..., Any], widen: bool = False):
         if not callable(rule):
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
-        self._signatures = Signatures(functools.partial(_new_rows, rule), _Kernel)
+        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _Kernel)
 
     def __call__(self, gradient: Any, /, *tables: Any, **scalars: Any) -> None:
-        run(self._bind(gradient, tables, scalars))
+        if not tables:
+            raise TypeError("a row update takes the gradient and then at least one table")
+        checked = [Table(x, f"table {k}") for k, x in enumerate(tables)]
+        check_apart(checked)
+        for name, x in scalars.items():
+            if isinstance(x, np.generic | np.ndarray) and not x.shape and x.dtype in NUMBERS:
+                scalars[name] = constant_number(x, name)
+        self._prepare(gradient, checked, scalars)()
 
-    def _bind(self, gradient: Any, tables: Sequence[Any], scalars: dict[str, Any]) -> Bound:
-        """Check everything and compile, so that `run` cannot fail."""
+    def _prepare(
+        self,
+        gradient: Any,
+        tables: Sequence[Table],
+        scalars: dict[str, Any],
+        seed: int | None = None,
+    ) -> Pending:
+        """Given a `seed`, half tables are rounded stochastically."""
         g = array_operand(gradient, "the gradient")
         if isinstance(g, Traced):
             raise TypeError("a row update changes arrays in place, so it cannot be traced")
         if type_of(g).stype == CSR:
             g = asarray(g, ROW_SPARSE)
-        if _check_tables(g, tables):
+        arrays = [table.array for table in tables]
+        data = g._data if isinstance(g, SparseArray) else g
+        if any(np.may_share_memory(data, x) for x in arrays):
             g = g.copy()
-        for name, x in scalars.items():
-            if isinstance(x, np.generic | np.ndarray) and not x.shape and x.dtype in NUMBERS:
-                scalars = {**scalars, name: constant_number(x, name)}
-        kernel, values = self._signatures((g, *tables), scalars)
-        return kernel.bind(values)
+        kernel, values = self._signatures((g, arrays, seed), scalars)
+        bound = kernel.bind(values)
+        return functools.partial(backend().run, bound.program, bound.operands, *bound[3:])
 
 
 def row_update(rule: Callable[..., Any]) -> RowUpdate:
@@ -68,28 +86,15 @@ def row_update(rule: Callable[..., Any]) -> RowUpdate:
     return RowUpdate(rule)
 
 
-def run(update: Bound) -> None:
-    backend().run(update.program, update.operands, update.rows, update.width)
-
-
-def _check_tables(g: Array, tables: Sequence[Any]) -> bool:
-    """Raise unless the tables can be updated. Returns whether the gradient overlaps one."""
-    if not tables:
-        raise TypeError("a row update takes the gradient and then at least one table")
-    for k, table in enumerate(tables):
-        if type(table) is not np.ndarray or table.dtype not in NUMBERS:
-            found = table.dtype if type(table) is np.ndarray else type(table).__name__
-            raise TypeError(f"table {k} must be a dense NumPy array of numbers, not {found}")
-        if not table.flags.writeable:
-            raise ValueError(f"table {k} is read-only")
-        for j in range(k):
-            if np.may_share_memory(table, tables[j]) and np.shares_memory(table, tables[j]):
-                raise ValueError(f"tables {j} and {k} share memory")
-    data = g._data if isinstance(g, SparseArray) else g
-    return any(np.may_share_memory(data, table) for table in tables)
-
-
-def _new_rows(rule: Callable[..., Any], g: Array, *tables: Array, **scalars: Any) -> list[Array]:
+def _new_rows(
+    rule: Callable[..., Any],
+    widen: bool,
+    g: Array,
+    tables: list[Array],
+    seed: Array,
+    /,
+    **scalars: Any,
+) -> tuple[list[Array], Array]:
     domain = Domain(g.shape, min(g.ndim, 1), None)
     for k, table in enumerate(tables):
         if not domain.fits(table.shape):
@@ -97,6 +102,9 @@ def _new_rows(rule: Callable[..., Any], g: Array, *tables: Array, **scalars: Any
                 f"table {k} has shape {table.shape}, but needs the gradient's shape {g.shape} or "
                 "one value for each of its rows"
             )
+    if widen:
+        dtype = compute_type(tables[0].dtype)
+        g = with_type(g, promote(g.dtype, dtype) if g.dtype in FLOATS else dtype)
     with quietly():
         results = tree.flatten(rule(g, *tables, **scalars))[0]
         if len(results) != len(tables):
@@ -110,7 +118,7 @@ def _new_rows(rule: Callable[..., Any], g: Array, *tables: Array, **scalars: Any
             if table.dtype not in FLOATS and new.dtype in FLOATS:
                 raise TypeError(f"the rule gives {new.dtype} for table {k}, of type {table.dtype}")
             results[k] = new
-    return results
+    return results, seed
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
@@ -123,24 +131,31 @@ class _Kernel:
     """A traced rule, lowered to one walk along the gradient's rows."""
 
     def __init__(self, graph: Graph):
-        g, *tables = graph.inputs[: 1 + len(graph.outputs)]
+        results, seed = tree.unflatten(graph.structure, graph.outputs)
+        g, *tables = graph.inputs[: 1 + len(results)]
         domain = Domain(g.type.shape, min(g.type.ndim, 1), g.support)
         lowering, stores = Lowering(domain), {}
-        own_rows = {table: domain.axes(table.type.shape) for table in tables}
-        for (table, axes), new in zip(own_rows.items(), graph.outputs, strict=True):
-            if new is not table:
-                pairs = zip(axes[::-1], table.type.shape[::-1], new.type.shape[::-1], strict=False)
-                new_axes = tuple(a if n == m else None for a, m, n in pairs)[::-1]
-                stores[lowering.slot(table, axes, VALUES)] = lowering.value(new, new_axes)
+        for table, new in zip(tables, results, strict=True):
+            if new is table:
+                continue
+            axes, dtype = domain.axes(table.type.shape), table.type.dtype
+            pairs = zip(axes[::-1], table.type.shape[::-1], new.type.shape[::-1], strict=False)
+            value = lowering.value(new, tuple(a if n == m else None for a, m, n in pairs)[::-1])
+            slot = lowering.slot(table, axes, VALUES)
+            if seed and dtype in HALVES:
+                bits = lowering.value(seed, ()).cast(INT64)
+                value = round_stochastically(value, dtype, position(slot), bits)
+            stores[slot] = value
         for read in lowering.reads:
             across_rows = read.node in (g, *tables) and read.view[:1] not in ((), domain.shape[:1])
             if read.node.op or across_rows:
                 step = read.node.op.name if read.node.op else "a broadcast"
                 raise ValueError(f"a rule must treat each row on its own, but {step} here does not")
         self._walk = Walk(lowering, stores, [])
-        self._graph = graph
+        self._constants = list(graph.constants.values())
+        nodes: list[Node] = [*graph.inputs, *graph.constants]
+        self._order = [nodes.index(leaf) for leaf in self._walk.leaves]
 
-    def bind(self, values: Sequence[Array]) -> Bound:
-        known: dict[Node, Array] = dict(zip(self._graph.inputs, values, strict=True))
-        known.update(self._graph.constants)
-        return self._walk.bind([known[leaf] for leaf in self._walk.leaves])
+    def bind(self, values: list[Array]) -> Bound:
+        values = values + self._constants
+        return self._walk.bind([values[k] for k in self._order])

@@ -79,7 +79,7 @@ class _Renderer:
         self.found: dict[int, str] = {}
 
     def _spread(self, op: str, args: tuple[int, ...], slot: int) -> int:
-        if op in ("load", "present"):
+        if op in ("load", "present", "position"):
             buffer = self.buffers[slot]
             if op == "present":
                 return _NARROW if buffer.rows == OPTIONAL else _UNIFORM
@@ -328,6 +328,17 @@ class _Renderer:
             return constant(attr, dtype)
         if op == "present":
             return Value(self.found.get(attr, "true"), BOOL)
+        if op == "position":
+            here, base = (
+                asm.let(f"ptrtoint ptr {pointer} to i64")
+                for pointer in (self._element(attr, scope), self.base[attr])
+            )
+            distance = asm.apply("sub", Value(here, INT64), Value(base, INT64))
+            first = asm.apply("shr", distance, self.buffers[attr].dtype.itemsize.bit_length() - 1)
+            if scope.lanes == 1:
+                return first
+            lane = asm.cast(self._lane_numbers(), INT64)
+            return asm.apply("add", asm.splat(first, scope.lanes), lane)
         if op == "load":
             buffer, pointer = self.buffers[attr], self._element(attr, scope)
             line = CACHE_LINE // buffer.dtype.itemsize

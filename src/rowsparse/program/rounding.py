@@ -1,0 +1,28 @@
+"""Stochastic rounding to half types, so that steps smaller than their spacing still add up."""
+
+from rowsparse.dtypes import BFLOAT16, FLOAT32, UINT32, DType
+from rowsparse.program.expr import Expr, call, where
+
+_SMALLEST_NORMAL_HALF = 2.0**-14
+
+
+def _noise(place: Expr, seed: Expr) -> Expr:
+    """32 random bits for each place: two rounds of multiplying and folding the high bits down."""
+    x = place.cast(UINT32) * 0x2545F491 + seed.cast(UINT32)
+    x = (x ^ (x >> 16)) * 0x7A3C9B4D
+    return (x ^ (x >> 15)) * 0x6C8E9CF5
+
+
+def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr:
+    """One of the two values of `dtype` around `x`, chosen so that the mean is `x`."""
+    x, dropped = x.cast(FLOAT32), 16 if dtype == BFLOAT16 else 13
+
+    def rounded(y: Expr) -> Expr:
+        bits = y.view(UINT32) + (_noise(place, seed) >> (32 - dropped))
+        return ((bits >> dropped) << dropped).view(FLOAT32)
+
+    if dtype == BFLOAT16:
+        return where(x.equals(x), rounded(x), x)
+    # Subnormal float16 values have the spacing of the smallest normal ones, so move them there.
+    lift = (abs(x) < _SMALLEST_NORMAL_HALF).cast(FLOAT32) * _SMALLEST_NORMAL_HALF
+    return where(x.equals(x), call("copysign", rounded(abs(x) + lift) - lift, x), x)

@@ -1,0 +1,78 @@
+"""`explain`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, Shape, array_type
+from rowsparse.dtypes import DType
+from rowsparse.engine import tree
+from rowsparse.engine.graph import Node
+from rowsparse.transforms.fusion import Fused
+from rowsparse.transforms.symbolic import Signatures
+
+
+class Step(NamedTuple):
+    """One operator call."""
+
+    op: str
+    args: tuple[str, ...]  # "%k" is the result of step k
+    shape: Shape
+    dtype: DType
+    stype: str
+    dispatch: str  # "dense", "sparse" or "fallback"
+    kernels: tuple[int, ...]  # that compute it; none for a view or for arithmetic on scalars
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `fuse(f)` would run. It prints as a table."""
+
+    steps: list[Step]
+    result: Any  # an `ArrayType` in the place of each array that `f` returns
+    kernel_count: int
+    fallbacks: list[str]  # the text of each `StorageFallbackWarning`
+
+    def __repr__(self) -> str:
+        rows = [("", "step", "shape", "dtype", "storage", "dispatch", "kernel")]
+        for k, (op, args, shape, dtype, stype, dispatch, kernels) in enumerate(self.steps):
+            call, where = f"{op}({', '.join(args)})", ", ".join(map(str, kernels)) or "-"
+            rows.append((f"%{k}", call, str(shape), str(dtype), stype, dispatch, where))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        count = f"{self.kernel_count} kernel{'s' * (self.kernel_count != 1)}"
+        return "\n".join([*lines, count, *self.fallbacks])
+
+
+def _public(t: ArrayType) -> ArrayType:
+    return array_type(t.shape, t.dtype, DENSE if t.stype == NUMBER else t.stype.removesuffix(".T"))
+
+
+def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
+    """The type, storage and kernel of every step of `fuse(f)(*args)`, without computing anything.
+
+    Any array among the arguments may be given as an `ArrayType`.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function, not {f!r}")
+    fused, _ = Signatures(f, Fused, abstract=True)(args, options)
+    graph, routine = fused.graph, fused.routine
+    names = {
+        **dict(zip(graph.inputs, graph.names, strict=True)),
+        **{
+            n: repr(x) if n.type.stype == NUMBER else "constant" for n, x in graph.constants.items()
+        },
+        **{node: f"%{k}" for k, node in enumerate(routine.steps)},
+    }
+    kernels = [launch.steps for launch in routine.schedule.launches if launch.passes]
+
+    def describe(node: Node) -> Step:
+        assert node.op
+        sparse = any(_public(t).stype != DENSE for t in (node.type, *node.types))
+        dispatch = "fallback" if node in graph.warnings else "sparse" if sparse else "dense"
+        where = tuple(k for k, steps in enumerate(kernels, 1) if node in steps)
+        arguments = tuple(names[arg] for arg in node.args)
+        return Step(node.op.name, arguments, *_public(node.type), dispatch, where)
+
+    result = tree.unflatten(graph.structure, [_public(y.type) for y in graph.outputs])
+    return Explanation(list(map(describe, routine.steps)), result, len(kernels), fused.warnings)

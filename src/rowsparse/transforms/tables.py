@@ -1,0 +1,45 @@
+"""Dense arrays that are changed in place."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.types import Array, Shape
+from rowsparse.backends import backend
+from rowsparse.dtypes import NUMBERS, DType
+from rowsparse.ops.unary import identity
+
+
+class Table:
+    """A user's array that has been found fit to write to. `array` shares its memory."""
+
+    __slots__ = ("array", "dtype", "name", "shape")
+
+    def __init__(self, x: Any, name: str):
+        if not isinstance(x, np.ndarray) or x.dtype not in NUMBERS:
+            found = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
+            raise TypeError(f"{name} must be a dense array of numbers, not {found}")
+        if not x.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+        self.array: Array = np.asarray(x)
+        self.name, self.shape, self.dtype = name, x.shape, x.dtype
+
+    def new(self, shape: Shape, dtype: DType, values: Any = 0) -> Array:
+        """An array of this one's kind, filled with a number or with another array's values."""
+        out = backend().zeros(shape, dtype)
+        if not isinstance(values, int | float):
+            identity(values, out=out)
+        elif values:
+            out[...] = values
+        return out
+
+    def copy(self) -> Array:
+        return self.new(self.shape, self.dtype, self.array)
+
+
+def check_apart(tables: Sequence[Table]) -> None:
+    for a, b in combinations(tables, 2):
+        if np.may_share_memory(a.array, b.array) and np.shares_memory(a.array, b.array):
+            raise ValueError(f"{a.name} and {b.name} share memory")
