@@ -1,9 +1,9 @@
 """The element types that rowsparse supports, and how they mix."""
 
+import importlib
 from functools import cache, reduce
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
@@ -14,19 +14,46 @@ INT64: DType = np.dtype(np.int64)
 UINT32: DType = np.dtype(np.uint32)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
+# bfloat16 joins these sets when it first enters, through `as_dtype` or `is_number`: importing
+# ml_dtypes 0.7 takes over a second, which only its users should pay.
+HALVES = {FLOAT16}
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 NUMBERS = FLOATS | INTEGERS
 
 
+@cache
+def bfloat16() -> DType:
+    dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    for family in (HALVES, FLOATS, NUMBERS):
+        family.add(dtype)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16" and dtype == bfloat16()
+
+
+def is_number(dtype: DType) -> bool:
+    return dtype in NUMBERS or is_bfloat16(dtype)
+
+
+def as_dtype(dtype: Any) -> DType:
+    """A NumPy dtype from anything that names one, PyTorch's dtypes included."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
+    result: DType = np.dtype(dtype)
+    return bfloat16() if is_bfloat16(result) else result
+
+
 def number_type(dtype: Any, name: str = "dtype") -> DType:
     """Return `dtype` as a NumPy dtype, refusing those that no kernel handles."""
-    result = np.dtype(dtype)
+    result = as_dtype(dtype)
     if result not in NUMBERS:
         raise TypeError(
             f"{name} must be float16, bfloat16, float32, float64 or an integer type, not {result}"

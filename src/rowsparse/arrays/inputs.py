@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays.types import Array
-from rowsparse.dtypes import BOOL, FLOATS, INT64, NUMBERS, UINT64, number_type
+from rowsparse.dtypes import BOOL, FLOATS, INT64, UINT64, is_number, number_type
 
 
 def as_dense(x: Any, name: str, masks: bool = False) -> Array:
@@ -17,7 +17,7 @@ def as_dense(x: Any, name: str, masks: bool = False) -> Array:
             x = np.asarray(x)
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
-    if x.dtype not in NUMBERS and not (masks and x.dtype == BOOL):
+    if not is_number(x.dtype) and not (masks and x.dtype == BOOL):
         x = x.astype(number_type(x.dtype.newbyteorder("="), f"the type of {name}"))
     return x
 

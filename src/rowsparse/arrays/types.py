@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from rowsparse.dtypes import DType
+from rowsparse.dtypes import DType, as_dtype
 
 Array: TypeAlias = Any  # dense, sparse or traced
 Shape: TypeAlias = tuple[int, ...]
@@ -58,7 +58,7 @@ class ArrayType(_Fields):
         shape = as_shape(shape)
         if stype not in (NUMBER, TRANSPOSED):
             check_storage(stype, shape)
-        return cls._make((shape, np.dtype(dtype), stype))
+        return cls._make((shape, as_dtype(dtype), stype))
 
     @property
     def ndim(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from rowsparse.arrays.convert import from_scipy
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.methods import OPERATORS, ArrayMethods
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import (
     CSR,
     DENSE,
@@ -35,7 +36,7 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
     The transpose of a CSR matrix is written out, unless `transposed` says that it is welcome.
     """
     kind = type(x)
-    if (kind is np.ndarray and x.dtype in NUMBERS) or kind is float:
+    if kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS) or kind is float:
         return x
     if isinstance(x, ArrayMethods):
         return OPERATORS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x

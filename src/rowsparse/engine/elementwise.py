@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+
+import numpy as np
 
 from rowsparse.arrays.types import (
     CSR,
@@ -22,7 +24,7 @@ from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.operator import Call
 from rowsparse.engine.rowwise import RowFormula, Storage
 from rowsparse.program.derivative import pull_back
-from rowsparse.program.expr import Expr, load
+from rowsparse.program.expr import Expr, in_order, load
 from rowsparse.program.zeros import vanishes
 
 
@@ -140,7 +142,12 @@ class Elementwise(RowFormula):
         masked = self.pattern_of is not None and types[self.pattern_of].stype in SPARSE
         if _passes_head_on(self, len(types), i) and not masked:
             return g
-        return apply(slope, g, *call.args)
+        # An argument that the slope does not read must not make it write out a broadcast head.
+        args = [
+            x if _reads(slope, len(types), k) or not types[k].shape else _stand_in(x.dtype)
+            for k, x in enumerate(call.args)
+        ]
+        return apply(slope, g, *args)
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         stored = self.storage(*types)
@@ -174,6 +181,17 @@ def _vanishes(
 ) -> bool:
     args = _unknowns(count)
     return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in scalars])
+
+
+@lru_cache(maxsize=4096)
+def _reads(slope: Elementwise, count: int, k: int) -> bool:
+    args = _unknowns(count + 1)
+    return k + 1 in slope.within or args[k + 1] in in_order([slope.formula(*args)])
+
+
+@cache
+def _stand_in(dtype: DType) -> Array:
+    return np.zeros((), dtype)
 
 
 @lru_cache(maxsize=4096)

@@ -31,48 +31,46 @@ class Stage:
     """Computes `roots`, which share a domain, from the values of `leaves`."""
 
     def __init__(self, domain: Domain, roots: Sequence[Node], ready: Collection[Node] = ()):
-        self.roots = roots
         lowering = Lowering(domain, ready)
         values = [lowering.root(root) for root in roots]
         if _may_split_anywhere(lowering, roots, values):
             lowering.domain = domain._replace(split=best_split(domain, list(lowering.reads)))
-        self._finishes = [_finish(root) if is_closing(root) else None for root in roots]
-        self._outputs = [_output(domain, root) for root in roots]
+        self._results = [
+            (root.type, _output(domain, root), _finish(root) if is_closing(root) else None)
+            for root in roots
+        ]
+        self._unfinished = [
+            (k, type, finish)
+            for k, (type, _, finish) in enumerate(self._results)
+            if finish or type.stype == NUMBER
+        ]
         stores = dict(enumerate(values, len(lowering.reads)))
-        self.walk = Walk(lowering, stores, self._outputs)
+        self.walk = Walk(lowering, stores, [buffer for _, buffer, _ in self._results])
         self.leaves, self.steps = self.walk.leaves, {*lowering.steps, *roots}
 
     def __call__(self, values: Sequence[Array], into: Array = None) -> list[Array]:
         """Run the kernel. A single result goes to `into`, if it can be written there directly."""
         bound = self.walk.bind(values)
         program, operands, pattern, rows, width = bound
-        device = backend()
-        group_size = None
-        results = []
-        for root, buffer, finish in zip(self.roots, self._outputs, self._finishes, strict=True):
-            shape, dtype, stype = root.type
+        device, group_size, results = backend(), None, []
+        for type, buffer, finish in self._results:
+            shape, dtype, stype = type
             if finish:
                 group_size = device.block_rows(width)
                 out = device.empty((-(-rows // group_size), math.prod(shape)), buffer.dtype)
             elif buffer.rows == INDEXED:
                 out = device.zeros(shape, dtype)
-            elif into is not None and _writable(into, root.type, bound):
+            elif into is not None and _writable(into, type, bound):
                 out = into if stype == DENSE else into._data
             elif stype in SPARSE:
                 out = device.empty((pattern.count, *(() if stype == CSR else shape[1:])), dtype)
             else:
                 out = device.empty(shape, dtype)
             operands.append((out, pattern.indices) if buffer.rows == INDEXED else out)
-            results.append(out)
+            results.append(CLASSES[stype]._of(out, pattern, type) if stype in SPARSE else out)
         device.run(program, operands, rows, width, group_size)
-        for k, finish in enumerate(self._finishes):
-            type = self.roots[k].type
-            if finish:
-                results[k] = _add_up(finish, results[k], type)
-            elif type.stype in SPARSE:
-                results[k] = CLASSES[type.stype]._of(results[k], pattern, type)
-            elif type.stype == NUMBER:
-                results[k] = results[k].item()
+        for k, type, finish in self._unfinished:
+            results[k] = _add_up(finish, results[k], type) if finish else results[k].item()
         return results
 
 

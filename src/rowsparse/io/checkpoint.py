@@ -12,6 +12,7 @@ from rowsparse.arrays.convert import CLASSES
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
 from rowsparse.backends import cpu
+from rowsparse.dtypes import bfloat16
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.traced import on_host
 from rowsparse.io.atomic import replacing
@@ -88,6 +89,8 @@ def _read(file: Any) -> dict[str, Any]:
         if name not in unread:
             raise ValueError(f"the tensor {name!r} is missing")
         unread.remove(name)
+        if file.get_slice(name).get_dtype() == "BF16":
+            bfloat16()  # which makes the type known to NumPy
         stored = as_dense(file.get_tensor(name), repr(name), masks=True)
         aligned = cpu.empty(stored.shape, stored.dtype)
         aligned[...] = stored

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays.types import as_integers
-from rowsparse.dtypes import FLOATS, NUMBERS
+from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine.traced import Traced
 
 
@@ -18,8 +18,10 @@ def constant(x: Any, name: str) -> Any:
 
 def constant_number(x: Any, name: str) -> float:
     """A Python int or float, from one of those or a NumPy scalar."""
+    if type(x) is float or type(x) is int:
+        return x
     x = constant(x, name)
-    if isinstance(x, np.generic | np.ndarray) and not x.shape and x.dtype in NUMBERS:
+    if isinstance(x, np.generic | np.ndarray) and not x.shape and is_number(x.dtype):
         return float(x) if x.dtype in FLOATS else int(x)
     if not isinstance(x, int | float):
         raise TypeError(f"{name} must be a number, not {x!r}")

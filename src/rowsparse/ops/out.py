@@ -7,7 +7,7 @@ import numpy as np
 from rowsparse.arrays.convert import write_stored
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import DENSE, Array, ArrayType
-from rowsparse.dtypes import FLOATS, NUMBERS
+from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine import fallback
 from rowsparse.engine.dispatch import apply, array_operand, plan, type_of
 from rowsparse.engine.elementwise import Elementwise
@@ -47,7 +47,7 @@ def check_out(out: Any, result: ArrayType) -> None:
         raise ValueError(
             f"out must be dense or have the result's storage, {result.stype}, not {stype}"
         )
-    if dtype not in NUMBERS or (
+    if not is_number(dtype) or (
         dtype not in FLOATS and not np.can_cast(result.dtype, dtype, "same_kind")
     ):
         raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")

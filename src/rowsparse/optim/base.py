@@ -1,4 +1,4 @@
-"""What the optimizers over plain arrays share: parameters, state, and a step that is all or none."""
+"""What the optimizers share: parameters, state, and a step that is all or none."""
 
 from collections.abc import Mapping
 from typing import Any

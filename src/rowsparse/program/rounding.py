@@ -1,6 +1,6 @@
 """Stochastic rounding to half types, so that steps smaller than their spacing still add up."""
 
-from rowsparse.dtypes import BFLOAT16, FLOAT32, UINT32, DType
+from rowsparse.dtypes import FLOAT16, FLOAT32, UINT32, DType
 from rowsparse.program.expr import Expr, call, where
 
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -15,13 +15,13 @@ def _noise(place: Expr, seed: Expr) -> Expr:
 
 def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr:
     """One of the two values of `dtype` around `x`, chosen so that the mean is `x`."""
-    x, dropped = x.cast(FLOAT32), 16 if dtype == BFLOAT16 else 13
+    x, dropped = x.cast(FLOAT32), 16 if dtype != FLOAT16 else 13
 
     def rounded(y: Expr) -> Expr:
         bits = y.view(UINT32) + (_noise(place, seed) >> (32 - dropped))
         return ((bits >> dropped) << dropped).view(FLOAT32)
 
-    if dtype == BFLOAT16:
+    if dtype != FLOAT16:
         return where(x.equals(x), rounded(x), x)
     # Subnormal float16 values have the spacing of the smallest normal ones, so move them there.
     lift = (abs(x) < _SMALLEST_NORMAL_HALF).cast(FLOAT32) * _SMALLEST_NORMAL_HALF

@@ -9,7 +9,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from rowsparse.arrays.types import NUMBER, Array, ArrayType
-from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.graph import Node
@@ -20,7 +19,8 @@ from rowsparse.program.expr import in_order
 T = TypeVar("T")
 
 _MOST_SIGNATURES = 256  # that one function remembers
-_STATIC = {bool, str, np.bool_, range, type(Ellipsis), *(type(dtype) for dtype in NUMBERS)}
+_FLOAT = type_of(0.0)
+_STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))
 
 _recording = ContextVar("recording", default=False)
 is_recording = _recording.get
@@ -125,7 +125,10 @@ class Signatures(Generic[T]):
                 if k in fixed and isinstance(x, Symbol) and x._type.stype == NUMBER:
                     x._constant("an argument")
                 kind = type(x)
-                if kind in _STATIC or callable(x) or (k in fixed and isinstance(x, int | float)):
+                if kind is float and k not in fixed:  # first, as an optimizer passes many
+                    values[k] = x
+                    key.append(_FLOAT)
+                elif isinstance(x, _STATIC) or callable(x) or (k in fixed and kind in (int, float)):
                     key.append((kind, x))
                 elif kind is ArrayType and self._abstract:
                     values[k] = x

@@ -8,7 +8,7 @@ import numpy as np
 
 from rowsparse.arrays.types import Array, Shape
 from rowsparse.backends import backend
-from rowsparse.dtypes import NUMBERS, DType
+from rowsparse.dtypes import DType, is_number
 from rowsparse.ops.unary import identity
 
 
@@ -18,7 +18,7 @@ class Table:
     __slots__ = ("array", "dtype", "name", "shape")
 
     def __init__(self, x: Any, name: str):
-        if not isinstance(x, np.ndarray) or x.dtype not in NUMBERS:
+        if not isinstance(x, np.ndarray) or not is_number(x.dtype):
             found = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
             raise TypeError(f"{name} must be a dense array of numbers, not {found}")
         if not x.flags.writeable:

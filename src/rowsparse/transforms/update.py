@@ -9,7 +9,7 @@ import numpy as np
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Array
 from rowsparse.backends import backend
-from rowsparse.dtypes import FLOATS, HALVES, INT64, NUMBERS, compute_type, promote
+from rowsparse.dtypes import FLOATS, HALVES, INT64, compute_type, is_number, promote
 from rowsparse.engine import tree
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.fallback import quietly
@@ -42,7 +42,7 @@ class RowUpdate:
         checked = [Table(x, f"table {k}") for k, x in enumerate(tables)]
         check_apart(checked)
         for name, x in scalars.items():
-            if isinstance(x, np.generic | np.ndarray) and not x.shape and x.dtype in NUMBERS:
+            if isinstance(x, np.generic | np.ndarray) and not x.shape and is_number(x.dtype):
                 scalars[name] = constant_number(x, name)
         self._prepare(gradient, checked, scalars)()
 

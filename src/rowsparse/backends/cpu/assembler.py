@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowsparse.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType
+from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
 
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
 _FLOAT_NAMES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
-_IN_MEMORY = {BFLOAT16: _UINT16, BOOL: _UINT8}
 
 # Each primitive's instruction for floats, signed integers and unsigned integers.
 _INSTRUCTIONS = {
@@ -51,6 +50,10 @@ class Value(NamedTuple):
 def type_name(dtype: DType, lanes: int) -> str:
     element = _FLOAT_NAMES.get(dtype) or ("i1" if dtype == BOOL else f"i{8 * dtype.itemsize}")
     return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _in_memory(dtype: DType) -> DType:
+    return _UINT16 if is_bfloat16(dtype) else _UINT8 if dtype == BOOL else dtype
 
 
 def _suffix(x: Value) -> str:
@@ -148,25 +151,25 @@ class Assembler:
 
     def load(self, pointer: str, dtype: DType, lanes: int, mask: Value | None = None) -> Value:
         """Read `dtype` from memory as its compute type. Lanes outside `mask` are not touched."""
-        x = constant(0, _IN_MEMORY.get(dtype, dtype), lanes)
+        x = constant(0, _in_memory(dtype), lanes)
         if mask is None:
             text = self.let(f"load {x.type}, ptr {pointer}, align 1")
         else:
             name = f"masked.load.{_suffix(x)}.p0"
             text = self.intrinsic(name, x.type, f"ptr {pointer}", "i32 1", mask, x)
         x = x._replace(text=text)
-        if dtype == BFLOAT16:
+        if is_bfloat16(dtype):
             return self.view(self.apply("shl", self.cast(x, UINT32), 16), FLOAT32)
         return self.cast(x, FLOAT32 if dtype == FLOAT16 else dtype)
 
     def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
-        if dtype == BFLOAT16:  # round to nearest even, and keep NaN from becoming infinity
+        if is_bfloat16(dtype):  # round to nearest even, and keep NaN from becoming infinity
             bits = self.view(x, UINT32)
             odd = self.apply("and", self.apply("shr", bits, 16), 1)
             rounded = self.apply("add", self.apply("add", bits, 0x7FFF), odd)
             kept = self.apply("where", self.apply("eq", x, x), rounded, 0x7FC00000)
             x = self.apply("shr", kept, 16)
-        x = self.cast(x, _IN_MEMORY.get(dtype, dtype))
+        x = self.cast(x, _in_memory(dtype))
         if mask is None:
             self.do(f"store {x}, ptr {pointer}, align 1")
         else:

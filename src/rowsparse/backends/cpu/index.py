@@ -12,6 +12,10 @@ import numpy as np
 from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import Array, address
 
+# A bitmap of all ids beats sorting while it is not much longer than the ids, and stays in cache.
+_WORDS_PER_ID = 2
+_MOST_WORDS = 1 << 18
+
 
 @cache
 def _walk(name: str, arguments: int) -> Any:
@@ -45,21 +49,27 @@ def _runs(keys: Array, shift: int) -> tuple[Array, Array, Array]:
 
 
 def group(ids: Array, limit: int, labels: Array | None = None) -> tuple[Array, Array, Array]:
-    """Sort `ids`, all below `limit`, into runs of equal ones.
+    """Sort `ids`, all below `limit`, into runs of equal ones, which keep their order.
 
     Returns the distinct ids, where each run starts, and the label of each entry in sorted order.
-    Labels must ascend; they are the positions unless given.
+    Labels are the positions unless given.
     """
-    n = len(ids)
-    shift = (n if labels is None or not n else int(labels[-1])).bit_length()
-    if limit.bit_length() + shift > 63:  # id and label do not fit one word for the vectorized sort
+    n, words = len(ids), -(-limit // 64)
+    if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
+        marks, distinct, starts, out = np.zeros(2 * words, np.int64), _ints(n), _ints(n + 2), _ints(n)
+        given = (0, False) if labels is None else (labels, True)
+        count = _call("bucket", ids, *given, n, marks, words, _ints(n), distinct, starts, out)
+        return _first(distinct, count), starts[: count + 1], out
+    shift = n.bit_length()
+    if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort
         order = ids.argsort(kind="stable")
         distinct, starts, _ = _runs(ids[order], 0)
-        return distinct, starts, order if labels is None else labels[order]
-    keys = _ints(n)
-    _call("pack", ids, 0 if labels is None else labels, labels is not None, n, shift, keys)
-    keys.sort()
-    return _runs(keys, shift)
+    else:
+        keys = ids << shift
+        keys |= np.arange(n)
+        keys.sort()
+        distinct, starts, order = _runs(keys, shift)
+    return distinct, starts, order if labels is None else labels[order]
 
 
 def merge_rows(
@@ -71,10 +81,9 @@ def merge_rows(
     that reads the rows of `data` in that order.
     """
     data = [np.ascontiguousarray(rows) for rows in data]
-    labels = np.repeat(np.arange(len(indices)), [len(ids) for ids in indices])
-    distinct, starts, labels = group(np.concatenate(indices), limit, labels)
-    cursors = np.array([address(rows) for rows in data])
-    _call("label_addresses", labels, len(labels), cursors, max(rows[:1].nbytes for rows in data))
+    size = max(1, *(rows[:1].nbytes for rows in data))
+    places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
+    distinct, starts, labels = group(np.concatenate(indices), limit, np.concatenate(places))
     return distinct, starts, (data, labels)
 
 

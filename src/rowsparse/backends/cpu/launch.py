@@ -69,7 +69,7 @@ def run(
     operands: Sequence[Any],
     rows: int,
     width: int,
-    groups: int | Array | None = None,
+    groups: Any = None,
 ) -> None:
     """Walk `rows` rows of `width` columns, with one operand for each of the program's buffers.
 
@@ -77,43 +77,43 @@ def run(
     group's first row followed by `rows`. Nothing is checked: operands must hold the buffer's type
     and every row that is asked of them, and index arrays must be contiguous int64.
     """
-    ragged = isinstance(groups, np.ndarray)
-    kernel = _kernel(program, width, ragged)
+    ragged = type(groups) is np.ndarray
+    call, pack, kinds, scratch_rows = _kernel(program, width, ragged)
     words: list[Any] = []
-    for kind, operand in zip(kernel.kinds, operands, strict=False):
+    for slot, operand in enumerate(operands):
+        kind, index = kinds[slot], None
         if kind == SCALAR:
             words.append(operand)
-        elif kind in (ADDRESS, PIECE):
-            words += 0, address(operand[1])
+            continue
+        if kind in WITH_INDEX:
+            operand, index = operand
+        if kind in (ADDRESS, PIECE):
+            words.append(0)
+        elif operand.flags.c_contiguous:
+            words.append(address(operand))
         else:
-            array, index = operand if kind in WITH_INDEX else (operand, None)
-            if not array.flags.c_contiguous:
-                return _run_on_copies(program, operands, rows, width, groups)
-            words.append(address(array))
-            if index is not None:
-                words.append(address(index))
-    if isinstance(groups, np.ndarray):
+            return _run_on_copies(program, operands, rows, width, groups)
+        if index is not None:
+            words.append(address(index))
+    if ragged:
         size, starts, count = 0, address(groups), len(groups) - 1
     else:
         size, starts = groups or _BLOCK // (width or 1) or 1, 0
         count = -(-rows // size)
-    workers = min(threads.get_num_threads(), max(rows, count) * width // _PER_THREAD, count)
-    tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
-    scratch = None
-    if kernel.scratch_rows:
-        scratch = empty((tasks * kernel.scratch_rows, width + LANES), FLOAT64)
+    workers = tasks = 1
+    if (share := (rows + count) * width // _PER_THREAD) > 1:
+        workers = min(threads.get_num_threads(), share, count)
+        tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
+    scratch = empty((tasks * scratch_rows, width + LANES), FLOAT64) if scratch_rows else None
     place = 0 if scratch is None else address(scratch)
-    block = kernel.pack(
-        0, tasks, rows, width, size, starts, place, *words, *program.settings, 0, count
-    )
+    block = pack(0, tasks, rows, width, size, starts, place, *words, *program.settings, 0, count)
     if tasks == 1:
-        return kernel.call(block)
-    if isinstance(groups, np.ndarray):  # balance by rows, however they fall into groups
+        return call(block)
+    if ragged:  # balance by rows, however they fall into groups
         bounds = groups.searchsorted([rows * k // tasks for k in range(1, tasks)]).tolist()
     else:
         bounds = [count * k // tasks for k in range(1, tasks)]
-    block = block[:-8] + struct.pack(f"{tasks}q", *bounds, count)
-    threads.in_parallel(kernel.call, block, workers)
+    threads.in_parallel(call, block[:-8] + struct.pack(f"{tasks}q", *bounds, count), workers)
 
 
 def _run_on_copies(

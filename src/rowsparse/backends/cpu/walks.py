@@ -22,11 +22,50 @@ def to_llvm(walk: Callable[..., int]) -> tuple[str, str]:
     return compiled.inspect_llvm(), compiled.native_name
 
 
-def pack(ids: Ints, labels: Ints, labelled: int, n: int, shift: int, keys: Ints) -> int:
-    """Put each id above its label, or its position, in one word."""
+@numba.extending.intrinsic
+def _ones(context: Any, word: Any) -> Any:
+    """How many bits of a word are set."""
+    return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+def bucket(
+    ids: Ints,
+    labels: Ints,
+    labelled: int,
+    n: int,
+    marks: Ints,
+    words: int,
+    ranks: Ints,
+    distinct: Ints,
+    starts: Ints,
+    out: Ints,
+) -> int:
+    """A counting sort by each id's rank among the distinct ones. Returns how many those are.
+
+    `marks`, all zero, has two words for each 64 ids: a bit for each, and the bits set before them.
+    """
     for k in range(n):
-        keys[k] = ids[k] << shift | (labels[k] if labelled else k)
-    return 0
+        marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
+    count = 0
+    for word in range(words):
+        marks[2 * word + 1] = count
+        count += _ones(marks[2 * word])
+    for rank in range(count + 2):
+        starts[rank] = 0
+    for k in range(n):
+        row = ids[k]
+        word = row >> 6 << 1
+        ranks[k] = marks[word + 1] + _ones(marks[word] & ~(-1 << (row & 63)))
+    for k in range(n):
+        distinct[ranks[k]] = ids[k]
+        starts[ranks[k] + 2] += 1
+    for rank in range(2, count + 1):
+        starts[rank] += starts[rank - 1]
+    for k in range(n):
+        place = starts[ranks[k] + 1]
+        starts[ranks[k] + 1] = place + 1
+        out[place] = labels[k] if labelled else k
+    return count
 
 
 def unpack(keys: Ints, n: int, shift: int, distinct: Ints, starts: Ints) -> int:
@@ -41,15 +80,6 @@ def unpack(keys: Ints, n: int, shift: int, distinct: Ints, starts: Ints) -> int:
         previous = row
     starts[count] = n
     return count
-
-
-def label_addresses(labels: Ints, n: int, cursors: Ints, row_bytes: int) -> int:
-    """Replace each label, the number of an array, by the address of that array's next row."""
-    for k in range(n):
-        label = labels[k]
-        labels[k] = cursors[label]
-        cursors[label] += row_bytes
-    return 0
 
 
 def owners(starts: Ints, groups: int, out: Ints) -> int:
