@@ -1,0 +1,88 @@
+"""Times the sides of a workload in turns, and writes the results into the docs."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parent.parent / "docs"
+_ROUNDS = 7
+_TURN = 0.04  # seconds; long enough for the previous side's threads to stop spinning
+
+
+@dataclass
+class Workload:
+    name: str
+    target: float | None  # the least that the fastest peer's time over ours should be
+    ours: Callable[[], Any]
+    peers: Mapping[str, Callable[[], Any]]
+    traffic: int = 0  # bytes that it has to read and write
+
+
+@dataclass
+class Result:
+    name: str
+    target: float | None
+    ours: float
+    peers: dict[str, float]
+    traffic: int
+
+    @property
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.target is None else f"{self.target:g}{' (missed)' * (self.ratio < self.target)}"
+
+
+def seconds(sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None) -> list[float]:
+    """Each side's median time for one call. `wait` lets queued work finish."""
+    turns: list[list[float]] = [[] for _ in sides]
+    for round in range(_ROUNDS + 1):
+        for side, medians in zip(sides, turns, strict=True):
+            times: list[float] = []
+            end = time.perf_counter() + _TURN
+            while len(times) < 2 or time.perf_counter() < end:
+                start = time.perf_counter()
+                side()
+                wait()
+                times.append(time.perf_counter() - start)
+            if round:  # the first one compiles
+                medians.append(statistics.median_low(times))
+    return [statistics.median(medians) for medians in turns]
+
+
+def measure(workload: Workload, wait: Callable[[], Any] = lambda: None) -> Result:
+    ours, *others = seconds([workload.ours, *workload.peers.values()], wait)
+    peers = dict(zip(workload.peers, others, strict=True))
+    result = Result(workload.name, workload.target, ours, peers, workload.traffic)
+    print(*row(result), sep=" | ", flush=True)
+    return result
+
+
+def ms(time: float) -> str:
+    return f"{float(f'{time * 1e3:.3g}'):g}"
+
+
+HEADER = ("Workload", "Ours, ms", "GB/s", "Peers, ms", "Ratio", "Target")
+
+
+def row(result: Result) -> list[str]:
+    peers = ", ".join(f"{name} {ms(time)}" for name, time in result.peers.items())
+    speed = f"{result.traffic / result.ours / 1e9:.0f}" if result.traffic else ""
+    return [result.name, ms(result.ours), speed, peers, f"**{result.ratio:.2f}**", result.verdict]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def publish(section: str, text: str, page: str = "benchmarks.md") -> None:
+    """Replace the text between a section's two markers."""
+    start, end, path = f"<!-- {section} -->", f"<!-- end {section} -->", DOCS / page
+    before, _, after = re.split(f"{start}|{end}", path.read_text("utf-8"))
+    path.write_text(f"{before}{start}\n{text}\n{end}{after}", "utf-8")

@@ -1,0 +1,108 @@
+"""Trains a factorization machine on New York's flight delays, or on a LIBSVM file."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_svmlight_files
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import OneHotEncoder
+from tqdm import tqdm
+
+import rowsparse as rs
+
+FLIGHTS = Path(__file__).with_name("nycflights13.csv.gz")
+
+
+def score(params, x):
+    """The linear terms plus every pairwise one, and the squared norm of the factors in use."""
+    squares = rs.square_sum(rs.retain(params["factors"], x.indices), axis=1, keepdims=True)
+    self_terms = rs.square(x) @ squares
+    pairs = rs.square_sum(x @ params["factors"], axis=1, keepdims=True) - self_terms
+    return x @ params["weights"] + 0.5 * pairs, self_terms
+
+
+@rs.fuse
+def batch_loss(scores, self_terms, y, intercept, penalty, logistic):
+    z = scores + intercept
+    errors = rs.softplus(-y * z) if logistic else 0.5 * rs.square(z - y)
+    return rs.sum(errors + 0.5 * penalty * self_terms)
+
+
+def train(x, y, intercept, logistic, options):
+    rng = np.random.default_rng(options.seed)
+    params = {
+        "weights": np.zeros((x.shape[1], 1), np.float32),
+        "factors": 0.01 * rng.standard_normal((x.shape[1], options.rank), np.float32),
+    }
+    optimizer = rs.optim.Adagrad(params, lr=options.lr)
+
+    @rs.value_and_grad
+    def loss(params, x, y):
+        return batch_loss(*score(params, x), y, intercept, options.penalty, logistic)
+
+    started, seen = time.perf_counter(), options.epochs * len(y)
+    with tqdm(total=seen, unit=" examples", unit_scale=True) as progress:
+        for _ in range(options.epochs):
+            order = rng.permutation(len(y))
+            for start in range(0, len(y), options.batch):
+                chosen = order[start : start + options.batch]
+                value, grads = loss(params, rs.asarray(x[chosen]), y[chosen, None])
+                grads, _ = rs.clip_by_global_norm(grads, options.max_norm)
+                optimizer.step(grads)
+                progress.set_postfix(loss=f"{value / len(chosen):.3f}", refresh=False)
+                progress.update(len(chosen))
+    print(f"{seen / (time.perf_counter() - started):,.0f} examples per second")
+    return lambda x: score(params, rs.asarray(x))[0].ravel() + intercept
+
+
+def read(options):
+    """The training features and labels, then those of the test."""
+    if options.test:
+        return load_svmlight_files([options.train, options.test], dtype=np.float32)
+    if options.train:
+        x, y = load_svmlight_files([options.train], dtype=np.float32)
+    else:
+        flights = pd.read_csv(FLIGHTS)
+        y = flights.pop("arr_delay").to_numpy()
+        x = OneHotEncoder(dtype=np.float32).fit_transform(flights)
+    first, rest = np.split(np.random.default_rng(0).permutation(len(y)), [int(0.8 * len(y))])
+    return x[first], y[first], x[rest], y[rest]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", nargs="?", help="a LIBSVM file; two labels make it a classifier")
+    parser.add_argument("test", nargs="?", help="another; by default a fifth of the first")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--lr", type=float, default=0.05)
+    parser.add_argument("--penalty", type=float, default=0.01, help="on the factors in use")
+    parser.add_argument("--max-norm", type=float, default=100.0, help="of a batch's gradient")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    try:
+        x, y, test_x, test_y = read(options)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read the data: {error}")
+    if not (len(y) and len(test_y)):
+        parser.error("the data has too few rows to train and test on")
+    print(f"{len(y):,} training rows, {len(test_y):,} test rows, {x.shape[1]:,} features")
+
+    labels = np.unique(y)
+    if len(labels) == 2:
+        share = np.mean(y == labels[1])
+        signs = np.where(y == labels[1], 1, -1).astype(np.float32)
+        predict = train(x, signs, float(np.log(share / (1 - share))), True, options)
+        print(f"test AUC {roc_auc_score(test_y == labels[1], predict(test_x)):.4f}")
+    else:
+        scale = y.std() or 1.0
+        predict = train(x, (y / scale).astype(np.float32), float(y.mean() / scale), False, options)
+        print(f"test RMSE {np.sqrt(np.mean((predict(test_x) * scale - test_y) ** 2)):.2f}")
+
+
+if __name__ == "__main__":
+    main()
