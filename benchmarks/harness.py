@@ -36,10 +36,16 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        return "" if self.target is None else f"{self.target:g}{' (missed)' * (self.ratio < self.target)}"
+        return (
+            ""
+            if self.target is None
+            else f"{self.target:g}{' (missed)' * (self.ratio < self.target)}"
+        )
 
 
-def seconds(sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None) -> list[float]:
+def seconds(
+    sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None
+) -> list[float]:
     """Each side's median time for one call. `wait` lets queued work finish."""
     turns: list[list[float]] = [[] for _ in sides]
     for round in range(_ROUNDS + 1):

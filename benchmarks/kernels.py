@@ -17,7 +17,9 @@ def tensor(x: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name)).clone()
 
 
-def coo(data: np.ndarray, ids: np.ndarray, shape: tuple[int, ...], sort: bool = True) -> torch.Tensor:
+def coo(
+    data: np.ndarray, ids: np.ndarray, shape: tuple[int, ...], sort: bool = True
+) -> torch.Tensor:
     parts = torch.tensor(ids)[None], tensor(data), shape
     return torch.sparse_coo_tensor(*parts, is_coalesced=sort, check_invariants=False)
 
@@ -77,7 +79,9 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
         "`square_sum`, axis-1 gradient",
         1.2,
         lambda: pullback(head),
-        inputs.with_numpy({"torch values": lambda: t * (2 * th), "NumPy values": lambda: v * (2 * h)}),
+        inputs.with_numpy(
+            {"torch values": lambda: t * (2 * th), "NumPy values": lambda: v * (2 * h)}
+        ),
         2 * size,
     )
     yield Workload(
@@ -104,7 +108,9 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
 
 
 def merges(inputs: Inputs) -> Iterator[Workload]:
-    ours, theirs = zip(*(inputs.sparse(np.unique(skewed_ids(100_000))) for _ in range(8)), strict=True)
+    ours, theirs = zip(
+        *(inputs.sparse(np.unique(skewed_ids(100_000))) for _ in range(8)), strict=True
+    )
 
     def concatenated() -> torch.Tensor:
         parts = torch.cat([x.indices() for x in theirs], 1), torch.cat([x.values() for x in theirs])
@@ -156,7 +162,10 @@ def small(inputs: Inputs) -> Iterator[Workload]:
 
 
 def norms(inputs: Inputs) -> Iterator[Workload]:
-    for name, target, shapes in [("BERT-base", 1.2, bert_shapes()), ("1,000 x 256", 1.5, [(256,)] * 1000)]:
+    for name, target, shapes in [
+        ("BERT-base", 1.2, bert_shapes()),
+        ("1,000 x 256", 1.5, [(256,)] * 1000),
+    ]:
         arrays = [values(*shape).astype(inputs.dtype) for shape in shapes]
         flat, tensors = [a.ravel() for a in arrays], list(map(tensor, arrays))
         peers = {

@@ -65,7 +65,14 @@ def test_against_finite_differences(name, wrap, rng):
         direction = rng.normal(size=g.shape)
         with fallbacks():
             ahead, behind = (
-                wide(f(*(wide(x) + (j == k) * h * direction if j == k else x for j, x in enumerate(args))))
+                wide(
+                    f(
+                        *(
+                            wide(x) + (j == k) * h * direction if j == k else x
+                            for j, x in enumerate(args)
+                        )
+                    )
+                )
                 for h in (1e-6, -1e-6)
             )
         slope = ((ahead - behind) * head).sum() / 2e-6

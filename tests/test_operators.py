@@ -48,7 +48,9 @@ def test_square_sum_at_every_width(width, dtype, rng):
         assert_close(rs.square_sum(x, axis, keepdims), expected, R if keepdims else D, dtype)
 
 
-@pytest.mark.parametrize("shape", [(5,), (5, 4), (5, 2, 3), (4, 2, 1, 3), (0, 3), (3, 0, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5,), (5, 4), (5, 2, 3), (4, 2, 1, 3), (0, 3), (3, 0, 2)], ids=str
+)
 @pytest.mark.parametrize("storage", STORAGES)
 def test_reductions_over_every_set_of_axes(storage, shape, rng):
     x = random_array(rng, shape, storage if len(shape) == 2 or storage != C else R)
@@ -171,7 +173,9 @@ def test_add_n(shape, count, rng):
 
 @pytest.mark.parametrize("height", [50, 10**5, 2**40, 2**63 - 1])
 def test_add_n_at_any_height(height, rng):
-    ids = [np.unique(rng.choice([0, height - 1, *rng.integers(height, size=30)], 20)) for _ in "abcd"]
+    ids = [
+        np.unique(rng.choice([0, height - 1, *rng.integers(height, size=30)], 20)) for _ in "abcd"
+    ]
     total = rs.add_n([rs.RowSparseArray(np.ones(len(i)), i, (height,)) for i in ids])
     expected = np.unique(np.concatenate(ids), return_counts=True)
     np.testing.assert_array_equal(total.indices, expected[0])
@@ -193,7 +197,9 @@ def test_clip_by_global_norm(max_norm, rng):
     clipped, norm = rs.clip_by_global_norm(arrays, max_norm)
     assert_close(norm, np.sqrt(sum((wide(x) ** 2).sum() for x in arrays.values())))
     for storage, x in arrays.items():
-        assert_close(clipped[storage], wide(x) * min(1, max_norm / (norm + 1e-6)), storage, "float32")
+        assert_close(
+            clipped[storage], wide(x) * min(1, max_norm / (norm + 1e-6)), storage, "float32"
+        )
 
 
 @pytest.mark.parametrize("storage", [D, R])
@@ -201,7 +207,11 @@ def test_clip_by_global_norm(max_norm, rng):
 @pytest.mark.parametrize("rest", [(), (5,), (2, 20)], ids=str)
 def test_lookups(rest, dtype, storage, rng):
     table = random_array(rng, (30, *rest), storage, dtype)
-    ids, offsets, weights = rng.integers(30, size=24, dtype=np.int32), [0, 0, 5, 6, 24], rng.random(24)
+    ids, offsets, weights = (
+        rng.integers(30, size=24, dtype=np.int32),
+        [0, 0, 5, 6, 24],
+        rng.random(24),
+    )
     v = wide(table)
     assert_close(rs.embedding(table, ids.reshape(2, 12)), v[ids.reshape(2, 12)], D, dtype)
     kept = rs.retain(table, ids)
@@ -253,7 +263,13 @@ def test_memory_layout_changes_nothing(layout, rng):
     def results(data, ids, table):
         x = rs.RowSparseArray(data, ids, table.shape)
         yield from (rs.square_sum(y, axis) for y in (x, table) for axis in (None, 0, 1))
-        yield from (x * table, x + table, rs.scatter_elemwise_div(x, table), x.todense(), csr @ table)
+        yield from (
+            x * table,
+            x + table,
+            rs.scatter_elemwise_div(x, table),
+            x.todense(),
+            csr @ table,
+        )
         yield from (rs.add_n([x, x * 2, rs.retain(table, ids[:2])]), rs.multi_sum_sq([x, table]))
         yield from (rs.embedding(table, ids), rs.embedding_bag(table, ids, ids[:2] - 1))
         yield rs.RowSparseArray(data, ids[::-1], table.shape)

@@ -26,7 +26,9 @@ def workload(rng):
     def results():
         yield from (rs.square_sum(x, axis) for axis in (None, 0, 1))
         yield from (rs.add_n(arrays), rs.multi_sum_sq(arrays), batch.T @ (batch @ table))
-        yield rs.grad(lambda t: rs.square_sum(rs.embedding_bag(t, ids, np.arange(0, 50_000, 7))))(table)
+        yield rs.grad(lambda t: rs.square_sum(rs.embedding_bag(t, ids, np.arange(0, 50_000, 7))))(
+            table
+        )
         w = table.astype("float16")
         rs.optim.Adam([w]).step([x])
         yield w
@@ -66,7 +68,9 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 
 
 def start_with_cache(folder, extra=""):
-    return start_python(f"{WORK}print(work()){extra}", os.environ | {"ROWSPARSE_CACHE_DIR": str(folder)})
+    return start_python(
+        f"{WORK}print(work()){extra}", os.environ | {"ROWSPARSE_CACHE_DIR": str(folder)}
+    )
 
 
 def test_a_cache_that_is_cold_shared_warm_and_damaged(tmp_path):
@@ -75,7 +79,9 @@ def test_a_cache_that_is_cold_shared_warm_and_damaged(tmp_path):
     assert files
     assert not any(path.suffix for path in files)
 
-    imported = "\nimport sys; print(*{'torch', 'scipy.sparse', 'numba', 'ml_dtypes'} & set(sys.modules))"
+    imported = (
+        "\nimport sys; print(*{'torch', 'scipy.sparse', 'numba', 'ml_dtypes'} & set(sys.modules))"
+    )
     assert output_of(start_with_cache(tmp_path, imported)) == ANSWER
 
     for k, (path, code) in enumerate(files.items()):

@@ -176,8 +176,11 @@ class Assembler:
             name = f"masked.store.{_suffix(x)}.p0"
             self.intrinsic(name, "void", x, f"ptr {pointer}", "i32 1", mask)
 
-    def prefetch(self, pointer: str) -> None:
-        self.intrinsic("prefetch.p0", "void", f"ptr {pointer}", "i32 0", "i32 3", "i32 1")
+    def prefetch(self, pointer: str, level: int) -> None:
+        """Into that level of the cache. The second can wait for more lines at once."""
+        self.intrinsic(
+            "prefetch.p0", "void", f"ptr {pointer}", "i32 0", f"i32 {4 - level}", "i32 1"
+        )
 
     # Values
 

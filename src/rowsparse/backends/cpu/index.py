@@ -56,7 +56,12 @@ def group(ids: Array, limit: int, labels: Array | None = None) -> tuple[Array, A
     """
     n, words = len(ids), -(-limit // 64)
     if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
-        marks, distinct, starts, out = np.zeros(2 * words, np.int64), _ints(n), _ints(n + 2), _ints(n)
+        marks, distinct, starts, out = (
+            np.zeros(2 * words, np.int64),
+            _ints(n),
+            _ints(n + 2),
+            _ints(n),
+        )
         given = (0, False) if labels is None else (labels, True)
         count = _call("bucket", ids, *given, n, marks, words, _ints(n), distinct, starts, out)
         return _first(distinct, count), starts[: count + 1], out

@@ -35,7 +35,7 @@ LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than t
 _UNROLL = 8  # vectors per row up to which the column loop is written out
 _ROWS_AHEAD = 16  # how far ahead scattered rows are prefetched
 _LINES_AHEAD = 8  # and how many cache lines of each; the hardware follows on from there
-_STREAM_AHEAD = 2048  # bytes; the same for rows that lie together
+_STREAM_AHEAD = 4096  # bytes; the same for rows that lie together
 
 _UNIFORM, _NARROW, _WIDE = range(3)
 _GROUP_SUMS = ("column", "total", "down")
@@ -303,7 +303,7 @@ class _Renderer:
             size = min(columns * buffer.dtype.itemsize, _LINES_AHEAD * CACHE_LINE)
             # A row that does not start on a cache line ends in one more.
             for byte in sorted({*range(0, size, CACHE_LINE), size - buffer.dtype.itemsize}):
-                asm.prefetch(asm.offset(pointer, byte, 1))
+                asm.prefetch(asm.offset(pointer, byte, 1), level=2)
 
     # Values
 
@@ -344,7 +344,8 @@ class _Renderer:
             line = CACHE_LINE // buffer.dtype.itemsize
             if self.spread[i] == _WIDE and buffer.rows in (EACH, PIECE) and scope.lanes > 1:
                 for k in range(0, scope.lanes, line):
-                    asm.prefetch(asm.offset(pointer, _STREAM_AHEAD + k * buffer.dtype.itemsize, 1))
+                    ahead = _STREAM_AHEAD + k * buffer.dtype.itemsize
+                    asm.prefetch(asm.offset(pointer, ahead, 1), level=1)
             return asm.load(pointer, buffer.dtype, scope.lanes, scope.mask)
         if op == "column":
             return asm.load(asm.offset(self.accumulator[i], scope.column, 8), dtype, scope.lanes)
