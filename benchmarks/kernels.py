@@ -199,7 +199,7 @@ def fusion(inputs: Inputs) -> Iterator[Workload]:
         "`fuse` of `sum(x * x, 1)`",
         None,
         lambda: plain(x),
-        {"our `square_sum`": lambda: rs.square_sum(x, 1, keepdims=True)},
+        {"our `square_sum`, dense result too": lambda: rs.square_sum(x, 1)},
         x.data.nbytes,
     )
 

@@ -8,7 +8,7 @@ from operator import and_, or_
 from typing import NamedTuple, TypeAlias
 
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, SPARSE, Shape
-from rowsparse.dtypes import BOOL, FLOATS, INTEGERS, DType, sum_type
+from rowsparse.dtypes import BOOL, INTEGERS, DType, sum_type
 from rowsparse.engine.graph import Node, Support, contains, in_sequence
 from rowsparse.engine.rowwise import RowFormula, RowReduction
 from rowsparse.program import expr
@@ -193,12 +193,7 @@ class Lowering:
 
     def _reduce(self, over: str, node: Node, x: Expr) -> Expr:
         assert isinstance(node.op, RowReduction)
-        dtype = sum_type(node.type.dtype)
-        term = node.op.term(x.cast(dtype))
-        if x.op == "mul" and x.args[0] is x.args[1] and x.dtype in FLOATS and term.args == (x,):
-            wide = x.args[0].cast(dtype)  # a sum of squares: one fused multiply-add, as square_sum
-            term = wide * wide
-        return expr.reduce(over, term, node.op.combine)
+        return expr.reduce(over, node.op.term(x.cast(sum_type(node.type.dtype))), node.op.combine)
 
     def _presence(self, node: Node, axes: Axes) -> Expr | None:
         """Whether the sparse node stores the current element; None if it always does."""

@@ -52,7 +52,8 @@ class Stage:
         """Run the kernel. A single result goes to `into`, if it can be written there directly."""
         bound = self.walk.bind(values)
         program, operands, pattern, rows, width = bound
-        device, group_size, results = backend(), None, []
+        device, group_size = backend(), None
+        results: list[Array] = []
         for type, buffer, finish in self._results:
             shape, dtype, stype = type
             if finish:

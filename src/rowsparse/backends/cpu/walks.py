@@ -22,7 +22,7 @@ def to_llvm(walk: Callable[..., int]) -> tuple[str, str]:
     return compiled.inspect_llvm(), compiled.native_name
 
 
-@numba.extending.intrinsic
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
 def _ones(context: Any, word: Any) -> Any:
     """How many bits of a word are set."""
     return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])

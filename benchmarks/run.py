@@ -1,0 +1,111 @@
+"""Runs the benchmarks, and writes their tables and charts into docs/."""
+
+import argparse
+import platform
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import costs
+import kernels
+import ml_dtypes
+import numpy as np
+import torch
+from harness import DOCS, HEADER, Result, measure, publish, row, seconds, table
+from matplotlib.figure import Figure
+
+import rowsparse as rs
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = rs.get_num_threads()
+    for library in (rs, torch):
+        library.set_num_threads(count)
+    yield
+    for library in (rs, torch):
+        library.set_num_threads(before)
+
+
+def machine() -> str:
+    x, y = (torch.from_numpy(rs.zeros(2**27, stype="dense")).fill_(1) for _ in range(2))
+    read, copy = seconds([x.sum, lambda: y.copy_(x)])
+    described = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return (
+        f"{described} ({torch.backends.cpu.get_cpu_capability()}), {rs.get_num_threads()} threads, "
+        f"NumPy {np.__version__}, PyTorch {torch.__version__}. In the same run, PyTorch read "
+        f"512 MB at {x.nbytes / read / 1e9:.0f} GB/s and copied it at "
+        f"{2 * x.nbytes / copy / 1e9:.0f} GB/s, counting both directions."
+    )
+
+
+def mxnet_seconds(python: str, results: list[Result]) -> list[str]:
+    script, names = Path(__file__).with_name("mxnet_peer.py"), [r.name for r in results]
+    answer = subprocess.check_output([python, script], input="\n".join(names), text=True)
+    return answer.splitlines()
+
+
+def chart(results: list[Result]) -> None:
+    figure = Figure(figsize=(9, 0.36 * len(results) + 1), layout="constrained")
+    axes, names = figure.subplots(), [r.name.replace("`", "") for r in results]
+    bars = axes.barh(names, [r.ratio - 1 for r in results], left=1, color="#7db7e0")
+    axes.bar_label(bars, [f"{r.ratio:.1f}" for r in results], padding=3)
+    axes.plot([r.target for r in results], names, "k|", markersize=14, label="target")
+    axes.set(xscale="log", xlabel="fastest peer's time / rowsparse's time", xlim=(0.8, 40))
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(DOCS / "operators.png", dpi=110)
+
+
+def operators(options: argparse.Namespace) -> None:
+    results = [measure(w) for family in kernels.ALL for w in family(kernels.Inputs())]
+    if options.mxnet:
+        for result, time in zip(results, mxnet_seconds(options.mxnet, results), strict=True):
+            result.peers.update({"MXNet": float(time)} if time else {})
+    publish("operators", f"{machine()}\n\n{table(HEADER, map(row, results))}")
+    chart([r for r in results if r.target])
+
+
+def variants(options: argparse.Namespace) -> None:
+    def column(**changes: object) -> list[Result]:
+        print(changes, flush=True)
+        return [measure(w) for f in kernels.ANY_WIDTH for w in f(kernels.Inputs(**changes))]
+
+    columns = {f"Width {width}": column(width=width) for width in (1, 8, 16, 48, 256)}
+    columns |= {"float16": column(dtype="float16"), "bfloat16": column(dtype=ml_dtypes.bfloat16)}
+    with threads(1):
+        columns["1 thread"] = column()
+    rows = [
+        [results[0].name, *(f"{r.ratio:.2f}{' (missed)' * (r.ratio < 1)}" for r in results)]
+        for results in zip(*columns.values(), strict=True)
+    ]
+    publish("variants", table(["Workload", *columns], rows))
+
+
+def other_costs(options: argparse.Namespace) -> None:
+    text = table(["Cost", "Measured", "Limit"], [cells for cost in costs.ALL for cells in cost()])
+    print(text)
+    publish("costs", text)
+
+
+SECTIONS = {"operators": operators, "variants": variants, "costs": other_costs}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--mxnet", metavar="PYTHON", help="an interpreter that has MXNet 1.9.1")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)!r}")
+    warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
+    for name in options.sections or SECTIONS:
+        SECTIONS[name](options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""The docs' examples, the example programs and the built package."""
+
+import doctest
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import output_of, start_python
+from sklearn.datasets import dump_svmlight_file
+
+import rowsparse as rs
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_in_the_docs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(code, names)
+        else:
+            session = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+            assert not runner.run(session, clear_globs=False).failed
+            names = session.globs
+
+
+def test_docs_name_everything_public_and_link_to_real_files():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in rs.__all__ if not re.search(rf"\b{name}\b", text)] == []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), link
+
+
+def last_figure(example, *args):
+    command = [sys.executable, ROOT / "examples" / example, *args]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "StorageFallbackWarning" not in done.stderr
+    name, _, figure = done.stdout.splitlines()[-1].rpartition(" ")
+    return name, float(figure)
+
+
+def test_demo_beats_the_linear_model():
+    name, figure = last_figure("factorization_machine.py")
+    assert name == "test RMSE"
+    assert 37 < figure <= 37.6
+
+
+def test_demo_classifies_a_libsvm_file(rng, tmp_path):
+    x = rng.random((4000, 20)) < 0.3
+    dump_svmlight_file(x * 1.0, (x[:, 0] ^ x[:, 1]) * 1, str(tmp_path / "xor"))
+    name, figure = last_figure("factorization_machine.py", tmp_path / "xor", "--epochs", "10")
+    assert name == "test AUC"
+    assert figure > 0.95
+
+
+def test_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "src" / "rowsparse", source / "src" / "rowsparse")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    options = ["-q", "--no-deps", "--no-build-isolation", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    code = f"""
+        import sys; sys.path.insert(0, {str(site)!r})
+        import rowsparse as rs
+        print(rs.__file__, rs.square_sum(rs.RowSparseArray([1.0, 2.0], [3, 3], 5)))
+    """
+    path, total = output_of(start_python(code)).rsplit(" ", 1)
+    assert Path(path).with_name("py.typed").is_relative_to(site)
+    assert Path(path).with_name("py.typed").exists()
+    assert np.float64(total) == 9
