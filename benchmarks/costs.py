@@ -14,6 +14,7 @@ from harness import seconds
 from inputs import WIDTH, uniform_rows, values
 
 import rowsparse as rs
+from rowsparse.backends.cpu import recycling
 
 _START = "import rowsparse as rs\nx = rs.RowSparseArray([[1.0], [2.0]], [0, 2], (4, 1))\n"
 _CALLS = ["rs.square_sum(x, 1)", "rs.add_n([x, x * 2, rs.zeros(x.shape)])", "rs.tanh(x)"]
@@ -38,6 +39,7 @@ def start_up() -> Iterator[list[str]]:
 
 def peak(f: Callable[[], Any]) -> int:
     f()
+    recycling.idle.clear()  # so that every block is counted
     tracemalloc.start()
     f()
     most = tracemalloc.get_traced_memory()[1]

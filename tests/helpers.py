@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import rowsparse as rs
+from rowsparse.backends.cpu import recycling
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("float16"), BF16, np.dtype("float32"), np.dtype("float64")]
@@ -106,6 +107,7 @@ def fallbacks():
 def peak_bytes(f):
     """The most memory that a second call of `f` holds at once."""
     f()
+    recycling.idle.clear()
     tracemalloc.start()
     try:
         f()

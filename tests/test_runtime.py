@@ -118,3 +118,15 @@ def test_use_backend():
         assert rs.square_sum(np.ones(3)) == 3
     with pytest.raises(ValueError, match="opencl"), rs.use_backend("opencl"):
         pass
+
+
+def test_memory_is_reused_only_when_no_view_of_it_is_left():
+    x = np.ones((1 << 16, 16), np.float32)
+    first = rs.negative(x)
+    place, view = first.ctypes.data, first.reshape(-1)[5:].view(np.int32).T
+    del first
+    second = rs.square(x)
+    assert second.ctypes.data != place
+    assert (view.view(np.float32) == -1).all()
+    del view
+    assert rs.square(x).ctypes.data == place

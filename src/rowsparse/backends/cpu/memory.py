@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rowsparse.backends.cpu import recycling
 from rowsparse.dtypes import DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -22,17 +23,23 @@ def address(array: Array) -> int:
     return _word_at(id(array) + _DATA_FIELD).value
 
 
-def empty(shape: tuple[int, ...], dtype: DType, allocate: Any = np.empty) -> Array:
-    """A new array that starts on a cache line. NumPy asks the system for huge pages."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGN_FROM:
-        return allocate(shape, dtype)
-    block = allocate(size + CACHE_LINE, np.uint8)
+def _aligned(block: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, block, -address(block) % CACHE_LINE)
 
 
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """A new array that starts on a cache line. NumPy asks the system for huge pages."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGN_FROM:
+        return np.empty(shape, dtype)
+    return _aligned(recycling.block(size + CACHE_LINE), shape, dtype)
+
+
 def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    return empty(shape, dtype, np.zeros)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGN_FROM:
+        return np.zeros(shape, dtype)
+    return _aligned(np.zeros(size + CACHE_LINE, np.uint8), shape, dtype)
 
 
 def pieces(arrays: Sequence[Array], most: int) -> tuple[Any, Array, Array]:
