@@ -41,10 +41,15 @@ def is_number(dtype: DType) -> bool:
     return dtype in NUMBERS or is_bfloat16(dtype)
 
 
+@cache
+def _from_torch(dtype: Any) -> DType:
+    return as_dtype(str(dtype).removeprefix("torch."))
+
+
 def as_dtype(dtype: Any) -> DType:
     """A NumPy dtype from anything that names one, PyTorch's dtypes included."""
     if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
+        return _from_torch(dtype)
     if isinstance(dtype, str) and dtype == "bfloat16":
         return bfloat16()
     result: DType = np.dtype(dtype)

@@ -57,7 +57,9 @@ class CSRArray(SparseArray):
         if in_order.all():
             self._data, self._pattern = data, Pattern(columns.copy(), starts.copy())
         else:
-            self._data, self._pattern = _sort(data, backend().owners(starts), columns, shape)
+            self._data, self._pattern = _sort(
+                data, backend().owners(starts, len(columns)), columns, shape
+            )
         self._type = array_type(shape, data.dtype, CSR)
 
     @property
@@ -91,7 +93,7 @@ class TransposedCSR(CSRArray):
 
     def __init__(self, source: CSRArray):
         self.source = source
-        self._type = array_type(source.shape[::-1], source.dtype, TRANSPOSED)
+        self._type = array_type(source.shape[::-1], source._type.dtype, TRANSPOSED)
 
     def written_out(self) -> CSRArray:
         pattern = self.source._pattern

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.types import Array
 from rowsparse.dtypes import BOOL, FLOATS, INT64, UINT64, is_number, number_type
 
@@ -11,6 +12,7 @@ from rowsparse.dtypes import BOOL, FLOATS, INT64, UINT64, is_number, number_type
 def as_dense(x: Any, name: str, masks: bool = False) -> Array:
     """`x` as a plain NumPy array of a supported type, which may be bool if `masks` is set."""
     if type(x) is not np.ndarray:
+        x = guests().plain(x, name) if is_foreign(x) else x
         if isinstance(x, np.ndarray) and hasattr(x, "mask"):
             raise TypeError(f"{name} is a masked array; pass {name}.filled(0)")
         try:

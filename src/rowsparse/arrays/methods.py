@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.types import Array, ArrayType, Shape
 from rowsparse.dtypes import DType
 
@@ -15,9 +16,13 @@ _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 
 
 def spelled(*names: str) -> Callable[[F], F]:
-    """Make a function the one that methods, signs and NumPy's functions of these names call."""
+    """Make a function the one that methods, signs and NumPy's functions of these names call.
+
+    That makes it `public` too.
+    """
 
     def register(function: F) -> F:
+        function = public(function)
         OPERATORS.update(dict.fromkeys(names, function))
         return function
 

@@ -34,7 +34,7 @@ class Pattern:
     @cached_property
     def entry_rows(self) -> Array:
         """The row of each entry of a CSR pattern."""
-        return backend().owners(self.indptr)
+        return backend().owners(self.indptr, self.count)
 
     def column_runs(self, width: int) -> tuple[Array, Array, Array]:
         """Of a CSR pattern: the columns in use, where each one's run starts, and the entries so."""

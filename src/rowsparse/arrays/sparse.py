@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn, Self
 
+from rowsparse.arrays.boundary import is_foreign
 from rowsparse.arrays.methods import ArrayMethods
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import Array, ArrayType
@@ -14,6 +15,13 @@ class SparseArray(ArrayMethods):
     __slots__ = ("__weakref__", "_data", "_pattern", "_type")
     _data: Array
     _pattern: Pattern
+
+    def __new__(cls, *parts: Any, **named: Any) -> Self:
+        if any(map(is_foreign, (*parts, *named.values()))):
+            from rowsparse.tensors.sparse import ON_TENSORS
+
+            cls = ON_TENSORS.get(cls, cls)
+        return object.__new__(cls)
 
     @classmethod
     def _of(cls, data: Array, pattern: Pattern, type: ArrayType) -> Self:

@@ -6,14 +6,29 @@ A backend is a module with the functions that `rowsparse.backends.cpu` exports.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
+from typing import Any
 
 from rowsparse.backends import cpu
 
 _BACKENDS = {"numba": cpu}
-_chosen: ContextVar[ModuleType] = ContextVar("backend", default=cpu)
+_chosen: ContextVar[Any] = ContextVar("backend", default=cpu)
 
 backend = _chosen.get
+
+
+class running_on:
+    """Makes a backend the current one inside a `with` block."""
+
+    __slots__ = ("_backend", "_token")
+
+    def __init__(self, backend: Any):
+        self._backend = backend
+
+    def __enter__(self) -> None:
+        self._token = _chosen.set(self._backend)
+
+    def __exit__(self, *error: object) -> None:
+        _chosen.reset(self._token)
 
 
 @contextmanager
@@ -21,8 +36,5 @@ def use_backend(name: str) -> Iterator[None]:
     """Run the operators inside the `with` block on the named backend. The CPU's is "numba"."""
     if name not in _BACKENDS:
         raise ValueError(f"name must be one of {list(_BACKENDS)}, not {name!r}")
-    token = _chosen.set(_BACKENDS[name])
-    try:
+    with running_on(_BACKENDS[name]):
         yield
-    finally:
-        _chosen.reset(token)

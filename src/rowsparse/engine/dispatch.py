@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.convert import from_scipy
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.methods import OPERATORS, ArrayMethods
@@ -38,6 +39,8 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
     kind = type(x)
     if kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS) or kind is float:
         return x
+    if is_foreign(x):
+        x = guests().take(x, name)
     if isinstance(x, ArrayMethods):
         return OPERATORS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
     if kind is int or kind is bool:
@@ -57,7 +60,7 @@ def array_operand(x: Any, name: str, transposed: bool = False) -> Array:
 
 def operand_list(arrays: Any, name: str) -> list[Array]:
     """The items of a list, tuple or other iterable, or a dict's values, as operands."""
-    if isinstance(arrays, np.ndarray | ArrayMethods) or not hasattr(arrays, "__iter__"):
+    if hasattr(arrays, "shape") or not hasattr(arrays, "__iter__"):
         raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
     items = arrays.items() if isinstance(arrays, dict) else enumerate(arrays)
     return [array_operand(x, f"{name}[{key!r}]") for key, x in items]

@@ -14,6 +14,7 @@ class StorageFallbackWarning(UserWarning):
     """An operator had no sparse path for its inputs, and worked on dense arrays instead."""
 
 
+_PASSING = ("rowsparse.", "torch._dynamo.")  # modules between the user's call and a warning
 _quiet = ContextVar("quiet", default=False)
 is_quiet = _quiet.get
 
@@ -45,6 +46,6 @@ def warn(message: str) -> None:
     if is_quiet():
         return
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "rowsparse":
+    while frame and frame.f_globals.get("__name__", "").startswith(_PASSING):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, StorageFallbackWarning, level)

@@ -26,6 +26,10 @@ class Trace:
     def process(self, op: Operator, args: Sequence[Array]) -> Array:
         raise NotImplementedError
 
+    def process_routine(self, routine: Any, args: Sequence[Array]) -> list[Array]:
+        """Handle a call of a fused function. By default its steps are handled one by one."""
+        return routine.replay(args)
+
 
 def _comparison(name: str) -> Callable[..., Any]:
     return lambda self, other: getattr(self._concrete("compare"), name)(concrete(other, "compare"))
@@ -41,6 +45,10 @@ class Traced(ArrayMethods):
     def _concrete(self, purpose: str) -> Array:
         """The value behind this one, if it is known."""
         raise NotImplementedError
+
+    def _untraced(self) -> Array:
+        """The value behind this one, if a write in place may ignore the trace."""
+        return self
 
     def _constant(self, name: str) -> Any:
         """The value behind this one, for the argument `name`, which cannot be traced."""
@@ -103,6 +111,5 @@ def innermost(args: Sequence[Array]) -> Trace | None:
     return max(traces, key=lambda trace: trace.level, default=None)
 
 
-def on_host(x: Array) -> Array:
-    """The values behind an operand, in NumPy's memory."""
-    return concrete(x, "save")
+def untraced(x: Array) -> Array:
+    return x._untraced() if isinstance(x, Traced) else x

@@ -8,19 +8,21 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.convert import CLASSES
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
 from rowsparse.backends import cpu
 from rowsparse.dtypes import bfloat16
 from rowsparse.engine.dispatch import array_operand, type_of
-from rowsparse.engine.traced import on_host
+from rowsparse.engine.traced import concrete
 from rowsparse.io.atomic import replacing
 
 _VERSION = "1"
 _PARTS = {ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
 
 
+@public
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
     """Write a dict of arrays of any storage, which may hold further dicts and lists.
 
@@ -46,7 +48,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
             isinstance(i, dict) or hasattr(i, "dtype") for i in x
         ):
             return {"list": [describe(item, (*keys, k)) for k, item in enumerate(x)]}
-        x, name = on_host(array_operand(x, label)), "/".join(map(str, keys))
+        x, name = concrete(array_operand(x, label), "save"), "/".join(map(str, keys))
         stype = type_of(x).stype
         if stype == DENSE:
             return {"stype": stype, "data": keep(name, x)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.convert import write_stored
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
@@ -95,6 +96,7 @@ _IN_STEP, ADD_N = (
 )
 
 
+@public
 def add_n(arrays: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """The sum of arrays of one shape: row-sparse, on the union of their rows, if all are."""
     arrays = operand_list(arrays, "arrays")

@@ -14,7 +14,7 @@ from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
 from rowsparse.engine.traced import Traced
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.out import ADD, call
+from rowsparse.ops.out import ADD, call, target
 from rowsparse.ops.unary import negative
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
@@ -41,7 +41,7 @@ def _updates_rows(x: Array, y: Array, out: Any, accumulate: bool) -> bool:
 @spelled("add")
 def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """`x + y`. Two sparse arrays of one kind give the union of what they store."""
-    x, y = operand(x, "x"), operand(y, "y")
+    x, y, out = operand(x, "x"), operand(y, "y"), target(out)
     for dense, sparse in ((x, y), (y, x)) if out is not None else ():
         if _updates_rows(dense, sparse, out, accumulate):
             return multiply(sparse, 1, out=out, accumulate=True)
@@ -51,7 +51,7 @@ def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
 @spelled("subtract")
 def subtract(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """`x - y`. Two sparse arrays of one kind give the union of what they store."""
-    x, y = operand(x, "x"), operand(y, "y")
+    x, y, out = operand(x, "x"), operand(y, "y"), target(out)
     if _updates_rows(x, y, out, accumulate):
         return negative(y, out=out, accumulate=True)
     return call(SUBTRACT, x, y, out=out, accumulate=accumulate)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import is_foreign
 from rowsparse.arrays.types import as_integers
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine.traced import Traced
@@ -11,6 +12,10 @@ from rowsparse.engine.traced import Traced
 
 def constant(x: Any, name: str) -> Any:
     """`x`, with any traced numbers in it replaced by their values."""
+    if is_foreign(x):
+        if getattr(x, "shape", None) != () or x.requires_grad:
+            raise TypeError(f"{name} must be a constant number, not {x!r}")
+        return x.item()
     if isinstance(x, tuple | list):
         return tuple(constant(item, name) for item in x)
     return constant(x._constant(name), name) if isinstance(x, Traced) else x

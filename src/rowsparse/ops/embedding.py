@@ -1,25 +1,21 @@
 """Lookups in a table. The table's gradient is row-sparse."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import numpy as np
-
-from rowsparse.arrays.inputs import as_id_vector, as_ids, as_starts
+from rowsparse.arrays.bags import Bags
+from rowsparse.arrays.boundary import public
+from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.rows import Rows, dot_rows, gather, rows_at, sum_repeats, sum_runs
+from rowsparse.arrays.rows import gather, rows_at, sum_repeats
 from rowsparse.arrays.types import ROW_SPARSE, Array, ArrayType, array_type
-from rowsparse.backends import backend
-from rowsparse.dtypes import FLOAT64, INT64, DType, promote
+from rowsparse.dtypes import promote
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import Call, Operator
 from rowsparse.ops.retain import dense_operand, table_head, table_operand
 from rowsparse.ops.shape import dense_head
-from rowsparse.program.expr import const, load, reduce, where
-from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 
 MODES = ("sum", "mean", "max")
 
@@ -59,28 +55,10 @@ class EmbeddingGradient(Operator):
         return None if i else embedding(table_head(g, call.out, call.args[1]), call.args[1])
 
 
+@public
 def embedding(table: Any, ids: Any) -> Array:
     """The dense array `table[ids]`, for `ids` of any shape and a dense or row-sparse table."""
     return apply(Embedding(), table_operand(table, "table"), dense_operand(ids, "ids"))
-
-
-def _bags(ids: Array, offsets: Array, height: int) -> tuple[Array, Array]:
-    """The checked ids, and where each bag starts, followed by the number of ids."""
-    ids = as_id_vector(ids, height, "ids")
-    starts = np.append(as_starts(offsets, len(ids), "offsets"), len(ids))
-    if starts[0]:
-        raise ValueError(f"offsets is empty, so the {len(ids)} ids are in no bag")
-    return ids, starts
-
-
-@cache
-def _pool(rows: Buffer, dtype: DType, mode: str) -> Program:
-    x = load(0, rows.dtype)
-    count = reduce("down", const(1, FLOAT64))
-    pooled = (
-        reduce("column", x.cast(FLOAT64)) / count if mode == "mean" else reduce("column", x, "max")
-    )
-    return build([rows, Buffer(dtype)], {1: where(count > 0, pooled, 0)})
 
 
 @dataclass(frozen=True)
@@ -106,16 +84,8 @@ class EmbeddingBag(Operator):
 
     def run(self, *args: Array) -> Array:
         table, ids, offsets, *weights = args
-        shape, dtype, _ = self.infer(*map(type_of, args))
-        ids, starts = _bags(ids, offsets, table.shape[0])
-        rows = rows_at(table, ids)
-        if self.mode == "sum":
-            return sum_runs(rows, starts, dtype, *weights)
-        out = backend().empty(shape, dtype)
-        backend().run(
-            _pool(rows.buffer, dtype, self.mode), [rows.operand, out], len(ids), rows.width, starts
-        )
-        return out
+        dtype = self.infer(*map(type_of, args)).dtype
+        return Bags.checked(ids, offsets, table.shape[0]).pool(table, self.mode, dtype, *weights)
 
     def gradient(self, i: int, g: Array, call: Call) -> Array:
         table, ids, offsets, *weights = call.args
@@ -141,23 +111,13 @@ class BagGradient(Operator):
         return array_type((self.height, *g.shape[1:]), quotient_type(g), ROW_SPARSE)
 
     def run(self, g: Array, ids: Array, offsets: Array, *extra: Array) -> Array:
-        ids, starts = _bags(ids, offsets, self.height)
-        bags, dtype = backend().owners(starts), quotient_type(type_of(g))
-        if not extra:
-            rows, runs, bags = backend().group(ids, self.height, bags)
-            shares = [1 / np.diff(starts).clip(1), bags] if self.mode == "mean" else []
-            data = sum_runs(rows_at(g, bags), runs, dtype, *shares)
-        else:
-            rows, runs, order = backend().group(ids, self.height)
-            heads = rows_at(g, bags[order])
-            if self.mode == "sum":
-                data = sum_runs(heads, runs, dtype, extra[0], order)
-            else:
-                winners = _first_largest(rows_at(extra[0], ids), rows_at(extra[1], bags), starts)
-                data = backend().empty((len(rows), *heads.shape), dtype)
-                operands = [heads.operand, (winners, heads.index), order, data]
-                backend().run(_to_winners(g.dtype, dtype), operands, len(ids), heads.width, runs)
-        return row_sparse(data, Pattern(rows), self.height)
+        bags, dtype = Bags.checked(ids, offsets, self.height), quotient_type(type_of(g))
+        runs = bags.runs(with_order=bool(extra))
+        if self.mode == "max":
+            return runs.to_winners(g, dtype, bags.winners(*extra))
+        if self.mode == "mean":
+            return runs.sum(g, dtype, bags.shares(), runs.bags)
+        return runs.sum(g, dtype, *extra, runs.order)
 
     def gradient(self, i: int, g: Array, call: Call) -> Array:
         head, ids, offsets, *weights = call.args
@@ -171,30 +131,6 @@ class BagGradient(Operator):
         return apply(EmbeddingBag(self.mode), g, ids, offsets, *weights)
 
 
-@cache
-def _find_winners(rows: Buffer, pooled: Buffer) -> Program:
-    x, largest = load(0, rows.dtype), load(1, pooled.dtype)
-    wins = where(x.equals(x), x.equals(largest), const(1, x.equals(x).dtype))  # NaN is the largest
-    first = -reduce("column", where(wins, -load(2, INT64), -(2**62)), "max")
-    return build([rows, pooled, Buffer(INT64, EACH, wide=False), Buffer(INT64)], {3: first})
-
-
-def _first_largest(rows: Rows, pooled: Rows, starts: Array) -> Array:
-    """For each bag and column, the first entry that holds the largest value."""
-    count = len(rows.index)
-    winners = backend().empty((len(starts) - 1, *rows.shape), INT64)
-    operands = [rows.operand, pooled.operand, np.arange(count), winners]
-    backend().run(_find_winners(rows.buffer, pooled.buffer), operands, count, rows.width, starts)
-    return winners
-
-
-@cache
-def _to_winners(head: DType, dtype: DType) -> Program:
-    share = where(load(1, INT64).equals(load(2, INT64)), load(0, head), 0)
-    inputs = [Buffer(head, INDEXED), Buffer(INT64, INDEXED), Buffer(INT64, EACH, wide=False)]
-    return build([*inputs, Buffer(dtype)], {3: reduce("column", share)})
-
-
 @dataclass(frozen=True)
 class BagWeightsGradient(Operator):
     """Of the head, the ids, the offsets and the table."""
@@ -206,11 +142,11 @@ class BagWeightsGradient(Operator):
 
     def run(self, *args: Array) -> Array:
         g, ids, offsets, table = args
-        ids, starts = _bags(ids, offsets, table.shape[0])
         dtype = self.infer(*map(type_of, args)).dtype
-        return dot_rows(rows_at(g, backend().owners(starts)), rows_at(table, ids), dtype)
+        return Bags.checked(ids, offsets, table.shape[0]).weights_gradient(g, table, dtype)
 
 
+@public
 def embedding_bag(
     table: Any, ids: Any, offsets: Any, mode: str = "sum", weights: Any = None
 ) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import is_foreign, public
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Array, ArrayType, array_type
 from rowsparse.backends import backend
@@ -87,6 +88,7 @@ _SHARE = Elementwise(
 )
 
 
+@public
 def norm(x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Array:
     """The dense entrywise norm over `axis`. `ord` is a positive number, or infinity.
 
@@ -173,6 +175,7 @@ class MultiSumSq(Operator):
 def _squares(
     op: MultiSumSq, arrays: Any, scale: Any, out: Any = None, accumulate: bool = False
 ) -> Array:
+    scale = array_operand(scale, "scale") if is_foreign(scale) else scale
     if not isinstance(scale, Traced) or scale.shape:
         scale = float(constant_number(scale, "scale"))
     # A model has hundreds of small arrays, and dispatch would cost more than their arithmetic.
@@ -186,6 +189,7 @@ def _squares(
     return call(op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate)
 
 
+@public
 def multi_sum_sq(
     arrays: Any, scale: Any = 1.0, *, out: Any = None, accumulate: bool = False
 ) -> Array:
@@ -196,6 +200,7 @@ def multi_sum_sq(
     return _squares(MultiSumSq(joined=False), arrays, scale, out, accumulate)
 
 
+@public
 def global_norm(arrays: Any) -> Array:
     """The 2-norm of all the arrays in a list, tuple or dict together; typed as `multi_sum_sq`."""
     return _squares(MultiSumSq(joined=True), _leaves(arrays)[0], 1.0)
@@ -211,6 +216,7 @@ CLIP_FACTOR = Elementwise("clip_factor", lambda norm, most: expr.minimum(most / 
 SCALE = Elementwise("scale", lambda x, factor: x * factor, _float_like_first)
 
 
+@public
 def clip_by_global_norm(arrays: Any, max_norm: Any) -> tuple[Any, Array]:
     """`(clipped, norm)`: the arrays times `min(1, max_norm / (norm + 1e-6))`, and their norm.
 

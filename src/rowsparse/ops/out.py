@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.convert import write_stored
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import DENSE, Array, ArrayType
@@ -18,15 +19,27 @@ from rowsparse.ops.storage import with_type
 ADD = Elementwise("add", lambda x, y: x + y, additive=True, keeps_zeros=True)
 
 
+def target(out: Any) -> Array:
+    """`out` as an operand to write to."""
+    if not is_foreign(out):
+        return out
+    guests().target(out, "out")
+    return guests().take(out, "out")
+
+
 def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) -> Array:
     """`apply`, with the result written or added to `out` if that is given."""
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs an array to add to, but out is None")
         return apply(op, *args)
+    out = target(out)
     known = plan(op, args)
     if known is None or isinstance(out, Traced):
-        raise TypeError(f"{op.name} cannot write to out inside grad, vjp or fuse; use its result")
+        raise TypeError(
+            f"{op.name} cannot write to out inside grad, vjp or fuse, or where autograd is "
+            "recording; use its result"
+        )
     check_out(out, known.type)
     if known.warning:
         fallback.warn(known.warning)
@@ -39,7 +52,7 @@ def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) 
 
 def check_out(out: Any, result: ArrayType) -> None:
     if type(out) is not np.ndarray and not isinstance(out, SparseArray):
-        raise TypeError(f"out must be a NumPy array or a rowsparse array, not {type(out).__name__}")
+        raise TypeError(f"out must be a dense or a rowsparse array, not {type(out).__name__}")
     shape, dtype, stype = type_of(out)
     if shape != result.shape:
         raise ValueError(f"out must have the result's shape {result.shape}, but has {shape}")

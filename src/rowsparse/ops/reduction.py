@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from rowsparse.arrays.convert import to_dense
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, ArrayType, Shape, array_type
@@ -58,7 +56,7 @@ class Reduction(RowReduction):
         lined_up = data.transpose([*outer, *self.axes, *range(last + 1, data.ndim)])
         out = backend().empty(self._shape(data.shape), result.dtype)
         program = _over_groups(self, given, EACH, EACH)
-        starts = np.arange(groups + 1) * size
+        starts = backend().arange(groups + 1) * size
         backend().run(
             program, [lined_up, out], groups * size, math.prod(data.shape[last + 1 :]), starts
         )

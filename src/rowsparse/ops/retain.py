@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
@@ -58,6 +59,7 @@ def dense_operand(x: Any, name: str) -> Array:
     return x
 
 
+@public
 def retain(x: Any, rows: Any) -> Array:
     """A row-sparse array that stores exactly `rows` of `x`, which may repeat and come in any order.
 

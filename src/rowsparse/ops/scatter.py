@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rowsparse.arrays.boundary import is_foreign, public
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Array, ArrayType
 from rowsparse.dtypes import FLOATS
@@ -21,6 +22,7 @@ MINUS = Elementwise("scatter_minus_scalar", lambda x, s: x - s, first_type, patt
 
 def _with_scalar(op: Elementwise, x: Any, s: Any, out: Any, accumulate: bool) -> Array:
     x = array_operand(x, "x")
+    s = operand(s, "s") if is_foreign(s) else s
     if isinstance(s, Traced):
         if s.shape:
             raise TypeError(f"s must be a number, not {s!r}")
@@ -33,6 +35,7 @@ def _with_scalar(op: Elementwise, x: Any, s: Any, out: Any, accumulate: bool) ->
     return call(op, x, operand(s, "s"), out=out, accumulate=accumulate)
 
 
+@public
 def scatter_plus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """Add `s` to the values that `x` stores, zeros included. Storage and element type are kept.
 
@@ -41,6 +44,7 @@ def scatter_plus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = F
     return _with_scalar(PLUS, x, s, out, accumulate)
 
 
+@public
 def scatter_minus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """Subtract `s` from the values that `x` stores; see `scatter_plus_scalar`."""
     return _with_scalar(MINUS, x, s, out, accumulate)
@@ -85,6 +89,7 @@ _INTEGER_STEPS = {
 }
 
 
+@public
 def scatter_elemwise_div(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     """`x / y` at the rows that a row-sparse `x` stores; plain division for any other `x`.
 

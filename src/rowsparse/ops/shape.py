@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.convert import to_dense
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.methods import spelled
@@ -137,6 +138,7 @@ class StopGradient(_View):
         return x
 
 
+@public
 def stop_gradient(x: Any) -> Array:
     """`x`, as a constant to `grad` and `vjp`."""
     return apply(StopGradient(), operand(x, "x"))
@@ -173,6 +175,7 @@ class Transpose(Operator):
 
 @spelled("transpose")
 def transpose(x: Array) -> Array:
+    x = operand(x, "x", transposed=True)
     return x if x.ndim < 2 else apply(Transpose(x.ndim), x)
 
 

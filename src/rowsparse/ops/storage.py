@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.convert import CONVERTERS, from_scipy, zeros_of
 from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array, ArrayType, as_shape, check_storage
@@ -39,10 +40,13 @@ class Convert(Operator):
 def asarray(x: Any, stype: str | None = None) -> Array:
     """`x` in the storage type `stype`: "dense", "row_sparse", "csr", or None for the one it has.
 
-    Takes our arrays, NumPy's, SciPy's and nested lists, and copies only if it has to. Dense to
+    Takes our arrays, NumPy's, SciPy's, PyTorch's and lists, and copies only if it has to. Dense to
     row-sparse drops the rows that are all zero; to CSR, every zero is dropped.
     """
+    foreign = is_foreign(x)
     x = from_scipy(x, stype) if is_scipy(x) else array_operand(x, "x", transposed=True)
+    if foreign:
+        guests().give_our_types()
     if stype is None:
         return x
     check_storage(stype, x.shape)

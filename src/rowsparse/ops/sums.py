@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.types import DENSE, Array, ArrayType, Shape
 from rowsparse.dtypes import FLOAT64, FLOATS, DType, compute_type, number_type, sum_type
@@ -42,6 +43,7 @@ class SquareSum(Reduction):
         return True
 
 
+@public
 def square_sum(
     x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, accumulate: bool = False
 ) -> Array:

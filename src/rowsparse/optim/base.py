@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.types import Array, Shape
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
@@ -20,6 +21,7 @@ class Optimizer:
 
     _method: Method
 
+    @public
     def __init__(self, params: Any, lazy: bool, **options: Any):
         if lazy is not True:
             raise ValueError(
@@ -65,6 +67,7 @@ class Optimizer:
                 )
                 self._state[k, name] = like.new(shape, compute_type(like.dtype), start)
 
+    @public
     def step(self, grads: Any) -> None:
         """Update the parameters in place. `grads` has their structure, with None for no gradient.
 
@@ -91,9 +94,11 @@ class Optimizer:
     def _key(self, k: int, name: str) -> str:
         return f"{self._names[k]}.{name}"
 
+    @public
     def state_dict(self) -> dict[str, Array]:
         """A copy of the options, step counts and state, as a flat dict that `rs.save` can write."""
         options = self._options()
+        self._tables()  # which decide the kind of array that is returned
         self._allocate(options)
         return {
             **{name: np.asarray(value) for name, value in options.items()},
@@ -103,6 +108,7 @@ class Optimizer:
             },
         }
 
+    @public
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`, with its options. The parameters are not part of it."""
         if not isinstance(state, Mapping):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, Shape, array_type
 from rowsparse.dtypes import DType
 from rowsparse.engine import tree
@@ -48,6 +49,7 @@ def _public(t: ArrayType) -> ArrayType:
     return array_type(t.shape, t.dtype, DENSE if t.stype == NUMBER else t.stype.removesuffix(".T"))
 
 
+@public
 def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
     """The type, storage and kernel of every step of `fuse(f)(*args)`, without computing anything.
 

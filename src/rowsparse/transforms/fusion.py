@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from rowsparse.arrays.boundary import public
 from rowsparse.engine import fallback, tree
 from rowsparse.transforms.ownership import unshared
 from rowsparse.transforms.routine import Routine
@@ -41,6 +42,7 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"f must be a function, not {f!r}")
     signatures = Signatures(f, Fused)
 
+    @public
     @functools.wraps(f, updated=())
     def fused(*args: Any, **options: Any) -> Any:
         if is_recording():  # the steps join those of the outer function

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import continued, public
 from rowsparse.arrays.convert import zeros_of
 from rowsparse.arrays.types import (
     DENSE,
@@ -26,6 +27,7 @@ from rowsparse.transforms.ownership import unshared
 from rowsparse.transforms.tape import Tape, Variable
 
 
+@public
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """`(f(*args), pullback)`, where `pullback(head)` gives a tuple with each argument's gradient.
 
@@ -51,7 +53,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
             gradients = [_gradient(g, x._type) for g, x in zip(found, inputs, strict=True)]
         return tree.unflatten(structure, unshared(gradients, heads))
 
-    return tree.unflatten(out_structure, values), pullback
+    return tree.unflatten(out_structure, values), continued(pullback)
 
 
 def _head(g: Any, out: ArrayType) -> Array:
@@ -95,10 +97,8 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
             out = f(*(replaced.get(k, x) for k, x in enumerate(args)), **options)
             if out is None or isinstance(out, list | tuple | dict):
                 raise TypeError(f"f must return a scalar, not {type(out).__name__}")
-            if np.shape(out):
-                raise ValueError(
-                    f"f must return a scalar, but its result has shape {np.shape(out)}"
-                )
+            if shape := tuple(np.shape(out)):
+                raise ValueError(f"f must return a scalar, but its result has shape {shape}")
             return out
 
         value, pullback = vjp(of_chosen, *(args[k] for k in chosen))

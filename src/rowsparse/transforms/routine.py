@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
 from rowsparse.arrays.types import Array, ArrayType
 from rowsparse.engine.dispatch import apply, type_of
@@ -13,6 +14,8 @@ from rowsparse.engine.schedule import Schedule
 from rowsparse.engine.traced import Traced, innermost
 from rowsparse.transforms.symbolic import Recorder, Symbol
 from rowsparse.transforms.tape import Tape, Variable
+
+D = TypeVar("D", bound="Differentiated")
 
 
 class Routine:
@@ -26,7 +29,7 @@ class Routine:
     ):
         self.inputs, self.outputs = [*inputs, *(constants or ())], outputs
         self.constants = list((constants or {}).values())
-        self._gradients: dict[Hashable, Differentiated] = {}
+        self._gradients: dict[Hashable, Any] = {}
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -50,8 +53,8 @@ class Routine:
         if isinstance(trace, Tape):
             inner, local = trace.split(values)
             if not any(isinstance(x, Traced) for x in inner):
-                return self.differentiated(local).record(trace, values, inner)
-        return self.replay(values)
+                return self.differentiated(local, Differentiated).record(trace, values, inner)
+        return trace.process_routine(self, values)
 
     def replay(self, values: Sequence[Array]) -> list[Array]:
         known = dict(zip(self.inputs, values, strict=True))
@@ -61,11 +64,11 @@ class Routine:
                 known[node] = apply(node.op, *(known[arg] for arg in node.args))
         return [known[node] for node in self.outputs]
 
-    def differentiated(self, local: Mapping[int, bool]) -> Differentiated:
+    def differentiated(self, local: Mapping[int, bool], kind: type[D]) -> D:
         """For gradients by the inputs in `local`; see `Operator.is_local` for its flags."""
-        key = tuple(local.items())
+        key = kind, *local.items()
         if key not in self._gradients:
-            self._gradients[key] = Differentiated(self, local)
+            self._gradients[key] = kind(self, local)
         return self._gradients[key]
 
 

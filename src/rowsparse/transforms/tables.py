@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.types import Array, Shape
 from rowsparse.backends import backend
 from rowsparse.dtypes import DType, is_number
@@ -18,6 +19,7 @@ class Table:
     __slots__ = ("array", "dtype", "name", "shape")
 
     def __init__(self, x: Any, name: str):
+        x = guests().target(x, name) if is_foreign(x) else x
         if not isinstance(x, np.ndarray) or not is_number(x.dtype):
             found = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
             raise TypeError(f"{name} must be a dense array of numbers, not {found}")

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rowsparse.arrays.boundary import public
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Array
 from rowsparse.backends import backend
@@ -15,7 +16,7 @@ from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.fallback import quietly
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import VALUES, Domain, Lowering
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.traced import Traced, untraced
 from rowsparse.engine.walk import Bound, Walk
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.storage import asarray, with_type
@@ -36,6 +37,7 @@ class RowUpdate:
         functools.update_wrapper(self, rule, updated=())
         self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _Kernel)
 
+    @public
     def __call__(self, gradient: Any, /, *tables: Any, **scalars: Any) -> None:
         if not tables:
             raise TypeError("a row update takes the gradient and then at least one table")
@@ -54,7 +56,7 @@ class RowUpdate:
         seed: int | None = None,
     ) -> Pending:
         """Given a `seed`, half tables are rounded stochastically."""
-        g = array_operand(gradient, "the gradient")
+        g = untraced(array_operand(gradient, "the gradient"))
         if isinstance(g, Traced):
             raise TypeError("a row update changes arrays in place, so it cannot be traced")
         if type_of(g).stype == CSR:
@@ -158,4 +160,4 @@ class _Kernel:
 
     def bind(self, values: list[Array]) -> Bound:
         values = values + self._constants
-        return self._walk.bind([values[k] for k in self._order])
+        return self._walk.bind([untraced(values[k]) for k in self._order])

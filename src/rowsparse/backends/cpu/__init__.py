@@ -1,10 +1,11 @@
 """The CPU backend, on NumPy arrays."""
 
-from rowsparse.backends.cpu.index import find, group, merge, merge_rows, owners
+from rowsparse.backends.cpu.index import arange, find, group, merge, merge_rows, owners
 from rowsparse.backends.cpu.launch import block_rows, run
 from rowsparse.backends.cpu.memory import empty, pieces, zeros
 
 __all__ = [
+    "arange",
     "block_rows",
     "empty",
     "find",

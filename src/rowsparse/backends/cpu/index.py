@@ -92,9 +92,13 @@ def merge_rows(
     return distinct, starts, (data, labels)
 
 
-def owners(starts: Array) -> Array:
-    """For each entry, the number of its group."""
-    out = _ints(int(starts[-1]))
+def arange(count: int) -> Array:
+    return np.arange(count, dtype=np.int64)
+
+
+def owners(starts: Array, count: int) -> Array:
+    """For each of the `count` entries, the number of its group."""
+    out = _ints(count)
     _call("owners", starts, len(starts) - 1, out)
     return out
 

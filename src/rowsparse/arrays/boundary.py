@@ -1,0 +1,104 @@
+"""Where PyTorch's tensors come in and go out.
+
+Inside, every array is a backend's own. A public function is a *visit*: operands that turn out to
+be tensors are unwrapped as they are met, and if any was, its results are wrapped on the way out.
+`rowsparse.tensors` does both, and is imported when the first tensor is met.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from rowsparse.backends import backend, running_on
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Visit:
+    __slots__ = ("guests", "outer")
+
+    def __init__(self, outer: "Visit | None"):
+        self.outer = outer
+        self.guests: Any = None
+
+
+class Elsewhere(BaseException):
+    """Restarts a visit on the backend that a tensor needs. Operands are met before any work."""
+
+    def __init__(self, needed: Any):
+        self.needed = needed
+
+
+class HoldsTensors:
+    """Marks a sparse array whose values are a tensor."""
+
+    __slots__ = ()
+
+
+_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
+current_visit = _visit.get
+_uncompiled: list[Callable[..., Any]] = []
+
+
+def is_foreign(x: Any) -> bool:
+    torch = sys.modules.get("torch")  # if it is not imported, x is not one of its tensors
+    return torch is not None and isinstance(x, (torch.Tensor, HoldsTensors))
+
+
+def guests(visit: Visit | None = None) -> Any:
+    """The tensors of a visit, by default the current one."""
+    visit = visit or current_visit() or Visit(None)
+    if visit.guests is None:
+        from rowsparse.tensors.guests import Guests
+
+        visit.guests = Guests()
+    return visit.guests
+
+
+def _cross(f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    visit = Visit(current_visit())
+    token = _visit.set(visit)
+    try:
+        result = f(*args, **options)
+        return result if visit.guests is None else visit.guests.give(result)
+    except Elsewhere as move:
+        needed = move.needed
+    finally:
+        _visit.reset(token)
+    with running_on(needed):
+        return _cross(f, args, options)
+
+
+def public(f: F) -> F:
+    """Let `f` take tensors."""
+
+    @functools.wraps(f, updated=())
+    def entry(*args: Any, **options: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return _cross(f, args, options)
+        if not _uncompiled:  # torch.compile would try to trace the engine
+            _uncompiled.append(sys.modules["torch"].compiler.disable(_cross))
+        return _uncompiled[0](f, args, options)
+
+    return cast(F, entry)
+
+
+def continued(f: F) -> F:
+    """Let `f`, which is called later, return what the current visit would."""
+    device, visit = backend(), current_visit()
+    kind = visit and visit.guests and visit.guests.kind
+
+    @public
+    def resumed(*args: Any) -> Any:
+        if kind:
+            guests().kind = kind
+        return f(*args)
+
+    @functools.wraps(f)
+    def later(*args: Any) -> Any:
+        with running_on(device):
+            return resumed(*args)
+
+    return cast(F, later)

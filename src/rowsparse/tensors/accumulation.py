@@ -1,0 +1,102 @@
+"""Brings row-sparse gradients to a leaf's `.grad`, as a COO tensor of distinct sorted rows.
+
+PyTorch adds sparse tensors slowly, in their own precision, and on a GPU by piling them up. So all
+uses of a leaf hand their share to one gate in front of it, and the gate's hooks also take over the
+accumulation across backward passes.
+"""
+
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import DENSE, Array
+from rowsparse.backends import backend, running_on
+from rowsparse.engine.dispatch import type_of
+from rowsparse.engine.traced import Traced
+from rowsparse.ops.add_n import add_n
+from rowsparse.tensors.memory import tensor_of, view_of
+from rowsparse.tensors.sparse import to_torch, values_of
+
+_Shares = dict[int, list[Array]]  # by backward pass: several can be under way, and one can fail
+_current_pass = torch._C._current_graph_task_id
+
+
+class Gate:
+    """A node that uses the leaf takes `ticket` in its place, and keeps the gate alive."""
+
+    def __init__(self, leaf: torch.Tensor):
+        self.fits = leaf.shape, leaf.dtype, leaf.device, backend()
+        self._shares: _Shares = {}
+        self.ticket = _Sum.apply(leaf, self._shares)  # type: ignore[no-untyped-call]
+        accumulator = self.ticket.grad_fn.next_functions[0][0]
+        if "rowsparse" not in accumulator.metadata:
+            accumulator.metadata["rowsparse"] = True
+            accumulator.register_prehook(partial(_accumulate, leaf, backend()))
+            accumulator.register_hook(partial(_mark_coalesced, leaf))
+
+    def add(self, g: Array) -> None:
+        if g is not None:
+            self._shares.setdefault(_current_pass(), []).append(g)
+
+
+_gates: weakref.WeakValueDictionary[int, Gate] = weakref.WeakValueDictionary()
+
+
+def gate_of(leaf: torch.Tensor) -> Gate:
+    gate = _gates.get(id(leaf))  # a gate keeps its leaf alive, so the id is still that one's
+    if gate is None or gate.fits != (leaf.shape, leaf.dtype, leaf.device, backend()):
+        gate = _gates[id(leaf)] = Gate(leaf)
+    return gate
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, shares: _Shares) -> torch.Tensor:
+        ctx.shares, ctx.backend = shares, backend()
+        ctx.set_materialize_grads(False)
+        return leaf.new_empty(0)
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, _: None) -> tuple[Any, ...]:
+        shares = ctx.shares.pop(_current_pass(), None)
+        if not shares:
+            return None, None
+        with running_on(ctx.backend):
+            return as_gradient(add_n(shares) if len(shares) > 1 else shares[0]), None
+
+
+def as_gradient(g: Array) -> torch.Tensor:
+    """A dense or COO tensor that takes over the values of `g`."""
+    g, values = (g.value, g.tensor) if isinstance(g, Traced) else (g, tensor_of(values_of(g)))  # type: ignore[attr-defined]
+    return values if type_of(g).stype == DENSE else to_torch(g, values)
+
+
+def rows_of(g: torch.Tensor) -> RowSparseArray:
+    """A COO tensor of rows as a checked array. It shares the values unless they need sorting."""
+    return RowSparseArray(view_of(g._values()), view_of(g._indices())[0], g.shape)
+
+
+def _is_rows(g: torch.Tensor | None) -> bool:
+    return g is not None and g.is_sparse and g.sparse_dim() == 1 and not g.requires_grad
+
+
+def _accumulate(leaf: torch.Tensor, device: Any, incoming: tuple[Any, ...]) -> Any:
+    """Give PyTorch the sum of the old gradient and the new one, in place of both."""
+    (new,), old = incoming, leaf.grad
+    if not _is_rows(new) or (new.is_coalesced() if old is None else not _is_rows(old)):
+        return None
+    with running_on(device):
+        total = as_gradient(add_n([rows_of(g) for g in (old, new) if g is not None]))
+    leaf.grad = None
+    return (total,)
+
+
+def _mark_coalesced(leaf: torch.Tensor, _: Any, incoming: tuple[Any, ...]) -> None:
+    """PyTorch drops the flag when it stores a gradient."""
+    (new,), g = incoming, leaf.grad
+    if _is_rows(new) and _is_rows(g) and g._indices().data_ptr() == new._indices().data_ptr():  # type: ignore[union-attr]
+        g._coalesced_(new.is_coalesced())  # type: ignore[union-attr]

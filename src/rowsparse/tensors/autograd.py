@@ -1,0 +1,208 @@
+"""Makes an operator, or a whole fused function, one node of PyTorch's autograd."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from rowsparse.arrays.boundary import current_visit
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, Array, ArrayType
+from rowsparse.backends import backend, running_on
+from rowsparse.dtypes import FLOATS
+from rowsparse.engine import fallback
+from rowsparse.engine.dispatch import apply, array_operand, plan_for, type_of
+from rowsparse.engine.graph import Node
+from rowsparse.engine.operator import Operator
+from rowsparse.engine.traced import Trace, Traced, untraced
+from rowsparse.ops.retain import RESTRICT
+from rowsparse.ops.shape import expand, transpose
+from rowsparse.ops.storage import asarray, with_type
+from rowsparse.tensors.accumulation import Gate, gate_of
+from rowsparse.tensors.memory import tensor_of, view_of
+from rowsparse.tensors.sparse import values_of, with_values
+from rowsparse.transforms.ownership import unshared
+from rowsparse.transforms.routine import Differentiated, Routine
+from rowsparse.transforms.tape import Variable
+
+
+class Followed(Traced):
+    """An array whose values are those of `tensor`, which requires a gradient."""
+
+    __slots__ = ("tensor", "value")
+
+    def __init__(self, value: Array, tensor: torch.Tensor):
+        self._trace, self._type = _AUTOGRAD, type_of(value)
+        self.value, self.tensor = value, tensor
+
+    def _concrete(self, purpose: str) -> Array:
+        return self.value
+
+    def _untraced(self) -> Array:
+        return self.value
+
+
+@lru_cache(maxsize=4096)
+def _one_step(op: Operator, *types: ArrayType) -> Routine:
+    inputs = tuple(map(Node, types))
+    return Routine(inputs, [Node(op.infer(*types), op, inputs)])
+
+
+class _Autograd(Trace):
+    """Always open, and outside every other trace."""
+
+    def __init__(self) -> None:
+        self.level, self.open = -1, True
+
+    def process(self, op: Operator, args: Sequence[Array]) -> Array:
+        types = [type_of(x) for x in args]
+        if warning := plan_for(op, *types).warning:
+            fallback.warn(warning)
+        return _one_step(op, *types)(args)[0]
+
+    def process_routine(self, routine: Routine, args: Sequence[Array]) -> list[Array]:
+        values = [x.value if isinstance(x, Followed) else x for x in args]
+        if not torch.is_grad_enabled():
+            return routine(values)
+        # Autograd follows a sparse array's stored values, so only they get a gradient.
+        local = {i: x._type.stype != DENSE for i, x in enumerate(args) if isinstance(x, Followed)}
+        count, passes = len(routine.outputs), routine.differentiated(local, _Passes)
+        to_tables = passes.to_tables
+        while len(passes.forward.outputs) > len(routine.outputs):  # for second derivatives,
+            routine = passes.forward  # what is kept for the backward pass must be a result
+            passes = routine.differentiated(local, _Passes)
+        results = unshared(passes.forward(values), values)
+        if passes.live:
+            gates = {i: gate_of(args[i].tensor) for i in to_tables if args[i].tensor.is_leaf}
+            inputs = [gates[i].ticket if i in gates else args[i].tensor for i in local]
+            tensors = _Node.apply((passes, args, results, gates), *inputs)  # type: ignore[no-untyped-call]
+            for k, tensor in zip(passes.live, tensors, strict=True):
+                results[k] = Followed(results[k], tensor)
+        return results[:count]
+
+
+_AUTOGRAD = _Autograd()
+
+
+class _Passes(Differentiated):
+    def finish(self, gradients: list[Array], variables: list[Variable]) -> list[Array]:
+        with fallback.quietly():
+            return [
+                g if g is None else _fitted(g, x.value)
+                for g, x in zip(gradients, variables, strict=True)
+            ]
+
+    @cached_property
+    def live(self) -> list[int]:
+        """The results that have a gradient."""
+        pairs = enumerate(zip(self.flags, self.forward.outputs, strict=False))
+        return [
+            k
+            for k, (flag, y) in pairs
+            if flag is not None and y.type.dtype in FLOATS and y.type.stype != NUMBER
+        ]
+
+    @cached_property
+    def _whole(self) -> tuple[Routine, list[bool]] | None:
+        """The backward pass with every head. If there is none, it is for `backward` to say so."""
+        outputs = enumerate(self.forward.outputs[: len(self.flags)])
+        try:
+            return self.routine_for(tuple(y.type if k in self.live else None for k, y in outputs))
+        except TypeError:
+            return None
+
+    @cached_property
+    def to_tables(self) -> list[int]:
+        """The dense inputs whose gradient is row-sparse."""
+        if self._whole is None:
+            return []
+        routine, found = self._whole
+        inputs = [i for i, exists in zip(self.local, found, strict=True) if exists]
+        pairs = zip(inputs, routine.outputs, strict=True)
+        return [i for i, g in pairs if g.type.stype == ROW_SPARSE and not self.local[i]]
+
+    @cached_property
+    def read(self) -> list[int]:
+        """The inputs and results that the backward pass reads. Others may be changed in place."""
+        reads = self._whole[0].schedule.reads if self._whole else ()
+        return [
+            k for k, x in enumerate([*self.forward.inputs, *self.forward.outputs]) if x in reads
+        ]
+
+
+def _fitted(g: Array, x: Array) -> Array:
+    """A gradient in the shape and type of `x`, and with its pattern if it is sparse."""
+    if x._type.stype == TRANSPOSED:
+        return transpose(_fitted(transpose(g), transpose(x)))
+    g = array_operand(g, "g")
+    if x._type.stype != DENSE:
+        return with_type(apply(RESTRICT, g, x), x.dtype)
+    g = asarray(g, DENSE) if type_of(g).stype == CSR else g
+    return expand(with_type(g, x.dtype), x.shape)
+
+
+def _tensor_behind(x: Array) -> torch.Tensor | None:
+    if isinstance(x, Followed):
+        return x.tensor
+    visit = current_visit()
+    while visit:
+        if visit.guests and id(x) in visit.guests.sources:
+            return values_of(visit.guests.sources[id(x)])
+        visit = visit.outer
+    return None
+
+
+def _operand(like: Array, tensor: torch.Tensor) -> Array:
+    view = with_values(like, view_of(tensor))
+    return Followed(view, tensor) if tensor.requires_grad and torch.is_grad_enabled() else view
+
+
+def _emptied(x: Array) -> Array:
+    """What `with_values` needs of `x`."""
+    return with_values(untraced(x), None)
+
+
+class _Node(torch.autograd.Function):
+    """The forward pass has run by now. Tensors are saved through autograd, which guards them."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[Any, ...]:
+        ctx.passes, args, results, ctx.gates = call
+        passes, everything = ctx.passes, [*args, *results]
+        outputs = {len(args) + k: tensor_of(values_of(results[k])) for k in passes.live}
+        tensors = {
+            k: outputs[k] if k in outputs else _tensor_behind(everything[k]) for k in passes.read
+        }
+        ctx.saved = [k for k, tensor in tensors.items() if tensor is not None]
+        ctx.save_for_backward(*(tensors[k] for k in ctx.saved))
+        ctx.values = [
+            x if k in tensors and tensors[k] is None else _emptied(x)
+            for k, x in enumerate(everything)
+        ]
+        ctx.backend = backend()
+        ctx.set_materialize_grads(False)
+        return tuple(outputs.values())
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
+        passes, values = ctx.passes, list(ctx.values)
+        heads: list[Array] = [None] * len(passes.flags)
+        with running_on(ctx.backend):
+            for k, head in zip(passes.live, given, strict=True):
+                if head is not None:
+                    like = values[len(passes.forward.inputs) + k]
+                    heads[k] = _operand(like, head.to_dense().contiguous())
+            for k, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
+                values[k] = _operand(values[k], tensor)
+            gradients = unshared(passes.backward(values, heads), [*values, *heads])
+            pairs = zip(passes.local.items(), gradients, strict=True)
+            return None, *(_delivered(g, ctx.gates.get(i), sparse) for (i, sparse), g in pairs)
+
+
+def _delivered(g: Array, gate: Gate | None, sparse: bool) -> torch.Tensor | None:
+    """Only a leaf gets a sparse gradient, since most of PyTorch's own functions refuse one."""
+    if g is None or gate:
+        return gate and gate.add(g)
+    g = g if sparse else asarray(g, DENSE)
+    return g.tensor if isinstance(g, Followed) else tensor_of(values_of(g))

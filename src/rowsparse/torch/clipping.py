@@ -1,0 +1,118 @@
+"""Norms and clipping over dense and sparse gradients together, with PyTorch's signatures."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import torch
+
+from rowsparse.backends import running_on
+from rowsparse.dtypes import compute_type
+from rowsparse.engine.dispatch import apply
+from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
+from rowsparse.ops.storage import with_type
+from rowsparse.tensors.memory import backend_for, tensor_of, view_of
+from rowsparse.torch.gradients import stored_values, without_repeats
+
+Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+
+
+def _listed(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if x.is_complex():
+        raise TypeError(f"gradients must be real, not {x.dtype}")
+    if x.is_sparse:
+        with running_on(backend_for(x, "a gradient")):
+            x = without_repeats(x)
+    return x, stored_values(x)
+
+
+def _gradient_values(parameters: Tensors) -> list[torch.Tensor]:
+    """The values that each gradient stores, to be changed in place. Repeats are summed first."""
+    values = []
+    for p in dict.fromkeys(_listed(parameters)):
+        if p.grad is not None:
+            g, stored = _values(p.grad)
+            if g is not p.grad:
+                p.grad = g
+            values.append(stored)
+    return values
+
+
+def _by_device(values: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups: dict[torch.device, list[torch.Tensor]] = {}
+    for x in values:
+        groups.setdefault(x.device, []).append(x)
+    return list(groups.values())
+
+
+def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
+    groups = _by_device(values)
+    if len(groups) != 1:
+        parts = [_norm(group, p).to(values[0].device) for group in groups]
+        return _norm(parts, p) if parts else torch.tensor(0.0)
+    with running_on(backend_for(values[0], "a gradient")):
+        views = list(map(view_of, values))
+        if p == 2:
+            return tensor_of(MultiSumSq(joined=True).run(1.0, *views))
+        parts = [tensor_of(norm(with_type(x, compute_type(x.dtype)), p)) for x in views]
+        return tensor_of(norm(view_of(torch.stack(parts)), p))
+
+
+def _total_norm(values: list[torch.Tensor], p: float, error_if_nonfinite: bool) -> torch.Tensor:
+    if not float(p) > 0:
+        raise ValueError(f"norm_type must be positive, not {p}")
+    total = _norm(values, float(p))
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"the total norm of order {p} is non-finite ({total}), so the gradients cannot be "
+            "clipped; pass error_if_nonfinite=False to go on anyway"
+        )
+    return total
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def get_total_norm(
+    tensors: Tensors,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """The norm of dense and sparse tensors together: float32, or float64 if one of them is."""
+    return _total_norm([_values(x)[1] for x in _listed(tensors)], norm_type, error_if_nonfinite)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Scale the gradients by `min(1, max_norm / (norm + 1e-6))`, and return their norm before."""
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm must not be negative, but is {max_norm}")
+    values = _gradient_values(parameters)
+    total = _total_norm(values, norm_type, error_if_nonfinite)
+    with running_on(backend_for(total, "the norm")):
+        factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
+    if not (factor.is_cpu and factor == 1):  # on a GPU, looking would cost more than scaling
+        for group in _by_device(values):
+            torch._foreach_mul_(group, factor.to(group[0].device))
+    return total
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    """Limit the gradients' values to the range from `-clip_value` to `clip_value`."""
+    limit = float(clip_value)
+    if not limit >= 0:
+        raise ValueError(f"clip_value must not be negative, but is {clip_value}")
+    for values in _gradient_values(parameters):
+        values.clamp_(-limit, limit)

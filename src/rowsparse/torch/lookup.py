@@ -1,0 +1,154 @@
+"""One lookup in a module's table, as a node of autograd.
+
+`rs.embedding` and `rs.embedding_bag` would do, but they plan anew for each number of ids, and know
+nothing of PyTorch's options. Here the ids are grouped on the way forward, so the table's gradient
+reads neither them nor the table, and both may be changed in between.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowsparse.arrays.bags import Bags, Runs
+from rowsparse.arrays.inputs import as_ids
+from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.rows import gather, rows_at
+from rowsparse.arrays.types import Array
+from rowsparse.backends import backend, running_on
+from rowsparse.dtypes import FLOAT64, DType
+from rowsparse.ops.norms import Norm
+from rowsparse.ops.storage import asarray
+from rowsparse.program import expr
+from rowsparse.program.program import INDEXED, Buffer, Program, build
+from rowsparse.tensors.accumulation import gate_of
+from rowsparse.tensors.memory import tensor_of, view_of
+
+
+class Lookup:
+    """Of single rows. It checks the ids when it is made."""
+
+    def __init__(self, ids: Array, height: int, padding: int | None):
+        self.ids, self.shape = as_ids(ids, height, "input").reshape((-1,)), ids.shape
+        self.height, self.padding = height, padding
+
+    def group(self) -> Runs:
+        """The entries that have a gradient."""
+        if self.padding is None:
+            return Runs(self.height, *backend().group(self.ids, self.height))
+        kept = np.flatnonzero(self.ids != self.padding)
+        return Runs(self.height, *backend().group(self.ids[kept], self.height, kept))
+
+    def rows_read(self, runs: Runs | None) -> Array:
+        """The distinct ids."""
+        if runs is None or self.padding is not None:
+            return backend().group(self.ids, self.height)[0]
+        return runs.rows
+
+    def forward(self, table: Array, runs: Runs | None) -> Array:
+        return gather(rows_at(table, self.ids)).reshape((*self.shape, *table.shape[1:]))
+
+    def backward(self, head: Array, runs: Runs) -> Array:
+        return runs.sum(head.reshape((len(self.ids), *head.shape[len(self.shape) :])), head.dtype)
+
+
+class BagLookup(Lookup):
+    """Of bags. Padding counts for nothing, so it is taken out first."""
+
+    def __init__(self, bags: Bags, padding: int | None, mode: str, weights: Array):
+        self.ids, self.height, self.padding = bags.ids, bags.height, padding
+        self.kept = None
+        if padding is not None:
+            self.kept = np.flatnonzero(bags.ids != padding)
+            bags = Bags(bags.ids[self.kept], self.kept.searchsorted(bags.starts), bags.height)
+        if weights is not None:
+            weights = weights.copy() if self.kept is None else weights[self.kept]
+        self.bags, self.mode, self.weights = bags, mode, weights
+
+    def group(self) -> Runs:
+        return self.bags.runs(with_order=self.mode == "max" or self.weights is not None)
+
+    def forward(self, table: Array, runs: Runs | None) -> Array:
+        out = self.bags.pool(table, self.mode, table.dtype, self.weights)
+        if runs and self.mode == "max":
+            self.winners = self.bags.winners(table, out)
+        return out
+
+    def backward(self, head: Array, runs: Runs) -> Array:
+        if self.mode == "max":
+            return runs.to_winners(head, head.dtype, self.winners)
+        if self.mode == "mean":
+            return runs.sum(head, head.dtype, self.bags.shares(), runs.bags)
+        return runs.sum(head, head.dtype, self.weights, runs.order)
+
+    def weights_gradient(self, head: Array, table: Array) -> Array:
+        g = self.bags.weights_gradient(head, table, self.weights.dtype)
+        if self.kept is None:
+            return g
+        full = backend().zeros(self.ids.shape, g.dtype)
+        full[self.kept] = g
+        return full
+
+
+@cache
+def _renorm(dtype: DType, most: float, p: float) -> Program:
+    w, norm = expr.load(0, dtype), Norm((1,), True, p)
+    size = norm.finish(expr.reduce("row", norm.term(w.cast(FLOAT64)), norm.combine), 0)
+    limit = expr.setting(most, FLOAT64)
+    factor = expr.where(size > limit, limit / (size + 1e-7), 1)
+    return build([Buffer(dtype, INDEXED)], {0: w * factor.cast(w.dtype)})
+
+
+def renorm(table: Array, rows: Array, most: float, p: float) -> None:
+    """Scale those of the distinct `rows` whose `p`-norm is above `most` down to it."""
+    if not p > 0:
+        raise ValueError(f"norm_type must be positive, not {p}")
+    backend().run(_renorm(table.dtype, most, p), [(table, rows)], len(rows), table.shape[1])
+
+
+def recorded(
+    out: Array,
+    lookup: Lookup,
+    runs: Runs | None,
+    by_frequency: bool,
+    table: torch.Tensor,
+    weights: torch.Tensor | None,
+) -> torch.Tensor:
+    """The result `out` as a tensor that autograd follows. Without `runs` the table is frozen."""
+    gate = gate_of(table) if runs and table.is_leaf else None
+    call = out, lookup, runs, by_frequency, gate, table
+    return _Node.apply(call, gate.ticket if gate else table, weights)  # type: ignore[no-untyped-call]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], _: Any, weights: Any) -> torch.Tensor:
+        out, lookup, *rest, table = call
+        ctx.call = lookup, *rest, backend()
+        if ctx.needs_input_grad[2]:
+            lookup.bags.ids = lookup.bags.ids.copy()  # they are read again, and must stay in range
+            ctx.save_for_backward(table)
+        return tensor_of(out)
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, given: torch.Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() and (given.requires_grad or ctx.needs_input_grad[2]):
+            raise RuntimeError(
+                "rowsparse.torch's modules have no second derivative (create_graph=True); "
+                "call rs.embedding or rs.embedding_bag on the weight instead"
+            )
+        lookup, runs, by_frequency, gate, device = ctx.call
+        by_table = by_weights = None
+        with running_on(device):
+            head = view_of(given.to_dense().contiguous())
+            if runs:
+                g = lookup.backward(head, runs)
+                if by_frequency:
+                    shares = Bags(None, runs.starts, 0).shares().reshape((-1, 1))
+                    g = (g * row_sparse(shares, g._pattern, g.shape[0])).astype(g.dtype)
+                by_table = gate.add(g) if gate else tensor_of(asarray(g, "dense"))
+            if ctx.needs_input_grad[2]:
+                by_weights = tensor_of(lookup.weights_gradient(head, view_of(*ctx.saved_tensors)))
+        return None, by_table, by_weights
