@@ -16,6 +16,7 @@ lint: .venv/has-test
 	$(BIN)/mypy
 
 bench: .venv/has-bench
+	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/python:

@@ -14,6 +14,7 @@ import kernels
 import ml_dtypes
 import numpy as np
 import torch
+import training
 from harness import DOCS, HEADER, Result, measure, publish, row, seconds, table
 from matplotlib.figure import Figure
 
@@ -92,7 +93,11 @@ def other_costs(options: argparse.Namespace) -> None:
     publish("costs", text)
 
 
-SECTIONS = {"operators": operators, "variants": variants, "costs": other_costs}
+def steps(options: argparse.Namespace) -> None:
+    publish("steps", f"{machine()}\n\n{table(HEADER, (row(measure(w)) for w in training.steps()))}")
+
+
+SECTIONS = {"steps": steps, "operators": operators, "variants": variants, "costs": other_costs}
 
 
 def main() -> None:

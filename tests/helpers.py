@@ -130,3 +130,30 @@ def output_of(process):
         process.kill()
     assert process.returncode == 0, errors
     return out.strip()
+
+
+def to_torch(x, device="cpu"):
+    """A copy of a dense or sparse array, on tensors."""
+    import torch
+
+    if stype(x) == "dense":
+        x = np.array(x)
+        return (
+            torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name)).to(device)
+        )
+    kind = rs.CSRArray if x.stype == "csr" else rs.RowSparseArray
+    parts = (x.data, x.indices, x.indptr) if x.stype == "csr" else (x.data, x.indices)
+    return kind(*(to_torch(part, device) for part in parts), x.shape)
+
+
+def to_numpy(x):
+    """The way back."""
+    import torch
+
+    if stype(x) == "dense":
+        assert isinstance(x, torch.Tensor)
+        x, dtype = x.detach().to_dense().cpu(), np.dtype(str(x.dtype).removeprefix("torch."))
+        return x.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype).copy()
+    kind = rs.CSRArray if x.stype == "csr" else rs.RowSparseArray
+    parts = (x.data, x.indices, x.indptr) if x.stype == "csr" else (x.data, x.indices)
+    return kind(*map(to_numpy, parts), x.shape)

@@ -39,7 +39,6 @@ class HoldsTensors:
 
 _visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
 current_visit = _visit.get
-_uncompiled: list[Callable[..., Any]] = []
 
 
 def is_foreign(x: Any) -> bool:
@@ -71,18 +70,29 @@ def _cross(f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
         return _cross(f, args, options)
 
 
-def public(f: F) -> F:
-    """Let `f` take tensors."""
+def uncompiled(f: F) -> F:
+    """Keep `torch.compile` from tracing `f`, without importing it for those who do not use it."""
+    shielded: list[Callable[..., Any]] = []
 
     @functools.wraps(f, updated=())
     def entry(*args: Any, **options: Any) -> Any:
         if "torch._dynamo" not in sys.modules:
-            return _cross(f, args, options)
-        if not _uncompiled:  # torch.compile would try to trace the engine
-            _uncompiled.append(sys.modules["torch"].compiler.disable(_cross))
-        return _uncompiled[0](f, args, options)
+            return f(*args, **options)
+        if not shielded:
+            shielded.append(sys.modules["torch"].compiler.disable(f))
+        return shielded[0](*args, **options)
 
     return cast(F, entry)
+
+
+def public(f: F) -> F:
+    """Let `f` take tensors."""
+
+    @functools.wraps(f, updated=())
+    def visit(*args: Any, **options: Any) -> Any:
+        return _cross(f, args, options)
+
+    return cast(F, uncompiled(visit))
 
 
 def continued(f: F) -> F:

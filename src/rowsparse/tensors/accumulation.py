@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rowsparse.arrays.boundary import uncompiled
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, Array
 from rowsparse.backends import backend, running_on
@@ -60,7 +61,7 @@ class _Sum(torch.autograd.Function):
         return leaf.new_empty(0)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def backward(ctx: Any, _: None) -> tuple[Any, ...]:
         shares = ctx.shares.pop(_current_pass(), None)
         if not shares:

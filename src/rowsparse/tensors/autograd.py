@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rowsparse.arrays.boundary import current_visit
+from rowsparse.arrays.boundary import current_visit, uncompiled
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, Array, ArrayType
 from rowsparse.backends import backend, running_on
 from rowsparse.dtypes import FLOATS
@@ -184,7 +184,7 @@ class _Node(torch.autograd.Function):
         return tuple(outputs.values())
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
         passes, values = ctx.passes, list(ctx.values)
         heads: list[Array] = [None] * len(passes.flags)
@@ -202,7 +202,9 @@ class _Node(torch.autograd.Function):
 
 def _delivered(g: Array, gate: Gate | None, sparse: bool) -> torch.Tensor | None:
     """Only a leaf gets a sparse gradient, since most of PyTorch's own functions refuse one."""
-    if g is None or gate:
-        return gate and gate.add(g)
+    if gate:
+        gate.add(g)
+    if gate or g is None:
+        return None
     g = g if sparse else asarray(g, DENSE)
     return g.tensor if isinstance(g, Followed) else tensor_of(values_of(g))

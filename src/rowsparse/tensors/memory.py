@@ -45,7 +45,7 @@ def tensor_of(x: Array) -> torch.Tensor:
 
 
 def use_huge_pages(x: torch.Tensor) -> None:
-    """Ask Linux to hold a table in huge pages, where it lies. Random rows then miss the TLB less."""
+    """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
     if sys.platform != "linux" or not x.is_cpu or x.nbytes < 2 * _HUGE_PAGE:
         return
     storage = x.untyped_storage()

@@ -129,8 +129,8 @@ def from_torch(x: torch.Tensor) -> Array:
     """One of PyTorch's sparse tensors as one of our arrays, in the same autograd graph."""
     if x.layout != torch.sparse_coo:
         if x.ndim != 2 or x.dense_dim():
-            return from_torch(x.to_sparse_coo())
-        x = x if x.layout == torch.sparse_csr else x.to_sparse_coo().to_sparse_csr()
+            return from_torch(x.to_sparse())
+        x = x if x.layout == torch.sparse_csr else x.to_sparse().to_sparse_csr()
         return TensorCSR(x.values(), x.col_indices(), x.crow_indices(), x.shape)
     if not x.sparse_dim():
         return x.to_dense()

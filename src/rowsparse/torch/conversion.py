@@ -1,7 +1,7 @@
 """`convert`."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -18,7 +18,7 @@ def _converted(kind: Any) -> Any:
     if kind in _OURS:
         return _OURS[kind]
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return blank_module, (kind,), self.__getstate__()
 
     ours = Embedding if issubclass(kind, nn.Embedding) else EmbeddingBag
@@ -42,7 +42,7 @@ def convert(model: M) -> M:
         forward = getattr(module.forward, "__func__", None)
         plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OURS)
         if plain and "weight" in module._parameters:
-            module.__class__ = _converted(type(module))
+            module.__class__ = _converted(cast(Any, type(module)))
             assert isinstance(module, TableModule)
             module._adopt()
     return model

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from rowsparse.arrays.bags import Bags, Runs
+from rowsparse.arrays.boundary import uncompiled
 from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.rows import gather, rows_at
@@ -132,7 +133,7 @@ class _Node(torch.autograd.Function):
         return tensor_of(out)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def backward(ctx: Any, given: torch.Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled() and (given.requires_grad or ctx.needs_input_grad[2]):
             raise RuntimeError(

@@ -117,6 +117,11 @@ class AdamW(Adam):
     ):
         super().__init__(params, **_options(locals()), decoupled_weight_decay=True)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # also after loading the state of an `Adam`
+            group["decoupled_weight_decay"] = True
+
 
 class SparseAdam(Optimizer):
     """`torch.optim.SparseAdam`, which is always lazy. This one also takes dense gradients."""

@@ -1,0 +1,93 @@
+"""Whole training steps in PyTorch: forward, backward and update."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from harness import Workload
+from inputs import HEIGHT, WIDTH, skewed_ids
+from torch import nn
+
+import rowsparse.torch as rst
+
+BAGS, PER_BAG = 4096, 26
+_BATCHES = 16  # that take turns, so that no side finds all its rows in the cache
+
+
+def batches(shape: tuple[int, ...], height: int, device: str) -> Iterator[torch.Tensor]:
+    count = shape[0] * shape[1]
+    ids = [torch.tensor(skewed_ids(count, height), device=device) for _ in range(_BATCHES)]
+    return itertools.cycle([x.reshape(shape) for x in ids])
+
+
+def bag_step(
+    module: Any, optimizer: Callable[..., Any], clip: Any = None, **options: Any
+) -> Callable[[], None]:
+    (weight,) = module.parameters()
+    device, update = weight.device.type, optimizer([weight], lr=0.01, **options)
+    ids = batches((BAGS, PER_BAG), len(weight), device)
+    head = torch.randn(BAGS, WIDTH, device=device)
+
+    def step() -> None:
+        update.zero_grad()
+        module(next(ids)).backward(head)
+        if clip:
+            clip([weight], 1.0)
+        update.step()
+
+    return step
+
+
+def bag(kind: Any, height: int = HEIGHT, device: str = "cpu", **options: Any) -> Any:
+    return kind(height, WIDTH, mode="sum", device=device, **options)
+
+
+def fbgemm_step(rule: str) -> Callable[[], None]:
+    """FBGEMM updates the table inside its backward pass."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    spec = HEIGHT, WIDTH, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
+    module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec], optimizer=getattr(tbe.OptimType, rule), learning_rate=0.01
+    )
+    ids, head = batches((BAGS, PER_BAG), HEIGHT, "cpu"), torch.randn(BAGS, WIDTH)
+    offsets = torch.arange(BAGS + 1) * PER_BAG
+    return lambda: module(next(ids).view(-1), offsets).backward(head)
+
+
+def many_tables_step(kind: Any, optimizer: Any) -> Callable[[], None]:
+    tables = nn.ModuleList(kind(100_000, 16, sparse=True) for _ in range(26))
+    update, ids = optimizer(tables.parameters(), lr=0.01), batches((26, 2048), 100_000, "cpu")
+    head = torch.randn(2048, 26 * 16)
+
+    def step() -> None:
+        update.zero_grad()
+        torch.cat([t(x) for t, x in zip(tables, next(ids), strict=True)], 1).backward(head)
+        update.step()
+
+    return step
+
+
+def steps() -> Iterator[Workload]:
+    yield Workload(
+        "Adagrad",
+        4,
+        bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad),
+        {
+            "torch sparse": bag_step(bag(nn.EmbeddingBag, sparse=True), torch.optim.Adagrad),
+            "FBGEMM": fbgemm_step("EXACT_ADAGRAD"),
+        },
+    )
+    yield Workload(
+        "Row-wise Adagrad",
+        1.2,
+        bag_step(bag(rst.EmbeddingBag), rst.optim.RowwiseAdagrad),
+        {"FBGEMM": fbgemm_step("EXACT_ROWWISE_ADAGRAD")},
+    )
+    yield Workload(
+        "Adagrad, 26 tables of 100,000 x 16, batch 2,048",
+        1,
+        many_tables_step(rst.Embedding, rst.optim.Adagrad),
+        {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad)},
+    )

@@ -1,0 +1,220 @@
+"""Optimizers and clipping against PyTorch, and the right value where PyTorch has none."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from twins import Model, distance, loss_of, train, twins
+
+import rowsparse.torch as rst
+
+
+def table(height=2, start=0.0, dtype=torch.float32, width=1):
+    values = torch.full((height, width), start, dtype=dtype)
+    return rst.Embedding.from_pretrained(values, freeze=False)
+
+
+def backward(module, entries):
+    """Add a gradient that has a value for each of some rows."""
+    ids, values = (torch.tensor([entry[k] for entry in entries]) for k in range(2))
+    out = module(ids.long())
+    out.backward(values.to(out.dtype)[:, None].expand_as(out))
+
+
+def with_repeats(entries, height=2):
+    """A parameter with a gradient as PyTorch's own embedding leaves it."""
+    module = nn.Embedding(height, 1, sparse=True)
+    backward(module, entries)
+    return module.weight
+
+
+def after(steps, name, module=None, **options):
+    module = module or table()
+    optimizer = getattr(rst.optim, name)(module.parameters(), **options)
+    for entries in steps:
+        optimizer.zero_grad()
+        if entries is not None:
+            backward(module, entries)
+        optimizer.step()
+    return module.weight[:, 0].tolist()
+
+
+def test_clipping_sums_repeats_first():
+    p = with_repeats([(0, 3), (0, 4)])
+    assert rst.clip_grad_norm_(p, 1) == 7
+    assert p.grad.to_dense()[0].item() == pytest.approx(0.99999986, abs=1e-7)
+    assert rst.get_total_norm([with_repeats([(0, 3)]).grad, torch.tensor([4.0])]) == 5
+    assert rst.get_total_norm(with_repeats([(1, 1), (1, 1)]).grad, "inf") == 2
+    rst.clip_grad_value_(p := with_repeats([(0, 3), (0, 4)]), 5)
+    assert p.grad.to_dense()[0] == 5
+    assert rst.clip_grad_norm_([], 1) == 0
+
+
+@pytest.mark.parametrize("p", [1, 2, 3.5, float("inf")])
+def test_clipping_equals_the_dense_one(p):
+    ours, theirs = twins(Model())
+    for model in (ours, theirs):
+        loss_of(model, 0).backward()
+    assert_close(
+        rst.clip_grad_norm_(ours.parameters(), 0.01, p),
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.01, p),
+    )
+    assert_close(ours.users.weight.grad.to_dense(), theirs.users.weight.grad)
+    assert_close(ours.layers[0].weight.grad, theirs.layers[0].weight.grad)
+    assert ours.users.weight.grad.is_coalesced()
+
+
+def test_a_norm_that_is_not_finite():
+    with pytest.raises(RuntimeError, match="non-finite"):
+        rst.clip_grad_norm_(with_repeats([(0, float("nan"))]), 1, error_if_nonfinite=True)
+
+
+@pytest.mark.parametrize("ids", [[0], [0, 1]])
+@pytest.mark.parametrize("kind", [rst.Embedding, nn.Embedding])
+def test_gradients_of_a_sum_are_scaled_once(kind, ids):
+    a, b = kind(2, 1, sparse=True), kind(2, 1, sparse=True)
+    ((a(torch.tensor(ids)) + b(torch.tensor(ids))) * 1.0).sum().backward()
+    norm = rst.clip_grad_norm_([a.weight, b.weight], 0.5).item()
+    assert [m.weight.grad.to_dense()[0].item() for m in (a, b)] == pytest.approx([0.5 / norm] * 2)
+
+
+def test_grad_scaler():
+    a, b, ids = table(), table(), torch.tensor([0, 1])
+    optimizer, scaler = rst.optim.SGD([a.weight, b.weight], lr=1), torch.amp.GradScaler("cpu")
+    for factor in (float("inf"), 1.0):
+        optimizer.zero_grad()
+        scaler.scale(((a(ids) + b(ids)) * factor).sum()).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert a.weight.tolist() == b.weight.tolist() == [[-1], [-1]]
+    assert a.weight.grad._indices().data_ptr() != b.weight.grad._indices().data_ptr()
+
+
+def test_lazy_rules():
+    zero, near = [(0, 0)], lambda *values: pytest.approx(values, rel=2e-6)
+    for name in ("SGD", "AdamW"):
+        options = {"lr": 0.1, "weight_decay": 0.5, "lazy": True}
+        assert after([zero] * 3, name, table(start=1.0), **options) == near(0.857375, 1)
+    lazy = {"name": "Adam", "lazy": True}
+    assert after([[(0, 1)], [(1, 1)]], lr=0.1, **lazy) == near(-0.1, -0.0744137)
+    assert after([[(0, 1)], zero], lr=0.1, **lazy) == near(-0.1670058, 0)
+    assert after([[(0, 1e-8)]], lr=1, **lazy) == near(-0.5, 0)
+    assert after([[(0, 1e-8)]], "SparseAdam", lr=1) == near(-0.0306534, 0)
+    assert after([zero] * 999 + [[(1, 1)]], lr=1, **lazy) == near(0, -2.514566)
+    assert after([[], [(1, 1)]], lr=0.1, **lazy) == near(0, -0.0744137)
+    assert after([None, [(1, 1)]], lr=0.1, **lazy) == near(0, -0.1)
+
+
+def test_accumulation_stores_each_row_once():
+    module, batches = table(500), torch.randint(500, (8, 300))
+    for ids in batches:
+        module(ids).sum().backward()
+    assert torch.equal(module.weight.grad.indices()[0], batches.unique())
+    module = table()
+    backward(module, [(0, 3)])
+    backward(module, [(0, 4)])
+    rst.optim.Adagrad(module.parameters(), lr=1).step()
+    assert module.weight[0] == -1
+    module.zero_grad(set_to_none=False)
+    backward(module, [(1, 4), (0, 0)])
+    assert module.weight.grad.values().tolist() == [[0], [4]]
+
+
+def test_half_tables():
+    module = table(start=1.0, dtype=torch.float16)
+    assert after([[(0, 1e-4), (1, 0)]], "Adam", module, lr=0.125, lazy=True) == pytest.approx(
+        [0.875, 1], abs=1e-3
+    )
+    module = table(1, 1.0, torch.bfloat16, width=4096)
+    after([[(0, 1)]] * 100, "Adam", module, lazy=True)
+    assert module.weight.float().mean().item() == pytest.approx(0.9, abs=2e-3)
+    backward(module := table(dtype=torch.bfloat16), [(0, 1)] * 4096)
+    assert module.weight.grad.values() == 4096
+
+
+def test_state_of_a_half_table_comes_back_bit_for_bit():
+    module = table(start=1.0, dtype=torch.bfloat16)
+    optimizer, other = (rst.optim.Adam(module.parameters(), lazy=True) for _ in range(2))
+    backward(module, [(0, 0.3)])
+    optimizer.step()
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    other.load_state_dict(torch.load(file))
+    assert other.state[module.weight]["exp_avg"].dtype == torch.float32
+    assert_close(other.state[module.weight], optimizer.state[module.weight], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_training_equals_the_dense_twin(name, tied):
+    models = twins(Model(tied))
+    for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+        tables = [model.users.weight, model.items.weight]
+        groups = [{"params": tables, "lr": 0.1}, {"params": model.layers.parameters()}]
+        optimizer = getattr(library, name)(groups, lr=0.02)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 300)
+        train(model, optimizer, range(300), schedule, lambda step: {"with_head": tied})
+    assert distance(*models) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+        ("Adam", {"weight_decay": 0.1, "amsgrad": True}),
+        ("AdamW", {"lr": torch.tensor(0.01, dtype=torch.float64)}),
+    ],
+)
+def test_dense_gradients_and_state_move_both_ways(name, options):
+    ours, theirs = Model().double(), Model().double()
+    kinds = getattr(rst.optim, name), getattr(torch.optim, name)
+    train(theirs, kinds[1](theirs.parameters(), **options), range(12))
+    state = None
+    for k in range(4):
+        optimizer = kinds[k % 2](ours.parameters(), **options)
+        if state:
+            optimizer.load_state_dict(state)
+        train(ours, optimizer, range(3 * k, 3 * k + 3))
+        state = copy.deepcopy(optimizer).state_dict()
+    assert distance(ours, theirs) < 1e-6
+
+
+def test_sparse_adam_equals_torchs_on_a_plain_embedding():
+    modules = [nn.Embedding.from_pretrained(torch.ones(50, 3), False, sparse=True) for _ in "ab"]
+    for module, library in zip(modules, (rst.optim, torch.optim), strict=True):
+        optimizer = library.SparseAdam(module.parameters(), lr=0.1)
+        torch.manual_seed(0)
+        for _ in range(30):
+            optimizer.zero_grad()
+            optimizer.step(lambda m=module: m(torch.randint(50, (20,))).sin().sum().backward())
+    assert distance(*modules) < 1e-6
+
+
+def test_rowwise_adagrad():
+    module = table(width=2)
+    module(torch.tensor([1])).backward(torch.tensor([[1.0, 7.0]]))
+    optimizer = rst.optim.RowwiseAdagrad(module.parameters(), lr=1)
+    optimizer.step()
+    assert optimizer.state[module.weight]["sum"].tolist() == [0, 25]
+    assert_close(module.weight[1], torch.tensor([-0.2, -1.4]))
+
+
+def test_a_bad_gradient_changes_nothing():
+    good, bad = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2, 1))
+    good.grad = torch.ones(2)
+    bad.grad = torch.sparse_coo_tensor([[7]], [[1.0]], (2, 1), check_invariants=False)
+    optimizer = rst.optim.Adagrad([good, bad])
+    with pytest.raises(IndexError, match="7"):
+        optimizer.step()
+    assert good.tolist() == [1, 1]
+    assert not optimizer.state
+    for options in ({"lr": -1}, {"betas": (1, 0.5)}, {"capturable": True}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            rst.optim.Adam([good], **options)

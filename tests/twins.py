@@ -1,0 +1,65 @@
+"""A small model, and its training beside a twin made of PyTorch's own dense parts."""
+
+import copy
+
+import torch
+from torch import nn
+
+import rowsparse.torch as rst
+
+
+class Model(nn.Module):
+    """With `tied`, the output layer shares a table, and is used when `with_head` says so."""
+
+    def __init__(self, tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.users, self.again = nn.Embedding(200, 8), nn.Embedding(200, 8)
+        self.again.weight = self.users.weight
+        self.items = nn.EmbeddingBag(300, 8)
+        self.layers = nn.Sequential(nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.head = nn.Linear(8, 300, bias=False)
+        if tied:
+            self.head.weight = self.items.weight
+
+    def forward(self, users, items, with_head=False, with_items=True):
+        a = self.users(users) + 0.5 * self.again(users // 2)
+        b = self.items(items) if with_items else torch.zeros_like(a)
+        out = self.layers(torch.cat([a, b], 1))[:, 0]
+        return out + self.head(a).tanh().mean(1) if with_head else out
+
+
+def twins(model):
+    return rst.convert(copy.deepcopy(model)), model
+
+
+def batch(number, device="cpu"):
+    generator = torch.Generator().manual_seed(number)
+    users = (200 * torch.rand(12, generator=generator) ** 3).long()
+    items = (300 * torch.rand(12, 3, generator=generator) ** 3).long()
+    return users.to(device), items.to(device), (users.sin() + items[:, 0].cos()).to(device)
+
+
+def loss_of(model, number, **options):
+    users, items, y = batch(number, next(model.parameters()).device)
+    return (model(users, items, **options) - y).square().mean()
+
+
+def train(model, optimizer, steps, schedule=None, options=lambda step: {}):
+    """With two micro-batches a step, and clipping."""
+    ours = type(optimizer).__module__.startswith("rowsparse")
+    clip = rst.clip_grad_norm_ if ours else nn.utils.clip_grad_norm_
+    for step in steps:
+        optimizer.zero_grad()
+        for k in range(2):
+            loss_of(model, 2 * step + k, **options(step)).backward()
+        clip(model.parameters(), 1.0)
+        optimizer.step()
+        if schedule:
+            schedule.step()
+
+
+def distance(ours, theirs):
+    """The largest relative distance between two models' parameters."""
+    pairs = zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True)
+    return max(float((a - b).norm() / b.norm()) for a, b in pairs)
