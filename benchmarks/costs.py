@@ -57,7 +57,7 @@ def memory() -> Iterator[list[str]]:
         return peak(lambda: rs.grad(lambda xs: rs.square_sum(rs.add_n(xs)))(arrays))
 
     ratio = gradient_of_sum(2**40) / gradient_of_sum(2**20)
-    yield ["Peak memory of `grad` through `add_n`, 2^40 rows over 2^20", f"{ratio:.2f}", "1"]
+    yield ["Peak memory of `grad` through `add_n`, 2^40 rows over 2^20", f"{ratio:.2f}", "about 1"]
     x, fused = sparse(200_000, 2**21), rs.fuse(lambda x: rs.sum(rs.abs(x) * x, axis=0))
     share = peak(lambda: fused(x)) / x.nbytes
     yield ["Peak memory of a fused reduction over its input's", f"{share:.3f}", "0.1"]

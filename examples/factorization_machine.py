@@ -84,9 +84,11 @@ def main():
     parser.add_argument("--max-norm", type=float, default=100.0, help="of a batch's gradient")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    if min(options.batch, options.epochs) < 1 or options.rank < 0:
+        parser.error("--batch and --epochs must be positive, and --rank not negative")
     try:
         x, y, test_x, test_y = read(options)
-    except (OSError, ValueError) as error:
+    except (OSError, EOFError, ValueError) as error:
         parser.error(f"cannot read the data: {error}")
     if not (len(y) and len(test_y)):
         parser.error("the data has too few rows to train and test on")

@@ -144,3 +144,14 @@ def test_inconsistent_files(tensors, metadata, text, tmp_path):
     safetensors.numpy.save_file(tensors, path, metadata)
     with pytest.raises(ValueError, match=text):
         rs.load(path)
+
+
+def test_nested_lists_keep_their_structure(tmp_path):
+    x = rs.RowSparseArray([1.0], [1], 3)
+    layers = [(np.ones((2, 3)), np.ones(3, bool)), (np.ones(2, "f4"), np.ones(2, int))]
+    rs.save(tmp_path / "a", {"layers": layers, "sparse": [[x]], "none": [], "numbers": [[1, 2]]})
+    loaded = rs.load(tmp_path / "a")
+    for saved, pair in zip(layers, loaded["layers"], strict=True):
+        assert [(a.dtype, a.shape) for a in pair] == [(a.dtype, a.shape) for a in saved]
+    assert loaded["sparse"][0][0].indices.tolist() == [1]
+    assert (loaded["none"], loaded["numbers"].shape) == ([], (1, 2))

@@ -204,3 +204,17 @@ def test_explain_computes_nothing_and_says_why():
 def test_an_array_type_is_not_an_array():
     with pytest.raises((TypeError, ValueError)):
         rs.fuse(rs.negative)(D)
+
+
+def test_lists_of_numbers_as_arguments():
+    table, f = np.arange(8.0).reshape(4, 2), rs.fuse(lambda t, ids, c: rs.embedding(t, ids) * c)
+    for ids in ([1, 2], [3, 0], [[0]] * 300):
+        assert_close(f(table, ids, [1.0, 2.0]), table[ids] * [1, 2])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_explicit_cast_rounds(dtype):
+    x = np.float32([1.0001, 3.3])
+    assert_same_bits(
+        rs.fuse(lambda x: x.astype(dtype).astype("f4"))(x), x.astype(dtype).astype("f4")
+    )

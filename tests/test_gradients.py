@@ -144,3 +144,14 @@ def test_gradients_share_no_memory():
 def test_misuse(f, x, error, text):
     with pytest.raises(error, match=text):
         rs.grad(f)(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse], ids=["eager", "fused"])
+def test_csr_head_through_a_transpose(wrap, rng):
+    x, c = random_array(rng, (4, 2)), random_array(rng, (2, 4), C)
+    assert_close(rs.grad(wrap(lambda x: rs.sum((x * 2).T * c)))(x), 2 * wide(c).T)
+
+
+def test_scipy_transpose_is_not_written_out():
+    matrix = rs.CSRArray([2.0], [5], [0, 1], (1, 2**50)).to_scipy()
+    assert rs.matmul(matrix.T, np.ones((1, 2))).indices.tolist() == [5]

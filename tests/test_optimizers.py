@@ -250,3 +250,22 @@ def test_bad_rules(rule, tables, text):
     with pytest.raises((ValueError, TypeError), match=text):
         rs.row_update(rule)(rows({1: [1, 1]}, (3, 2)), *tables)
     assert all((table == 1).all() for table in tables)
+
+
+def test_operands_that_are_views_of_the_tables():
+    a, b = np.ones(2), np.full(2, 2.0)
+    rs.optim.SGD([a, b], lr=1).step([b, a])
+    assert (a.tolist(), b.tolist()) == ([-1, -1], [1, 1])
+    w = np.full((3, 2), 2.0)
+    rs.row_update(lambda g, w, *, c: w - g * c)(np.ones((3, 2)), w, c=w[0])
+    assert not w.any()
+
+
+def test_options_of_another_kind_are_refused():
+    params = [np.ones(2)]
+    with pytest.raises(ValueError, match="decoupled_weight_decay"):
+        rs.optim.Adam(params).load_state_dict(rs.optim.AdamW(params).state_dict())
+    with pytest.raises(TypeError, match="maximize"):
+        rs.optim.Adam(params, maximize="no")
+    with pytest.raises(AttributeError):
+        rs.optim.Adam(params).lazy = False

@@ -23,7 +23,7 @@ from rowsparse.arrays.types import (
     array_type,
 )
 from rowsparse.dtypes import FLOAT64, INT64, NUMBERS
-from rowsparse.engine import fallback
+from rowsparse.engine import fallback, tree
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.stage import single_stage
 from rowsparse.engine.traced import Traced, innermost
@@ -46,8 +46,17 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
     if is_scipy(x):
+        if transposed and x.format == "csc":
+            return OPERATORS["transpose"](from_scipy(x.T))
         return from_scipy(x)
-    return as_dense(x, name, masks=True)
+    try:
+        return as_dense(x, name, masks=True)
+    except TypeError:  # inside `fuse`, a list of numbers arrives as a list of traced ones
+        leaves, structure = tree.flatten(x)
+        traced = [leaf for leaf in leaves if isinstance(leaf, Traced)]
+        if traced and structure != tree.LEAF:
+            traced[0]._constant(f"an item of {name}", *traced[1:])
+        raise
 
 
 def array_operand(x: Any, name: str, transposed: bool = False) -> Array:

@@ -50,13 +50,21 @@ class Traced(ArrayMethods):
         """The value behind this one, if a write in place may ignore the trace."""
         return self
 
-    def _constant(self, name: str) -> Any:
-        """The value behind this one, for the argument `name`, which cannot be traced."""
+    def _constant(self, name: str, *others: "Traced") -> Any:
+        """The value behind this one, for the argument `name`, which cannot be traced.
+
+        The values of `others` will be asked for next.
+        """
         raise TypeError(f"{name} must be a constant, not {self!r}")
 
     @property
     def T(self) -> Array:
         return OPERATORS["transpose"](self)
+
+    def _no_parts(self) -> NoReturn:
+        raise AttributeError(f"the stored parts of {self!r} are hidden; pass them in on their own")
+
+    data = indices = indptr = property(_no_parts)
 
     def __getitem__(self, key: Any) -> Array:
         return OPERATORS["getitem"](self, key)

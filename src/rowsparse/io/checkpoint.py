@@ -22,6 +22,13 @@ _VERSION = "1"
 _PARTS = {ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
 
 
+def _only_numbers(x: Any) -> bool:
+    """Whether `x` is a Python number, or nested lists of them that stand for one array."""
+    if isinstance(x, list | tuple):
+        return bool(x) and all(map(_only_numbers, x))
+    return isinstance(x, int | float)
+
+
 @public
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
     """Write a dict of arrays of any storage, which may hold further dicts and lists.
@@ -44,9 +51,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
             if wrong := [key for key in x if not isinstance(key, str)]:
                 raise TypeError(f"the keys of {label} must be strings, not {wrong[0]!r}")
             return {"dict": {key: describe(item, (*keys, key)) for key, item in x.items()}}
-        if isinstance(x, list | tuple) and any(
-            isinstance(i, dict) or hasattr(i, "dtype") for i in x
-        ):
+        if isinstance(x, list | tuple) and not _only_numbers(x):
             return {"list": [describe(item, (*keys, k)) for k, item in enumerate(x)]}
         x, name = concrete(array_operand(x, label), "save"), "/".join(map(str, keys))
         stype = type_of(x).stype

@@ -7,7 +7,7 @@ import numpy as np
 from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.convert import write_stored
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import DENSE, Array, ArrayType
+from rowsparse.arrays.types import DENSE, TRANSPOSED, Array, ArrayType
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine import fallback
 from rowsparse.engine.dispatch import apply, array_operand, plan, type_of
@@ -56,6 +56,8 @@ def check_out(out: Any, result: ArrayType) -> None:
     shape, dtype, stype = type_of(out)
     if shape != result.shape:
         raise ValueError(f"out must have the result's shape {result.shape}, but has {shape}")
+    if stype == TRANSPOSED:
+        raise ValueError("out is the transpose of a csr array, which is read-only")
     if stype not in (DENSE, result.stype):
         raise ValueError(
             f"out must be dense or have the result's storage, {result.stype}, not {stype}"

@@ -62,7 +62,7 @@ def zeros(shape: Any, dtype: Any = "float32", stype: str = ROW_SPARSE) -> Array:
 
 @cache
 def cast_to(dtype: DType) -> Elementwise:
-    return Elementwise("astype", lambda x: x, lambda x: dtype, keeps_zeros=True)
+    return Elementwise("astype", lambda x: x.rounded(dtype), lambda x: dtype, keeps_zeros=True)
 
 
 @spelled("astype")

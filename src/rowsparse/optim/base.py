@@ -10,7 +10,9 @@ from rowsparse.arrays.types import Array, Shape
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
 from rowsparse.engine.dispatch import array_operand
-from rowsparse.optim.methods import FLAGS, Method, Options
+from rowsparse.engine.traced import untraced
+from rowsparse.optim.methods import FLAGS, OPTION_NAMES, Method, Options
+from rowsparse.transforms.ownership import owner_of
 from rowsparse.transforms.tables import Table, check_apart
 
 _Key = tuple[int, str]  # a parameter's number, and the name of a table of its state
@@ -45,6 +47,10 @@ class Optimizer:
         self._state: dict[_Key, Array] = {}
         self._allocate(self._options())
 
+    @property
+    def lazy(self) -> bool:
+        return True
+
     def _tables(self) -> list[Table]:
         return [Table(x, name) for x, name in zip(self._params, self._names, strict=True)]
 
@@ -77,12 +83,14 @@ class Optimizer:
         options, method = self._options(), self._method
         self._allocate(options)
         gradients = tree.leaves_like(self._structure, grads, "grads")
-        pending = {}
-        for k, (g, table) in enumerate(zip(gradients, self._tables(), strict=True)):
+        pending, tables = {}, self._tables()
+        owners = {owner_of(table.array) for table in tables}
+        for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
                 continue
             name = "grads" + table.name.removeprefix("params")
-            g = array_operand(g, name)
+            g = untraced(array_operand(g, name))
+            g = g.copy() if owner_of(g) in owners else g  # another update might change it
             if g.shape != table.shape:
                 raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
             state = [Table(self._state[k, key], key) for key in method.state(options, g.shape)]
@@ -125,9 +133,9 @@ class Optimizer:
         options = self._method.checked({k: bool(v) if k in FLAGS else v for k, v in given.items()})
         layout = self._layout(options)
         step_keys = [self._key(k, "step") for k in range(len(self._params))]
-        known = {*step_keys, *(self._key(*key) for key in layout)}
+        known = {*given, *step_keys, *(self._key(*key) for key in layout)}
         for name in state:
-            if str(name).startswith("params[") and name not in known:
+            if (str(name).startswith("params[") or name in OPTION_NAMES) and name not in known:
                 raise ValueError(f"state has {name!r}, for which this optimizer has no place")
         steps = [np.asarray(entry(key)).tolist() for key in step_keys]
         if not all(type(n) is int and n >= 0 for n in steps):

@@ -19,6 +19,7 @@ _AMOUNTS = (
     *("initial_accumulator_value", "l1", "l2", "beta"),
 )
 
+OPTION_NAMES = {*FLAGS, *_AMOUNTS, "betas"}
 update_for = cache(RowUpdate)
 
 
@@ -33,6 +34,9 @@ class Method:
                 value = result[name] = float(constant_number(result[name], name))
                 if not 0 <= value < math.inf:
                     raise ValueError(f"{name} must be finite and not negative, but is {value}")
+        for name in FLAGS:
+            if result.get(name, False) not in (False, True):
+                raise TypeError(f"{name} must be True or False, not {result[name]!r}")
         if type(seed := constant_number(result["seed"], "seed")) is not int:
             raise TypeError(f"seed must be an integer, not {seed!r}")
         if not 0 <= seed < 2**63:

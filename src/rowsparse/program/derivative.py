@@ -34,6 +34,7 @@ _RULES: dict[str, tuple[Callable[..., Expr] | None, ...]] = {
     "cos": (lambda g, out, x: -(g * call("sin", x)),),
     "sigmoid": (lambda g, out, x: g * (out * call("sigmoid", -x)),),
     "softplus": (lambda g, out, x: g * call("sigmoid", x),),
+    "round": (lambda g, out, x: g,),
     "cast": (lambda g, out, x: g.cast(x.dtype),),
     "where": (None, lambda g, out, c, a, b: where(c, g, 0), lambda g, out, c, a, b: where(c, 0, g)),
 }

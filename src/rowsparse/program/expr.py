@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from rowsparse.dtypes import BOOL, FLOATS, INT64, DType, compute_type, sum_type
+from rowsparse.dtypes import BOOL, FLOATS, HALVES, INT64, DType, compute_type, sum_type
 
 Operand: TypeAlias = "Expr | float"
 
@@ -84,6 +84,10 @@ class Expr:
         """Convert by value. Half types exist only in memory, so they stand for float32 here."""
         dtype = compute_type(dtype)
         return self if dtype == self.dtype else Expr("cast", dtype, (self,))
+
+    def rounded(self, dtype: DType) -> Expr:
+        """The value that storing this as `dtype` and loading it again would give."""
+        return Expr("round", self.dtype, (self,), dtype) if dtype in HALVES else self
 
     def view(self, dtype: DType) -> Expr:
         """The same bits, read as another type of the same size."""

@@ -30,8 +30,8 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, traced once for each signature and run as few kernels as possible.
 
     A signature is the shapes, types and storage of the arrays, and the values of any bools and
-    strings. The number of stored rows and the values of Python numbers are not part of it. What
-    `f` takes from its closure is read when it is traced, so pass in whatever changes.
+    strings. The number of stored rows and the values of Python numbers are not part of it. The
+    Python in `f` runs only while it is traced, so pass in whatever changes.
 
     >>> import rowsparse as rs
     >>> row_norms = fuse(lambda x: rs.sqrt(rs.sum(x * x, axis=1)))

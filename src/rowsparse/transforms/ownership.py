@@ -10,7 +10,8 @@ from rowsparse.arrays.types import Array
 from rowsparse.ops.unary import identity
 
 
-def _owner(x: Array) -> int | None:
+def owner_of(x: Array) -> int | None:
+    """What arrays that are views of the same memory have in common."""
     x = x.source if isinstance(x, TransposedCSR) else x
     x = x._data if isinstance(x, SparseArray) else x
     if not isinstance(x, np.ndarray):
@@ -22,10 +23,10 @@ def _owner(x: Array) -> int | None:
 
 def unshared(results: Sequence[Array], others: Iterable[Array]) -> list[Array]:
     """`results`, with a copy for each that shares memory with an earlier one or with `others`."""
-    taken = set(map(_owner, others))
+    taken = set(map(owner_of, others))
     owned = []
     for x in results:
-        owner = _owner(x)
+        owner = owner_of(x)
         owned.append(identity(x) if owner is not None and owner in taken else x)
         taken.add(owner)
     return owned

@@ -41,8 +41,9 @@ class Symbol(Traced):
             "choice with operators such as clip, relu and sign, or pass it in as a bool"
         )
 
-    def _constant(self, name: str) -> Any:
-        sources = [node for node in in_order([self.node]) if node in self._trace.inputs]
+    def _constant(self, name: str, *others: Any) -> Any:
+        wanted = [x.node for x in (self, *others) if self._trace.owns(x)]
+        sources = set(in_order(wanted)).intersection(self._trace.inputs)
         if sources and all(node.type.stype == NUMBER for node in sources):
             raise _NeedsValues(self._trace, sources)
         return super()._constant(name)
@@ -54,7 +55,7 @@ class Symbol(Traced):
 class _NeedsValues(BaseException):
     """Ends a trace that has to start again, with these Python numbers as constants."""
 
-    def __init__(self, trace: Recorder, nodes: list[Node]):
+    def __init__(self, trace: Recorder, nodes: set[Node]):
         self.trace, self.nodes = trace, nodes
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, Array, ArrayType
+from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, Array, ArrayType
 from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.fallback import quietly
 from rowsparse.engine.operator import Call, Operator
@@ -116,7 +116,7 @@ def _total(shares: list[Array], x: _Slot | Variable) -> Array:
     """Add up the gradients from each use of `x`."""
     if len(shares) < 2:
         only = shares[0] if shares else None
-        return only if only is None or type_of(x.value).stype not in SPARSE else operand(only, "g")
+        return only if only is None else operand(only, "g", type_of(x.value).stype == TRANSPOSED)
     shares = [operand(g, "g") for g in shares]
     shape, _, stype = type_of(x.value)
     if x.local and stype in SPARSE:  # or a dense or broadcast share would make the sum dense

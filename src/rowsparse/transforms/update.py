@@ -62,11 +62,8 @@ class RowUpdate:
         if type_of(g).stype == CSR:
             g = asarray(g, ROW_SPARSE)
         arrays = [table.array for table in tables]
-        data = g._data if isinstance(g, SparseArray) else g
-        if any(np.may_share_memory(data, x) for x in arrays):
-            g = g.copy()
         kernel, values = self._signatures((g, arrays, seed), scalars)
-        bound = kernel.bind(values)
+        bound = kernel.bind(values, arrays)
         return functools.partial(backend().run, bound.program, bound.operands, *bound[3:])
 
 
@@ -158,6 +155,18 @@ class _Kernel:
         nodes: list[Node] = [*graph.inputs, *graph.constants]
         self._order = [nodes.index(leaf) for leaf in self._walk.leaves]
 
-    def bind(self, values: list[Array]) -> Bound:
+    def bind(self, values: list[Array], tables: list[Array]) -> Bound:
+        """Other operands are copied if writing to the tables could change them."""
         values = values + self._constants
-        return self._walk.bind([untraced(values[k]) for k in self._order])
+        operands = [
+            values[k] if 0 < k <= len(tables) else _apart(values[k], tables) for k in self._order
+        ]
+        return self._walk.bind(operands)
+
+
+def _apart(x: Array, tables: list[Array]) -> Array:
+    if type(x) is float or type(x) is int:
+        return x
+    x = untraced(x)
+    data = x._data if isinstance(x, SparseArray) else x
+    return x.copy() if any(np.may_share_memory(data, table) for table in tables) else x

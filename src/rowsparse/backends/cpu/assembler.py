@@ -157,19 +157,25 @@ class Assembler:
         else:
             name = f"masked.load.{_suffix(x)}.p0"
             text = self.intrinsic(name, x.type, f"ptr {pointer}", "i32 1", mask, x)
-        x = x._replace(text=text)
+        return self.widen(x._replace(text=text), dtype)
+
+    def widen(self, x: Value, dtype: DType) -> Value:
+        """From the form that `dtype` has in memory to its compute type."""
         if is_bfloat16(dtype):
             return self.view(self.apply("shl", self.cast(x, UINT32), 16), FLOAT32)
         return self.cast(x, FLOAT32 if dtype == FLOAT16 else dtype)
 
-    def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
+    def narrow(self, x: Value, dtype: DType) -> Value:
         if is_bfloat16(dtype):  # round to nearest even, and keep NaN from becoming infinity
             bits = self.view(x, UINT32)
             odd = self.apply("and", self.apply("shr", bits, 16), 1)
             rounded = self.apply("add", self.apply("add", bits, 0x7FFF), odd)
             kept = self.apply("where", self.apply("eq", x, x), rounded, 0x7FC00000)
             x = self.apply("shr", kept, 16)
-        x = self.cast(x, _in_memory(dtype))
+        return self.cast(x, _in_memory(dtype))
+
+    def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
+        x = self.narrow(x, dtype)
         if mask is None:
             self.do(f"store {x}, ptr {pointer}, align 1")
         else:

@@ -11,7 +11,7 @@ import numpy as np
 from rowsparse.backends.cpu import native, threads
 from rowsparse.backends.cpu.memory import Array, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, WITH_INDEX, render
-from rowsparse.dtypes import FLOAT16, FLOAT64
+from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, PIECE, SCALAR, Program
 
 _BLOCK = 1 << 15  # elements in a group that the caller leaves to us
@@ -49,9 +49,9 @@ def _kernel(program: Program, width: int, ragged: bool) -> _Kernel:
 
 
 def _compile(program: Program, width: int | None, ragged: bool) -> _Kernel:
-    if "-f16c" in native.host()[2] and any(b.dtype == FLOAT16 for b in program.buffers):
-        raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
     text = render(program, width, ragged)
+    if "-f16c" in native.host()[2] and "half" in text:
+        raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
     call = _Signature(native.function_address(text, lambda: (text, "kernel")))
     words = "".join(
         {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]

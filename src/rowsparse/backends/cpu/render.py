@@ -352,6 +352,8 @@ class _Renderer:
         args = [asm.splat(scope.values[a], scope.lanes) for a in positions]
         if op == "row":  # only across rows of width 1
             return args[0]
+        if op == "round":
+            return asm.widen(asm.narrow(args[0], attr), attr)
         if op in ("cast", "view"):
             return getattr(asm, op)(args[0], dtype)
         return asm.apply(op, *args)
