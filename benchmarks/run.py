@@ -97,7 +97,32 @@ def steps(options: argparse.Namespace) -> None:
     publish("steps", f"{machine()}\n\n{table(HEADER, (row(measure(w)) for w in training.steps()))}")
 
 
-SECTIONS = {"steps": steps, "operators": operators, "variants": variants, "costs": other_costs}
+def heights(options: argparse.Namespace) -> None:
+    def times(height: int) -> list[float]:  # one side at a time: the dense one alone needs 10 GB
+        sides = [
+            lambda: training.dense_adamw_step(height),
+            lambda: training.adamw_step(height),
+            lambda: training.adamw_step(height, lazy=True),
+        ]
+        return [1e3 * seconds([make()])[0] for make in sides]
+
+    rows = [10**4, 10**5, 10**6, 10**7]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, measured = figure.subplots(), list(map(times, rows))
+    print(measured)
+    axes.loglog(rows, measured, "o-", label=["dense fused AdamW", "rowsparse", "rowsparse, lazy"])
+    axes.set(xlabel="rows in the table", ylabel="ms per step, with clipping")
+    axes.legend()
+    figure.savefig(DOCS / "heights.png", dpi=110)
+
+
+SECTIONS = {
+    "steps": steps,
+    "heights": heights,
+    "operators": operators,
+    "variants": variants,
+    "costs": other_costs,
+}
 
 
 def main() -> None:

@@ -91,3 +91,25 @@ def steps() -> Iterator[Workload]:
         many_tables_step(rst.Embedding, rst.optim.Adagrad),
         {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad)},
     )
+    yield Workload(
+        "Clipping and AdamW, with the dense result",
+        25,
+        adamw_step(HEIGHT),
+        {"dense fused `AdamW`": dense_adamw_step(HEIGHT)},
+    )
+    yield Workload(
+        "The same, beside our lazy step",
+        0.67,
+        adamw_step(HEIGHT),
+        {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
+    )
+
+
+def dense_adamw_step(height: int, device: str = "cpu") -> Callable[[], None]:
+    module = bag(nn.EmbeddingBag, height, device)
+    return bag_step(module, torch.optim.AdamW, nn.utils.clip_grad_norm_, fused=True)
+
+
+def adamw_step(height: int, device: str = "cpu", lazy: bool = False) -> Callable[[], None]:
+    module = bag(rst.EmbeddingBag, height, device)
+    return bag_step(module, rst.optim.AdamW, rst.clip_grad_norm_, lazy=lazy)

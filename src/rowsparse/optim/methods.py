@@ -52,24 +52,11 @@ class Method:
         """The rule and its scalars at `step`, which counts from 1."""
         raise NotImplementedError
 
-    def moves_all_rows(self, options: Options) -> bool:
-        """Whether a step changes rows whose gradient is zero."""
-        return bool(options.get("weight_decay") or options.get("momentum") or "betas" in options)
-
     def prepare(
-        self,
-        options: Options,
-        step: int,
-        number: int,
-        gradient: Any,
-        tables: Sequence[Array],
-        fresh: bool = False,
+        self, options: Options, step: int, number: int, gradient: Any, tables: Sequence[Array]
     ) -> Pending:
-        """The checked update of parameter `number`, which is the first of `tables`.
-
-        `fresh` says that the state was made for this step.
-        """
-        rule, scalars = self.rule({**options, "dampening": 0} if fresh else options, step)
+        """The checked update of parameter `number`, which is the first of `tables`."""
+        rule, scalars = self.rule(options, step)
         seed = rounding_seed(options["seed"], step, number) if tables[0].dtype in HALVES else None
         return update_for(rule, widen=True)._prepare(gradient, tables, scalars, seed)
 

@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag`."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from rowsparse.backends import backend, running_on
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.ops.embedding import MODES
 from rowsparse.tensors.memory import backend_for, tensor_of, use_huge_pages, view_of
+from rowsparse.torch import arrears
 from rowsparse.torch.lookup import BagLookup, Lookup, recorded, renorm
 
 
@@ -30,6 +31,7 @@ class TableModule(nn.Module):
     def _adopt(self) -> None:
         self.sparse = True  # DistributedDataParallel goes by it
         use_huge_pages(self._table())
+        arrears.watchers.add(self)
 
     def _table(self) -> Any:
         """The weight. Under a parametrization it is computed, and not among the parameters."""
@@ -39,12 +41,50 @@ class TableModule(nn.Module):
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
         values, recording = view_of(table), torch.is_grad_enabled()
         runs = lookup.group() if recording and table.requires_grad else None
-        if self.max_norm is not None:
-            renorm(values, lookup.rows_read(runs), self.max_norm, self.norm_type)
+        owed = arrears.arrears_of(table)
+        if self.max_norm is not None or (owed and owed.ledger.behind):
+            rows = lookup.rows_read(runs)
+            if owed:
+                owed.catch_up(values, rows)
+            if self.max_norm is not None:
+                renorm(values, rows, self.max_norm, self.norm_type)
         out = lookup.forward(values, runs)
         if runs or (recording and weights is not None and weights.requires_grad):
             return recorded(out, lookup, runs, self.scale_grad_by_freq, table, weights)
         return tensor_of(out)
+
+    # Every other way in which a module hands out or replaces its rows brings them up to date.
+
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if name == "weight":
+            arrears.read_whole(value)
+        return value
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            arrears.sync(self._parameters.get("weight"))
+        return super().train(mode)
+
+    def _save_to_state_dict(self, *args: Any, **options: Any) -> None:
+        arrears.sync(self._parameters.get("weight"))
+        super()._save_to_state_dict(*args, **options)
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        arrears.settle(self._parameters.get("weight"))
+        super()._load_from_state_dict(*args, **options)
+
+    def _apply(self, *args: Any, **options: Any) -> Any:
+        arrears.settle(self._parameters.get("weight"))
+        return super()._apply(*args, **options)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> Any:
+        arrears.sync(self._parameters.get("weight"))
+        return super().__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._adopt()
 
 
 def _device(table: torch.Tensor) -> running_on:

@@ -1,16 +1,20 @@
 """What the optimizers share: PyTorch's conventions around the methods of `rs.optim`."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 
-from rowsparse.arrays.types import Shape
+from rowsparse.arrays.types import Array, Shape
 from rowsparse.backends import backend, running_on
 from rowsparse.dtypes import as_dtype, compute_type
+from rowsparse.optim.ledger import Ledger
 from rowsparse.optim.methods import Method, Options
+from rowsparse.optim.motions import Motion, motion_of
 from rowsparse.tensors.memory import backend_for, tensor_of, torch_type, view_of
+from rowsparse.torch import arrears
 from rowsparse.torch.gradients import gradient_view
 from rowsparse.transforms.tables import Table
 from rowsparse.transforms.update import Pending
@@ -62,27 +66,51 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
-        if (
-            p.grad.layout != torch.strided
-            and not options["lazy"]
-            and method.moves_all_rows(options)
-        ):
-            raise ValueError("pass lazy=True")
         old, layout = self.state.get(p, {}), method.state(options, g.shape)
-        step = int(old.get("step", 0)) + 1
+        step, motion = int(old.get("step", 0)) + 1, None
+        if p.grad.layout != torch.strided and not options["lazy"]:
+            g, motion = _for_dense_result(p, g, motion_of(method, options), number)
+        if old.get("momentum_buffer") is None:  # PyTorch starts it with the whole gradient
+            options = {**options, "dampening": 0}
+        owed = arrears.arrears_of(p)
+        if owed and not owed.goes_on(motion, step, [old.get(name) for name in layout]):
+            arrears.settle(p)
         state = {name: _fitted(p, old.get(name), name, layout[name], options) for name in layout}
         tables = [Table(view_of(x), name) for name, x in (("a parameter", p), *state.items())]
-        fresh = not all(old.get(name) is not None for name in layout)
-        update = method.prepare(options, step, number, g, tables, fresh)
+        update = method.prepare(options, step, number, g, tables)
 
         def commit() -> None:
-            update()
-            self.state[p].update(
-                state, step=torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
-            )
+            if motion:
+                weight, rows = tables[0].array, g._pattern.indices
+                ledger = partial(Ledger, motion, len(p), step - 1, (options["seed"], number))
+                owed = arrears.arrears_of(p) or arrears.Arrears(p, ledger(), list(state.values()))
+                owed.catch_up(weight, rows)
+                update()
+                owed.advance(weight, rows, method.rule(options, step)[1])
+            else:
+                update()
+            self.state[p].update(state, step=_count(step))
             torch.autograd.graph.increment_version(p)
 
         return commit
+
+    def sync(self) -> None:
+        """Bring every row of every table, and of its state, up to date.
+
+        Only a tensor that is read around its module needs this: one from `parameters()`, or one
+        that was taken before the last step.
+        """
+        for group in self.param_groups:
+            for p in group["params"]:
+                arrears.sync(p)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.sync()
+        return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.sync()
+        return super().__getstate__()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the optimizer in `torch.optim` that has the same name.
@@ -92,6 +120,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         loaded: dict[torch.Tensor, dict[str, Any]] = {}
         before = [dict(group) for group in self.param_groups]
+        self.sync()
 
         def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups = list(zip(before, saved["param_groups"], strict=False))
@@ -121,10 +150,32 @@ class Optimizer(torch.optim.Optimizer):
                 state[name] = _fitted(p, entry[name], name, shape, options, copy=True)
             elif name != "momentum_buffer":  # which SGD makes at its first step with momentum
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
-        state["step"] = torch.scalar_tensor(
-            int(entry.get("step", 1)), dtype=torch.float64, device="cpu"
-        )
+        state["step"] = _count(int(entry.get("step", 1)))
         return state
+
+
+def _count(step: int) -> torch.Tensor:
+    """PyTorch's optimizers need a floating-point tensor. Their float32 stops counting at 2**24."""
+    return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
+
+
+def _for_dense_result(
+    p: torch.Tensor, g: Array, motion: Motion | str | None, number: int
+) -> tuple[Array, Motion | None]:
+    """The gradient to step with, and how the rows that it lacks move."""
+    if motion is None:
+        return g, None
+    readers = arrears.readers_of(p)
+    if readers == arrears.SHARED:
+        return g.todense(), None
+    if readers == arrears.UNWATCHED:
+        motion = "no rowsparse module sees when it is read; call rowsparse.torch.convert(model)"
+    if isinstance(motion, str):
+        raise ValueError(
+            f"parameter {number} has a sparse gradient, and the steps that its other rows miss "
+            f"cannot be caught up: {motion}. Or pass lazy=True, which leaves those rows alone"
+        )
+    return g, motion
 
 
 def _fitted(

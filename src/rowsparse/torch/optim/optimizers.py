@@ -1,6 +1,8 @@
 """The optimizers' signatures, which are PyTorch's with `lazy` and `seed` added.
 
-`lazy=True` skips the rows that a sparse gradient lacks, even where that changes the result.
+By default the result is that of dense gradients. `lazy=True` leaves the rows that a sparse gradient
+lacks alone, even where that changes the result.
+
 `foreach` and `fused` are accepted and change nothing: every update is one fused pass.
 """
 

@@ -1,0 +1,105 @@
+"""The steps that each row of a table has missed, and applying them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from rowsparse.arrays.types import Array
+from rowsparse.backends import backend, cpu
+from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
+from rowsparse.optim.methods import rounding_seed
+from rowsparse.optim.motions import Motion
+from rowsparse.program.expr import load, position, where
+from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
+from rowsparse.program.rounding import round_stochastically
+
+_SWEEP_EVERY = 16  # steps
+_NUMBER = Buffer(INT64, SCALAR, wide=False)
+
+
+class Ledger:
+    """A ring holds the transition from each recent step to now, and each row has a slot in it.
+
+    A sweep goes round the table, so that no row's slot is used again while the row needs it. Ring
+    and sweep both cost about `sqrt(height)` a step, however many steps there have been.
+    """
+
+    def __init__(self, motion: Motion, height: int, step: int, seed: Sequence[int]):
+        self.motion, self.step, self.behind = motion, step, False
+        self._seed, self._parts = seed, math.isqrt(height) // 4 + 1
+        self._size = self._parts * _SWEEP_EVERY + 1
+        self._now = 0
+        self._slots = backend().zeros((height,), INT32)
+        self._ring = [backend().zeros((self._size,), FLOAT64) for _ in motion.at_rest * 2]
+        for numbers, start in zip(self._ring, motion.at_rest, strict=False):
+            numbers[...] = start
+
+    def catch_up(self, tables: Sequence[Array], rows: Array) -> None:
+        """Bring the distinct `rows` of the weight and its state up to date."""
+        if not self.behind:
+            return
+        slots = self._slots.take(rows)
+        if backend() is cpu:  # a GPU would have to wait for the count, and prefers to move them all
+            late = (slots != self._now).nonzero()[0]
+            if not len(late):
+                return
+            rows, slots = rows.take(late), slots.take(late)
+        slots, weight = slots.astype(INT64), tables[0]
+        operands = [
+            *((x, rows) for x in (*tables, self._slots)),
+            *((x, slots) for x in self._ring[len(self.motion.at_rest) :]),
+            self._now,
+            rounding_seed(*self._seed, self.step) if weight.dtype in HALVES else 0,
+        ]
+        program = _move(self.motion, *(x.dtype for x in tables))
+        backend().run(program, operands, len(rows), weight.shape[1])
+
+    def sync(self, tables: Sequence[Array]) -> None:
+        if self.behind:
+            self.catch_up(tables, backend().arange(len(self._slots)))
+        self.behind = False
+
+    def advance(self, tables: Sequence[Array], rows: Array, rule: Mapping[str, Any]) -> None:
+        """Enter a step whose rule had these scalars, and which only `rows` have taken."""
+        self.step, self._now, self.behind = self.step + 1, (self._now + 1) % self._size, True
+        scalars = [float(x) for x in self.motion.scalars(rule)]
+        program = _extend(self.motion, len(scalars))
+        backend().run(program, [*self._ring, *scalars, self._now], self._size, 1)
+        backend().run(_MARK, [(self._slots, rows), self._now], len(rows), 1)
+        turn, rest = divmod(self.step, _SWEEP_EVERY)
+        if not rest:
+            part = turn % self._parts
+            first, stop = (len(self._slots) * k // self._parts for k in (part, part + 1))
+            self.catch_up(tables, backend().arange(stop - first) + first)
+
+
+_MARK = build([Buffer(INT32, INDEXED), _NUMBER], {0: load(1, INT64)})
+
+
+@cache
+def _extend(motion: Motion, scalars: int) -> Program:
+    """Extends every transition by a step, puts the new slot at rest, and works out the factors."""
+    count = len(motion.at_rest)
+    buffers = [Buffer(FLOAT64)] * 2 * count + [Buffer(FLOAT64, SCALAR, wide=False)] * scalars
+    values = [load(slot, FLOAT64) for slot in range(len(buffers))]
+    is_new = position(0).equals(load(len(buffers), INT64))
+    extended = motion.extend(values[:count], *values[2 * count :])
+    new = [where(is_new, start, x) for start, x in zip(motion.at_rest, extended, strict=True)]
+    return build([*buffers, _NUMBER], dict(enumerate([*new, *motion.factors(new)])))
+
+
+@cache
+def _move(motion: Motion, *dtypes: DType) -> Program:
+    """Of the tables, the rows' slots, the factors, the current slot and a seed."""
+    buffers = [
+        *(Buffer(dtype, INDEXED) for dtype in dtypes),
+        Buffer(INT32, INDEXED, wide=False),
+        *[Buffer(FLOAT64, INDEXED, wide=False)] * len(motion.at_rest),
+        *[_NUMBER] * 2,
+    ]
+    *values, now, seed = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
+    weight, *state = motion.move(values[len(dtypes) + 1 :], *values[: len(dtypes)])
+    if dtypes[0] in HALVES:
+        weight = round_stochastically(weight, dtypes[0], position(0), seed)
+    return build(buffers, dict(enumerate([weight, *state, now])))

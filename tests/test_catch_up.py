@@ -1,0 +1,229 @@
+"""`lazy=False` against PyTorch's optimizers on dense gradients."""
+
+import copy
+import io
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from test_torch_training import after, backward, table
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.testing import assert_close
+from twins import Model, distance, train, twins
+
+import rowsparse.torch as rst
+from rowsparse.torch.arrears import arrears_of
+
+RULES = [
+    ("AdamW", {"lr": 0.01, "weight_decay": 0.3}),
+    ("Adam", {"lr": 0.01, "betas": (0.9, 0.95)}),
+    ("SGD", {"lr": 0.02, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.05}),
+    ("SGD", {"lr": 0.02, "momentum": 0.9, "nesterov": True, "weight_decay": 0.05}),
+    ("SGD", {"lr": 0.05, "weight_decay": 0.05}),
+]
+EACH_RULE = pytest.mark.parametrize(("name", "options"), RULES)
+
+
+def pairs(model, name="AdamW", options=RULES[0][1]):
+    libraries = zip(twins(model), (rst.optim, torch.optim), strict=True)
+    return [(m, getattr(library, name)(m.parameters(), **options)) for m, library in libraries]
+
+
+def test_pitfalls():
+    for name in ("SGD", "AdamW"):
+        found = after([[(0, 0)]] * 3, name, table(start=1.0), lr=0.1, weight_decay=0.5)
+        assert found == pytest.approx([0.857375] * 2)
+    assert after([[(0, 1)], [(1, 1)]], "Adam", lr=0.1) == pytest.approx([-0.1670058, -0.0744137])
+    found = after([[(0, 1)], [(1, 1)], [(1, 1)]], "SGD", lr=0.1, momentum=0.9)
+    assert found == pytest.approx([-0.271, -0.29])
+    assert after([[(0, 1)], [], None], "Adam", lr=0.1) == pytest.approx([-0.1670058, 0])
+
+
+@EACH_RULE
+def test_training_equals_the_dense_twin(name, options):
+    both = pairs(Model(), name, options)
+    for model, optimizer in both:
+        schedule = lr_scheduler.OneCycleLR(  # which also cycles momentum and the first beta
+            optimizer, options["lr"], 300, cycle_momentum=len(options) > 2 or name != "SGD"
+        )
+        train(model, optimizer, range(300), schedule, lambda step: {"with_items": step % 7 != 3})
+    assert arrears_of(both[0][0].users._parameters["weight"]).ledger.behind
+    assert distance(both[0][0], both[1][0]) < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_gaps_schedules_and_scales(seed):
+    rng = np.random.default_rng(seed)
+    name, options = RULES[seed % 5]
+    height, scale = rng.choice([3, 40, 3000]), 10.0 ** rng.choice([0, -4, -6, -7, -8])
+    both = pairs(nn.Embedding(height, 3, dtype=torch.float64), name, options)
+    start = both[1][0].weight.detach().clone()
+    for _ in range(150):
+        ids = torch.tensor((height * rng.random(rng.integers(4)) ** 4).astype(int))
+        head = torch.tensor(scale * rng.normal(size=(len(ids), 3)))
+        lr, steps = options["lr"] * rng.choice([0, 0.1, 1, 2]), rng.choice([1, 1, 1, 2])
+        for module, optimizer in both:
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.zero_grad()
+            module(ids).backward(head)
+            for _ in range(steps):
+                optimizer.step()
+    (ours, optimizer), (theirs, reference) = both
+    error = (ours.weight - theirs.weight).norm() / (theirs.weight - start).norm()
+    assert error < (1e-9 if name == "SGD" else 1e-3)
+    for key, x in reference.state[theirs.weight].items():
+        assert_close(optimizer.state[ours.weight][key], x, rtol=1e-9, atol=0, check_dtype=False)
+
+
+def through_a_file(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def raw(module):
+    return next(module.parameters()).detach()
+
+
+READS = {
+    "lookup": lambda module, optimizer: module(torch.arange(50)),
+    "inference": lambda module, optimizer: torch.inference_mode()(module)(torch.arange(50)),
+    "weight": lambda module, optimizer: module.weight,
+    "state_dict": lambda module, optimizer: nn.Sequential(module).state_dict()["0.weight"],
+    "eval": lambda module, optimizer: raw(nn.Sequential(module).eval()),
+    "pickle": lambda module, optimizer: raw(pickle.loads(pickle.dumps(module))),
+    "deepcopy": lambda module, optimizer: raw(copy.deepcopy((optimizer, module))[1]),
+    "to": lambda module, optimizer: raw(module.double()).float(),
+    "sync": lambda module, optimizer: optimizer.sync() or raw(module),
+    "compiled": lambda module, _: torch.compile(lambda: module.weight * 1, backend="eager")(),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_every_read_is_up_to_date(read):
+    both = pairs(nn.Embedding(50, 2))
+    for first in (0, 5):
+        for module, optimizer in both:
+            for step in range(first, first + 5):
+                module.float().zero_grad()
+                backward(module, [(step, 1)])
+                optimizer.step()
+        expected = both[1][0].weight
+        assert not torch.allclose(raw(both[0][0]), expected)
+        assert_close(READS[read](*both[0]), expected)
+
+
+def test_reading_the_weight_at_every_step_warns_once():
+    module = table()
+    optimizer = rst.optim.AdamW(module.parameters())
+    for every, count in ((2, 0), (1, 1)):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for step in range(10):
+                backward(module, [(0, 1)])
+                optimizer.step()
+                assert step % every or module.weight[0] < 0
+        assert [w.filename for w in caught] == [__file__] * count
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_output_layer_that_is_tied_and_seldom_used(when):
+    both = pairs(Model(tied=when == "before"))
+    for model, optimizer in both:
+        train(model, optimizer, range(10))
+        model.head.weight = next(model.items.parameters())
+        train(model, optimizer, range(10, 40), options=lambda step: {"with_head": step % 9 == 8})
+    assert distance(both[0][0], both[1][0]) < 1e-5
+
+
+def test_steps_that_grad_scaler_skips():
+    both = pairs(nn.Embedding(9, 2))
+    for module, optimizer in both:
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(9):
+            optimizer.zero_grad()
+            loss = module(torch.tensor([step])).sum() * (float("inf") if step % 3 == 1 else 1)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert distance(both[0][0], both[1][0]) < 1e-6
+
+
+@EACH_RULE
+@pytest.mark.parametrize("order", [1, -1])
+def test_checkpoints_and_a_switch_from_torch(name, options, order):
+    ours, theirs = pairs(Model(), name, options)
+    train(*theirs, range(10))
+    saved = through_a_file([part.state_dict() for part in theirs])
+    train(*theirs, range(10, 40))
+    for first in (10, 25):
+        train(*ours, range(100, 105))  # leaves steps owing, which loading must not apply
+        for part, state in list(zip(ours, saved, strict=True))[::order]:
+            part.load_state_dict(state)
+        train(*ours, range(first, first + 15))
+        saved = [through_a_file(part.state_dict()) for part in ours[::order]][::order]
+    assert distance(ours[0], theirs[0]) < 1e-5
+
+
+def test_a_new_optimizer_takes_over_what_the_old_one_owed():
+    models = twins(Model())
+    for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+        for k, (name, options) in enumerate(RULES):
+            train(model, getattr(library, name)(model.parameters(), **options), range(k, k + 5))
+    assert distance(*models) < 1e-5
+
+
+def test_max_norm_and_padding():
+    both = pairs(nn.Embedding(9, 4, padding_idx=0, max_norm=1.0))
+    for module, optimizer in both:
+        for step in range(40):
+            optimizer.zero_grad()
+            module(torch.tensor([0, step % 9])).sin().sum().backward()
+            optimizer.step()
+    assert distance(both[0][0], both[1][0]) < 1e-5
+
+
+def test_half_tables_decay_on_average():
+    module = table(2, 1.0, torch.bfloat16, width=4096)
+    after([[(0, 0)]] * 100, "AdamW", module, lr=1e-3, weight_decay=1.0)
+    assert module.weight.float().mean(1).tolist() == pytest.approx([0.999**100] * 2, abs=2e-3)
+
+
+def test_long_runs_keep_their_size_and_count_in_64_bits():
+    module = table(100, 1.0)
+    optimizer = rst.optim.AdamW(module.parameters(), lr=1e-3, weight_decay=1e-3)
+    backward(module, [(0, 0)])
+    optimizer.step()
+    state = optimizer.state_dict()
+    state["state"][0]["step"] += 2**40
+    optimizer.load_state_dict(state)
+    sizes = []
+    for _ in range(2):
+        for _ in range(2500):
+            optimizer.step()
+        ledger = arrears_of(next(module.parameters())).ledger
+        sizes.append(len(pickle.dumps(ledger)))
+    assert sizes[1] <= sizes[0] + 8
+    assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)
+    assert optimizer.state_dict()["state"][0]["step"] == 2**40 + 5001
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "way_out"),
+    [
+        ("Adam", {"weight_decay": 0.1}, "AdamW"),
+        ("Adagrad", {"weight_decay": 0.1}, "weight_decay=0"),
+        ("AdamW", {"amsgrad": True}, "amsgrad"),
+        ("Adam", {"betas": (0.9, 0.8)}, "sqrt"),
+        ("SGD", {"momentum": 0.9}, "convert"),
+    ],
+)
+def test_what_cannot_be_caught_up_is_refused(name, options, way_out):
+    module = (nn.Embedding if way_out == "convert" else rst.Embedding)(3, 1, sparse=True)
+    before = module.weight.clone()
+    with pytest.raises(ValueError, match=f"{way_out}.*lazy=True"):
+        after([[(0, 1)]], name, module, **options)
+    assert torch.equal(module.weight, before)
