@@ -52,7 +52,7 @@ def seconds(
         for side, medians in zip(sides, turns, strict=True):
             times: list[float] = []
             end = time.perf_counter() + _TURN
-            while len(times) < 2 or time.perf_counter() < end:
+            while len(times) < 2 or time.perf_counter() < end + 0.5 * (len(times) < 7):
                 start = time.perf_counter()
                 side()
                 wait()

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from rowsparse.arrays.types import Array
 from rowsparse.backends import backend, cpu
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
@@ -30,6 +32,7 @@ class Ledger:
         self._seed, self._parts = seed, math.isqrt(height) // 4 + 1
         self._size = self._parts * _SWEEP_EVERY + 1
         self._now = 0
+        self._last: Array = None
         self._slots = backend().zeros((height,), INT32)
         self._ring = [backend().zeros((self._size,), FLOAT64) for _ in motion.at_rest * 2]
         for numbers, start in zip(self._ring, motion.at_rest, strict=False):
@@ -37,15 +40,13 @@ class Ledger:
 
     def catch_up(self, tables: Sequence[Array], rows: Array) -> None:
         """Bring the distinct `rows` of the weight and its state up to date."""
-        if not self.behind:
+        if not self.behind or self._just_done(rows):
             return
-        slots = self._slots.take(rows)
+        self._last, slots, weight = rows, backend().empty(rows.shape, INT64), tables[0]
+        backend().run(_READ, [(self._slots, rows), slots], len(rows), 1)
         if backend() is cpu:  # a GPU would have to wait for the count, and prefers to move them all
             late = (slots != self._now).nonzero()[0]
-            if not len(late):
-                return
             rows, slots = rows.take(late), slots.take(late)
-        slots, weight = slots.astype(INT64), tables[0]
         operands = [
             *((x, rows) for x in (*tables, self._slots)),
             *((x, slots) for x in self._ring[len(self.motion.at_rest) :]),
@@ -55,14 +56,19 @@ class Ledger:
         program = _move(self.motion, *(x.dtype for x in tables))
         backend().run(program, operands, len(rows), weight.shape[1])
 
+    def _just_done(self, rows: Array) -> bool:
+        """A step's rows are usually those of the lookup before it."""
+        return rows is self._last or (backend() is cpu and np.array_equal(rows, self._last))
+
     def sync(self, tables: Sequence[Array]) -> None:
         if self.behind:
             self.catch_up(tables, backend().arange(len(self._slots)))
-        self.behind = False
+        self.behind, self._last = False, None
 
     def advance(self, tables: Sequence[Array], rows: Array, rule: Mapping[str, Any]) -> None:
         """Enter a step whose rule had these scalars, and which only `rows` have taken."""
         self.step, self._now, self.behind = self.step + 1, (self._now + 1) % self._size, True
+        self._last = None
         scalars = [float(x) for x in self.motion.scalars(rule)]
         program = _extend(self.motion, len(scalars))
         backend().run(program, [*self._ring, *scalars, self._now], self._size, 1)
@@ -74,6 +80,7 @@ class Ledger:
             self.catch_up(tables, backend().arange(stop - first) + first)
 
 
+_READ = build([Buffer(INT32, INDEXED), Buffer(INT64)], {1: load(0, INT32)})
 _MARK = build([Buffer(INT32, INDEXED), _NUMBER], {0: load(1, INT64)})
 
 

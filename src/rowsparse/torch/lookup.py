@@ -23,7 +23,7 @@ from rowsparse.ops.norms import Norm
 from rowsparse.ops.storage import asarray
 from rowsparse.program import expr
 from rowsparse.program.program import INDEXED, Buffer, Program, build
-from rowsparse.tensors.accumulation import gate_of
+from rowsparse.tensors.accumulation import Gate, gate_of
 from rowsparse.tensors.memory import tensor_of, view_of
 
 
@@ -47,8 +47,11 @@ class Lookup:
             return backend().group(self.ids, self.height)[0]
         return runs.rows
 
-    def forward(self, table: Array, runs: Runs | None) -> Array:
+    def forward(self, table: Array) -> Array:
         return gather(rows_at(table, self.ids)).reshape((*self.shape, *table.shape[1:]))
+
+    def remember(self, table: torch.Tensor, out: Array) -> None:
+        """Keep what `backward` needs of the forward pass."""
 
     def backward(self, head: Array, runs: Runs) -> Array:
         return runs.sum(head.reshape((len(self.ids), *head.shape[len(self.shape) :])), head.dtype)
@@ -70,11 +73,12 @@ class BagLookup(Lookup):
     def group(self) -> Runs:
         return self.bags.runs(with_order=self.mode == "max" or self.weights is not None)
 
-    def forward(self, table: Array, runs: Runs | None) -> Array:
-        out = self.bags.pool(table, self.mode, table.dtype, self.weights)
-        if runs and self.mode == "max":
-            self.winners = self.bags.winners(table, out)
-        return out
+    def forward(self, table: Array) -> Array:
+        return self.bags.pool(table, self.mode, table.dtype, self.weights)
+
+    def remember(self, table: torch.Tensor, out: Array) -> None:
+        if self.mode == "max":
+            self.winners = self.bags.winners(view_of(table), out)
 
     def backward(self, head: Array, runs: Runs) -> Array:
         if self.mode == "max":
@@ -108,27 +112,39 @@ def renorm(table: Array, rows: Array, most: float, p: float) -> None:
     backend().run(_renorm(table.dtype, most, p), [(table, rows)], len(rows), table.shape[1])
 
 
-def recorded(
-    out: Array,
-    lookup: Lookup,
-    runs: Runs | None,
-    by_frequency: bool,
-    table: torch.Tensor,
-    weights: torch.Tensor | None,
-) -> torch.Tensor:
-    """The result `out` as a tensor that autograd follows. Without `runs` the table is frozen."""
-    gate = gate_of(table) if runs and table.is_leaf else None
-    call = out, lookup, runs, by_frequency, gate, table
-    return _Node.apply(call, gate.ticket if gate else table, weights)  # type: ignore[no-untyped-call]
+class Node:
+    """What autograd keeps of a lookup."""
+
+    def __init__(self, lookup: Lookup, table: torch.Tensor, weights: Any, by_frequency: bool):
+        self.lookup, self.by_frequency, self.backend = lookup, by_frequency, backend()
+        self._inputs = table, weights
+        self.runs: Runs | None = None  # if the table needs a gradient
+        self.gate: Gate | None = None
+
+    def prepare(self) -> None:
+        """The part that does not need the result."""
+        table = self._inputs[0]
+        if table.requires_grad and torch.is_grad_enabled():
+            self.runs, self.gate = self.lookup.group(), gate_of(table) if table.is_leaf else None
+
+    def attach(self, out: Array) -> torch.Tensor:
+        table, weights = self._inputs
+        del self._inputs
+        if self.runs:
+            self.lookup.remember(table, out)
+        elif weights is None or not weights.requires_grad:
+            return tensor_of(out)
+        source = self.gate.ticket if self.gate else table
+        return _Function.apply((self, out, table), source, weights)  # type: ignore[no-untyped-call]
 
 
-class _Node(torch.autograd.Function):
+class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], _: Any, weights: Any) -> torch.Tensor:
-        out, lookup, *rest, table = call
-        ctx.call = lookup, *rest, backend()
+        ctx.node, out, table = call
         if ctx.needs_input_grad[2]:
-            lookup.bags.ids = lookup.bags.ids.copy()  # they are read again, and must stay in range
+            bags = ctx.node.lookup.bags
+            bags.ids = bags.ids.copy()  # they are read again, and must stay in range
             ctx.save_for_backward(table)
         return tensor_of(out)
 
@@ -140,13 +156,13 @@ class _Node(torch.autograd.Function):
                 "rowsparse.torch's modules have no second derivative (create_graph=True); "
                 "call rs.embedding or rs.embedding_bag on the weight instead"
             )
-        lookup, runs, by_frequency, gate, device = ctx.call
+        lookup, runs, gate = ctx.node.lookup, ctx.node.runs, ctx.node.gate
         by_table = by_weights = None
-        with running_on(device):
+        with running_on(ctx.node.backend):
             head = view_of(given.to_dense().contiguous())
             if runs:
                 g = lookup.backward(head, runs)
-                if by_frequency:
+                if ctx.node.by_frequency:
                     shares = Bags(None, runs.starts, 0).shares().reshape((-1, 1))
                     g = (g * row_sparse(shares, g._pattern, g.shape[0])).astype(g.dtype)
                 by_table = gate.add(g) if gate else tensor_of(asarray(g, "dense"))

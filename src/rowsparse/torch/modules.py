@@ -11,9 +11,9 @@ from rowsparse.arrays.types import Array
 from rowsparse.backends import backend, running_on
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.ops.embedding import MODES
-from rowsparse.tensors.memory import backend_for, tensor_of, use_huge_pages, view_of
+from rowsparse.tensors.memory import backend_for, use_huge_pages, view_of
 from rowsparse.torch import arrears
-from rowsparse.torch.lookup import BagLookup, Lookup, recorded, renorm
+from rowsparse.torch.lookup import BagLookup, Lookup, Node, renorm
 
 
 class TableModule(nn.Module):
@@ -39,19 +39,17 @@ class TableModule(nn.Module):
         return self.weight if table is None else table
 
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
-        values, recording = view_of(table), torch.is_grad_enabled()
-        runs = lookup.group() if recording and table.requires_grad else None
-        owed = arrears.arrears_of(table)
-        if self.max_norm is not None or (owed and owed.ledger.behind):
-            rows = lookup.rows_read(runs)
-            if owed:
-                owed.catch_up(values, rows)
-            if self.max_norm is not None:
-                renorm(values, rows, self.max_norm, self.norm_type)
-        out = lookup.forward(values, runs)
-        if runs or (recording and weights is not None and weights.requires_grad):
-            return recorded(out, lookup, runs, self.scale_grad_by_freq, table, weights)
-        return tensor_of(out)
+        values, owed = view_of(table), arrears.arrears_of(table)
+        node = Node(lookup, table, weights, self.scale_grad_by_freq)
+        if self.max_norm is None and not (owed and owed.ledger.behind):
+            return node.attach(backend().alongside(lambda: lookup.forward(values), node.prepare))
+        node.prepare()
+        rows = lookup.rows_read(node.runs)
+        if owed:
+            owed.catch_up(values, rows)
+        if self.max_norm is not None:
+            renorm(values, rows, self.max_norm, self.norm_type)
+        return node.attach(lookup.forward(values))
 
     # Every other way in which a module hands out or replaces its rows brings them up to date.
 

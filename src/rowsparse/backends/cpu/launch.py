@@ -12,7 +12,7 @@ from rowsparse.backends.cpu import native, threads
 from rowsparse.backends.cpu.memory import Array, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, WITH_INDEX, render
 from rowsparse.dtypes import FLOAT64
-from rowsparse.program.program import ADDRESS, PIECE, SCALAR, Program
+from rowsparse.program.program import ADDRESS, INDEXED, PIECE, SCALAR, Program
 
 _BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
@@ -101,7 +101,8 @@ def run(
         size, starts = groups or _BLOCK // (width or 1) or 1, 0
         count = -(-rows // size)
     workers = tasks = 1
-    if (share := (rows + count) * width // _PER_THREAD) > 1:
+    cost = max(width, LANES // 2) if INDEXED in kinds else width  # a scattered row misses the cache
+    if (share := (rows + count) * cost // _PER_THREAD) > 1:
         workers = min(threads.get_num_threads(), share, count)
         tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
     scratch = empty((tasks * scratch_rows, width + LANES), FLOAT64) if scratch_rows else None

@@ -4,12 +4,14 @@ A kernel is `void kernel(int64 *block)`. Any number of threads may call it with 
 each claims tasks from a counter in the block until none is left.
 """
 
+import contextlib
 import ctypes
 import operator
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,8 +48,8 @@ def set_num_threads(n: int) -> None:
 
 
 @cache
-def _openmp() -> Callable[..., None] | None:
-    """GNU OpenMP's launcher, where it is safe.
+def _openmp() -> Any:
+    """GNU OpenMP, where it is safe.
 
     It starts threads in a microsecond and shares them with PyTorch, so the two never fight over
     cores. But it hangs in a forked child, even one that imports rowsparse only after the fork.
@@ -56,12 +58,11 @@ def _openmp() -> Callable[..., None] | None:
         return None
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        launch = ctypes.CDLL("libgomp.so.1").GOMP_parallel
+        library = ctypes.CDLL("libgomp.so.1")
     except OSError:
         return None
-    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
-    launch.restype = None
-    return None if flags & _FORKED_WITHOUT_EXEC else launch
+    library.GOMP_parallel_start.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint]
+    return None if flags & _FORKED_WITHOUT_EXEC else library
 
 
 @cache
@@ -69,24 +70,40 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1024, "rowsparse")  # threads start only when none is idle
 
 
+_chores: ContextVar[list[Callable[[], None]] | None] = ContextVar("chores", default=None)
+
+
+def alongside(main: Callable[[], Any], chore: Callable[[], None]) -> Any:
+    """`main()`, with the independent serial `chore` done while other threads start its kernel."""
+    chores = [chore]
+    token = _chores.set(chores)
+    try:
+        result = main()
+    finally:
+        _chores.reset(token)
+    if chores:
+        chore()
+    return result
+
+
 def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
     """Call `kernel(block)` on `threads` threads, this one included, and wait for them."""
-    if launch := _openmp():
-        launch(kernel, block, threads, 0)
-        return
-    helpers = []
+    openmp, helpers = _openmp(), []
+    if openmp:
+        openmp.GOMP_parallel_start(kernel, block, threads)
     try:
-        for _ in range(threads - 1):
-            helpers.append(_pool().submit(kernel, block))
-    except RuntimeError:
-        pass  # no thread can start, as at interpreter exit: this one does all the tasks
-    finally:
-        try:
-            kernel(block)
-        finally:
-            for helper in helpers:  # they write to arrays that our caller may free
-                if not helper.cancel():
-                    helper.result()
+        with contextlib.suppress(RuntimeError):  # no thread can start, as at interpreter exit
+            for _ in range(0 if openmp else threads - 1):
+                helpers.append(_pool().submit(kernel, block))
+        if chores := _chores.get():
+            chores.pop()()
+        kernel(block)
+    finally:  # the others write to arrays that our caller may free
+        if openmp:
+            openmp.GOMP_parallel_end()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 def _after_fork() -> None:
