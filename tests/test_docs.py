@@ -65,6 +65,16 @@ def test_demo_classifies_a_libsvm_file(rng, tmp_path):
     assert figure > 0.95
 
 
+def test_recommender_learns_the_same_both_ways(tmp_path):
+    options = ["--rows", "20000", "--steps", "60", "--plot", tmp_path / "plot.png"]
+    command = [sys.executable, ROOT / "examples" / "recommender.py", *options]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    dense, sparse = (float(line.split()[-1]) for line in lines)
+    assert sparse == pytest.approx(dense, abs=0.1)
+    assert sparse < 43
+    assert (tmp_path / "plot.png").stat().st_size
+
+
 def test_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src" / "rowsparse", source / "src" / "rowsparse")

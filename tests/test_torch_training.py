@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -218,3 +219,13 @@ def test_a_bad_gradient_changes_nothing():
     for options in ({"lr": -1}, {"betas": (1, 0.5)}, {"capturable": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             rst.optim.Adam([good], **options)
+
+
+def test_the_first_releases_module_and_state_still_load():
+    saved = torch.load(Path(__file__).parent / "files" / "torch-1.pt", weights_only=False)
+    optimizer = rst.optim.AdamW(saved["model"].parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    backward(saved["model"], [(1, 1)])
+    optimizer.step()
+    expected = after([[(0, 1)], [(1, 1)]], "AdamW", table(3, 1.0), lr=0.1)
+    assert saved["model"].weight[:, 0].tolist() == pytest.approx(expected)
