@@ -78,6 +78,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for scale in (1, 1e-4) if options.ratings else ():
         print(f"ratings, loss times {scale}: {factorization(options.ratings, scale):.1e}")
-    for betas in ((0.9, 0.999), (0.9, 0.95), (0.5, 0.999), (0.99, 0.999), (0.9, 0.85)):
+    for betas in ((0.9, 0.999), (0.9, 0.95), (0.99, 0.999), (0.9, 0.9), (0.99, 0.99)):
         print(f"worst single gap, betas {betas}: {worst_gap(betas):.1e}", flush=True)
     print(f"a million steps: {long_run(10**6):.1e}")

@@ -1,6 +1,7 @@
 """`lazy=False` against PyTorch's optimizers on dense gradients."""
 
 import copy
+import gc
 import io
 import pickle
 import warnings
@@ -129,12 +130,16 @@ def test_reading_the_weight_at_every_step_warns_once():
         assert [w.filename for w in caught] == [__file__] * count
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_an_output_layer_that_is_tied_and_seldom_used(when):
-    both = pairs(Model(tied=when == "before"))
+@pytest.mark.parametrize("when", ["before", "frozen", "after"])
+def test_an_output_layer_that_is_tied_and_seldom_used(when, request):
+    both = pairs(Model(tied=when != "after"))
+    if when == "frozen":
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
     for model, optimizer in both:
         train(model, optimizer, range(10))
-        model.head.weight = next(model.items.parameters())
+        if when == "after":
+            model.head.weight = next(model.items.parameters())
         train(model, optimizer, range(10, 40), options=lambda step: {"with_head": step % 9 == 8})
     assert distance(both[0][0], both[1][0]) < 1e-5
 
@@ -217,7 +222,8 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
         ("Adam", {"weight_decay": 0.1}, "AdamW"),
         ("Adagrad", {"weight_decay": 0.1}, "weight_decay=0"),
         ("AdamW", {"amsgrad": True}, "amsgrad"),
-        ("Adam", {"betas": (0.9, 0.8)}, "sqrt"),
+        ("Adam", {"betas": (0.9, 0.8)}, "betas"),
+        ("Adam", {"betas": (0.9, 0.85)}, "betas"),
         ("SGD", {"momentum": 0.9}, "convert"),
     ],
 )

@@ -20,6 +20,7 @@ from helpers import (
     to_torch,
 )
 from test_gradients import CASES
+from torch.autograd import forward_ad
 
 import rowsparse as rs
 
@@ -226,3 +227,54 @@ def test_unsupported_tensors_are_named():
         rs.square(torch.ones(2, dtype=torch.complex64))
     with pytest.raises(ValueError, match="meta"):
         rs.square(torch.ones(2, device="meta"))
+
+
+def test_a_fused_closure_sees_tensors_change():
+    w, x = torch.ones(1), torch.ones(3)
+    f = rs.fuse(lambda x: rs.sum(x * (2 * w)))
+    assert f(x) == 6
+    w.add_(1).requires_grad_()
+    f(x).backward()
+    assert (f(x), w.grad) == (12, 6)
+
+
+def test_values_that_change_behind_their_array_are_noticed():
+    p = torch.nn.Parameter(torch.ones(2, 2))
+    unsorted, x = (rs.RowSparseArray(p, ids, (5, 2)) for ids in ([3, 1], [1, 3]))
+    with torch.no_grad():
+        p += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        rs.square_sum(unsorted).backward()
+    for p.data in (torch.ones(2, 2).double(), torch.ones(1, 2)):
+        with pytest.raises(ValueError, match="no longer"):
+            rs.square_sum(x)
+
+
+def test_writes_through_views_and_to_numpy_ids():
+    x, c, ids = torch.ones(3, requires_grad=True), torch.ones(6)[1:4], np.array([1])
+    loss, picked = (x * c).sum(), rs.embedding(x, ids)
+    ids[0] = 2
+    picked.backward()
+    assert x.grad.to_dense().tolist() == [0, 1, 0]
+    rs.reshape(c, (3, 1))[0] = 5
+    assert c.tolist() == [5, 1, 1]
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_signs_between_tensors_and_our_arrays():
+    t = before = torch.ones(3, 1)
+    x = rs.RowSparseArray(torch.ones(1, 1), [1], (3, 1))
+    t -= 3 * x
+    t += x
+    assert t is before
+    assert (t + x)[:, 0].tolist() == [1, 0, 1]
+    assert (t * x).stype == "row_sparse"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_that_cannot_follow_are_refused():
+    with pytest.raises(RuntimeError, match="cannot follow"):
+        torch.jit.trace(lambda x: rs.square(x), torch.ones(2))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="cannot follow"):
+        rs.square(forward_ad.make_dual(torch.ones(2), torch.ones(2)))

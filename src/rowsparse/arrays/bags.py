@@ -1,7 +1,7 @@
 """Bags of ids: pooling a table's rows, and the way back."""
 
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,25 @@ class Runs(NamedTuple):
 class Bags:
     """Ids that are in range, and where each bag starts, followed by the number of ids."""
 
-    def __init__(self, ids: Array, starts: Array, height: int):
-        self.ids, self.starts, self.height = ids, starts, height
+    def __init__(self, ids: Array, starts: Array, height: int, end: Any = None):
+        """If ids follow the last bag, `end` is the backend's promise of where they begin."""
+        self._ids, self.starts, self.height, self._end = ids, starts, height, end
+
+    @cached_property
+    def ids(self) -> Array:
+        return self._ids[: self._end]
+
+    def without(self, padding: int) -> tuple["Bags", Array]:
+        """The bags without that id, and the former places of the rest."""
+        mask, count = self._ids != padding, len(self._ids)
+        if self._end is not None:
+            mask = mask & (backend().arange(count) < self.starts[-1])
+        places, end = backend().keep(mask)
+        ids = self._ids[places.clip(0, count - 1)]
+        return Bags(ids, places.searchsorted(self.starts), self.height, end), places
+
+    def without_last(self) -> "Bags":
+        return Bags(self._ids, self.starts[:-1], self.height, backend().promise(self.starts[-2]))
 
     @classmethod
     def checked(cls, ids: Array, offsets: Array, height: int) -> "Bags":
@@ -57,7 +74,7 @@ class Bags:
     @cached_property
     def owners(self) -> Array:
         """Each id's bag."""
-        return backend().owners(self.starts, len(self.ids))
+        return backend().owners(self.starts, len(self._ids))
 
     def shares(self) -> Array:
         """What each id of a bag counts for in its mean."""
@@ -65,8 +82,10 @@ class Bags:
 
     def runs(self, with_order: bool) -> Runs:
         if not with_order:
-            return Runs(self.height, *backend().group(self.ids, self.height, self.owners))
-        rows, starts, order = backend().group(self.ids, self.height)
+            return Runs(
+                self.height, *backend().group(self._ids, self.height, self.owners, self._end)
+            )
+        rows, starts, order = backend().group(self._ids, self.height, None, self._end)
         return Runs(self.height, rows, starts, self.owners[order], order)
 
     def pool(self, table: Array, mode: str, dtype: DType, weights: Array = None) -> Array:
@@ -88,7 +107,7 @@ class Bags:
         return winners
 
     def weights_gradient(self, head: Array, table: Array, dtype: DType) -> Array:
-        return dot_rows(rows_at(head, self.owners), rows_at(table, self.ids), dtype)
+        return dot_rows(rows_at(head, self.owners[: self._end]), rows_at(table, self.ids), dtype)
 
 
 @cache

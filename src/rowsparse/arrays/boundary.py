@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from rowsparse.backends import backend, running_on
+import numpy as np
+
+from rowsparse.backends import asked_for, backend, cpu, running_on, triton_on
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,18 +58,30 @@ def guests(visit: Visit | None = None) -> Any:
     return visit.guests
 
 
-def _cross(f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    visit = Visit(current_visit())
-    token = _visit.set(visit)
-    try:
-        result = f(*args, **options)
-        return result if visit.guests is None else visit.guests.give(result)
-    except Elsewhere as move:
-        needed = move.needed
-    finally:
-        _visit.reset(token)
+def writable(x: Any, name: str) -> Any:
+    """The backend's view of an array that is to be changed in place."""
+    stranger = backend() is not cpu and isinstance(getattr(x, "_data", x), np.ndarray)
+    return guests().target(x, name) if stranger or is_foreign(x) else x
+
+
+def _cross(
+    f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], moved: bool = False
+) -> Any:
+    """With `moved`, the caller is on another backend, so no array of this one may reach it."""
+    if asked_for() == "triton" and backend() is cpu:
+        needed = triton_on("cpu")
+    else:
+        visit = Visit(current_visit())
+        token = _visit.set(visit)
+        try:
+            result = f(*args, **options)
+            return guests(visit).give(result) if moved or visit.guests else result
+        except Elsewhere as move:
+            needed = move.needed
+        finally:
+            _visit.reset(token)
     with running_on(needed):
-        return _cross(f, args, options)
+        return _cross(f, args, options, moved=True)
 
 
 def uncompiled(f: F) -> F:
@@ -100,15 +114,13 @@ def continued(f: F) -> F:
     device, visit = backend(), current_visit()
     kind = visit and visit.guests and visit.guests.kind
 
+    @functools.wraps(f)
     @public
-    def resumed(*args: Any) -> Any:
+    def later(*args: Any) -> Any:
+        if backend() is not device and device is not cpu:
+            raise Elsewhere(device)
         if kind:
             guests().kind = kind
         return f(*args)
-
-    @functools.wraps(f)
-    def later(*args: Any) -> Any:
-        with running_on(device):
-            return resumed(*args)
 
     return cast(F, later)

@@ -1,5 +1,6 @@
 """Conversion between storage types, and from SciPy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,22 @@ def to_csr(x: Array) -> CSRArray:
 
 
 CONVERTERS = {DENSE: to_dense, ROW_SPARSE: to_row_sparse, CSR: to_csr}
+
+
+def converted(x: Array, convert: Callable[[Array], Array]) -> Array:
+    """`x` with each of its parts converted. It is `x` itself if they stay as they are."""
+    if isinstance(x, TransposedCSR):
+        source = converted(x.source, convert)
+        return x if source is x.source else TransposedCSR(source)
+    if not isinstance(x, SparseArray):
+        return convert(x)
+    data, pattern = convert(x._data), x._pattern.converted(convert)
+    return x if data is x._data and pattern is x._pattern else x._of(data, pattern, x._type)
+
+
+def adopted(x: Array, name: str) -> Array:
+    """`x` on the current backend."""
+    return converted(x, lambda part: backend().adopt(part, name))
 
 
 def from_scipy(x: Any, stype: str | None = None) -> SparseArray:

@@ -22,6 +22,7 @@ from rowsparse.arrays.types import (
     check_storage,
 )
 from rowsparse.backends import backend
+from rowsparse.dtypes import BOOL
 
 
 class CSRArray(SparseArray):
@@ -51,10 +52,10 @@ class CSRArray(SparseArray):
             raise ValueError(f"indptr must have {shape[0] + 1} entries, but has {len(starts)}")
         if starts[-1] != len(columns):
             raise ValueError(f"indptr must end at the {len(columns)} values, not at {starts[-1]}")
-        in_order = np.ones(len(columns) + 1, bool)
-        in_order[1:-1] = columns[1:] > columns[:-1]
-        in_order[starts] = True
-        if in_order.all():
+        falls = backend().zeros((len(columns) + 1,), BOOL)
+        falls[1:-1] = columns[:-1] >= columns[1:]
+        falls[starts] = False
+        if not falls.any():
             self._data, self._pattern = data, Pattern(columns.copy(), starts.copy())
         else:
             self._data, self._pattern = _sort(
@@ -127,7 +128,7 @@ class TransposedCSR(CSRArray):
 
 def starts_of(rows: Array, height: int) -> Array:
     """The `indptr` of entries in the sorted `rows`."""
-    return np.bincount(rows + 1, minlength=height + 1).cumsum()
+    return rows.searchsorted(backend().arange(height + 1))
 
 
 def _sort(data: Array, rows: Array, columns: Array, shape: Shape) -> tuple[Array, Pattern]:
@@ -138,5 +139,5 @@ def _sort(data: Array, rows: Array, columns: Array, shape: Shape) -> tuple[Array
         used, columns = np.unique(columns, return_inverse=True)
         width = len(used)
     data, positions = sum_repeats(data, rows * width + columns, height * width)
-    rows, columns = np.divmod(positions, max(width, 1))
+    rows, columns = positions // max(width, 1), positions % max(width, 1)
     return data, Pattern(columns if used is None else used[columns], starts_of(rows, height))

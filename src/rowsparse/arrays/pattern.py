@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 
 from rowsparse.arrays.types import Array
@@ -23,6 +24,12 @@ class Pattern:
         self.indptr = indptr
         self.count = len(indices)
         self._column_runs: tuple[Array, Array, Array] | None = None
+
+    def converted(self, convert: Callable[[Array], Array]) -> Pattern:
+        indices = convert(self.indices)
+        if indices is self.indices:
+            return self
+        return Pattern(indices, None if self.indptr is None else convert(self.indptr))
 
     def equals(self, other: Pattern) -> bool:
         if self is other or self.count != other.count:

@@ -3,10 +3,18 @@
 from typing import Any, NoReturn, Self
 
 from rowsparse.arrays.boundary import is_foreign
-from rowsparse.arrays.methods import ArrayMethods
+from rowsparse.arrays.methods import OPERATORS, ArrayMethods
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import Array, ArrayType
 from rowsparse.dtypes import FLOAT32, HALVES
+
+_IN_PLACE = {
+    "add_": "add",
+    "sub_": "subtract",
+    "mul_": "multiply",
+    "div_": "divide",
+    "__idiv__": "divide",
+}
 
 
 class SparseArray(ArrayMethods):
@@ -65,6 +73,14 @@ class SparseArray(ArrayMethods):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError(f"{self!r} does not become dense implicitly; call .todense()")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, options: Any = None) -> Any:
+        """Without this, Python would make `tensor -= x` a new tensor, and leave the old one."""
+        name = _IN_PLACE.get(function.__name__)
+        if name is None or options:
+            return NotImplemented
+        return OPERATORS[name](*args, out=args[0])
 
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")

@@ -1,6 +1,6 @@
 """Backends run row programs and index walks on raw arrays; they know nothing of storage types.
 
-A backend is a module with the functions that `rowsparse.backends.cpu` exports.
+A backend has the functions that `rowsparse.backends.cpu` exports.
 """
 
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ from typing import Any
 
 from rowsparse.backends import cpu
 
-_BACKENDS = {"numba": cpu}
-_chosen: ContextVar[Any] = ContextVar("backend", default=cpu)
+_NAMES = ("numba", "triton")
+_current: ContextVar[Any] = ContextVar("backend", default=cpu)
+_asked: ContextVar[str | None] = ContextVar("asked", default=None)
 
-backend = _chosen.get
+backend, asked_for = _current.get, _asked.get
 
 
 class running_on:
@@ -25,16 +26,36 @@ class running_on:
         self._backend = backend
 
     def __enter__(self) -> None:
-        self._token = _chosen.set(self._backend)
+        self._token = _current.set(self._backend)
 
     def __exit__(self, *error: object) -> None:
-        _chosen.reset(self._token)
+        _current.reset(self._token)
+
+
+def triton_on(device: Any) -> Any:
+    try:
+        import torch
+
+        from rowsparse.backends.gpu.backend import on
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"rowsparse needs PyTorch and Triton for CUDA tensors: pip install {error.name}"
+        ) from error
+    return on(torch.device(device))
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run the operators inside the `with` block on the named backend. The CPU's is "numba"."""
-    if name not in _BACKENDS:
-        raise ValueError(f"name must be one of {list(_BACKENDS)}, not {name!r}")
-    with running_on(_BACKENDS[name]):
+    """Run what is inside the `with` block on "numba" or "triton". By default the device decides.
+
+    On the CPU, Triton needs `TRITON_INTERPRET=1`, and is good only for testing.
+    """
+    if name not in _NAMES:
+        raise ValueError(f"name must be one of {_NAMES}, not {name!r}")
+    if name == "triton":
+        triton_on("cpu")
+    token = _asked.set(name)
+    try:
         yield
+    finally:
+        _asked.reset(token)

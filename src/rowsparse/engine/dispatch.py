@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowsparse.arrays.boundary import guests, is_foreign
-from rowsparse.arrays.convert import from_scipy
+from rowsparse.arrays.convert import adopted, from_scipy
+from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.methods import OPERATORS, ArrayMethods
 from rowsparse.arrays.row_sparse import RowSparseArray
@@ -22,6 +23,8 @@ from rowsparse.arrays.types import (
     ArrayType,
     array_type,
 )
+from rowsparse.backends import backend, cpu, running_on
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOAT64, INT64, NUMBERS
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.operator import Operator
@@ -37,18 +40,23 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
     The transpose of a CSR matrix is written out, unless `transposed` says that it is welcome.
     """
     kind = type(x)
-    if kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS) or kind is float:
+    plain = kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS)
+    if kind is float or (plain and backend() is cpu):
         return x
     if is_foreign(x):
         x = guests().take(x, name)
+    elif is_scipy(x):
+        with running_on(cpu):
+            x = (
+                TransposedCSR(from_scipy(x.T))
+                if transposed and x.format == "csc"
+                else from_scipy(x)
+            )
     if isinstance(x, ArrayMethods):
+        x = x if isinstance(x, Traced) or backend() is cpu else adopted(x, name)
         return OPERATORS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
-    if is_scipy(x):
-        if transposed and x.format == "csc":
-            return OPERATORS["transpose"](from_scipy(x.T))
-        return from_scipy(x)
     try:
         return as_dense(x, name, masks=True)
     except TypeError:  # inside `fuse`, a list of numbers arrives as a list of traced ones
@@ -81,7 +89,7 @@ def is_scipy(x: Any) -> bool:
 
 
 def type_of(x: Array) -> ArrayType:
-    if type(x) is np.ndarray:
+    if isinstance(x, DENSE_ARRAYS):
         return array_type(x.shape, x.dtype)
     return _NUMBER_TYPES.get(type(x)) or x._type
 
@@ -106,7 +114,7 @@ def plan(op: Operator, args: Sequence[Array]) -> Plan | None:
     """The plan for a call, or None if a trace has to handle it."""
     fields: list[tuple[Any, ...]] = []
     for x in args:
-        if type(x) is np.ndarray:
+        if isinstance(x, DENSE_ARRAYS):
             fields.append((x.shape, x.dtype, DENSE))
         elif isinstance(x, Traced):
             return None

@@ -9,6 +9,7 @@ import numpy as np
 from rowsparse.arrays.convert import CLASSES
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, Array, ArrayType
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import sum_type
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import (
@@ -122,7 +123,7 @@ def _writable(into: Array, type: ArrayType, bound: Bound) -> bool:
     return into.flags.carray and not any(
         np.may_share_memory(x, into) and not (x is into and buffer.rows == EACH)
         for buffer, operand in zip(bound.program.buffers, bound.operands, strict=False)
-        if isinstance(x := operand[0] if isinstance(operand, tuple) else operand, np.ndarray)
+        if isinstance(x := operand[0] if isinstance(operand, tuple) else operand, DENSE_ARRAYS)
     )
 
 

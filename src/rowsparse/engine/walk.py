@@ -10,6 +10,7 @@ import numpy as np
 from rowsparse.arrays.convert import flat_positions, to_dense
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, Array, Shape
+from rowsparse.backends import backend
 from rowsparse.dtypes import BOOL, INT64
 from rowsparse.engine.graph import in_sequence
 from rowsparse.engine.lower import MASK, PRESENCE, STORED, Domain, Lowering, Read
@@ -191,7 +192,9 @@ def _spread(x: Array, view: Shape, full: Shape, stored: bool) -> Array:
 
 
 def _stored_mask(x: Array) -> Array:
-    return to_dense(x._of(np.ones(x._data.shape, BOOL), x._pattern, x._type._replace(dtype=BOOL)))
+    ones = backend().empty(x._data.shape, BOOL)
+    ones[...] = True
+    return to_dense(x._of(ones, x._pattern, x._type._replace(dtype=BOOL)))
 
 
 def _csr_index(view: Shape, shape: Shape) -> Callable[[Pattern], Array] | None:
@@ -207,6 +210,7 @@ def _places(pattern: Pattern, height: int) -> Array:
     """Where a row-sparse array stores each row of the dense one, or -1."""
     if pattern.count == height:
         return None
-    places = np.full(height, -1)
-    places[pattern.indices] = np.arange(pattern.count)
+    places = backend().empty((height,), INT64)
+    places[...] = -1
+    places[pattern.indices] = backend().arange(pattern.count)
     return places

@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from rowsparse.arrays.boundary import public
-from rowsparse.arrays.convert import CLASSES
+from rowsparse.arrays.convert import CLASSES, converted
 from rowsparse.arrays.inputs import as_dense
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
 from rowsparse.backends import cpu
@@ -30,6 +31,11 @@ def _only_numbers(x: Any) -> bool:
 
 
 @public
+def _on_host(x: Any, name: str) -> Any:
+    """Each array may be on a device of its own. It is wrapped to come back as it is."""
+    return SimpleNamespace(array=converted(concrete(array_operand(x, name), "save"), np.asarray))
+
+
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
     """Write a dict of arrays of any storage, which may hold further dicts and lists.
 
@@ -53,7 +59,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
             return {"dict": {key: describe(item, (*keys, key)) for key, item in x.items()}}
         if isinstance(x, list | tuple) and not _only_numbers(x):
             return {"list": [describe(item, (*keys, k)) for k, item in enumerate(x)]}
-        x, name = concrete(array_operand(x, label), "save"), "/".join(map(str, keys))
+        x, name = _on_host(x, label).array, "/".join(map(str, keys))
         stype = type_of(x).stype
         if stype == DENSE:
             return {"stype": stype, "data": keep(name, x)}

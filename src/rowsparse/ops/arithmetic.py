@@ -9,6 +9,7 @@ import numpy as np
 from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, DType
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
@@ -31,7 +32,7 @@ def _updates_rows(x: Array, y: Array, out: Any, accumulate: bool) -> bool:
     """Whether this is `dense += sparse`, which need touch only what the sparse array stores."""
     return (
         out is x
-        and type(x) is np.ndarray
+        and isinstance(x, DENSE_ARRAYS)
         and isinstance(y, SparseArray)
         and (x.shape, True) == (y.shape, y.dtype in FLOATS)
         and not accumulate

@@ -6,6 +6,7 @@ import numpy as np
 
 from rowsparse.arrays.boundary import is_foreign
 from rowsparse.arrays.types import as_integers
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine.traced import Traced
 
@@ -26,8 +27,8 @@ def constant_number(x: Any, name: str) -> float:
     if type(x) is float or type(x) is int:
         return x
     x = constant(x, name)
-    if isinstance(x, np.generic | np.ndarray) and not x.shape and is_number(x.dtype):
-        return float(x) if x.dtype in FLOATS else int(x)
+    if isinstance(x, (np.generic, DENSE_ARRAYS)) and not x.shape and is_number(x.dtype):
+        return float(x.item()) if x.dtype in FLOATS else int(x)
     if not isinstance(x, int | float):
         raise TypeError(f"{name} must be a number, not {x!r}")
     return x if isinstance(x, float) else int(x)

@@ -11,7 +11,7 @@ import numpy as np
 from rowsparse.arrays.boundary import is_foreign, public
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Array, ArrayType, array_type
-from rowsparse.backends import backend
+from rowsparse.backends import backend, cpu
 from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, DType
 from rowsparse.engine import tree
 from rowsparse.engine.dispatch import apply, array_operand, operand_list
@@ -120,11 +120,9 @@ def _add_pieces(dtype: DType, root: bool) -> Program:
 def _sums_of_squares(arrays: Sequence[Array], scale: float, dtype: DType) -> Array:
     """For dense arrays of one type: two launches, however many arrays there are."""
     device = backend()
-    operand, starts, firsts = device.pieces(arrays, device.block_rows(1))
+    operand, starts, firsts, size = device.pieces(arrays, device.block_rows(1))
     partials, out = device.empty((len(starts) - 1,), FLOAT64), device.empty((len(arrays),), dtype)
-    device.run(
-        _square_pieces(arrays[0].dtype), [operand, partials, scale], int(starts[-1]), 1, starts
-    )
+    device.run(_square_pieces(arrays[0].dtype), [operand, partials, scale], size, 1, starts)
     device.run(_add_pieces(dtype, False), [partials, out], len(partials), 1, firsts)
     return out
 
@@ -182,7 +180,7 @@ def _squares(
     plain = (
         type(scale) is float and out is None and not accumulate and type(arrays) in (list, tuple)
     )
-    if plain and set(map(type, arrays)) == {np.ndarray}:
+    if plain and backend() is cpu and set(map(type, arrays)) == {np.ndarray}:
         dtypes = {x.dtype for x in arrays}
         if dtypes <= NUMBERS:
             return op.on_values(arrays, dtypes, scale)

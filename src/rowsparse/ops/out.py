@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import guests, is_foreign
+from rowsparse.arrays.boundary import guests, is_foreign, writable
 from rowsparse.arrays.convert import write_stored
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import DENSE, TRANSPOSED, Array, ArrayType
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine import fallback
 from rowsparse.engine.dispatch import apply, array_operand, plan, type_of
@@ -21,10 +22,13 @@ ADD = Elementwise("add", lambda x, y: x + y, additive=True, keeps_zeros=True)
 
 def target(out: Any) -> Array:
     """`out` as an operand to write to."""
-    if not is_foreign(out):
-        return out
-    guests().target(out, "out")
-    return guests().take(out, "out")
+    if isinstance(out, np.ndarray):
+        if type(out) is not np.ndarray:
+            raise TypeError(f"out must be a plain array, not {type(out).__name__}")
+        if not out.flags.writeable:
+            raise ValueError("out is read-only")
+    view = writable(out, "out")
+    return guests().take(out, "out") if is_foreign(out) else view
 
 
 def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) -> Array:
@@ -51,7 +55,7 @@ def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) 
 
 
 def check_out(out: Any, result: ArrayType) -> None:
-    if type(out) is not np.ndarray and not isinstance(out, SparseArray):
+    if not isinstance(out, (DENSE_ARRAYS, SparseArray)):
         raise TypeError(f"out must be a dense or a rowsparse array, not {type(out).__name__}")
     shape, dtype, stype = type_of(out)
     if shape != result.shape:
@@ -66,8 +70,6 @@ def check_out(out: Any, result: ArrayType) -> None:
         dtype not in FLOATS and not np.can_cast(result.dtype, dtype, "same_kind")
     ):
         raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")
-    if type(out) is np.ndarray and not out.flags.writeable:
-        raise ValueError("out is read-only")
 
 
 def deliver(result: Array, out: Array, accumulate: bool) -> Array:

@@ -9,6 +9,7 @@ from rowsparse.arrays.boundary import guests, is_foreign
 from rowsparse.arrays.convert import CONVERTERS, from_scipy, zeros_of
 from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array, ArrayType, as_shape, check_storage
+from rowsparse.backends import cpu, running_on
 from rowsparse.dtypes import DType, number_type
 from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
 from rowsparse.engine.elementwise import Elementwise
@@ -44,7 +45,10 @@ def asarray(x: Any, stype: str | None = None) -> Array:
     row-sparse drops the rows that are all zero; to CSR, every zero is dropped.
     """
     foreign = is_foreign(x)
-    x = from_scipy(x, stype) if is_scipy(x) else array_operand(x, "x", transposed=True)
+    if is_scipy(x):
+        with running_on(cpu):
+            x = from_scipy(x, stype)
+    x = array_operand(x, "x", transposed=True)
     if foreign:
         guests().give_our_types()
     if stype is None:

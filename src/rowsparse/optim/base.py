@@ -18,6 +18,11 @@ from rowsparse.transforms.tables import Table, check_apart
 _Key = tuple[int, str]  # a parameter's number, and the name of a table of its state
 
 
+def _plain(x: Any) -> Any:
+    """Python's numbers from an array of any kind."""
+    return x.tolist() if hasattr(x, "tolist") else x
+
+
 class Optimizer:
     """Options are attributes, so a schedule is `optimizer.lr = ...` between steps."""
 
@@ -129,7 +134,7 @@ class Optimizer:
                 )
             return state[key]
 
-        given = {name: np.asarray(entry(name)).tolist() for name in self._option_names}
+        given = {name: _plain(entry(name)) for name in self._option_names}
         options = self._method.checked({k: bool(v) if k in FLAGS else v for k, v in given.items()})
         layout = self._layout(options)
         step_keys = [self._key(k, "step") for k in range(len(self._params))]
@@ -137,7 +142,7 @@ class Optimizer:
         for name in state:
             if (str(name).startswith("params[") or name in OPTION_NAMES) and name not in known:
                 raise ValueError(f"state has {name!r}, for which this optimizer has no place")
-        steps = [np.asarray(entry(key)).tolist() for key in step_keys]
+        steps = [_plain(entry(key)) for key in step_keys]
         if not all(type(n) is int and n >= 0 for n in steps):
             raise ValueError(f"state must hold step counts of 0 or more, not {steps}")
         tables, loaded = self._tables(), {}

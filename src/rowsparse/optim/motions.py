@@ -132,6 +132,6 @@ def motion_of(method: methods.Method, options: methods.Options) -> Motion | str 
     if options["amsgrad"]:
         return "amsgrad=True keeps a maximum; turn it off for the table"
     b1, b2 = options["betas"]
-    if b1 >= math.sqrt(b2):
-        return f"with betas={(b1, b2)} they never die away; choose betas[0] < sqrt(betas[1])"
+    if b1 > b2 or not b2:  # from sqrt(b2) they never do, and short of that the Gauss rule is poor
+        return f"with betas={(b1, b2)} they die away too slowly; raise betas[1] to betas[0] or more"
     return _ADAM

@@ -20,6 +20,9 @@ INDEXED = "indexed"  # row index[i]
 OPTIONAL = "optional"  # row index[i], or zeros where that is negative
 ADDRESS = "address"  # the row at byte address index[i]; there is no array
 PIECE = "piece"  # the rows of group g lie together from byte address index[g]; there is no array
+WITH_INDEX = (INDEXED, OPTIONAL, ADDRESS, PIECE)
+
+GROUP_SUMS = ("column", "total", "down")  # the reductions that are known only at a group's end
 
 
 class Buffer(NamedTuple):

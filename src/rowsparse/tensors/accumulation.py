@@ -10,11 +10,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rowsparse.arrays.boundary import uncompiled
-from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import DENSE, Array
-from rowsparse.backends import backend, running_on
+from rowsparse.backends import backend, cpu, running_on
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.traced import Traced
 from rowsparse.ops.add_n import add_n
@@ -22,6 +23,7 @@ from rowsparse.tensors.memory import tensor_of, view_of
 from rowsparse.tensors.sparse import to_torch, values_of
 
 _Shares = dict[int, list[Array]]  # by backward pass: several can be under way, and one can fail
+_made_here: Any = WeakIdKeyDictionary()  # by the storage of their ids: gradients' patterns
 _current_pass = torch._C._current_graph_task_id
 
 
@@ -73,12 +75,24 @@ class _Sum(torch.autograd.Function):
 def as_gradient(g: Array) -> torch.Tensor:
     """A dense or COO tensor that takes over the values of `g`."""
     g, values = (g.value, g.tensor) if isinstance(g, Traced) else (g, tensor_of(values_of(g)))  # type: ignore[attr-defined]
-    return values if type_of(g).stype == DENSE else to_torch(g, values)
+    if type_of(g).stype == DENSE:
+        return values
+    result = to_torch(g, values)
+    if backend() is not cpu:
+        _made_here[result._indices().untyped_storage()] = g._pattern, g.shape[0]
+    return result
 
 
 def rows_of(g: torch.Tensor) -> RowSparseArray:
     """A COO tensor of rows as a checked array. It shares the values unless they need sorting."""
-    return RowSparseArray(view_of(g._values()), view_of(g._indices())[0], g.shape)
+    ids, values = g._indices(), view_of(g._values())
+    if backend() is not cpu:  # checking the ids would be a wait
+        pattern, height = _made_here.get(ids.untyped_storage(), (None, None))
+        if pattern and (pattern.count, height) == (len(values), len(g)):
+            same = (ids[0] == tensor_of(pattern.indices)).all()
+            torch._assert_async(same, "a gradient's ids were changed in place; make a new tensor")
+            return row_sparse(values, pattern, len(g))
+    return RowSparseArray(values, view_of(ids[0]), g.shape)
 
 
 def _is_rows(g: torch.Tensor | None) -> bool:

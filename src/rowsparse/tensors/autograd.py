@@ -162,6 +162,17 @@ def _emptied(x: Array) -> Array:
     return with_values(untraced(x), None)
 
 
+def _snapshot(x: Array, budget: int) -> Array:
+    """Autograd cannot guard NumPy's arrays, so ids and those within `budget` are copied."""
+    if (
+        not budget
+        or isinstance(x, int | float)
+        or (x.dtype in FLOATS and values_of(x).size > budget)
+    ):
+        return x
+    return with_values(x, values_of(x).copy())
+
+
 class _Node(torch.autograd.Function):
     """The forward pass has run by now. Tensors are saved through autograd, which guards them."""
 
@@ -175,8 +186,11 @@ class _Node(torch.autograd.Function):
         }
         ctx.saved = [k for k, tensor in tensors.items() if tensor is not None]
         ctx.save_for_backward(*(tensors[k] for k in ctx.saved))
+        budget = sum(x.numel() for x in outputs.values())
         ctx.values = [
-            x if k in tensors and tensors[k] is None else _emptied(x)
+            _snapshot(x, budget * (k < len(args)))
+            if k in tensors and tensors[k] is None
+            else _emptied(x)
             for k, x in enumerate(everything)
         ]
         ctx.backend = backend()

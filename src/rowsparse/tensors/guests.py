@@ -6,49 +6,59 @@ import numpy as np
 import torch
 
 from rowsparse.arrays.boundary import Elsewhere, current_visit, guests, is_foreign
+from rowsparse.arrays.convert import adopted, converted
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, TRANSPOSED, Array
-from rowsparse.backends import backend
+from rowsparse.backends import backend, cpu
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import number_type
 from rowsparse.engine import tree
+from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.traced import Traced
 from rowsparse.ops.storage import asarray
 from rowsparse.tensors.autograd import Followed
-from rowsparse.tensors.memory import backend_for, tensor_of, view_of
-from rowsparse.tensors.sparse import from_torch, to_torch, values_of, with_values
-from rowsparse.transforms.symbolic import is_recording
+from rowsparse.tensors.memory import backend_for, shares, tensor_of, view_of
+from rowsparse.tensors.sparse import from_torch, held, to_torch, values_of, with_values
+from rowsparse.transforms.ownership import owner_of
+from rowsparse.transforms.symbolic import trace_again
 
 
 class Guests:
+    """Under Triton's interpreter, NumPy's arrays are guests too, and go back as they came."""
+
     def __init__(self) -> None:
-        self.kind: torch.layout = torch.strided  # else sparse results are PyTorch's, in this layout
+        # None until a tensor comes. If a sparse one does, sparse results get its layout.
+        self.kind: torch.layout | None = None
         self._views: dict[int, tuple[Any, Array]] = {}  # by the guest's id: it, and its view
         self.sources: dict[int, Any] = {}  # by the view's id: the guest, as one of our arrays
-        self._written: list[tuple[Any, Array]] = []
+        self._written: dict[int, tuple[Any, Array, Any]] = {}  # likewise, with the view's values
 
     def plain(self, x: Any, name: str) -> Array:
         """A view of `x` that autograd does not follow."""
         if not is_foreign(x):
             return x
+        trace_again()
         if id(x) not in self._views:
-            ours = x
-            if isinstance(x, torch.Tensor) and x.layout != torch.strided:
+            is_tensor = isinstance(x, torch.Tensor)
+            if (needed := backend_for(x if is_tensor else values_of(x), name)) is not backend():
+                raise Elsewhere(needed)
+            ours, self.kind = x, self.kind or torch.strided
+            if is_tensor and x.layout != torch.strided:
                 self.kind = x.layout if self.kind != torch.sparse_csr else self.kind
                 ours = from_torch(x)
             values = values_of(ours)
-            if (needed := backend_for(values, name)) is not backend():
-                raise Elsewhere(needed)
             if values.dtype is not torch.bool:
                 number_type(values.dtype, f"the type of {name}")
             view = with_values(ours, view_of(values))
+            view = view if isinstance(view, DENSE_ARRAYS) else _checked(adopted(view, name), name)
             self._views[id(x)], self.sources[id(view)] = (x, view), ours
         return self._views[id(x)][1]
 
     def take(self, x: Any, name: str) -> Array:
-        """`x` as an operand. A trace may be used again when autograd is on, so it always counts."""
+        """`x` as an operand."""
         view = self.plain(x, name)
         values = values_of(self.sources[id(view)])
-        if values.requires_grad and (torch.is_grad_enabled() or is_recording()):
+        if values.requires_grad and torch.is_grad_enabled():
             return Followed(view, values)
         return view
 
@@ -56,21 +66,29 @@ class Guests:
         """A view of `x` to write to, as under `torch.no_grad`."""
         if isinstance(x, torch.Tensor) and x.layout != torch.strided:
             raise TypeError(f"{name} cannot be a {x.layout} tensor; use rs.asarray on it first")
-        view = self.plain(x, name)
-        values = values_of(x)
-        if any(n > 1 and not step for n, step in zip(values.shape, values.stride(), strict=True)):
+        view, values = self.plain(x, name), values_of(x)
+        if isinstance(values, np.ndarray):
+            if backend().device.type != "cpu":
+                raise backend().mixed(name, "cpu")
+            view = adopted(x, name)
+        elif values.numel() and any(
+            n > 1 and not step for n, step in zip(values.shape, values.stride(), strict=True)
+        ):
             raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
-        self._written.append((x, view))
+        elif backend() is not cpu and values.device != backend().device:
+            raise backend().mixed(name, values.device)
+        self._written[id(view)] = x, view, values_of(view)
         return view
 
     def give_our_types(self) -> None:
         self.kind = torch.strided
 
     def give(self, result: Any) -> Any:
-        for x, view in self._written:
-            if isinstance(x, SparseArray) and x._pattern is not view._pattern:
-                x._data, x._pattern = tensor_of(view._data), view._pattern
-            elif not values_of(x).is_inference():
+        for x, view, before in self._written.values():
+            if values_of(view) is not before:
+                new = _exported(view, is_foreign(x))
+                x._data, x._pattern = new._data, new._pattern
+            elif is_foreign(x) and not values_of(x).is_inference():
                 torch.autograd.graph.increment_version(values_of(x))
         if not isinstance(result, list | tuple | dict):
             return self._wrap(result)
@@ -82,23 +100,48 @@ class Guests:
             visit = current_visit()  # what hides behind it comes out of a visit further out
             if any(values_of(guest).requires_grad for guest in self.sources.values()):
                 while visit := visit and visit.outer:
-                    guests(visit)
+                    guests(visit).kind = guests(visit).kind or torch.strided
             return x
-        if not isinstance(x, np.ndarray | SparseArray | Followed) or is_foreign(x):
+        if id(x) in self._written:
+            return self._written[id(x)][0]
+        if not isinstance(x, (DENSE_ARRAYS, SparseArray, Followed)) or is_foreign(x):
             return x
-        ours = self.kind == torch.strided or any(x is view for _, view in self._written)
-        if not ours and not isinstance(x, np.ndarray) and x._type.stype == TRANSPOSED:
+        if self.kind is None and not isinstance(x, Followed):
+            return _exported(x, tensors=False)
+        ours = self.kind in (None, torch.strided)
+        if not ours and type_of(x).stype == TRANSPOSED:
             x = asarray(x, CSR)
         view, values = (x.value, x.tensor) if isinstance(x, Followed) else (x, None)
         source = self.sources.get(id(view))
         if values is None:
             untouched = source is not None and not values_of(source).requires_grad
-            written = any(view is other for _, other in self._written)
-            values = values_of(source) if untouched or written else tensor_of(values_of(view))
+            values = values_of(source) if untouched else self._tensor(values_of(view))
         if not ours and isinstance(view, SparseArray):
             return to_torch(view, values, self.kind)
-        return (
-            source
-            if source is not None and values_of(source) is values
-            else with_values(view, values)
+        return source if source is not None and values_of(source) is values else held(view, values)
+
+    def _tensor(self, x: Array) -> torch.Tensor:
+        """A view of a guest has to be PyTorch's view of it, for autograd to notice writes."""
+        tensor = tensor_of(x)
+        owner = owner_of(x) if shares(x) and tensor.numel() else None
+        for _, view in self._views.values() if owner else ():
+            if owner_of(view) == owner:
+                base = values_of(self.sources[id(view)]).detach()
+                shift = (tensor.data_ptr() - base.data_ptr()) // tensor.itemsize
+                return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + shift)
+        return tensor
+
+
+def _checked(x: Array, name: str) -> Array:
+    """A parameter can change its type or shape behind the array that holds it."""
+    rows = x.source if x._type.stype == TRANSPOSED else x
+    shape = (rows._pattern.count, *(() if rows.stype == CSR else rows.shape[1:]))
+    if (rows._data.shape, rows._data.dtype) != (shape, x.dtype):
+        raise ValueError(
+            f"the data of {name} is no longer {x.dtype} of shape {shape}; build it anew"
         )
+    return x
+
+
+def _exported(x: Array, tensors: bool) -> Array:
+    return held(x, tensor_of(values_of(x))) if tensors else converted(x, np.asarray)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from rowsparse.arrays.types import Array
-from rowsparse.backends import backend, cpu
+from rowsparse.backends import asked_for, backend, cpu, triton_on
 from rowsparse.dtypes import DType, bfloat16, is_bfloat16
 
 _HUGE_PAGE = 1 << 21
@@ -23,22 +24,51 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 
 def backend_for(x: torch.Tensor, name: str) -> Any:
-    if not x.is_cpu:
-        raise ValueError(f"{name} is on {x.device}, but rowsparse runs on the CPU")
-    return cpu if backend() is cpu else backend()
+    """Once a call is on a GPU, it takes only single values from elsewhere."""
+    if torch.jit.is_tracing() or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(x)[1] is not None
+    ):  # type: ignore
+        raise RuntimeError(
+            "torch.jit.trace and forward-mode autograd cannot follow rowsparse's kernels"
+        )
+    current = backend()
+    if current is not cpu and current.device.type != "cpu":
+        if x.device != current.device and (x.ndim or x.requires_grad):
+            raise current.mixed(name, x.device)
+        return current
+    if x.is_cpu:
+        return triton_on("cpu") if asked_for() == "triton" else current
+    if not x.is_cuda:
+        raise ValueError(f"{name} is on {x.device}, but rowsparse runs on the CPU and on CUDA")
+    if asked_for() == "numba":
+        raise ValueError(f'{name} is on {x.device}, but the backend "numba" is for the CPU')
+    return triton_on(x.device)
 
 
 def view_of(x: torch.Tensor) -> Array:
     """The current backend's view of a dense tensor."""
+    if backend() is not cpu:
+        return backend().view_of(x)
     if x.dtype is torch.bfloat16:
-        return x.detach().view(torch.int16).numpy().view(bfloat16())
+        return x.detach().view(torch.int16).numpy(force=True).view(bfloat16())
     return x.numpy(force=True)
+
+
+def shares(x: Array) -> bool:
+    """Whether `tensor_of` needs no copy."""
+    flags = x.flags
+    return (
+        flags.carray
+        or not isinstance(x, np.ndarray)
+        or (flags.writeable and min(x.strides, default=0) >= 0)
+    )
 
 
 def tensor_of(x: Array) -> torch.Tensor:
     """A tensor that shares the array's memory, if a tensor can."""
-    if not x.flags.carray and (not x.flags.writeable or min(x.strides, default=0) < 0):
-        x = x.copy()
+    if not isinstance(x, np.ndarray):
+        return x.tensor.detach()
+    x = x if shares(x) else x.copy()
     if is_bfloat16(x.dtype):
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(x)

@@ -2,17 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
 from rowsparse.arrays.boundary import HoldsTensors, guests, public
-from rowsparse.arrays.convert import CLASSES
+from rowsparse.arrays.convert import CLASSES, converted
 from rowsparse.arrays.csr import CSRArray, TransposedCSR, starts_of
 from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, TRANSPOSED, Array
-from rowsparse.backends import backend
+from rowsparse.backends import backend, cpu, running_on
 from rowsparse.tensors.memory import tensor_of, torch_type, view_of
 
 
@@ -37,7 +38,8 @@ class _OnTensors(HoldsTensors):
         return tensor_of(self._pattern.indices.copy())
 
     def to_scipy(self) -> Any:
-        return on_numpy(self).to_scipy()
+        with running_on(cpu):
+            return converted(with_values(self, view_of(values_of(self))), np.asarray).to_scipy()
 
 
 class TensorRows(_OnTensors, RowSparseArray):
@@ -85,9 +87,10 @@ def with_values(like: Array, values: Array) -> Array:
     return (ON_TENSORS[kind] if tensors else kind)._of(values, like._pattern, like._type)
 
 
-def on_numpy(x: Any) -> Array:
-    """A sparse array of tensors as one of NumPy arrays."""
-    return with_values(x, view_of(values_of(x)))
+def held(like: Array, values: torch.Tensor) -> Array:
+    """`with_values`, for a user to hold. On the CPU its pattern is NumPy's, for either backend."""
+    moves = values.is_cpu and backend() is not cpu and isinstance(like, SparseArray)
+    return with_values(converted(like, np.asarray) if moves else like, values)
 
 
 class _Canonical(torch.autograd.Function):
@@ -95,13 +98,13 @@ class _Canonical(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, given: torch.Tensor, summed: Array, places: Array) -> torch.Tensor:
-        ctx.places = tensor_of(places)
+        ctx.save_for_backward(given, tensor_of(places))  # the first, to notice that it changed
         return tensor_of(summed)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, head: torch.Tensor) -> tuple[Any, ...]:
-        return head[ctx.places], None, None
+        return head[ctx.saved_tensors[1]], None, None
 
 
 @public
@@ -111,8 +114,9 @@ def _build(kind: Any, data: Any, indices: Any, *rest: Any, **named: Any) -> Arra
     rest = tuple(plain(x, "indptr") for x in rest)
     named = {name: plain(x, name) for name, x in named.items()}
     x = kind(values, indices, *rest, **named)
+    guests().give_our_types()
     if x._data is values and isinstance(data, torch.Tensor):
-        return with_values(x, data)
+        return held(x, data)
     if not (getattr(data, "requires_grad", False) and len(x._data)):
         return x
     starts = None if kind is RowSparseArray else named["indptr"] if not rest else rest[0]
@@ -122,7 +126,7 @@ def _build(kind: Any, data: Any, indices: Any, *rest: Any, **named: Any) -> Arra
         x._pattern.indices,
         x._pattern.indptr,
     )
-    return with_values(x, _Canonical.apply(data, x._data, places))  # type: ignore[no-untyped-call]
+    return held(x, _Canonical.apply(data, x._data, places))  # type: ignore[no-untyped-call]
 
 
 def from_torch(x: torch.Tensor) -> Array:

@@ -35,7 +35,7 @@ class Arrears:
 
     def __init__(self, weight: torch.Tensor, ledger: Ledger, state: Sequence[torch.Tensor]):
         self.ledger, self.state = ledger, state
-        self.layout, self._backend = _layout(weight), backend()
+        self.layout, self.backend = _layout(weight), backend()
         self._views, self._lock = list(map(view_of, state)), threading.Lock()
         self._last_read, self._streak = 0, 0
         _arrears[weight] = self
@@ -54,7 +54,7 @@ class Arrears:
             self.ledger.advance([weight, *self._views], rows, rule)
 
     def sync(self, weight: torch.Tensor) -> None:
-        with self._lock, running_on(self._backend):
+        with self._lock, running_on(self.backend):
             self.ledger.sync([view_of(weight), *self._views])
 
     def count_read(self) -> None:
@@ -81,6 +81,16 @@ def arrears_of(weight: torch.Tensor | None) -> Arrears | None:
     return arrears
 
 
+def arrears_here(weight: torch.Tensor) -> Arrears | None:
+    """Those of another backend are settled first."""
+    arrears = arrears_of(weight)
+    if arrears and arrears.backend is not backend():
+        settle(weight)
+        return None
+    return arrears
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def sync(weight: torch.Tensor | None) -> None:
     """Bring all rows up to date."""
     if weight is not None and (arrears := arrears_of(weight)):
@@ -102,10 +112,21 @@ def settle(weight: torch.Tensor | None) -> None:
         _arrears.pop(weight, None)
 
 
+def release(weight: torch.Tensor | None) -> None:
+    """`settle`, and drop every weak reference, which keeps PyTorch from swapping it."""
+    settle(weight)
+    if weight is not None:
+        _readers.pop(weight, None)
+
+
 def readers_of(weight: torch.Tensor) -> str:
     """Which modules hold `weight`. Others, such as a tied output layer, read it behind our back."""
     if weight not in _readers:
+        frozen = gc.get_freeze_count()  # such objects are hidden from the survey
+        gc.unfreeze()
         _survey()
+        if frozen:
+            gc.freeze()
     return _readers.get(weight, UNWATCHED)
 
 

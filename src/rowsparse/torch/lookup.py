@@ -5,10 +5,9 @@ nothing of PyTorch's options. Here the ids are grouped on the way forward, so th
 reads neither them nor the table, and both may be changed in between.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from rowsparse.arrays.bags import Bags, Runs
@@ -38,8 +37,9 @@ class Lookup:
         """The entries that have a gradient."""
         if self.padding is None:
             return Runs(self.height, *backend().group(self.ids, self.height))
-        kept = np.flatnonzero(self.ids != self.padding)
-        return Runs(self.height, *backend().group(self.ids[kept], self.height, kept))
+        places, end = backend().keep(self.ids != self.padding)
+        ids = self.ids[places.clip(0, len(self.ids) - 1)]
+        return Runs(self.height, *backend().group(ids, self.height, places, end))
 
     def rows_read(self, runs: Runs | None) -> Array:
         """The distinct ids."""
@@ -61,17 +61,27 @@ class BagLookup(Lookup):
     """Of bags. Padding counts for nothing, so it is taken out first."""
 
     def __init__(self, bags: Bags, padding: int | None, mode: str, weights: Array):
-        self.ids, self.height, self.padding = bags.ids, bags.height, padding
-        self.kept = None
-        if padding is not None:
-            self.kept = np.flatnonzero(bags.ids != padding)
-            bags = Bags(bags.ids[self.kept], self.kept.searchsorted(bags.starts), bags.height)
-        if weights is not None:
-            weights = weights.copy() if self.kept is None else weights[self.kept]
-        self.bags, self.mode, self.weights = bags, mode, weights
+        self.height, self.padding, self.mode = bags.height, padding, mode
+        self._given, self._weights = bags, weights
+        self.bags, self._places = (bags, None) if padding is None else bags.without(padding)
+
+    @property
+    def ids(self) -> Array:  # type: ignore[override]
+        return self._given.ids
+
+    @cached_property
+    def kept(self) -> Array:
+        """Where the ids that count were given."""
+        count = len(self.bags.ids)
+        return backend().arange(count) if self._places is None else self._places[:count]
+
+    @cached_property
+    def weights(self) -> Array:
+        """A copy of theirs."""
+        return None if self._weights is None else self._weights[self.kept]
 
     def group(self) -> Runs:
-        return self.bags.runs(with_order=self.mode == "max" or self.weights is not None)
+        return self.bags.runs(with_order=self.mode == "max" or self._weights is not None)
 
     def forward(self, table: Array) -> Array:
         return self.bags.pool(table, self.mode, table.dtype, self.weights)
@@ -88,11 +98,8 @@ class BagLookup(Lookup):
         return runs.sum(head, head.dtype, self.weights, runs.order)
 
     def weights_gradient(self, head: Array, table: Array) -> Array:
-        g = self.bags.weights_gradient(head, table, self.weights.dtype)
-        if self.kept is None:
-            return g
-        full = backend().zeros(self.ids.shape, g.dtype)
-        full[self.kept] = g
+        full = backend().zeros(self._weights.shape, self.weights.dtype)
+        full[self.kept] = self.bags.weights_gradient(head, table, full.dtype)
         return full
 
 

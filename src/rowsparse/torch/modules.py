@@ -39,7 +39,7 @@ class TableModule(nn.Module):
         return self.weight if table is None else table
 
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
-        values, owed = view_of(table), arrears.arrears_of(table)
+        values, owed = view_of(table), arrears.arrears_here(table)
         node = Node(lookup, table, weights, self.scale_grad_by_freq)
         if self.max_norm is None and not (owed and owed.ledger.behind):
             return node.attach(backend().alongside(lambda: lookup.forward(values), node.prepare))
@@ -49,6 +49,7 @@ class TableModule(nn.Module):
             owed.catch_up(values, rows)
         if self.max_norm is not None:
             renorm(values, rows, self.max_norm, self.norm_type)
+            torch.autograd.graph.increment_version(table)
         return node.attach(lookup.forward(values))
 
     # Every other way in which a module hands out or replaces its rows brings them up to date.
@@ -69,11 +70,11 @@ class TableModule(nn.Module):
         super()._save_to_state_dict(*args, **options)
 
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        arrears.settle(self._parameters.get("weight"))
+        arrears.release(self._parameters.get("weight"))
         super()._load_from_state_dict(*args, **options)
 
     def _apply(self, *args: Any, **options: Any) -> Any:
-        arrears.settle(self._parameters.get("weight"))
+        arrears.release(self._parameters.get("weight"))
         return super()._apply(*args, **options)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> Any:
@@ -111,7 +112,7 @@ class Embedding(TableModule, nn.Embedding):
             values, offsets = self.forward(input.values()), input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
         table = self._table()
-        with _device(table):
+        with _device(table), backend().one_wait():
             lookup = Lookup(_view(input, "input", table), table.shape[0], self.padding_idx)
             return self._look_up(table, lookup)
 
@@ -129,11 +130,11 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
         if getattr(input, "layout", None) == torch.jagged and input.ndim == 2:
             input, offsets, closed = input.values(), input.offsets(), True
             weights = None if weights is None else weights.values()
-        with _device(table):
+        with _device(table), backend().one_wait():
             bags = _bags(_view(input, "input", table), offsets, closed, table)
             factors = None
             if weights is not None:
-                weights = weights.reshape(-1)[: len(bags.ids)]
+                weights = weights.reshape(-1)
                 factors = _view(weights, "per_sample_weights", table, integers=False)
             lookup = BagLookup(bags, self.padding_idx, self.mode, factors)
             return self._look_up(table, lookup, weights)
@@ -169,4 +170,4 @@ def _bags(ids: Array, offsets: Any, closed: bool, table: torch.Tensor) -> Bags:
         return bags
     if len(bags.starts) < 2:
         raise ValueError("with include_last_offset, offsets needs at least one entry")
-    return Bags(bags.ids[: int(bags.starts[-2])], bags.starts[:-1], height)
+    return bags.without_last()

@@ -15,7 +15,7 @@ def owner_of(x: Array) -> int | None:
     x = x.source if isinstance(x, TransposedCSR) else x
     x = x._data if isinstance(x, SparseArray) else x
     if not isinstance(x, np.ndarray):
-        return None
+        return getattr(x, "owner", None) or None
     while isinstance(x.base, np.ndarray):
         x = x.base
     return id(x)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from rowsparse.arrays.types import Array, ArrayType
+from rowsparse.backends import backend
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.fallback import quietly
 from rowsparse.engine.graph import Node
@@ -66,7 +67,7 @@ class Routine:
 
     def differentiated(self, local: Mapping[int, bool], kind: type[D]) -> D:
         """For gradients by the inputs in `local`; see `Operator.is_local` for its flags."""
-        key = kind, *local.items()
+        key = kind, backend(), *local.items()
         if key not in self._gradients:
             self._gradients[key] = kind(self, local)
         return self._gradients[key]

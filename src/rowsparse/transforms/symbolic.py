@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.backends import backend
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.graph import Node
@@ -22,8 +23,14 @@ _MOST_SIGNATURES = 256  # that one function remembers
 _FLOAT = type_of(0.0)
 _STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))
 
-_recording = ContextVar("recording", default=False)
+_recording: ContextVar[Recorder | None] = ContextVar("recording", default=None)
 is_recording = _recording.get
+
+
+def trace_again() -> None:
+    """Keep the running trace from being used twice, as it has met something that may change."""
+    if trace := is_recording():
+        trace.reusable = False
 
 
 class Symbol(Traced):
@@ -67,6 +74,7 @@ class Recorder(Trace):
     def __init__(self, types: Sequence[ArrayType], known: Sequence[Node] = ()):
         super().__init__()
         self.inputs = [Node(t) for t in types]
+        self.reusable = True
         self.constants: dict[Node, Array] = {}
         self.warnings: dict[Node, str] = {}
         self._nodes: dict[Hashable, Node] = {(node.op, node.args): node for node in known}
@@ -121,7 +129,7 @@ class Signatures(Generic[T]):
         leaves, structure = tree.flatten((args, options))
         while True:
             fixed = self._fixed.get(structure, frozenset())
-            values, key = {}, [fallback.is_quiet(), structure]
+            values, key = {}, [(fallback.is_quiet(), backend()), structure]
             for k, x in enumerate(leaves):
                 if k in fixed and isinstance(x, Symbol) and x._type.stype == NUMBER:
                     x._constant("an argument")
@@ -156,7 +164,7 @@ class Signatures(Generic[T]):
                 self._fixed[structure] = fixed | needed
                 continue
             prepared = self._prepare(graph)
-            if not any(isinstance(x, Traced) for x in graph.constants.values()):
+            if trace.reusable and not any(isinstance(x, Traced) for x in graph.constants.values()):
                 if len(self._known) >= _MOST_SIGNATURES:
                     self._known.clear()
                 self._known[tuple(key)] = prepared
@@ -167,7 +175,7 @@ class Signatures(Generic[T]):
     ) -> Graph:
         symbols = [Symbol(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, symbols)
-        token = _recording.set(True)
+        token = _recording.set(trace)
         try:
             results, out_structure = tree.flatten(self._f(*args, **options))
             outputs = [trace.node(operand(y, "the result", transposed=True)) for y in results]

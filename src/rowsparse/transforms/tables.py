@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import guests, is_foreign
+from rowsparse.arrays.boundary import writable
 from rowsparse.arrays.types import Array, Shape
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import DType, is_number
 from rowsparse.ops.unary import identity
 
@@ -19,13 +20,13 @@ class Table:
     __slots__ = ("array", "dtype", "name", "shape")
 
     def __init__(self, x: Any, name: str):
-        x = guests().target(x, name) if is_foreign(x) else x
-        if not isinstance(x, np.ndarray) or not is_number(x.dtype):
-            found = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
-            raise TypeError(f"{name} must be a dense array of numbers, not {found}")
-        if not x.flags.writeable:
+        if isinstance(x, np.ndarray) and not x.flags.writeable:
             raise ValueError(f"{name} is read-only")
-        self.array: Array = np.asarray(x)
+        x = writable(x, name)
+        if not isinstance(x, DENSE_ARRAYS) or not is_number(x.dtype):
+            found = x.dtype if isinstance(x, DENSE_ARRAYS) else type(x).__name__
+            raise TypeError(f"{name} must be a dense array of numbers, not {found}")
+        self.array: Array = backend().adopt(x, name)
         self.name, self.shape, self.dtype = name, x.shape, x.dtype
 
     def new(self, shape: Shape, dtype: DType, values: Any = 0) -> Array:

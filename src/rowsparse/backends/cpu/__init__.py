@@ -1,21 +1,29 @@
 """The CPU backend, on NumPy arrays."""
 
-from rowsparse.backends.cpu.index import arange, find, group, merge, merge_rows, owners
+from rowsparse.backends.cpu.checks import one_wait, outside, promise, refuse_if
+from rowsparse.backends.cpu.index import arange, find, group, keep, merge, merge_rows, owners
 from rowsparse.backends.cpu.launch import block_rows, run
-from rowsparse.backends.cpu.memory import empty, pieces, zeros
+from rowsparse.backends.cpu.memory import adopt, empty, pieces, upload, zeros
 from rowsparse.backends.cpu.threads import alongside
 
 __all__ = [
+    "adopt",
     "alongside",
     "arange",
     "block_rows",
     "empty",
     "find",
     "group",
+    "keep",
     "merge",
     "merge_rows",
+    "one_wait",
+    "outside",
     "owners",
     "pieces",
+    "promise",
+    "refuse_if",
     "run",
+    "upload",
     "zeros",
 ]

@@ -48,12 +48,21 @@ def _runs(keys: Array, shift: int) -> tuple[Array, Array, Array]:
     return _first(distinct, count), starts[: count + 1], keys
 
 
-def group(ids: Array, limit: int, labels: Array | None = None) -> tuple[Array, Array, Array]:
+def keep(mask: Array) -> tuple[Array, int]:
+    """The places where `mask` is set, and their number. A GPU pads them with `len(mask)`."""
+    places = np.flatnonzero(mask)
+    return places, len(places)
+
+
+def group(
+    ids: Array, limit: int, labels: Array | None = None, end: int | None = None
+) -> tuple[Array, Array, Array]:
     """Sort `ids`, all below `limit`, into runs of equal ones, which keep their order.
 
     Returns the distinct ids, where each run starts, and the label of each entry in sorted order.
-    Labels are the positions unless given.
+    Labels are the positions unless given. The entries from `end` on, a `promise`, are left out.
     """
+    ids = ids[:end]
     n, words = len(ids), -(-limit // 64)
     if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
         marks, distinct, starts, out = (
@@ -99,6 +108,7 @@ def arange(count: int) -> Array:
 def owners(starts: Array, count: int) -> Array:
     """For each of the `count` entries, the number of its group."""
     out = _ints(count)
+    out[starts[-1] :] = 0
     _call("owners", starts, len(starts) - 1, out)
     return out
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowsparse.backends.cpu import native, threads
-from rowsparse.backends.cpu.memory import Array, address, empty
-from rowsparse.backends.cpu.render import HEADER, LANES, WITH_INDEX, render
+from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.backends.cpu.render import HEADER, LANES, render
+from rowsparse.backends.dense import run_on_copies
 from rowsparse.dtypes import FLOAT64
-from rowsparse.program.program import ADDRESS, INDEXED, PIECE, SCALAR, Program
+from rowsparse.program.program import ADDRESS, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
 _BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
@@ -92,7 +93,7 @@ def run(
         elif operand.flags.c_contiguous:
             words.append(address(operand))
         else:
-            return _run_on_copies(program, operands, rows, width, groups)
+            return run_on_copies(run, np.arange, program, operands, rows, width, groups)
         if index is not None:
             words.append(address(index))
     if ragged:
@@ -115,28 +116,3 @@ def run(
     else:
         bounds = [count * k // tasks for k in range(1, tasks)]
     threads.in_parallel(call, block[:-8] + struct.pack(f"{tasks}q", *bounds, count), workers)
-
-
-def _run_on_copies(
-    program: Program, operands: Sequence[Any], rows: int, width: int, groups: int | Array | None
-) -> None:
-    """Run with contiguous copies of strided operands. Of a table, only the rows met are copied."""
-    copies, results = list(operands), []
-    for slot, (buffer, operand) in enumerate(zip(program.buffers, operands, strict=False)):
-        if buffer.rows in (SCALAR, ADDRESS, PIECE):
-            continue
-        array, index = operand if buffer.rows in WITH_INDEX else (operand, None)
-        if array.flags.c_contiguous:
-            continue
-        if index is None:
-            target, where = array, ...
-            copy = copies[slot] = array.copy()
-        else:
-            target, where = array if buffer.wide and width > 1 else array.flat, index
-            copy = np.ascontiguousarray(target[index])
-            copies[slot] = copy, np.where(index < 0, -1, np.arange(len(index)))
-        if slot in dict(program.stores):
-            results.append((target, where, copy))
-    run(program, copies, rows, width, groups)
-    for target, where, copy in results:
-        target[where] = copy

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rowsparse.backends.cpu import recycling
+from rowsparse.backends.dense import cut
 from rowsparse.dtypes import DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -42,21 +43,24 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     return _aligned(np.zeros(size + CACHE_LINE, np.uint8), shape, dtype)
 
 
-def pieces(arrays: Sequence[Array], most: int) -> tuple[Any, Array, Array]:
+def adopt(x: Any, name: str) -> Array:
+    """Another backend's array as one of NumPy's."""
+    if x.device != "cpu" and x.device.type != "cpu":
+        raise ValueError(f"{name} is on {x.device}, but another operand is on the CPU")
+    return np.asarray(x)
+
+
+def upload(x: Array) -> Array:
+    return x
+
+
+def pieces(arrays: Sequence[Array], most: int) -> tuple[Any, Array, Array, int]:
     """Cut arrays of one type into pieces of at most `most` elements, in any order within each.
 
-    Returns the operand of a `PIECE` buffer, the elements before each piece, and the pieces before
-    each array.
+    Returns the operand of a `PIECE` buffer, the elements before each piece, the pieces before each
+    array, and the number of elements.
     """
     arrays = [a if a.flags.forc else a.copy() for a in arrays]
-    addresses = np.array([_word_at(id(a) + _DATA_FIELD).value for a in arrays])
-    sizes = np.array([0, *[a.size for a in arrays]])
-    starts = sizes.cumsum()
-    if sizes.max() <= most:
-        return (arrays, addresses), starts, np.arange(len(sizes))
-    counts = -(-sizes // most)
-    firsts = counts.cumsum()
-    owner = np.repeat(np.arange(len(arrays)), counts[1:])
-    within = (np.arange(len(owner)) - firsts[owner]) * most
-    operand = (arrays, addresses[owner] + within * arrays[0].itemsize)
-    return operand, np.append(starts[owner] + within, starts[-1]), firsts
+    addresses = [_word_at(id(a) + _DATA_FIELD).value for a in arrays]
+    places, starts, firsts = cut(addresses, [a.size for a in arrays], arrays[0].itemsize, most)
+    return (arrays, places), starts, firsts, int(starts[-1])

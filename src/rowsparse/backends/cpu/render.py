@@ -20,16 +20,17 @@ from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
 from rowsparse.program.program import (
     ADDRESS,
     EACH,
+    GROUP_SUMS,
     INDEXED,
     OPTIONAL,
     PIECE,
     SAME,
     SCALAR,
+    WITH_INDEX,
     Program,
 )
 
 HEADER = ("next", "tasks", "rows", "width", "group_size", "starts", "scratch")
-WITH_INDEX = (INDEXED, OPTIONAL, ADDRESS, PIECE)
 LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than the registers
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
@@ -38,7 +39,6 @@ _LINES_AHEAD = 8  # and how many cache lines of each; the hardware follows on fr
 _STREAM_AHEAD = 4096  # bytes; the same for rows that lie together
 
 _UNIFORM, _NARROW, _WIDE = range(3)
-_GROUP_SUMS = ("column", "total", "down")
 
 
 class Scope(NamedTuple):
@@ -71,8 +71,8 @@ class _Renderer:
         self.late: list[bool] = []  # known only at the group's end
         for step in program.code:
             self.spread.append(self._spread(step.op, step.args, step.attr))
-            self.late.append(step.op in _GROUP_SUMS or any(self.late[a] for a in step.args))
-        self.sums = [i for i, step in enumerate(self.code) if step.op in _GROUP_SUMS]
+            self.late.append(step.op in GROUP_SUMS or any(self.late[a] for a in step.args))
+        self.sums = [i for i, step in enumerate(self.code) if step.op in GROUP_SUMS]
         self.index: dict[int, str] = {}
         self.base: dict[int, str] = {}
         self.accumulator: dict[int, str] = {}
@@ -86,7 +86,7 @@ class _Renderer:
             if buffer.rows in (SAME, SCALAR) and (self.width == 1 or not buffer.wide):
                 return _UNIFORM
             return _WIDE if buffer.wide or self.across else _NARROW
-        if op in _GROUP_SUMS or (op == "row" and not self.across):
+        if op in GROUP_SUMS or (op == "row" and not self.across):
             return _WIDE if op == "column" and not self.across else _NARROW
         return max((self.spread[a] for a in args), default=_UNIFORM)
 

@@ -72,7 +72,7 @@ class Optimizer(torch.optim.Optimizer):
             g, motion = _for_dense_result(p, g, motion_of(method, options), number)
         if old.get("momentum_buffer") is None:  # PyTorch starts it with the whole gradient
             options = {**options, "dampening": 0}
-        owed = arrears.arrears_of(p)
+        owed = arrears.arrears_here(p)
         if owed and not owed.goes_on(motion, step, [old.get(name) for name in layout]):
             arrears.settle(p)
         state = {name: _fitted(p, old.get(name), name, layout[name], options) for name in layout}

@@ -12,9 +12,9 @@ from rowsparse.optim import methods
 from rowsparse.torch.optim.base import Optimizer
 
 
-def _options(given: dict[str, Any]) -> dict[str, Any]:
+def _given(names: dict[str, Any]) -> dict[str, Any]:
     """A constructor's arguments, from its `locals()`."""
-    return {k: v for k, v in given.items() if k not in ("self", "params", "__class__")}
+    return {k: v for k, v in names.items() if k not in ("self", "params", "__class__")}
 
 
 class SGD(Optimizer):
@@ -38,7 +38,7 @@ class SGD(Optimizer):
         lazy: bool = False,
         seed: int = 0,
     ):
-        super().__init__(params, _options(locals()))
+        super().__init__(params, _given(locals()))
 
 
 class Adagrad(Optimizer):
@@ -62,7 +62,7 @@ class Adagrad(Optimizer):
         lazy: bool = False,
         seed: int = 0,
     ):
-        super().__init__(params, _options(locals()))
+        super().__init__(params, _given(locals()))
 
 
 class RowwiseAdagrad(Adagrad):
@@ -94,7 +94,7 @@ class Adam(Optimizer):
         lazy: bool = False,
         seed: int = 0,
     ):
-        super().__init__(params, _options(locals()))
+        super().__init__(params, _given(locals()))
 
 
 class AdamW(Adam):
@@ -117,7 +117,7 @@ class AdamW(Adam):
         lazy: bool = False,
         seed: int = 0,
     ):
-        super().__init__(params, **_options(locals()), decoupled_weight_decay=True)
+        super().__init__(params, **_given(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -140,4 +140,7 @@ class SparseAdam(Optimizer):
         *,
         seed: int = 0,
     ):
-        super().__init__(params, {**_options(locals()), "lazy": True})
+        super().__init__(params, _given(locals()))
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {**super()._options(group), "lazy": True}

@@ -1,0 +1,1 @@
+"""The Triton backend, on tensors. Importing it imports PyTorch and Triton."""

@@ -1,0 +1,76 @@
+"""The functions of `backends.cpu`, for one device."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowsparse.backends.dense import cut
+from rowsparse.backends.gpu import host, index, launch
+from rowsparse.backends.gpu.array import GpuArray, torch_type
+from rowsparse.dtypes import DType
+
+
+class Gpu:
+    def __init__(self, device: torch.device):
+        self.device = device
+        self.run, self.block_rows = partial(launch.run, device), launch.block_rows
+        self.find, self.group, self.keep = index.find, index.group, index.keep
+        self.merge, self.merge_rows, self.owners = index.merge, index.merge_rows, index.owners
+        self.one_wait = host.one_wait
+
+    def view_of(self, x: torch.Tensor) -> GpuArray:
+        return GpuArray(x.detach().resolve_neg().to(self.device, non_blocking=True))
+
+    def upload(self, x: Any) -> GpuArray:
+        return GpuArray(host.upload(x, self.device))
+
+    def adopt(self, x: Any, name: str) -> GpuArray:
+        """A NumPy array or one of ours as an array here. Only single values are copied."""
+        here = x.device == self.device if isinstance(x, GpuArray) else self.device.type == "cpu"
+        if not here and x.size > 1:
+            raise self.mixed(name, x.device)
+        return (
+            self.upload(x) if not isinstance(x, GpuArray) else x if here else self.view_of(x.tensor)
+        )
+
+    def mixed(self, name: str, device: Any) -> ValueError:
+        return ValueError(
+            f"{name} is on {device}, but another operand is on {self.device}; "
+            "make them tensors on one device with .to()"
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+        return GpuArray(torch.empty(shape, dtype=torch_type(dtype), device=self.device))
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+        return GpuArray(torch.zeros(shape, dtype=torch_type(dtype), device=self.device))
+
+    def arange(self, count: int) -> GpuArray:
+        return GpuArray(torch.arange(count, device=self.device))
+
+    def pieces(self, arrays: Sequence[Any], most: int) -> Any:
+        tensors = [self.adopt(x, "an array").tensor.contiguous() for x in arrays]
+        sizes = [x.numel() for x in tensors]
+        parts = cut([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
+        joined = self.upload(np.concatenate(parts)).tensor
+        places, starts, firsts = map(GpuArray, joined.split(list(map(len, parts))))
+        return (tensors, places), starts, firsts, sum(sizes)
+
+    def outside(self, ids: GpuArray, limit: int) -> GpuArray:
+        return ((ids < 0) | (ids > limit - 1)).any()
+
+    def refuse_if(self, flag: GpuArray, refuse: Callable[[], Any]) -> None:
+        host.Promise(flag.tensor, refuse)
+
+    def promise(self, x: GpuArray) -> host.Promise:
+        return host.Promise(x.tensor)
+
+    def alongside(self, main: Callable[[], Any], chore: Callable[[], None]) -> Any:
+        chore()  # first, so that its wait also serves the checks that `main` needs
+        return main()
+
+
+on = cache(Gpu)

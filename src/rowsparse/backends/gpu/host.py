@@ -1,0 +1,76 @@
+"""The only traffic between the host and a device: small uploads, and waiting for a few numbers.
+
+A wait empties the device's queue, so numbers and checks are collected and read in one go.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowsparse.dtypes import is_bfloat16
+
+
+class Promise:
+    """An integer on the device. It can stand for an `int`, at the price of a wait."""
+
+    def __init__(self, tensor: torch.Tensor, if_true: Callable[[], Any] | None = None):
+        self.tensor, self.if_true = tensor.reshape(()).long(), if_true
+        self.value: int | None = None
+        if (waiting := _waiting.get()) is not None:
+            waiting.append(self)
+        elif if_true:
+            _fetch([self])
+
+    def __index__(self) -> int:
+        settle()
+        if self.value is None:
+            _fetch([self])
+        assert self.value is not None
+        return self.value
+
+
+_waiting: ContextVar[list[Promise] | None] = ContextVar("waiting", default=None)
+
+
+def _fetch(promises: list[Promise]) -> None:
+    values = read(torch.stack([promise.tensor for promise in promises]))
+    for promise, value in zip(promises, values, strict=True):
+        promise.value = value
+        if value and promise.if_true:
+            promise.if_true()
+
+
+def settle() -> None:
+    """Fetch what is waiting. Nothing may be read or written by unchecked ids before this."""
+    if waiting := _waiting.get():
+        promises = waiting.copy()
+        waiting.clear()
+        _fetch(promises)
+
+
+@contextmanager
+def one_wait() -> Iterator[None]:
+    """Put checks off until a number is needed, a kernel runs, or the block ends."""
+    token = _waiting.set([])
+    try:
+        yield
+        settle()
+    finally:
+        _waiting.reset(token)
+
+
+def read(x: torch.Tensor) -> Any:
+    return x.tolist()
+
+
+def upload(x: Any, device: torch.device) -> torch.Tensor:
+    """A NumPy array as a tensor, without waiting. On the CPU it is a view, if it can be."""
+    if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
+        x = x.copy()
+    if is_bfloat16(x.dtype):
+        return upload(x.view(np.int16), device).view(torch.bfloat16)
+    return torch.from_numpy(x).to(device, non_blocking=True)
