@@ -1,8 +1,8 @@
-# Each target installs what it needs into .venv.
+# Each target but the last installs what it needs into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/factorization_machine.py $(ARGS)
@@ -18,6 +18,11 @@ lint: .venv/has-test
 bench: .venv/has-bench
 	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# In your own environment, which has the PyTorch build for your GPU.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,13 @@
+import os
+
 import numpy as np
 import pytest
+import torch
 
 import rowsparse as rs
+
+if not torch.cuda.is_available():  # before Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

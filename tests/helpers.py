@@ -125,7 +125,7 @@ def start_python(code, env=None):
 
 def output_of(process):
     try:
-        out, errors = process.communicate(timeout=180)
+        out, errors = process.communicate(timeout=400)
     finally:
         process.kill()
     assert process.returncode == 0, errors

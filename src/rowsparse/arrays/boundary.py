@@ -19,11 +19,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Visit:
-    __slots__ = ("guests", "outer")
+    __slots__ = ("guests", "hosts", "outer")
 
     def __init__(self, outer: "Visit | None"):
         self.outer = outer
         self.guests: Any = None
+        self.hosts = False  # whether it runs a user's function, which expects its own kind of array
 
 
 class Elsewhere(BaseException):
@@ -74,6 +75,8 @@ def _cross(
         visit = Visit(current_visit())
         token = _visit.set(visit)
         try:
+            if visit.outer and visit.outer.hosts and (visit.outer.guests or backend() is not cpu):
+                guests(visit).kind = guests(visit.outer).kind
             result = f(*args, **options)
             return guests(visit).give(result) if moved or visit.guests else result
         except Elsewhere as move:

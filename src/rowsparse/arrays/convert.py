@@ -100,7 +100,7 @@ def adopted(x: Array, name: str) -> Array:
     return converted(x, lambda part: backend().adopt(part, name))
 
 
-def from_scipy(x: Any, stype: str | None = None) -> SparseArray:
+def from_scipy(x: Any, stype: str | None = None) -> Array:
     """A SciPy matrix as CSR. Other ranks, and a request for it, give a row-sparse array."""
     if x.ndim == 2 and stype != ROW_SPARSE:
         x = x.tocsr()

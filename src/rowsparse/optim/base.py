@@ -7,6 +7,7 @@ import numpy as np
 
 from rowsparse.arrays.boundary import public
 from rowsparse.arrays.types import Array, Shape
+from rowsparse.backends import backend
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
 from rowsparse.engine.dispatch import array_operand
@@ -148,7 +149,8 @@ class Optimizer:
         tables, loaded = self._tables(), {}
         for key, shape in layout.items():
             like, name = tables[key[0]], f"state[{self._key(*key)!r}]"
-            x, dtype = array_operand(entry(self._key(*key)), name), compute_type(like.dtype)
+            x, dtype = entry(self._key(*key)), compute_type(like.dtype)
+            x = array_operand(backend().upload(x) if isinstance(x, np.ndarray) else x, name)
             if (x.shape, x.dtype) != (shape, dtype):
                 raise ValueError(
                     f"{name} must be {dtype} of shape {shape}, not {x.dtype} of shape {x.shape}"

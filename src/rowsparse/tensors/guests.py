@@ -117,7 +117,7 @@ class Guests:
             untouched = source is not None and not values_of(source).requires_grad
             values = values_of(source) if untouched else self._tensor(values_of(view))
         if not ours and isinstance(view, SparseArray):
-            return to_torch(view, values, self.kind)
+            return to_torch(view, values, self.kind or torch.sparse_coo)
         return source if source is not None and values_of(source) is values else held(view, values)
 
     def _tensor(self, x: Array) -> torch.Tensor:

@@ -25,9 +25,8 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 def backend_for(x: torch.Tensor, name: str) -> Any:
     """Once a call is on a GPU, it takes only single values from elsewhere."""
-    if torch.jit.is_tracing() or (
-        forward_ad._current_level >= 0 and forward_ad.unpack_dual(x)[1] is not None
-    ):  # type: ignore
+    dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x)[1] is not None  # type: ignore[no-untyped-call]
+    if dual or torch._C._get_tracing_state():
         raise RuntimeError(
             "torch.jit.trace and forward-mode autograd cannot follow rowsparse's kernels"
         )

@@ -41,11 +41,9 @@ class Lookup:
         ids = self.ids[places.clip(0, len(self.ids) - 1)]
         return Runs(self.height, *backend().group(ids, self.height, places, end))
 
-    def rows_read(self, runs: Runs | None) -> Array:
-        """The distinct ids."""
-        if runs is None or self.padding is not None:
-            return backend().group(self.ids, self.height)[0]
-        return runs.rows
+    def distinct(self) -> Array:
+        """The ids, padding included."""
+        return backend().group(self.ids, self.height)[0]
 
     def forward(self, table: Array) -> Array:
         return gather(rows_at(table, self.ids)).reshape((*self.shape, *table.shape[1:]))
@@ -63,10 +61,11 @@ class BagLookup(Lookup):
     def __init__(self, bags: Bags, padding: int | None, mode: str, weights: Array):
         self.height, self.padding, self.mode = bags.height, padding, mode
         self._given, self._weights = bags, weights
+        self._places: Array
         self.bags, self._places = (bags, None) if padding is None else bags.without(padding)
 
     @property
-    def ids(self) -> Array:  # type: ignore[override]
+    def ids(self) -> Array:
         return self._given.ids
 
     @cached_property

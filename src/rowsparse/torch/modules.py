@@ -44,10 +44,13 @@ class TableModule(nn.Module):
         if self.max_norm is None and not (owed and owed.ledger.behind):
             return node.attach(backend().alongside(lambda: lookup.forward(values), node.prepare))
         node.prepare()
-        rows = lookup.rows_read(node.runs)
+        rows = node.runs.rows if node.runs else lookup.distinct()
         if owed:
+            if self.padding_idx is not None:  # it is read, though it has no gradient
+                owed.catch_up(values, backend().arange(1) + self.padding_idx % len(table))
             owed.catch_up(values, rows)
         if self.max_norm is not None:
+            rows = rows if self.padding_idx is None else lookup.distinct()
             renorm(values, rows, self.max_norm, self.norm_type)
             torch.autograd.graph.increment_version(table)
         return node.attach(lookup.forward(values))

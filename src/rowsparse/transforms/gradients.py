@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import continued, public
+from rowsparse.arrays.boundary import continued, current_visit, public
 from rowsparse.arrays.convert import zeros_of
 from rowsparse.arrays.types import (
     DENSE,
@@ -38,10 +38,13 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     tape = Tape()
     names = tree.names(structure, "args")
     inputs = [Variable(tape, operand(x, n), False) for x, n in zip(leaves, names, strict=True)]
+    visit = current_visit()
+    assert visit
+    visit.hosts = True
     try:
         outputs, out_structure = tree.flatten(f(*tree.unflatten(structure, inputs)))
     finally:
-        tape.open = False
+        tape.open = visit.hosts = False
     outputs = [operand(y, "the result of f", transposed=True) for y in outputs]
     values, _ = tape.split(outputs)
 

@@ -47,7 +47,7 @@ def _lifted(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class GpuArray(DeviceArray):
-    __slots__ = ("__weakref__", "base", "dtype", "shape", "tensor")
+    __slots__ = ("dtype", "shape", "tensor")
     __array_ufunc__ = None
 
     def __init__(self, tensor: torch.Tensor):
@@ -171,6 +171,7 @@ class GpuArray(DeviceArray):
     __floordiv__, __mod__ = map(_lifted, (operator.floordiv, operator.mod))
     __lt__, __gt__, __ge__ = map(_lifted, (operator.lt, operator.gt, operator.ge))
     __ne__, __and__, __or__ = map(_lifted, (operator.ne, operator.and_, operator.or_))
+    __le__, __eq__ = map(_lifted, (operator.le, operator.eq))
     __abs__, __matmul__ = _lifted(abs), _lifted(lambda a, b: _product(a, b))
     __rtruediv__ = _lifted(lambda x, number: number / x)
 

@@ -56,7 +56,7 @@ class Gpu:
         sizes = [x.numel() for x in tensors]
         parts = cut([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
         joined = self.upload(np.concatenate(parts)).tensor
-        places, starts, firsts = map(GpuArray, joined.split(list(map(len, parts))))
+        places, starts, firsts = map(GpuArray, torch.split(joined, list(map(len, parts))))
         return (tensors, places), starts, firsts, sum(sizes)
 
     def outside(self, ids: GpuArray, limit: int) -> GpuArray:

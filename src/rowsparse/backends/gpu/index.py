@@ -36,11 +36,11 @@ def group(ids: GpuArray, limit: int, labels: Any = None, end: Any = None) -> Any
     runs, kept = index(changes) + 1, count if end is None else index(end)
     distinct, starts = order.new_empty(runs), order.new_zeros(runs + 1)
     _walk(walks.unpack, keys, count, keys, ranks, distinct, starts)
-    runs, order = runs - (kept < count), GpuArray(order[:kept])
+    runs, places = runs - (kept < count), GpuArray(order[:kept])
     return (
         GpuArray(distinct[:runs]),
         GpuArray(starts[: runs + 1]),
-        order if labels is None else labels[order],
+        places if labels is None else labels[places],
     )
 
 

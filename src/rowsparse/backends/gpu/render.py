@@ -1,6 +1,6 @@
 """Renders a row program as a Triton kernel over tiles of rows by columns.
 
-A value is a scalar, or a tile that broadcasts to that shape. Offsets are 64-bit, no atomics are
+Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are
 used, and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each
 sum of a `CHUNKS` or `RUNS` kernel, and for each buffer its array and index, or its number's bits.
 """
@@ -105,6 +105,7 @@ class _Renderer:
     def render(self) -> str:
         mode, height, columns, width = self.shape
         self.do("zero = tl.full((), 0, tl.int64)")
+        self.do("origin = tl.zeros((1, 1), tl.int64)")
         self.do("task = zero + tl.program_id(0)")
         self.do(f"down = zero + tl.arange(0, {height})[:, None]")
         self.do(f"along = zero + tl.arange(0, {columns})[None, :]")
@@ -199,7 +200,7 @@ class _Renderer:
         else:
             self.do("first = task * size")
             self.do("stop = tl.minimum(first + size, rows)")
-        group = self.let("task + tl.zeros((1, 1), tl.int64)")
+        group = self.let("task + origin")
         if mode == CHUNKS:
             bounds = f"{group} * size + 1, {group} * 0, {group} * 0 + groups, {group} >= 0"
             end = self.let(f"tl.max(tl.load(starts + lower_bound(starts, {bounds})))")
@@ -265,7 +266,7 @@ class _Renderer:
         if key not in scope.names:
             row, live = scope.row, scope.live
             if kind == SAME:
-                row, live = "tl.zeros((1, 1), tl.int64)", "(zero == 0)"
+                row, live = "origin", "(origin == 0)"
             elif kind == PIECE:
                 row = f"({row} - first)"
             elif kind != EACH:
@@ -292,9 +293,8 @@ class _Renderer:
         values = [self._value(i, scope) for _, i in stores]
         for (slot, _), value in zip(stores, values, strict=True):
             pointer, mask = self._pointer(slot, scope)
-            self.do(
-                f"tl.store({pointer}, {spelling.narrow(value, self.buffers[slot].dtype)}, mask={mask})"
-            )
+            stored = spelling.narrow(value, self.buffers[slot].dtype)
+            self.do(f"tl.store({pointer}, {stored}, mask={mask})")
 
     # Values
 
@@ -319,13 +319,13 @@ class _Renderer:
             return spelling.constant(attr, dtype)
         if op == "present":
             optional = self.buffers[attr].rows == OPTIONAL
-            return self._place(attr, scope)[1] if optional else "zero == 0"
+            return self._place(attr, scope)[1] if optional else "origin == 0"
         if op == "position":
             return self._place(attr, scope)[0] + (
                 f" + {scope.names['column']}" if self.wide[i] else ""
             )
         if op == "load" and self.buffers[attr].rows == SCALAR:
-            return spelling.view(f"(zero + number{attr})", dtype)
+            return spelling.view(f"(origin + number{attr})", dtype)
         if op == "load":
             pointer, mask = self._pointer(attr, scope)
             return spelling.widen(

@@ -36,7 +36,7 @@ def view(x: str, dtype: DType) -> str:
     return f"{x}.to({type_name(dtype)}, bitcast=True)"
 
 
-def constant(number: float, dtype: DType, shape: str = "()") -> str:
+def constant(number: float, dtype: DType, shape: str = "(1, 1)") -> str:
     """By its bits, since Triton reads a literal as float32 or as a signed integer."""
     if dtype == BOOL:
         return f"(tl.full({shape}, {int(number)}, tl.int32) != 0)"
