@@ -14,6 +14,7 @@ from harness import seconds
 from inputs import WIDTH, uniform_rows, values
 
 import rowsparse as rs
+import rowsparse.mxnet as mx
 from rowsparse.backends.cpu import recycling
 
 _START = "import rowsparse as rs\nx = rs.RowSparseArray([[1.0], [2.0]], [0, 2], (4, 1))\n"
@@ -74,4 +75,13 @@ def growth() -> Iterator[list[str]]:
         yield [f"Time of `{name}`, 3 x 2,000,000 rows over 3 x 200,000", f"{ratio:.1f}", "13"]
 
 
-ALL = [start_up, memory, growth]
+def wrapper() -> Iterator[list[str]]:
+    x = sparse(20, 1000)
+    wrapped = mx.nd.array(x)
+    theirs, ours = seconds(
+        [lambda: mx.nd._internal._square_sum(wrapped, axis=1), lambda: rs.square_sum(x, axis=1)]
+    )
+    yield ["What `rowsparse.mxnet` adds to a call", f"{(theirs - ours) * 1e6:.0f} µs", "20 µs"]
+
+
+ALL = [start_up, memory, growth, wrapper]

@@ -17,6 +17,7 @@ from rowsparse.backends import cpu
 from rowsparse.dtypes import bfloat16
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.traced import concrete
+from rowsparse.io import params
 from rowsparse.io.atomic import replacing
 
 _VERSION = "1"
@@ -75,9 +76,14 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `save` wrote, as NumPy and rowsparse arrays. A damaged file raises `ValueError`."""
-    with open(path, "rb"):  # for the usual errors on a missing file or a folder
-        pass
+    """What `save` wrote, as NumPy and rowsparse arrays. A damaged file raises `ValueError`.
+
+    It also opens MXNet's files. If their arrays have no names, the keys are "0", "1" and so on.
+    """
+    with open(path, "rb") as start:
+        if start.read(len(params.MAGIC)) == params.MAGIC:
+            arrays = params.read(path)
+            return arrays if isinstance(arrays, dict) else {str(k): x for k, x in enumerate(arrays)}
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return _read(file)

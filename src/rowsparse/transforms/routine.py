@@ -67,7 +67,7 @@ class Routine:
 
     def differentiated(self, local: Mapping[int, bool], kind: type[D]) -> D:
         """For gradients by the inputs in `local`; see `Operator.is_local` for its flags."""
-        key: Hashable = kind, backend(), *local.items()
+        key: Any = kind, backend(), *local.items()
         if key not in self._gradients:
             self._gradients[key] = kind(self, local)
         return self._gradients[key]

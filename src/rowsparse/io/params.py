@@ -1,0 +1,147 @@
+"""MXNet's `.params` files. docs/mxnet.md gives the format."""
+
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, STORAGE_TYPES, Array, Shape
+from rowsparse.backends import cpu
+from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
+from rowsparse.io.atomic import replacing
+
+MAGIC = struct.pack("<QQ", 0x112, 0)
+_V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_DTYPES = (
+    *("float32", "float64", "float16", "uint8", "int32", "int8", "int64"),
+    *("bool", "int16", "uint16", "uint32", "uint64", "bfloat16"),
+)
+_INDEX_ARRAYS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
+_MOST_DIMENSIONS = 32
+
+
+class _Reader:
+    """Every size is checked against what is left of the file before anything is allocated."""
+
+    def __init__(self, file: Any):
+        self._file, self.left = file, os.fstat(file.fileno()).st_size
+
+    def _claim(self, size: int, what: str) -> None:
+        if size > self.left:
+            raise ValueError(
+                f"it is truncated: {what} needs {size} bytes, and {self.left} are left"
+            )
+        self.left -= size
+
+    def bytes(self, size: int, what: str) -> Any:
+        self._claim(size, what)
+        return self._file.read(size)
+
+    def number(self, code: str, what: str) -> int:
+        return struct.unpack(f"<{code}", self.bytes(struct.calcsize(f"<{code}"), what))[0]
+
+    def count(self, what: str) -> int:
+        count = self.number("Q", f"the number of {what}")
+        if 4 * count > self.left:
+            raise ValueError(f"it is truncated: {count} {what} cannot fit in {self.left} bytes")
+        return count
+
+    def choice(self, among: Sequence[str], what: str) -> str:
+        code = self.number("i", f"a {what}")
+        if not 0 <= code < len(among):
+            raise ValueError(f"{code} is not the code of a {what}")
+        return among[code]
+
+    def shape(self, ndim: int | None = None, code: str = "q") -> Shape:
+        ndim = self.number("i", "a shape") if ndim is None else ndim
+        if not 0 <= ndim <= _MOST_DIMENSIONS:
+            raise ValueError(f"a shape has {ndim} dimensions")
+        shape = tuple(self.number(code, "a shape") for _ in range(ndim))
+        if min(shape, default=0) < 0:
+            raise ValueError(f"the shape {shape} has a negative size")
+        return shape
+
+    def dtype(self) -> DType:
+        return as_dtype(self.choice(_DTYPES, "dtype"))
+
+    def values(self, dtype: DType, shape: Shape) -> Array:
+        self._claim(math.prod(shape) * dtype.itemsize, f"{dtype} of shape {shape}")
+        out = cpu.empty(shape, dtype)
+        self._file.readinto(out.reshape(-1).view(np.uint8))
+        return np.asarray(out.view(np.uint8) != 0) if dtype == BOOL else out
+
+    def array(self) -> Array:
+        """None for a placeholder."""
+        version = self.number("I", "an array")
+        stype = self.choice(STORAGE_TYPES, "storage type") if version in (_V2, _V3) else DENSE
+        stored = None if stype == DENSE else self.shape()
+        shape = self.shape() if version in (_V1, _V2, _V3) else self.shape(version, "I")
+        if not shape and version != _V3:
+            return None
+        self.bytes(8, "a device")
+        dtype = self.dtype()
+        layouts = [(self.dtype(), self.shape()) for _ in _INDEX_ARRAYS[stype]]
+        data = self.values(dtype, shape if stored is None else stored)
+        indices = [self.values(*layout) for layout in layouts]
+        if stype != CSR:
+            return RowSparseArray(data, indices[0], shape) if indices else data
+        indptr, columns = indices
+        used = slice(int(indptr[-1]) if indptr.size else 0)  # MXNet can leave room to spare
+        return CSRArray(data[used], columns[used], indptr, shape)
+
+
+def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
+    """The arrays, by name if they have names. A damaged file raises `ValueError`."""
+    with open(path, "rb") as file:
+        reader = _Reader(file)
+        try:
+            if reader.bytes(len(MAGIC), "the header") != MAGIC:
+                raise ValueError("it does not start as MXNet's files do")
+            arrays = [reader.array() for _ in range(reader.count("arrays"))]
+            names = [
+                reader.bytes(reader.number("Q", "a name"), "a name").decode()
+                for _ in range(reader.count("names"))
+            ]
+            if names and not len(names) == len(set(names)) == len(arrays):
+                raise ValueError(
+                    f"it has {len(arrays)} arrays, but {len(set(names))} distinct names"
+                )
+            if reader.left:
+                raise ValueError(f"{reader.left} bytes follow its end")
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            raise ValueError(f"{path} cannot be loaded: {error}") from None
+    return dict(zip(names, arrays, strict=True)) if names else arrays
+
+
+def _write_array(file: BinaryIO, x: Array) -> None:
+    def shape(sizes: Shape) -> None:
+        file.write(struct.pack(f"<i{len(sizes)}q", len(sizes), *sizes))
+
+    stype = getattr(x, "stype", DENSE)
+    data = x if stype == DENSE else x.data
+    indices = [getattr(x, name) for name in _INDEX_ARRAYS[stype]]
+    file.write(struct.pack("<Ii", _V2 if x.shape else _V3, STORAGE_TYPES.index(stype)))
+    if indices:
+        shape(data.shape)
+    shape(x.shape)
+    file.write(struct.pack("<iii", 1, 0, _DTYPES.index(x.dtype.name)))
+    for part in indices:
+        file.write(struct.pack("<i", _DTYPES.index(INT64.name)))
+        shape(part.shape)
+    for part in (data, *indices):
+        file.write(part.ravel().view(np.uint8).data)
+
+
+def write(path: str | os.PathLike[str], arrays: Sequence[Array], names: Sequence[str]) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(MAGIC + struct.pack("<Q", len(arrays)))
+        for x in arrays:
+            _write_array(file, x)
+        file.write(struct.pack("<Q", len(names)))
+        for name in map(str.encode, names):
+            file.write(struct.pack("<Q", len(name)) + name)

@@ -1,0 +1,210 @@
+"""MXNet's operators, as functions of our arrays or of traced values."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import rowsparse as rs
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
+from rowsparse.dtypes import FLOATS
+from rowsparse.engine.dispatch import apply, type_of
+from rowsparse.engine.elementwise import Elementwise
+from rowsparse.mxnet import updates
+from rowsparse.ops.constants import as_axes
+from rowsparse.ops.retain import RESTRICT
+from rowsparse.ops.shape import transpose
+from rowsparse.ops.storage import astype, with_type
+from rowsparse.program.expr import sign, where
+
+STORAGE = {"default": DENSE, "row_sparse": ROW_SPARSE, "csr": CSR}
+
+
+def storage(stype: Any) -> str:
+    if stype not in STORAGE:
+        raise ValueError(f"stype must be one of {list(STORAGE)}, not {stype!r}")
+    return STORAGE[stype]
+
+
+class Spelling(NamedTuple):
+    name: str
+    function: Callable[..., Array]
+    inputs: tuple[str, ...] | None  # the names of its arrays; None if it takes any number
+    options: tuple[str, ...]
+    alike: int = 0  # how many of the first inputs have the result's shape and type
+
+
+def _spelling(name: str, function: Callable[..., Array], count: int | None, alike: int) -> Spelling:
+    parameters = inspect.signature(function).parameters.values()
+    names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return Spelling(name, function, None if count is None else names[:count], names[count:], alike)
+
+
+def _like(out: Array, x: Array) -> Array:
+    """MXNet keeps the element type, and has no arrays without dimensions."""
+    return with_type(out if out.shape else out.reshape((1,)), x.dtype)
+
+
+def _unary(f: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda data: _like(f(data), data)
+
+
+def _scalar(f: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda data, scalar=1: _like(
+        f(data, (float if data.dtype in FLOATS else int)(scalar)), data
+    )
+
+
+def _binary(f: Callable[..., Array], broadcasts: bool = False) -> Callable[..., Array]:
+    def function(lhs: Array, rhs: Array) -> Array:
+        if lhs.shape != rhs.shape and not broadcasts:
+            raise ValueError(f"lhs has shape {lhs.shape}, but rhs has {rhs.shape}")
+        if lhs.dtype != rhs.dtype:
+            raise TypeError(f"lhs has type {lhs.dtype}, but rhs has {rhs.dtype}")
+        return f(lhs, rhs)
+
+    return function
+
+
+def _axes(data: Array, axis: Any, exclude: bool) -> Any:
+    if axis is None or axis in ((), []):
+        return None
+    return tuple(set(range(data.ndim)) - set(as_axes(axis, data.ndim))) if exclude else axis
+
+
+def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:
+    def function(
+        data: Array, axis: Any = None, keepdims: Any = False, exclude: Any = False
+    ) -> Array:
+        return _like(f(data, _axes(data, axis, exclude), keepdims), data)
+
+    return function
+
+
+def _norm(
+    data: Array, ord: int = 2, axis: Any = None, out_dtype: Any = None, keepdims: Any = False
+) -> Array:
+    x = data if out_dtype is None else data.astype(out_dtype)
+    return _like(rs.norm(x, ord, _axes(x, axis, False), keepdims), x)
+
+
+def _multiply(x: Array, y: Array) -> Array:
+    """Two row-sparse arrays give the union of their rows."""
+    kinds = {type_of(x).stype, type_of(y).stype}
+    if kinds == {ROW_SPARSE}:
+        return apply(RESTRICT, x * y, rs.stop_gradient(x + y))
+    return rs.multiply(x, y)
+
+
+def _divide(x: Array, y: Array) -> Array:
+    if x.dtype in FLOATS or isinstance(y, float):
+        return rs.divide(x, y)
+    return rs.scatter_elemwise_div(x if isinstance(y, int) else rs.asarray(x, DENSE), y)
+
+
+def _divide_into(x: Array, scalar: Any) -> Array:
+    return _divide(rs.scatter_plus_scalar(rs.zeros((), x.dtype, DENSE), scalar), x)
+
+
+def _dot(
+    lhs: Array,
+    rhs: Array,
+    transpose_a: Any = False,
+    transpose_b: Any = False,
+    forward_stype: Any = None,
+) -> Array:
+    if max(lhs.ndim, rhs.ndim) > 2:
+        raise ValueError(f"dot takes vectors and matrices, not {lhs.shape} and {rhs.shape}")
+    out = rs.matmul(transpose(lhs) if transpose_a else lhs, transpose(rhs) if transpose_b else rhs)
+    return _like(rs.asarray(out, forward_stype and storage(forward_stype)), lhs)
+
+
+def _embedding(
+    data: Array,
+    weight: Array,
+    input_dim: int | None = None,
+    output_dim: int | None = None,
+    dtype: Any = None,
+    sparse_grad: Any = False,
+) -> Array:
+    if weight.shape != (input_dim, output_dim):
+        raise ValueError(f"weight has shape {weight.shape}, not {(input_dim, output_dim)}")
+    return rs.embedding(weight, data)
+
+
+def _retain(data: Array, indices: Array) -> Array:
+    out = rs.retain(data, indices)
+    untraced = all(isinstance(x, rs.RowSparseArray) for x in (data, out))
+    return data.copy() if untraced and not len(data.indices) else out  # empty stays empty
+
+
+# The gradient of MXNet's sign stores zeros at the head's rows, so this one has a branch not taken.
+_SIGN = Elementwise("sign", lambda x: where(x < x, x, sign(x)))
+
+
+def _add_n(*args: Array, num_args: int | None = None) -> Array:
+    return rs.add_n(args)
+
+
+def _multi_sum_sq(*data: Array, num_arrays: int | None = None, scale: float = 1.0) -> Array:
+    if num_arrays not in (None, len(data)):
+        raise ValueError(f"num_arrays is {num_arrays}, but there are {len(data)} arrays")
+    return rs.multi_sum_sq(data, scale)
+
+
+def _cast_storage(data: Array, stype: str) -> Array:
+    out = rs.asarray(data, storage(stype))
+    return rs.identity(out) if out is data else out
+
+
+_UNARY = "negative square sqrt abs relu tanh sin expm1 log1p floor ceil trunc exp log sigmoid"
+_ARITHMETIC: dict[str, Any] = {"add": rs.add, "sub": rs.subtract, "mul": _multiply, "div": _divide}
+_WITH_SCALAR: dict[str, Any] = {
+    "plus": rs.add,
+    "minus": rs.subtract,
+    "rminus": lambda x, scalar: rs.subtract(scalar, x),
+    "mul": rs.multiply,
+    "div": _divide,
+    "rdiv": _divide_into,
+    "power": rs.power,
+    "scatter_plus": rs.scatter_plus_scalar,
+    "scatter_minus": rs.scatter_minus_scalar,
+}
+_ALL = 2**31
+
+# The name, the function, its number of arrays, and `Spelling.alike`.
+_TABLE: list[Any] = [
+    *((name, _unary(getattr(rs, name)), 1, 1) for name in _UNARY.split()),
+    *((f"elemwise_{name}", _binary(f), 2, 2) for name, f in _ARITHMETIC.items()),
+    *((f"broadcast_{name}", _binary(f, True), 2, 0) for name, f in _ARITHMETIC.items()),
+    *((f"_{name}_scalar", _scalar(f), 1, 1) for name, f in _WITH_SCALAR.items()),
+    ("_scatter_elemwise_div", _binary(rs.scatter_elemwise_div), 2, 2),
+    ("_square_sum", _reduction(rs.square_sum), 1, 0),
+    ("sum", _reduction(rs.sum), 1, 0),
+    ("mean", _reduction(rs.mean), 1, 0),
+    ("norm", _norm, 1, 0),
+    ("clip", lambda data, a_min, a_max: _like(rs.clip(data, a_min, a_max), data), 1, 1),
+    ("cast", lambda data, dtype: astype(data, dtype), 1, 0),
+    ("cast_storage", _cast_storage, 1, 1),
+    *((name, _unary(rs.identity), 1, 1) for name in ("identity", "_copy")),
+    ("sign", _unary(lambda x: apply(_SIGN, x)), 1, 1),
+    ("stop_gradient", lambda data: rs.identity(rs.stop_gradient(data)), 1, 1),
+    ("_sparse_retain", _retain, 2, 1),
+    ("add_n", _add_n, None, _ALL),
+    ("ElementWiseSum", _add_n, None, _ALL),
+    ("multi_sum_sq", _multi_sum_sq, None, 0),
+    ("dot", _dot, 2, 0),
+    ("Embedding", _embedding, 2, 0),
+    *((name, f, count, count - ("group" in name)) for name, (f, count) in updates.TABLE.items()),
+]
+OPERATORS = {entry[0]: _spelling(*entry) for entry in _TABLE}
+
+
+def split(op: Spelling, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """A call's arrays, with None for those that it lacks. The rest of it goes into `options`."""
+    if op.inputs is None:
+        return tuple(args[0]) if len(args) == 1 and isinstance(args[0], list | tuple) else args
+    count = len(op.inputs)
+    if len(args) > count + len(op.options):
+        raise TypeError(f"{op.name} takes {op.inputs + op.options}, but got {len(args)} arguments")
+    options.update(zip(op.options, args[count:], strict=False))
+    return (*args[:count], *(options.pop(name, None) for name in op.inputs[len(args) :]))

@@ -1,0 +1,199 @@
+"""MXNet's optimizer updates. They change their state in place, and the weight if `out` is it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import rowsparse as rs
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array
+from rowsparse.engine.dispatch import type_of
+from rowsparse.ops.unary import maximum
+from rowsparse.optim import rules
+
+
+def _limited(g: Array, limit: float | None) -> Array:
+    return g if limit is None else -maximum(-maximum(g, -limit), -limit)
+
+
+@rs.row_update
+def _sgd(g: Array, w: Array, *, lr: float, wd: float, scale: float, limit: Any) -> Any:
+    return rules.sgd(_limited(g * scale, limit), w, lr=lr, maximize=False, l2=wd)
+
+
+@rs.row_update
+def _sgd_mom(
+    g: Array,
+    w: Array,
+    mom: Array,
+    *,
+    lr: float,
+    momentum: float,
+    wd: float,
+    scale: float,
+    limit: Any,
+) -> Any:
+    mom = momentum * mom - lr * (_limited(g * scale, limit) + wd * w)
+    return w + mom, mom
+
+
+@rs.row_update
+def _adam(
+    g: Array, w: Array, m: Array, v: Array, *, wd: float, scale: float, limit: Any, **rule: Any
+) -> Any:
+    g = _limited(g * scale + wd * w, limit)
+    return rules.adam(g, w, m, v, shrink=None, maximize=False, l2=None, **rule)
+
+
+@rs.row_update
+def _ftrl(g: Array, w: Array, z: Array, n: Array, *, scale: float, limit: Any, **rule: Any) -> Any:
+    return rules.ftrl(_limited(g * scale, limit), w, z, n, **rule)
+
+
+@rs.row_update
+def _adagrad(
+    g: Array,
+    w: Array,
+    history: Array,
+    *,
+    by_row: bool,
+    lr: float,
+    eps: float,
+    wd: float,
+    scale: float,
+    limit: Any,
+) -> Any:
+    g = _limited(g * scale, limit) + wd * w
+    square = rs.mean(g * g, tuple(range(1, g.ndim)), keepdims=True) if by_row else g * g
+    new = rs.reshape(history, square.shape) + square
+    return w - lr * g / rs.sqrt(new + eps), rs.reshape(new, history.shape)
+
+
+def _run(
+    rule: Callable[..., None],
+    g: Array,
+    tables: list[Array],
+    rescale_grad: float,
+    clip_gradient: float,
+    lazy_update: Any = True,
+    **scalars: Any,
+) -> Array:
+    limit = float(clip_gradient) if clip_gradient > 0 else None
+    scalars.update(scale=float(rescale_grad), limit=limit)
+    if g.shape != tables[0].shape:
+        raise ValueError(f"weight has shape {tables[0].shape}, but grad has {g.shape}")
+    g = g if lazy_update else rs.asarray(g, DENSE)
+    if all(type_of(x).stype == DENSE or len(x.indices) == x.shape[0] for x in tables):
+        rule(g, *(x if type_of(x).stype == DENSE else x.data for x in tables), **scalars)
+        return tables[0]
+    # Some table lacks rows. Update copies of the gradient's rows, and put those back.
+    g = g if type_of(g).stype == ROW_SPARSE else rs.retain(g, np.arange(g.shape[0]))
+    parts = [rs.retain(x, g.indices).data for x in tables]
+    rule(g.data, *parts, **scalars)
+    stored = [x.indices for x in (g, tables[0]) if type_of(x).stype != DENSE]
+    for x, part in zip(tables, parts, strict=True):
+        if type_of(x).stype == DENSE:
+            x[g.indices] = part
+        else:  # as in MXNet, state gets all of the weight's rows
+            rs.identity(rs.retain(x, np.concatenate([x.indices, *stored])), out=x)
+            x.data[x.indices.searchsorted(g.indices)] = part
+    return tables[0]
+
+
+def sgd(
+    weight: Array,
+    grad: Array,
+    lr: float,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: Any = True,
+) -> Array:
+    return _run(_sgd, grad, [weight], rescale_grad, clip_gradient, lazy_update, lr=lr, wd=wd)
+
+
+def sgd_mom(
+    weight: Array,
+    grad: Array,
+    mom: Array,
+    lr: float,
+    momentum: float = 0.0,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: Any = True,
+) -> Array:
+    scalars = {"lr": lr, "momentum": momentum, "wd": wd}
+    return _run(_sgd_mom, grad, [weight, mom], rescale_grad, clip_gradient, lazy_update, **scalars)
+
+
+def adam(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    var: Array,
+    lr: float,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: Any = True,
+) -> Array:
+    tables, scalars = [weight, mean, var], {"rate": lr, "b1": beta1, "b2": beta2, "eps": epsilon}
+    return _run(_adam, grad, tables, rescale_grad, clip_gradient, lazy_update, wd=wd, **scalars)
+
+
+def ftrl(
+    weight: Array,
+    grad: Array,
+    z: Array,
+    n: Array,
+    lr: float,
+    lamda1: float = 0.01,
+    beta: float = 1.0,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+) -> Array:
+    scalars = {"lr": lr, "l1": lamda1, "l2": wd, "beta": beta}
+    return _run(_ftrl, grad, [weight, z, n], rescale_grad, clip_gradient, **scalars)
+
+
+def adagrad(
+    weight: Array,
+    grad: Array,
+    history: Array,
+    lr: float,
+    epsilon: float = 1e-7,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+) -> Array:
+    scalars = {"by_row": False, "lr": lr, "eps": epsilon, "wd": wd}
+    return _run(_adagrad, grad, [weight, history], rescale_grad, clip_gradient, **scalars)
+
+
+def group_adagrad(
+    weight: Array,
+    grad: Array,
+    history: Array,
+    lr: float,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    epsilon: float = 1e-5,
+) -> Array:
+    scalars = {"by_row": True, "lr": lr, "eps": epsilon, "wd": 0.0}
+    return _run(_adagrad, grad, [weight, history], rescale_grad, clip_gradient, **scalars)
+
+
+# Each one's function and number of arrays.
+TABLE: dict[str, tuple[Callable[..., Array], int]] = {
+    "sgd_update": (sgd, 2),
+    "sgd_mom_update": (sgd_mom, 3),
+    "adam_update": (adam, 4),
+    "ftrl_update": (ftrl, 4),
+    "_sparse_adagrad_update": (adagrad, 3),
+    "_contrib_group_adagrad_update": (group_adagrad, 3),
+}
