@@ -26,7 +26,6 @@ def both(ids: np.ndarray, device: str) -> tuple[rs.RowSparseArray, torch.Tensor]
 
 
 def streams(device: str) -> Iterator[Workload]:
-    """The target is 0.8 of a copy's bandwidth, which the GB/s column shows."""
     x, sparse = both(uniform_rows(STORED), device)
     v, ids, sparse = x.data, x.indices, sparse.coalesce()
     y, dense = x * 0.5, torch.ones(SHAPE, device=device)
@@ -103,8 +102,12 @@ def steps(device: str) -> Iterator[Workload]:
 def measured(device: str, wait: object) -> str:
     x, y = (torch.ones(2**28, device=device) for _ in range(2))
     (copy,) = seconds([lambda: y.copy_(x)], wait)
-    rows = [row(measure(w, wait)) for family in (streams, merges, steps) for w in family(device)]
-    return f"A device copy moved {2 * x.nbytes / copy / 1e9:.0f} GB/s.\n\n{table(HEADER, rows)}"
+    rows = []
+    for result in (measure(w, wait) for f in (streams, merges, steps) for w in f(device)):
+        share = result.traffic / result.ours / (2 * x.nbytes / copy)
+        rows.append([*row(result), f"{share:.0%}{' (missed)' * (share < 0.8)}" if share else ""])
+    text = table([*HEADER, "Of a copy"], rows)
+    return f"A device copy moved {2 * x.nbytes / copy / 1e9:.0f} GB/s.\n\n{text}"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs the benchmarks, and writes their tables and charts into docs/."""
 
 import argparse
+import os
 import platform
 import subprocess
 import sys
@@ -116,7 +117,14 @@ def heights(options: argparse.Namespace) -> None:
     figure.savefig(DOCS / "heights.png", dpi=110)
 
 
+def distributed(options: argparse.Namespace) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    script, env = Path(__file__).with_name("two_ranks.py"), {**os.environ, "OMP_NUM_THREADS": "1"}
+    subprocess.run([*launcher, "--local-addr=127.0.0.1", script], env=env, check=True)
+
+
 SECTIONS = {
+    "distributed": distributed,
     "steps": steps,
     "heights": heights,
     "operators": operators,

@@ -23,7 +23,10 @@ from twins import Model, distance, train, twins
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from rowsparse.arrays import boundary
+from rowsparse.backends import triton_on
 from rowsparse.backends.gpu import host, index, launch
+from rowsparse.tensors import guests
 
 
 @pytest.fixture
@@ -203,6 +206,23 @@ def test_mixed_devices_and_streams(device):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         assert rs.square_sum(torch.full((3,), 2.0, device=device)).item() == 12
+
+
+@pytest.fixture
+def chosen_by_device(device, monkeypatch):
+    """No `use_backend`: as on CUDA, the first tensor that a call meets picks its backend."""
+    monkeypatch.setattr(guests, "backend_for", lambda x, name: triton_on(device))
+    monkeypatch.setattr(boundary, "asked_for", lambda: None)
+
+
+def test_a_call_that_starts_again_on_the_device(device, chosen_by_device, launches):
+    t = torch.ones(6, 3, device=device)
+    assert rs.add_n(x for x in (t, t, t)).sum() == 54
+    assert rs.multi_sum_sq(arrays=iter([t, 2 * t])).tolist() == [18, 72]
+    assert len(rs.clip_by_global_norm(iter([t, t]), 1.0)[0]) == 2
+    assert [x.item() for x in rs.value_and_grad(lambda a: rs.sum(a * t))(2.0)] == [36, 18]
+    assert rs.fuse(lambda a: rs.sum(a * t))(2.0).item() == 36
+    assert launches
 
 
 def test_a_missing_triton_is_named():

@@ -19,16 +19,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Visit:
-    __slots__ = ("guests", "hosts", "outer")
+    __slots__ = ("drained", "guests", "hosts", "outer")
 
     def __init__(self, outer: "Visit | None"):
         self.outer = outer
         self.guests: Any = None
+        self.drained: tuple[Any, list[Any]] | None = None  # an iterator and its items
         self.hosts = False  # whether it runs a user's function, which expects its own kind of array
 
 
 class Elsewhere(BaseException):
-    """Restarts a visit on the backend that a tensor needs. Operands are met before any work."""
+    """Restarts a visit on the backend that a tensor needs. Nothing has been written by then."""
 
     def __init__(self, needed: Any):
         self.needed = needed
@@ -59,6 +60,14 @@ def guests(visit: Visit | None = None) -> Any:
     return visit.guests
 
 
+def drain(iterator: Any) -> list[Any]:
+    """Its items, which are kept in case the visit has to start again."""
+    items = list(iterator)
+    if visit := current_visit():
+        visit.drained = iterator, items
+    return items
+
+
 def writable(x: Any, name: str) -> Any:
     """The backend's view of an array that is to be changed in place."""
     stranger = backend() is not cpu and isinstance(getattr(x, "_data", x), np.ndarray)
@@ -78,9 +87,19 @@ def _cross(
             if visit.outer and visit.outer.hosts and (visit.outer.guests or backend() is not cpu):
                 guests(visit).kind = guests(visit.outer).kind
             result = f(*args, **options)
-            return guests(visit).give(result) if moved or visit.guests else result
+            if not moved:
+                return visit.guests.give(result) if visit.guests else result
+            given = guests(visit).give(result)
         except Elsewhere as move:
             needed = move.needed
+            if visit.drained:
+                iterator, items = visit.drained
+                args = tuple(items if x is iterator else x for x in args)
+                options = {k: items if x is iterator else x for k, x in options.items()}
+        else:
+            if visit.guests.gave_traced:  # so the transformation around this call has to move too
+                raise Elsewhere(backend())
+            return given
         finally:
             _visit.reset(token)
     with running_on(needed):

@@ -1,13 +1,13 @@
 """The one point that every operator call goes through."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowsparse.arrays.boundary import guests, is_foreign
+from rowsparse.arrays.boundary import drain, guests, is_foreign
 from rowsparse.arrays.convert import adopted, from_scipy
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.inputs import as_dense
@@ -79,6 +79,7 @@ def operand_list(arrays: Any, name: str) -> list[Array]:
     """The items of a list, tuple or other iterable, or a dict's values, as operands."""
     if hasattr(arrays, "shape") or not hasattr(arrays, "__iter__"):
         raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
+    arrays = drain(arrays) if isinstance(arrays, Iterator) else arrays
     items = arrays.items() if isinstance(arrays, dict) else enumerate(arrays)
     return [array_operand(x, f"{name}[{key!r}]") for key, x in items]
 

@@ -102,6 +102,8 @@ def _is_rows(g: torch.Tensor | None) -> bool:
 def _accumulate(leaf: torch.Tensor, device: Any, incoming: tuple[Any, ...]) -> Any:
     """Give PyTorch the sum of the old gradient and the new one, in place of both."""
     (new,), old = incoming, leaf.grad
+    if _is_rows(new) and _is_rows(old) and not old._nnz():  # type: ignore[union-attr]
+        old = leaf.grad = None
     if not _is_rows(new) or (new.is_coalesced() if old is None else not _is_rows(old)):
         return None
     with running_on(device):

@@ -29,6 +29,7 @@ class Guests:
     def __init__(self) -> None:
         # None until a tensor comes. If a sparse one does, sparse results get its layout.
         self.kind: torch.layout | None = None
+        self.gave_traced = False
         self._views: dict[int, tuple[Any, Array]] = {}  # by the guest's id: it, and its view
         self.sources: dict[int, Any] = {}  # by the view's id: the guest, as one of our arrays
         self._written: dict[int, tuple[Any, Array, Any]] = {}  # likewise, with the view's values
@@ -97,6 +98,7 @@ class Guests:
 
     def _wrap(self, x: Any) -> Any:
         if isinstance(x, Traced) and not isinstance(x, Followed):
+            self.gave_traced = True
             visit = current_visit()  # what hides behind it comes out of a visit further out
             if any(values_of(guest).requires_grad for guest in self.sources.values()):
                 while visit := visit and visit.outer:

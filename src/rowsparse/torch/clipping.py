@@ -1,9 +1,10 @@
 """Norms and clipping over dense and sparse gradients together, with PyTorch's signatures."""
 
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
+import torch.distributed as dist
 
 from rowsparse.backends import running_on
 from rowsparse.dtypes import compute_type
@@ -11,6 +12,7 @@ from rowsparse.engine.dispatch import apply
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.tensors.memory import backend_for, tensor_of, view_of
+from rowsparse.torch import shards
 from rowsparse.torch.gradients import stored_values, without_repeats
 
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
@@ -29,15 +31,14 @@ def _values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x, stored_values(x)
 
 
-def _gradient_values(parameters: Tensors) -> list[torch.Tensor]:
-    """The values that each gradient stores, to be changed in place. Repeats are summed first."""
-    values = []
+def _gradient_values(parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
+    """The values that each one's gradient stores, to be changed in place, with repeats summed."""
+    values = {}
     for p in dict.fromkeys(_listed(parameters)):
         if p.grad is not None:
-            g, stored = _values(p.grad)
+            g, values[p] = _values(p.grad)
             if g is not p.grad:
                 p.grad = g
-            values.append(stored)
     return values
 
 
@@ -61,10 +62,26 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
         return tensor_of(norm(view_of(torch.stack(parts)), p))
 
 
-def _total_norm(values: list[torch.Tensor], p: float, error_if_nonfinite: bool) -> torch.Tensor:
-    if not float(p) > 0:
+def _across_ranks(values: list[torch.Tensor], p: float, group: Any) -> torch.Tensor:
+    """The norm of each rank's shards."""
+    mine = _norm(values, p)
+    norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(norms, mine, group)
+    return torch.stack(norms)
+
+
+def _total_norm(
+    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], p: float, error_if_nonfinite: bool
+) -> torch.Tensor:
+    """Of parameters or gradients, each with the values that count for it."""
+    if not (p := float(p)) > 0:
         raise ValueError(f"norm_type must be positive, not {p}")
-    total = _norm(values, float(p))
+    whole: list[torch.Tensor] = []
+    spread: dict[Any, list[torch.Tensor]] = {}
+    for owner, values in pairs:
+        shard = shards.of(owner)
+        (spread.setdefault(shard.group, []) if shard else whole).append(values)
+    total = _norm([*whole, *(_across_ranks(xs, p, group) for group, xs in spread.items())], p)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"the total norm of order {p} is non-finite ({total}), so the gradients cannot be "
@@ -82,7 +99,9 @@ def get_total_norm(
     foreach: bool | None = None,
 ) -> torch.Tensor:
     """The norm of dense and sparse tensors together: float32, or float64 if one of them is."""
-    return _total_norm([_values(x)[1] for x in _listed(tensors)], norm_type, error_if_nonfinite)
+    return _total_norm(
+        [(x, _values(x)[1]) for x in _listed(tensors)], norm_type, error_if_nonfinite
+    )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -98,11 +117,11 @@ def clip_grad_norm_(
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm must not be negative, but is {max_norm}")
     values = _gradient_values(parameters)
-    total = _total_norm(values, norm_type, error_if_nonfinite)
+    total = _total_norm(values.items(), norm_type, error_if_nonfinite)
     with running_on(backend_for(total, "the norm")):
         factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
     if not (factor.is_cpu and factor == 1):  # on a GPU, looking would cost more than scaling
-        for group in _by_device(values):
+        for group in _by_device(list(values.values())):
             torch._foreach_mul_(group, factor.to(group[0].device))
     return total
 
@@ -114,5 +133,5 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     limit = float(clip_value)
     if not limit >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
-    for values in _gradient_values(parameters):
+    for values in _gradient_values(parameters).values():
         values.clamp_(-limit, limit)

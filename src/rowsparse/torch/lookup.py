@@ -5,6 +5,7 @@ nothing of PyTorch's options. Here the ids are grouped on the way forward, so th
 reads neither them nor the table, and both may be changed in between.
 """
 
+import copy
 from functools import cache, cached_property
 from typing import Any
 
@@ -45,6 +46,12 @@ class Lookup:
         """The ids, padding included."""
         return backend().group(self.ids, self.height)[0]
 
+    def within(self, rows: Array) -> "Lookup":
+        """The same lookup in a table of only `rows`. It is for their owner to skip padding."""
+        return Lookup(
+            backend().find(self.ids, None, rows, None).reshape(self.shape), len(rows), None
+        )
+
     def forward(self, table: Array) -> Array:
         return gather(rows_at(table, self.ids)).reshape((*self.shape, *table.shape[1:]))
 
@@ -78,6 +85,12 @@ class BagLookup(Lookup):
     def weights(self) -> Array:
         """A copy of theirs."""
         return None if self._weights is None else self._weights[self.kept]
+
+    def within(self, rows: Array) -> "Lookup":
+        places = backend().find(self.bags.ids, None, rows, None)
+        other = copy.copy(self)
+        other.bags = Bags(places, self.bags.starts, len(rows))
+        return other
 
     def group(self) -> Runs:
         return self.bags.runs(with_order=self.mode == "max" or self._weights is not None)

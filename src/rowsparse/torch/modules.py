@@ -38,6 +38,9 @@ class TableModule(nn.Module):
         table = self._parameters.get("weight")
         return self.weight if table is None else table
 
+    def _height(self) -> int:
+        return len(self._table())
+
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
         values, owed = view_of(table), arrears.arrears_here(table)
         node = Node(lookup, table, weights, self.scale_grad_by_freq)
@@ -46,11 +49,11 @@ class TableModule(nn.Module):
         node.prepare()
         rows = node.runs.rows if node.runs else lookup.distinct()
         if owed:
-            if self.padding_idx is not None:  # it is read, though it has no gradient
-                owed.catch_up(values, backend().arange(1) + self.padding_idx % len(table))
+            if lookup.padding is not None:  # it is read, though it has no gradient
+                owed.catch_up(values, backend().arange(1) + lookup.padding % len(table))
             owed.catch_up(values, rows)
         if self.max_norm is not None:
-            rows = rows if self.padding_idx is None else lookup.distinct()
+            rows = rows if lookup.padding is None else lookup.distinct()
             renorm(values, rows, self.max_norm, self.norm_type)
             torch.autograd.graph.increment_version(table)
         return node.attach(lookup.forward(values))
@@ -112,11 +115,11 @@ class Embedding(TableModule, nn.Embedding):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
-            values, offsets = self.forward(input.values()), input.offsets()  # type: ignore[attr-defined]
+            values, offsets = Embedding.forward(self, input.values()), input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
         table = self._table()
         with _device(table), backend().one_wait():
-            lookup = Lookup(_view(input, "input", table), table.shape[0], self.padding_idx)
+            lookup = Lookup(_view(input, "input", table), self._height(), self.padding_idx)
             return self._look_up(table, lookup)
 
 
@@ -134,7 +137,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
             input, offsets, closed = input.values(), input.offsets(), True
             weights = None if weights is None else weights.values()
         with _device(table), backend().one_wait():
-            bags = _bags(_view(input, "input", table), offsets, closed, table)
+            bags = _bags(_view(input, "input", table), offsets, closed, table, self._height())
             factors = None
             if weights is not None:
                 weights = weights.reshape(-1)
@@ -156,9 +159,8 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
             raise NotImplementedError(f'per_sample_weights need mode="sum", not {self.mode!r}')
 
 
-def _bags(ids: Array, offsets: Any, closed: bool, table: torch.Tensor) -> Bags:
+def _bags(ids: Array, offsets: Any, closed: bool, table: torch.Tensor, height: int) -> Bags:
     """With `closed`, the last offset is where the last bag ends."""
-    height = table.shape[0]
     if ids.ndim == 2:
         if offsets is not None:
             raise ValueError("offsets must be None when input has two dimensions")

@@ -21,6 +21,8 @@ _word_at = c_ssize_t.from_address
 
 def address(array: Array) -> int:
     """`array.ctypes.data`, ten times faster."""
+    if type(array) is not np.ndarray:
+        raise TypeError(f"a CPU kernel cannot read {type(array).__name__}")
     return _word_at(id(array) + _DATA_FIELD).value
 
 

@@ -162,7 +162,7 @@ class GpuArray(DeviceArray):
     # Index arithmetic
 
     def any(self, axis: tuple[int, ...] | None = None) -> "GpuArray":
-        return self if axis == () else GpuArray(self.tensor.any(axis))
+        return self if axis == () else GpuArray(_signed(self.tensor).any(axis))
 
     all, clip, cumsum = _lifted(torch.all), _lifted(torch.clamp), _lifted(lambda x: x.cumsum(0))
     argmax = _lifted(lambda x: x.byte().argmax())

@@ -39,7 +39,7 @@ class Gpu:
     def mixed(self, name: str, device: Any) -> ValueError:
         return ValueError(
             f"{name} is on {device}, but another operand is on {self.device}; "
-            "make them tensors on one device with .to()"
+            "move tensors to one device with .to(), and build sparse arrays from such tensors"
         )
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:

@@ -149,7 +149,6 @@ class _Renderer:
 
     def _rows(self, scope: Scope) -> None:
         self._narrow_values([i for _, i in self.early], scope)
-        self.do("tl.debug_barrier()")  # other threads may have yet to load what this one stores
         with self._columns(scope) as inner:
             self._store([(s, i) for s, i in self.early if self.buffers[s].wide], inner)
         self._store([(s, i) for s, i in self.early if not self.buffers[s].wide], scope)
@@ -291,6 +290,8 @@ class _Renderer:
 
     def _store(self, stores: list[tuple[int, int]], scope: Scope) -> None:
         values = [self._value(i, scope) for _, i in stores]
+        if stores and self.shape.mode == ROWS:  # others may have yet to load what a thread stores
+            self.do("tl.debug_barrier()")
         for (slot, _), value in zip(stores, values, strict=True):
             pointer, mask = self._pointer(slot, scope)
             stored = spelling.narrow(value, self.buffers[slot].dtype)

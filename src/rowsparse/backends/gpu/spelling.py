@@ -65,6 +65,8 @@ def primitive(op: str, dtype: DType, *args: str) -> str:
         return f"({x} {_SIGNS[op]} {args[1]})"
     if op == "neg":
         return f"({x} * -1)" if dtype in FLOATS else f"({constant(0, dtype)} - {x})"
+    if dtype == FLOAT32 and op in ("floor", "ceil"):  # float32's own take subnormals for zero
+        return f"tl.{op}({x}.to(tl.float64)).to(tl.float32)"
     if op == "trunc":
         return f"tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))"
     if dtype == FLOAT32 and op in _ROUNDED_TO_NEAREST:

@@ -14,7 +14,7 @@ from rowsparse.optim.ledger import Ledger
 from rowsparse.optim.methods import Method, Options
 from rowsparse.optim.motions import Motion, motion_of
 from rowsparse.tensors.memory import backend_for, tensor_of, torch_type, view_of
-from rowsparse.torch import arrears
+from rowsparse.torch import arrears, shards
 from rowsparse.torch.gradients import gradient_view
 from rowsparse.transforms.tables import Table
 from rowsparse.transforms.update import Pending
@@ -105,8 +105,34 @@ class Optimizer(torch.optim.Optimizer):
                 arrears.sync(p)
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of a sharded table is a `DTensor`, for `torch.distributed.checkpoint`."""
         self.sync()
-        return super().state_dict()
+        spread = {
+            p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
+        }
+        if not spread:
+            return super().state_dict()
+        self._fill_state()  # a checkpoint is loaded only into the tensors that are there
+        saved = super().state_dict()
+        for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+            for p, key in zip(ours["params"], theirs["params"], strict=True):
+                if p in spread and key in saved["state"]:
+                    entry = saved["state"][key].items()
+                    saved["state"][key] = {
+                        k: x if k == "step" else spread[p].whole(x) for k, x in entry
+                    }
+        return saved
+
+    def _fill_state(self) -> None:
+        for group in self.param_groups:
+            options = self._options(group)
+            for p in group["params"]:
+                if p.requires_grad and not self.state.get(p):
+                    layout = self._method.state(options, tuple(p.shape)).items()
+                    tables = {
+                        name: _fitted(p, None, name, shape, options) for name, shape in layout
+                    }
+                    self.state[p] = {**tables, "step": _count(0)}
 
     def __getstate__(self) -> dict[str, Any]:
         self.sync()
@@ -144,7 +170,8 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _loaded(self, p: torch.Tensor, entry: dict[str, Any], options: Options) -> dict[str, Any]:
-        state = dict(entry)
+        shard = shards.of(p)
+        state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
         for name, shape in self._method.state(options, tuple(p.shape)).items():
             if entry.get(name) is not None:
                 state[name] = _fitted(p, entry[name], name, shape, options, copy=True)

@@ -1,0 +1,100 @@
+"""The distributed figures. `run.py` starts this under torchrun."""
+
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import inputs
+import numpy as np
+import torch
+import torch.distributed as dist
+import training
+from harness import ms, publish, table
+from inputs import HEIGHT, WIDTH, skewed_ids
+
+import rowsparse.torch as rst
+
+rsd = rst.distributed
+
+
+def in_turns(sides: list[Callable[[], Any]]) -> list[float]:
+    """The ranks have to make the same calls, so turns are counted and not timed."""
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(8):
+        for side, found in zip(sides, times, strict=True):
+            for _ in range(7):
+                dist.barrier()
+                start = time.perf_counter()
+                side()
+                found.append(time.perf_counter() - start)
+    return [statistics.median(found[7:]) for found in times]
+
+
+def megabytes_sent(step: Callable[[], Any]) -> float:
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        step()
+    return sum(sum(c.args[3]) - c.args[3][dist.get_rank()] for c in spy.call_args_list) / 1e6
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def step_of(module: Any) -> Callable[[], None]:
+    return training.bag_step(rsd.DistributedDataParallel(module), rst.optim.Adagrad)
+
+
+def figures() -> list[list[str]]:
+    step_of(training.bag(rsd.ShardedEmbeddingBag, 100))()  # loads the code, before measuring
+    before, sharded = peak_megabytes(), step_of(training.bag(rsd.ShardedEmbeddingBag))
+    for _ in range(20):
+        sharded()
+    peaks: list[Any] = [None] * 2
+    dist.all_gather_object(peaks, peak_megabytes() - before)
+    whole = 2 * HEIGHT * WIDTH * 4 / 1e6
+    replicated = step_of(training.bag(rst.EmbeddingBag))
+
+    ids = torch.tensor(np.unique(skewed_ids(100_000)))[None]
+    values, flags = (
+        torch.rand(ids.shape[1], WIDTH),
+        {"is_coalesced": True, "check_invariants": True},
+    )
+
+    def gradient() -> torch.Tensor:  # gloo's works in place, but leaves these values alone
+        return torch.sparse_coo_tensor(ids, values, (HEIGHT, WIDTH), **flags)
+
+    ours, gloo = in_turns([lambda: rsd.all_reduce(gradient()), lambda: dist.all_reduce(gradient())])
+    verdict = " (missed)" * (gloo / ours < 1.5)
+    return [
+        [
+            "`all_reduce`, 42,000 skewed rows x 64",
+            f"{ms(ours)} ms; gloo's sparse one {ms(gloo)} ms",
+        ],
+        ["Its ratio, with a target of 1.5", f"**{gloo / ours:.2f}**{verdict}"],
+        *(
+            [f"Adagrad step, {name} table", f"{ms(time)} ms, {megabytes_sent(step):.1f} MB sent"]
+            for name, step, time in zip(
+                ("replicated", "sharded"),
+                (replicated, sharded),
+                in_turns([replicated, sharded]),
+                strict=True,
+            )
+        ),
+        [
+            f"Each rank's memory for {whole:.0f} MB of sharded table and state",
+            " and ".join(f"{peak:.0f} MB ({peak / whole:.0%})" for peak in peaks),
+        ],
+    ]
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    inputs.rng = np.random.default_rng(dist.get_rank())
+    text = table(["What", "Measured"], figures())
+    if dist.get_rank() == 0:
+        print(text)
+        publish("distributed", text)
+    dist.destroy_process_group()

@@ -1,0 +1,7 @@
+"""Training across processes, on collectives that both gloo and NCCL offer."""
+
+from rowsparse.torch.distributed.parallel import DistributedDataParallel
+from rowsparse.torch.distributed.reduction import all_reduce
+from rowsparse.torch.distributed.sharded import ShardedEmbedding, ShardedEmbeddingBag
+
+__all__ = ["DistributedDataParallel", "ShardedEmbedding", "ShardedEmbeddingBag", "all_reduce"]

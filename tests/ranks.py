@@ -1,0 +1,224 @@
+"""What each process of the distributed tests does: `python ranks.py FOLDER RANK SIZE CHECK...`."""
+
+import copy
+import datetime
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from helpers import assert_close, peak_bytes, random_array
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from twins import Model, batch
+
+import rowsparse as rs
+import rowsparse.torch as rst
+
+rsd = rst.distributed
+FOLDER, RANK, SIZE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+RULES = {"Adagrad": {"lr": 0.05}, "AdamW": {"lr": 0.01, "weight_decay": 0.3}}
+
+
+def from_all(x):
+    found = [None] * SIZE
+    dist.all_gather_object(found, x)
+    return found
+
+
+def all_reduce():
+    rng = np.random.default_rng(RANK)
+    ids = torch.tensor([[[0, 2], [1, 2], [], [], []][RANK]], dtype=torch.long)
+    x = torch.sparse_coo_tensor(ids, torch.ones(ids.shape[1]), (4,), check_invariants=True)
+    assert rsd.all_reduce(x).to_dense().tolist() == [1, 1, 2, 0]
+    for dtype in ("float32", "bfloat16", "int16"):
+        for shape in ((50, 3, 2), (9,), (4, 0)):
+            x, average = random_array(rng, shape, "row_sparse", dtype, RANK / 4), dtype != "int16"
+            total = rsd.all_reduce(x, average=average)
+            expected = sum(part.todense().astype(float) for part in from_all(x))
+            assert_close(total, expected / SIZE**average, "row_sparse", x.dtype)
+            assert len(set(from_all(total.data.tobytes()))) == 1
+    tall = rs.RowSparseArray(torch.full((1, 2), 6e4).half(), [2**50], (2**60, 2))
+    assert rsd.all_reduce(tall, average=True).data.tolist() == [[6e4, 6e4]]
+    assert peak_bytes(lambda: rsd.all_reduce(tall)) < 100_000
+
+
+def model_of(way):
+    model = Model(tied=way == "tied")
+    model.head.requires_grad_(way == "tied")
+    if way == "sharded":
+        model.items = rsd.ShardedEmbeddingBag.from_pretrained(model.items.weight, freeze=False)
+        model.users = rsd.ShardedEmbedding.from_pretrained(model.users.weight, freeze=False)
+        model.again = rsd.ShardedEmbedding(200, 8)
+        model.again.weight = model.users.weight
+    elif RANK and way != "dense":
+        nn.init.zeros_(model.items.weight)
+    return model if way == "dense" else rsd.DistributedDataParallel(rst.convert(model))
+
+
+def train(model, optimizer, steps, tied=False):
+    """Each rank takes its share of two micro-batches; the dense twin takes all shares."""
+    parallel = isinstance(model, nn.parallel.DistributedDataParallel)
+    sharded = parallel and isinstance(model.module.items, rsd.ShardedEmbeddingBag)
+    clip = rst.clip_grad_norm_ if parallel else nn.utils.clip_grad_norm_
+    for step in steps:
+        optimizer.zero_grad()
+        for k in range(2):
+            with model.no_sync() if parallel and not k else nullcontext():
+                for rank in [RANK] if parallel else range(SIZE):
+                    users, items, y = (x[rank::SIZE] for x in batch(2 * step + k))
+                    options = {"with_head": tied and step % 3 == rank}
+                    options["with_items"] = sharded or not model.uneven or step % 4 > rank
+                    loss = (model(users, items, **options) - y).square().mean()
+                    (loss if parallel else loss / SIZE).backward()
+        clip(model.parameters(), 0.5)
+        optimizer.step()
+
+
+def assert_same_weights(ours, theirs):
+    for name, x in ours.module.state_dict().items():
+        x, expected = x.full_tensor() if hasattr(x, "full_tensor") else x, theirs.state_dict()[name]
+        assert (x - expected).norm() / expected.norm() < 1e-4, name
+
+
+def training():
+    for way in ("replicated", "tied", "sharded"):
+        for name, options in RULES.items():
+            ours, theirs = model_of(way), Model(tied=way == "tied")
+            for model, library in ((ours, rst.optim), (theirs, torch.optim)):
+                model.uneven = way != "sharded"
+                optimizer = getattr(library, name)(model.parameters(), **options)
+                train(model, optimizer, range(25), way == "tied")
+            assert_same_weights(ours, theirs)
+
+
+class OnlyTables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList([rst.Embedding(4, 1), nn.Embedding(4, 1, sparse=True)])
+        self.unused = rst.Embedding(4, 1)
+
+    def forward(self, k):
+        return {"out": self.tables[k](torch.tensor([RANK]))[0]}
+
+
+def tables_only():
+    torch.manual_seed(RANK)
+    model = rsd.DistributedDataParallel(OnlyTables())
+    assert len({str(x) for x in from_all(model.state_dict())}) == 1
+    model(int(RANK > 0))["out"].mul_(SIZE).backward()
+    first, second = (table.weight.grad.to_dense()[:, 0].tolist() for table in model.module.tables)
+    assert (first, second) == ([1, 0, 0, 0], [0, *[1] * (SIZE - 1), *[0] * (4 - SIZE)])
+    assert model.module.unused.weight.grad is None
+
+
+def sharded_options():
+    generator = torch.Generator().manual_seed(0)
+    for kind, height, options in [
+        ("Embedding", 1, {}),
+        ("Embedding", 7, {"padding_idx": 5, "max_norm": 1.0}),
+        ("EmbeddingBag", 7, {"mode": "max"}),
+        ("EmbeddingBag", 7, {"mode": "sum", "padding_idx": 1}),
+    ]:
+        torch.manual_seed(0)
+        ours = copy.deepcopy(getattr(rsd, f"Sharded{kind}")(height, 3, **options))
+        whole = torch.cat(from_all(ours.weight.detach()))
+        assert len(whole.unique(dim=0)) == height
+        theirs = getattr(nn, kind).from_pretrained(whole, freeze=False, **options)
+        for rank in range(SIZE):
+            ids = torch.randint(height, (3 * rank, 4), generator=generator)
+            extra = [None, ids / 3] * (options.get("mode") == "sum")
+            expected = theirs(ids, *extra)
+            (expected.sin().sum() / SIZE).backward()
+            if rank == RANK:
+                mine = ids, extra, expected
+        out = ours(mine[0], *mine[1])
+        out.sin().sum().backward()
+        torch.testing.assert_close(out, mine[2])
+        torch.testing.assert_close(ours.weight.grad.to_dense(), theirs.weight.grad[ours.local_rows])
+        for p in (2, float("inf")):
+            torch.testing.assert_close(
+                rst.get_total_norm(ours.weight.grad, p), theirs.weight.grad.norm(p)
+            )
+
+
+def bad_input():
+    table, last = rsd.ShardedEmbedding(9, 2), RANK == SIZE - 1
+    with pytest.raises(IndexError if last else RuntimeError):
+        table(torch.tensor([9 * last]))
+    with pytest.raises(ValueError, match="something else"):
+        rsd.ShardedEmbedding(9, 2 + last)(torch.tensor([0]))
+    with pytest.raises(ValueError, match="something else"):
+        rsd.all_reduce(rs.zeros((5, 2 + last)))
+    with pytest.raises(ValueError, match="something else"):
+        rsd.DistributedDataParallel(rst.Embedding(5 + last, 1))
+    with pytest.raises(TypeError if last else RuntimeError):
+        rsd.all_reduce(torch.ones(2) if last else rs.zeros(2))
+    assert table(torch.tensor([8])).shape == (1, 2)
+
+
+def sharded_run():
+    model = model_of("sharded")
+    return model, rst.optim.AdamW(model.parameters(), **RULES["AdamW"])
+
+
+def save_and_die():
+    model, optimizer = sharded_run()
+    train(model, optimizer, range(10))
+    for name, parts in (
+        ("plain", (model.state_dict(), optimizer.state_dict())),
+        ("named", get_state_dict(model, optimizer)),
+    ):
+        dcp.save(dict(zip(("model", "optimizer"), parts, strict=True)), checkpoint_id=FOLDER / name)
+    dist.barrier()
+    if RANK == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError):
+        train(model, optimizer, range(10, 20))
+    os._exit(0)
+
+
+def resume():
+    theirs = Model()
+    theirs.uneven = False
+    train(theirs, torch.optim.AdamW(theirs.parameters(), **RULES["AdamW"]), range(20))
+    for name in ("plain", "named"):
+        model, optimizer = sharded_run()
+        named = name == "named"
+        parts = (
+            get_state_dict(model, optimizer)
+            if named
+            else (model.state_dict(), optimizer.state_dict())
+        )
+        dcp.load(dict(zip(("model", "optimizer"), parts, strict=True)), checkpoint_id=FOLDER / name)
+        if named:
+            set_state_dict(model, optimizer, model_state_dict=parts[0], optim_state_dict=parts[1])
+        else:
+            model.load_state_dict(parts[0])
+            optimizer.load_state_dict(parts[1])
+        train(model, optimizer, range(10, 20))
+        assert_same_weights(model, theirs)
+
+
+def a_rank_that_stops_answering():
+    model = rsd.DistributedDataParallel(
+        rst.Embedding(5, 1), process_group=dist.new_group(timeout=datetime.timedelta(seconds=3))
+    )
+    with pytest.raises(IndexError if RANK else RuntimeError):
+        model(torch.tensor([5 * RANK])).sum().backward()
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    store = f"file://{FOLDER}/store-{SIZE}"
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), SIZE, RANK)
+    for check in sys.argv[4:]:
+        globals()[check]()
+    dist.barrier()
+    dist.destroy_process_group()

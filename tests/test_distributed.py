@@ -1,0 +1,48 @@
+"""Real processes over gloo on loopback. `ranks.py` has what they check."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def run(folder, size, *checks, killed=False):
+    command = [sys.executable, HERE / "ranks.py", folder]
+    ranks = [subprocess.Popen([*command, str(k), str(size), *checks], env=ENV) for k in range(size)]
+    try:
+        codes = [rank.wait(timeout=240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert codes == [-signal.SIGKILL * killed, *[0] * (size - 1)]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_together_equal_one_process(size, tmp_path):
+    run(tmp_path, size, "all_reduce", "training", "tables_only", "sharded_options", "bad_input")
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_all_reduce_by_other_routes(size, tmp_path):
+    run(tmp_path, size, "all_reduce" if size > 1 else "training")
+
+
+def test_a_killed_run_resumes_under_another_number_of_ranks(tmp_path):
+    run(tmp_path, 3, "save_and_die", killed=True)
+    run(tmp_path, 2, "resume", "a_rank_that_stops_answering")
+
+
+def test_the_torchrun_example(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    example = HERE.parent / "examples" / "distributed.py"
+    command = [*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", example, tmp_path / "run"]
+    lines = subprocess.check_output(command, env=ENV, text=True, timeout=240).splitlines()
+    first, *_, last = (float(line.split()[-1]) for line in lines)
+    assert last < first / 2
+    assert (tmp_path / "run" / ".metadata").exists()
