@@ -26,7 +26,7 @@ def bag_step(
 ) -> Callable[[], None]:
     (weight,) = module.parameters()
     device, update = weight.device.type, optimizer([weight], lr=0.01, **options)
-    ids = batches((BAGS, PER_BAG), len(weight), device)
+    ids = batches((BAGS, PER_BAG), getattr(module, "module", module).num_embeddings, device)
     head = torch.randn(BAGS, WIDTH, device=device)
 
     def step() -> None:

@@ -1,5 +1,6 @@
 """`rowsparse.mxnet`: arrays, autograd, symbols, and the right value where MXNet has none."""
 
+import copy
 import importlib
 import pickle
 
@@ -216,3 +217,52 @@ def test_an_update_as_a_symbol(x):
     momentum = nd.ones((3, 2))
     equal(step.eval(w=nd.zeros((3, 2)), g=x, m=momentum)[0], (0.5 - DENSE) * (DENSE != 0))
     equal(momentum[1], [1, 1])
+
+
+def test_state_carried_between_steps_starts_a_new_graph():
+    w, h = nd.ones(1), nd.ones(1)
+    w.attach_grad()
+    for _ in range(3):
+        with mx.autograd.record():
+            h = h * w
+            loss = h.sum()
+        loss.backward()
+        w -= 0.1 * w.grad
+    equal(w, [0.71])
+    with mx.autograd.record():
+        loss = w * w
+    w += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        loss.backward()
+
+
+def test_gradient_buffers_have_mxnets_storage():
+    csr, rsp, w = sym.var("x", stype="csr"), sym.var("x", stype="row_sparse"), sym.var("w")
+    for out, expected in [
+        (sym.sparse.dot(csr, 2 * w), ["default", "row_sparse"]),
+        (sym.dot(csr, w, transpose_a=True), ["default", "default"]),
+        (sym._internal._square_sum(rsp) + sym.sum(w), ["row_sparse", "default"]),
+    ]:
+        executor = out.simple_bind(mx.cpu(), x=(3, 3), w=(3, 3), label=(3,))
+        assert [g.stype for g in executor.grad_arrays] == expected
+
+
+def test_an_update_with_state_in_another_storage_moves_every_row():
+    w = nd.ones((3, 2)).tostype("row_sparse")
+    nd.sgd_mom_update(w, rows({1: [1, 1]}), nd.zeros((3, 2)), lr=0.1, wd=0.1, out=w)
+    equal(w, [[0.99] * 2, [0.89] * 2, [0.99] * 2])
+
+
+def test_habits_of_mxnet_programs(x):
+    dense = nd.array(DENSE)
+    dense[:, 0][:] = copy.copy(dense)[:] = 9
+    equal(dense[nd.array([0, 2]), nd.array([1, 0])], [2, 3])
+    equal(sum([x, x]), 2 * DENSE, "row_sparse")
+    equal(x.tostype("csr") / nd.array([[1], [0], [2]]), [[1, 2], [0, 0], [1.5, 2]], "csr")
+    equal(nd.sum(x, axis=np.int64(1)), [3, 0, 7])
+    dense.attach_grad()
+    with mx.autograd.record():
+        picked = dense[nd.array([0, 0, 2])]
+    picked.backward()
+    equal(dense.grad, [[2, 2], [0, 0], [1, 1]])
+    assert (sym.var("a", shape=(0, 2)) + sym.var("b")).infer_shape(b=(3, 2))[1] == [(3, 2)]

@@ -91,6 +91,8 @@ class _Reader:
         if stype != CSR:
             return RowSparseArray(data, indices[0], shape) if indices else data
         indptr, columns = indices
+        if not data.ndim == indptr.ndim == columns.ndim == 1:
+            raise ValueError("the parts of a csr array must have one dimension")
         used = slice(int(indptr[-1]) if indptr.size else 0)  # MXNet can leave room to spare
         return CSRArray(data[used], columns[used], indptr, shape)
 
@@ -98,11 +100,15 @@ class _Reader:
 def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
     """The arrays, by name if they have names. A damaged file raises `ValueError`."""
     with open(path, "rb") as file:
-        reader = _Reader(file)
+        reader, place = _Reader(file), ""
         try:
             if reader.bytes(len(MAGIC), "the header") != MAGIC:
                 raise ValueError("it does not start as MXNet's files do")
-            arrays = [reader.array() for _ in range(reader.count("arrays"))]
+            arrays = []
+            for k in range(reader.count("arrays")):
+                place = f" (in array {k})"
+                arrays.append(reader.array())
+            place = " (among the names)"
             names = [
                 reader.bytes(reader.number("Q", "a name"), "a name").decode()
                 for _ in range(reader.count("names"))
@@ -114,7 +120,7 @@ def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
             if reader.left:
                 raise ValueError(f"{reader.left} bytes follow its end")
         except (ValueError, TypeError, IndexError, OverflowError) as error:
-            raise ValueError(f"{path} cannot be loaded: {error}") from None
+            raise ValueError(f"{path} cannot be loaded: {error}{place}") from None
     return dict(zip(names, arrays, strict=True)) if names else arrays
 
 

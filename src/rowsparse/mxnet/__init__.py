@@ -1,5 +1,6 @@
 """MXNet's spellings of the sparse operators: `import rowsparse.mxnet as mx`."""
 
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -51,16 +52,25 @@ def _from(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
+_SIGNS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+}
+
 random = _module("random", "nd.random", "ndarray.random", **_from(creation, "seed uniform"))
 nd = ndarray = _family(
     arrays.invoke,
     ("nd", "ndarray"),
     {
+        **_SIGNS,
         **_from(arrays, "BaseSparseNDArray CSRNDArray RowSparseNDArray"),
         **_from(creation, "array csr_matrix row_sparse_array"),
         **dict.fromkeys(("zeros", "empty"), creation.sparse_zeros),
     },
     **_from(creation, "array load ones save waitall zeros"),
+    **_SIGNS,
     empty=creation.zeros,
     NDArray=arrays.NDArray,
     random=random,

@@ -2,6 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ class Context:
     def __repr__(self) -> str:
         return f"cpu({self.device_id})"
 
+    def __enter__(self) -> "Context":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is only one device to return to."""
+
 
 def check_context(ctx: Any) -> None:
     if ctx is not None and not isinstance(ctx, Context):
@@ -40,14 +47,14 @@ def _in_place(sign: str) -> Any:
 class NDArray(Signs):
     """One of our arrays, which keeps its storage type and is changed in place."""
 
-    __slots__ = ("_origin", "_request", "_value", "grad")
+    __slots__ = ("_origin", "_request", "_value", "_writes", "grad")
     stype = "default"
     context = ctx = Context()
 
     def __init__(self, value: Array):
         self._value = value
         self._origin: Call | None = None  # what autograd has recorded
-        self._request = "null"
+        self._request, self._writes = "null", 0
         self.grad: NDArray | None = None
 
     @staticmethod
@@ -81,7 +88,7 @@ class NDArray(Signs):
         return f"\n{values}<{type(self).__name__} {'x'.join(map(str, self.shape))} @cpu(0)>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap, (self._value,)
+        return wrap, (self._value.copy(),)
 
     def asnumpy(self) -> Any:
         """A dense copy."""
@@ -120,28 +127,29 @@ class NDArray(Signs):
         return self
 
     def __getitem__(self, key: Any) -> "NDArray":
-        """A view of a dense array, or a copy of some rows of a CSR array."""
+        """A view of a contiguous part of a dense array; otherwise a copy."""
         if isinstance(key, slice) and key == slice(None):
             return self
         if self.stype == "default":
-            return invoke(_SLICE, self, key._value.astype(int) if isinstance(key, NDArray) else key)
+            return invoke(_SLICE, self, _key(key))
         if self.stype == "row_sparse" or not isinstance(key, int | slice) or self._followed():
             raise ValueError(f"a {self.stype} array cannot be indexed by {key!r} here; see retain")
         rows = np.atleast_1d(np.arange(len(self))[key])
         return wrap(rs.asarray(self._value.to_scipy()[rows]).astype(self.dtype))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._check_writable()
+        whole = isinstance(key, slice) and key == slice(None)
+        if isinstance(value, NDArray) and whole and value.shape == self.shape:
+            value.copyto(self)
+            return
         if isinstance(value, NDArray) and value._followed():
             raise RuntimeError("autograd cannot record an assignment to part of an array")
+        self._will_change()
         value = value._value if isinstance(value, NDArray) else rs.asarray(value)
-        whole = isinstance(key, slice) and key == slice(None)
         if whole and value.shape == self.shape:
             write(self._value, value)
         elif self.stype == "default":
-            self._value[key._value.astype(int) if isinstance(key, NDArray) else key] = rs.asarray(
-                value, DENSE
-            )
+            self._value[_key(key)] = rs.asarray(value, DENSE)
         elif not whole:
             raise ValueError(f"a {self.stype} array takes only [:] =, not the index {key!r}")
         elif not value.shape and not value:
@@ -153,12 +161,20 @@ class NDArray(Signs):
         _in_place(f"__{name}__") for name in ("add", "sub", "mul", "truediv")
     )
 
-    def _followed(self) -> bool:
-        return recording.get() and (self._origin is not None or self.grad is not None)
+    def _recorded(self) -> Call | None:
+        """The call that made this array, unless a backward pass has spent it."""
+        return self._origin if self._origin and self._origin.op else None
 
-    def _check_writable(self) -> None:
+    def _followed(self) -> bool:
+        return recording.get() and (self._recorded() is not None or self.grad is not None)
+
+    def _will_change(self) -> None:
         if self._followed():
             raise RuntimeError("an array that autograd is recording cannot be changed in place")
+        self._writes += 1
+
+    def _as_input(self) -> Call:
+        return self._recorded() or Call(self, options=self._writes)
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Give the array a `.grad`, which by default has its storage type."""
@@ -216,14 +232,26 @@ def wrap(value: Array) -> NDArray:
 
 
 def unwrap(x: Any, name: str) -> Array:
+    if x is None:
+        raise TypeError(f"{name} is missing")
     if not isinstance(x, NDArray):
         raise TypeError(f"{name} must be an NDArray, not {type(x).__name__}")
     return x._value
 
 
+def _key(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_key, key))
+    return key.asnumpy().astype(int) if isinstance(key, NDArray) else key
+
+
 def _slice(data: Array, key: Any) -> Array:
+    if isinstance(key, list | np.ndarray):
+        ids = np.asarray(key)
+        return rs.embedding(data, np.where(ids < 0, ids + len(data), ids))
     part = data[key]
-    return part if part.shape else data[(*(key if isinstance(key, tuple) else (key,)), None)]
+    part = part if part.shape else data[(*(key if isinstance(key, tuple) else (key,)), None)]
+    return part.copy() if isinstance(part, np.ndarray) and not part.flags.c_contiguous else part
 
 
 _SLICE = Spelling("slice", _slice, ("data",), ("key",))
@@ -233,19 +261,21 @@ def invoke(
     op: Spelling, /, *args: Any, out: Any = None, name: Any = None, **options: Any
 ) -> NDArray:
     inputs = split(op, args, options)
-    values = [unwrap(x, f"an input of {op.name}") for x in inputs]
+    values = [
+        unwrap(x, role) for role, x in zip(op.inputs or repeat("an input"), inputs, strict=False)
+    ]
     origin = None
     if out is not None:
         (out,) = out if isinstance(out, list | tuple) else (out,)
         target = unwrap(out, "out")
-        out._check_writable()
+        out._will_change()
         if op.name in updates.TABLE and out is inputs[0]:
             op.function(*values, **options)
             return out
         if op.name in updates.TABLE and out.shape != values[0].shape:
             raise ValueError(f"out must have the shape {values[0].shape}, not {out.shape}")
     if recording.get():
-        sources = [x._origin or Call(x.copy() if x is out else x) for x in inputs]
+        sources = [(x.copy() if x is out else x)._as_input() for x in inputs]
         origin = Call(None, op, sources, options) if any(x._followed() for x in inputs) else None
     result = run(op, values, options)
     if out is None:
@@ -262,13 +292,18 @@ def backward(
     """Runs the recorded calls again, under `vjp`."""
     heads = [heads] if isinstance(heads, NDArray) else list(heads)
     given = [head_grads] if isinstance(head_grads, NDArray) else head_grads or [None] * len(heads)
-    if any(y._origin is None and y.grad is None for y in heads):
+    roots = [y._as_input() for y in heads]
+    calls = in_order(roots)
+    if any(y._recorded() is None and y.grad is None for y in heads) or any(
+        not call.op and call.source is None for call in calls
+    ):
         raise RuntimeError(
             "the array was not computed inside autograd.record() from one with attach_grad(), or "
             "backward has run without retain_graph=True"
         )
-    roots = [y._origin or Call(y) for y in heads]
-    sources = {id(call.source): call.source for call in in_order(roots) if not call.op}
+    if any(call.source._writes != call.options for call in calls if not call.op):
+        raise RuntimeError("an input of the recorded calls was changed in place before backward")
+    sources = {id(call.source): call.source for call in calls if not call.op}
     wanted = {key: x._value for key, x in sources.items() if x._request != "null"}
 
     def replay(variables: dict[int, Array]) -> list[Array]:
@@ -279,5 +314,5 @@ def backward(
     (gradients,) = pullback([1.0 if g is None else unwrap(g, "a head gradient") for g in given])
     for key, g in gradients.items():
         write(sources[key].grad._value, g, sources[key]._request == "add")
-    for y in () if retain_graph else heads:
-        y._origin = None
+    for call in () if retain_graph else calls:
+        call.op, call.args = None, ()

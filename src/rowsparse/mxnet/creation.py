@@ -26,6 +26,10 @@ def _values(x: Any, dtype: Any, keeps_type: bool = True) -> Array:
     return np.array(x, dtype, order="C", ndmin=1)
 
 
+def _shape(shape: Any) -> Any:
+    return None if shape is None else as_shape(shape)
+
+
 def _ids(x: Any) -> Array:
     return x._value if isinstance(x, NDArray) else np.asarray(x)
 
@@ -80,7 +84,7 @@ def row_sparse_array(arg1: Any, shape: Any = None, ctx: Any = None, dtype: Any =
     check_context(ctx)
     if not _has_parts(arg1):
         return _sparse(ROW_SPARSE, arg1, shape, ctx, dtype)
-    data, indices = _values(arg1[0], dtype), _ids(arg1[1])
+    data, indices, shape = _values(arg1[0], dtype), _ids(arg1[1]), _shape(shape)
     return wrap(rs.RowSparseArray(data, indices, shape or (_extent(indices), *data.shape[1:])))
 
 
@@ -89,7 +93,7 @@ def csr_matrix(arg1: Any, shape: Any = None, ctx: Any = None, dtype: Any = None)
     check_context(ctx)
     if not _has_parts(arg1):
         return _sparse(CSR, arg1, shape, ctx, dtype)
-    data = _values(arg1[0], dtype)
+    data, shape = _values(arg1[0], dtype), _shape(shape)
     if len(arg1) == 3:
         indices, indptr = map(_ids, arg1[1:])
         return wrap(
@@ -118,8 +122,9 @@ def uniform(
     ctx: Any = None,
     out: Any = None,
 ) -> NDArray:
+    shape = _shape(shape)
     out = zeros(shape or 1, ctx, dtype) if out is None else out
-    write(unwrap(out, "out"), _generator[0].uniform(low, high, shape or out.shape))
+    write(unwrap(out, "out"), _generator[0].uniform(float(low), float(high), shape or out.shape))
     return out
 
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import rowsparse as rs
-from rowsparse.arrays.types import Array, ArrayType
+from rowsparse.arrays.types import CSR, ROW_SPARSE, Array, ArrayType
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import quietly
 from rowsparse.mxnet.arrays import NDArray, check_context, unwrap, wrap
 from rowsparse.mxnet.graph import Call, check_request, evaluate, write
+from rowsparse.mxnet.signs import lacking
 from rowsparse.program.expr import in_order
 
 
@@ -21,6 +22,41 @@ def by_name(names: Sequence[str], given: Any, what: str) -> dict[str, Any]:
     if len(given) != len(names):
         raise ValueError(f"{what} has {len(given)} items, but the arguments are {list(names)}")
     return dict(zip(names, given, strict=True))
+
+
+def output_name(root: Call) -> str:
+    return f"{root.source.name}_output" if root.op else root.source.name
+
+
+def types_of(root: Call, values: Mapping[str, Array]) -> dict[Call, ArrayType]:
+    known: dict[Call, ArrayType] = {}
+    for call in in_order([root]):
+        types = [known[arg] for arg in call.args]
+        known[call] = call.result_type(types) if call.op else type_of(values[call.source.name])
+    return known
+
+
+_PASS_THE_HEAD_ON = {
+    *("add_n", "ElementWiseSum", "elemwise_add", "elemwise_sub", "identity", "_copy"),
+    *("negative", "_mul_scalar", "_div_scalar"),
+}
+
+
+def dense_gradients(root: Call, values: Mapping[str, Array]) -> set[str]:
+    """The variables whose gradient MXNet stores densely. That decides whether an update is lazy."""
+    types, dense = types_of(root, values), {root}
+    for call in reversed(list(types)):
+        for k, arg in enumerate(call.args):
+            assert call.op
+            first = types[call.args[0]].stype
+            sparse = {
+                "dot": k == 1 and first == CSR and not call.options.get("transpose_a"),
+                "Embedding": k == 1 and call.options.get("sparse_grad"),
+                "_sparse_retain": k == 0,
+                "_square_sum": first == ROW_SPARSE,
+            }.get(call.op.name, call.op.name in _PASS_THE_HEAD_ON and call not in dense)
+            dense |= set() if sparse else {arg}
+    return {call.source.name for call in dense if not call.op}
 
 
 class Executor:
@@ -47,16 +83,11 @@ class Executor:
                 if buffer.shape != (shape := self._values[name].shape):
                     raise ValueError(f"args_grad[{name!r}] has shape {buffer.shape}, not {shape}")
                 self._buffers[name] = buffer, request == "add"
-        self.outputs = [wrap(rs.zeros(*self._result_type()))]
+        self.outputs = [wrap(rs.zeros(*types_of(root, self._values)[root]))]
+        self.output_dict = {output_name(root): self.outputs[0]}
 
-    def _result_type(self) -> ArrayType:
-        known: dict[Call, ArrayType] = {}
-        for call in in_order([self._root]):
-            if call.op:
-                known[call] = call.result_type([known[arg] for arg in call.args])
-            else:
-                known[call] = type_of(self._values[call.source.name])
-        return known[self._root]
+    def __getattr__(self, name: str) -> Any:
+        raise lacking("Executor", name)
 
     def _evaluate(self, variables: Mapping[str, Array]) -> Array:
         values = {**self._values, **variables}

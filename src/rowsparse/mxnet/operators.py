@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import rowsparse as rs
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
 from rowsparse.dtypes import FLOATS
@@ -66,7 +68,7 @@ def _binary(f: Callable[..., Array], broadcasts: bool = False) -> Callable[..., 
 
 
 def _axes(data: Array, axis: Any, exclude: bool) -> Any:
-    if axis is None or axis in ((), []):
+    if axis is None or not np.size(axis):
         return None
     return tuple(set(range(data.ndim)) - set(as_axes(axis, data.ndim))) if exclude else axis
 
@@ -95,7 +97,12 @@ def _multiply(x: Array, y: Array) -> Array:
     return rs.multiply(x, y)
 
 
+_DIVIDE_STORED = Elementwise("broadcast_div", lambda x, y: x / y, pattern_of=0)
+
+
 def _divide(x: Array, y: Array) -> Array:
+    if (type_of(x).stype, type_of(y).stype) == (CSR, DENSE) and x.shape != y.shape:
+        return apply(_DIVIDE_STORED, x, y)
     if x.dtype in FLOATS or isinstance(y, float):
         return rs.divide(x, y)
     return rs.scatter_elemwise_div(x if isinstance(y, int) else rs.asarray(x, DENSE), y)
@@ -121,8 +128,8 @@ def _dot(
 def _embedding(
     data: Array,
     weight: Array,
-    input_dim: int | None = None,
-    output_dim: int | None = None,
+    input_dim: int,
+    output_dim: int,
     dtype: Any = None,
     sparse_grad: Any = False,
 ) -> Array:
@@ -159,8 +166,8 @@ def _cast_storage(data: Array, stype: str) -> Array:
 _UNARY = "negative square sqrt abs relu tanh sin expm1 log1p floor ceil trunc exp log sigmoid"
 _ARITHMETIC: dict[str, Any] = {"add": rs.add, "sub": rs.subtract, "mul": _multiply, "div": _divide}
 _WITH_SCALAR: dict[str, Any] = {
-    "plus": rs.add,
-    "minus": rs.subtract,
+    "plus": lambda x, scalar: rs.add(x, scalar) if scalar else rs.identity(x),
+    "minus": lambda x, scalar: rs.subtract(x, scalar) if scalar else rs.identity(x),
     "rminus": lambda x, scalar: rs.subtract(scalar, x),
     "mul": rs.multiply,
     "div": _divide,
@@ -197,6 +204,7 @@ _TABLE: list[Any] = [
     *((name, f, count, count - ("group" in name)) for name, (f, count) in updates.TABLE.items()),
 ]
 OPERATORS = {entry[0]: _spelling(*entry) for entry in _TABLE}
+OPERATORS |= {"Cast": OPERATORS["cast"], "BlockGrad": OPERATORS["stop_gradient"]}
 
 
 def split(op: Spelling, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:

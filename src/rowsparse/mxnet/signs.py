@@ -15,7 +15,7 @@ def _sign(both: str | None, scalar: str) -> Callable[..., Any]:
     def method(self: Any, other: Any, **out: Any) -> Any:
         if isinstance(other, Real):
             return self._call(f"_{scalar}_scalar", self, other, **out)
-        if both is None or not isinstance(other, Signs):
+        if both is None or not isinstance(other, Signs) or other._call is not self._call:
             return NotImplemented
         return self._call(f"{self._family(other)}_{both}", self, other, **out)
 
@@ -37,7 +37,10 @@ class Signs:
     __pow__, __neg__, __abs__ = _sign(None, "power"), _method("negative"), _method("abs")
     sum, mean, norm, clip = map(_method, ("sum", "mean", "norm", "clip"))
     square, sqrt, abs, sign = map(_method, ("square", "sqrt", "abs", "sign"))
+    relu, tanh, exp, log, sigmoid = map(_method, ("relu", "tanh", "exp", "log", "sigmoid"))
     retain = _method("_sparse_retain")
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("data", "indices", "indptr"):
+            raise AttributeError(f"a {type(self).__name__} has no {name}; see its storage type")
         raise lacking(type(self).__name__, name)

@@ -1,5 +1,6 @@
 """`Symbol`, and the inference of its shapes and types."""
 
+import inspect
 import itertools
 import warnings
 from collections import defaultdict
@@ -11,12 +12,18 @@ import numpy as np
 import rowsparse as rs
 from rowsparse.arrays.types import as_shape
 from rowsparse.mxnet import creation
-from rowsparse.mxnet.executor import Executor, by_name
+from rowsparse.mxnet.executor import Executor, by_name, dense_gradients, output_name
 from rowsparse.mxnet.graph import Call
 from rowsparse.mxnet.operators import OPERATORS, Spelling, split, storage
 from rowsparse.mxnet.signs import Signs
 from rowsparse.program.expr import in_order
 
+_SIGN_NAMES = {
+    "elemwise_add": "_plus",
+    "elemwise_sub": "_minus",
+    "elemwise_mul": "_mul",
+    "elemwise_div": "_div",
+}
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -37,6 +44,8 @@ class Symbol(Signs):
 
     @staticmethod
     def _call(name: str, /, *args: Any, **options: Any) -> "Symbol":
+        if stem := _SIGN_NAMES.get(name, name.replace("_scalar", "scalar") * ("_scalar" in name)):
+            options["name"] = f"{stem}{next(_counters[stem])}"
         return compose(OPERATORS[name], *args, **options)
 
     def _family(self, other: "Symbol") -> str:
@@ -56,7 +65,7 @@ class Symbol(Signs):
         return list(self._variables())
 
     def list_outputs(self) -> list[str]:
-        return [f"{self.name}_output" if self._root.op else self.name]
+        return [output_name(self._root)]
 
     def list_auxiliary_states(self) -> list[str]:
         return []
@@ -70,7 +79,8 @@ class Symbol(Signs):
         convert: Any = as_shape if field == "shape" else np.dtype
         known: dict[Any, Any] = {}
         for name, label in variables.items():
-            if (value := given.get(name) or getattr(label, field)) is not None:
+            value = getattr(label, field) if given.get(name) is None else given[name]
+            if value is not None and (field == "dtype" or 0 not in as_shape(value)):  # 0 is unknown
                 known[name] = convert(value)
         size = -1
         while size < (size := len(known)):
@@ -115,12 +125,8 @@ class Symbol(Signs):
         """`bind` to new arrays of zeros."""
         variables = self._variables()
         requests = by_name(list(variables), grad_req, "grad_req")
-        sparse = {
-            call.args[1].source.name
-            for call in in_order([self._root])
-            if call.op and call.options.get("sparse_grad")
-        }
-        args, grads = {}, {}
+        shapes = {name: shape for name, shape in shapes.items() if name in variables}
+        args = {}
         inferred = self._infer("shape", (), shapes)[0], self._infer("dtype", (), type_dict or {})[0]
         for (name, label), shape, dtype in zip(variables.items(), *inferred, strict=True):
             if shape is None:
@@ -129,10 +135,14 @@ class Symbol(Signs):
                 )
             stype = (stype_dict or {}).get(name, label.stype)
             args[name] = creation.zeros(shape, ctx, dtype, stype)
-            if requests[name] not in (None, "null"):
-                grads[name] = creation.zeros(
-                    shape, ctx, dtype, "row_sparse" if name in sparse else stype
-                )
+        dense = dense_gradients(self._root, {name: x._value for name, x in args.items()})
+        grads = {
+            name: creation.zeros(
+                x.shape, ctx, x.dtype, "default" if name in dense else "row_sparse"
+            )
+            for name, x in args.items()
+            if requests[name] not in (None, "null")
+        }
         return self.bind(ctx, args, grads, grad_req)
 
     def eval(self, ctx: Any = None, **args: Any) -> list[Any]:
@@ -157,7 +167,7 @@ def _propagate(call: Call, field: str, known: dict[Any, Any]) -> None:
             )
         known.update({key: value for key in keys for value in found})
 
-    agree([call, *inputs[: op.alike]])
+    agree([call, *inputs[: 1 if (op.name, field) == ("cast", "shape") else op.alike]])
     if op.name == "Embedding" and field == "shape":
         agree(inputs[1:], (options["input_dim"], options["output_dim"]))
     elif op.name == "Embedding":
@@ -182,10 +192,11 @@ def Variable(
     name: str,
     attr: Any = None,
     shape: Any = None,
-    *,
+    lr_mult: Any = None,
+    wd_mult: Any = None,
     dtype: Any = None,
+    init: Any = None,
     stype: str | None = None,
-    **hints: Any,
 ) -> Symbol:
     """`attr`, `init` and the multipliers are hints to MXNet's training loops, and are ignored."""
     if not isinstance(name, str):
@@ -199,9 +210,12 @@ def compose(
 ) -> Symbol:
     """An input that is left out becomes a variable, such as `embedding0_weight`."""
     inputs = split(op, args, options)
-    if unknown := options.keys() - set(op.options):
-        raise TypeError(f"{op.name} has no argument {min(unknown)!r}")
-    name = name or f"{op.name.lower()}{next(_counters[op.name])}"
+    try:
+        inspect.signature(op.function).bind(*inputs, **options)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: {error}") from None
+    stem = op.name.lower().removeprefix("_sparse_").removeprefix("_contrib_")
+    name = name or f"{stem}{next(_counters[stem])}"
     roles = op.inputs or [f"arg{k}" for k in range(len(inputs))]
     symbols = [
         Variable(f"{name}_{role}") if x is None else x

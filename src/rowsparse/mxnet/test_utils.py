@@ -22,11 +22,13 @@ def rand_ndarray(
     stype: str = "default",
     density: float | None = None,
     dtype: Any = None,
+    modifier_func: Any = None,
     *,
     ctx: Any = None,
 ) -> NDArray:
     """Uniform values, in a share `density` of the rows or of a CSR array's entries."""
     values = np.random.uniform(-1 if stype == "default" else 0, 1, shape)
+    values = np.vectorize(modifier_func, [float])(values) if modifier_func else values
     if stype != "default":
         density = np.random.rand() if density is None else density
         values[np.random.rand(*values.shape[: 1 if stype == "row_sparse" else 2]) >= density] = 0
@@ -48,12 +50,13 @@ def assert_almost_equal(
     atol: float | None = None,
     names: tuple[str, str] = ("a", "b"),
     equal_nan: bool = False,
+    use_broadcast: bool = True,
 ) -> None:
     """The default tolerances are those of the less exact type."""
     a, b = _dense(a), _dense(b)
     usual = max(_TOLERANCES.get(x.dtype.name, (0, 0)) for x in (a, b))
     rtol, atol = (d if t is None else t for t, d in zip((rtol, atol), usual, strict=True))
-    a, b = np.broadcast_arrays(a, b)
+    a, b = np.broadcast_arrays(a, b) if use_broadcast else (a, b)
     np.testing.assert_allclose(a, b, rtol, atol, equal_nan, " and ".join(names))
 
 

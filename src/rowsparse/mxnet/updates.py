@@ -100,6 +100,11 @@ def _run(
     return tables[0]
 
 
+def _stored_alike(*tables: Array) -> bool:
+    """MXNet is lazy only then."""
+    return len({type_of(x).stype for x in tables}) == 1
+
+
 def sgd(
     weight: Array,
     grad: Array,
@@ -124,7 +129,8 @@ def sgd_mom(
     lazy_update: Any = True,
 ) -> Array:
     scalars = {"lr": lr, "momentum": momentum, "wd": wd}
-    return _run(_sgd_mom, grad, [weight, mom], rescale_grad, clip_gradient, lazy_update, **scalars)
+    lazy = lazy_update and _stored_alike(weight, mom)
+    return _run(_sgd_mom, grad, [weight, mom], rescale_grad, clip_gradient, lazy, **scalars)
 
 
 def adam(
@@ -142,7 +148,8 @@ def adam(
     lazy_update: Any = True,
 ) -> Array:
     tables, scalars = [weight, mean, var], {"rate": lr, "b1": beta1, "b2": beta2, "eps": epsilon}
-    return _run(_adam, grad, tables, rescale_grad, clip_gradient, lazy_update, wd=wd, **scalars)
+    lazy = lazy_update and _stored_alike(*tables)
+    return _run(_adam, grad, tables, rescale_grad, clip_gradient, lazy, wd=wd, **scalars)
 
 
 def ftrl(

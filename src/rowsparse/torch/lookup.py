@@ -27,6 +27,14 @@ from rowsparse.tensors.accumulation import Gate, gate_of
 from rowsparse.tensors.memory import tensor_of, view_of
 
 
+def _ranked(ids: Array, height: int) -> tuple[Array, Array]:
+    """The distinct ids, and each id's place among them."""
+    rows, starts, order = backend().group(ids, height)
+    places = backend().empty(ids.shape, ids.dtype)
+    places[order] = backend().owners(starts, len(ids))
+    return rows, places
+
+
 class Lookup:
     """Of single rows. It checks the ids when it is made."""
 
@@ -46,11 +54,10 @@ class Lookup:
         """The ids, padding included."""
         return backend().group(self.ids, self.height)[0]
 
-    def within(self, rows: Array) -> "Lookup":
-        """The same lookup in a table of only `rows`. It is for their owner to skip padding."""
-        return Lookup(
-            backend().find(self.ids, None, rows, None).reshape(self.shape), len(rows), None
-        )
+    def compacted(self) -> tuple[Array, "Lookup"]:
+        """The distinct ids, and this lookup in a table of only those. Their owner skips padding."""
+        rows, places = _ranked(self.ids, self.height)
+        return rows, Lookup(places.reshape(self.shape), len(rows), None)
 
     def forward(self, table: Array) -> Array:
         return gather(rows_at(table, self.ids)).reshape((*self.shape, *table.shape[1:]))
@@ -86,11 +93,13 @@ class BagLookup(Lookup):
         """A copy of theirs."""
         return None if self._weights is None else self._weights[self.kept]
 
-    def within(self, rows: Array) -> "Lookup":
-        places = backend().find(self.bags.ids, None, rows, None)
+    def compacted(self) -> tuple[Array, "Lookup"]:
+        rows, places = _ranked(self.ids, self.height)
         other = copy.copy(self)
-        other.bags = Bags(places, self.bags.starts, len(rows))
-        return other
+        other.bags = Bags(
+            places if self.padding is None else places[self.kept], self.bags.starts, len(rows)
+        )
+        return rows, other
 
     def group(self) -> Runs:
         return self.bags.runs(with_order=self.mode == "max" or self._weights is not None)

@@ -93,7 +93,11 @@ class _Sharded(TableModule):
 
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
         shard, group = self._shard, self._shard.group
-        ids, size, me = lookup.distinct(), dist.get_world_size(group), dist.get_rank(group)
+        (ids, lookup), size, me = (
+            lookup.compacted(),
+            dist.get_world_size(group),
+            dist.get_rank(group),
+        )
         starts = torch.tensor([shard.start(k) for k in range(size + 1)], device=table.device)
         wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
         trains = table.requires_grad and torch.is_grad_enabled()
@@ -104,7 +108,6 @@ class _Sharded(TableModule):
             trade(ids, wanted, asked, group) - shard.start(me), len(table), self._local_padding()
         )
         rows = _Trade.apply(super()._look_up(table, own), asked, wanted, group)  # type: ignore[no-untyped-call]
-        lookup = lookup.within(ids)
         node = Node(lookup, rows, weights, by_frequency=False)
         node.prepare()
         return node.attach(lookup.forward(view_of(rows)))
