@@ -148,6 +148,49 @@ def sharded_options():
             )
 
 
+class Uneven(nn.Module):
+    """Only rank 0 uses one of its layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.side, self.shards = nn.Linear(1, 1), rsd.ShardedEmbedding(4, 1)
+        self.table = rst.Embedding.from_pretrained(torch.full((4, 1), 5.0), False, max_norm=1.0)
+        self.top = nn.Linear(1, 1)
+
+    def forward(self, ids):
+        side = 0 if RANK else self.side(torch.ones(1))
+        return self.top(self.shards(ids) + side) + self.table(ids)
+
+
+class Hidden(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = rst.Embedding(4, 1)
+
+    def forward(self, ids):
+        return torch.distributions.Normal(self.table(ids), 1.0)
+
+
+def unusual_models():
+    ids, model = (
+        torch.tensor([RANK]),
+        rsd.DistributedDataParallel(Uneven(), find_unused_parameters=True),
+    )
+    model(ids).sum().backward()
+    rst.optim.RowwiseAdagrad(model.parameters(), lr=0.25).step()
+    expected = [0.75] * SIZE + [5] * (4 - SIZE)
+    assert model.module.table.weight[:, 0].tolist() == pytest.approx(expected)
+    model = copy.deepcopy(rsd.DistributedDataParallel(Hidden()))
+    model(ids).mean.sum().backward()
+    assert model.module.table.weight.grad.indices().tolist() == [list(range(SIZE))]
+    model = rsd.DistributedDataParallel(rst.Embedding(4, 1))
+    out = model(ids)
+    if not RANK:
+        torch.autograd.grad(out.sum(), model.module.weight, retain_graph=True)
+    out.sum().backward()
+    assert model.module.weight.grad._nnz() == SIZE
+
+
 def bad_input():
     table, last = rsd.ShardedEmbedding(9, 2), RANK == SIZE - 1
     with pytest.raises(IndexError if last else RuntimeError):
@@ -160,6 +203,14 @@ def bad_input():
         rsd.DistributedDataParallel(rst.Embedding(5 + last, 1))
     with pytest.raises(TypeError if last else RuntimeError):
         rsd.all_reduce(torch.ones(2) if last else rs.zeros(2))
+    saved = from_all(table.state_dict())[RANK - 1]
+    with pytest.raises(ValueError, match="another rank's share"):
+        table.load_state_dict(saved)
+    with pytest.raises(TypeError, match="overwrites"):
+        nn.parallel.DistributedDataParallel(rsd.ShardedEmbedding(6, 1))(torch.tensor([0]))
+    alone = rsd.ShardedEmbedding(4, 1, group=dist.new_subgroups(1)[0])
+    with pytest.raises(ValueError, match="spread over"):
+        rsd.DistributedDataParallel(alone)
     assert table(torch.tensor([8])).shape == (1, 2)
 
 

@@ -25,7 +25,8 @@ def run(folder, size, *checks, killed=False):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_together_equal_one_process(size, tmp_path):
-    run(tmp_path, size, "all_reduce", "training", "tables_only", "sharded_options", "bad_input")
+    checks = "all_reduce training tables_only sharded_options unusual_models bad_input"
+    run(tmp_path, size, *checks.split())
 
 
 @pytest.mark.parametrize("size", [1, 4])

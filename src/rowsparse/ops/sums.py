@@ -92,9 +92,10 @@ class Mean(Reduction):
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The dense mean over `axis`. Absent entries count, as zeros."""
     x = array_operand(x, "x")
-    if 0 in x.shape:  # the mean of nothing is NaN in absent rows too
+    axes = as_axes(axis, x.ndim)
+    if any(not x.shape[a] for a in axes):  # the mean of nothing is NaN in absent rows too
         x = asarray(x, DENSE)
-    return apply(Mean(as_axes(axis, x.ndim), bool(keepdims)), x)
+    return apply(Mean(axes, bool(keepdims)), x)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,12 @@ class Shard(NamedTuple):
     def part(self, x: Any) -> Any:
         """This rank's rows, from what `whole` gave or from a plain tensor of all rows."""
         if hasattr(x, "to_local"):
+            place = dist.get_world_size(self.group), [dist.get_rank(self.group)]
+            if (x.device_mesh.size(), list(x.device_mesh.get_coordinate() or ())) != place:
+                raise ValueError(
+                    "the state holds another rank's share of a sharded table; save and load it "
+                    "with torch.distributed.checkpoint"
+                )
             return x.to_local()
         is_whole = isinstance(x, torch.Tensor) and x.shape[:1] == (self.height,)
         return x[self.rows.start : self.rows.stop] if is_whole else x

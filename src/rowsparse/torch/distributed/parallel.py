@@ -1,6 +1,8 @@
 """Data parallelism: every rank has the whole model."""
 
 import inspect
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +11,10 @@ from torch import nn
 from torch.nn.parallel.distributed import _find_tensors
 
 from rowsparse.arrays.convert import zeros_of
-from rowsparse.arrays.types import ROW_SPARSE, ArrayType
+from rowsparse.arrays.types import ROW_SPARSE, Array, ArrayType
 from rowsparse.backends import running_on
 from rowsparse.tensors.accumulation import as_gradient
-from rowsparse.tensors.memory import backend_for
+from rowsparse.tensors.memory import backend_for, tensor_of
 from rowsparse.torch import arrears, shards
 from rowsparse.torch.distributed.exchange import announce
 from rowsparse.torch.distributed.reduction import reduce_rows
@@ -20,6 +22,11 @@ from rowsparse.torch.gradients import gradient_view
 
 _NONE, _DENSE = -1, -2  # in the place of a gradient's number of rows
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+def _on_gradient(wrapper: Any, _: torch.Tensor) -> None:
+    if (model := wrapper()) is not None and model._owed:
+        model._queue()
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -53,9 +60,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             world: Any = dist.group.WORLD
             self.process_group = mesh.get_group() if mesh else given.get("process_group") or world
             self.module, self.require_backward_grad_sync = module, True
+            self.device_ids = self.output_device = None
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
-        self._last_pass = -1
+        self._limited = [
+            m
+            for m in module.modules()
+            if getattr(m, "sparse", False) and getattr(m, "max_norm", None) is not None
+        ]
+        self._watched: dict[torch.Tensor, Any] = {}
+        self._owed = self._queued = False  # whether a reduction is due, and has been arranged
+        self._give_shards_a_channel()
         copied = [*self._tables, *others]
         announce(
             [], f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}", self.process_group
@@ -66,35 +81,69 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             dist.broadcast(values.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
             x.detach().copy_(values)
 
+    def _give_shards_a_channel(self) -> None:
+        """Ranks that use other parameters start PyTorch's reductions and ours in other orders."""
+        sharded: list[Any] = [m for m in self.module.modules() if m in shards.modules]
+        ranks = dist.get_process_group_ranks(self.process_group)
+        for module in sharded:
+            if dist.get_process_group_ranks(module._shard.group or dist.group.WORLD) != ranks:
+                raise ValueError("a sharded table must be spread over the ranks of process_group")
+        if sharded and "reducer" in vars(self):
+            options = self.process_group._get_backend(sharded[0]._table().device).options
+            channel = dist.new_group(
+                ranks,
+                options._timeout,
+                dist.get_backend(self.process_group),
+                use_local_synchronization=len(ranks) < dist.get_world_size(),
+            )
+            for module in sharded:
+                module._channel = channel
+
+    def __getstate__(self) -> Any:
+        if "reducer" in vars(self):
+            return {**super().__getstate__(), "_watched": {}}  # type: ignore[no-untyped-call]
+        return {**vars(self), "_watched": {}, "process_group": None}
+
+    def __setstate__(self, state: Any) -> None:
+        parent: Any = nn.Module if "process_group" in state else nn.parallel.DistributedDataParallel
+        parent.__setstate__(self, state)
+
     def forward(self, *inputs: Any, **options: Any) -> Any:
         run: Any = super().forward if "reducer" in vars(self) else self.module
         result = run(*inputs, **options)
-        if self._tables and self.require_backward_grad_sync and torch.is_grad_enabled():
+        if self._tables and torch.is_grad_enabled():
             self._watch(result)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch(self, result: Any) -> None:
-        """Hooks on the tables would miss a rank that used none of them."""
-        outputs = list(_find_tensors(result))  # type: ignore[no-untyped-call]
-        if not outputs:
-            raise TypeError(
-                f"the model must return tensors, or lists or dicts of them, not {result!r}"
-            )
-        for y in outputs:
+        """A loss may go around the results, and a rank may reach none of the parameters."""
+        self._owed, self._queued = self.require_backward_grad_sync, False
+        if not self._owed:
+            return
+        for p in self.module.parameters():
+            if p.requires_grad and p not in self._watched:
+                hook = partial(_on_gradient, weakref.ref(self))
+                self._watched[p] = p.register_post_accumulate_grad_hook(hook)
+        for y in _find_tensors(result):  # type: ignore[no-untyped-call]
             for node in (y.grad_fn, getattr(y._base, "grad_fn", None)):
                 if node:
-                    node.register_prehook(self._backward_has_begun)
+                    node.register_prehook(self._on_result)
 
-    def _backward_has_begun(self, _: Any) -> None:
-        if self._last_pass != (current := torch._C._current_graph_task_id()):
-            self._last_pass = current
+    def _on_result(self, _: Any) -> None:
+        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            self._queue()  # this is `backward`, and not `autograd.grad`
+
+    def _queue(self) -> None:
+        if not self._queued:
+            self._queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._average_tables)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _average_tables(self) -> None:
         """At the end of a backward pass, when PyTorch has started all of its own reductions."""
+        self._owed = self._queued = False
         group, sparse = self.process_group, {}
         for p in self._tables:
             if p.grad is not None and p.grad.layout != torch.strided:
@@ -115,7 +164,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                         if p in sparse
                         else zeros_of(ArrayType(p.shape, p.dtype, ROW_SPARSE))
                     )
-                    p.grad = as_gradient(reduce_rows(g, [max(n, 0) for n in counts], group, True))
+                    g = reduce_rows(g, [max(n, 0) for n in counts], group, True)
+                    p.grad = as_gradient(g)
+                    self._renorm(p, g._pattern.indices)
+
+    def _renorm(self, table: torch.Tensor, rows: Array) -> None:
+        """`max_norm` changes the rows that are read, so it has to see those of the other ranks."""
+        for module in self._limited:
+            if module._parameters["weight"] is table:
+                ids = tensor_of(rows)
+                module(ids if isinstance(module, nn.Embedding) else ids[:, None])
 
     def join_hook(self, **options: Any) -> Any:
         raise NotImplementedError("join does not cover the tables; give every rank as many steps")

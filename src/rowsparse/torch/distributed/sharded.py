@@ -14,6 +14,7 @@ from rowsparse.ops.arithmetic import divide
 from rowsparse.tensors.memory import tensor_of, view_of
 from rowsparse.torch import shards
 from rowsparse.torch.distributed.exchange import announce, trade
+from rowsparse.torch.distributed.parallel import DistributedDataParallel
 from rowsparse.torch.lookup import Lookup, Node
 from rowsparse.torch.modules import Embedding, EmbeddingBag, TableModule
 
@@ -22,6 +23,7 @@ _DRAWN_AT_ONCE = 1 << 18  # values
 
 class _Sharded(TableModule):
     _plain: Any  # PyTorch's class with the same arguments
+    _channel: Any = None  # a group of the same ranks that is used for nothing but lookups
     weight: torch.Tensor
     num_embeddings: int
     embedding_dim: int
@@ -82,17 +84,23 @@ class _Sharded(TableModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **options: Any) -> torch.Tensor:
+        wrapper = nn.parallel.DistributedDataParallel._active_ddp_module
+        if wrapper is not None and not isinstance(wrapper, DistributedDataParallel):
+            raise TypeError(
+                "PyTorch's DistributedDataParallel overwrites every shard with rank 0's; "
+                "use the one in rowsparse.torch.distributed"
+            )
         self._announced = False
         try:
             return super().forward(*args, **options)
         except Exception:
             if not self._announced:  # the others are waiting to hear what this rank needs
-                group = self._shard.group
+                group = self._channel or self._shard.group
                 announce([0] * dist.get_world_size(group), None, group, failed=True)
             raise
 
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
-        shard, group = self._shard, self._shard.group
+        shard, group = self._shard, self._channel or self._shard.group
         (ids, lookup), size, me = (
             lookup.compacted(),
             dist.get_world_size(group),
@@ -111,6 +119,9 @@ class _Sharded(TableModule):
         node = Node(lookup, rows, weights, by_frequency=False)
         node.prepare()
         return node.attach(lookup.forward(view_of(rows)))
+
+    def __getstate__(self) -> Any:
+        return {**super().__getstate__(), "_channel": None}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -110,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         spread = {
             p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
         }
-        if not spread:
+        if not (spread or shards.modules):
             return super().state_dict()
         self._fill_state()  # a checkpoint is loaded only into the tensors that are there
         saved = super().state_dict()
