@@ -1,7 +1,7 @@
 """The steps that each row of a table has missed, and applying them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -38,41 +38,50 @@ class Ledger:
         for numbers, start in zip(self._ring, motion.at_rest, strict=False):
             numbers[...] = start
 
-    def catch_up(self, tables: Sequence[Array], rows: Array) -> None:
-        """Bring the distinct `rows` of the weight and its state up to date."""
-        if not self.behind or self._just_done(rows):
+    def catch_up(self, tables: Sequence[Array], ids: Array) -> None:
+        """Bring those rows of the tables up to date. On a GPU the ids must be distinct."""
+        if not self.behind or self._just_done(ids):
             return
-        self._last, slots, weight = rows, backend().empty(rows.shape, INT64), tables[0]
-        backend().run(_READ, [(self._slots, rows), slots], len(rows), 1)
-        if backend() is cpu:  # a GPU would have to wait for the count, and prefers to move them all
-            late = (slots != self._now).nonzero()[0]
-            rows, slots = rows.take(late), slots.take(late)
+        (rows, slots), weight = backend().stamp(self._slots, ids, self._now), tables[0]
         operands = [
-            *((x, rows) for x in (*tables, self._slots)),
+            *((x, rows) for x in tables),
             *((x, slots) for x in self._ring[len(self.motion.at_rest) :]),
-            self._now,
             rounding_seed(*self._seed, self.step) if weight.dtype in HALVES else 0,
         ]
         program = _move(self.motion, *(x.dtype for x in tables))
         backend().run(program, operands, len(rows), weight.shape[1])
 
+    def remember(self, rows: Array) -> None:
+        """Note that `rows`, which never change, are up to date. The next step's are often those."""
+        self._last = rows
+
     def _just_done(self, rows: Array) -> bool:
-        """A step's rows are usually those of the lookup before it."""
         return rows is self._last or (backend() is cpu and np.array_equal(rows, self._last))
 
     def sync(self, tables: Sequence[Array]) -> None:
         if self.behind:
             self.catch_up(tables, backend().arange(len(self._slots)))
-        self.behind, self._last = False, None
+        self.behind = False
 
-    def advance(self, tables: Sequence[Array], rows: Array, rule: Mapping[str, Any]) -> None:
-        """Enter a step whose rule had these scalars, and which only `rows` have taken."""
-        self.step, self._now, self.behind = self.step + 1, (self._now + 1) % self._size, True
-        self._last = None
-        scalars = [float(x) for x in self.motion.scalars(rule)]
-        program = _extend(self.motion, len(scalars))
-        backend().run(program, [*self._ring, *scalars, self._now], self._size, 1)
-        backend().run(_MARK, [(self._slots, rows), self._now], len(rows), 1)
+    def advance(
+        self,
+        tables: Sequence[Array],
+        rows: Array,
+        rule: Mapping[str, Any],
+        update: Callable[[], None],
+    ) -> None:
+        """Take a step that `update` makes on `rows` alone, and whose rule has these scalars."""
+
+        def enter() -> None:
+            self.step, self._now = self.step + 1, (self._now + 1) % self._size
+            self.behind, self._last = True, None
+            scalars = [float(x) for x in self.motion.scalars(rule)]
+            program = _extend(self.motion, len(scalars))
+            backend().run(program, [*self._ring, *scalars, self._now], self._size, 1)
+            backend().run(_MARK, [(self._slots, rows), self._now], len(rows), 1)
+
+        self.catch_up(tables, rows)
+        backend().alongside(update, enter)
         turn, rest = divmod(self.step, _SWEEP_EVERY)
         if not rest:
             part = turn % self._parts
@@ -80,7 +89,6 @@ class Ledger:
             self.catch_up(tables, backend().arange(stop - first) + first)
 
 
-_READ = build([Buffer(INT32, INDEXED), Buffer(INT64)], {1: load(0, INT32)})
 _MARK = build([Buffer(INT32, INDEXED), _NUMBER], {0: load(1, INT64)})
 
 
@@ -98,15 +106,14 @@ def _extend(motion: Motion, scalars: int) -> Program:
 
 @cache
 def _move(motion: Motion, *dtypes: DType) -> Program:
-    """Of the tables, the rows' slots, the factors, the current slot and a seed."""
+    """Of the tables, the factors and a seed."""
     buffers = [
         *(Buffer(dtype, INDEXED) for dtype in dtypes),
-        Buffer(INT32, INDEXED, wide=False),
         *[Buffer(FLOAT64, INDEXED, wide=False)] * len(motion.at_rest),
-        *[_NUMBER] * 2,
+        _NUMBER,
     ]
-    *values, now, seed = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
-    weight, *state = motion.move(values[len(dtypes) + 1 :], *values[: len(dtypes)])
+    *values, seed = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
+    weight, *state = motion.move(values[len(dtypes) :], *values[: len(dtypes)])
     if dtypes[0] in HALVES:
         weight = round_stochastically(weight, dtypes[0], position(0), seed)
-    return build(buffers, dict(enumerate([weight, *state, now])))
+    return build(buffers, dict(enumerate([weight, *state])))

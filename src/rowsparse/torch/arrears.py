@@ -49,9 +49,9 @@ class Arrears:
         with self._lock:
             self.ledger.catch_up([weight, *self._views], rows)
 
-    def advance(self, weight: Array, rows: Array, rule: Mapping[str, Any]) -> None:
+    def advance(self, weight: Array, rows: Array, rule: Mapping[str, Any], update: Any) -> None:
         with self._lock:
-            self.ledger.advance([weight, *self._views], rows, rule)
+            self.ledger.advance([weight, *self._views], rows, rule, update)
 
     def sync(self, weight: torch.Tensor) -> None:
         with self._lock, running_on(self.backend):

@@ -8,7 +8,7 @@ from torch import nn
 from rowsparse.arrays.bags import Bags
 from rowsparse.arrays.inputs import as_id_vector
 from rowsparse.arrays.types import Array
-from rowsparse.backends import backend, running_on
+from rowsparse.backends import backend, cpu, running_on
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.ops.embedding import MODES
 from rowsparse.tensors.memory import backend_for, use_huge_pages, view_of
@@ -44,16 +44,15 @@ class TableModule(nn.Module):
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
         values, owed = view_of(table), arrears.arrears_here(table)
         node = Node(lookup, table, weights, self.scale_grad_by_freq)
-        if self.max_norm is None and not (owed and owed.ledger.behind):
+        behind = owed and owed.ledger.behind
+        if self.max_norm is None and not behind:
             return node.attach(backend().alongside(lambda: lookup.forward(values), node.prepare))
-        node.prepare()
-        rows = node.runs.rows if node.runs else lookup.distinct()
-        if owed:
-            if lookup.padding is not None:  # it is read, though it has no gradient
-                owed.catch_up(values, backend().arange(1) + lookup.padding % len(table))
-            owed.catch_up(values, rows)
+        if owed and behind:
+            _catch_up(owed, values, lookup, node)
+        else:
+            node.prepare()
         if self.max_norm is not None:
-            rows = rows if lookup.padding is None else lookup.distinct()
+            rows = node.runs.rows if node.runs and lookup.padding is None else lookup.distinct()
             renorm(values, rows, self.max_norm, self.norm_type)
             torch.autograd.graph.increment_version(table)
         return node.attach(lookup.forward(values))
@@ -90,6 +89,19 @@ class TableModule(nn.Module):
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._adopt()
+
+
+def _catch_up(owed: arrears.Arrears, table: Array, lookup: Lookup, node: Node) -> None:
+    """Prepare the node, and bring the rows that the lookup reads up to date."""
+    if backend() is cpu:
+        backend().alongside(lambda: owed.catch_up(table, lookup.ids), node.prepare)
+    else:
+        node.prepare()
+        owed.catch_up(table, node.runs.rows if node.runs else lookup.distinct())
+        if lookup.padding is not None:  # it is read, though it has no gradient
+            owed.catch_up(table, backend().arange(1) + lookup.padding % len(table))
+    if node.runs:
+        owed.ledger.remember(node.runs.rows)
 
 
 def _device(table: torch.Tensor) -> running_on:

@@ -1,7 +1,7 @@
 """The CPU backend, on NumPy arrays."""
 
 from rowsparse.backends.cpu.checks import one_wait, outside, promise, refuse_if
-from rowsparse.backends.cpu.index import arange, find, group, keep, merge, merge_rows, owners
+from rowsparse.backends.cpu.index import arange, find, group, keep, merge, merge_rows, owners, stamp
 from rowsparse.backends.cpu.launch import block_rows, run
 from rowsparse.backends.cpu.memory import adopt, empty, pieces, upload, zeros
 from rowsparse.backends.cpu.threads import alongside
@@ -24,6 +24,7 @@ __all__ = [
     "promise",
     "refuse_if",
     "run",
+    "stamp",
     "upload",
     "zeros",
 ]

@@ -101,6 +101,16 @@ def merge_rows(
     return distinct, starts, (data, labels)
 
 
+def stamp(stamps: Array, ids: Array, now: int) -> tuple[Array, Array]:
+    """Set the int32 `stamps` of `ids` to `now`. Returns distinct ids, and the stamps they had.
+
+    Those that had `now` already may be left out.
+    """
+    rows, before = _ints(len(ids)), _ints(len(ids))
+    count = _call("stamp", stamps, ids, len(ids), now, rows, before)
+    return rows[:count], before[:count]
+
+
 def arange(count: int) -> Array:
     return np.arange(count, dtype=np.int64)
 

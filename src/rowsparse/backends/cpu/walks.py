@@ -1,6 +1,6 @@
 """Loops over index arrays, compiled by Numba. Imported only when one is missing from the cache.
 
-Every argument is an int64 or a pointer to int64. Nothing here checks bounds; `index.py` sizes the
+Every argument is an int64 or a pointer. Nothing here checks bounds; `index.py` sizes the
 outputs. Choices that depend on the data are arithmetic, since branches on ids cannot be predicted.
 """
 
@@ -8,16 +8,18 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba
+from llvmlite import ir
 
 Ints: TypeAlias = Any
+Shorts: TypeAlias = list[int]  # a pointer to int32
 
 
 def to_llvm(walk: Callable[..., int]) -> tuple[str, str]:
     """The walk's LLVM IR, and its name there."""
     int64, names = numba.types.int64, walk.__code__.co_varnames[: walk.__code__.co_argcount]
-    types = [
-        int64 if walk.__annotations__[n] is int else numba.types.CPointer(int64) for n in names
-    ]
+    pointer = numba.types.CPointer
+    kinds = {int: int64, Ints: pointer(int64), Shorts: pointer(numba.types.int32)}
+    types = [kinds[walk.__annotations__[name]] for name in names]
     compiled = numba.cfunc(int64(*types), error_model="numpy", boundscheck=False)(walk)
     return compiled.inspect_llvm(), compiled.native_name
 
@@ -26,6 +28,17 @@ def to_llvm(walk: Callable[..., int]) -> tuple[str, str]:
 def _ones(context: Any, word: Any) -> Any:
     """How many bits of a word are set."""
     return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place, word = builder.gep(args[0], [args[1]]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(function, [place, word(0), word(2), word(1)])
+
+    return numba.types.void(array, index), generate
 
 
 def bucket(
@@ -79,6 +92,19 @@ def unpack(keys: Ints, n: int, shift: int, distinct: Ints, starts: Ints) -> int:
         count += row != previous
         previous = row
     starts[count] = n
+    return count
+
+
+def stamp(stamps: Shorts, ids: Ints, n: int, now: int, rows: Ints, before: Ints) -> int:
+    """Give each id the stamp `now`. Lists those that had another, once each, and that stamp."""
+    count = 0
+    for k in range(n):
+        _prefetch(stamps, ids[k + 96 if k + 96 < n else k])
+        row = ids[k]
+        old = stamps[row]
+        stamps[row] = now
+        rows[count], before[count] = row, old
+        count += old != now
     return count
 
 

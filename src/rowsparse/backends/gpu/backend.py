@@ -19,7 +19,7 @@ class Gpu:
         self.run, self.block_rows = partial(launch.run, device), launch.block_rows
         self.find, self.group, self.keep = index.find, index.group, index.keep
         self.merge, self.merge_rows, self.owners = index.merge, index.merge_rows, index.owners
-        self.one_wait = host.one_wait
+        self.stamp, self.one_wait = index.stamp, host.one_wait
 
     def view_of(self, x: torch.Tensor) -> GpuArray:
         return GpuArray(x.detach().resolve_neg().to(self.device, non_blocking=True))

@@ -50,6 +50,14 @@ def keep(mask: GpuArray) -> tuple[GpuArray, Any]:
     return GpuArray(places.sort()[0]), host.Promise(flags.sum())
 
 
+def stamp(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
+    """Here the ids must be distinct, and all are returned: a count would be a wait."""
+    host.settle()
+    before = stamps.tensor[ids.tensor].long()
+    stamps.tensor.index_fill_(0, ids.tensor, now)
+    return ids, GpuArray(before)
+
+
 def merge_rows(indices: Sequence[GpuArray], data: Sequence[GpuArray], limit: int) -> Any:
     rows = [x.tensor.contiguous() for x in data]
     size = max(x[:1].nbytes for x in rows)

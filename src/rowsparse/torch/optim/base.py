@@ -84,9 +84,7 @@ class Optimizer(torch.optim.Optimizer):
                 weight, rows = tables[0].array, g._pattern.indices
                 ledger = partial(Ledger, motion, len(p), step - 1, (options["seed"], number))
                 owed = arrears.arrears_of(p) or arrears.Arrears(p, ledger(), list(state.values()))
-                owed.catch_up(weight, rows)
-                update()
-                owed.advance(weight, rows, method.rule(options, step)[1])
+                owed.advance(weight, rows, method.rule(options, step)[1], update)
             else:
                 update()
             self.state[p].update(state, step=_count(step))
