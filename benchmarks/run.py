@@ -141,9 +141,12 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}")
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
-    for name in options.sections or SECTIONS:
-        SECTIONS[name](options)
+    if len(options.sections) == 1:
+        return SECTIONS[options.sections[0]](options)
+    for name in options.sections or SECTIONS:  # apart, so that none inherits a warm heap
+        peer = ["--mxnet", options.mxnet] if options.mxnet else []
+        subprocess.run([sys.executable, __file__, name, *peer], check=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

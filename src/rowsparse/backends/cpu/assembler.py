@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
 
 _UINT16: DType = np.dtype(np.uint16)
@@ -181,6 +182,12 @@ class Assembler:
         else:
             name = f"masked.store.{_suffix(x)}.p0"
             self.intrinsic(name, "void", x, f"ptr {pointer}", "i32 1", mask)
+
+    def stream(self, pointer: str, dtype: DType, x: Value) -> None:
+        """Store a whole aligned vector past the cache, which spares reading its line first."""
+        self.declare("!0 = !{i32 1}")
+        alignment = min(x.lanes * dtype.itemsize, CACHE_LINE)
+        self.do(f"store {self.narrow(x, dtype)}, ptr {pointer}, align {alignment}, !nontemporal !0")
 
     def prefetch(self, pointer: str, level: int) -> None:
         """Into that level of the cache. The second can wait for more lines at once."""

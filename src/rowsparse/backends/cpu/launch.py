@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowsparse.backends.cpu import native, threads
-from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.backends.cpu.memory import CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
 from rowsparse.backends.dense import run_on_copies
 from rowsparse.dtypes import FLOAT64
-from rowsparse.program.program import ADDRESS, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
+from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
 _BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
+_STREAM_FROM = 24 << 20  # bytes
 _TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
 _Signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
@@ -42,15 +43,17 @@ def _compiled_width(width: int) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _kernel(program: Program, width: int, ragged: bool) -> _Kernel:
-    key = program.text, _compiled_width(width), ragged
+def _kernel(program: Program, width: int, ragged: bool, streams: tuple[int, ...]) -> _Kernel:
+    key = program.text, _compiled_width(width), ragged, streams
     if key not in _kernels:
         _kernels[key] = _compile(program, *key[1:])
     return _kernels[key]
 
 
-def _compile(program: Program, width: int | None, ragged: bool) -> _Kernel:
-    text = render(program, width, ragged)
+def _compile(
+    program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]
+) -> _Kernel:
+    text = render(program, width, ragged, streams)
     if "-f16c" in native.host()[2] and "half" in text:
         raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
     call = _Signature(native.function_address(text, lambda: (text, "kernel")))
@@ -63,6 +66,21 @@ def _compile(program: Program, width: int | None, ragged: bool) -> _Kernel:
     pack = struct.Struct("q" * len(HEADER) + words + "qq").pack
     columns = 0 if width else sum(step.op == "column" for step in program.code)
     return _Kernel(call, pack, tuple(b.rows for b in program.buffers), columns)
+
+
+def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int, ...]:
+    """The results that are too large for the cache, and whose vectors all start on a boundary."""
+    loaded = {step.attr for step in program.code if step.op == "load"}
+    return tuple(
+        slot
+        for slot, _ in program.stores
+        if (width == 1 or width % LANES == 0)
+        and program.buffers[slot][1:] == (EACH, True)
+        and slot not in loaded
+        and operands[slot].nbytes >= _STREAM_FROM
+        and operands[slot].flags.c_contiguous
+        and address(operands[slot]) % CACHE_LINE == 0
+    )
 
 
 def run(
@@ -79,7 +97,9 @@ def run(
     and every row that is asked of them, and index arrays must be contiguous int64.
     """
     ragged = type(groups) is np.ndarray
-    call, pack, kinds, scratch_rows = _kernel(program, width, ragged)
+    large = groups is None and 8 * rows * width >= _STREAM_FROM
+    streams = _streams(program, operands, width) if large else ()
+    call, pack, kinds, scratch_rows = _kernel(program, width, ragged, streams)
     words: list[Any] = []
     for slot, operand in enumerate(operands):
         kind, index = kinds[slot], None

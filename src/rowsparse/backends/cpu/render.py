@@ -51,16 +51,19 @@ class Scope(NamedTuple):
     mask: Value | None = None
 
 
-def render(program: Program, width: int | None, ragged: bool) -> str:
-    """LLVM IR for `program`. `width` None is read at run time; `ragged` groups have `starts`."""
-    return _Renderer(program, width, ragged).render()
+def render(program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]) -> str:
+    """LLVM IR for `program`. `width` None is read at run time; `ragged` groups have `starts`.
+
+    The buffers in `streams` are written past the cache, and their vectors must be aligned.
+    """
+    return _Renderer(program, width, ragged, streams).render()
 
 
 class _Renderer:
-    def __init__(self, program: Program, width: int | None, ragged: bool):
+    def __init__(self, program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]):
         self.asm = Assembler()
         self.code, self.buffers, self.stores = program.code, program.buffers, program.stores
-        self.width, self.ragged = width, ragged
+        self.width, self.ragged, self.streams = width, ragged, streams
         self.across = width == 1 and not any(
             buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
         )
@@ -106,6 +109,8 @@ class _Renderer:
             self._place_accumulators(task)
             with asm.loop(*self._range(bounds, task)) as group:
                 self._group(group, top)
+        if self.streams:
+            asm.do("fence seq_cst")
         return asm.finish()
 
     def _word(self, pointer: str, k: object) -> str:
@@ -217,9 +222,11 @@ class _Renderer:
             self._evaluate(wanted, scope)
             for slot, i in stores:
                 value = self.asm.splat(scope.values[i], scope.lanes)
-                self.asm.store(
-                    self._element(slot, scope), self.buffers[slot].dtype, value, scope.mask
-                )
+                place, dtype = self._element(slot, scope), self.buffers[slot].dtype
+                if slot in self.streams and not scope.mask:
+                    self.asm.stream(place, dtype, value)
+                else:
+                    self.asm.store(place, dtype, value, scope.mask)
             for i in sums:
                 self._accumulate(i, scope)
 
