@@ -71,8 +71,12 @@ def growth() -> Iterator[list[str]]:
         ("scatter_plus_scalar", lambda xs: [rs.scatter_plus_scalar(x, 1) for x in xs]),
         ("add_n", rs.add_n),
     ]:
-        ratio = np.divide(*seconds([lambda f=f: f(many), lambda f=f: f(few)]))
-        yield [f"Time of `{name}`, 3 x 2,000,000 rows over 3 x 200,000", f"{ratio:.1f}", "13"]
+        ratio = np.divide(*seconds([lambda f=f: f(many), lambda f=f: f(few)], rounds=21))
+        yield [
+            f"Time of `{name}`, 3 x 2,000,000 rows over 3 x 200,000",
+            f"{ratio:.1f}{' (missed)' * bool(ratio > 13)}",
+            "13",
+        ]
 
 
 def wrapper() -> Iterator[list[str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
-_ROUNDS = 7
+ROUNDS = 7
 _TURN = 0.04  # seconds; long enough for the previous side's threads to stop spinning
 
 
@@ -44,11 +44,11 @@ class Result:
 
 
 def seconds(
-    sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None
+    sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None, rounds: int = ROUNDS
 ) -> list[float]:
     """Each side's median time for one call. `wait` lets queued work finish."""
     turns: list[list[float]] = [[] for _ in sides]
-    for round in range(_ROUNDS + 1):
+    for round in range(rounds + 1):
         for side, medians in zip(sides, turns, strict=True):
             times: list[float] = []
             end = time.perf_counter() + _TURN
@@ -62,8 +62,10 @@ def seconds(
     return [statistics.median(medians) for medians in turns]
 
 
-def measure(workload: Workload, wait: Callable[[], Any] = lambda: None) -> Result:
-    ours, *others = seconds([workload.ours, *workload.peers.values()], wait)
+def measure(
+    workload: Workload, wait: Callable[[], Any] = lambda: None, rounds: int = ROUNDS
+) -> Result:
+    ours, *others = seconds([workload.ours, *workload.peers.values()], wait, rounds)
     peers = dict(zip(workload.peers, others, strict=True))
     result = Result(workload.name, workload.target, ours, peers, workload.traffic)
     print(*row(result), sep=" | ", flush=True)

@@ -95,7 +95,10 @@ def other_costs(options: argparse.Namespace) -> None:
 
 
 def steps(options: argparse.Namespace) -> None:
-    publish("steps", f"{machine()}\n\n{table(HEADER, (row(measure(w)) for w in training.steps()))}")
+    publish(
+        "steps",
+        f"{machine()}\n\n{table(HEADER, (row(measure(w, rounds=35)) for w in training.steps()))}",
+    )
 
 
 def heights(options: argparse.Namespace) -> None:

@@ -1,6 +1,5 @@
 """Dense tensors and a backend's arrays, as views of each other."""
 
-import ctypes
 import mmap
 import sys
 from functools import cache
@@ -12,9 +11,9 @@ from torch.autograd import forward_ad
 
 from rowsparse.arrays.types import Array
 from rowsparse.backends import asked_for, backend, cpu, triton_on
+from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.dtypes import DType, bfloat16, is_bfloat16
 
-_HUGE_PAGE = 1 << 21
 _COLLAPSE = 25  # MADV_COLLAPSE, which Python has no name for
 
 
@@ -75,10 +74,7 @@ def tensor_of(x: Array) -> torch.Tensor:
 
 def use_huge_pages(x: torch.Tensor) -> None:
     """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
-    if sys.platform != "linux" or not x.is_cpu or x.nbytes < 2 * _HUGE_PAGE:
-        return
-    storage = x.untyped_storage()
-    start = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-    size = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
-    for advice in (mmap.MADV_HUGEPAGE, _COLLAPSE):  # only advice: a refusal changes nothing
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(size, 0)), advice)
+    if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:
+        storage = x.untyped_storage()
+        for advice in (mmap.MADV_HUGEPAGE, _COLLAPSE):
+            advise(storage.data_ptr(), storage.nbytes(), advice)

@@ -1,16 +1,32 @@
 """Reuses the memory of freed results. Faulting in fresh pages costs more than most kernels do."""
 
+import ctypes
+import mmap
+import os
+import sys
 import weakref
 from typing import Any
 
 import numpy as np
 
 _SMALLEST = 1 << 20  # bytes; the C library recycles smaller blocks well
-_MOST_IDLE = 1 << 28
+_MOST_IDLE = _MOST_HELD = 1 << 28  # in all, and in blocks that the system cannot take back
+_RECLAIMABLE = 1 << 26  # from this size, Linux may take an idle block's pages when it needs them
+if sys.platform == "linux":
+    _MOST_IDLE = max(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 10, _MOST_IDLE)
+
+HUGE_PAGE = 1 << 21
 
 # By id, oldest first. A finalizer can run in any thread and between any two lines, so there is no
 # lock: whoever pops a block has it.
 idle: dict[int, Any] = {}
+
+
+def advise(start: int, size: int, advice: int) -> None:
+    """Linux's `madvise`, on the whole huge pages of a range. A refusal changes nothing."""
+    first, stop = -(-start // HUGE_PAGE) * HUGE_PAGE, (start + size) // HUGE_PAGE * HUGE_PAGE
+    if first < stop:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(stop - first), advice)
 
 
 def block(size: int) -> Any:
@@ -28,9 +44,11 @@ def block(size: int) -> Any:
 
 
 def _take_back(memory: Any) -> None:
+    if len(memory) >= _RECLAIMABLE and sys.platform == "linux":
+        advise(memory.ctypes.data, len(memory), mmap.MADV_FREE)
     idle[id(memory)] = memory
-    total = 0
+    total = held = 0
     for key, other in reversed(idle.copy().items()):
-        total += len(other)
-        if total > _MOST_IDLE:
+        total, held = total + len(other), held + len(other) * (len(other) < _RECLAIMABLE)
+        if total > _MOST_IDLE or held > _MOST_HELD:
             idle.pop(key, None)
