@@ -22,7 +22,6 @@ import rowsparse as rs
 import rowsparse.torch as rst
 
 rsd = rst.distributed
-FOLDER, RANK, SIZE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 RULES = {"Adagrad": {"lr": 0.05}, "AdamW": {"lr": 0.01, "weight_decay": 0.3}}
 
 
@@ -267,6 +266,7 @@ def a_rank_that_stops_answering():
 
 
 if __name__ == "__main__":
+    FOLDER, RANK, SIZE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     store = f"file://{FOLDER}/store-{SIZE}"
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), SIZE, RANK)
     for check in sys.argv[4:]:

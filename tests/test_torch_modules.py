@@ -241,6 +241,8 @@ def test_forked_workers_can_look_up():
         loader = torch.utils.data.DataLoader(
             [ids] * 2, None, num_workers=2, collate_fn=module, multiprocessing_context="fork"
         )
-        print([torch.equal(out, expected) for out in loader])
+        import rowsparse as rs
+        torch.set_num_threads(1)
+        print([torch.equal(out, expected) for out in loader], rs.get_num_threads())
     """
-    assert output_of(start_python(code)) == "[True, True]"
+    assert output_of(start_python(code)) == "[True, True] 1"

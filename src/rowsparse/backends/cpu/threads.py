@@ -25,19 +25,23 @@ def _default_count() -> int:
     return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
 
 
-_count = _default_count()
+_DEFAULT = _default_count()
+_count: int | None = None
 _forked = False
 
 
 def get_num_threads() -> int:
     """The most threads that one operator uses."""
-    return _count
+    if _count is None and (torch := sys.modules.get("torch")):
+        return min(_DEFAULT, torch.get_num_threads())
+    return _count or _DEFAULT
 
 
 def set_num_threads(n: int) -> None:
     """Let each operator use up to `n` threads. Results are the same, bit for bit, for any `n`.
 
-    The default is the number of cores that the process may run on, or `OMP_NUM_THREADS` if lower.
+    The default is the number of cores that the process may run on, or `OMP_NUM_THREADS` or
+    PyTorch's limit if lower.
     """
     global _count
     if not hasattr(n, "__index__") or isinstance(n, bool):
