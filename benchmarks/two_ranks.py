@@ -97,4 +97,5 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         print(text)
         publish("distributed", text)
+    dist.barrier()
     dist.destroy_process_group()

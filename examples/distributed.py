@@ -38,4 +38,5 @@ for step in range(101):
     if step % 20 == 0 and dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.3f}")
 dcp.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=sys.argv[1])
+dist.barrier()  # gloo's threads abort the process if it exits while they free the last tensors
 dist.destroy_process_group()
