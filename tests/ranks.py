@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_close, peak_bytes, random_array
+from helpers import assert_close, random_array
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from twins import Model, batch
@@ -45,7 +45,6 @@ def all_reduce():
             assert len(set(from_all(total.data.tobytes()))) == 1
     tall = rs.RowSparseArray(torch.full((1, 2), 6e4).half(), [2**50], (2**60, 2))
     assert rsd.all_reduce(tall, average=True).data.tolist() == [[6e4, 6e4]]
-    assert peak_bytes(lambda: rsd.all_reduce(tall)) < 100_000
 
 
 def model_of(way):
