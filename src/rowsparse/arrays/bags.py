@@ -16,6 +16,11 @@ from rowsparse.program.expr import const, load, reduce, where
 from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 
 
+def mean_shares(starts: Array) -> Array:
+    """What each entry of a group counts for in its mean."""
+    return 1 / (starts[1:] - starts[:-1]).clip(1).astype(FLOAT64)
+
+
 class Runs(NamedTuple):
     """The entries of a lookup, sorted into a run for each distinct id. It owns its arrays."""
 
@@ -75,10 +80,6 @@ class Bags:
     def owners(self) -> Array:
         """Each id's bag."""
         return backend().owners(self.starts, len(self._ids))
-
-    def shares(self) -> Array:
-        """What each id of a bag counts for in its mean."""
-        return 1 / (self.starts[1:] - self.starts[:-1]).clip(1).astype(FLOAT64)
 
     def runs(self, with_order: bool) -> Runs:
         if not with_order:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rowsparse.arrays.bags import Bags
+from rowsparse.arrays.bags import Bags, mean_shares
 from rowsparse.arrays.boundary import public
 from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.pattern import Pattern
@@ -116,7 +116,7 @@ class BagGradient(Operator):
         if self.mode == "max":
             return runs.to_winners(g, dtype, bags.winners(*extra))
         if self.mode == "mean":
-            return runs.sum(g, dtype, bags.shares(), runs.bags)
+            return runs.sum(g, dtype, mean_shares(bags.starts), runs.bags)
         return runs.sum(g, dtype, *extra, runs.order)
 
     def gradient(self, i: int, g: Array, call: Call) -> Array:

@@ -2,7 +2,6 @@
 
 import mmap
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,9 @@ from torch.autograd import forward_ad
 from rowsparse.arrays.types import Array
 from rowsparse.backends import asked_for, backend, cpu, triton_on
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
-from rowsparse.dtypes import DType, bfloat16, is_bfloat16
+from rowsparse.backends.torch_views import from_numpy, to_numpy
 
 _COLLAPSE = 25  # MADV_COLLAPSE, which Python has no name for
-
-
-@cache
-def torch_type(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
 
 
 def backend_for(x: torch.Tensor, name: str) -> Any:
@@ -45,11 +39,7 @@ def backend_for(x: torch.Tensor, name: str) -> Any:
 
 def view_of(x: torch.Tensor) -> Array:
     """The current backend's view of a dense tensor."""
-    if backend() is not cpu:
-        return backend().view_of(x)
-    if x.dtype is torch.bfloat16:
-        return x.detach().view(torch.int16).numpy(force=True).view(bfloat16())
-    return x.numpy(force=True)
+    return to_numpy(x) if backend() is cpu else backend().view_of(x)
 
 
 def shares(x: Array) -> bool:
@@ -66,10 +56,7 @@ def tensor_of(x: Array) -> torch.Tensor:
     """A tensor that shares the array's memory, if a tensor can."""
     if not isinstance(x, np.ndarray):
         return x.tensor.detach()
-    x = x if shares(x) else x.copy()
-    if is_bfloat16(x.dtype):
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(x)
+    return from_numpy(x if shares(x) else x.copy())
 
 
 def use_huge_pages(x: torch.Tensor) -> None:

@@ -14,7 +14,8 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, TRANSPOSED, Array
 from rowsparse.backends import backend, cpu, running_on
-from rowsparse.tensors.memory import tensor_of, torch_type, view_of
+from rowsparse.backends.torch_views import torch_type
+from rowsparse.tensors.memory import tensor_of, view_of
 
 
 class _OnTensors(HoldsTensors):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rowsparse.arrays.bags import Bags, Runs
+from rowsparse.arrays.bags import Bags, Runs, mean_shares
 from rowsparse.arrays.boundary import uncompiled
 from rowsparse.arrays.inputs import as_ids
 from rowsparse.arrays.row_sparse import row_sparse
@@ -115,7 +115,7 @@ class BagLookup(Lookup):
         if self.mode == "max":
             return runs.to_winners(head, head.dtype, self.winners)
         if self.mode == "mean":
-            return runs.sum(head, head.dtype, self.bags.shares(), runs.bags)
+            return runs.sum(head, head.dtype, mean_shares(self.bags.starts), runs.bags)
         return runs.sum(head, head.dtype, self.weights, runs.order)
 
     def weights_gradient(self, head: Array, table: Array) -> Array:
@@ -191,7 +191,7 @@ class _Function(torch.autograd.Function):
             if runs:
                 g = lookup.backward(head, runs)
                 if ctx.node.by_frequency:
-                    shares = Bags(None, runs.starts, 0).shares().reshape((-1, 1))
+                    shares = mean_shares(runs.starts).reshape((-1, 1))
                     g = (g * row_sparse(shares, g._pattern, g.shape[0])).astype(g.dtype)
                 by_table = gate.add(g) if gate else tensor_of(asarray(g, "dense"))
             if ctx.needs_input_grad[2]:

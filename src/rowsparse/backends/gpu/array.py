@@ -12,14 +12,11 @@ import torch
 
 from rowsparse.backends.dense import DeviceArray
 from rowsparse.backends.gpu import host
-from rowsparse.dtypes import DType, as_dtype, bfloat16, is_bfloat16
+from rowsparse.backends.torch_views import to_numpy, torch_type
+from rowsparse.dtypes import DType, as_dtype
 
 # PyTorch can do little with these but convert them.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def torch_type(dtype: Any) -> torch.dtype:
-    return getattr(torch, np.dtype(dtype).name)
 
 
 class _Flags(NamedTuple):
@@ -102,9 +99,7 @@ class GpuArray(DeviceArray):
         return format(self.item(), spec)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        if is_bfloat16(self.dtype):
-            return self.tensor.view(torch.int16).numpy(force=True).view(bfloat16())
-        return self.tensor.numpy(force=True)
+        return to_numpy(self.tensor)
 
     # Views and copies
 
@@ -164,7 +159,7 @@ class GpuArray(DeviceArray):
     def any(self, axis: tuple[int, ...] | None = None) -> "GpuArray":
         return self if axis == () else GpuArray(_signed(self.tensor).any(axis))
 
-    all, clip, cumsum = _lifted(torch.all), _lifted(torch.clamp), _lifted(lambda x: x.cumsum(0))
+    all, clip = _lifted(torch.all), _lifted(torch.clamp)
     argmax = _lifted(lambda x: x.byte().argmax())
     searchsorted = _lifted(lambda x, values: torch.searchsorted(x, values.contiguous()))
     __add__, __sub__, __mul__ = map(_lifted, (operator.add, operator.sub, operator.mul))

@@ -9,7 +9,8 @@ import torch
 
 from rowsparse.backends.dense import cut
 from rowsparse.backends.gpu import host, index, launch
-from rowsparse.backends.gpu.array import GpuArray, torch_type
+from rowsparse.backends.gpu.array import GpuArray
+from rowsparse.backends.torch_views import torch_type
 from rowsparse.dtypes import DType
 
 

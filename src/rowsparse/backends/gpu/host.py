@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 
-from rowsparse.dtypes import is_bfloat16
+from rowsparse.backends.torch_views import from_numpy
 
 
 class Promise:
@@ -71,6 +70,4 @@ def upload(x: Any, device: torch.device) -> torch.Tensor:
     """A NumPy array as a tensor, without waiting. On the CPU it is a view, if it can be."""
     if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
         x = x.copy()
-    if is_bfloat16(x.dtype):
-        return upload(x.view(np.int16), device).view(torch.bfloat16)
-    return torch.from_numpy(x).to(device, non_blocking=True)
+    return from_numpy(x).to(device, non_blocking=True)

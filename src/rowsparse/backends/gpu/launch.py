@@ -14,8 +14,9 @@ import triton
 
 from rowsparse.backends.dense import run_on_copies
 from rowsparse.backends.gpu import host, primitives
-from rowsparse.backends.gpu.array import GpuArray, torch_type
+from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.render import CHUNKS, GROUP, ROWS, RUNS, Shape, render, splits_columns
+from rowsparse.backends.torch_views import torch_type
 from rowsparse.program.program import ADDRESS, GROUP_SUMS, PIECE, SCALAR, WITH_INDEX, Program
 
 _TILE = 1024  # elements: eight for each thread

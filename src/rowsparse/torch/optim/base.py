@@ -1,7 +1,6 @@
 """What the optimizers share: PyTorch's conventions around the methods of `rs.optim`."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,11 +8,12 @@ import torch
 
 from rowsparse.arrays.types import Array, Shape
 from rowsparse.backends import backend, running_on
+from rowsparse.backends.torch_views import torch_type
 from rowsparse.dtypes import as_dtype, compute_type
 from rowsparse.optim.ledger import Ledger
 from rowsparse.optim.methods import Method, Options
 from rowsparse.optim.motions import Motion, motion_of
-from rowsparse.tensors.memory import backend_for, tensor_of, torch_type, view_of
+from rowsparse.tensors.memory import backend_for, tensor_of, view_of
 from rowsparse.torch import arrears, shards
 from rowsparse.torch.gradients import gradient_view
 from rowsparse.transforms.tables import Table
@@ -82,8 +82,9 @@ class Optimizer(torch.optim.Optimizer):
         def commit() -> None:
             if motion:
                 weight, rows = tables[0].array, g._pattern.indices
-                ledger = partial(Ledger, motion, len(p), step - 1, (options["seed"], number))
-                owed = arrears.arrears_of(p) or arrears.Arrears(p, ledger(), list(state.values()))
+                if (owed := arrears.arrears_of(p)) is None:
+                    ledger = Ledger(motion, len(p), step - 1, (options["seed"], number))
+                    owed = arrears.Arrears(p, ledger, list(state.values()))
                 owed.advance(weight, rows, method.rule(options, step)[1], update)
             else:
                 update()
@@ -108,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
         spread = {
             p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
         }
-        if not (spread or shards.modules):
+        if not shards.modules:
             return super().state_dict()
         self._fill_state()  # a checkpoint is loaded only into the tensors that are there
         saved = super().state_dict()
