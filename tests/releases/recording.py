@@ -1,0 +1,244 @@
+"""Records what users can store with a release, and the release's public names.
+
+Run it once for each release, with that release's code installed:
+
+    python tests/releases/recording.py tests/releases/VERSION
+
+The files are never written again. The tests beside this script open them with today's code, and
+take the remaining steps with the functions defined here.
+"""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import json
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import rowsparse as rs
+import rowsparse.mxnet as mx
+import rowsparse.torch as rst
+
+STEPS_BEFORE, STEPS_AFTER = range(5), range(5, 10)
+HEIGHT, WIDTH = 24, 3
+
+NUMPY_OPTIMIZERS = {
+    "SGD": {"momentum": 0.9, "weight_decay": 0.01, "nesterov": True},
+    "Adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.5},
+    "RowwiseAdagrad": {"maximize": True},
+    "Adam": {"amsgrad": True, "weight_decay": 0.01},
+    "AdamW": {"betas": (0.8, 0.99), "seed": 7},
+    "Ftrl": {"l1": 0.01, "l2": 0.1},
+}
+TORCH_OPTIMIZERS = {
+    "momentum": ("SGD", {"momentum": 0.9, "dampening": 0.1}),
+    "decay": ("SGD", {"weight_decay": 0.1}),
+    "Adagrad": ("Adagrad", {"lr_decay": 0.1}),
+    "RowwiseAdagrad": ("RowwiseAdagrad", {}),
+    "Adam": ("Adam", {}),
+    "AdamW": ("AdamW", {"weight_decay": 0.1}),
+    "lazy": ("Adam", {"amsgrad": True, "lazy": True}),
+    "SparseAdam": ("SparseAdam", {}),
+}
+PUBLIC_MODULES = [
+    *("rowsparse", "rowsparse.optim", "rowsparse.torch", "rowsparse.torch.optim"),
+    *("rowsparse.torch.distributed", "rowsparse.mxnet", "rowsparse.mxnet.autograd"),
+    *("rowsparse.mxnet.random", "rowsparse.mxnet.test_utils"),
+    *(
+        f"rowsparse.mxnet.{family}{part}"
+        for family in ("nd", "sym")
+        for part in ("", ".sparse", ".contrib", "._internal")
+    ),
+]
+# Special methods that come and go with the implementation. A class's own entry covers `__init__`.
+HOOKS = ("__init__", "__getattr__", "__getnewargs__", "__getstate__", "__reduce__", "__setstate__")
+
+
+def numpy_parameters():
+    rng = np.random.default_rng(0)
+    return {
+        "table": rng.normal(size=(HEIGHT, WIDTH)),
+        "half": rng.normal(size=(HEIGHT, WIDTH)).astype(ml_dtypes.bfloat16),
+        "layers": [rng.normal(size=WIDTH).astype(np.float32), None],
+    }
+
+
+def train_numpy(optimizer, steps):
+    for step in steps:
+        rng = np.random.default_rng(step)
+        table, half = (
+            rs.RowSparseArray(
+                rng.normal(size=(4, WIDTH)), rng.integers(HEIGHT, size=4), (HEIGHT, WIDTH)
+            )
+            for _ in range(2)
+        )
+        optimizer.step({"table": table, "half": half, "layers": [rng.normal(size=WIDTH), None]})
+
+
+def dense_model():
+    """Return a model of PyTorch's own classes, so that its pickle names nothing in this file."""
+    torch.manual_seed(0)
+    modules = {
+        "users": nn.Embedding(HEIGHT, WIDTH, padding_idx=0),
+        "goods": nn.EmbeddingBag(HEIGHT, WIDTH, mode="mean"),
+        "head": nn.Linear(WIDTH, 1),
+    }
+    return nn.ModuleDict(modules).double()
+
+
+def train_torch(model, optimizer, steps):
+    for step in steps:
+        ids = torch.tensor(np.random.default_rng(step).integers(HEIGHT, size=(2, 3)))
+        optimizer.zero_grad()
+        hidden = model["users"](ids[:, 0]) * model["goods"](ids[:, 1:])
+        (model["head"](hidden) - 1).square().mean().backward()
+        optimizer.step()
+
+
+class UserTable(nn.Embedding):
+    """A user's own subclass, for which `convert` makes a class at run time."""
+
+
+def sparse_arrays():
+    values = np.array([[0, 0, 0], [1, 0, 2], [0, 0, 0], [0, 3, 0]])
+    arrays = {
+        f"{stype} {np.dtype(dtype).name}": rs.asarray(values.astype(dtype), stype)
+        for stype in ("row_sparse", "csr")
+        for dtype in (np.float32, ml_dtypes.bfloat16, np.int8)
+    }
+    return values, {**arrays, "transposed": rs.asarray(values.T.astype(float), "csr").T}
+
+
+def halve(g, w):
+    return w - g / 2
+
+
+def public_objects():
+    """Return every public object by its dotted name, with the public members of classes."""
+    found = {}
+    for path in PUBLIC_MODULES:
+        module = importlib.import_module(path)
+        names = vars(module).get("__all__") or [n for n in vars(module) if not n.startswith("__")]
+        found |= {f"{path}.{name}": getattr(module, name) for name in names}
+    for path, owner in list(found.items()):
+        for base in owner.__mro__ if isinstance(owner, type) else ():
+            for name in vars(base) if base.__module__.startswith("rowsparse") else ():
+                special = name.endswith("__") and inspect.isfunction(vars(base)[name])
+                if (special and name not in HOOKS) or not name.startswith("_"):
+                    found[f"{path}.{name}"] = getattr(owner, name)
+    return found
+
+
+def arguments_of(x):
+    """Return the name, kind and default of each argument, or None if `x` has no signature."""
+    if not callable(x) or inspect.isbuiltin(x) or (isinstance(x, type) and issubclass(x, Warning)):
+        return None
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(x).parameters.values()
+    ]
+
+
+def picklable_by_name():
+    """Return the functions and classes that a user's object can hold, such as `rs.relu`."""
+    found = {}
+    for path, x in public_objects().items():
+        named = inspect.isfunction(x) or isinstance(x, type)
+        if named and path.rpartition(".")[0] in PUBLIC_MODULES:
+            with contextlib.suppress(AttributeError, pickle.PicklingError):
+                pickle.dumps(x)
+                found[path] = x
+    return found
+
+
+def record_numpy(folder):
+    checkpoint, pickles = {}, {}
+    for name, options in NUMPY_OPTIMIZERS.items():
+        params = numpy_parameters()
+        optimizer = getattr(rs.optim, name)(params, lr=0.1, **options)
+        train_numpy(optimizer, STEPS_BEFORE)
+        pickles[name] = copy.deepcopy((params, optimizer))
+        arrays = {**params, "layers": params["layers"][:1]}
+        checkpoint[name] = {"params": copy.deepcopy(arrays), "state": optimizer.state_dict()}
+        train_numpy(optimizer, STEPS_AFTER)
+        checkpoint[name]["result"] = arrays
+    rs.save(folder / "training.safetensors", checkpoint)
+    values, arrays = sparse_arrays()
+    objects = {
+        "optimizers": pickles,
+        "arrays": arrays,
+        "mx arrays": {s: mx.nd.array(values).tostype(s) for s in ("default", "row_sparse", "csr")},
+        "mx context": mx.cpu(1),
+        "mx variable": mx.sym.Variable("a", shape=(2,)),
+        "type": rs.ArrayType((4, 3), "float16", "csr"),
+        "explanation": rs.explain(rs.square, arrays["csr float32"]),
+        "row update": rs.row_update(halve),
+    }
+    (folder / "numpy.pickle").write_bytes(pickle.dumps(objects))
+
+
+def record_torch(folder):
+    saved = {}
+    for key, (name, options) in TORCH_OPTIMIZERS.items():
+        files = {}
+        for form in ("pickle", "state"):  # each from a run of its own, so that steps are pending
+            model = rst.convert(dense_model())
+            optimizer = getattr(rst.optim, name)(model.parameters(), lr=0.1, **options)
+            train_torch(model, optimizer, STEPS_BEFORE)
+            states = form == "state" and (model.state_dict(), optimizer.state_dict())
+            files[form] = pickle.loads(pickle.dumps(states or (model, optimizer)))
+        train_torch(model, optimizer, STEPS_AFTER)
+        saved[key] = {**files, "result": model.state_dict()}
+    torch.save({key: files.pop("pickle") for key, files in saved.items()}, folder / "models.pt")
+    torch.save(saved, folder / "states.pt")
+
+    values, weight = torch.tensor(sparse_arrays()[0]).float(), torch.ones(4, 3)
+    on_tensors = rs.optim.Adagrad([weight], lr=0.5)
+    on_tensors.step([rs.asarray(values, "row_sparse")])
+    with rs.use_backend("triton"):  # whose optimizers keep their state in the GPU backend's arrays
+        device_weight = torch.ones(4, 3)
+        on_device = rs.optim.Adagrad([device_weight], lr=0.5)
+        on_device.step([rs.asarray(values, "row_sparse")])
+    with tempfile.TemporaryDirectory() as place:
+        dist.init_process_group("gloo", f"file://{place}/store", rank=0, world_size=1)
+        sharded = nn.Sequential(rst.distributed.ShardedEmbedding(4, 3, _weight=values.clone()))
+        replicated = nn.Sequential(rst.Embedding(4, 3, _weight=values.clone()), nn.Linear(3, 1))
+        wrapped = [rst.distributed.DistributedDataParallel(m) for m in (sharded, replicated)]
+        for model in wrapped:
+            model(torch.tensor([1])).sum().backward()
+        torch.save(wrapped, folder / "distributed.pt")
+        dist.destroy_process_group()
+    objects = {
+        "arrays": {stype: rs.asarray(values, stype) for stype in ("row_sparse", "csr")},
+        "subclass": rst.convert(UserTable(4, 3, _weight=values.clone())),
+        "numba optimizer": (weight, on_tensors),
+        "triton optimizer": (device_weight, on_device),
+        "by name": picklable_by_name(),
+    }
+    torch.save(objects, folder / "objects.pt")
+
+
+def record(folder):
+    folder.mkdir(exist_ok=True)
+    record_numpy(folder)
+    record_torch(folder)
+    lines = (
+        f"{json.dumps(path)}: {json.dumps(None if path.endswith('__') else arguments_of(x))}"
+        for path, x in public_objects().items()
+    )
+    (folder / "interface.json").write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n")
+
+
+if __name__ == "__main__":
+    # Pickles must name this file as the tests import it, and not as `__main__`.
+    sys.path[0] = str(Path(__file__).parents[2])
+    importlib.import_module("tests.releases.recording").record(Path(sys.argv[1]))

@@ -1,0 +1,48 @@
+"""Every public name of a release still exists, and still takes the arguments that it took."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.releases.recording import arguments_of, public_objects
+
+RECORDS = sorted(Path(__file__).parent.glob("*/interface.json"))
+BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def accepts_every_call(new, old):
+    """Return whether `new` only adds optional arguments to `old`, after those given by position."""
+    positional = [argument for argument in old if argument[1] in BY_POSITION]
+    added = [argument for argument in new if argument not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(argument in new for argument in old)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+    )
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.parent.name)
+def test_released_names_and_arguments(record):
+    released, today = json.loads(record.read_text()), public_objects()
+    assert sorted(released.keys() - today.keys()) == []
+    changed = [
+        name
+        for name, arguments in released.items()
+        if arguments is not None and not accepts_every_call(arguments_of(today[name]), arguments)
+    ]
+    assert changed == []
+
+
+@pytest.mark.parametrize(
+    ("new", "accepted"),
+    [
+        (lambda x, axis=0, out=None: 0, True),
+        (lambda x, axis=1: 0, False),
+        (lambda y, axis=0: 0, False),
+        (lambda x, out=None, axis=0: 0, False),
+        (lambda x, axis=0, *, out: 0, False),
+    ],
+)
+def test_the_comparison_notices_a_break(new, accepted):
+    assert accepts_every_call(arguments_of(new), arguments_of(lambda x, axis=0: 0)) is accepted

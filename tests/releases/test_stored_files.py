@@ -1,0 +1,147 @@
+"""What users stored with a release opens with today's code, and training resumes from it."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_close, assert_same_bits, to_numpy
+
+import rowsparse as rs
+import rowsparse.mxnet as mx
+import rowsparse.torch as rst
+from tests.releases import recording
+from tests.releases.recording import (
+    NUMPY_OPTIMIZERS,
+    STEPS_AFTER,
+    STEPS_BEFORE,
+    TORCH_OPTIMIZERS,
+    dense_model,
+    train_numpy,
+    train_torch,
+)
+
+FOLDER = Path(__file__).parent / "0.1.0"
+VALUES, ARRAYS = recording.sparse_arrays()
+
+
+def numpy_pickle(key):
+    return pickle.loads((FOLDER / "numpy.pickle").read_bytes())[key]
+
+
+def torch_pickle(name):
+    return torch.load(FOLDER / name, weights_only=False)
+
+
+def assert_same_training(params, name):
+    expected = rs.load(FOLDER / "training.safetensors")[name]["result"]
+    assert_close(params["table"], expected["table"], dtype=np.float64)
+    assert_close(params["layers"][0], expected["layers"][0], dtype=np.float32)
+    assert_same_bits(params["half"], expected["half"])  # which needs the same random rounding
+
+
+@pytest.mark.parametrize("name", NUMPY_OPTIMIZERS)
+def test_a_checkpoint_resumes(name):
+    saved = rs.load(FOLDER / "training.safetensors")[name]
+    params = {**saved["params"], "layers": [*saved["params"]["layers"], None]}
+    optimizer = getattr(rs.optim, name)(params)
+    optimizer.load_state_dict(saved["state"])
+    train_numpy(optimizer, STEPS_AFTER)
+    assert_same_training(params, name)
+
+
+@pytest.mark.parametrize("name", NUMPY_OPTIMIZERS)
+def test_a_pickled_numpy_optimizer_resumes(name):
+    params, optimizer = numpy_pickle("optimizers")[name]
+    assert type(optimizer) is getattr(rs.optim, name)
+    train_numpy(optimizer, STEPS_AFTER)
+    assert_same_training(params, name)
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton"])
+def test_a_pickled_optimizer_of_tensors_resumes(backend):
+    if backend == "triton" and torch.cuda.is_available():
+        pytest.skip("the file's tensors are on the CPU, where Triton needs its interpreter")
+    weight, optimizer = torch_pickle("objects.pt")[f"{backend} optimizer"]
+    with rs.use_backend(backend):
+        optimizer.step([rs.asarray(torch.tensor(VALUES).float(), "row_sparse")])
+    assert_close(weight.numpy(), 1 - (VALUES != 0) * (0.5 + 0.5 / np.sqrt(2)))
+
+
+def test_pickled_arrays():
+    loaded = numpy_pickle("arrays")
+    assert loaded.keys() == ARRAYS.keys()
+    for name, x in loaded.items():
+        assert_same_bits(x, ARRAYS[name])
+        assert_close(rs.square_sum(x), np.sum(VALUES**2))
+    for stype, x in torch_pickle("objects.pt")["arrays"].items():
+        assert_close(to_numpy(x * 2), 2 * VALUES, stype, np.float32)
+
+
+def test_pickled_mxnet_objects():
+    for stype, x in numpy_pickle("mx arrays").items():
+        assert ((x * 2).stype, (x * 2).asnumpy().tolist()) == (stype, (2 * VALUES).tolist())
+    assert numpy_pickle("mx context") == mx.cpu(1)
+    assert (numpy_pickle("mx variable") * 2).infer_shape() == ([(2,)], [(2,)], [])
+
+
+def test_other_pickled_objects():
+    assert numpy_pickle("type") == rs.ArrayType((4, 3), "float16", "csr")
+    assert numpy_pickle("explanation") == rs.explain(rs.square, ARRAYS["csr float32"])
+    weight = np.zeros((4, 3))
+    numpy_pickle("row update")(ARRAYS["row_sparse float32"], weight)
+    assert_close(weight, -VALUES / 2)
+
+
+def test_functions_and_classes_that_were_pickled_by_name():
+    loaded, today = torch_pickle("objects.pt")["by name"], recording.public_objects()
+    assert "rowsparse.relu" in loaded
+    assert [path for path, x in loaded.items() if x is not today[path]] == []
+
+
+@pytest.mark.parametrize("form", ["pickle", "state_dict"])
+@pytest.mark.parametrize("key", TORCH_OPTIMIZERS)
+def test_a_model_that_was_stored_with_steps_pending_resumes(key, form):
+    name, options = TORCH_OPTIMIZERS[key]
+    saved = torch.load(FOLDER / "states.pt", weights_only=True)[key]
+    if form == "pickle":
+        model, optimizer = torch_pickle("models.pt")[key]
+    else:
+        model = rst.convert(dense_model())
+        optimizer = getattr(rst.optim, name)(model.parameters())
+        model.load_state_dict(saved["state"][0])
+        optimizer.load_state_dict(saved["state"][1])
+    assert (type(model["users"]), type(optimizer)) == (rst.Embedding, getattr(rst.optim, name))
+    train_torch(model, optimizer, STEPS_AFTER)
+    # Adam's closed form is not exact, and its error depends on when rows were caught up.
+    torch.testing.assert_close(model.state_dict(), saved["result"], rtol=0, atol=1e-6)
+    if key not in ("RowwiseAdagrad", "lazy", "SparseAdam"):  # which PyTorch has no dense form of
+        twin = dense_model()
+        dense = getattr(torch.optim, name)(twin.parameters(), lr=0.1, **options)
+        train_torch(twin, dense, [*STEPS_BEFORE, *STEPS_AFTER])
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_a_pickled_subclass():
+    module = torch_pickle("objects.pt")["subclass"]
+    assert isinstance(module, recording.UserTable)
+    assert isinstance(module, rst.Embedding)
+    assert module(torch.tensor(1)).tolist() == [1, 0, 2]
+
+
+def test_pickled_distributed_models_resume(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for model in torch_pickle("distributed.pt"):
+            table = model.module[0]
+            optimizer = rst.optim.SGD(table.parameters(), lr=1)
+            model(torch.tensor([3])).sum().backward()
+            optimizer.step()
+            slope = model.module[1].weight[0] if len(model.module) > 1 else torch.ones(3)
+            expected = torch.tensor(VALUES).float()
+            expected[3] -= slope.detach()
+            torch.testing.assert_close(table.weight.detach(), expected)
+    finally:
+        dist.destroy_process_group()
