@@ -22,12 +22,12 @@ def batches(shape: tuple[int, ...], height: int, device: str) -> Iterator[torch.
 
 
 def bag_step(
-    module: Any, optimizer: Callable[..., Any], clip: Any = None, **options: Any
+    module: Any, optimizer: Callable[..., Any], clip: Any = None, bags: int = BAGS, **options: Any
 ) -> Callable[[], None]:
     (weight,) = module.parameters()
     device, update = weight.device.type, optimizer([weight], lr=0.01, **options)
-    ids = batches((BAGS, PER_BAG), getattr(module, "module", module).num_embeddings, device)
-    head = torch.randn(BAGS, WIDTH, device=device)
+    ids = batches((bags, PER_BAG), getattr(module, "module", module).num_embeddings, device)
+    head = torch.randn(bags, WIDTH, device=device)
 
     def step() -> None:
         update.zero_grad()
@@ -56,10 +56,10 @@ def fbgemm_step(rule: str) -> Callable[[], None]:
     return lambda: module(next(ids).view(-1), offsets).backward(head)
 
 
-def many_tables_step(kind: Any, optimizer: Any) -> Callable[[], None]:
-    tables = nn.ModuleList(kind(100_000, 16, sparse=True) for _ in range(26))
-    update, ids = optimizer(tables.parameters(), lr=0.01), batches((26, 2048), 100_000, "cpu")
-    head = torch.randn(2048, 26 * 16)
+def many_tables_step(kind: Any, optimizer: Any, device: str = "cpu") -> Callable[[], None]:
+    tables = nn.ModuleList(kind(100_000, 16, sparse=True, device=device) for _ in range(26))
+    update, ids = optimizer(tables.parameters(), lr=0.01), batches((26, 2048), 100_000, device)
+    head = torch.randn(2048, 26 * 16, device=device)
 
     def step() -> None:
         update.zero_grad()

@@ -42,14 +42,15 @@ def is_number(dtype: DType) -> bool:
 
 
 @cache
-def _from_torch(dtype: Any) -> DType:
+def from_torch(dtype: Any) -> DType:
+    """Return NumPy's form of one of PyTorch's dtypes."""
     return as_dtype(str(dtype).removeprefix("torch."))
 
 
 def as_dtype(dtype: Any) -> DType:
     """A NumPy dtype from anything that names one, PyTorch's dtypes included."""
     if type(dtype).__module__ == "torch":
-        return _from_torch(dtype)
+        return from_torch(dtype)
     if isinstance(dtype, str) and dtype == "bfloat16":
         return bfloat16()
     result: DType = np.dtype(dtype)

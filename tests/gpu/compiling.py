@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import re
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,14 +11,26 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rowsparse.backends.gpu import launch, walks
+from rowsparse.backends.gpu import walks
+from rowsparse.backends.gpu.kernel import Kernel
 
 
 def describe(kernel, args):
     """The name of a walk or the text of a rendered kernel, and stand-ins for its arguments."""
-    name = kernel.fn.__name__
+    name = kernel.function.fn.__name__
     stand_ins = tuple(x.dtype if isinstance(x, torch.Tensor) else x and 16 for x in args)
-    return inspect.getsource(kernel.fn) if name == "kernel" else name, stand_ins
+    return (
+        inspect.getsource(kernel.function.fn) if name == "kernel" else name,
+        kernel.options["num_warps"],
+        stand_ins,
+    )
+
+
+def spilled_bytes(cubin, path):
+    """Return the stack memory of each thread, which is where registers spill to."""
+    path.write_bytes(cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def compile_all(path):
@@ -28,10 +42,13 @@ def compile_all(path):
     )
     triton.runtime.driver.set_active(h100)
     kernels = pickle.loads(Path(path).read_bytes())
-    for text, args in kernels:
-        kernel = getattr(walks, text, None) or launch.compile_text(text)
-        compiled = kernel.warmup(*args, grid=(1,), enable_fp_fusion=False)
-        assert compiled.asm["cubin"]
+    for text, warps, args in kernels:
+        kernel = getattr(walks, text, None) or Kernel.from_source(text, warps)
+        compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
+        sine = "tl.sin" in text  # whose argument reduction keeps an array on the stack
+        assert (
+            spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin")) == 0 or sine
+        ), text
         assert "atomic" not in compiled.asm["ttir"]
         assert "i32" not in compiled.src.signature.values()
     print(len(kernels))

@@ -25,20 +25,20 @@ import rowsparse as rs
 import rowsparse.torch as rst
 from rowsparse.arrays import boundary
 from rowsparse.backends import triton_on
-from rowsparse.backends.gpu import host, index, launch
+from rowsparse.backends.gpu import host, index, tiling
+from rowsparse.backends.gpu.kernel import Kernel
 from rowsparse.tensors import guests
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    seen, start = [], launch.start
+    seen, launch = [], Kernel.launch
 
-    def record(kernel, device, instances, *args):
+    def record(kernel, device, blocks, *args):
         seen.append((kernel, args))
-        start(kernel, device, instances, *args)
+        launch(kernel, device, blocks, *args)
 
-    for module in (launch, index):
-        monkeypatch.setattr(module, "start", record)
+    monkeypatch.setattr(Kernel, "launch", record)
     return seen
 
 
@@ -94,6 +94,59 @@ def workload(device, rng, width, dtype="float32"):
 @pytest.mark.parametrize("width", [1, 5, 64, 1100])
 def test_long_runs_and_wide_rows(width, device, rng):
     workload(device, rng, width, "float64")
+
+
+@pytest.mark.parametrize("width", [1, 8, 1104])
+def test_the_kernels_for_large_arrays(width, device, rng, monkeypatch):
+    monkeypatch.setattr(tiling, "LARGE", 0)
+    workload(device, rng, width, "float64")
+    on_both(formulas, device, *(random_array(rng, (16, width)) for _ in range(2)))
+
+
+def test_ids_that_fill_many_thread_blocks(device, rng, monkeypatch):
+    ids = rng.integers(3000, size=5000)
+    expected, counts = np.unique(ids, return_counts=True)
+    spans = index._spans
+    for most in (2, 1024):  # with two, each block takes several turns
+        monkeypatch.setattr(index, "_spans", lambda count, _, most=most: spans(count, most))
+        x = rs.RowSparseArray(torch.ones(5000, device=device), to_torch(ids, device), 3000)
+        assert (x.indices.tolist(), x.data.tolist()) == (expected.tolist(), counts.tolist())
+
+
+@pytest.mark.parametrize("place", [0, 1023, 1024, 2499])
+def test_a_fault_is_found_at_the_edge_of_a_thread_block(place, device):
+    ones, ids = torch.ones(2501, device=device), torch.arange(2501, device=device)
+    ids[place + 1] = place
+    assert rs.RowSparseArray(ones, ids, 2501).data[place].item() == 2
+    ids[place] = place + 1
+    with pytest.raises(ValueError, match="offsets must"):
+        rs.embedding_bag(ones, ids, ids)
+    ids[place] = 2501
+    with pytest.raises(IndexError, match="2501"):
+        rs.embedding(ones, ids)
+
+
+def test_a_kernel_is_launched_again_with_other_alignments(device):
+    x = torch.arange(64 * 9, dtype=torch.float32, device=device)
+    for start in (0, 1, 0, 2, 1, 4):
+        part = x[start : start + 64 * 8].view(8, 64)
+        assert torch.equal(rs.square_sum(part, 1), part.double().square().sum(1).float())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="takes too long in the interpreter")
+@pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (64, "float32"), (48, "float16")])
+def test_arrays_that_fill_the_device(width, dtype, device, rng):
+    shape = (40_000_000 // max(width, 16), width)
+    x, y, d = (random_array(rng, shape, kind, dtype) for kind in (*["row_sparse"] * 2, "dense"))
+    ids = (shape[0] * rng.random(1_200_000) ** 8).astype(np.int64)
+    offsets = np.r_[0, np.sort(rng.integers(50_000, len(ids), size=30_000))]
+
+    def work(x, y, d, ids, offsets):
+        pooled, pullback = rs.vjp(lambda t: rs.embedding_bag(t, ids, offsets, "mean"), d)
+        means = rs.mean(d, 0), rs.mean(x * d), rs.square_sum(x, 1), rs.multi_sum_sq([x, d])
+        return pooled, *pullback(pooled), rs.add_n([x, y, x]), x * 2, *means
+
+    on_both(work, device, x, y, d, ids, offsets)
 
 
 def test_a_frequent_id_repeats_bit_for_bit(device, rng):
@@ -237,9 +290,10 @@ def test_a_missing_triton_is_named():
     assert "pip install triton" in output_of(start_python(code))
 
 
-def test_every_kernel_family_compiles_for_sm_90(device, rng, launches, tmp_path):
+def test_every_kernel_family_compiles_for_sm_90(device, rng, launches, tmp_path, monkeypatch):
     for width, dtype in ((1, "float32"), (48, "bfloat16"), (1100, "float64")):
         workload(device, rng, width, dtype)
+    monkeypatch.setattr(tiling, "LARGE", 0)
     for name, dtype in (("AdamW", torch.float16), ("RowwiseAdagrad", torch.bfloat16)):
         module = rst.Embedding(9, 64, max_norm=1.0, dtype=dtype, device=device)
         optimizer = getattr(rst.optim, name)(module.parameters())

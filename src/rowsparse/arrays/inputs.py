@@ -75,14 +75,14 @@ def as_id_vector(ids: Any, limit: int, name: str, offsets: bool = False) -> Arra
 def as_starts(offsets: Any, count: int, name: str) -> Array:
     """Where each group of `count` entries starts: from 0, never falling, never past the end."""
     starts = as_id_vector(offsets, count + 1, name, offsets=True)
-    falls = starts[1:] < starts[:-1]
 
     def refuse() -> NoReturn:
         if starts[0] != 0:
             raise ValueError(f"{name} must start at 0, not at {starts[0]}")
-        k = int(falls.argmax())
+        k = int((starts[1:] < starts[:-1]).argmax())
         raise ValueError(f"{name} must not decrease, but {starts[k + 1]} follows {starts[k]}")
 
     if len(starts):
-        backend().refuse_if((starts[0] != 0) | falls.any(), refuse)
+        backend().refuse_if(starts[0], refuse)
+        backend().refuse_if(backend().descents(starts, False), refuse)
     return starts

@@ -1,5 +1,6 @@
 """Arrays that store some of their rows."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.rows import sum_repeats
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import ROW_SPARSE, Array, array_type, as_shape, check_storage
+from rowsparse.backends import backend
 
 
 class RowSparseArray(SparseArray):
@@ -26,7 +28,10 @@ class RowSparseArray(SparseArray):
     def __init__(self, data: Any, indices: Any, shape: Any):
         shape = as_shape(shape)
         check_storage(ROW_SPARSE, shape)
-        ids = as_id_vector(indices, shape[0], "indices")
+        device = backend()
+        with device.one_wait():
+            ids = as_id_vector(indices, shape[0], "indices")
+            unsorted = device.promise(device.descents(ids, True))
         data = as_dense(data, "data")
         expected = (len(ids), *shape[1:])
         if data.shape == (0,) and not len(ids):
@@ -36,10 +41,10 @@ class RowSparseArray(SparseArray):
                 f"data must have shape {expected}, for {len(ids)} indices into an array of shape "
                 f"{shape}, but has shape {data.shape}"
             )
-        if (ids[1:] > ids[:-1]).all():
-            ids = ids.copy()
-        else:
+        if operator.index(unsorted):
             data, ids = sum_repeats(data, ids, shape[0])
+        else:
+            ids = ids.copy()
         self._data, self._pattern = data, Pattern(ids)
         self._type = array_type(shape, data.dtype, ROW_SPARSE)
 

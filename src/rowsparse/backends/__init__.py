@@ -6,6 +6,7 @@ A backend has the functions that `rowsparse.backends.cpu` exports.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from rowsparse.backends import cpu
@@ -32,6 +33,7 @@ class running_on:
         _current.reset(self._token)
 
 
+@cache
 def triton_on(device: Any) -> Any:
     try:
         import torch

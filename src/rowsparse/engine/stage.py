@@ -58,7 +58,7 @@ class Stage:
         for type, buffer, finish in self._results:
             shape, dtype, stype = type
             if finish:
-                group_size = device.block_rows(width)
+                group_size = device.block_rows(rows, width)
                 out = device.empty((-(-rows // group_size), math.prod(shape)), buffer.dtype)
             elif buffer.rows == INDEXED:
                 out = device.zeros(shape, dtype)

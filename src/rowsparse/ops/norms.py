@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import is_foreign, public
+from rowsparse.arrays.boundary import guests, is_foreign, public
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Array, ArrayType, array_type
 from rowsparse.backends import backend, cpu
@@ -120,7 +120,7 @@ def _add_pieces(dtype: DType, root: bool) -> Program:
 def _sums_of_squares(arrays: Sequence[Array], scale: float, dtype: DType) -> Array:
     """For dense arrays of one type: two launches, however many arrays there are."""
     device = backend()
-    operand, starts, firsts, size = device.pieces(arrays, device.block_rows(1))
+    operand, starts, firsts, size = device.pieces(arrays)
     partials, out = device.empty((len(starts) - 1,), FLOAT64), device.empty((len(arrays),), dtype)
     device.run(_square_pieces(arrays[0].dtype), [operand, partials, scale], size, 1, starts)
     device.run(_add_pieces(dtype, False), [partials, out], len(partials), 1, firsts)
@@ -180,10 +180,12 @@ def _squares(
     plain = (
         type(scale) is float and out is None and not accumulate and type(arrays) in (list, tuple)
     )
-    if plain and backend() is cpu and set(map(type, arrays)) == {np.ndarray}:
-        dtypes = {x.dtype for x in arrays}
-        if dtypes <= NUMBERS:
-            return op.on_values(arrays, dtypes, scale)
+    if plain and arrays and is_foreign(arrays[0]):
+        values = guests().plain_together(arrays)
+    else:
+        values = plain and backend() is cpu and set(map(type, arrays)) == {np.ndarray} and arrays
+    if values and (dtypes := {x.dtype for x in values}) <= NUMBERS:
+        return op.on_values(values, dtypes, scale)
     return call(op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate)
 
 

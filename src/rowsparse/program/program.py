@@ -64,6 +64,11 @@ class Program:
         return replace(self, buffers=(*buffers, *self.buffers[len(buffers) :]))
 
     @cached_property
+    def group_sums(self) -> list[int]:
+        """The positions of the reductions whose result is known only at a group's end."""
+        return [i for i, step in enumerate(self.code) if step.op in GROUP_SUMS]
+
+    @cached_property
     def ignores_rows(self) -> bool:
         """Whether `n` rows of width `w` may be walked as `n * w` rows of width 1."""
         totals = {slot for slot, i in self.stores if self.code[i].op == "total"}

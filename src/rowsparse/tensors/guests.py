@@ -1,9 +1,11 @@
 """The tensors that one call of a public function has taken, and what it gives back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from rowsparse.arrays.boundary import Elsewhere, current_visit, guests, is_foreign
 from rowsparse.arrays.convert import adopted, converted
@@ -20,7 +22,10 @@ from rowsparse.tensors.autograd import Followed
 from rowsparse.tensors.memory import backend_for, shares, tensor_of, view_of
 from rowsparse.tensors.sparse import from_torch, held, to_torch, values_of, with_values
 from rowsparse.transforms.ownership import owner_of
-from rowsparse.transforms.symbolic import trace_again
+from rowsparse.transforms.symbolic import is_recording, trace_again
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Guests:
@@ -54,6 +59,21 @@ class Guests:
             view = view if isinstance(view, DENSE_ARRAYS) else _checked(adopted(view, name), name)
             self._views[id(x)], self.sources[id(view)] = (x, view), ours
         return self._views[id(x)][1]
+
+    def plain_together(self, tensors: Sequence[Any]) -> list[Array] | None:
+        """Return views of many dense tensors at once, for a call whose result is a new array.
+
+        The result is None if they are on several devices, or if autograd or a trace has to follow.
+        """
+        if is_recording() or forward_ad._current_level >= 0:
+            return None
+        device, recording = tensors[0].device, torch.is_grad_enabled()
+        for x in tensors:
+            ordinary = type(x) in _ORDINARY and x.layout is torch.strided and x.dtype in _FLOATS
+            if not ordinary or x.device != device or (recording and x.requires_grad):
+                return None
+        self.plain(tensors[0], "arrays[0]")  # which chooses the backend
+        return list(map(view_of, tensors))
 
     def take(self, x: Any, name: str) -> Array:
         """`x` as an operand."""

@@ -1,6 +1,6 @@
 """The CPU backend, on NumPy arrays."""
 
-from rowsparse.backends.cpu.checks import one_wait, outside, promise, refuse_if
+from rowsparse.backends.cpu.checks import descents, one_wait, outside, promise, refuse_if
 from rowsparse.backends.cpu.index import arange, find, group, keep, merge, merge_rows, owners, stamp
 from rowsparse.backends.cpu.launch import block_rows, run
 from rowsparse.backends.cpu.memory import adopt, empty, pieces, upload, zeros
@@ -11,6 +11,7 @@ __all__ = [
     "alongside",
     "arange",
     "block_rows",
+    "descents",
     "empty",
     "find",
     "group",

@@ -17,6 +17,11 @@ def outside(ids: Array, limit: int) -> Any:
     return ids.size and np.maximum.reduce(ids.view(np.uint64), None) >= limit
 
 
+def descents(ids: Array, strict: bool) -> Any:
+    """Return whether any id is above the next one, or with `strict` also equal to it."""
+    return (ids[:-1] >= ids[1:] if strict else ids[:-1] > ids[1:]).any()
+
+
 def refuse_if(flag: Any, refuse: Callable[[], Any]) -> None:
     if flag:
         refuse()

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowsparse.backends.cpu import native, threads
-from rowsparse.backends.cpu.memory import CACHE_LINE, address, empty
+from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
 from rowsparse.backends.dense import run_on_copies
 from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
-_BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
 _STREAM_FROM = 24 << 20  # bytes
 _TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
@@ -32,9 +31,9 @@ class _Kernel(NamedTuple):
 _kernels: dict[Hashable, _Kernel] = {}
 
 
-def block_rows(width: int) -> int:
+def block_rows(rows: int, width: int) -> int:
     """Rows per group for a reduction in two passes. It must not depend on the number of threads."""
-    return max(_BLOCK // max(width, 1), 128)
+    return max(BLOCK // max(width, 1), 128)
 
 
 def _compiled_width(width: int) -> int | None:
@@ -119,7 +118,7 @@ def run(
     if ragged:
         size, starts, count = 0, address(groups), len(groups) - 1
     else:
-        size, starts = groups or _BLOCK // (width or 1) or 1, 0
+        size, starts = groups or BLOCK // (width or 1) or 1, 0
         count = -(-rows // size)
     workers = tasks = 1
     cost = max(width, LANES // 2) if INDEXED in kinds else width  # a scattered row misses the cache

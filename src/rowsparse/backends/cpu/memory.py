@@ -14,6 +14,7 @@ from rowsparse.dtypes import DType
 Array: TypeAlias = np.ndarray[Any, Any]
 
 CACHE_LINE = 64
+BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _ALIGN_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
 _DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
 _word_at = c_ssize_t.from_address
@@ -56,13 +57,13 @@ def upload(x: Array) -> Array:
     return x
 
 
-def pieces(arrays: Sequence[Array], most: int) -> tuple[Any, Array, Array, int]:
-    """Cut arrays of one type into pieces of at most `most` elements, in any order within each.
+def pieces(arrays: Sequence[Array]) -> tuple[Any, Array, Array, int]:
+    """Cut arrays of one type into pieces of at most `BLOCK` elements, in any order within each.
 
     Returns the operand of a `PIECE` buffer, the elements before each piece, the pieces before each
     array, and the number of elements.
     """
     arrays = [a if a.flags.forc else a.copy() for a in arrays]
     addresses = [_word_at(id(a) + _DATA_FIELD).value for a in arrays]
-    places, starts, firsts = cut(addresses, [a.size for a in arrays], arrays[0].itemsize, most)
+    places, starts, firsts = cut(addresses, [a.size for a in arrays], arrays[0].itemsize, BLOCK)
     return (arrays, places), starts, firsts, int(starts[-1])

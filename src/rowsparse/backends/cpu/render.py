@@ -75,7 +75,7 @@ class _Renderer:
         for step in program.code:
             self.spread.append(self._spread(step.op, step.args, step.attr))
             self.late.append(step.op in GROUP_SUMS or any(self.late[a] for a in step.args))
-        self.sums = [i for i, step in enumerate(self.code) if step.op in GROUP_SUMS]
+        self.sums = program.group_sums
         self.index: dict[int, str] = {}
         self.base: dict[int, str] = {}
         self.accumulator: dict[int, str] = {}

@@ -13,7 +13,7 @@ import torch
 from rowsparse.backends.dense import DeviceArray
 from rowsparse.backends.gpu import host
 from rowsparse.backends.torch_views import to_numpy, torch_type
-from rowsparse.dtypes import DType, as_dtype
+from rowsparse.dtypes import DType, from_torch
 
 # PyTorch can do little with these but convert them.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -49,7 +49,7 @@ class GpuArray(DeviceArray):
 
     def __init__(self, tensor: torch.Tensor):
         self.tensor, self.shape = tensor, tuple(tensor.shape)
-        self.dtype: DType = as_dtype(tensor.dtype)
+        self.dtype: DType = from_torch(tensor.dtype)
 
     @property
     def ndim(self) -> int:

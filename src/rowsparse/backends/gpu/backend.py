@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rowsparse.backends.dense import cut
-from rowsparse.backends.gpu import host, index, launch
+from rowsparse.backends.gpu import host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.torch_views import torch_type
 from rowsparse.dtypes import DType
@@ -17,13 +17,16 @@ from rowsparse.dtypes import DType
 class Gpu:
     def __init__(self, device: torch.device):
         self.device = device
-        self.run, self.block_rows = partial(launch.run, device), launch.block_rows
+        self.run, self.block_rows = partial(launch.run, device), tiling.block_rows
         self.find, self.group, self.keep = index.find, index.group, index.keep
         self.merge, self.merge_rows, self.owners = index.merge, index.merge_rows, index.owners
         self.stamp, self.one_wait = index.stamp, host.one_wait
+        self.outside, self.descents = index.outside, index.descents
 
     def view_of(self, x: torch.Tensor) -> GpuArray:
-        return GpuArray(x.detach().resolve_neg().to(self.device, non_blocking=True))
+        if x.is_neg() or x.device != self.device:
+            x = x.detach().resolve_neg().to(self.device, non_blocking=True)
+        return GpuArray(x.detach())
 
     def upload(self, x: Any) -> GpuArray:
         return GpuArray(host.upload(x, self.device))
@@ -52,16 +55,14 @@ class Gpu:
     def arange(self, count: int) -> GpuArray:
         return GpuArray(torch.arange(count, device=self.device))
 
-    def pieces(self, arrays: Sequence[Any], most: int) -> Any:
+    def pieces(self, arrays: Sequence[Any]) -> Any:
         tensors = [self.adopt(x, "an array").tensor.contiguous() for x in arrays]
         sizes = [x.numel() for x in tensors]
+        most = tiling.block_rows(sum(sizes), 1)
         parts = cut([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
         joined = self.upload(np.concatenate(parts)).tensor
-        places, starts, firsts = map(GpuArray, torch.split(joined, list(map(len, parts))))
+        places, starts, firsts = map(GpuArray, joined.split_with_sizes(list(map(len, parts))))
         return (tensors, places), starts, firsts, sum(sizes)
-
-    def outside(self, ids: GpuArray, limit: int) -> GpuArray:
-        return ((ids < 0) | (ids > limit - 1)).any()
 
     def refuse_if(self, flag: GpuArray, refuse: Callable[[], Any]) -> None:
         host.Promise(flag.tensor, refuse)

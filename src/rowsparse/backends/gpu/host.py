@@ -6,6 +6,7 @@ A wait empties the device's queue, so numbers and checks are collected and read 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from rowsparse.backends.torch_views import from_numpy
 
 
 class Promise:
-    """An integer on the device. It can stand for an `int`, at the price of a wait."""
+    """The sum of a few integers on the device. Using it as an `int` waits for the device."""
 
     def __init__(self, tensor: torch.Tensor, if_true: Callable[[], Any] | None = None):
-        self.tensor, self.if_true = tensor.reshape(()).long(), if_true
+        self.tensor, self.if_true = tensor if tensor.ndim else tensor[None], if_true
         self.value: int | None = None
         if (waiting := _waiting.get()) is not None:
             waiting.append(self)
@@ -36,9 +37,10 @@ _waiting: ContextVar[list[Promise] | None] = ContextVar("waiting", default=None)
 
 
 def _fetch(promises: list[Promise]) -> None:
-    values = read(torch.stack([promise.tensor for promise in promises]))
-    for promise, value in zip(promises, values, strict=True):
-        promise.value = value
+    tensors = [promise.tensor for promise in promises]
+    terms = iter(read(torch.cat(tensors) if len(tensors) > 1 else tensors[0]))
+    for promise in promises:
+        value = promise.value = sum(islice(terms, promise.tensor.numel()))
         if value and promise.if_true:
             promise.if_true()
 

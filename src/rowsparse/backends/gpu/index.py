@@ -1,18 +1,49 @@
 """Grouping, merging and searching of ids, as `backends.cpu.index` specifies them."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import index
 from typing import Any
 
+import numpy as np
 import torch
 
 from rowsparse.backends.gpu import host, walks
 from rowsparse.backends.gpu.array import GpuArray
-from rowsparse.backends.gpu.launch import start
+from rowsparse.backends.gpu.kernel import Kernel
+
+_MOST_READ = 128  # counts that the host adds up for one check
 
 
-def _walk(kernel: Any, like: torch.Tensor, count: int, *args: Any) -> None:
-    start(kernel, like.device, -(-count // walks.BLOCK.value), count, *args)
+def _walk(kernel: Kernel, like: torch.Tensor, count: int, *args: Any) -> None:
+    kernel.launch(like.device, -(-count // walks.BLOCK.value), count, *args)
+
+
+def _spans(count: int, most: int) -> tuple[int, int]:
+    """Divide `count` entries into at most `most` spans, and return their number and length."""
+    span = walks.WIDE_BLOCK.value * max(-(-count // (walks.WIDE_BLOCK.value * most)), 1)
+    return -(-count // span), span
+
+
+def _count(kernel: Kernel, ids: torch.Tensor, option: int) -> GpuArray:
+    """Run a counting kernel over contiguous ids, and return the count for each span."""
+    blocks, span = _spans(ids.numel(), _MOST_READ)
+    counts = ids.new_empty(blocks)
+    kernel.launch(ids.device, blocks, ids.numel(), span, ids, option, counts)
+    return GpuArray(counts)
+
+
+def outside(ids: GpuArray, limit: int) -> GpuArray:
+    return _count(walks.count_outside, ids.tensor, min(limit, 2**63 - 1))
+
+
+def descents(ids: GpuArray, strict: bool) -> GpuArray:
+    return _count(walks.count_descents, ids.tensor, int(strict))
+
+
+def _key_type(limit: int) -> torch.dtype:
+    return torch.int32 if limit < 2**31 else torch.int64
 
 
 def _numbers(like: torch.Tensor, count: int) -> torch.Tensor:
@@ -27,21 +58,23 @@ def _before(flags: torch.Tensor) -> torch.Tensor:
 def group(ids: GpuArray, limit: int, labels: Any = None, end: Any = None) -> Any:
     keys, count = ids.tensor, len(ids)
     if not count:
-        return ids.copy(), GpuArray(keys.new_zeros(1)), ids.copy()
+        nothing = keys.new_empty(0, dtype=torch.int64)
+        return GpuArray(nothing), GpuArray(nothing.new_zeros(1)), GpuArray(nothing.clone())
     if end is not None:  # the entries from there on become one last run
         keys = torch.where(_numbers(keys, count) < end.tensor, keys, limit)
-    keys, order = (keys.int() if limit < 2**31 else keys).sort(stable=True)
-    ranks = _before((keys[1:] != keys[:-1]).long())
-    changes = host.Promise(ranks[-1])
-    runs, kept = index(changes) + 1, count if end is None else index(end)
-    distinct, starts = order.new_empty(runs), order.new_zeros(runs + 1)
-    _walk(walks.unpack, keys, count, keys, ranks, distinct, starts)
-    runs, places = runs - (kept < count), GpuArray(order[:kept])
-    return (
-        GpuArray(distinct[:runs]),
-        GpuArray(starts[: runs + 1]),
-        places if labels is None else labels[places],
+    keys, order = keys.to(_key_type(limit)).sort(stable=True)
+    blocks, span = _spans(count, walks.MOST_SPANS.value)
+    counts, distinct, starts = (order.new_empty(n) for n in (blocks, count, count + 1))
+    # Both kernels are queued before the wait, so the results have room for all ids being distinct.
+    walks.count_runs.launch(keys.device, blocks, count, span, keys, counts)
+    given = None if labels is None else labels.tensor
+    walks.unpack.launch(
+        keys.device, blocks, count, span, keys, counts, distinct, starts, order, given
     )
+    runs, kept = index(host.Promise(counts)) + 1, count if end is None else index(end)
+    if kept < count:
+        runs, order = runs - 1, order[:kept]
+    return GpuArray(distinct[:runs]), GpuArray(starts[: runs + 1]), GpuArray(order)
 
 
 def keep(mask: GpuArray) -> tuple[GpuArray, Any]:
@@ -60,10 +93,13 @@ def stamp(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray
 
 def merge_rows(indices: Sequence[GpuArray], data: Sequence[GpuArray], limit: int) -> Any:
     rows = [x.tensor.contiguous() for x in data]
-    size = max(x[:1].nbytes for x in rows)
-    places = torch.cat([_numbers(x, len(x)) * size + x.data_ptr() for x in rows])
-    ids = GpuArray(torch.cat([x.tensor for x in indices]))
-    distinct, starts, labels = group(ids, limit, GpuArray(places))
+    *firsts, count = accumulate((len(x) for x in indices), initial=0)
+    sources = [*firsts, *(x.tensor.data_ptr() for x in indices), *(x.data_ptr() for x in rows)]
+    table = host.upload(np.array(sources, np.int64), rows[0].device)
+    keys, addresses = table.new_empty(count, dtype=_key_type(limit)), table.new_empty(count)
+    row_bytes = math.prod(data[0].shape[1:]) * data[0].dtype.itemsize
+    _walk(walks.concatenate, table, count, table, len(rows), row_bytes, keys, addresses)
+    distinct, starts, labels = group(GpuArray(keys), limit, GpuArray(addresses))
     return distinct, starts, (rows, labels)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowsparse.backends.gpu import spelling
+from rowsparse.backends.gpu.tiling import CHUNKS, ROWS, RUNS, VECTOR, Tiling, splits_columns
 from rowsparse.dtypes import FLOATS
 from rowsparse.program.program import (
     ADDRESS,
@@ -28,25 +29,6 @@ from rowsparse.program.program import (
 
 HEADER = ("rows", "groups", "size", "width", "starts")
 
-# What one instance of a kernel does.
-ROWS = "rows"  # a tile of rows
-GROUP = "group"  # a group of `size` rows, or a piece, tile by tile
-RUNS = "runs"  # a tile of ragged groups side by side, a row of each at a time
-CHUNKS = "chunks"  # `size` rows, if one group has them all; `RUNS` then takes them in one step
-
-
-class Shape(NamedTuple):
-    mode: str
-    height: int  # of a tile
-    columns: int
-    width: int | None  # None if it is read at run time
-
-
-def splits_columns(program: Program) -> bool:
-    """Whether each tile of columns can go to an instance of its own."""
-    narrow = any(not program.buffers[slot].wide for slot, _ in program.stores)
-    return not narrow and all(step.op not in ("row", "total") for step in program.code)
-
 
 class Scope(NamedTuple):
     """A place in the kernel, with the names of the values and rows that are known there."""
@@ -59,12 +41,12 @@ class Scope(NamedTuple):
         return Scope(dict(self.names), row or self.row, live or self.live)
 
 
-def render(program: Program, shape: Shape) -> str:
+def render(program: Program, shape: Tiling) -> str:
     return _Renderer(program, shape).render()
 
 
 class _Renderer:
-    def __init__(self, program: Program, shape: Shape):
+    def __init__(self, program: Program, shape: Tiling):
         self.code, self.buffers, self.shape = program.code, program.buffers, shape
         self.lines: list[str] = []
         self.depth = 1
@@ -76,7 +58,7 @@ class _Renderer:
             passes = op not in (*GROUP_SUMS, "row") and any(self.wide[a] for a in args)
             self.wide.append(reads_row or passes or op == "column")
             late.append(op in GROUP_SUMS or any(late[a] for a in args))
-        self.sums = [i for i, step in enumerate(self.code) if step.op in GROUP_SUMS]
+        self.sums = program.group_sums
         self.early = [(slot, i) for slot, i in program.stores if not late[i]]
         self.late = [(slot, i) for slot, i in program.stores if late[i]]
 
@@ -103,8 +85,13 @@ class _Renderer:
     # The loop nest
 
     def render(self) -> str:
-        mode, height, columns, width = self.shape
+        mode, height, columns, width, *_ = self.shape
         self.do("zero = tl.full((), 0, tl.int64)")
+        for length in ("rows", "size") if width else ("width",):
+            if (
+                self.shape.aligned
+            ):  # this changes nothing, but lets Triton prove that wide loads fit
+                self.do(f"{length} = {length} // {VECTOR} * {VECTOR}")
         self.do("origin = tl.zeros((1, 1), tl.int64)")
         self.do("task = zero + tl.program_id(0)")
         self.do(f"down = zero + tl.arange(0, {height})[:, None]")
@@ -211,16 +198,27 @@ class _Renderer:
         chunk = self.let("(first + size - 1) // size")
         chunks = self.let(f"tl.maximum(stop // size - {chunk}, 0)")
         loose = self.let(f"stop - first - {chunks} * size")
-        with self.loop("0", self.let(f"tl.max({loose})"), 1) as k:
-            skipped = f"tl.where(first + {k} < {chunk} * size, 0, {chunks} * size)"
-            row, live = self.let(f"first + {k} + {skipped}"), self.let(f"{k} < {loose}")
-            self._visit(scope.inner(row, live), sums)
-        with self.loop("0", self.let(f"tl.max({chunks})"), 1) as k:
-            inner = scope.inner(self.let(f"{chunk} + {k}"), self.let(f"{k} < {chunks}"))
-            for i, total in sums.items():
-                place, mask = self._scratch(i, inner)
-                partial = self.let(f"tl.load({place}, mask={mask})")
-                self._add(i, total, partial, mask if self.wide[i] else self._once(i, inner))
+        with self._steps(loose) as steps:
+            rows = []
+            for k in steps:
+                skipped = f"tl.where(first + {k} < {chunk} * size, 0, {chunks} * size)"
+                row, live = self.let(f"first + {k} + {skipped}"), self.let(f"{k} < {loose}")
+                rows.append(scope.inner(row, live))
+            for inner in rows:
+                self._visit(inner, sums)
+        with self._steps(chunks) as steps:
+            for k in steps:
+                inner = scope.inner(self.let(f"{chunk} + {k}"), self.let(f"{k} < {chunks}"))
+                for i, total in sums.items():
+                    place, mask = self._scratch(i, inner)
+                    partial = self.let(f"tl.load({place}, mask={mask})")
+                    self._add(i, total, partial, mask if self.wide[i] else self._once(i, inner))
+
+    @contextmanager
+    def _steps(self, counts: str) -> Iterator[list[str]]:
+        """Loop up to the largest of `counts`, and yield the steps of one unrolled iteration."""
+        with self.loop("0", self.let(f"tl.max({counts})"), self.shape.unroll) as first:
+            yield [self.let(f"{first} + {k}") for k in range(self.shape.unroll)]
 
     def _visit(self, scope: Scope, sums: dict[int, str]) -> None:
         """One tile of rows: its stores, and its terms of the group's sums."""

@@ -1,0 +1,84 @@
+"""Chooses how a row program's work is divided among thread blocks and threads.
+
+The constants come from the compiler's reports for sm_90, and have not been tuned by timing.
+"""
+
+import math
+from typing import NamedTuple
+
+from rowsparse.program.program import SAME, SCALAR, Program
+
+# What one thread block of a kernel does.
+ROWS = "rows"  # a tile of rows
+GROUP = "group"  # a group of `size` rows, or a piece, tile by tile
+RUNS = "runs"  # a tile of ragged groups side by side, a row of each at a time
+CHUNKS = "chunks"  # `size` rows, if one group has them all; `RUNS` then takes them in one step
+
+VECTOR = 8  # elements in the widest load of a half type
+LARGE = 1 << 16  # elements from which a kernel is worth a variant that takes longer to compile
+
+_WARP = 32  # threads
+_WARPS = 4
+_MOST_COLUMNS = 1024
+_MOST_PER_THREAD = 8  # elements
+_BYTES_PER_THREAD = 128  # over all of a program's arrays; with more, registers spill
+_RUN_WARPS = 1  # all the groups of a thread block wait for the longest
+_RUN_PER_THREAD = 4
+_RUN_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
+_CHUNK_DIVISOR = 4
+_NARROW_COLUMNS, _NARROW_WARPS = 4, 8
+_GROUP_ELEMENTS = 1 << 14
+_MOST_GROUPS = 2048
+
+
+class Tiling(NamedTuple):
+    """The part of a kernel's shape that is fixed when it is compiled."""
+
+    mode: str
+    height: int  # of a tile
+    columns: int  # of a tile
+    width: int | None  # of a row, or None if it is read at run time
+    warps: int
+    unroll: int  # of the loop over a ragged group's rows
+    aligned: bool  # whether the length of what lies together in memory is a multiple of `VECTOR`
+
+
+def splits_columns(program: Program) -> bool:
+    """Return whether each tile of columns can go to a thread block of its own."""
+    narrow = any(not program.buffers[slot].wide for slot, _ in program.stores)
+    return not narrow and all(step.op not in ("row", "total") for step in program.code)
+
+
+def choose_tiling(
+    program: Program, mode: str, width: int, large: bool, aligned: bool, one_group: bool
+) -> Tiling:
+    """Return the tiling for rows of `width` columns. `large` means `LARGE` elements or more."""
+    columns = min(1 << max(width - 1, 0).bit_length(), _MOST_COLUMNS)
+    arrays = [b for b in program.buffers if b.wide and b.rows not in (SAME, SCALAR)]
+    fitting = _BYTES_PER_THREAD // max(sum(b.dtype.itemsize for b in arrays), 1)
+    per_thread, warps = min(1 << max(fitting.bit_length() - 1, 0), _MOST_PER_THREAD), _WARPS
+    if mode == RUNS:
+        per_thread, warps = min(per_thread, _RUN_PER_THREAD, columns), _RUN_WARPS
+    elif one_group and large and splits_columns(program):  # only columns can occupy the device
+        columns, warps = min(columns, _NARROW_COLUMNS), _NARROW_WARPS
+    tile = max(per_thread * warps * _WARP, columns)
+    return Tiling(
+        mode,
+        tile // columns,
+        columns,
+        width if width <= columns else None,
+        tile // (per_thread * _WARP),
+        _RUN_UNROLL if mode == RUNS and large else 1,
+        aligned and (width > columns or (width == 1 and large and mode in (ROWS, GROUP))),
+    )
+
+
+def block_rows(rows: int, width: int) -> int:
+    """Return the rows per group for a reduction in two passes, whose second pass must be short."""
+    fewest = max(_GROUP_ELEMENTS // max(width, 1), 128)
+    return fewest * -(-max(rows, 1) // (fewest * _MOST_GROUPS))
+
+
+def chunk_rows(rows: int) -> int:
+    """Return a chunk size with which no thread takes over about `sqrt(rows)` steps for a group."""
+    return max(math.isqrt(rows) // _CHUNK_DIVISOR, 32)
