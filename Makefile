@@ -20,9 +20,10 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # In your own environment, which has the PyTorch build for your GPU.
+# The benchmark runs even if a test fails, and the target then fails.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src $(PYTHON) -m pytest -q -n auto -m triton; status=$$?; \
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,3 +1,5 @@
+"""Provides the fixtures that all tests share, and implements the `both_backends` mark."""
+
 import os
 
 import numpy as np
@@ -6,8 +8,30 @@ import torch
 
 import rowsparse as rs
 
+pytest.register_assert_rewrite("tests.support")
+
 if not torch.cuda.is_available():  # before Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_generate_tests(metafunc):
+    """Give each test that is marked `both_backends` a Numba run and a Triton run."""
+    if metafunc.definition.get_closest_marker("both_backends"):
+        backends = ["numba", pytest.param("triton", marks=pytest.mark.triton)]
+        metafunc.parametrize("_backend", backends, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _backend(request):
+    """Run the test on Triton if this fixture is parametrized with "triton"."""
+    if getattr(request, "param", "numba") == "numba":
+        yield
+        return
+    from tests.support.staging import stage_numpy_arrays  # imports Triton
+
+    stage_numpy_arrays(request.getfixturevalue("monkeypatch"))
+    with rs.use_backend("triton"):
+        yield
 
 
 @pytest.fixture

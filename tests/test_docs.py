@@ -1,4 +1,4 @@
-"""The docs' examples, the example programs and the built package."""
+"""Tests the docs' examples, the example programs and the built package."""
 
 import doctest
 import re
@@ -9,18 +9,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import output_of, start_python
-from sklearn.datasets import dump_svmlight_file
 
 import rowsparse as rs
+from tests.support.paths import ROOT
+from tests.support.processes import output_of, start_python
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
 
 
+def marks_of(page):
+    code = "".join(code for _, code in BLOCK.findall(page.read_text()))
+    return [pytest.mark.triton] if 'use_backend("triton")' in code else []
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=marks_of(page))
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
 )
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -58,6 +67,8 @@ def test_demo_beats_the_linear_model():
 
 
 def test_demo_classifies_a_libsvm_file(rng, tmp_path):
+    from sklearn.datasets import dump_svmlight_file
+
     x = rng.random((4000, 20)) < 0.3
     dump_svmlight_file(x * 1.0, (x[:, 0] ^ x[:, 1]) * 1, str(tmp_path / "xor"))
     name, figure = last_figure("factorization_machine.py", tmp_path / "xor", "--epochs", "10")

@@ -1,28 +1,15 @@
-"""`rs.save` and `rs.load`."""
+"""Tests `rs.save` and `rs.load`."""
 
 import json
-import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from helpers import (
-    BF16,
-    FLOATS,
-    INTEGERS,
-    STORAGES,
-    assert_close,
-    assert_same_bits,
-    random_array,
-    rows,
-    start_python,
-)
 
 import rowsparse as rs
-
-VERSION_1 = Path(__file__).parent / "files" / "version-1.safetensors"
+from tests.support.arrays import FLOATS, INTEGERS, STORAGES, random_array, rows
+from tests.support.assertions import assert_same_bits
 
 
 def test_every_storage_and_type(rng, tmp_path):
@@ -56,59 +43,6 @@ def test_nesting_and_huge_shapes(tmp_path):
     loaded = rs.load(tmp_path / "a")
     assert (loaded["a"]["b"][0].shape, *loaded["a"]["b"][0].indices) == (huge.shape, 2**62)
     assert (loaded["a"]["none"], loaded["epoch"], loaded["c"].tolist()) == ({}, 3, [1, 2])
-
-
-def test_a_version_1_file_opens_and_resumes():
-    saved = rs.load(VERSION_1)
-    assert_same_bits(saved["rows"], rows({0: [1, 2], 2: [3, 4]}, (3, 2), BF16))
-    assert_same_bits(saved["csr"], rs.asarray(np.array([[0, 5], [6, 0]], np.int8), "csr"))
-    # Each optimizer has taken the step {0: 1} at lr 0.1, from weights of zero.
-    expected = {
-        "SGD": -0.29,
-        "Adagrad": -0.1 - 0.1 / 2**0.5,
-        "RowwiseAdagrad": -0.1 - 0.1 / 2**0.5,
-        "Adam": -0.2,
-        "AdamW": -0.1999,
-        "Ftrl": -(2 + (2**0.5 - 1) / 2) / (10 + 10 * 2**0.5),
-    }
-    for name, weight in expected.items():
-        params = saved[name]["params"]
-        optimizer = getattr(rs.optim, name)(params)
-        optimizer.load_state_dict(saved[name]["state"])
-        optimizer.step([rows({0: [1]}, (2, 1))])
-        assert_close(params[0], [[weight], [0]])
-
-
-def test_a_failed_save_leaves_the_earlier_file(tmp_path):
-    rs.save(tmp_path / "a", {"x": np.ones(2)})
-    for bad in [{"x": np.ones(2), "y": "text"}, {1: np.ones(2)}, [np.ones(2)]]:
-        with pytest.raises(TypeError):
-            rs.save(tmp_path / "a", bad)
-    with pytest.raises(FileNotFoundError, match="no folder"):
-        rs.save(tmp_path / "missing" / "a", {})
-    assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert_close(rs.load(tmp_path / "a")["x"], [1, 1])
-
-
-@pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"])
-def test_a_save_that_is_killed_or_runs_out_of_room(action, tmp_path):
-    rs.save(tmp_path / "a", {"x": np.ones(2)})
-    process = start_python(f"""
-        import resource, signal, numpy as np, rowsparse as rs
-        signal.signal(signal.SIGXFSZ, signal.{action})
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        rs.save({str(tmp_path / "a")!r}, {{"x": np.zeros(10**6)}})
-    """)
-    errors = process.communicate()[1]
-    assert process.returncode == -signal.SIGXFSZ if action == "SIG_DFL" else "OSError" in errors
-    assert_close(rs.load(tmp_path / "a")["x"], [1, 1])
-
-
-def test_a_file_has_the_usual_permissions(tmp_path):
-    rs.save(tmp_path / "a", {})
-    (tmp_path / "b").touch()
-    assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
 
 
 def test_every_truncation_is_an_error(tmp_path):

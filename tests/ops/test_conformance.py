@@ -1,11 +1,12 @@
-"""Every forward and gradient case recorded from MXNet."""
+"""Tests the operators against every forward and gradient case recorded from MXNet."""
 
 import numpy as np
 import pytest
-from helpers import TOLERANCE, assert_close, dense, fallbacks, stored, stype
-from recorded import array, cases
 
 import rowsparse as rs
+from tests.support.arrays import dense, stored, stype
+from tests.support.assertions import TOLERANCE, assert_close, fallbacks
+from tests.support.conformance import array, cases
 
 SAME_NAME = "negative square abs sign relu sqrt tanh sin expm1 log1p floor ceil trunc identity"
 OPERATORS = {
@@ -39,6 +40,7 @@ def check(actual, record):
     return expected
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("case", cases(*FILES.split()), ids=lambda case: case["id"])
 def test_recorded_case(case):
     name, inputs = case["op"], [array(record) for record in case["inputs"]]

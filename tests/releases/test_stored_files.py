@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_close, assert_same_bits, to_numpy
 
 import rowsparse as rs
 import rowsparse.mxnet as mx
@@ -22,6 +21,11 @@ from tests.releases.recording import (
     train_numpy,
     train_torch,
 )
+from tests.support.arrays import BF16, rows
+from tests.support.assertions import assert_close, assert_same_bits
+from tests.support.embeddings import after, backward, table
+from tests.support.paths import VERSION_1
+from tests.support.tensors import to_numpy
 
 FOLDER = Path(__file__).parent / "0.1.0"
 VALUES, ARRAYS = recording.sparse_arrays()
@@ -60,7 +64,7 @@ def test_a_pickled_numpy_optimizer_resumes(name):
     assert_same_training(params, name)
 
 
-@pytest.mark.parametrize("backend", ["numba", "triton"])
+@pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.triton)])
 def test_a_pickled_optimizer_of_tensors_resumes(backend):
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the file's tensors are on the CPU, where Triton needs its interpreter")
@@ -145,3 +149,34 @@ def test_pickled_distributed_models_resume(tmp_path):
             torch.testing.assert_close(table.weight.detach(), expected)
     finally:
         dist.destroy_process_group()
+
+
+def test_a_version_1_file_opens_and_resumes():
+    saved = rs.load(VERSION_1)
+    assert_same_bits(saved["rows"], rows({0: [1, 2], 2: [3, 4]}, (3, 2), BF16))
+    assert_same_bits(saved["csr"], rs.asarray(np.array([[0, 5], [6, 0]], np.int8), "csr"))
+    # Each optimizer has taken the step {0: 1} at lr 0.1, from weights of zero.
+    expected = {
+        "SGD": -0.29,
+        "Adagrad": -0.1 - 0.1 / 2**0.5,
+        "RowwiseAdagrad": -0.1 - 0.1 / 2**0.5,
+        "Adam": -0.2,
+        "AdamW": -0.1999,
+        "Ftrl": -(2 + (2**0.5 - 1) / 2) / (10 + 10 * 2**0.5),
+    }
+    for name, weight in expected.items():
+        params = saved[name]["params"]
+        optimizer = getattr(rs.optim, name)(params)
+        optimizer.load_state_dict(saved[name]["state"])
+        optimizer.step([rows({0: [1]}, (2, 1))])
+        assert_close(params[0], [[weight], [0]])
+
+
+def test_the_first_releases_module_and_state_still_load():
+    saved = torch.load(FOLDER / "torch-1.pt", weights_only=False)
+    optimizer = rst.optim.AdamW(saved["model"].parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    backward(saved["model"], [(1, 1)])
+    optimizer.step()
+    expected = after([[(0, 1)], [(1, 1)]], "AdamW", table(3, 1.0), lr=0.1)
+    assert saved["model"].weight[:, 0].tolist() == pytest.approx(expected)

@@ -1,13 +1,14 @@
-"""Reads the cases that were recorded from MXNet; conformance/README.md gives their format."""
+"""Reads the cases recorded from MXNet, in the format that conformance/README.md gives."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 
 import rowsparse as rs
+from tests.support.paths import ROOT
 
-FOLDER = Path(__file__).parent / "conformance"
+FOLDER = ROOT / "tests" / "conformance"
+FILES = sorted((FOLDER / "params").glob("*.params"))
 
 
 def cases(*names):

@@ -1,10 +1,10 @@
-"""Random formulas, which can be evaluated by rowsparse and by dense PyTorch."""
+"""Random formulas that both rowsparse and dense PyTorch can evaluate."""
 
 import numpy as np
 import torch
-from helpers import random_array, wide
 
 import rowsparse as rs
+from tests.support.arrays import random_array, wide
 
 
 def _reduction(ours, theirs, axis, keepdims):
@@ -42,7 +42,7 @@ REDUCTIONS = [
 
 
 class Formula:
-    """Steps that each apply a function to earlier values. The last one or two are the results."""
+    """A formula is a random list of steps on earlier values, with one or two results."""
 
     def __init__(self, seed, dtype="float64"):
         self.rng = rng = np.random.default_rng(seed)
@@ -103,11 +103,11 @@ class Formula:
         return self._evaluate(0, args)
 
     def heads(self, results):
-        """One for each result, in a random storage."""
+        """Return a random output gradient for each result, in a random storage type."""
         return [self._argument(y.shape, True, y.dtype) for y in results]
 
     def reference(self, heads):
-        """The results and the gradients, from dense float64 PyTorch."""
+        """Return the results and the gradients that dense float64 PyTorch computes."""
         args = [torch.tensor(wide(x), requires_grad=True) for x in self.args]
         results = self._evaluate(1, args)
         pairs = zip(results, heads, strict=True)

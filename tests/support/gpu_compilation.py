@@ -1,4 +1,4 @@
-"""Compiles kernels for an H100 without one. The process must not be one that interprets."""
+"""Compiles kernels for an H100 without one, in a process where Triton's interpreter is off."""
 
 import inspect
 import pickle
@@ -16,7 +16,7 @@ from rowsparse.backends.gpu.kernel import Kernel
 
 
 def describe(kernel, args):
-    """The name of a walk or the text of a rendered kernel, and stand-ins for its arguments."""
+    """Return an index kernel's name or a rendered one's source, its warps and dummy arguments."""
     name = kernel.function.fn.__name__
     stand_ins = tuple(x.dtype if isinstance(x, torch.Tensor) else x and 16 for x in args)
     return (
@@ -34,7 +34,7 @@ def spilled_bytes(cubin, path):
 
 
 def compile_all(path):
-    """Through Triton's own launcher, up to the launch itself. Prints how many there were."""
+    """Compile the kernels pickled at `path` with Triton's launcher, and print their number."""
     h100 = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,

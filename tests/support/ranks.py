@@ -1,4 +1,4 @@
-"""What each process of the distributed tests does: `python ranks.py FOLDER RANK SIZE CHECK...`."""
+"""The checks that each rank runs, as `python -m tests.support.ranks FOLDER RANK SIZE CHECK...`."""
 
 import copy
 import datetime
@@ -13,13 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_close, random_array
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from twins import Model, batch
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from tests.support.arrays import random_array
+from tests.support.assertions import assert_close
+from tests.support.twins import Model, batch
 
 rsd = rst.distributed
 RULES = {"Adagrad": {"lr": 0.05}, "AdamW": {"lr": 0.01, "weight_decay": 0.3}}
@@ -61,7 +62,7 @@ def model_of(way):
 
 
 def train(model, optimizer, steps, tied=False):
-    """Each rank takes its share of two micro-batches; the dense twin takes all shares."""
+    """Train on this rank's part of two micro-batches a step, or on all parts if not parallel."""
     parallel = isinstance(model, nn.parallel.DistributedDataParallel)
     sharded = parallel and isinstance(model.module.items, rsd.ShardedEmbeddingBag)
     clip = rst.clip_grad_norm_ if parallel else nn.utils.clip_grad_norm_
@@ -147,7 +148,7 @@ def sharded_options():
 
 
 class Uneven(nn.Module):
-    """Only rank 0 uses one of its layers."""
+    """This model has a layer that only rank 0 uses."""
 
     def __init__(self):
         super().__init__()

@@ -1,32 +1,27 @@
-"""Everything here runs on Triton: on CUDA if there is a GPU, and in the interpreter otherwise."""
+"""Runs tests that are written for NumPy on Triton, by copying their arrays there and back."""
 
 import numpy as np
-import pytest
 import torch
 
-import rowsparse as rs
 from rowsparse.arrays import boundary
 from rowsparse.arrays.convert import adopted
 from rowsparse.backends.gpu.backend import Gpu
 from rowsparse.tensors.guests import Guests
 from rowsparse.tensors.sparse import values_of
 
-
-@pytest.fixture(autouse=True)
-def device():
-    with rs.use_backend("triton"):
-        yield torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 class Staged(Gpu):
+    """This backend also takes NumPy arrays, which it copies to its device."""
+
     def adopt(self, x, name):
         return self.upload(x.copy("K")) if isinstance(x, np.ndarray) else super().adopt(x, name)
 
 
-@pytest.fixture
-def staged(device, monkeypatch):
-    """Lets tests that are written for NumPy run on the device, by copying there and back."""
-    backend, give = Staged(device), Guests.give
+def stage_numpy_arrays(monkeypatch):
+    """Make the Triton backend upload NumPy arguments, and copy back those that a call writes."""
+    backend, give = Staged(DEVICE), Guests.give
 
     def target(self, x, name):
         view = adopted(x, name)

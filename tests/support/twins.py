@@ -7,9 +7,18 @@ from torch import nn
 
 import rowsparse.torch as rst
 
+# Optimizers that move a row even when its gradient is zero, and so leave steps pending.
+RULES = [
+    ("AdamW", {"lr": 0.01, "weight_decay": 0.3}),
+    ("Adam", {"lr": 0.01, "betas": (0.9, 0.95)}),
+    ("SGD", {"lr": 0.02, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.05}),
+    ("SGD", {"lr": 0.02, "momentum": 0.9, "nesterov": True, "weight_decay": 0.05}),
+    ("SGD", {"lr": 0.05, "weight_decay": 0.05}),
+]
+
 
 class Model(nn.Module):
-    """With `tied`, the output layer shares a table, and is used when `with_head` says so."""
+    """The model has two tables, and with `tied` its optional output layer shares one of them."""
 
     def __init__(self, tied=False):
         super().__init__()
@@ -46,7 +55,7 @@ def loss_of(model, number, **options):
 
 
 def train(model, optimizer, steps, schedule=None, options=lambda step: {}):
-    """With two micro-batches a step, and clipping."""
+    """Train `model` with two micro-batches a step and gradient clipping."""
     ours = type(optimizer).__module__.startswith("rowsparse")
     clip = rst.clip_grad_norm_ if ours else nn.utils.clip_grad_norm_
     for step in steps:
@@ -60,6 +69,6 @@ def train(model, optimizer, steps, schedule=None, options=lambda step: {}):
 
 
 def distance(ours, theirs):
-    """The largest relative distance between two models' parameters."""
+    """Return the largest relative distance between two models' parameters."""
     pairs = zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True)
     return max(float((a - b).norm() / b.norm()) for a, b in pairs)

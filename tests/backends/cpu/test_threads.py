@@ -1,21 +1,15 @@
-"""Threads, processes and the kernel cache."""
+"""Tests that results are the same under any thread count, from any thread and after a fork."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, output_of, random_array, start_python
 
 import rowsparse as rs
-
-WORK = """
-import numpy as np, rowsparse as rs
-def work():
-    x = rs.RowSparseArray(np.ones((40_000, 16), "float32"), np.arange(40_000) // 2, (10**9, 16))
-    return int(rs.square_sum(x))
-"""
-ANSWER = str(20_000 * 16 * 4)
+from tests.support.arrays import random_array
+from tests.support.assertions import assert_same_bits
+from tests.support.processes import ANSWER, WORK, output_of, start_python
 
 
 def workload(rng):
@@ -67,78 +61,6 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert output_of(start_python(code)).split() == [ANSWER] * 2
 
 
-def start_with_cache(folder, extra=""):
-    return start_python(
-        f"{WORK}print(work()){extra}", os.environ | {"ROWSPARSE_CACHE_DIR": str(folder)}
-    )
-
-
-def test_a_cache_that_is_cold_shared_warm_and_damaged(tmp_path):
-    assert [output_of(p) for p in [start_with_cache(tmp_path) for _ in range(3)]] == [ANSWER] * 3
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert files
-    assert not any(path.suffix for path in files)
-
-    imported = (
-        "\nimport sys; print(*{'torch', 'scipy.sparse', 'numba', 'ml_dtypes'} & set(sys.modules))"
-    )
-    assert output_of(start_with_cache(tmp_path, imported)) == ANSWER
-
-    for k, (path, code) in enumerate(files.items()):
-        path.write_bytes([b"", code[:100], code[:-200] + bytes(200)][k % 3])
-    assert output_of(start_with_cache(tmp_path)) == ANSWER
-    assert all(path.stat().st_size > 100 for path in files)
-
-
-def test_an_unwritable_cache(tmp_path):
-    (tmp_path / "file").touch()
-    assert output_of(start_with_cache(tmp_path / "file" / "cache")) == ANSWER
-
-
 def test_omp_num_threads_is_honoured():
     code = "import rowsparse; print(rowsparse.get_num_threads())"
     assert output_of(start_python(code, os.environ | {"OMP_NUM_THREADS": "1"})) == "1"
-
-
-@pytest.mark.parametrize(
-    "x",
-    [
-        "rs.zeros(2, 'bfloat16')",
-        "np.ones(2, __import__('ml_dtypes').bfloat16)",
-        f"rs.load({os.path.dirname(__file__) + '/files/version-1.safetensors'!r})['rows']",
-    ],
-    ids=["name", "array", "file"],
-)
-def test_bfloat16_enters_a_fresh_process(x):
-    assert output_of(start_python(f"{WORK}print(rs.sqrt({x}).dtype)")) == "bfloat16"
-
-
-def test_use_backend():
-    with rs.use_backend("numba"):
-        assert rs.square_sum(np.ones(3)) == 3
-    with pytest.raises(ValueError, match="opencl"), rs.use_backend("opencl"):
-        pass
-
-
-def test_memory_is_reused_only_when_no_view_of_it_is_left():
-    x = np.ones((1 << 16, 16), np.float32)
-    first = rs.negative(x)
-    place, view = first.ctypes.data, first.reshape(-1)[5:].view(np.int32).T
-    del first
-    second = rs.square(x)
-    assert second.ctypes.data != place
-    assert (view.view(np.float32) == -1).all()
-    del view
-    assert rs.square(x).ctypes.data == place
-
-
-@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
-@pytest.mark.parametrize("width", [1, 16, 17, 48, 272])
-def test_results_too_large_for_the_cache(width, dtype, rng):
-    height = (25 << 20) // (width * np.dtype(dtype).itemsize) + 3
-    x = rng.integers(5, size=(height, width), dtype=np.int8).astype(dtype)
-    column, expected = x[:, :1].copy(), x.astype("f4") * x[:, :1]
-    shifted = rs.zeros(x.size + 1, dtype, "dense")[1:].reshape(x.shape)
-    for out in (None, shifted):
-        assert (rs.multiply(x, column, out=out) == expected).all()
-    assert (rs.embedding(x, np.arange(height)) == x).all()

@@ -1,20 +1,23 @@
-"""Real processes over gloo on loopback. `ranks.py` has what they check."""
+"""Runs the checks of `tests.support.ranks` in real processes, over gloo on loopback."""
 
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
+from tests.support.paths import ROOT
+
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def run(folder, size, *checks, killed=False):
-    command = [sys.executable, HERE / "ranks.py", folder]
-    ranks = [subprocess.Popen([*command, str(k), str(size), *checks], env=ENV) for k in range(size)]
+    command = [sys.executable, "-m", "tests.support.ranks", folder]
+    ranks = [
+        subprocess.Popen([*command, str(k), str(size), *checks], cwd=ROOT, env=ENV)
+        for k in range(size)
+    ]
     try:
         codes = [rank.wait(timeout=240) for rank in ranks]
     finally:
@@ -41,7 +44,7 @@ def test_a_killed_run_resumes_under_another_number_of_ranks(tmp_path):
 
 def test_the_torchrun_example(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    example = HERE.parent / "examples" / "distributed.py"
+    example = ROOT / "examples" / "distributed.py"
     command = [*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", example, tmp_path / "run"]
     lines = subprocess.check_output(command, env=ENV, text=True, timeout=240).splitlines()
     first, *_, last = (float(line.split()[-1]) for line in lines)

@@ -1,19 +1,18 @@
-"""`Embedding`, `EmbeddingBag` and `convert`, against PyTorch's dense modules."""
+"""Tests `Embedding` and `EmbeddingBag` against PyTorch's dense modules."""
 
-import copy
-import io
 import itertools
 
 import pytest
 import torch
-from helpers import output_of, peak_bytes, start_python
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-from twins import Model, batch, distance, loss_of, twins
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from tests.support.embeddings import backward, table
+from tests.support.memory import peak_bytes
+from tests.support.processes import output_of, start_python
+from tests.support.twins import distance, twins
 
 
 def compare(ours, theirs, *args, weights=None):
@@ -125,74 +124,6 @@ def test_ids_may_be_reused_before_the_backward_pass():
     assert module.weight.grad.indices().tolist() == [[1, 2]]
 
 
-class Initialized(nn.Embedding):
-    def reset_parameters(self):
-        nn.init.ones_(self.weight)
-
-
-class Doubled(nn.Embedding):
-    def forward(self, ids):
-        return 2 * super().forward(ids)
-
-
-def test_convert():
-    model = Model(tied=True)
-    model.more = nn.ModuleList([Initialized(3, 1), Doubled(3, 1)])
-    before = list(model.state_dict()), list(model.parameters())
-    assert rst.convert(rst.convert(model)) is model
-    assert (list(model.state_dict()), list(model.parameters())) == before
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    for other in (model, copy.deepcopy(model), torch.load(file, weights_only=False)):
-        assert (type(other.users), type(other.items)) == (rst.Embedding, rst.EmbeddingBag)
-        assert isinstance(other.more[0], Initialized)
-        assert isinstance(other.more[0], rst.Embedding)
-        assert type(other.more[1]) is Doubled
-        assert other.head.weight is other.items.weight
-        for step in range(2):
-            loss_of(other, step, with_head=True).backward()
-        assert other.users.weight.grad.is_coalesced()
-        assert not other.items.weight.grad.is_sparse
-
-
-@pytest.mark.parametrize("way", ["compile", "reentrant", "checkpoint", "autocast", "retained"])
-def test_other_ways_to_run_a_model(way):
-    models, (users, items, _) = twins(Model()), batch(0)
-    for model in models:
-        run = torch.compile(model, backend="aot_eager") if way == "compile" else model
-        for _ in range(2):
-            with torch.autocast("cpu", enabled=way == "autocast"):
-                if way in ("reentrant", "checkpoint"):
-                    loss = model(users, items).sum() + checkpoint(
-                        lambda x, model=model: x * model(users, items).sum(),
-                        torch.ones((), requires_grad=True),
-                        use_reentrant=way == "reentrant",
-                    )
-                else:
-                    loss = run(users, items).sum()
-            if way == "retained":
-                torch.autograd.grad(loss, model.users.weight, retain_graph=True)
-                loss.backward(inputs=[model.items.weight], retain_graph=True)
-            loss.backward()
-    for name in ("users", "items"):
-        ours, theirs = (getattr(model, name).weight.grad for model in models)
-        assert ours.is_coalesced()
-        assert_close(ours.to_dense(), theirs)
-
-
-def test_operators_inside_a_compiled_function(caplog):
-    def f(x):
-        for g in (rs.square, rs.tanh, rs.sin, rs.abs, rs.relu, rs.sqrt, rs.exp, rs.log, rs.sigmoid):
-            x = g(x) + 1
-        return rs.square_sum(rs.embedding(x, [1]) * 2)
-
-    x, y = (torch.ones(3, 2, requires_grad=True) for _ in range(2))
-    torch.compile(f, backend="aot_eager")(x).backward()
-    f(y).backward()
-    assert_close(x.grad, y.grad)
-
-
 def test_second_derivatives_are_refused_not_dropped():
     module = rst.Embedding(3, 1)
     with pytest.raises(RuntimeError, match=r"rs\.embedding"):
@@ -246,3 +177,18 @@ def test_forked_workers_can_look_up():
         print([torch.equal(out, expected) for out in loader], rs.get_num_threads())
     """
     assert output_of(start_python(code)) == "[True, True] 1"
+
+
+def test_accumulation_stores_each_row_once():
+    module, batches = table(500), torch.randint(500, (8, 300))
+    for ids in batches:
+        module(ids).sum().backward()
+    assert torch.equal(module.weight.grad.indices()[0], batches.unique())
+    module = table()
+    backward(module, [(0, 3)])
+    backward(module, [(0, 4)])
+    rst.optim.Adagrad(module.parameters(), lr=1).step()
+    assert module.weight[0] == -1
+    module.zero_grad(set_to_none=False)
+    backward(module, [(1, 4), (0, 0)])
+    assert module.weight.grad.values().tolist() == [[0], [4]]

@@ -1,4 +1,4 @@
-"""`lazy=False` against PyTorch's optimizers on dense gradients."""
+"""Tests that with `lazy=False`, pending steps add up to PyTorch's steps on dense gradients."""
 
 import copy
 import gc
@@ -9,22 +9,15 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from test_torch_training import after, backward, table
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
-from twins import Model, distance, train, twins
 
 import rowsparse.torch as rst
 from rowsparse.torch.arrears import arrears_of
+from tests.support.embeddings import after, backward, table
+from tests.support.twins import RULES, Model, distance, train, twins
 
-RULES = [
-    ("AdamW", {"lr": 0.01, "weight_decay": 0.3}),
-    ("Adam", {"lr": 0.01, "betas": (0.9, 0.95)}),
-    ("SGD", {"lr": 0.02, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.05}),
-    ("SGD", {"lr": 0.02, "momentum": 0.9, "nesterov": True, "weight_decay": 0.05}),
-    ("SGD", {"lr": 0.05, "weight_decay": 0.05}),
-]
 EACH_RULE = pytest.mark.parametrize(("name", "options"), RULES)
 
 
@@ -165,7 +158,7 @@ def test_checkpoints_and_a_switch_from_torch(name, options, order):
     saved = through_a_file([part.state_dict() for part in theirs])
     train(*theirs, range(10, 40))
     for first in (10, 25):
-        train(*ours, range(100, 105))  # leaves steps owing, which loading must not apply
+        train(*ours, range(100, 105))  # leaves steps pending, which loading must not apply
         for part, state in list(zip(ours, saved, strict=True))[::order]:
             part.load_state_dict(state)
         train(*ours, range(first, first + 15))
@@ -173,7 +166,7 @@ def test_checkpoints_and_a_switch_from_torch(name, options, order):
     assert distance(ours[0], theirs[0]) < 1e-5
 
 
-def test_a_new_optimizer_takes_over_what_the_old_one_owed():
+def test_a_new_optimizer_takes_over_the_pending_steps_of_the_old_one():
     models = twins(Model())
     for model, library in zip(models, (rst.optim, torch.optim), strict=True):
         for k, (name, options) in enumerate(RULES):
@@ -209,8 +202,8 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
     for _ in range(2):
         for _ in range(2500):
             optimizer.step()
-        ledger = arrears_of(next(module.parameters())).ledger
-        sizes.append(len(pickle.dumps(ledger)))
+        history = arrears_of(next(module.parameters())).ledger
+        sizes.append(len(pickle.dumps(history)))
     assert sizes[1] <= sizes[0] + 8
     assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)
     assert optimizer.state_dict()["state"][0]["step"] == 2**40 + 5001

@@ -1,85 +1,16 @@
-"""Optimizers and clipping against PyTorch, and the right value where PyTorch has none."""
+"""Tests the optimizers against PyTorch's, and against known values where PyTorch has none."""
 
 import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from twins import Model, distance, loss_of, train, twins
 
 import rowsparse.torch as rst
-
-
-def table(height=2, start=0.0, dtype=torch.float32, width=1):
-    values = torch.full((height, width), start, dtype=dtype)
-    return rst.Embedding.from_pretrained(values, freeze=False)
-
-
-def backward(module, entries):
-    """Add a gradient that has a value for each of some rows."""
-    ids, values = (torch.tensor([entry[k] for entry in entries]) for k in range(2))
-    out = module(ids.long())
-    out.backward(values.to(out.dtype)[:, None].expand_as(out))
-
-
-def with_repeats(entries, height=2):
-    """A parameter with a gradient as PyTorch's own embedding leaves it."""
-    module = nn.Embedding(height, 1, sparse=True)
-    backward(module, entries)
-    return module.weight
-
-
-def after(steps, name, module=None, **options):
-    module = module or table()
-    optimizer = getattr(rst.optim, name)(module.parameters(), **options)
-    for entries in steps:
-        optimizer.zero_grad()
-        if entries is not None:
-            backward(module, entries)
-        optimizer.step()
-    return module.weight[:, 0].tolist()
-
-
-def test_clipping_sums_repeats_first():
-    p = with_repeats([(0, 3), (0, 4)])
-    assert rst.clip_grad_norm_(p, 1) == 7
-    assert p.grad.to_dense()[0].item() == pytest.approx(0.99999986, abs=1e-7)
-    assert rst.get_total_norm([with_repeats([(0, 3)]).grad, torch.tensor([4.0])]) == 5
-    assert rst.get_total_norm(with_repeats([(1, 1), (1, 1)]).grad, "inf") == 2
-    rst.clip_grad_value_(p := with_repeats([(0, 3), (0, 4)]), 5)
-    assert p.grad.to_dense()[0] == 5
-    assert rst.clip_grad_norm_([], 1) == 0
-
-
-@pytest.mark.parametrize("p", [1, 2, 3.5, float("inf")])
-def test_clipping_equals_the_dense_one(p):
-    ours, theirs = twins(Model())
-    for model in (ours, theirs):
-        loss_of(model, 0).backward()
-    assert_close(
-        rst.clip_grad_norm_(ours.parameters(), 0.01, p),
-        nn.utils.clip_grad_norm_(theirs.parameters(), 0.01, p),
-    )
-    assert_close(ours.users.weight.grad.to_dense(), theirs.users.weight.grad)
-    assert_close(ours.layers[0].weight.grad, theirs.layers[0].weight.grad)
-    assert ours.users.weight.grad.is_coalesced()
-
-
-def test_a_norm_that_is_not_finite():
-    with pytest.raises(RuntimeError, match="non-finite"):
-        rst.clip_grad_norm_(with_repeats([(0, float("nan"))]), 1, error_if_nonfinite=True)
-
-
-@pytest.mark.parametrize("ids", [[0], [0, 1]])
-@pytest.mark.parametrize("kind", [rst.Embedding, nn.Embedding])
-def test_gradients_of_a_sum_are_scaled_once(kind, ids):
-    a, b = kind(2, 1, sparse=True), kind(2, 1, sparse=True)
-    ((a(torch.tensor(ids)) + b(torch.tensor(ids))) * 1.0).sum().backward()
-    norm = rst.clip_grad_norm_([a.weight, b.weight], 0.5).item()
-    assert [m.weight.grad.to_dense()[0].item() for m in (a, b)] == pytest.approx([0.5 / norm] * 2)
+from tests.support.embeddings import after, backward, table
+from tests.support.twins import Model, distance, train, twins
 
 
 def test_grad_scaler():
@@ -108,21 +39,6 @@ def test_lazy_rules():
     assert after([zero] * 999 + [[(1, 1)]], lr=1, **lazy) == near(0, -2.514566)
     assert after([[], [(1, 1)]], lr=0.1, **lazy) == near(0, -0.0744137)
     assert after([None, [(1, 1)]], lr=0.1, **lazy) == near(0, -0.1)
-
-
-def test_accumulation_stores_each_row_once():
-    module, batches = table(500), torch.randint(500, (8, 300))
-    for ids in batches:
-        module(ids).sum().backward()
-    assert torch.equal(module.weight.grad.indices()[0], batches.unique())
-    module = table()
-    backward(module, [(0, 3)])
-    backward(module, [(0, 4)])
-    rst.optim.Adagrad(module.parameters(), lr=1).step()
-    assert module.weight[0] == -1
-    module.zero_grad(set_to_none=False)
-    backward(module, [(1, 4), (0, 0)])
-    assert module.weight.grad.values().tolist() == [[0], [4]]
 
 
 def test_half_tables():
@@ -219,13 +135,3 @@ def test_a_bad_gradient_changes_nothing():
     for options in ({"lr": -1}, {"betas": (1, 0.5)}, {"capturable": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             rst.optim.Adam([good], **options)
-
-
-def test_the_first_releases_module_and_state_still_load():
-    saved = torch.load(Path(__file__).parent / "files" / "torch-1.pt", weights_only=False)
-    optimizer = rst.optim.AdamW(saved["model"].parameters())
-    optimizer.load_state_dict(saved["optimizer"])
-    backward(saved["model"], [(1, 1)])
-    optimizer.step()
-    expected = after([[(0, 1)], [(1, 1)]], "AdamW", table(3, 1.0), lr=0.1)
-    assert saved["model"].weight[:, 0].tolist() == pytest.approx(expected)

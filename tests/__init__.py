@@ -1,0 +1,1 @@
+"""The tests of rowsparse, in folders that mirror the package's."""

@@ -1,0 +1,26 @@
+"""Runs this folder on Triton: on CUDA if there is a GPU, and in the interpreter otherwise."""
+
+import pytest
+
+import rowsparse as rs
+from rowsparse.backends.gpu.kernel import Kernel
+from tests.support.staging import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def device():
+    with rs.use_backend("triton"):
+        yield DEVICE
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Return a list that collects the kernel and arguments of every launch."""
+    seen, launch = [], Kernel.launch
+
+    def record(kernel, device, blocks, *args):
+        seen.append((kernel, args))
+        launch(kernel, device, blocks, *args)
+
+    monkeypatch.setattr(Kernel, "launch", record)
+    return seen

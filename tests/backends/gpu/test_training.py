@@ -1,0 +1,61 @@
+"""Tests the PyTorch modules and optimizers on a device."""
+
+import pytest
+import torch
+from torch import nn
+
+import rowsparse.torch as rst
+from rowsparse.backends.gpu import host
+from tests.support.twins import RULES, Model, distance, train, twins
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.mark.parametrize(("name", "options"), [*RULES[::2], ("Adagrad", {"lr": 0.05})])
+def test_training_equals_the_dense_twin(name, options, device):
+    models = twins(Model().to(device))
+    for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+        train(model, getattr(library, name)(model.parameters(), **options), range(17))
+    assert distance(*models) < 1e-5
+
+
+MODULES = [
+    (nn.Embedding, {}),
+    (nn.Embedding, {"padding_idx": 2, "scale_grad_by_freq": True}),
+    (nn.EmbeddingBag, {"mode": "mean", "max_norm": 1.0}),
+    (nn.EmbeddingBag, {"mode": "max", "include_last_offset": True}),
+    (nn.EmbeddingBag, {"mode": "sum", "include_last_offset": True, "padding_idx": 2}),
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), MODULES)
+def test_modules_wait_for_the_device_once_a_step(kind, options, device, monkeypatch):
+    ours, theirs = twins(kind(9, 3, device=device, **options))
+    ids, offsets = (torch.tensor(x, device=device) for x in ([2, 5, 1, 2, 5, 8], [0, 1, 4, 6]))
+    weights = [ids / 2] * (options.get("mode") == "sum")
+    args = (ids,) if kind is nn.Embedding else (ids, offsets, *weights)
+    reads, read = [], host.read
+    monkeypatch.setattr(host, "read", lambda x: reads.append(x) or read(x))
+    for module, library, utils in ((ours, rst.optim, rst), (theirs, torch.optim, nn.utils)):
+        optimizer = library.AdamW(module.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            module(*args).sin().sum().backward()
+            utils.clip_grad_norm_(module.parameters(), 1.0)
+            optimizer.step()
+    assert len(reads) == 3
+    assert distance(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize(("kind", "options"), MODULES)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_bad_id_is_an_error_before_any_row_is_met(kind, options, training, device):
+    module = rst.convert(kind(9, 3, device=device, **options)).requires_grad_(training)
+    before = module.weight.clone()
+    for bad in (9, -1, 2**40 + 1):
+        with pytest.raises(IndexError, match=str(bad)):
+            module(torch.tensor([[1, bad]], device=device))
+    if kind is nn.EmbeddingBag:
+        with pytest.raises(ValueError, match="offsets"):
+            module(*(torch.tensor(x, device=device) for x in ([1, 2], [0, 2**40, 2])))
+    assert torch.equal(module.weight, before)

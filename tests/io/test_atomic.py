@@ -1,0 +1,42 @@
+"""Tests that a save replaces its file in one step or not at all."""
+
+import signal
+
+import numpy as np
+import pytest
+
+import rowsparse as rs
+from tests.support.assertions import assert_close
+from tests.support.processes import start_python
+
+
+def test_a_failed_save_leaves_the_earlier_file(tmp_path):
+    rs.save(tmp_path / "a", {"x": np.ones(2)})
+    for bad in [{"x": np.ones(2), "y": "text"}, {1: np.ones(2)}, [np.ones(2)]]:
+        with pytest.raises(TypeError):
+            rs.save(tmp_path / "a", bad)
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        rs.save(tmp_path / "missing" / "a", {})
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    assert_close(rs.load(tmp_path / "a")["x"], [1, 1])
+
+
+@pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"])
+def test_a_save_that_is_killed_or_runs_out_of_room(action, tmp_path):
+    rs.save(tmp_path / "a", {"x": np.ones(2)})
+    process = start_python(f"""
+        import resource, signal, numpy as np, rowsparse as rs
+        signal.signal(signal.SIGXFSZ, signal.{action})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        rs.save({str(tmp_path / "a")!r}, {{"x": np.zeros(10**6)}})
+    """)
+    errors = process.communicate()[1]
+    assert process.returncode == -signal.SIGXFSZ if action == "SIG_DFL" else "OSError" in errors
+    assert_close(rs.load(tmp_path / "a")["x"], [1, 1])
+
+
+def test_a_file_has_the_usual_permissions(tmp_path):
+    rs.save(tmp_path / "a", {})
+    (tmp_path / "b").touch()
+    assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode

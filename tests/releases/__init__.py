@@ -1,0 +1,1 @@
+"""Tests that the files and public names of each release still work."""

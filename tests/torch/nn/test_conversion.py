@@ -1,0 +1,69 @@
+"""Tests `convert`, and converted models under compilation, checkpointing and autocast."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import rowsparse.torch as rst
+from tests.support.twins import Model, batch, loss_of, twins
+
+
+class Initialized(nn.Embedding):
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+
+
+class Doubled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def test_convert():
+    model = Model(tied=True)
+    model.more = nn.ModuleList([Initialized(3, 1), Doubled(3, 1)])
+    before = list(model.state_dict()), list(model.parameters())
+    assert rst.convert(rst.convert(model)) is model
+    assert (list(model.state_dict()), list(model.parameters())) == before
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    for other in (model, copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert (type(other.users), type(other.items)) == (rst.Embedding, rst.EmbeddingBag)
+        assert isinstance(other.more[0], Initialized)
+        assert isinstance(other.more[0], rst.Embedding)
+        assert type(other.more[1]) is Doubled
+        assert other.head.weight is other.items.weight
+        for step in range(2):
+            loss_of(other, step, with_head=True).backward()
+        assert other.users.weight.grad.is_coalesced()
+        assert not other.items.weight.grad.is_sparse
+
+
+@pytest.mark.parametrize("way", ["compile", "reentrant", "checkpoint", "autocast", "retained"])
+def test_other_ways_to_run_a_model(way):
+    models, (users, items, _) = twins(Model()), batch(0)
+    for model in models:
+        run = torch.compile(model, backend="aot_eager") if way == "compile" else model
+        for _ in range(2):
+            with torch.autocast("cpu", enabled=way == "autocast"):
+                if way in ("reentrant", "checkpoint"):
+                    loss = model(users, items).sum() + checkpoint(
+                        lambda x, model=model: x * model(users, items).sum(),
+                        torch.ones((), requires_grad=True),
+                        use_reentrant=way == "reentrant",
+                    )
+                else:
+                    loss = run(users, items).sum()
+            if way == "retained":
+                torch.autograd.grad(loss, model.users.weight, retain_graph=True)
+                loss.backward(inputs=[model.items.weight], retain_graph=True)
+            loss.backward()
+    for name in ("users", "items"):
+        ours, theirs = (getattr(model, name).weight.grad for model in models)
+        assert ours.is_coalesced()
+        assert_close(ours.to_dense(), theirs)

@@ -1,0 +1,1 @@
+"""Tests of fusion, differentiation and row updates."""
