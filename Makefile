@@ -14,6 +14,7 @@ lint: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/has-bench
 	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0

@@ -1,11 +1,13 @@
 """Row-sparse arrays and sparse gradients: everything after a lookup costs what its rows cost."""
 
+from rowsparse import old_pickles as _old_pickles
 from rowsparse import optim
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends import use_backend
 from rowsparse.backends.cpu.threads import get_num_threads, set_num_threads
+from rowsparse.engine import tensor_support as _tensor_support
 from rowsparse.engine.fallback import StorageFallbackWarning
 from rowsparse.io.checkpoint import load, save
 from rowsparse.ops.add_n import add_n
@@ -105,3 +107,11 @@ __all__ = [
     "vjp",
     "zeros",
 ]
+
+
+def _load_tensor_support() -> None:
+    import rowsparse.torch.interop  # noqa: F401
+
+
+_tensor_support.set_loader(_load_tensor_support)
+_old_pickles.install()

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-DType: TypeAlias = np.dtype[Any]
+DType: TypeAlias = np.dtype[np.generic]
 
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)

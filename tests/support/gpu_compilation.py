@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rowsparse.backends.gpu import walks
+from rowsparse.backends.gpu import index_kernels
 from rowsparse.backends.gpu.kernel import Kernel
 
 
@@ -43,7 +43,7 @@ def compile_all(path):
     triton.runtime.driver.set_active(h100)
     kernels = pickle.loads(Path(path).read_bytes())
     for text, warps, args in kernels:
-        kernel = getattr(walks, text, None) or Kernel.from_source(text, warps)
+        kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, warps)
         compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
         sine = "tl.sin" in text  # whose argument reduction keeps an array on the stack
         assert (

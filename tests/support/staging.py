@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from rowsparse.arrays import boundary
-from rowsparse.arrays.convert import adopted
+from rowsparse.arrays.construction import on_current_backend
 from rowsparse.backends.gpu.backend import Gpu
-from rowsparse.tensors.guests import Guests
-from rowsparse.tensors.sparse import values_of
+from rowsparse.engine import calls
+from rowsparse.torch.interop.arguments import TensorArguments
+from rowsparse.torch.interop.sparse import values_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -15,16 +15,18 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 class Staged(Gpu):
     """This backend also takes NumPy arrays, which it copies to its device."""
 
-    def adopt(self, x, name):
-        return self.upload(x.copy("K")) if isinstance(x, np.ndarray) else super().adopt(x, name)
+    def as_native(self, x, name):
+        return (
+            self.from_host(x.copy("K")) if isinstance(x, np.ndarray) else super().as_native(x, name)
+        )
 
 
 def stage_numpy_arrays(monkeypatch):
     """Make the Triton backend upload NumPy arguments, and copy back those that a call writes."""
-    backend, give = Staged(DEVICE), Guests.give
+    backend, give = Staged(DEVICE), TensorArguments.wrap_result
 
     def target(self, x, name):
-        view = adopted(x, name)
+        view = on_current_backend(x, name)
         self._written[id(view)] = x, view, values_of(view)
         return view
 
@@ -33,6 +35,6 @@ def stage_numpy_arrays(monkeypatch):
             values_of(x)[...] = np.asarray(values)
         return give(self, result)
 
-    monkeypatch.setattr(boundary, "triton_on", lambda _: backend)
-    monkeypatch.setattr(Guests, "target", target)
-    monkeypatch.setattr(Guests, "give", copy_back_and_give)
+    monkeypatch.setattr(calls, "triton_on", lambda _: backend)
+    monkeypatch.setattr(TensorArguments, "as_output", target)
+    monkeypatch.setattr(TensorArguments, "wrap_result", copy_back_and_give)

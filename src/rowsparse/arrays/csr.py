@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.inputs import as_dense, as_id_vector, as_starts
-from rowsparse.arrays.methods import OPERATORS
+from rowsparse.arrays import hooks
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.rows import sum_repeats
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
     CSR,
     MAX_SIZE,
     TRANSPOSED,
-    Array,
     Shape,
     array_type,
     as_shape,
     check_storage,
 )
+from rowsparse.arrays.validation import as_dense, as_id_vector, as_starts
 from rowsparse.backends import backend
 from rowsparse.dtypes import BOOL
 
@@ -59,7 +59,7 @@ class CSRArray(SparseArray):
             self._data, self._pattern = data, Pattern(columns.copy(), starts.copy())
         else:
             self._data, self._pattern = _sort(
-                data, backend().owners(starts, len(columns)), columns, shape
+                data, backend().segment_ids(starts, len(columns)), columns, shape
             )
         self._type = array_type(shape, data.dtype, CSR)
 
@@ -71,7 +71,7 @@ class CSRArray(SparseArray):
     @property
     def T(self) -> Array:
         """The transpose. It costs nothing to make, and `x.T @ y` never writes it out."""
-        return OPERATORS["transpose"](self)
+        return OVERLOADS["transpose"](self)
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array` with its own arrays. Half types become float32."""
@@ -138,6 +138,6 @@ def _sort(data: Array, rows: Array, columns: Array, shape: Shape) -> tuple[Array
     if height * width > MAX_SIZE:  # number only the columns in use, so that a position fits a word
         used, columns = np.unique(columns, return_inverse=True)
         width = len(used)
-    data, positions = sum_repeats(data, rows * width + columns, height * width)
+    data, positions = hooks.sum_duplicates(data, rows * width + columns, height * width)
     rows, columns = positions // max(width, 1), positions % max(width, 1)
     return data, Pattern(columns if used is None else used[columns], starts_of(rows, height))

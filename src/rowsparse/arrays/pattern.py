@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from rowsparse.arrays.types import Array
+from rowsparse.arrays.base import Array
 from rowsparse.backends import backend
 
 
@@ -23,9 +23,9 @@ class Pattern:
         self.indices = indices
         self.indptr = indptr
         self.count = len(indices)
-        self._column_runs: tuple[Array, Array, Array] | None = None
+        self._column_segments: tuple[Array, Array, Array] | None = None
 
-    def converted(self, convert: Callable[[Array], Array]) -> Pattern:
+    def map_parts(self, convert: Callable[[Array], Array]) -> Pattern:
         indices = convert(self.indices)
         if indices is self.indices:
             return self
@@ -41,13 +41,13 @@ class Pattern:
     @cached_property
     def entry_rows(self) -> Array:
         """The row of each entry of a CSR pattern."""
-        return backend().owners(self.indptr, self.count)
+        return backend().segment_ids(self.indptr, self.count)
 
-    def column_runs(self, width: int) -> tuple[Array, Array, Array]:
+    def column_segments(self, width: int) -> tuple[Array, Array, Array]:
         """Of a CSR pattern: the columns in use, where each one's run starts, and the entries so."""
-        if self._column_runs is None:
-            self._column_runs = backend().group(self.indices, width)
-        return self._column_runs
+        if self._column_segments is None:
+            self._column_segments = backend().sort_into_segments(self.indices, width)
+        return self._column_segments
 
     def merge(self, other: Pattern, union: bool) -> tuple[Pattern, Array, Array]:
         """The union or intersection, and its `places_in` each of the two."""

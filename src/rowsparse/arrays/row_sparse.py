@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.inputs import as_dense, as_id_vector
+from rowsparse.arrays import hooks
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.rows import sum_repeats
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import ROW_SPARSE, Array, array_type, as_shape, check_storage
+from rowsparse.arrays.types import ROW_SPARSE, array_type, as_shape, check_storage
+from rowsparse.arrays.validation import as_dense, as_id_vector
 from rowsparse.backends import backend
 
 
@@ -29,7 +30,7 @@ class RowSparseArray(SparseArray):
         shape = as_shape(shape)
         check_storage(ROW_SPARSE, shape)
         device = backend()
-        with device.one_wait():
+        with device.deferred_checks():
             ids = as_id_vector(indices, shape[0], "indices")
             unsorted = device.promise(device.descents(ids, True))
         data = as_dense(data, "data")
@@ -42,7 +43,7 @@ class RowSparseArray(SparseArray):
                 f"{shape}, but has shape {data.shape}"
             )
         if operator.index(unsorted):
-            data, ids = sum_repeats(data, ids, shape[0])
+            data, ids = hooks.sum_duplicates(data, ids, shape[0])
         else:
             ids = ids.copy()
         self._data, self._pattern = data, Pattern(ids)

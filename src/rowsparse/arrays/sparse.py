@@ -2,22 +2,14 @@
 
 from typing import Any, NoReturn, Self
 
-from rowsparse.arrays.boundary import is_foreign
-from rowsparse.arrays.methods import OPERATORS, ArrayMethods
+from rowsparse.arrays import hooks
+from rowsparse.arrays.base import Array, BaseArray
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.types import Array, ArrayType
+from rowsparse.arrays.types import ArrayType
 from rowsparse.dtypes import FLOAT32, HALVES
 
-_IN_PLACE = {
-    "add_": "add",
-    "sub_": "subtract",
-    "mul_": "multiply",
-    "div_": "divide",
-    "__idiv__": "divide",
-}
 
-
-class SparseArray(ArrayMethods):
+class SparseArray(BaseArray):
     """Stored values with the pattern that places them."""
 
     __slots__ = ("__weakref__", "_data", "_pattern", "_type")
@@ -25,11 +17,7 @@ class SparseArray(ArrayMethods):
     _pattern: Pattern
 
     def __new__(cls, *parts: Any, **named: Any) -> Self:
-        if any(map(is_foreign, (*parts, *named.values()))):
-            from rowsparse.tensors.sparse import ON_TENSORS
-
-            cls = ON_TENSORS.get(cls, cls)
-        return object.__new__(cls)
+        return object.__new__(hooks.class_for(cls, (*parts, *named.values())))
 
     @classmethod
     def _of(cls, data: Array, pattern: Pattern, type: ArrayType) -> Self:
@@ -73,14 +61,6 @@ class SparseArray(ArrayMethods):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError(f"{self!r} does not become dense implicitly; call .todense()")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, options: Any = None) -> Any:
-        """Without this, Python would make `tensor -= x` a new tensor, and leave the old one."""
-        name = _IN_PLACE.get(function.__name__)
-        if name is None or options:
-            return NotImplemented
-        return OPERATORS[name](*args, out=args[0])
 
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")

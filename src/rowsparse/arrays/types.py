@@ -8,7 +8,6 @@ import numpy as np
 
 from rowsparse.dtypes import DType, as_dtype
 
-Array: TypeAlias = Any  # dense, sparse or traced
 Shape: TypeAlias = tuple[int, ...]
 
 DENSE, ROW_SPARSE, CSR = STORAGE_TYPES = ("dense", "row_sparse", "csr")

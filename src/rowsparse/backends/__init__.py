@@ -1,18 +1,29 @@
-"""Backends run row programs and index walks on raw arrays; they know nothing of storage types.
+"""Backends run row programs and index kernels on raw arrays; they know nothing of storage types.
 
-A backend has the functions that `rowsparse.backends.cpu` exports.
+A backend implements the protocol in `rowsparse.backends.protocol`. This module chooses one.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from rowsparse.backends import cpu
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import Backend
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    _conforms: Backend[np.ndarray] = cpu
+
+# Each backend takes only its own kind of array, and the layers above pass it only what it gave them.
+CurrentBackend: TypeAlias = Backend[DenseArray]
+CPU = cast(CurrentBackend, cpu)
 
 _NAMES = ("numba", "triton")
-_current: ContextVar[Any] = ContextVar("backend", default=cpu)
+_current: ContextVar[CurrentBackend] = ContextVar("backend", default=CPU)
 _asked: ContextVar[str | None] = ContextVar("asked", default=None)
 
 backend, asked_for = _current.get, _asked.get
@@ -23,7 +34,7 @@ class running_on:
 
     __slots__ = ("_backend", "_token")
 
-    def __init__(self, backend: Any):
+    def __init__(self, backend: CurrentBackend):
         self._backend = backend
 
     def __enter__(self) -> None:
@@ -34,16 +45,14 @@ class running_on:
 
 
 @cache
-def triton_on(device: Any) -> Any:
+def triton_on(device: Any) -> CurrentBackend:
     try:
-        import torch
-
         from rowsparse.backends.gpu.backend import on
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"rowsparse needs PyTorch and Triton for CUDA tensors: pip install {error.name}"
         ) from error
-    return on(torch.device(device))
+    return cast(CurrentBackend, on(device))
 
 
 @contextmanager

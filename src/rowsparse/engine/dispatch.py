@@ -7,29 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowsparse.arrays.boundary import drain, guests, is_foreign
-from rowsparse.arrays.convert import adopted, from_scipy
+from rowsparse.arrays.base import Array, BaseArray
+from rowsparse.arrays.construction import from_scipy, on_current_backend
 from rowsparse.arrays.csr import TransposedCSR
-from rowsparse.arrays.inputs import as_dense
-from rowsparse.arrays.methods import OPERATORS, ArrayMethods
+from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import (
-    CSR,
-    DENSE,
-    MAX_SIZE,
-    NUMBER,
-    TRANSPOSED,
-    Array,
-    ArrayType,
-    array_type,
-)
-from rowsparse.backends import backend, cpu, running_on
+from rowsparse.arrays.types import CSR, DENSE, MAX_SIZE, NUMBER, TRANSPOSED, ArrayType, array_type
+from rowsparse.arrays.validation import as_dense
+from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOAT64, INT64, NUMBERS
 from rowsparse.engine import fallback, tree
+from rowsparse.engine.calls import materialize, tensor_arguments
+from rowsparse.engine.fused_kernel import eager_kernel
 from rowsparse.engine.operator import Operator
-from rowsparse.engine.stage import single_stage
-from rowsparse.engine.traced import Traced, innermost
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer, innermost
 
 _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
 
@@ -41,27 +34,27 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
     """
     kind = type(x)
     plain = kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS)
-    if kind is float or (plain and backend() is cpu):
+    if kind is float or (plain and backend() is CPU):
         return x
-    if is_foreign(x):
-        x = guests().take(x, name)
+    if holds_tensors(x):
+        x = tensor_arguments().as_operand(x, name)
     elif is_scipy(x):
-        with running_on(cpu):
+        with running_on(CPU):
             x = (
                 TransposedCSR(from_scipy(x.T))
                 if transposed and x.format == "csc"
                 else from_scipy(x)
             )
-    if isinstance(x, ArrayMethods):
-        x = x if isinstance(x, Traced) or backend() is cpu else adopted(x, name)
-        return OPERATORS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
+    if isinstance(x, BaseArray):
+        x = x if isinstance(x, Tracer) or backend() is CPU else on_current_backend(x, name)
+        return OVERLOADS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
     try:
         return as_dense(x, name, masks=True)
     except TypeError:  # inside `fuse`, a list of numbers arrives as a list of traced ones
         leaves, structure = tree.flatten(x)
-        traced = [leaf for leaf in leaves if isinstance(leaf, Traced)]
+        traced = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
         if traced and structure != tree.LEAF:
             traced[0]._constant(f"an item of {name}", *traced[1:])
         raise
@@ -70,7 +63,7 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
 def array_operand(x: Any, name: str, transposed: bool = False) -> Array:
     """`operand`, for operators to which a Python number is an array of no dimensions."""
     x = operand(x, name, transposed)
-    if isinstance(x, Traced) and x._type.stype == NUMBER:
+    if isinstance(x, Tracer) and x._type.stype == NUMBER:
         return x.astype(x.dtype)
     return np.asarray(x) if type(x) in _NUMBER_TYPES else x
 
@@ -79,7 +72,7 @@ def operand_list(arrays: Any, name: str) -> list[Array]:
     """The items of a list, tuple or other iterable, or a dict's values, as operands."""
     if hasattr(arrays, "shape") or not hasattr(arrays, "__iter__"):
         raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
-    arrays = drain(arrays) if isinstance(arrays, Iterator) else arrays
+    arrays = materialize(arrays) if isinstance(arrays, Iterator) else arrays
     items = arrays.items() if isinstance(arrays, dict) else enumerate(arrays)
     return [array_operand(x, f"{name}[{key!r}]") for key, x in items]
 
@@ -107,7 +100,7 @@ class Plan(NamedTuple):
 def plan_for(op: Operator, *fields: tuple[Any, ...]) -> Plan:
     types = [array_type(*f) for f in fields]
     result = op.infer(*types)
-    run = op.run if op.runs_alone(*types) else single_stage(op, types)
+    run = op.run if op.runs_alone(*types) else eager_kernel(op, types)
     return Plan(result, run, fallback.describe(op, types, result))
 
 
@@ -117,7 +110,7 @@ def plan(op: Operator, args: Sequence[Array]) -> Plan | None:
     for x in args:
         if isinstance(x, DENSE_ARRAYS):
             fields.append((x.shape, x.dtype, DENSE))
-        elif isinstance(x, Traced):
+        elif isinstance(x, Tracer):
             return None
         else:
             fields.append(_NUMBER_TYPES.get(type(x)) or x._type)

@@ -8,20 +8,20 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import (
     CSR,
     DENSE,
     NUMBER,
     ROW_SPARSE,
     SPARSE,
-    Array,
     ArrayType,
     Shape,
     array_type,
 )
 from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, as_float, promote
 from rowsparse.engine.dispatch import apply, type_of
-from rowsparse.engine.operator import Call
+from rowsparse.engine.operator import ForwardCall
 from rowsparse.engine.rowwise import RowFormula, Storage
 from rowsparse.program.derivative import pull_back
 from rowsparse.program.expr import Expr, in_order, load
@@ -134,7 +134,7 @@ class Elementwise(RowFormula):
             return f"its result is never {sparse[0].stype}"
         return "absent entries would not stay zero"
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         types = [type_of(x) for x in call.args]
         slope = derivative(self, len(types), i, call.local[i])
         if slope is None:

@@ -16,11 +16,11 @@ class StorageFallbackWarning(UserWarning):
 
 _PASSING = ("rowsparse.", "torch._dynamo.")  # modules between the user's call and a warning
 _quiet = ContextVar("quiet", default=False)
-is_quiet = _quiet.get
+fallback_warnings_are_off = _quiet.get
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def no_fallback_warnings() -> Iterator[None]:
     """Suppress the warning, for results that are dense by nature, such as many gradients."""
     token = _quiet.set(True)
     try:
@@ -43,7 +43,7 @@ def describe(op: Operator, types: Sequence[ArrayType], result: ArrayType) -> str
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that made the call."""
-    if is_quiet():
+    if fallback_warnings_are_off():
         return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(_PASSING):

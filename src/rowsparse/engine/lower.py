@@ -59,14 +59,14 @@ def direction(node: Node) -> str | None:
     return None
 
 
-def is_closing(node: Node) -> bool:
+def reduces_over_rows(node: Node) -> bool:
     """Whether the node sums down the rows, so that nothing in its kernel can use it."""
     return direction(node) in ("column", "total")
 
 
 def domain_of(root: Node, ready: Collection[Node] = ()) -> Domain:
     """The domain for computing `root`, made wide enough for a row reduction that feeds it."""
-    body = root.args[0] if is_closing(root) else root
+    body = root.args[0] if reduces_over_rows(root) else root
     split = None
     if direction(root) == "column" and isinstance(root.op, RowReduction):
         split = root.op.split(body.type)
@@ -78,7 +78,7 @@ def domain_of(root: Node, ready: Collection[Node] = ()) -> Domain:
     seen, stack = set(), [body]
     while stack:
         node = stack.pop()
-        if node in seen or node in ready or not node.fuses or is_closing(node):
+        if node in seen or node in ready or not node.fuses or reduces_over_rows(node):
             continue
         seen.add(node)
         stack.extend(node.args)
@@ -116,7 +116,7 @@ class Lowering:
 
     def root(self, node: Node) -> Expr:
         """What to store for `node`. For a closing reduction, that is each group's partial sum."""
-        if not is_closing(node):
+        if not reduces_over_rows(node):
             return self.value(node, self.domain.axes(node.type.shape))
         (x,), op = node.args, node.op
         assert isinstance(op, RowReduction)
@@ -137,7 +137,7 @@ class Lowering:
                 if inner is not None:
                     self._values[step, use] = self._inline(step, inner)
                 elif (step, use) not in self._values:
-                    part = STORED if self._follows_walk(step, use) else VALUES
+                    part = STORED if self._follows_loop(step, use) else VALUES
                     self._values[step, use] = expr.load(self.slot(step, use, part), step.type.dtype)
         return self._values[node, axes]
 
@@ -146,16 +146,16 @@ class Lowering:
         view = tuple(sizes.get(a, 1) for a in range(len(self.domain.shape)))
         return self.reads.setdefault(Read(node, view, part), len(self.reads))
 
-    def _follows_walk(self, node: Node, axes: Axes) -> bool:
+    def _follows_loop(self, node: Node, axes: Axes) -> bool:
         """Whether the node is sparse, and its pattern lines up with the domain's rows."""
         if node.type.stype == ROW_SPARSE:
             return self.domain.stype != CSR and self.domain.split == 1 and axes[0] == 0
         return node.type.stype == CSR == self.domain.stype and axes == (0, 1)
 
     def _inlines(self, node: Node, axes: Axes) -> bool:
-        if not node.fuses or is_closing(node) or node in self._ready:
+        if not node.fuses or reduces_over_rows(node) or node in self._ready:
             return False
-        if node.type.stype in SPARSE and not self._follows_walk(node, axes):
+        if node.type.stype in SPARSE and not self._follows_loop(node, axes):
             return False
         if isinstance(node.op, RowReduction):
             lead = zip(axes[: self.domain.split], self.domain.shape, strict=False)
@@ -197,7 +197,7 @@ class Lowering:
 
     def _presence(self, node: Node, axes: Axes) -> Expr | None:
         """Whether the sparse node stores the current element; None if it always does."""
-        if node.support and self._follows_walk(node, axes):
+        if node.support and self._follows_loop(node, axes):
             return self._within(node.support)
         return expr.load(self.slot(node, axes, MASK), BOOL)
 

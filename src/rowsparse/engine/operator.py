@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rowsparse.arrays.types import Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import ArrayType
 
 
-class Call(NamedTuple):
+class ForwardCall(NamedTuple):
     """One application of an operator, as its gradient rule sees it."""
 
     args: Sequence[Array]
@@ -40,7 +41,7 @@ class Operator:
 
     run: Callable[..., Array]
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         """The gradient of argument `i` for the head `g`, written with operators; None for zero.
 
         `g` may have any storage, and size 1 on axes along which it is constant: a broadcast head

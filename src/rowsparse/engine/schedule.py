@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from rowsparse.arrays.types import Array
+from rowsparse.arrays.base import Array
 from rowsparse.engine.dispatch import plan_for
+from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import domain_of
-from rowsparse.engine.stage import Stage
 
 _MOST_STREAMS = 24  # arrays that a kernel may read and write before unrelated results stay out
 
@@ -31,8 +31,8 @@ def _alone(node: Node) -> Launch:
 
 def _together(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
     domain = domain_of(roots[0], ready)
-    stage = Stage(domain, roots, ready)
-    return Launch(roots, stage.leaves, stage, stage.steps, int(bool(domain.shape)))
+    kernel = FusedKernel(domain, roots, ready)
+    return Launch(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)))
 
 
 def _launch(node: Node, ready: Collection[Node]) -> Launch:

@@ -9,14 +9,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.convert import CLASSES, converted
-from rowsparse.arrays.inputs import as_dense
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
-from rowsparse.backends import cpu
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.construction import CLASSES, map_parts
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
+from rowsparse.arrays.validation import as_dense
+from rowsparse.backends import CPU
 from rowsparse.dtypes import bfloat16
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
-from rowsparse.engine.traced import concrete
+from rowsparse.engine.tracing import concrete
 from rowsparse.io import params
 from rowsparse.io.atomic import replacing
 
@@ -34,7 +35,7 @@ def _only_numbers(x: Any) -> bool:
 @public
 def _on_host(x: Any, name: str) -> Any:
     """Each array may be on a device of its own. It is wrapped to come back as it is."""
-    return SimpleNamespace(array=converted(concrete(array_operand(x, name), "save"), np.asarray))
+    return SimpleNamespace(array=map_parts(concrete(array_operand(x, name), "save"), np.asarray))
 
 
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
@@ -111,7 +112,7 @@ def _read(file: Any) -> dict[str, Any]:
         if file.get_slice(name).get_dtype() == "BF16":
             bfloat16()  # which makes the type known to NumPy
         stored = as_dense(file.get_tensor(name), repr(name), masks=True)
-        aligned = cpu.empty(stored.shape, stored.dtype)
+        aligned = CPU.empty(stored.shape, stored.dtype)
         aligned[...] = stored
         return aligned
 

@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, STORAGE_TYPES, Array, Shape
-from rowsparse.backends import cpu
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, STORAGE_TYPES, Shape
+from rowsparse.backends import CPU
 from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
 from rowsparse.io.atomic import replacing
 
@@ -71,7 +72,7 @@ class _Reader:
 
     def values(self, dtype: DType, shape: Shape) -> Array:
         self._claim(math.prod(shape) * dtype.itemsize, f"{dtype} of shape {shape}")
-        out = cpu.empty(shape, dtype)
+        out = CPU.empty(shape, dtype)
         self._file.readinto(out.reshape(-1).view(np.uint8))
         return np.asarray(out.view(np.uint8) != 0) if dtype == BOOL else out
 

@@ -10,7 +10,7 @@ from typing import Any
 from rowsparse.mxnet import arrays, autograd, creation, symbols, test_utils
 from rowsparse.mxnet.arrays import Context
 from rowsparse.mxnet.operators import OPERATORS
-from rowsparse.mxnet.signs import lacking
+from rowsparse.mxnet.overloads import not_covered
 
 __all__ = ["autograd", "cpu", "nd", "ndarray", "random", "sym", "symbol", "test_utils"]
 
@@ -24,7 +24,7 @@ def _module(*paths: str, **members: Any) -> Any:
     module = ModuleType(f"{__name__}.{paths[0]}")
 
     def missing(name: str) -> Any:
-        raise lacking(f"mx.{paths[0]}", name)
+        raise not_covered(f"mx.{paths[0]}", name)
 
     vars(module).update(members, __getattr__=missing)
     sys.modules.update({f"{__name__}.{path}": module for path in paths})
@@ -52,7 +52,7 @@ def _from(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
-_SIGNS = {
+_INFIX = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -64,13 +64,13 @@ nd = ndarray = _family(
     arrays.invoke,
     ("nd", "ndarray"),
     {
-        **_SIGNS,
+        **_INFIX,
         **_from(arrays, "BaseSparseNDArray CSRNDArray RowSparseNDArray"),
         **_from(creation, "array csr_matrix row_sparse_array"),
         **dict.fromkeys(("zeros", "empty"), creation.sparse_zeros),
     },
     **_from(creation, "array load ones save waitall zeros"),
-    **_SIGNS,
+    **_INFIX,
     empty=creation.zeros,
     NDArray=arrays.NDArray,
     random=random,
@@ -85,4 +85,4 @@ sym = symbol = _family(
 
 
 def __getattr__(name: str) -> Any:
-    raise lacking("mx", name)
+    raise not_covered("mx", name)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 import rowsparse as rs
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, Shape
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Shape
 from rowsparse.engine.dispatch import type_of
-from rowsparse.engine.fallback import quietly
+from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.mxnet import updates
 from rowsparse.mxnet.graph import Call, check_request, evaluate, run, write
-from rowsparse.mxnet.operators import OPERATORS, Spelling, split, storage
-from rowsparse.mxnet.signs import Signs
+from rowsparse.mxnet.operators import OPERATORS, OperatorSpec, split, storage
+from rowsparse.mxnet.overloads import OperatorOverloads
 from rowsparse.program.expr import in_order
 
 recording = ContextVar("recording", default=False)
@@ -44,7 +45,7 @@ def _in_place(sign: str) -> Any:
     return lambda self, other: getattr(self, sign)(other, out=self)
 
 
-class NDArray(Signs):
+class NDArray(OperatorOverloads):
     """One of our arrays, which keeps its storage type and is changed in place."""
 
     __slots__ = ("_origin", "_request", "_value", "_writes", "grad")
@@ -254,11 +255,11 @@ def _slice(data: Array, key: Any) -> Array:
     return part.copy() if isinstance(part, np.ndarray) and not part.flags.c_contiguous else part
 
 
-_SLICE = Spelling("slice", _slice, ("data",), ("key",))
+_SLICE = OperatorSpec("slice", _slice, ("data",), ("key",))
 
 
 def invoke(
-    op: Spelling, /, *args: Any, out: Any = None, name: Any = None, **options: Any
+    op: OperatorSpec, /, *args: Any, out: Any = None, name: Any = None, **options: Any
 ) -> NDArray:
     inputs = split(op, args, options)
     values = [
@@ -309,7 +310,7 @@ def backward(
     def replay(variables: dict[int, Array]) -> list[Array]:
         return evaluate(roots, lambda call: variables.get(id(call.source), call.source._value))
 
-    with quietly():
+    with no_fallback_warnings():
         pullback = rs.vjp(replay, wanted)[1]
     (gradients,) = pullback([1.0 if g is None else unwrap(g, "a head gradient") for g in given])
     for key, g in gradients.items():

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rowsparse.mxnet.arrays import backward, recording
-from rowsparse.mxnet.signs import lacking
+from rowsparse.mxnet.overloads import not_covered
 
 __all__ = ["backward", "is_recording", "pause", "record"]
 
@@ -30,4 +30,4 @@ def pause(train_mode: bool = False) -> AbstractContextManager[None]:
 
 
 def __getattr__(name: str) -> Any:
-    raise lacking("mx.autograd", name)
+    raise not_covered("mx.autograd", name)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import rowsparse as rs
-from rowsparse.arrays.types import CSR, ROW_SPARSE, Array, as_shape
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import CSR, ROW_SPARSE, as_shape
 from rowsparse.dtypes import number_type
 from rowsparse.engine.dispatch import is_scipy
 from rowsparse.io import params

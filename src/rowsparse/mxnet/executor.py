@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import rowsparse as rs
-from rowsparse.arrays.types import CSR, ROW_SPARSE, Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import type_of
-from rowsparse.engine.fallback import quietly
+from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.mxnet.arrays import NDArray, check_context, unwrap, wrap
 from rowsparse.mxnet.graph import Call, check_request, evaluate, write
-from rowsparse.mxnet.signs import lacking
+from rowsparse.mxnet.overloads import not_covered
 from rowsparse.program.expr import in_order
 
 
@@ -87,7 +88,7 @@ class Executor:
         self.output_dict = {output_name(root): self.outputs[0]}
 
     def __getattr__(self, name: str) -> Any:
-        raise lacking("Executor", name)
+        raise not_covered("Executor", name)
 
     def _evaluate(self, variables: Mapping[str, Array]) -> Array:
         values = {**self._values, **variables}
@@ -111,7 +112,7 @@ class Executor:
     def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
         """The head gradient is ones unless it is given."""
         (head,) = by_name(["head"], out_grads, "out_grads").values()
-        with quietly():
+        with no_fallback_warnings():
             pullback = self._pullback or self._differentiate()[1]
         (gradients,) = pullback(1.0 if head is None else unwrap(head, "out_grads"))
         for name, (buffer, add) in self._buffers.items():

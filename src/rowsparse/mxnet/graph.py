@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import rowsparse as rs
-from rowsparse.arrays.types import DENSE, Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import DENSE, ArrayType
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine.dispatch import type_of
-from rowsparse.engine.fallback import quietly
+from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.mxnet import updates
-from rowsparse.mxnet.operators import Spelling
+from rowsparse.mxnet.operators import OperatorSpec
 from rowsparse.ops.storage import with_type
 from rowsparse.program.expr import in_order
 
@@ -22,7 +23,7 @@ class Call:
     def __init__(
         self,
         source: Any,
-        op: Spelling | None = None,
+        op: OperatorSpec | None = None,
         args: Sequence["Call"] = (),
         options: Any = None,
     ):
@@ -36,7 +37,7 @@ class Call:
         return rs.explain(lambda *xs: op.function(*xs, **options), *types).result
 
 
-def run(op: Spelling, values: Sequence[Array], options: Mapping[str, Any]) -> Array:
+def run(op: OperatorSpec, values: Sequence[Array], options: Mapping[str, Any]) -> Array:
     """An update gives a new weight."""
     if op.name in updates.TABLE:
         values = [rs.identity(values[0]), *values[1:]]
@@ -61,6 +62,6 @@ def write(target: Array, value: Array, add: bool = False) -> None:
     """Into an array of any storage and type."""
     stype = type_of(target).stype
     value = value if stype == DENSE else rs.asarray(value, stype)
-    with quietly():
+    with no_fallback_warnings():
         value = value if target.dtype in FLOATS else with_type(value, target.dtype)
         rs.identity(value, out=target, accumulate=add)

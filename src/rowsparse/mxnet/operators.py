@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rowsparse as rs
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
@@ -27,7 +28,7 @@ def storage(stype: Any) -> str:
     return STORAGE[stype]
 
 
-class Spelling(NamedTuple):
+class OperatorSpec(NamedTuple):
     name: str
     function: Callable[..., Array]
     inputs: tuple[str, ...] | None  # the names of its arrays; None if it takes any number
@@ -35,10 +36,14 @@ class Spelling(NamedTuple):
     alike: int = 0  # how many of the first inputs have the result's shape and type
 
 
-def _spelling(name: str, function: Callable[..., Array], count: int | None, alike: int) -> Spelling:
+def _operator_spec(
+    name: str, function: Callable[..., Array], count: int | None, alike: int
+) -> OperatorSpec:
     parameters = inspect.signature(function).parameters.values()
     names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-    return Spelling(name, function, None if count is None else names[:count], names[count:], alike)
+    return OperatorSpec(
+        name, function, None if count is None else names[:count], names[count:], alike
+    )
 
 
 def _like(out: Array, x: Array) -> Array:
@@ -203,11 +208,11 @@ _TABLE: list[Any] = [
     ("Embedding", _embedding, 2, 0),
     *((name, f, count, count - ("group" in name)) for name, (f, count) in updates.TABLE.items()),
 ]
-OPERATORS = {entry[0]: _spelling(*entry) for entry in _TABLE}
+OPERATORS = {entry[0]: _operator_spec(*entry) for entry in _TABLE}
 OPERATORS |= {"Cast": OPERATORS["cast"], "BlockGrad": OPERATORS["stop_gradient"]}
 
 
-def split(op: Spelling, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+def split(op: OperatorSpec, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     """A call's arrays, with None for those that it lacks. The rest of it goes into `options`."""
     if op.inputs is None:
         return tuple(args[0]) if len(args) == 1 and isinstance(args[0], list | tuple) else args

@@ -14,11 +14,11 @@ from rowsparse.arrays.types import as_shape
 from rowsparse.mxnet import creation
 from rowsparse.mxnet.executor import Executor, by_name, dense_gradients, output_name
 from rowsparse.mxnet.graph import Call
-from rowsparse.mxnet.operators import OPERATORS, Spelling, split, storage
-from rowsparse.mxnet.signs import Signs
+from rowsparse.mxnet.operators import OPERATORS, OperatorSpec, split, storage
+from rowsparse.mxnet.overloads import OperatorOverloads
 from rowsparse.program.expr import in_order
 
-_SIGN_NAMES = {
+_INFIX_NAMES = {
     "elemwise_add": "_plus",
     "elemwise_sub": "_minus",
     "elemwise_mul": "_mul",
@@ -36,7 +36,7 @@ class _Label(NamedTuple):
     stype: str | None = None
 
 
-class Symbol(Signs):
+class Symbol(OperatorOverloads):
     __slots__ = ("_root",)
 
     def __init__(self, root: Call):
@@ -44,7 +44,7 @@ class Symbol(Signs):
 
     @staticmethod
     def _call(name: str, /, *args: Any, **options: Any) -> "Symbol":
-        if stem := _SIGN_NAMES.get(name, name.replace("_scalar", "scalar") * ("_scalar" in name)):
+        if stem := _INFIX_NAMES.get(name, name.replace("_scalar", "scalar") * ("_scalar" in name)):
             options["name"] = f"{stem}{next(_counters[stem])}"
         return compose(OPERATORS[name], *args, **options)
 
@@ -206,7 +206,7 @@ def Variable(
 
 
 def compose(
-    op: Spelling, /, *args: Any, name: str | None = None, attr: Any = None, **options: Any
+    op: OperatorSpec, /, *args: Any, name: str | None = None, attr: Any = None, **options: Any
 ) -> Symbol:
     """An input that is left out becomes a variable, such as `embedding0_weight`."""
     inputs = split(op, args, options)

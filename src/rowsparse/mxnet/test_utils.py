@@ -6,7 +6,7 @@ import numpy as np
 
 from rowsparse.mxnet import creation
 from rowsparse.mxnet.arrays import Context, NDArray
-from rowsparse.mxnet.signs import lacking
+from rowsparse.mxnet.overloads import not_covered
 
 __all__ = ["assert_almost_equal", "default_context", "rand_ndarray", "same"]
 
@@ -61,4 +61,4 @@ def assert_almost_equal(
 
 
 def __getattr__(name: str) -> Any:
-    raise lacking("mx.test_utils", name)
+    raise not_covered("mx.test_utils", name)

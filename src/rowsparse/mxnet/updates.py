@@ -6,26 +6,30 @@ from typing import Any
 import numpy as np
 
 import rowsparse as rs
-from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import DENSE, ROW_SPARSE
 from rowsparse.engine.dispatch import type_of
+from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.unary import maximum
-from rowsparse.optim import rules
+from rowsparse.optim.algorithms.adam import adam as adam_rule
+from rowsparse.optim.algorithms.ftrl import ftrl as ftrl_rule
+from rowsparse.optim.algorithms.sgd import sgd as sgd_rule
 
 
-def _limited(g: Array, limit: float | None) -> Array:
+def _limited(g: Tracer, limit: float | None) -> Tracer:
     return g if limit is None else -maximum(-maximum(g, -limit), -limit)
 
 
 @rs.row_update
-def _sgd(g: Array, w: Array, *, lr: float, wd: float, scale: float, limit: Any) -> Any:
-    return rules.sgd(_limited(g * scale, limit), w, lr=lr, maximize=False, l2=wd)
+def _sgd(g: Tracer, w: Tracer, *, lr: float, wd: float, scale: float, limit: Any) -> Any:
+    return sgd_rule(_limited(g * scale, limit), w, lr=lr, maximize=False, l2=wd)
 
 
 @rs.row_update
 def _sgd_mom(
-    g: Array,
-    w: Array,
-    mom: Array,
+    g: Tracer,
+    w: Tracer,
+    mom: Tracer,
     *,
     lr: float,
     momentum: float,
@@ -39,22 +43,24 @@ def _sgd_mom(
 
 @rs.row_update
 def _adam(
-    g: Array, w: Array, m: Array, v: Array, *, wd: float, scale: float, limit: Any, **rule: Any
+    g: Tracer, w: Tracer, m: Tracer, v: Tracer, *, wd: float, scale: float, limit: Any, **rule: Any
 ) -> Any:
     g = _limited(g * scale + wd * w, limit)
-    return rules.adam(g, w, m, v, shrink=None, maximize=False, l2=None, **rule)
+    return adam_rule(g, w, m, v, shrink=None, maximize=False, l2=None, **rule)
 
 
 @rs.row_update
-def _ftrl(g: Array, w: Array, z: Array, n: Array, *, scale: float, limit: Any, **rule: Any) -> Any:
-    return rules.ftrl(_limited(g * scale, limit), w, z, n, **rule)
+def _ftrl(
+    g: Tracer, w: Tracer, z: Tracer, n: Tracer, *, scale: float, limit: Any, **rule: Any
+) -> Any:
+    return ftrl_rule(_limited(g * scale, limit), w, z, n, **rule)
 
 
 @rs.row_update
 def _adagrad(
-    g: Array,
-    w: Array,
-    history: Array,
+    g: Tracer,
+    w: Tracer,
+    history: Tracer,
     *,
     by_row: bool,
     lr: float,

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.convert import write_stored
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.rows import Rows, sum_runs
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType
 from rowsparse.backends import backend
 from rowsparse.dtypes import sum_type
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, operand_list, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type
-from rowsparse.engine.operator import Call
+from rowsparse.engine.operator import ForwardCall
 from rowsparse.engine.rowwise import Storage
+from rowsparse.kernels.rows import IndexedRows
+from rowsparse.kernels.segments import segment_sum
+from rowsparse.kernels.storage import write_stored
 from rowsparse.ops.out import call
 from rowsparse.ops.storage import with_type
 from rowsparse.program.program import ADDRESS
@@ -43,7 +45,7 @@ class AddInStep(Elementwise):
             return Storage(DENSE)
         return Storage(ROW_SPARSE, tuple(range(len(types))), union=True)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
@@ -69,8 +71,8 @@ class AddN(AddInStep):
         data = [with_type(x, result.dtype)._data for x in arrays]
         indices = [x._pattern.indices for x in arrays]
         ids, starts, (source, addresses) = backend().merge_rows(indices, data, result.shape[0])
-        rows = Rows(source, addresses, ADDRESS, result.shape[1:], result.dtype)
-        return row_sparse(sum_runs(rows, starts, result.dtype), Pattern(ids), result.shape[0])
+        rows = IndexedRows(source, addresses, ADDRESS, result.shape[1:], result.dtype)
+        return row_sparse(segment_sum(rows, starts, result.dtype), Pattern(ids), result.shape[0])
 
 
 def _add_dense(arrays: Sequence[Array], result: ArrayType) -> Array:
@@ -97,7 +99,7 @@ _IN_STEP, ADD_N = (
 
 
 @public
-def add_n(arrays: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+def add_n(arrays: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """The sum of arrays of one shape: row-sparse, on the union of their rows, if all are."""
     arrays = operand_list(arrays, "arrays")
     if not arrays:

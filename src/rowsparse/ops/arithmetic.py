@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.methods import spelled
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, DType
+from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import ADD, call, target
 from rowsparse.ops.unary import negative
@@ -39,8 +40,8 @@ def _updates_rows(x: Array, y: Array, out: Any, accumulate: bool) -> bool:
     )
 
 
-@spelled("add")
-def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+@implements("add")
+def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x + y`. Two sparse arrays of one kind give the union of what they store."""
     x, y, out = operand(x, "x"), operand(y, "y"), target(out)
     for dense, sparse in ((x, y), (y, x)) if out is not None else ():
@@ -49,8 +50,8 @@ def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
     return call(ADD, x, y, out=out, accumulate=accumulate)
 
 
-@spelled("subtract")
-def subtract(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+@implements("subtract")
+def subtract(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x - y`. Two sparse arrays of one kind give the union of what they store."""
     x, y, out = operand(x, "x"), operand(y, "y"), target(out)
     if _updates_rows(x, y, out, accumulate):
@@ -58,14 +59,14 @@ def subtract(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Ar
     return call(SUBTRACT, x, y, out=out, accumulate=accumulate)
 
 
-@spelled("multiply")
-def multiply(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+@implements("multiply")
+def multiply(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x * y`. An entry that a sparse operand lacks stays absent, even times NaN or infinity."""
     return call(MULTIPLY, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
 
 
-@spelled("divide")
-def divide(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+@implements("divide")
+def divide(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x / y`. Sparse over a scalar stays sparse; see `scatter_elemwise_div` for other divisors."""
     return call(DIVIDE, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
 
@@ -84,7 +85,7 @@ def _power_of(p: float, strong: DType | None) -> Elementwise:
         whole = math.isfinite(p) and p == int(p) and p >= 0
         if whole and (p <= _MULTIPLIED_OUT or x.dtype not in FLOATS):
             return _multiply_out(x, int(p))
-        return expr.call("pow", x, expr.setting(p, x.dtype))
+        return expr.call("pow", x, expr.runtime_constant(p, x.dtype))
 
     return Elementwise("power", formula, dtype, keeps_zeros=True)
 
@@ -96,16 +97,16 @@ def _multiply_out(x: Expr, n: int) -> Expr:
     return half * half * x if n % 2 else half * half
 
 
-@spelled("power")
-def power(x: Any, p: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+@implements("power")
+def power(x: Any, p: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x ** p`. Storage is kept if `p` is a positive number, which is a constant of a trace.
 
     An array of exponents gives a dense floating-point result.
     """
     x, p = operand(x, "x"), operand(p, "p")
     exponent = type_of(p)
-    is_constant = not exponent.shape and not isinstance(p, Traced)
-    if isinstance(p, Traced) and exponent.stype == NUMBER and p._trace.has_constants:
+    is_constant = not exponent.shape and not isinstance(p, Tracer)
+    if isinstance(p, Tracer) and exponent.stype == NUMBER and p._trace.has_constants:
         is_constant = type_of(x).stype != NUMBER
     if not is_constant or type_of(x).stype == NUMBER:
         return call(POWER, x, p, out=out, accumulate=accumulate)

@@ -4,22 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import is_foreign
 from rowsparse.arrays.types import as_integers
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer
 
 
 def constant(x: Any, name: str) -> Any:
     """`x`, with any traced numbers in it replaced by their values."""
-    if is_foreign(x):
+    if holds_tensors(x):
         if getattr(x, "shape", None) != () or x.requires_grad:
             raise TypeError(f"{name} must be a constant number, not {x!r}")
         return x.item()
     if isinstance(x, tuple | list):
         return tuple(constant(item, name) for item in x)
-    return constant(x._constant(name), name) if isinstance(x, Traced) else x
+    return constant(x._constant(name), name) if isinstance(x, Tracer) else x
 
 
 def constant_number(x: Any, name: str) -> float:

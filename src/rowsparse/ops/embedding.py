@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rowsparse.arrays.bags import Bags, mean_shares
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.inputs import as_ids
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.rows import gather, rows_at, sum_repeats
-from rowsparse.arrays.types import ROW_SPARSE, Array, ArrayType, array_type
+from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
+from rowsparse.arrays.validation import as_ids
 from rowsparse.dtypes import promote
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import quotient_type
-from rowsparse.engine.operator import Call, Operator
+from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.kernels.pooling import Bags
+from rowsparse.kernels.rows import gather, rows_at
+from rowsparse.kernels.segments import mean_weights, sum_duplicates
 from rowsparse.ops.retain import dense_operand, table_head, table_operand
 from rowsparse.ops.shape import dense_head
 
@@ -32,7 +34,7 @@ class Embedding(Operator):
         rows = rows_at(table, as_ids(ids, table.shape[0], "ids").ravel())
         return gather(rows).reshape(ids.shape + rows.shape)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         table, ids = call.args
         return None if i else apply(EmbeddingGradient(table.shape[0]), dense_head(g, call), ids)
 
@@ -48,15 +50,15 @@ class EmbeddingGradient(Operator):
 
     def run(self, g: Array, ids: Array) -> Array:
         flat = as_ids(ids, self.height, "ids").ravel()
-        data, rows = sum_repeats(g.reshape((len(flat), *g.shape[ids.ndim :])), flat, self.height)
+        data, rows = sum_duplicates(g.reshape((len(flat), *g.shape[ids.ndim :])), flat, self.height)
         return row_sparse(data, Pattern(rows), self.height)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return None if i else embedding(table_head(g, call.out, call.args[1]), call.args[1])
 
 
 @public
-def embedding(table: Any, ids: Any) -> Array:
+def embedding(table: Any, ids: Any) -> Result:
     """The dense array `table[ids]`, for `ids` of any shape and a dense or row-sparse table."""
     return apply(Embedding(), table_operand(table, "table"), dense_operand(ids, "ids"))
 
@@ -87,7 +89,7 @@ class EmbeddingBag(Operator):
         dtype = self.infer(*map(type_of, args)).dtype
         return Bags.checked(ids, offsets, table.shape[0]).pool(table, self.mode, dtype, *weights)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         table, ids, offsets, *weights = call.args
         if i in (1, 2):
             return None
@@ -112,14 +114,14 @@ class BagGradient(Operator):
 
     def run(self, g: Array, ids: Array, offsets: Array, *extra: Array) -> Array:
         bags, dtype = Bags.checked(ids, offsets, self.height), quotient_type(type_of(g))
-        runs = bags.runs(with_order=bool(extra))
+        segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
-            return runs.to_winners(g, dtype, bags.winners(*extra))
+            return segments.to_winners(g, dtype, bags.winners(*extra))
         if self.mode == "mean":
-            return runs.sum(g, dtype, mean_shares(bags.starts), runs.bags)
-        return runs.sum(g, dtype, *extra, runs.order)
+            return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
+        return segments.sum(g, dtype, *extra, segments.order)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         head, ids, offsets, *weights = call.args
         if self.mode == "max":
             return super().gradient(i, g, call)
@@ -149,7 +151,7 @@ class BagWeightsGradient(Operator):
 @public
 def embedding_bag(
     table: Any, ids: Any, offsets: Any, mode: str = "sum", weights: Any = None
-) -> Array:
+) -> Result:
     """The "sum", "mean" or "max" of each bag of rows, as a dense array. An empty bag gives zeros.
 
     Bag `b` is `table[ids[offsets[b]:offsets[b + 1]]]`, and the last runs to the end of `ids`.

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.convert import to_dense
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.csr import CSRArray
-from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.rows import dot_rows, rows_at, sum_runs
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED, Array, ArrayType, array_type
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED, ArrayType, array_type
 from rowsparse.backends import backend
 from rowsparse.dtypes import compute_type, number_type, promote
+from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.elementwise import quotient_type
-from rowsparse.engine.operator import Call, Operator
+from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.kernels.rows import dot_rows, rows_at
+from rowsparse.kernels.segments import segment_sum
+from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.retain import table_head
 from rowsparse.ops.shape import Transpose, dense_head, reshape
 from rowsparse.ops.storage import asarray, with_type
@@ -36,9 +38,9 @@ class CSRProduct(Operator):
 
     def run(self, a: Array, b: Array) -> Array:
         rows = rows_at(b, a._pattern.indices)
-        return sum_runs(rows, a._pattern.indptr, promote(a.dtype, b.dtype), a._data)
+        return segment_sum(rows, a._pattern.indptr, promote(a.dtype, b.dtype), a._data)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         a, b = call.args
         if g.shape != call.out.shape or type_of(g).stype != ROW_SPARSE:
             g = dense_head(g, call)
@@ -59,15 +61,15 @@ class TransposedProduct(Operator):
         height, pattern = a.shape[1], a._pattern
         rows = rows_at(b, pattern.entry_rows)
         if type_of(b).stype == DENSE:
-            columns, starts, order = pattern.column_runs(height)
+            columns, starts, order = pattern.column_segments(height)
         else:
             met = np.flatnonzero(rows.index >= 0)
-            columns, starts, order = backend().group(pattern.indices[met], height, met)
+            columns, starts, order = backend().sort_into_segments(pattern.indices[met], height, met)
         rows = rows._replace(index=rows.index[order])
-        data = sum_runs(rows, starts, promote(a.dtype, b.dtype), a._data, order)
+        data = segment_sum(rows, starts, promote(a.dtype, b.dtype), a._data, order)
         return row_sparse(data, Pattern(columns), height)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         a, b = call.args
         if i == 0 and not call.local[0]:
             return _matrix_gradient(call, b, dense_head(g, call))
@@ -82,7 +84,7 @@ class TransposedProduct(Operator):
         )
 
 
-def _matrix_gradient(call: Call, left: Array, right: Array) -> Array:
+def _matrix_gradient(call: ForwardCall, left: Array, right: Array) -> Array:
     """`left @ right.T`, the gradient of a product's CSR matrix: dense, unless that is local."""
     if call.local[0]:
         return apply(SampledProduct(), call.args[0], left, right)
@@ -135,14 +137,14 @@ class DenseProduct(Operator):
         with np.errstate(all="ignore"):
             return with_type(a @ b, dtype)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         g, other = dense_head(g, call), apply(Transpose(2), asarray(call.args[1 - i], DENSE))
         full = apply(self, other, g) if i else apply(self, g, other)
         return unbroadcast(full, full.shape, call.args[i].shape)
 
 
-@spelled("matmul")
-def matmul(a: Any, b: Any) -> Array:
+@implements("matmul")
+def matmul(a: Any, b: Any) -> Result:
     """`a @ b`. CSR times a dense or row-sparse array is dense; with `a.T` it is row-sparse.
 
     The gradient of `b` in `csr @ b` is row-sparse.

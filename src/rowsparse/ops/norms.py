@@ -3,21 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import guests, is_foreign, public
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import Array, ArrayType, array_type
-from rowsparse.backends import backend, cpu
+from rowsparse.arrays.types import ArrayType, array_type
+from rowsparse.backends import CPU, backend
 from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, DType
 from rowsparse.engine import tree
+from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, operand_list
 from rowsparse.engine.elementwise import Elementwise, first_type, quotient_type
-from rowsparse.engine.operator import Call, Operator
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer
+from rowsparse.kernels.squares import root_of_sum, sums_of_squares
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.constants import as_axes, constant_number
@@ -26,7 +29,6 @@ from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import dense_head, getitem
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, sign, where
-from rowsparse.program.program import PIECE, SCALAR, Buffer, Program, build
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Norm(Reduction):
             return expr.maximum(total, 0)
         return expr.sqrt(total) if self.ord == 2 else _power(total, 1 / self.ord)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         g, x, norm = self.with_axes(g), call.args[0], self.with_axes(call.out)
         if self.ord != math.inf:
             return apply(_norm_gradient(self.ord), x, g, norm)
@@ -60,7 +62,7 @@ class Norm(Reduction):
 
 
 def _power(x: Expr, p: float) -> Expr:
-    return expr.call("pow", x, expr.setting(p, x.dtype))
+    return expr.call("pow", x, expr.runtime_constant(p, x.dtype))
 
 
 @lru_cache(maxsize=64)
@@ -89,7 +91,7 @@ _SHARE = Elementwise(
 
 
 @public
-def norm(x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Array:
+def norm(x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Result:
     """The dense entrywise norm over `axis`. `ord` is a positive number, or infinity.
 
     Its gradient at a norm of zero is zero.
@@ -102,29 +104,6 @@ def norm(x: Any, ord: Any = 2, axis: Any = None, keepdims: bool = False) -> Arra
 
 def _squares_type(dtypes: Any) -> DType:
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
-
-
-@cache
-def _square_pieces(dtype: DType) -> Program:
-    x = expr.load(0, dtype).cast(FLOAT64) * expr.load(2, FLOAT64)
-    buffers = [Buffer(dtype, PIECE), Buffer(FLOAT64), Buffer(FLOAT64, SCALAR, wide=False)]
-    return build(buffers, {1: expr.reduce("total", x * x)})
-
-
-@cache
-def _add_pieces(dtype: DType, root: bool) -> Program:
-    total = expr.reduce("total", expr.load(0, FLOAT64))
-    return build([Buffer(FLOAT64), Buffer(dtype)], {1: expr.sqrt(total) if root else total})
-
-
-def _sums_of_squares(arrays: Sequence[Array], scale: float, dtype: DType) -> Array:
-    """For dense arrays of one type: two launches, however many arrays there are."""
-    device = backend()
-    operand, starts, firsts, size = device.pieces(arrays)
-    partials, out = device.empty((len(starts) - 1,), FLOAT64), device.empty((len(arrays),), dtype)
-    device.run(_square_pieces(arrays[0].dtype), [operand, partials, scale], size, 1, starts)
-    device.run(_add_pieces(dtype, False), [partials, out], len(partials), 1, firsts)
-    return out
 
 
 @dataclass(frozen=True)
@@ -149,19 +128,15 @@ class MultiSumSq(Operator):
         device, dtype = backend(), _squares_type(dtypes)
         each = FLOAT64 if self.joined else dtype
         if len(dtypes) == 1:
-            squares = _sums_of_squares(values, scale, each)
+            squares = sums_of_squares(values, scale, each)
         else:
             squares = device.empty((len(values),), each)
             for kind in dtypes:
                 chosen = [k for k, x in enumerate(values) if x.dtype == kind]
-                squares[chosen] = _sums_of_squares([values[k] for k in chosen], scale, each)
-        if not self.joined:
-            return squares
-        out, count = device.zeros((), dtype), len(values)
-        device.run(_add_pieces(dtype, True), [squares, out], count, 1, count)
-        return out
+                squares[chosen] = sums_of_squares([values[k] for k in chosen], scale, each)
+        return root_of_sum(squares, dtype) if self.joined else squares
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         g, scale, x = dense_head(g, call), call.args[0], call.args[i]
         if self.joined:
             return apply(_norm_gradient(2), x, g, call.out)
@@ -173,17 +148,17 @@ class MultiSumSq(Operator):
 def _squares(
     op: MultiSumSq, arrays: Any, scale: Any, out: Any = None, accumulate: bool = False
 ) -> Array:
-    scale = array_operand(scale, "scale") if is_foreign(scale) else scale
-    if not isinstance(scale, Traced) or scale.shape:
+    scale = array_operand(scale, "scale") if holds_tensors(scale) else scale
+    if not isinstance(scale, Tracer) or scale.shape:
         scale = float(constant_number(scale, "scale"))
     # A model has hundreds of small arrays, and dispatch would cost more than their arithmetic.
     plain = (
         type(scale) is float and out is None and not accumulate and type(arrays) in (list, tuple)
     )
-    if plain and arrays and is_foreign(arrays[0]):
-        values = guests().plain_together(arrays)
+    if plain and arrays and holds_tensors(arrays[0]):
+        values = tensor_arguments().unwrap_all(arrays)
     else:
-        values = plain and backend() is cpu and set(map(type, arrays)) == {np.ndarray} and arrays
+        values = plain and backend() is CPU and set(map(type, arrays)) == {np.ndarray} and arrays
     if values and (dtypes := {x.dtype for x in values}) <= NUMBERS:
         return op.on_values(values, dtypes, scale)
     return call(op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate)
@@ -192,7 +167,7 @@ def _squares(
 @public
 def multi_sum_sq(
     arrays: Any, scale: Any = 1.0, *, out: Any = None, accumulate: bool = False
-) -> Array:
+) -> Result:
     """The dense vector of `sum((scale * a) ** 2)` for arrays of any shapes, types and storage.
 
     It is float32, or float64 if an array is.
@@ -201,7 +176,7 @@ def multi_sum_sq(
 
 
 @public
-def global_norm(arrays: Any) -> Array:
+def global_norm(arrays: Any) -> Result:
     """The 2-norm of all the arrays in a list, tuple or dict together; typed as `multi_sum_sq`."""
     return _squares(MultiSumSq(joined=True), _leaves(arrays)[0], 1.0)
 
@@ -222,7 +197,7 @@ def clip_by_global_norm(arrays: Any, max_norm: Any) -> tuple[Any, Array]:
 
     `clipped` has the structure of `arrays`, and each array keeps its storage and floating type.
     """
-    if not isinstance(max_norm, Traced) or max_norm.shape:
+    if not isinstance(max_norm, Tracer) or max_norm.shape:
         max_norm = float(constant_number(max_norm, "max_norm"))
         if not max_norm >= 0:
             raise ValueError(f"max_norm must not be negative, but is {max_norm}")

@@ -4,17 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import guests, is_foreign, writable
-from rowsparse.arrays.convert import write_stored
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import DENSE, TRANSPOSED, Array, ArrayType
+from rowsparse.arrays.types import DENSE, TRANSPOSED, ArrayType
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine import fallback
+from rowsparse.engine.calls import tensor_arguments, writable
 from rowsparse.engine.dispatch import apply, array_operand, plan, type_of
 from rowsparse.engine.elementwise import Elementwise
 from rowsparse.engine.operator import Operator
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer
+from rowsparse.kernels.storage import write_stored
 from rowsparse.ops.storage import with_type
 
 ADD = Elementwise("add", lambda x, y: x + y, additive=True, keeps_zeros=True)
@@ -28,7 +30,7 @@ def target(out: Any) -> Array:
         if not out.flags.writeable:
             raise ValueError("out is read-only")
     view = writable(out, "out")
-    return guests().take(out, "out") if is_foreign(out) else view
+    return tensor_arguments().as_operand(out, "out") if holds_tensors(out) else view
 
 
 def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) -> Array:
@@ -39,7 +41,7 @@ def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) 
         return apply(op, *args)
     out = target(out)
     known = plan(op, args)
-    if known is None or isinstance(out, Traced):
+    if known is None or isinstance(out, Tracer):
         raise TypeError(
             f"{op.name} cannot write to out inside grad, vjp or fuse, or where autograd is "
             "recording; use its result"

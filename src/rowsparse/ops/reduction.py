@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from rowsparse.arrays.convert import to_dense
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, ArrayType, Shape, array_type
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, Shape, array_type
 from rowsparse.backends import backend
 from rowsparse.dtypes import DType, sum_type
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.rowwise import RowReduction
+from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.shape import reshape
 from rowsparse.program import expr
 from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
@@ -71,7 +72,7 @@ class Reduction(RowReduction):
             program, operands = _over_groups(self, given, EACH, EACH), [x._data, out]
             starts = pattern.indptr
         else:
-            columns, starts, order = pattern.column_runs(given.shape[1])
+            columns, starts, order = pattern.column_segments(given.shape[1])
             program = _over_groups(self, given, INDEXED, INDEXED)
             operands = [(x._data, order), (out, columns)]
         backend().run(program, operands, pattern.count, 1, starts)

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.inputs import as_ids
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Array, ArrayType, array_type
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, array_type
+from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.dtypes import BOOL
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import Operator
@@ -36,10 +37,14 @@ class SelectRows(Operator):
 
     def run(self, rows: Array) -> Array:
         if isinstance(rows, SparseArray):
-            ids = rows._pattern.column_runs(self.height)[0]
+            ids = rows._pattern.column_segments(self.height)[0]
         else:
             ids = as_ids(rows, self.height, "rows").ravel()
-            ids = ids.copy() if (ids[1:] > ids[:-1]).all() else backend().group(ids, self.height)[0]
+            ids = (
+                ids.copy()
+                if (ids[1:] > ids[:-1]).all()
+                else backend().sort_into_segments(ids, self.height)[0]
+            )
         data = backend().empty((len(ids), *[1] * (self.ndim - 1)), BOOL)
         return row_sparse(data, Pattern(ids), self.height)
 
@@ -60,7 +65,7 @@ def dense_operand(x: Any, name: str) -> Array:
 
 
 @public
-def retain(x: Any, rows: Any) -> Array:
+def retain(x: Any, rows: Any) -> Result:
     """A row-sparse array that stores exactly `rows` of `x`, which may repeat and come in any order.
 
     The gradient of `x` is row-sparse too.

@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rowsparse.arrays.boundary import is_foreign, public
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, ROW_SPARSE, Array, ArrayType
+from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.dtypes import FLOATS
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, first_type
-from rowsparse.engine.fallback import quietly
-from rowsparse.engine.traced import Traced
+from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import call
 from rowsparse.ops.storage import asarray
@@ -22,8 +24,8 @@ MINUS = Elementwise("scatter_minus_scalar", lambda x, s: x - s, first_type, patt
 
 def _with_scalar(op: Elementwise, x: Any, s: Any, out: Any, accumulate: bool) -> Array:
     x = array_operand(x, "x")
-    s = operand(s, "s") if is_foreign(s) else s
-    if isinstance(s, Traced):
+    s = operand(s, "s") if holds_tensors(s) else s
+    if isinstance(s, Tracer):
         if s.shape:
             raise TypeError(f"s must be a number, not {s!r}")
     else:
@@ -36,7 +38,7 @@ def _with_scalar(op: Elementwise, x: Any, s: Any, out: Any, accumulate: bool) ->
 
 
 @public
-def scatter_plus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+def scatter_plus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """Add `s` to the values that `x` stores, zeros included. Storage and element type are kept.
 
     For an integer array, `s` is truncated first.
@@ -45,7 +47,7 @@ def scatter_plus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = F
 
 
 @public
-def scatter_minus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+def scatter_minus_scalar(x: Any, s: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """Subtract `s` from the values that `x` stores; see `scatter_plus_scalar`."""
     return _with_scalar(MINUS, x, s, out, accumulate)
 
@@ -67,7 +69,7 @@ class ScatterDivide(Elementwise):
 
     def run(self, x: Array, y: Array) -> Array:
         plain, is_zero = _INTEGER_STEPS[self.pattern_of]
-        with quietly():
+        with no_fallback_warnings():
             zeros = apply(is_zero, x, y)
             if (zeros.data if isinstance(zeros, SparseArray) else zeros).any():
                 raise IntegerDivisionError("y is zero, or lacks a row, where it divides an integer")
@@ -90,7 +92,7 @@ _INTEGER_STEPS = {
 
 
 @public
-def scatter_elemwise_div(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Array:
+def scatter_elemwise_div(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
     """`x / y` at the rows that a row-sparse `x` stores; plain division for any other `x`.
 
     A row that `y` lacks divides by zero. Integers keep their type and truncate, and for them a

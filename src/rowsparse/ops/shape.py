@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.convert import to_dense
+from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.csr import TransposedCSR
-from rowsparse.arrays.methods import spelled
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.types import (
     CSR,
@@ -19,7 +17,6 @@ from rowsparse.arrays.types import (
     ROW_SPARSE,
     SPARSE,
     TRANSPOSED,
-    Array,
     ArrayType,
     Shape,
     array_type,
@@ -27,10 +24,12 @@ from rowsparse.arrays.types import (
     as_shape,
 )
 from rowsparse.backends import backend
+from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, first_type
-from rowsparse.engine.operator import Call, Operator
+from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import RowFormula, Storage
+from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import constant
 from rowsparse.ops.storage import asarray
 from rowsparse.program.expr import Expr
@@ -46,7 +45,7 @@ def expand(g: Array, shape: Shape) -> Array:
     return g if g.shape == shape else apply(_broadcast_to(shape), g)
 
 
-def dense_head(g: Array, call: Call) -> Array:
+def dense_head(g: Array, call: ForwardCall) -> Array:
     return expand(asarray(g, DENSE), call.out.shape)
 
 
@@ -98,7 +97,7 @@ class Reshape(_View):
             return to_dense(x).reshape(self.shape)
         return row_sparse(x._data.reshape((len(x._data), *self.shape[1:])), x._pattern, x.shape[0])
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         shape = call.args[0].shape
         if shape and shape[:1] == self.shape[:1]:  # a head that is the same in all rows stays so
             rows = g.shape[0]
@@ -106,8 +105,8 @@ class Reshape(_View):
         return reshape(expand(g, self.shape), shape)
 
 
-@spelled("reshape")
-def reshape(x: Any, shape: Any) -> Array:
+@implements("reshape")
+def reshape(x: Any, shape: Any) -> Result:
     """`x` in another shape, as a view if possible; one size may be -1.
 
     A row-sparse array stays so while its first axis is unchanged.
@@ -139,7 +138,7 @@ class StopGradient(_View):
 
 
 @public
-def stop_gradient(x: Any) -> Array:
+def stop_gradient(x: Any) -> Result:
     """`x`, as a constant to `grad` and `vjp`."""
     return apply(StopGradient(), operand(x, "x"))
 
@@ -166,15 +165,15 @@ class Transpose(Operator):
         axes = list(range(x.ndim))
         return to_dense(x).transpose(axes[: -self.count] + axes[-self.count :][::-1])
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return apply(self, g)
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return local[0]
 
 
-@spelled("transpose")
-def transpose(x: Array) -> Array:
+@implements("transpose")
+def transpose(x: Array) -> Result:
     x = operand(x, "x", transposed=True)
     return x if x.ndim < 2 else apply(Transpose(x.ndim), x)
 
@@ -198,7 +197,7 @@ class Slice(Operator):
     def run(self, x: Array) -> Array:
         return x[_numpy_key(self.key)]
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return apply(Unslice(self.key, call.args[0].shape), dense_head(g, call))
 
 
@@ -216,12 +215,12 @@ class Unslice(Operator):
         out[_numpy_key(self.key)] = g
         return out
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return apply(Slice(self.key), dense_head(g, call))
 
 
-@spelled("getitem")
-def getitem(x: Array, key: Any) -> Array:
+@implements("getitem")
+def getitem(x: Array, key: Any) -> Result:
     def index(k: Any) -> int | None:
         k = constant(k, "an index")
         if k is not None and (np.ndim(k) or isinstance(k, bool) or not hasattr(k, "__index__")):

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from rowsparse.arrays.boundary import guests, is_foreign
-from rowsparse.arrays.convert import CONVERTERS, from_scipy, zeros_of
-from rowsparse.arrays.methods import spelled
-from rowsparse.arrays.types import DENSE, ROW_SPARSE, Array, ArrayType, as_shape, check_storage
-from rowsparse.backends import cpu, running_on
+from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.construction import from_scipy, zeros_of
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, as_shape, check_storage
+from rowsparse.backends import CPU, running_on
 from rowsparse.dtypes import DType, number_type
+from rowsparse.engine.calls import implements, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
 from rowsparse.engine.elementwise import Elementwise
-from rowsparse.engine.operator import Call, Operator
+from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.kernels.storage import CONVERTERS
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,27 @@ class Convert(Operator):
     def run(self, x: Array) -> Array:
         return CONVERTERS[self.stype](x)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return local[0] and types[0].stype != ROW_SPARSE  # those become CSR without their zeros
 
 
-@spelled("asarray")
-def asarray(x: Any, stype: str | None = None) -> Array:
+@implements("asarray")
+def asarray(x: Any, stype: str | None = None) -> Result:
     """`x` in the storage type `stype`: "dense", "row_sparse", "csr", or None for the one it has.
 
     Takes our arrays, NumPy's, SciPy's, PyTorch's and lists, and copies only if it has to. Dense to
     row-sparse drops the rows that are all zero; to CSR, every zero is dropped.
     """
-    foreign = is_foreign(x)
+    foreign = holds_tensors(x)
     if is_scipy(x):
-        with running_on(cpu):
+        with running_on(CPU):
             x = from_scipy(x, stype)
     x = array_operand(x, "x", transposed=True)
     if foreign:
-        guests().give_our_types()
+        tensor_arguments().return_rowsparse_arrays()
     if stype is None:
         return x
     check_storage(stype, x.shape)
@@ -69,8 +71,8 @@ def cast_to(dtype: DType) -> Elementwise:
     return Elementwise("astype", lambda x: x.rounded(dtype), lambda x: dtype, keeps_zeros=True)
 
 
-@spelled("astype")
-def astype(x: Any, dtype: Any) -> Array:
+@implements("astype")
+def astype(x: Any, dtype: Any) -> Result:
     return apply(cast_to(number_type(dtype)), operand(x, "x"))
 
 

@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.methods import spelled
-from rowsparse.arrays.types import DENSE, Array, ArrayType, Shape
+from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.types import DENSE, ArrayType, Shape
 from rowsparse.dtypes import FLOAT64, FLOATS, DType, compute_type, number_type, sum_type
+from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand
 from rowsparse.engine.elementwise import Elementwise, derivative
-from rowsparse.engine.operator import Call
+from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops.arithmetic import divide, multiply
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.out import call
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.program.expr import Expr, setting
+from rowsparse.program.expr import Expr, runtime_constant
 
 _SQUARE = Elementwise("square_sum", lambda x: x * x)
 
@@ -34,7 +34,7 @@ class SquareSum(Reduction):
     def term(self, x: Expr) -> Expr:
         return _SQUARE.formula(x)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         slope = derivative(_SQUARE, 1, 0)
         assert slope
         return apply(slope, self.with_axes(g), call.args[0])
@@ -46,7 +46,7 @@ class SquareSum(Reduction):
 @public
 def square_sum(
     x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, accumulate: bool = False
-) -> Array:
+) -> Result:
     """The sum of squares over `axis`, with no squared temporary. The element type is kept.
 
     A row-sparse array stays so if `keepdims` is set and axis 0 is not reduced.
@@ -62,12 +62,12 @@ class Sum(Reduction):
     def result_type(self, dtype: DType) -> DType:
         return dtype if dtype in FLOATS else sum_type(dtype)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return self.with_axes(g)
 
 
-@spelled("sum")
-def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+@implements("sum")
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Result:
     """The dense sum over `axis`. Integers give 64-bit integers, as in NumPy."""
     x = array_operand(x, "x")
     return apply(Sum(as_axes(axis, x.ndim), bool(keepdims)), x)
@@ -81,15 +81,15 @@ class Mean(Reduction):
         return dtype if dtype in FLOATS else FLOAT64
 
     def finish(self, total: Expr, count: int) -> Expr:
-        return total / setting(count, total.dtype)
+        return total / runtime_constant(count, total.dtype)
 
-    def gradient(self, i: int, g: Array, call: Call) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         count = math.prod(call.args[0].shape[a] for a in self.axes)
         return self.with_axes(divide(with_type(g, compute_type(g.dtype)), float(count)))
 
 
-@spelled("mean")
-def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+@implements("mean")
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Result:
     """The dense mean over `axis`. Absent entries count, as zeros."""
     x = array_operand(x, "x")
     axes = as_axes(axis, x.ndim)

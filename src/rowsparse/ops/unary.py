@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rowsparse.arrays.methods import spelled
-from rowsparse.arrays.types import Array, ArrayType
+from rowsparse.arrays.base import Array, Operand, Result
+from rowsparse.arrays.types import ArrayType
 from rowsparse.dtypes import FLOATS, DType
+from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type
 from rowsparse.ops.constants import constant_number
@@ -18,7 +19,7 @@ from rowsparse.program.expr import Expr, where
 
 
 class Unary(Protocol):
-    def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Array: ...
+    def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Result: ...
 
 
 def _unary(
@@ -38,7 +39,7 @@ def _unary(
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return spelled(numpy_name or name)(function)
+    return implements(numpy_name or name)(function)
 
 
 def _rounding(name: str, doc: str) -> Unary:
@@ -70,7 +71,7 @@ softplus = _unary("softplus", "`log(1 + exp(x))` without overflow; dense.")
 _MAXIMUM = Elementwise("maximum", expr.maximum)
 
 
-def maximum(x: Array, y: Array) -> Array:
+def maximum(x: Operand, y: Operand) -> Result:
     return apply(_MAXIMUM, x, y)
 
 
@@ -79,7 +80,7 @@ def _clip_to(low: float | None, high: float | None) -> Elementwise:
     def bound(value: float, dtype: DType) -> Expr:
         if dtype not in FLOATS:
             value = max(np.iinfo(dtype).min, min(value, np.iinfo(dtype).max))
-        return expr.setting(value, dtype)
+        return expr.runtime_constant(value, dtype)
 
     def formula(x: Expr) -> Expr:
         x = x if low is None else expr.maximum(x, bound(low, x.dtype))
@@ -96,10 +97,10 @@ def _clip_to(low: float | None, high: float | None) -> Elementwise:
     return Elementwise("clip", formula, dtype, keeps_zeros=True)
 
 
-@spelled("clip")
+@implements("clip")
 def clip(
     x: Any, min: Any = None, max: Any = None, *, out: Any = None, accumulate: bool = False
-) -> Array:
+) -> Result:
     """`x` limited by two numbers, or None for no limit. Storage is kept if they admit 0."""
     low = None if min is None else constant_number(min, "min")
     high = None if max is None else constant_number(max, "max")

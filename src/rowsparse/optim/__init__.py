@@ -1,5 +1,33 @@
-"""Optimizers for dense tables whose gradients are row-sparse, dense, or both."""
+"""Optimizers for dense arrays whose gradients are row-sparse, dense, or both.
 
-from rowsparse.optim.optimizers import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
+`params` is a list or dict of dense arrays, which `step` changes in place. These optimizers are
+lazy: rows that a gradient lacks stay as they are. Half-precision parameters have float32 state, and
+are rounded stochastically.
+"""
+
+from typing import ClassVar
+
+from rowsparse.optim.algorithms import adagrad, adam, adamw, ftrl, rowwise_adagrad, sgd
+from rowsparse.optim.base import Optimizer
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "RowwiseAdagrad"]
+
+
+# Each class takes its arguments and its docstring from its algorithm.
+class SGD(Optimizer, algorithm=sgd.SGD): ...
+
+
+class Adagrad(Optimizer, algorithm=adagrad.Adagrad): ...
+
+
+class RowwiseAdagrad(Adagrad, algorithm=rowwise_adagrad.RowwiseAdagrad): ...
+
+
+class Adam(Optimizer, algorithm=adam.Adam, hidden=["decoupled_weight_decay"]): ...
+
+
+class AdamW(Optimizer, algorithm=adamw.AdamW, hidden=["decoupled_weight_decay"]):
+    _fixed_options: ClassVar = {"decoupled_weight_decay": True}  # which its stored state has
+
+
+class Ftrl(Optimizer, algorithm=ftrl.Ftrl): ...

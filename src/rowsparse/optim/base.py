@@ -1,22 +1,25 @@
 """What the optimizers share: parameters, state, and a step that is all or none."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from rowsparse.arrays.boundary import public
-from rowsparse.arrays.types import Array, Shape
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand
-from rowsparse.engine.traced import untraced
-from rowsparse.optim.methods import FLAGS, OPTION_NAMES, Method, Options
-from rowsparse.transforms.ownership import owner_of
-from rowsparse.transforms.tables import Table, check_apart
+from rowsparse.engine.tracing import untraced
+from rowsparse.optim.algorithm import Algorithm, option_names
+from rowsparse.optim.constructor import keyword, set_constructor
+from rowsparse.transforms.aliasing import memory_owner
+from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
 _Key = tuple[int, str]  # a parameter's number, and the name of a table of its state
+_ALL_OPTION_NAMES = {"lazy"}  # by which the state of another kind of optimizer is recognized
 
 
 def _plain(x: Any) -> Any:
@@ -27,10 +30,27 @@ def _plain(x: Any) -> Any:
 class Optimizer:
     """Options are attributes, so a schedule is `optimizer.lr = ...` between steps."""
 
-    _method: Method
+    _algorithm_class: ClassVar[type[Algorithm]]
+    _fixed_options: ClassVar[dict[str, bool]] = {}  # that are not arguments
+
+    def __init_subclass__(
+        cls, algorithm: type[Algorithm] | None = None, hidden: Collection[str] = (), **others: Any
+    ):
+        """Make a subclass run `algorithm`, whose options except for `hidden` are its arguments."""
+        super().__init_subclass__(**others)
+        if algorithm is not None:
+            cls._algorithm_class = algorithm
+            set_constructor(cls, Optimizer._start, algorithm, [keyword("lazy", True)], hidden)
+            _ALL_OPTION_NAMES.update(option_names(algorithm))
+
+    if TYPE_CHECKING:
+
+        def __init__(self, params: Any, *args: Any, **options: Any): ...
 
     @public
-    def __init__(self, params: Any, lazy: bool, **options: Any):
+    def _start(self, params: Any, lazy: bool, **options: Any) -> None:
+        """Do the constructor's work, given every option by keyword."""
+        options.update(self._fixed_options)
         if lazy is not True:
             raise ValueError(
                 f"lazy must be True, not {lazy!r}: plain arrays cannot tell when they are read. "
@@ -46,38 +66,41 @@ class Optimizer:
         for table, name in zip(tables, self._names, strict=True):
             if table.dtype not in FLOATS:
                 raise TypeError(f"{name} must have a floating-point type, not {table.dtype}")
-        check_apart(tables)
+        check_no_overlap(tables)
         self._option_names = tuple(options)
-        vars(self).update(self._method.checked(options))
+        algorithm = self._algorithm_class(**options)
+        vars(self).update(self._options(algorithm))
         self._steps = [0] * len(tables)
         self._state: dict[_Key, Array] = {}
-        self._allocate(self._options())
+        self._allocate(algorithm)
 
     @property
     def lazy(self) -> bool:
         return True
 
-    def _tables(self) -> list[Table]:
-        return [Table(x, name) for x, name in zip(self._params, self._names, strict=True)]
+    def _tables(self) -> list[WritableArray]:
+        return [WritableArray(x, name) for x, name in zip(self._params, self._names, strict=True)]
 
-    def _options(self) -> dict[str, Any]:
-        return self._method.checked({name: getattr(self, name) for name in self._option_names})
+    def _algorithm(self) -> Algorithm:
+        """Return the algorithm for the options' present values, which it checks."""
+        return self._algorithm_class(**{name: getattr(self, name) for name in self._option_names})
 
-    def _layout(self, options: Options) -> dict[_Key, Shape]:
+    def _options(self, algorithm: Algorithm) -> dict[str, Any]:
+        return {name: getattr(algorithm, name) for name in self._option_names}
+
+    def _layout(self, algorithm: Algorithm) -> dict[_Key, Shape]:
         return {
             (k, name): shape
             for k, x in enumerate(self._params)
-            for name, shape in self._method.state(options, tuple(x.shape)).items()
+            for name, shape in algorithm.state_shapes(tuple(x.shape)).items()
         }
 
-    def _allocate(self, options: Options) -> None:
-        for (k, name), shape in self._layout(options).items():
+    def _allocate(self, algorithm: Algorithm) -> None:
+        for (k, name), shape in self._layout(algorithm).items():
             if (k, name) not in self._state:
-                like, start = (
-                    Table(self._params[k], ""),
-                    options.get("initial_accumulator_value", 0),
-                )
-                self._state[k, name] = like.new(shape, compute_type(like.dtype), start)
+                like = WritableArray(self._params[k], "")
+                dtype = compute_type(like.dtype)
+                self._state[k, name] = like.new(shape, dtype, algorithm.initial_state)
 
     @public
     def step(self, grads: Any) -> None:
@@ -86,21 +109,23 @@ class Optimizer:
         A row-sparse gradient changes only the rows that it stores, in the state too. Nothing
         changes unless every gradient is in order.
         """
-        options, method = self._options(), self._method
-        self._allocate(options)
+        algorithm = self._algorithm()
+        self._allocate(algorithm)
         gradients = tree.leaves_like(self._structure, grads, "grads")
         pending, tables = {}, self._tables()
-        owners = {owner_of(table.array) for table in tables}
+        owners = {memory_owner(table.array) for table in tables}
         for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
                 continue
             name = "grads" + table.name.removeprefix("params")
             g = untraced(array_operand(g, name))
-            g = g.copy() if owner_of(g) in owners else g  # another update might change it
+            g = g.copy() if memory_owner(g) in owners else g  # another update might change it
             if g.shape != table.shape:
                 raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
-            state = [Table(self._state[k, key], key) for key in method.state(options, g.shape)]
-            pending[k] = method.prepare(options, self._steps[k] + 1, k, g, [table, *state])
+            state = [
+                WritableArray(self._state[k, key], key) for key in algorithm.state_shapes(g.shape)
+            ]
+            pending[k] = algorithm.prepare(self._steps[k] + 1, k, g, [table, *state])
         for k, update in pending.items():
             update()
             self._steps[k] += 1
@@ -111,14 +136,15 @@ class Optimizer:
     @public
     def state_dict(self) -> dict[str, Array]:
         """A copy of the options, step counts and state, as a flat dict that `rs.save` can write."""
-        options = self._options()
+        algorithm = self._algorithm()
         self._tables()  # which decide the kind of array that is returned
-        self._allocate(options)
+        self._allocate(algorithm)
         return {
-            **{name: np.asarray(value) for name, value in options.items()},
+            **{name: np.asarray(value) for name, value in self._options(algorithm).items()},
             **{self._key(k, "step"): np.asarray(n, np.int64) for k, n in enumerate(self._steps)},
             **{
-                self._key(*key): Table(self._state[key], "").copy() for key in self._layout(options)
+                self._key(*key): WritableArray(self._state[key], "").copy()
+                for key in self._layout(algorithm)
             },
         }
 
@@ -136,12 +162,15 @@ class Optimizer:
             return state[key]
 
         given = {name: _plain(entry(name)) for name in self._option_names}
-        options = self._method.checked({k: bool(v) if k in FLAGS else v for k, v in given.items()})
-        layout = self._layout(options)
+        flags = option_names(self._algorithm_class, bool)
+        algorithm = self._algorithm_class(
+            **{k: bool(v) if k in flags else v for k, v in given.items()}
+        )
+        layout = self._layout(algorithm)
         step_keys = [self._key(k, "step") for k in range(len(self._params))]
         known = {*given, *step_keys, *(self._key(*key) for key in layout)}
         for name in state:
-            if (str(name).startswith("params[") or name in OPTION_NAMES) and name not in known:
+            if (str(name).startswith("params[") or name in _ALL_OPTION_NAMES) and name not in known:
                 raise ValueError(f"state has {name!r}, for which this optimizer has no place")
         steps = [_plain(entry(key)) for key in step_keys]
         if not all(type(n) is int and n >= 0 for n in steps):
@@ -150,11 +179,11 @@ class Optimizer:
         for key, shape in layout.items():
             like, name = tables[key[0]], f"state[{self._key(*key)!r}]"
             x, dtype = entry(self._key(*key)), compute_type(like.dtype)
-            x = array_operand(backend().upload(x) if isinstance(x, np.ndarray) else x, name)
+            x = array_operand(backend().from_host(x) if isinstance(x, np.ndarray) else x, name)
             if (x.shape, x.dtype) != (shape, dtype):
                 raise ValueError(
                     f"{name} must be {dtype} of shape {shape}, not {x.dtype} of shape {x.shape}"
                 )
             loaded[key] = like.new(shape, dtype, x)
-        vars(self).update(options)
+        vars(self).update(self._options(algorithm))
         self._steps, self._state = steps, loaded

@@ -5,7 +5,7 @@ within four units in the last place, for float32 and float64.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -90,8 +90,3 @@ def sigmoid(x: Expr) -> Expr:
 
 def softplus(x: Expr) -> Expr:
     return where(x > 0, x, 0) + log1p(exp(-abs(x)))
-
-
-EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
-    f.__name__: f for f in (exp, expm1, log, log1p, tanh, sigmoid, softplus)
-}

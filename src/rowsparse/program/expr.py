@@ -113,9 +113,9 @@ def const(value: float, dtype: DType) -> Expr:
     return Expr("const", dtype, attr=value + 0.0 if dtype in FLOATS else int(value))
 
 
-def setting(value: float, dtype: DType) -> Expr:
+def runtime_constant(value: float, dtype: DType) -> Expr:
     """A number that storage rules can see, but which reaches the kernel at run time."""
-    return Expr("setting", dtype, attr=float(value) if dtype in FLOATS else int(value))
+    return Expr("runtime_constant", dtype, attr=float(value) if dtype in FLOATS else int(value))
 
 
 def load(slot: int, dtype: DType) -> Expr:

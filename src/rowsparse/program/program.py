@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rowsparse.dtypes import DType, sum_type
-from rowsparse.program.elementary import EXPANSIONS
 from rowsparse.program.expr import Expr, in_order
+from rowsparse.program.primitives import primitive
 
 # Which row of a buffer is met at step `i` of the walk. For a store at a group's end, `i` is the
 # group's number. The last four come with an int64 index array, passed as `(array, index)`.
@@ -23,6 +23,7 @@ PIECE = "piece"  # the rows of group g lie together from byte address index[g]; 
 WITH_INDEX = (INDEXED, OPTIONAL, ADDRESS, PIECE)
 
 GROUP_SUMS = ("column", "total", "down")  # the reductions that are known only at a group's end
+REDUCTIONS = ("row", *GROUP_SUMS)
 
 
 class Buffer(NamedTuple):
@@ -53,7 +54,7 @@ class Program:
     buffers: tuple[Buffer, ...]
     code: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # (slot, position of the value)
-    settings: tuple[float, ...]  # operands of the last buffers, which the backend adds
+    runtime_constants: tuple[float, ...]  # operands of the last buffers, which the backend adds
 
     @property
     def text(self) -> Hashable:
@@ -82,7 +83,7 @@ def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
     """Flatten the expressions in `stores` (by slot) into a program, sharing equal parts."""
     buffers = list(buffers)
     values = {slot: x.cast(buffers[slot].dtype) for slot, x in stores.items()}
-    settings: list[float] = []
+    runtime_constants: list[float] = []
     code: dict[Instruction, int] = {}
     position: dict[Expr, int] = {}
 
@@ -93,14 +94,14 @@ def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
         for x in in_order(roots):
             if x in position:
                 continue
-            if x.op in EXPANSIONS:
-                expanded = EXPANSIONS[x.op](*x.args)
+            if x.args and x.op not in REDUCTIONS and (expansion := primitive(x.op).expansion):
+                expanded = expansion(*x.args)
                 place([expanded])
                 position[x] = position[expanded]
-            elif x.op == "setting":
+            elif x.op == "runtime_constant":
                 loaded = add(Instruction("load", sum_type(x.dtype), (), len(buffers)))
                 buffers.append(Buffer(sum_type(x.dtype), SCALAR, wide=False))
-                settings.append(x.attr)
+                runtime_constants.append(x.attr)
                 position[x] = add(Instruction("cast", x.dtype, (loaded,), None))
             else:
                 args = tuple(position[arg] for arg in x.args)
@@ -108,4 +109,4 @@ def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
 
     place(values.values())
     placed = tuple((slot, position[x]) for slot, x in values.items())
-    return Program(tuple(buffers), tuple(code), placed, tuple(settings))
+    return Program(tuple(buffers), tuple(code), placed, tuple(runtime_constants))

@@ -26,3 +26,13 @@ def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr
     # Subnormal float16 values have the spacing of the smallest normal ones, so move them there.
     lift = (abs(x) < _SMALLEST_NORMAL_HALF).cast(FLOAT32) * _SMALLEST_NORMAL_HALF
     return where(x.equals(x), call("copysign", rounded(abs(x) + lift) - lift, x), x)
+
+
+def rounding_seed(*parts: int) -> int:
+    """32 bits that change unpredictably with any of `parts`."""
+    x = 0
+    for part in parts:
+        for _ in range(2):
+            x = (x + part + 1) * 0x9E3779B97F4A7C15 % 2**64
+            x ^= x >> 29
+    return x >> 32

@@ -1,9 +1,15 @@
 """Sparse training in PyTorch: tables, optimizers and clipping that cost what a batch touches."""
 
-from rowsparse.torch import distributed, optim
-from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
-from rowsparse.torch.conversion import convert
-from rowsparse.torch.modules import Embedding, EmbeddingBag
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rowsparse.torch import interop  # noqa: F401
+
+if TYPE_CHECKING:
+    from rowsparse.torch import distributed, optim
+    from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+    from rowsparse.torch.nn.conversion import convert
+    from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 
 __all__ = [
     "Embedding",
@@ -15,3 +21,23 @@ __all__ = [
     "get_total_norm",
     "optim",
 ]
+
+# The public names are imported on first use. They import PyTorch's compiler, which takes seconds
+# and slows every later call, and `rs.square(tensor)` comes through here for `interop` alone.
+_MODULE_OF = {
+    **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
+    **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
+    **{"convert": "nn.conversion", "distributed": "distributed", "optim": "optim"},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+    globals()[name] = module if name == _MODULE_OF[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -11,9 +11,9 @@ from rowsparse.dtypes import compute_type
 from rowsparse.engine.dispatch import apply
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
-from rowsparse.tensors.memory import backend_for, tensor_of, view_of
 from rowsparse.torch import shards
-from rowsparse.torch.gradients import stored_values, without_repeats
+from rowsparse.torch.interop.gradients import coalesced, stored_values
+from rowsparse.torch.interop.views import backend_for, tensor_of, view_of
 
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
@@ -27,7 +27,7 @@ def _values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         raise TypeError(f"gradients must be real, not {x.dtype}")
     if x.is_sparse:
         with running_on(backend_for(x, "a gradient")):
-            x = without_repeats(x)
+            x = coalesced(x)
     return x, stored_values(x)
 
 

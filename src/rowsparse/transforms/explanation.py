@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rowsparse.arrays.boundary import public
 from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, Shape, array_type
 from rowsparse.dtypes import DType
 from rowsparse.engine import tree
+from rowsparse.engine.calls import public
 from rowsparse.engine.graph import Node
 from rowsparse.transforms.fusion import Fused
 from rowsparse.transforms.symbolic import Signatures
@@ -58,15 +58,15 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
     fused, _ = Signatures(f, Fused, abstract=True)(args, options)
-    graph, routine = fused.graph, fused.routine
+    graph, compiled = fused.graph, fused.compiled
     names = {
         **dict(zip(graph.inputs, graph.names, strict=True)),
         **{
             n: repr(x) if n.type.stype == NUMBER else "constant" for n, x in graph.constants.items()
         },
-        **{node: f"%{k}" for k, node in enumerate(routine.steps)},
+        **{node: f"%{k}" for k, node in enumerate(compiled.steps)},
     }
-    kernels = [launch.steps for launch in routine.schedule.launches if launch.passes]
+    kernels = [launch.steps for launch in compiled.schedule.launches if launch.passes]
 
     def describe(node: Node) -> Step:
         assert node.op
@@ -77,4 +77,4 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
         return Step(node.op.name, arguments, *_public(node.type), dispatch, where)
 
     result = tree.unflatten(graph.structure, [_public(y.type) for y in graph.outputs])
-    return Explanation(list(map(describe, routine.steps)), result, len(kernels), fused.warnings)
+    return Explanation(list(map(describe, compiled.steps)), result, len(kernels), fused.warnings)

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rowsparse.arrays.boundary import public
 from rowsparse.engine import fallback, tree
-from rowsparse.transforms.ownership import unshared
-from rowsparse.transforms.routine import Routine
+from rowsparse.engine.calls import public
+from rowsparse.transforms.aliasing import copy_if_aliased
+from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import Graph, Signatures, is_recording
 
 
@@ -16,8 +16,8 @@ class Fused:
 
     def __init__(self, graph: Graph):
         self.graph = graph
-        self.routine = Routine(graph.inputs, graph.outputs, graph.constants)
-        self.warnings = [graph.warnings[n] for n in self.routine.steps if n in graph.warnings]
+        self.compiled = CompiledGraph(graph.inputs, graph.outputs, graph.constants)
+        self.warnings = [graph.warnings[n] for n in self.compiled.steps if n in graph.warnings]
 
     @functools.cached_property
     def may_alias(self) -> bool:
@@ -50,10 +50,10 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
         traced, values = signatures(args, options)
         for message in traced.warnings:
             fallback.warn(message)
-        values += traced.routine.constants
-        results = traced.routine(values)
+        values += traced.compiled.constants
+        results = traced.compiled(values)
         if traced.may_alias:
-            results = unshared(results, values)
+            results = copy_if_aliased(results, values)
         return tree.unflatten(traced.graph.structure, results)
 
     return fused

@@ -6,25 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.boundary import continued, current_visit, public
-from rowsparse.arrays.convert import zeros_of
-from rowsparse.arrays.types import (
-    DENSE,
-    NUMBER,
-    ROW_SPARSE,
-    TRANSPOSED,
-    Array,
-    ArrayType,
-    as_integers,
-)
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.construction import zeros_of
+from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType, as_integers
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine import tree
+from rowsparse.engine.calls import bind_to_current_call, current_call, public
 from rowsparse.engine.dispatch import array_operand, operand, type_of
-from rowsparse.engine.fallback import quietly
+from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
-from rowsparse.transforms.ownership import unshared
-from rowsparse.transforms.tape import Tape, Variable
+from rowsparse.transforms.aliasing import copy_if_aliased
+from rowsparse.transforms.tape import Tape, TapeTracer
 
 
 @public
@@ -37,14 +30,14 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     leaves, structure = tree.flatten(args)
     tape = Tape()
     names = tree.names(structure, "args")
-    inputs = [Variable(tape, operand(x, n), False) for x, n in zip(leaves, names, strict=True)]
-    visit = current_visit()
-    assert visit
-    visit.hosts = True
+    inputs = [TapeTracer(tape, operand(x, n), False) for x, n in zip(leaves, names, strict=True)]
+    context = current_call()
+    assert context
+    context.runs_user_function = True
     try:
         outputs, out_structure = tree.flatten(f(*tree.unflatten(structure, inputs)))
     finally:
-        tape.open = visit.hosts = False
+        tape.open = context.runs_user_function = False
     outputs = [operand(y, "the result of f", transposed=True) for y in outputs]
     values, _ = tape.split(outputs)
 
@@ -52,11 +45,11 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         given = tree.leaves_like(out_structure, head, "head")
         heads = [_head(g, type_of(y)) for g, y in zip(given, values, strict=True)]
         found = tape.pull_back(outputs, heads, inputs)
-        with quietly():
+        with no_fallback_warnings():
             gradients = [_gradient(g, x._type) for g, x in zip(found, inputs, strict=True)]
-        return tree.unflatten(structure, unshared(gradients, heads))
+        return tree.unflatten(structure, copy_if_aliased(gradients, heads))
 
-    return tree.unflatten(out_structure, values), continued(pullback)
+    return tree.unflatten(out_structure, values), bind_to_current_call(pullback)
 
 
 def _head(g: Any, out: ArrayType) -> Array:

@@ -8,13 +8,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rowsparse.arrays.types import NUMBER, Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends import backend
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
-from rowsparse.engine.traced import Trace, Traced
+from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.program.expr import in_order
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ _MOST_SIGNATURES = 256  # that one function remembers
 _FLOAT = type_of(0.0)
 _STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))
 
-_recording: ContextVar[Recorder | None] = ContextVar("recording", default=None)
+_recording: ContextVar[GraphTrace | None] = ContextVar("recording", default=None)
 is_recording = _recording.get
 
 
@@ -33,13 +34,13 @@ def trace_again() -> None:
         trace.reusable = False
 
 
-class Symbol(Traced):
+class GraphTracer(Tracer):
     """A value of which only the type is known."""
 
     __slots__ = ("node",)
-    _trace: Recorder
+    _trace: GraphTrace
 
-    def __init__(self, trace: Recorder, node: Node):
+    def __init__(self, trace: GraphTrace, node: Node):
         self._trace, self._type, self.node = trace, node.type, node
 
     def _concrete(self, purpose: str) -> Array:
@@ -62,11 +63,11 @@ class Symbol(Traced):
 class _NeedsValues(BaseException):
     """Ends a trace that has to start again, with these Python numbers as constants."""
 
-    def __init__(self, trace: Recorder, nodes: set[Node]):
+    def __init__(self, trace: GraphTrace, nodes: set[Node]):
         self.trace, self.nodes = trace, nodes
 
 
-class Recorder(Trace):
+class GraphTrace(Trace):
     """Makes a node for each distinct call, unless one of the `known` nodes is that call."""
 
     has_constants = True
@@ -88,14 +89,16 @@ class Recorder(Trace):
             self.constants[self._nodes[key]] = x
         return self._nodes[key]
 
-    def process(self, op: Operator, args: Sequence[Array]) -> Symbol:
+    def process(self, op: Operator, args: Sequence[Array]) -> GraphTracer:
         key = op, tuple(map(self.node, args))
         if key not in self._nodes:
             self._nodes[key] = Node(op.infer(*(arg.type for arg in key[1])), *key)
         node = self._nodes[key]
-        if not fallback.is_quiet() and (warning := fallback.describe(op, node.types, node.type)):
+        if not fallback.fallback_warnings_are_off() and (
+            warning := fallback.describe(op, node.types, node.type)
+        ):
             self.warnings[node] = warning
-        return Symbol(self, node)
+        return GraphTracer(self, node)
 
 
 class Graph(NamedTuple):
@@ -129,9 +132,9 @@ class Signatures(Generic[T]):
         leaves, structure = tree.flatten((args, options))
         while True:
             fixed = self._fixed.get(structure, frozenset())
-            values, key = {}, [(fallback.is_quiet(), backend()), structure]
+            values, key = {}, [(fallback.fallback_warnings_are_off(), backend()), structure]
             for k, x in enumerate(leaves):
-                if k in fixed and isinstance(x, Symbol) and x._type.stype == NUMBER:
+                if k in fixed and isinstance(x, GraphTracer) and x._type.stype == NUMBER:
                     x._constant("an argument")
                 kind = type(x)
                 if kind is float and k not in fixed:  # first, as an optimizer passes many
@@ -148,7 +151,7 @@ class Signatures(Generic[T]):
             prepared = self._known.get(tuple(key))
             if prepared is not None:
                 return prepared, list(values.values())
-            trace = Recorder([key[k + 2] for k in values])  # type: ignore[misc]
+            trace = GraphTrace([key[k + 2] for k in values])  # type: ignore[misc]
             try:
                 graph = self._trace(
                     trace, dict(zip(values, trace.inputs, strict=True)), leaves, structure
@@ -164,16 +167,20 @@ class Signatures(Generic[T]):
                 self._fixed[structure] = fixed | needed
                 continue
             prepared = self._prepare(graph)
-            if trace.reusable and not any(isinstance(x, Traced) for x in graph.constants.values()):
+            if trace.reusable and not any(isinstance(x, Tracer) for x in graph.constants.values()):
                 if len(self._known) >= _MOST_SIGNATURES:
                     self._known.clear()
                 self._known[tuple(key)] = prepared
             return prepared, list(values.values())
 
     def _trace(
-        self, trace: Recorder, nodes: dict[int, Node], leaves: list[Any], structure: tree.Structure
+        self,
+        trace: GraphTrace,
+        nodes: dict[int, Node],
+        leaves: list[Any],
+        structure: tree.Structure,
     ) -> Graph:
-        symbols = [Symbol(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
+        symbols = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, symbols)
         token = _recording.set(trace)
         try:

@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, ArrayType
 from rowsparse.engine.dispatch import apply, operand, type_of
-from rowsparse.engine.fallback import quietly
-from rowsparse.engine.operator import Call, Operator
-from rowsparse.engine.traced import Trace, Traced
+from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.sums import unbroadcast
 
 
-class Variable(Traced):
+class TapeTracer(Tracer):
     """A value that depends on an argument being differentiated."""
 
     __slots__ = ("local", "number", "value")
@@ -66,8 +67,8 @@ class Tape(Trace):
 
     def record(
         self,
-        inputs: Sequence[Variable],
-        outputs: Sequence[Variable],
+        inputs: Sequence[TapeTracer],
+        outputs: Sequence[TapeTracer],
         backward: Callable[..., Sequence[Array]],
     ) -> None:
         slots = [_Slot(x.number, x.value, x.local) for x in outputs]
@@ -79,7 +80,7 @@ class Tape(Trace):
         if not op.differentiable:
             return value
         types, result = [type_of(x) for x in values], type_of(value)
-        call = Call(values, value, local)
+        call = ForwardCall(values, value, local)
 
         def backward(head: Array) -> list[Array]:
             gradients = [op.gradient(i, head, call) for i in local]
@@ -90,40 +91,40 @@ class Tape(Trace):
                 for i, g in zip(local, gradients, strict=True)
             ]
 
-        out = Variable(self, value, is_local(op, types, result, local))
+        out = TapeTracer(self, value, is_local(op, types, result, local))
         self.record([args[i] for i in local], [out], backward)
         return out
 
     def pull_back(
-        self, outputs: Sequence[Array], heads: Sequence[Array], inputs: Sequence[Variable]
+        self, outputs: Sequence[Array], heads: Sequence[Array], inputs: Sequence[TapeTracer]
     ) -> list[Array]:
         """The gradient of each input, or None for zero. Heads and gradients may be broadcast."""
-        shares: dict[int, list[Array]] = {}
+        contributions: dict[int, list[Array]] = {}
         for out, head in zip(outputs, heads, strict=True):
             if self.owns(out) and head is not None:
-                shares.setdefault(out.number, []).append(head)
-        with quietly():
+                contributions.setdefault(out.number, []).append(head)
+        with no_fallback_warnings():
             for entry in reversed(self._entries):
-                found = [_total(shares.pop(x.number, []), x) for x in entry.outputs]
+                found = [_total(contributions.pop(x.number, []), x) for x in entry.outputs]
                 if any(head is not None for head in found):
                     for number, g in zip(entry.inputs, entry.backward(*found), strict=True):
                         if g is not None:
-                            shares.setdefault(number, []).append(g)
-            return [_total(shares.get(x.number, []), x) for x in inputs]
+                            contributions.setdefault(number, []).append(g)
+            return [_total(contributions.get(x.number, []), x) for x in inputs]
 
 
-def _total(shares: list[Array], x: _Slot | Variable) -> Array:
+def _total(contributions: list[Array], x: _Slot | TapeTracer) -> Array:
     """Add up the gradients from each use of `x`."""
-    if len(shares) < 2:
-        only = shares[0] if shares else None
+    if len(contributions) < 2:
+        only = contributions[0] if contributions else None
         return only if only is None else operand(only, "g", type_of(x.value).stype == TRANSPOSED)
-    shares = [operand(g, "g") for g in shares]
+    contributions = [operand(g, "g") for g in contributions]
     shape, _, stype = type_of(x.value)
     if x.local and stype in SPARSE:  # or a dense or broadcast share would make the sum dense
-        shares = [
+        contributions = [
             g if (g.shape, type_of(g).stype) == (shape, stype) else apply(RESTRICT, g, x.value)
-            for g in shares
+            for g in contributions
         ]
-    if len(shares) > 2 and all(g.shape == shape for g in shares) and stype != "csr":
-        return add_n(shares)
-    return reduce(add, shares)
+    if len(contributions) > 2 and all(g.shape == shape for g in contributions) and stype != "csr":
+        return add_n(contributions)
+    return reduce(add, contributions)

@@ -6,26 +6,29 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowsparse.arrays.boundary import public
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, ROW_SPARSE, Array
+from rowsparse.arrays.types import CSR, ROW_SPARSE
 from rowsparse.backends import backend
 from rowsparse.dtypes import FLOATS, HALVES, INT64, compute_type, is_number, promote
 from rowsparse.engine import tree
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
-from rowsparse.engine.fallback import quietly
+from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.graph import Node
+from rowsparse.engine.loop_plan import BoundKernel, LoopPlan
 from rowsparse.engine.lower import VALUES, Domain, Lowering
-from rowsparse.engine.traced import Traced, untraced
-from rowsparse.engine.walk import Bound, Walk
+from rowsparse.engine.tracing import Tracer, untraced
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.program.expr import position
 from rowsparse.program.rounding import round_stochastically
 from rowsparse.transforms.symbolic import Graph, Signatures
-from rowsparse.transforms.tables import Table, check_apart
+from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
-Pending: TypeAlias = Callable[[], None]  # an update that has been checked, and only has to run
+PreparedUpdate: TypeAlias = Callable[
+    [], None
+]  # an update that has been checked, and only has to run
 
 
 class RowUpdate:
@@ -35,14 +38,14 @@ class RowUpdate:
         if not callable(rule):
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
-        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _Kernel)
+        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _UpdateKernel)
 
     @public
     def __call__(self, gradient: Any, /, *tables: Any, **scalars: Any) -> None:
         if not tables:
             raise TypeError("a row update takes the gradient and then at least one table")
-        checked = [Table(x, f"table {k}") for k, x in enumerate(tables)]
-        check_apart(checked)
+        checked = [WritableArray(x, f"table {k}") for k, x in enumerate(tables)]
+        check_no_overlap(checked)
         for name, x in scalars.items():
             if isinstance(x, np.generic | np.ndarray) and not x.shape and is_number(x.dtype):
                 scalars[name] = constant_number(x, name)
@@ -51,13 +54,13 @@ class RowUpdate:
     def _prepare(
         self,
         gradient: Any,
-        tables: Sequence[Table],
+        tables: Sequence[WritableArray],
         scalars: dict[str, Any],
         seed: int | None = None,
-    ) -> Pending:
+    ) -> PreparedUpdate:
         """Given a `seed`, half tables are rounded stochastically."""
         g = untraced(array_operand(gradient, "the gradient"))
-        if isinstance(g, Traced):
+        if isinstance(g, Tracer):
             raise TypeError("a row update changes arrays in place, so it cannot be traced")
         if type_of(g).stype == CSR:
             g = asarray(g, ROW_SPARSE)
@@ -104,7 +107,7 @@ def _new_rows(
     if widen:
         dtype = compute_type(tables[0].dtype)
         g = with_type(g, promote(g.dtype, dtype) if g.dtype in FLOATS else dtype)
-    with quietly():
+    with no_fallback_warnings():
         results = tree.flatten(rule(g, *tables, **scalars))[0]
         if len(results) != len(tables):
             raise ValueError(f"the rule must return {len(tables)} new tables, not {len(results)}")
@@ -126,7 +129,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     )
 
 
-class _Kernel:
+class _UpdateKernel:
     """A traced rule, lowered to one walk along the gradient's rows."""
 
     def __init__(self, graph: Graph):
@@ -150,21 +153,22 @@ class _Kernel:
             if read.node.op or across_rows:
                 step = read.node.op.name if read.node.op else "a broadcast"
                 raise ValueError(f"a rule must treat each row on its own, but {step} here does not")
-        self._walk = Walk(lowering, stores, [])
+        self._loop_plan = LoopPlan(lowering, stores, [])
         self._constants = list(graph.constants.values())
         nodes: list[Node] = [*graph.inputs, *graph.constants]
-        self._order = [nodes.index(leaf) for leaf in self._walk.leaves]
+        self._order = [nodes.index(leaf) for leaf in self._loop_plan.leaves]
 
-    def bind(self, values: list[Array], tables: list[Array]) -> Bound:
+    def bind(self, values: list[Array], tables: list[Array]) -> BoundKernel:
         """Other operands are copied if writing to the tables could change them."""
         values = values + self._constants
         operands = [
-            values[k] if 0 < k <= len(tables) else _apart(values[k], tables) for k in self._order
+            values[k] if 0 < k <= len(tables) else _copy_if_overlapping(values[k], tables)
+            for k in self._order
         ]
-        return self._walk.bind(operands)
+        return self._loop_plan.bind(operands)
 
 
-def _apart(x: Array, tables: list[Array]) -> Array:
+def _copy_if_overlapping(x: Array, tables: list[Array]) -> Array:
     if type(x) is float or type(x) is int:
         return x
     x = untraced(x)

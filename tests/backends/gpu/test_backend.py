@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rowsparse as rs
-from rowsparse.arrays import boundary
 from rowsparse.backends import triton_on
-from rowsparse.tensors import guests
+from rowsparse.engine import calls
+from rowsparse.torch.interop import arguments
 from tests.support.processes import output_of, start_python
 
 pytestmark = pytest.mark.triton
@@ -58,8 +58,8 @@ def test_mixed_devices_and_streams(device):
 @pytest.fixture
 def chosen_by_device(device, monkeypatch):
     """Let the first tensor of a call pick the backend, as on CUDA without `use_backend`."""
-    monkeypatch.setattr(guests, "backend_for", lambda x, name: triton_on(device))
-    monkeypatch.setattr(boundary, "asked_for", lambda: None)
+    monkeypatch.setattr(arguments, "backend_for", lambda x, name: triton_on(device))
+    monkeypatch.setattr(calls, "asked_for", lambda: None)
 
 
 def test_a_call_that_is_redispatched_to_the_device(device, chosen_by_device, launches):

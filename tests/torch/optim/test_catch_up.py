@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from rowsparse.torch.arrears import arrears_of
+from rowsparse.torch import pending_steps
 from tests.support.embeddings import after, backward, table
 from tests.support.twins import RULES, Model, distance, train, twins
 
@@ -44,7 +44,7 @@ def test_training_equals_the_dense_twin(name, options):
             optimizer, options["lr"], 300, cycle_momentum=len(options) > 2 or name != "SGD"
         )
         train(model, optimizer, range(300), schedule, lambda step: {"with_items": step % 7 != 3})
-    assert arrears_of(both[0][0].users._parameters["weight"]).ledger.behind
+    assert pending_steps.of(both[0][0].users._parameters["weight"]).history.behind
     assert distance(both[0][0], both[1][0]) < 1e-4
 
 
@@ -202,7 +202,7 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
     for _ in range(2):
         for _ in range(2500):
             optimizer.step()
-        history = arrears_of(next(module.parameters())).ledger
+        history = pending_steps.of(next(module.parameters())).history
         sizes.append(len(pickle.dumps(history)))
     assert sizes[1] <= sizes[0] + 8
     assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)

@@ -1,31 +1,41 @@
 """The CPU backend, on NumPy arrays."""
 
-from rowsparse.backends.cpu.checks import descents, one_wait, outside, promise, refuse_if
-from rowsparse.backends.cpu.index import arange, find, group, keep, merge, merge_rows, owners, stamp
+from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
+from rowsparse.backends.cpu.index import (
+    arange,
+    compact,
+    find,
+    merge,
+    merge_rows,
+    segment_ids,
+    sort_into_segments,
+    stamp,
+)
 from rowsparse.backends.cpu.launch import block_rows, run
-from rowsparse.backends.cpu.memory import adopt, empty, pieces, upload, zeros
-from rowsparse.backends.cpu.threads import alongside
+from rowsparse.backends.cpu.memory import as_native, device, empty, from_host, pieces, zeros
+from rowsparse.backends.cpu.threads import overlap
 
 __all__ = [
-    "adopt",
-    "alongside",
     "arange",
+    "as_native",
     "block_rows",
+    "compact",
+    "deferred_checks",
     "descents",
+    "device",
     "empty",
     "find",
-    "group",
-    "keep",
+    "from_host",
     "merge",
     "merge_rows",
-    "one_wait",
     "outside",
-    "owners",
+    "overlap",
     "pieces",
     "promise",
     "refuse_if",
     "run",
+    "segment_ids",
+    "sort_into_segments",
     "stamp",
-    "upload",
     "zeros",
 ]

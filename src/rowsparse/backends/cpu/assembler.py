@@ -9,6 +9,7 @@ import numpy as np
 
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
+from rowsparse.program.primitives import spelling
 
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
@@ -30,7 +31,6 @@ _INSTRUCTIONS = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSIC_NAMES = {"abs": "fabs", "fma": "fmuladd"}
 
 
 class Value(NamedTuple):
@@ -253,7 +253,7 @@ class Assembler:
         if op in ("where", "neg"):
             text = self.let(f"{'fneg' if op == 'neg' else 'select'} {', '.join(map(str, args))}")
         else:
-            text = self.intrinsic(f"{_INTRINSIC_NAMES.get(op, op)}.{_suffix(x)}", x.type, *args)
+            text = self.intrinsic(f"{spelling(op, 'llvm')}.{_suffix(x)}", x.type, *args)
         return x._replace(text=text)
 
     def _without_traps(self, x: Value, y: Value) -> list[Value]:

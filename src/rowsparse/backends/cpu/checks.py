@@ -8,7 +8,7 @@ import numpy as np
 
 from rowsparse.backends.cpu.memory import Array
 
-one_wait = nullcontext
+deferred_checks = nullcontext
 promise = int
 
 

@@ -18,18 +18,18 @@ _MOST_WORDS = 1 << 18
 
 
 @cache
-def _walk(name: str, arguments: int) -> Any:
+def _index_kernel(name: str, arguments: int) -> Any:
     def generate() -> tuple[str, str]:
-        walks = importlib.import_module(f"{__package__}.walks")
-        return walks.to_llvm(getattr(walks, name))
+        index_kernels = importlib.import_module(f"{__package__}.index_kernels")
+        return index_kernels.to_llvm(getattr(index_kernels, name))
 
-    source = name + files(__package__).joinpath("walks.py").read_text("utf-8")
+    source = name + files(__package__).joinpath("index_kernels.py").read_text("utf-8")
     signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))
     return signature(native.function_address(source, generate))
 
 
 def _call(name: str, *args: Array | int) -> int:
-    return _walk(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
+    return _index_kernel(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
 
 
 def _ints(n: int) -> Array:
@@ -42,19 +42,19 @@ def _first(array: Array, n: int) -> Array:
     return array
 
 
-def _runs(keys: Array, shift: int) -> tuple[Array, Array, Array]:
+def _segments(keys: Array, shift: int) -> tuple[Array, Array, Array]:
     distinct, starts = _ints(len(keys) + 1), _ints(len(keys) + 1)
     count = _call("unpack", keys, len(keys), shift, distinct, starts)
     return _first(distinct, count), starts[: count + 1], keys
 
 
-def keep(mask: Array) -> tuple[Array, int]:
+def compact(mask: Array) -> tuple[Array, int]:
     """The places where `mask` is set, and their number. A GPU pads them with `len(mask)`."""
     places = np.flatnonzero(mask)
     return places, len(places)
 
 
-def group(
+def sort_into_segments(
     ids: Array, limit: int, labels: Array | None = None, end: int | None = None
 ) -> tuple[Array, Array, Array]:
     """Sort `ids`, all below `limit`, into runs of equal ones, which keep their order.
@@ -77,12 +77,12 @@ def group(
     shift = n.bit_length()
     if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort
         order = ids.argsort(kind="stable")
-        distinct, starts, _ = _runs(ids[order], 0)
+        distinct, starts, _ = _segments(ids[order], 0)
     else:
         keys = ids << shift
         keys |= np.arange(n)
         keys.sort()
-        distinct, starts, order = _runs(keys, shift)
+        distinct, starts, order = _segments(keys, shift)
     return distinct, starts, order if labels is None else labels[order]
 
 
@@ -97,7 +97,9 @@ def merge_rows(
     data = [np.ascontiguousarray(rows) for rows in data]
     size = max(1, *(rows[:1].nbytes for rows in data))
     places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
-    distinct, starts, labels = group(np.concatenate(indices), limit, np.concatenate(places))
+    distinct, starts, labels = sort_into_segments(
+        np.concatenate(indices), limit, np.concatenate(places)
+    )
     return distinct, starts, (data, labels)
 
 
@@ -115,11 +117,11 @@ def arange(count: int) -> Array:
     return np.arange(count, dtype=np.int64)
 
 
-def owners(starts: Array, count: int) -> Array:
+def segment_ids(starts: Array, count: int) -> Array:
     """For each of the `count` entries, the number of its group."""
     out = _ints(count)
     out[starts[-1] :] = 0
-    _call("owners", starts, len(starts) - 1, out)
+    _call("segment_ids", starts, len(starts) - 1, out)
     return out
 
 

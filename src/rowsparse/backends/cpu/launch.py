@@ -21,14 +21,14 @@ _TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the 
 _Signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
-class _Kernel(NamedTuple):
+class _CompiledKernel(NamedTuple):
     call: Any
     pack: Any
     kinds: tuple[str, ...]
     scratch_rows: int
 
 
-_kernels: dict[Hashable, _Kernel] = {}
+_kernels: dict[Hashable, _CompiledKernel] = {}
 
 
 def block_rows(rows: int, width: int) -> int:
@@ -42,7 +42,9 @@ def _compiled_width(width: int) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _kernel(program: Program, width: int, ragged: bool, streams: tuple[int, ...]) -> _Kernel:
+def _kernel(
+    program: Program, width: int, ragged: bool, streams: tuple[int, ...]
+) -> _CompiledKernel:
     key = program.text, _compiled_width(width), ragged, streams
     if key not in _kernels:
         _kernels[key] = _compile(program, *key[1:])
@@ -51,7 +53,7 @@ def _kernel(program: Program, width: int, ragged: bool, streams: tuple[int, ...]
 
 def _compile(
     program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]
-) -> _Kernel:
+) -> _CompiledKernel:
     text = render(program, width, ragged, streams)
     if "-f16c" in native.host()[2] and "half" in text:
         raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
@@ -64,7 +66,7 @@ def _compile(
     )
     pack = struct.Struct("q" * len(HEADER) + words + "qq").pack
     columns = 0 if width else sum(step.op == "column" for step in program.code)
-    return _Kernel(call, pack, tuple(b.rows for b in program.buffers), columns)
+    return _CompiledKernel(call, pack, tuple(b.rows for b in program.buffers), columns)
 
 
 def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int, ...]:
@@ -127,7 +129,9 @@ def run(
         tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
     scratch = empty((tasks * scratch_rows, width + LANES), FLOAT64) if scratch_rows else None
     place = 0 if scratch is None else address(scratch)
-    block = pack(0, tasks, rows, width, size, starts, place, *words, *program.settings, 0, count)
+    block = pack(
+        0, tasks, rows, width, size, starts, place, *words, *program.runtime_constants, 0, count
+    )
     if tasks == 1:
         return call(block)
     if ragged:  # balance by rows, however they fall into groups

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from ctypes import c_ssize_t
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,13 @@ BLOCK = 1 << 15  # elements in a group that the caller leaves to us
 _ALIGN_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
 _DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
 _word_at = c_ssize_t.from_address
+
+
+class _Host(NamedTuple):
+    type: str = "cpu"
+
+
+device = _Host()
 
 
 def address(array: Array) -> int:
@@ -46,14 +53,14 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     return _aligned(np.zeros(size + CACHE_LINE, np.uint8), shape, dtype)
 
 
-def adopt(x: Any, name: str) -> Array:
+def as_native(x: Any, name: str) -> Array:
     """Another backend's array as one of NumPy's."""
     if x.device != "cpu" and x.device.type != "cpu":
         raise ValueError(f"{name} is on {x.device}, but another operand is on the CPU")
     return np.asarray(x)
 
 
-def upload(x: Array) -> Array:
+def from_host(x: Array) -> Array:
     return x
 
 

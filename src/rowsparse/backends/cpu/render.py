@@ -16,6 +16,7 @@ import numpy as np
 
 from rowsparse.backends.cpu.assembler import Assembler, Value, constant, type_name
 from rowsparse.backends.cpu.memory import CACHE_LINE
+from rowsparse.backends.rendering import Renderer
 from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
 from rowsparse.program.program import (
     ADDRESS,
@@ -56,13 +57,16 @@ def render(program: Program, width: int | None, ragged: bool, streams: tuple[int
 
     The buffers in `streams` are written past the cache, and their vectors must be aligned.
     """
-    return _Renderer(program, width, ragged, streams).render()
+    return _LLVMRenderer(program, width, ragged, streams).render()
 
 
-class _Renderer:
+class _LLVMRenderer(Renderer):
+    skips_rows = True
+
     def __init__(self, program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]):
+        super().__init__(program)
         self.asm = Assembler()
-        self.code, self.buffers, self.stores = program.code, program.buffers, program.stores
+        self.stores = program.stores
         self.width, self.ragged, self.streams = width, ragged, streams
         self.across = width == 1 and not any(
             buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
@@ -71,11 +75,8 @@ class _Renderer:
         if self.across:
             self.lanes = 2 * LANES  # two chains of additions hide each other's latency
         self.spread: list[int] = []
-        self.late: list[bool] = []  # known only at the group's end
         for step in program.code:
             self.spread.append(self._spread(step.op, step.args, step.attr))
-            self.late.append(step.op in GROUP_SUMS or any(self.late[a] for a in step.args))
-        self.sums = program.group_sums
         self.index: dict[int, str] = {}
         self.base: dict[int, str] = {}
         self.accumulator: dict[int, str] = {}
@@ -165,8 +166,7 @@ class _Renderer:
                 self._columns(top, lambda scope, i=i: self._clear(i, scope.column))  # type: ignore[misc]
             else:
                 self._clear(i, "0")
-        early = [(slot, i) for slot, i in self.stores if not self.late[i]]
-        late = [(slot, i) for slot, i in self.stores if self.late[i]]
+        early, late = self.row_stores, self.group_stores
         slots = [slot for slot in self.base if slot not in dict(late)]
         if self.across:
             scope = self._enter(top, slots, first, group)
@@ -185,11 +185,13 @@ class _Renderer:
     def _row(self, scope: Scope, stores: list[tuple[int, int]], sums: list[int]) -> None:
         """Evaluate and store one row: row reductions first, then one pass for everything wide."""
         wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
-        while pending := [i for i in self._missing(wanted, scope) if self.code[i].op == "row"]:
+        while pending := [
+            i for i in self.missing(wanted, scope.values) if self.code[i].op == "row"
+        ]:
             ready = [
                 i
                 for i in pending
-                if not set(self._missing(self.code[i].args, scope)) & set(pending)
+                if not set(self.missing(self.code[i].args, scope.values)) & set(pending)
             ]
             for i in ready:
                 self.accumulator[i] = self.asm.variable(type_name(self.code[i].dtype, self.lanes))
@@ -216,7 +218,9 @@ class _Renderer:
     ) -> None:
         """One loop over the columns that makes `stores` and feeds the accumulators of `sums`."""
         wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
-        self._evaluate((i for i in self._missing(wanted, row) if self.spread[i] != _WIDE), row)
+        self._evaluate(
+            (i for i in self.missing(wanted, row.values) if self.spread[i] != _WIDE), row
+        )
 
         def body(scope: Scope) -> None:
             self._evaluate(wanted, scope)
@@ -314,18 +318,8 @@ class _Renderer:
 
     # Values
 
-    def _missing(self, wanted: Iterable[int], scope: Scope) -> list[int]:
-        """The instructions still to be evaluated for `wanted`, in order."""
-        missing, stack = set(), list(wanted)
-        while stack:
-            i = stack.pop()
-            if i not in missing and i not in scope.values:
-                missing.add(i)
-                stack.extend(self.code[i].args if i not in self.sums else ())
-        return sorted(missing)
-
     def _evaluate(self, wanted: Iterable[int], scope: Scope) -> None:
-        for i in self._missing(wanted, scope):
+        for i in self.missing(wanted, scope.values):
             scope.values[i] = self._instruction(i, scope)
 
     def _instruction(self, i: int, scope: Scope) -> Value:

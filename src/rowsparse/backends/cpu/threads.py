@@ -74,19 +74,19 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1024, "rowsparse")  # threads start only when none is idle
 
 
-_chores: ContextVar[list[Callable[[], None]] | None] = ContextVar("chores", default=None)
+_overlapped_work: ContextVar[list[Callable[[], None]] | None] = ContextVar("chores", default=None)
 
 
-def alongside(main: Callable[[], Any], chore: Callable[[], None]) -> Any:
-    """`main()`, with the independent serial `chore` done while other threads start its kernel."""
-    chores = [chore]
-    token = _chores.set(chores)
+def overlap(main: Callable[[], Any], serial_work: Callable[[], None]) -> Any:
+    """`main()`, with the independent serial `serial_work` done while other threads start its kernel."""
+    waiting = [serial_work]
+    token = _overlapped_work.set(waiting)
     try:
         result = main()
     finally:
-        _chores.reset(token)
-    if chores:
-        chore()
+        _overlapped_work.reset(token)
+    if waiting:
+        serial_work()
     return result
 
 
@@ -99,8 +99,8 @@ def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
         with contextlib.suppress(RuntimeError):  # no thread can start, as at interpreter exit
             for _ in range(0 if openmp else threads - 1):
                 helpers.append(_pool().submit(kernel, block))
-        if chores := _chores.get():
-            chores.pop()()
+        if waiting := _overlapped_work.get():
+            waiting.pop()()
         kernel(block)
     finally:  # the others write to arrays that our caller may free
         if openmp:

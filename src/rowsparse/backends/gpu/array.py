@@ -5,24 +5,18 @@ It does index bookkeeping and views with PyTorch's operators. Arithmetic on valu
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from rowsparse.backends.dense import DeviceArray
+from rowsparse.backends.dense import DeviceArray, Flags
 from rowsparse.backends.gpu import host
-from rowsparse.backends.torch_views import to_numpy, torch_type
+from rowsparse.backends.gpu.conversions import to_numpy, torch_type
 from rowsparse.dtypes import DType, from_torch
 
 # PyTorch can do little with these but convert them.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-class _Flags(NamedTuple):
-    c_contiguous: bool
-    carray: bool
-    writeable: bool = True
 
 
 def _signed(x: torch.Tensor) -> torch.Tensor:
@@ -68,8 +62,8 @@ class GpuArray(DeviceArray):
         return self.tensor.device
 
     @property
-    def flags(self) -> _Flags:
-        return _Flags(*[self.tensor.is_contiguous()] * 2)
+    def flags(self) -> Flags:
+        return Flags(*[self.tensor.is_contiguous()] * 2)
 
     @property
     def owner(self) -> int:
@@ -137,7 +131,7 @@ class GpuArray(DeviceArray):
                     flipped.append(result)
                 parts[place] = slice(span.start, span.stop, span.step) if span else slice(0)
             elif isinstance(k, list):
-                parts[place] = host.upload(np.array(k, np.int64), self.device)
+                parts[place] = host.from_host(np.array(k, np.int64), self.device)
             axis += skipped if k is Ellipsis else k is not None
             result += skipped if k is Ellipsis else not isinstance(k, int)
         return tuple(map(_bare, parts)), flipped
@@ -150,7 +144,7 @@ class GpuArray(DeviceArray):
     def __setitem__(self, key: Any, value: Any) -> None:
         key, flipped = self._key(key)
         if isinstance(value, np.ndarray):
-            value = GpuArray(host.upload(value, self.device))
+            value = GpuArray(host.from_host(value, self.device))
         value = _bare(value)
         _signed(self.tensor)[key] = value.flip(flipped) if flipped else value
 

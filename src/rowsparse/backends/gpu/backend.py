@@ -10,7 +10,7 @@ import torch
 from rowsparse.backends.dense import cut
 from rowsparse.backends.gpu import host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
-from rowsparse.backends.torch_views import torch_type
+from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.dtypes import DType
 
 
@@ -18,9 +18,17 @@ class Gpu:
     def __init__(self, device: torch.device):
         self.device = device
         self.run, self.block_rows = partial(launch.run, device), tiling.block_rows
-        self.find, self.group, self.keep = index.find, index.group, index.keep
-        self.merge, self.merge_rows, self.owners = index.merge, index.merge_rows, index.owners
-        self.stamp, self.one_wait = index.stamp, host.one_wait
+        self.find, self.sort_into_segments, self.compact = (
+            index.find,
+            index.sort_into_segments,
+            index.compact,
+        )
+        self.merge, self.merge_rows, self.segment_ids = (
+            index.merge,
+            index.merge_rows,
+            index.segment_ids,
+        )
+        self.stamp, self.deferred_checks = index.stamp, host.deferred_checks
         self.outside, self.descents = index.outside, index.descents
 
     def view_of(self, x: torch.Tensor) -> GpuArray:
@@ -28,16 +36,20 @@ class Gpu:
             x = x.detach().resolve_neg().to(self.device, non_blocking=True)
         return GpuArray(x.detach())
 
-    def upload(self, x: Any) -> GpuArray:
-        return GpuArray(host.upload(x, self.device))
+    def from_host(self, x: Any) -> GpuArray:
+        return GpuArray(host.from_host(x, self.device))
 
-    def adopt(self, x: Any, name: str) -> GpuArray:
+    def as_native(self, x: Any, name: str) -> GpuArray:
         """A NumPy array or one of ours as an array here. Only single values are copied."""
         here = x.device == self.device if isinstance(x, GpuArray) else self.device.type == "cpu"
         if not here and x.size > 1:
             raise self.mixed(name, x.device)
         return (
-            self.upload(x) if not isinstance(x, GpuArray) else x if here else self.view_of(x.tensor)
+            self.from_host(x)
+            if not isinstance(x, GpuArray)
+            else x
+            if here
+            else self.view_of(x.tensor)
         )
 
     def mixed(self, name: str, device: Any) -> ValueError:
@@ -56,11 +68,11 @@ class Gpu:
         return GpuArray(torch.arange(count, device=self.device))
 
     def pieces(self, arrays: Sequence[Any]) -> Any:
-        tensors = [self.adopt(x, "an array").tensor.contiguous() for x in arrays]
+        tensors = [self.as_native(x, "an array").tensor.contiguous() for x in arrays]
         sizes = [x.numel() for x in tensors]
         most = tiling.block_rows(sum(sizes), 1)
         parts = cut([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
-        joined = self.upload(np.concatenate(parts)).tensor
+        joined = self.from_host(np.concatenate(parts)).tensor
         places, starts, firsts = map(GpuArray, joined.split_with_sizes(list(map(len, parts))))
         return (tensors, places), starts, firsts, sum(sizes)
 
@@ -70,9 +82,16 @@ class Gpu:
     def promise(self, x: GpuArray) -> host.Promise:
         return host.Promise(x.tensor)
 
-    def alongside(self, main: Callable[[], Any], chore: Callable[[], None]) -> Any:
-        chore()  # first, so that its wait also serves the checks that `main` needs
+    def overlap(self, main: Callable[[], Any], serial_work: Callable[[], None]) -> Any:
+        serial_work()  # first, so that its wait also serves the checks that `main` needs
         return main()
 
 
-on = cache(Gpu)
+@cache
+def _gpu(device: torch.device) -> Gpu:
+    return Gpu(device)
+
+
+def on(device: torch.device | str) -> Gpu:
+    """Return the one backend of `device`."""
+    return _gpu(torch.device(device))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rowsparse.backends.torch_views import from_numpy
+from rowsparse.backends.gpu.conversions import from_numpy
 
 
 class Promise:
@@ -26,7 +26,7 @@ class Promise:
             _fetch([self])
 
     def __index__(self) -> int:
-        settle()
+        fetch_waiting()
         if self.value is None:
             _fetch([self])
         assert self.value is not None
@@ -45,7 +45,7 @@ def _fetch(promises: list[Promise]) -> None:
             promise.if_true()
 
 
-def settle() -> None:
+def fetch_waiting() -> None:
     """Fetch what is waiting. Nothing may be read or written by unchecked ids before this."""
     if waiting := _waiting.get():
         promises = waiting.copy()
@@ -54,12 +54,12 @@ def settle() -> None:
 
 
 @contextmanager
-def one_wait() -> Iterator[None]:
+def deferred_checks() -> Iterator[None]:
     """Put checks off until a number is needed, a kernel runs, or the block ends."""
     token = _waiting.set([])
     try:
         yield
-        settle()
+        fetch_waiting()
     finally:
         _waiting.reset(token)
 
@@ -68,7 +68,7 @@ def read(x: torch.Tensor) -> Any:
     return x.tolist()
 
 
-def upload(x: Any, device: torch.device) -> torch.Tensor:
+def from_host(x: Any, device: torch.device) -> torch.Tensor:
     """A NumPy array as a tensor, without waiting. On the CPU it is a view, if it can be."""
     if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
         x = x.copy()

@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from rowsparse.backends.gpu import host, walks
+from rowsparse.backends.gpu import host, index_kernels
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.kernel import Kernel
 
 _MOST_READ = 128  # counts that the host adds up for one check
 
 
-def _walk(kernel: Kernel, like: torch.Tensor, count: int, *args: Any) -> None:
-    kernel.launch(like.device, -(-count // walks.BLOCK.value), count, *args)
+def _launch_for_each_entry(kernel: Kernel, like: torch.Tensor, count: int, *args: Any) -> None:
+    kernel.launch(like.device, -(-count // index_kernels.BLOCK.value), count, *args)
 
 
 def _spans(count: int, most: int) -> tuple[int, int]:
     """Divide `count` entries into at most `most` spans, and return their number and length."""
-    span = walks.WIDE_BLOCK.value * max(-(-count // (walks.WIDE_BLOCK.value * most)), 1)
+    span = index_kernels.WIDE_BLOCK.value * max(
+        -(-count // (index_kernels.WIDE_BLOCK.value * most)), 1
+    )
     return -(-count // span), span
 
 
@@ -35,11 +37,11 @@ def _count(kernel: Kernel, ids: torch.Tensor, option: int) -> GpuArray:
 
 
 def outside(ids: GpuArray, limit: int) -> GpuArray:
-    return _count(walks.count_outside, ids.tensor, min(limit, 2**63 - 1))
+    return _count(index_kernels.count_outside, ids.tensor, min(limit, 2**63 - 1))
 
 
 def descents(ids: GpuArray, strict: bool) -> GpuArray:
-    return _count(walks.count_descents, ids.tensor, int(strict))
+    return _count(index_kernels.count_descents, ids.tensor, int(strict))
 
 
 def _key_type(limit: int) -> torch.dtype:
@@ -55,7 +57,7 @@ def _before(flags: torch.Tensor) -> torch.Tensor:
     return torch.cat([flags.new_zeros(1), flags.cumsum(0)])
 
 
-def group(ids: GpuArray, limit: int, labels: Any = None, end: Any = None) -> Any:
+def sort_into_segments(ids: GpuArray, limit: int, labels: Any = None, end: Any = None) -> Any:
     keys, count = ids.tensor, len(ids)
     if not count:
         nothing = keys.new_empty(0, dtype=torch.int64)
@@ -63,21 +65,21 @@ def group(ids: GpuArray, limit: int, labels: Any = None, end: Any = None) -> Any
     if end is not None:  # the entries from there on become one last run
         keys = torch.where(_numbers(keys, count) < end.tensor, keys, limit)
     keys, order = keys.to(_key_type(limit)).sort(stable=True)
-    blocks, span = _spans(count, walks.MOST_SPANS.value)
+    blocks, span = _spans(count, index_kernels.MOST_SPANS.value)
     counts, distinct, starts = (order.new_empty(n) for n in (blocks, count, count + 1))
     # Both kernels are queued before the wait, so the results have room for all ids being distinct.
-    walks.count_runs.launch(keys.device, blocks, count, span, keys, counts)
+    index_kernels.count_segments.launch(keys.device, blocks, count, span, keys, counts)
     given = None if labels is None else labels.tensor
-    walks.unpack.launch(
+    index_kernels.unpack.launch(
         keys.device, blocks, count, span, keys, counts, distinct, starts, order, given
     )
-    runs, kept = index(host.Promise(counts)) + 1, count if end is None else index(end)
+    segments, kept = index(host.Promise(counts)) + 1, count if end is None else index(end)
     if kept < count:
-        runs, order = runs - 1, order[:kept]
-    return GpuArray(distinct[:runs]), GpuArray(starts[: runs + 1]), GpuArray(order)
+        segments, order = segments - 1, order[:kept]
+    return GpuArray(distinct[:segments]), GpuArray(starts[: segments + 1]), GpuArray(order)
 
 
-def keep(mask: GpuArray) -> tuple[GpuArray, Any]:
+def compact(mask: GpuArray) -> tuple[GpuArray, Any]:
     flags = mask.tensor
     places = torch.where(flags, _numbers(flags, len(flags)), len(flags))
     return GpuArray(places.sort()[0]), host.Promise(flags.sum())
@@ -85,7 +87,7 @@ def keep(mask: GpuArray) -> tuple[GpuArray, Any]:
 
 def stamp(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
     """Here the ids must be distinct, and all are returned: a count would be a wait."""
-    host.settle()
+    host.fetch_waiting()
     before = stamps.tensor[ids.tensor].long()
     stamps.tensor.index_fill_(0, ids.tensor, now)
     return ids, GpuArray(before)
@@ -95,25 +97,39 @@ def merge_rows(indices: Sequence[GpuArray], data: Sequence[GpuArray], limit: int
     rows = [x.tensor.contiguous() for x in data]
     *firsts, count = accumulate((len(x) for x in indices), initial=0)
     sources = [*firsts, *(x.tensor.data_ptr() for x in indices), *(x.data_ptr() for x in rows)]
-    table = host.upload(np.array(sources, np.int64), rows[0].device)
+    table = host.from_host(np.array(sources, np.int64), rows[0].device)
     keys, addresses = table.new_empty(count, dtype=_key_type(limit)), table.new_empty(count)
     row_bytes = math.prod(data[0].shape[1:]) * data[0].dtype.itemsize
-    _walk(walks.concatenate, table, count, table, len(rows), row_bytes, keys, addresses)
-    distinct, starts, labels = group(GpuArray(keys), limit, GpuArray(addresses))
+    _launch_for_each_entry(
+        index_kernels.concatenate, table, count, table, len(rows), row_bytes, keys, addresses
+    )
+    distinct, starts, labels = sort_into_segments(GpuArray(keys), limit, GpuArray(addresses))
     return distinct, starts, (rows, labels)
 
 
-def owners(starts: GpuArray, count: int) -> GpuArray:
+def segment_ids(starts: GpuArray, count: int) -> GpuArray:
     out = starts.tensor.new_empty(count)
-    _walk(walks.owners, out, count, starts.tensor, len(starts) - 1, out)
+    _launch_for_each_entry(
+        index_kernels.segment_ids, out, count, starts.tensor, len(starts) - 1, out
+    )
     return GpuArray(out)
 
 
 def _search(ids: GpuArray, id_starts: Any, among: GpuArray, starts: Any) -> Any:
     places, found = (ids.tensor.new_empty(len(ids)) for _ in range(2))
-    groups = [None] * 2 if starts is None else [owners(id_starts, len(ids)).tensor, starts.tensor]
-    _walk(
-        walks.search, places, len(ids), ids.tensor, among.tensor, len(among), *groups, places, found
+    groups = (
+        [None] * 2 if starts is None else [segment_ids(id_starts, len(ids)).tensor, starts.tensor]
+    )
+    _launch_for_each_entry(
+        index_kernels.search,
+        places,
+        len(ids),
+        ids.tensor,
+        among.tensor,
+        len(among),
+        *groups,
+        places,
+        found,
     )
     return places, found
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import triton
 
-from rowsparse.backends.gpu import primitives
+from rowsparse.backends.gpu import functions
 
 _ALIGNMENT = 16  # bytes; Triton compiles wider loads for a pointer that is a multiple of this
 
@@ -34,7 +34,7 @@ class Kernel:
         name = f"rowsparse_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
         # Triton reads a function's source back by its file name.
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-        names = dict(vars(primitives))
+        names = dict(vars(functions))
         exec(compile(source, name, "exec", dont_inherit=True), names)
         return cls(names["kernel"], warps)
 

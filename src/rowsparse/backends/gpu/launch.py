@@ -12,10 +12,10 @@ import torch
 from rowsparse.backends.dense import run_on_copies
 from rowsparse.backends.gpu import host, tiling
 from rowsparse.backends.gpu.array import GpuArray
+from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.gpu.kernel import Kernel
 from rowsparse.backends.gpu.render import render
-from rowsparse.backends.gpu.tiling import CHUNKS, GROUP, ROWS, RUNS
-from rowsparse.backends.torch_views import torch_type
+from rowsparse.backends.gpu.tiling import CHUNKS, GROUP, ROWS, SEGMENTS
 from rowsparse.program.program import ADDRESS, PIECE, SCALAR, WITH_INDEX, Program
 
 _FORMATS = {"f": struct.Struct("d"), "i": struct.Struct("q"), "u": struct.Struct("Q")}
@@ -43,7 +43,7 @@ def run(
     groups: Any = None,
 ) -> None:
     """As `backends.cpu.run`. Small constants may be NumPy arrays."""
-    host.settle()
+    host.fetch_waiting()
     args = _arguments(device, program, operands)
     if args is None:
         return run_on_copies(
@@ -62,7 +62,9 @@ def run(
         if mode == GROUP:
             tasks = count
         else:
-            tasks = -(-(count if mode == RUNS else rows) // (size if mode == CHUNKS else height))
+            tasks = -(
+                -(count if mode == SEGMENTS else rows) // (size if mode == CHUNKS else height)
+            )
         kernel.launch(device, tasks * across, rows, count, size, width, starts, *scratch, *args)
 
     if not program.group_sums:
@@ -79,26 +81,26 @@ def run(
     ]
     if rows >= size:
         launch(CHUNKS, len(groups) - 1, size, groups.tensor, *scratch)
-    return launch(RUNS, len(groups) - 1, size, groups.tensor, *scratch)
+    return launch(SEGMENTS, len(groups) - 1, size, groups.tensor, *scratch)
 
 
 def _resident(x: Any, device: torch.device) -> Any:
     if isinstance(x, tuple):
         return _resident(x[0], device), x[1]
-    return GpuArray(host.upload(x, device)) if isinstance(x, np.ndarray) else x
+    return GpuArray(host.from_host(x, device)) if isinstance(x, np.ndarray) else x
 
 
 def _arguments(device: torch.device, program: Program, operands: Sequence[Any]) -> list[Any] | None:
     """None if an array is not contiguous."""
     args: list[Any] = []
-    values: list[Any] = [*operands, *program.settings]
+    values: list[Any] = [*operands, *program.runtime_constants]
     for (dtype, kind, _), x in zip(program.buffers, values, strict=True):
         if kind == SCALAR:
             args.extend(_FORMATS["i"].unpack(_FORMATS[dtype.kind].pack(x)))
             continue
         x, index = x if kind in WITH_INDEX else (x, None)
         if kind not in (ADDRESS, PIECE):
-            tensor = x.tensor if type(x) is GpuArray else host.upload(x, device)
+            tensor = x.tensor if type(x) is GpuArray else host.from_host(x, device)
             if not tensor.is_contiguous():
                 return None
             args.append(tensor)

@@ -2,18 +2,19 @@
 
 Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are
 used, and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each
-sum of a `CHUNKS` or `RUNS` kernel, and for each buffer its array and index, or its number's bits.
+sum of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or its number's bits.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from rowsparse.backends.gpu import spelling
-from rowsparse.backends.gpu.tiling import CHUNKS, ROWS, RUNS, VECTOR, Tiling, splits_columns
+from rowsparse.backends.gpu.tiling import CHUNKS, ROWS, SEGMENTS, VECTOR, Tiling, splits_columns
+from rowsparse.backends.rendering import Renderer
 from rowsparse.dtypes import FLOATS
 from rowsparse.program.program import (
     ADDRESS,
@@ -41,26 +42,24 @@ class Scope(NamedTuple):
         return Scope(dict(self.names), row or self.row, live or self.live)
 
 
-def render(program: Program, shape: Tiling) -> str:
-    return _Renderer(program, shape).render()
+def render(program: Program, tiling: Tiling) -> str:
+    return _TritonRenderer(program, tiling).render()
 
 
-class _Renderer:
-    def __init__(self, program: Program, shape: Tiling):
-        self.code, self.buffers, self.shape = program.code, program.buffers, shape
+class _TritonRenderer(Renderer):
+    skips_rows = False  # the rows of a tile run together, so skipping some would gain nothing
+
+    def __init__(self, program: Program, tiling: Tiling):
+        super().__init__(program)
+        self.tiling = tiling
         self.lines: list[str] = []
         self.depth = 1
-        self.one_tile = shape.width is not None or splits_columns(program)
+        self.one_tile = tiling.width is not None or splits_columns(program)
         self.wide: list[bool] = []
-        late: list[bool] = []
         for op, _, args, attr in self.code:
             reads_row = op in ("load", "position") and self.buffers[attr].wide
             passes = op not in (*GROUP_SUMS, "row") and any(self.wide[a] for a in args)
             self.wide.append(reads_row or passes or op == "column")
-            late.append(op in GROUP_SUMS or any(late[a] for a in args))
-        self.sums = program.group_sums
-        self.early = [(slot, i) for slot, i in program.stores if not late[i]]
-        self.late = [(slot, i) for slot, i in program.stores if late[i]]
 
     # Text
 
@@ -85,11 +84,11 @@ class _Renderer:
     # The loop nest
 
     def render(self) -> str:
-        mode, height, columns, width, *_ = self.shape
+        mode, height, columns, width, *_ = self.tiling
         self.do("zero = tl.full((), 0, tl.int64)")
         for length in ("rows", "size") if width else ("width",):
             if (
-                self.shape.aligned
+                self.tiling.aligned
             ):  # this changes nothing, but lets Triton prove that wide loads fit
                 self.do(f"{length} = {length} // {VECTOR} * {VECTOR}")
         self.do("origin = tl.zeros((1, 1), tl.int64)")
@@ -111,7 +110,7 @@ class _Renderer:
     def _arguments(self) -> Iterator[str]:
         yield from (f"{name}: tl.int64" for name in HEADER[:-1])
         yield HEADER[-1]
-        yield from (f"scratch{i}" for i in self.sums if self.shape.mode in (CHUNKS, RUNS))
+        yield from (f"scratch{i}" for i in self.sums if self.tiling.mode in (CHUNKS, SEGMENTS))
         for slot, buffer in enumerate(self.buffers):
             if buffer.rows == SCALAR:
                 yield f"number{slot}: tl.int64"
@@ -127,7 +126,7 @@ class _Renderer:
             outer.names.setdefault("column", "along")
             yield outer
             return
-        with self.loop("0", "tl.maximum(zero + width, 1)", self.shape.columns) as first:
+        with self.loop("0", "tl.maximum(zero + width, 1)", self.tiling.columns) as first:
             scope = outer.inner()
             for key in [k for k in scope.names if isinstance(k, int) and self.wide[k]]:
                 del scope.names[key]  # it belongs to the columns of an outer loop
@@ -135,14 +134,14 @@ class _Renderer:
             yield scope
 
     def _rows(self, scope: Scope) -> None:
-        self._narrow_values([i for _, i in self.early], scope)
+        self._narrow_values([i for _, i in self.row_stores], scope)
         with self._columns(scope) as inner:
-            self._store([(s, i) for s, i in self.early if self.buffers[s].wide], inner)
-        self._store([(s, i) for s, i in self.early if not self.buffers[s].wide], scope)
+            self._store([(s, i) for s, i in self.row_stores if self.buffers[s].wide], inner)
+        self._store([(s, i) for s, i in self.row_stores if not self.buffers[s].wide], scope)
 
     def _narrow_values(self, wanted: list[int], scope: Scope) -> None:
         """Evaluate all that is narrow, with a pass over the columns for each row reduction."""
-        for i in self._missing(wanted, scope):
+        for i in self.missing(wanted, scope.names):
             if self.code[i].op == "row":
                 total = self._start(i)
                 with self._columns(scope) as inner:
@@ -152,20 +151,20 @@ class _Renderer:
                 self._value(i, scope)
 
     def _groups(self) -> None:
-        mode = self.shape.mode
+        mode = self.tiling.mode
         top = self._bounds()
         totals = {i: self._start(i) for i in self.sums if not self.wide[i]}
         with self._columns(top) as scope:
             sums = {i: totals.get(i) or self._start(i) for i in self.sums}
-            if mode == RUNS:
-                self._runs(scope, sums)
+            if mode == SEGMENTS:
+                self._segments(scope, sums)
             else:
-                with self.loop("first", "stop", self.shape.height) as base:
+                with self.loop("first", "stop", self.tiling.height) as base:
                     row = self.let(f"{base} + down")
-                    self._visit(scope.inner(row, self.let(f"{row} < stop")), sums)
+                    self._current_call(scope.inner(row, self.let(f"{row} < stop")), sums)
             for i in self.sums:
                 if self.wide[i]:
-                    scope.names[i] = sums[i] if mode == RUNS else self._fold(i, sums[i], 0)
+                    scope.names[i] = sums[i] if mode == SEGMENTS else self._fold(i, sums[i], 0)
                 elif self.one_tile:
                     scope.names[i] = self._whole(i, sums[i])
             self._finish([i for i in self.sums if self.wide[i]], scope, wide=True)
@@ -174,8 +173,8 @@ class _Renderer:
 
     def _bounds(self) -> Scope:
         """Sets `first` and `stop`, and returns the scope of the group's own row."""
-        mode, height, *_ = self.shape
-        if mode == RUNS:
+        mode, height, *_ = self.tiling
+        if mode == SEGMENTS:
             group = self.let(f"task * {height} + down")
             live = self.let(f"{group} < groups")
             self.do(f"first = tl.load(starts + {group}, mask={live}, other=0)")
@@ -193,7 +192,7 @@ class _Renderer:
             self.do(f"stop = tl.where({end} < first + size, first, stop)")
         return Scope({}, group, self.let(f"{group} >= 0"))
 
-    def _runs(self, scope: Scope, sums: dict[int, str]) -> None:
+    def _segments(self, scope: Scope, sums: dict[int, str]) -> None:
         """A group's rows before and after its whole chunks, and then those chunks' sums."""
         chunk = self.let("(first + size - 1) // size")
         chunks = self.let(f"tl.maximum(stop // size - {chunk}, 0)")
@@ -205,7 +204,7 @@ class _Renderer:
                 row, live = self.let(f"first + {k} + {skipped}"), self.let(f"{k} < {loose}")
                 rows.append(scope.inner(row, live))
             for inner in rows:
-                self._visit(inner, sums)
+                self._current_call(inner, sums)
         with self._steps(chunks) as steps:
             for k in steps:
                 inner = scope.inner(self.let(f"{chunk} + {k}"), self.let(f"{k} < {chunks}"))
@@ -217,14 +216,14 @@ class _Renderer:
     @contextmanager
     def _steps(self, counts: str) -> Iterator[list[str]]:
         """Loop up to the largest of `counts`, and yield the steps of one unrolled iteration."""
-        with self.loop("0", self.let(f"tl.max({counts})"), self.shape.unroll) as first:
-            yield [self.let(f"{first} + {k}") for k in range(self.shape.unroll)]
+        with self.loop("0", self.let(f"tl.max({counts})"), self.tiling.unroll) as first:
+            yield [self.let(f"{first} + {k}") for k in range(self.tiling.unroll)]
 
-    def _visit(self, scope: Scope, sums: dict[int, str]) -> None:
+    def _current_call(self, scope: Scope, sums: dict[int, str]) -> None:
         """One tile of rows: its stores, and its terms of the group's sums."""
         terms = {i: self.code[i].args[0] for i in sums}
-        self._narrow_values([*terms.values(), *(i for _, i in self.early)], scope)
-        self._store(self.early, scope)
+        self._narrow_values([*terms.values(), *(i for _, i in self.row_stores)], scope)
+        self._store(self.row_stores, scope)
         for i, total in sums.items():
             mask = self._once(i, scope) if self.code[i].op == "down" else self._mask(scope)
             self._add(i, total, self._value(terms[i], scope), mask)
@@ -236,9 +235,11 @@ class _Renderer:
         return f"{scope.live} & ({scope.names['column']} == 0)"
 
     def _finish(self, sums: list[int], scope: Scope, wide: bool) -> None:
-        if self.shape.mode != CHUNKS:
-            self._store([(s, i) for s, i in self.late if self._by_column(s, i) == wide], scope)
-        for i in sums if self.shape.mode == CHUNKS else ():
+        if self.tiling.mode != CHUNKS:
+            self._store(
+                [(s, i) for s, i in self.group_stores if self._by_column(s, i) == wide], scope
+            )
+        for i in sums if self.tiling.mode == CHUNKS else ():
             place, mask = self._scratch(i, scope)
             self.do(f"tl.store({place}, {scope.names[i]}, mask={mask})")
 
@@ -288,7 +289,7 @@ class _Renderer:
 
     def _store(self, stores: list[tuple[int, int]], scope: Scope) -> None:
         values = [self._value(i, scope) for _, i in stores]
-        if stores and self.shape.mode == ROWS:  # others may have yet to load what a thread stores
+        if stores and self.tiling.mode == ROWS:  # others may have yet to load what a thread stores
             self.do("tl.debug_barrier()")
         for (slot, _), value in zip(stores, values, strict=True):
             pointer, mask = self._pointer(slot, scope)
@@ -297,17 +298,8 @@ class _Renderer:
 
     # Values
 
-    def _missing(self, wanted: Iterable[int], scope: Scope) -> list[int]:
-        missing, stack = set(), list(wanted)
-        while stack:
-            i = stack.pop()
-            if i not in missing and i not in scope.names:
-                missing.add(i)
-                stack.extend(self.code[i].args[: 1 if self.code[i].op == "row" else None])
-        return sorted(missing)
-
     def _value(self, wanted: int, scope: Scope) -> str:
-        for i in self._missing([wanted], scope):
+        for i in self.missing([wanted], scope.names):
             scope.names[i] = self.let(self._instruction(i, scope))
         return scope.names[wanted]
 
@@ -343,8 +335,8 @@ class _Renderer:
     def _start(self, i: int) -> str:
         op, dtype, _, combine = self.code[i]
         lowest = -math.inf if dtype in FLOATS else np.iinfo(dtype).min
-        columns = 1 if op == "down" and self.one_tile else self.shape.columns
-        shape = f"({self.shape.height}, {columns})"
+        columns = 1 if op == "down" and self.one_tile else self.tiling.columns
+        shape = f"({self.tiling.height}, {columns})"
         return self.let(spelling.constant(lowest if combine == "max" else 0, dtype, shape))
 
     def _add(self, i: int, total: str, term: str, mask: str) -> None:
@@ -358,4 +350,4 @@ class _Renderer:
     def _whole(self, i: int, total: str) -> str:
         """A narrow sum's value for each group of the tile."""
         total = self._fold(i, total, 1)
-        return total if self.shape.mode == RUNS else self._fold(i, total, 0)
+        return total if self.tiling.mode == SEGMENTS else self._fold(i, total, 0)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, DType, is_bfloat16
+from rowsparse.program.primitives import spelling
 
-_SIGNS = {
+_INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
     **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="},
 }
-_FUNCTIONS = {"max": "larger", "pow": "power", "copysign": "copysign"}
 _ROUNDED_TO_NEAREST = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}  # float32's own are approximate
 
 
@@ -61,17 +61,15 @@ def cast(x: str, source: DType, dtype: DType) -> str:
 def primitive(op: str, dtype: DType, *args: str) -> str:
     """`dtype` is the result's."""
     x, listed = args[0], ", ".join(args)
-    if op in _SIGNS:
-        return f"({x} {_SIGNS[op]} {args[1]})"
+    if op in _INFIX:
+        return f"({x} {_INFIX[op]} {args[1]})"
     if op == "neg":
         return f"({x} * -1)" if dtype in FLOATS else f"({constant(0, dtype)} - {x})"
     if dtype == FLOAT32 and op in ("floor", "ceil"):  # float32's own take subnormals for zero
         return f"tl.{op}({x}.to(tl.float64)).to(tl.float32)"
-    if op == "trunc":
-        return f"tl.where({x} < 0, tl.ceil({x}), tl.floor({x}))"
     if dtype == FLOAT32 and op in _ROUNDED_TO_NEAREST:
         return f"{_ROUNDED_TO_NEAREST[op]}({listed})"
     if op == "div":
         y, one = args[1], constant(1, dtype)
         return f"({x} / {y})" if dtype in FLOATS else f"({x} // tl.where({y} == 0, {one}, {y}))"
-    return f"{_FUNCTIONS.get(op, f'tl.{op}')}({listed})"
+    return f"larger({listed})" if op == "max" else f"{spelling(op, 'triton')}({listed})"

@@ -11,8 +11,8 @@ from rowsparse.program.program import SAME, SCALAR, Program
 # What one thread block of a kernel does.
 ROWS = "rows"  # a tile of rows
 GROUP = "group"  # a group of `size` rows, or a piece, tile by tile
-RUNS = "runs"  # a tile of ragged groups side by side, a row of each at a time
-CHUNKS = "chunks"  # `size` rows, if one group has them all; `RUNS` then takes them in one step
+SEGMENTS = "runs"  # a tile of ragged groups side by side, a row of each at a time
+CHUNKS = "chunks"  # `size` rows, if one group has them all; `SEGMENTS` then takes them in one step
 
 VECTOR = 8  # elements in the widest load of a half type
 LARGE = 1 << 16  # elements from which a kernel is worth a variant that takes longer to compile
@@ -22,9 +22,9 @@ _WARPS = 4
 _MOST_COLUMNS = 1024
 _MOST_PER_THREAD = 8  # elements
 _BYTES_PER_THREAD = 128  # over all of a program's arrays; with more, registers spill
-_RUN_WARPS = 1  # all the groups of a thread block wait for the longest
-_RUN_PER_THREAD = 4
-_RUN_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
+_SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
+_SEGMENT_PER_THREAD = 4
+_SEGMENT_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
 _CHUNK_DIVISOR = 4
 _NARROW_COLUMNS, _NARROW_WARPS = 4, 8
 _GROUP_ELEMENTS = 1 << 14
@@ -57,8 +57,8 @@ def choose_tiling(
     arrays = [b for b in program.buffers if b.wide and b.rows not in (SAME, SCALAR)]
     fitting = _BYTES_PER_THREAD // max(sum(b.dtype.itemsize for b in arrays), 1)
     per_thread, warps = min(1 << max(fitting.bit_length() - 1, 0), _MOST_PER_THREAD), _WARPS
-    if mode == RUNS:
-        per_thread, warps = min(per_thread, _RUN_PER_THREAD, columns), _RUN_WARPS
+    if mode == SEGMENTS:
+        per_thread, warps = min(per_thread, _SEGMENT_PER_THREAD, columns), _SEGMENT_WARPS
     elif one_group and large and splits_columns(program):  # only columns can occupy the device
         columns, warps = min(columns, _NARROW_COLUMNS), _NARROW_WARPS
     tile = max(per_thread * warps * _WARP, columns)
@@ -68,7 +68,7 @@ def choose_tiling(
         columns,
         width if width <= columns else None,
         tile // (per_thread * _WARP),
-        _RUN_UNROLL if mode == RUNS and large else 1,
+        _SEGMENT_UNROLL if mode == SEGMENTS and large else 1,
         aligned and (width > columns or (width == 1 and large and mode in (ROWS, GROUP))),
     )
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rowsparse.arrays.types import Array
+from rowsparse.arrays.base import Array
 from rowsparse.backends import backend
-from rowsparse.tensors.memory import tensor_of
+from rowsparse.torch.interop.views import tensor_of
 
 _FAILED = -1
 
 
-def announce(
+def all_gather_counts(
     numbers: Sequence[int], subject: Any, group: Any, failed: bool = False
 ) -> list[list[int]]:
     """Every rank's `numbers`, once all have said that they are ready and mean the same `subject`.
@@ -41,7 +41,7 @@ def _bytes(x: Array) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # NumPy may give any stride
 
 
-def trade(rows: Array, sent: Sequence[int], received: Sequence[int], group: Any) -> Array:
+def all_to_all_rows(rows: Array, sent: Sequence[int], received: Sequence[int], group: Any) -> Array:
     """Send each rank the next so many rows, and return those that come, in the ranks' order."""
     out = backend().empty((sum(received), *rows.shape[1:]), rows.dtype)
     size = math.prod(rows.shape[1:]) * rows.dtype.itemsize

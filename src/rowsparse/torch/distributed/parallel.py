@@ -10,22 +10,23 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel.distributed import _find_tensors
 
-from rowsparse.arrays.convert import zeros_of
-from rowsparse.arrays.types import ROW_SPARSE, Array, ArrayType
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.construction import zeros_of
+from rowsparse.arrays.types import ROW_SPARSE, ArrayType
 from rowsparse.backends import running_on
-from rowsparse.tensors.accumulation import as_gradient
-from rowsparse.tensors.memory import backend_for, tensor_of
-from rowsparse.torch import arrears, shards
-from rowsparse.torch.distributed.exchange import announce
+from rowsparse.torch import pending_steps, shards
+from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
-from rowsparse.torch.gradients import gradient_view
+from rowsparse.torch.interop.accumulation import as_gradient
+from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.interop.views import backend_for, tensor_of
 
 _NONE, _DENSE = -1, -2  # in the place of a gradient's number of rows
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def _on_gradient(wrapper: Any, _: torch.Tensor) -> None:
-    if (model := wrapper()) is not None and model._owed:
+    if (model := wrapper()) is not None and model._reduction_due:
         model._queue()
 
 
@@ -69,19 +70,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if getattr(m, "sparse", False) and getattr(m, "max_norm", None) is not None
         ]
         self._watched: dict[torch.Tensor, Any] = {}
-        self._owed = self._queued = False  # whether a reduction is due, and has been arranged
-        self._give_shards_a_channel()
+        self._reduction_due = self._queued = (
+            False  # whether a reduction is due, and has been arranged
+        )
+        self._give_shards_their_own_group()
         copied = [*self._tables, *others]
-        announce(
+        all_gather_counts(
             [], f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}", self.process_group
         )
         for x in copied if given.get("init_sync", True) else ():
-            arrears.settle(x)
+            pending_steps.flush(x)
             values = x.detach().contiguous()
             dist.broadcast(values.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
             x.detach().copy_(values)
 
-    def _give_shards_a_channel(self) -> None:
+    def _give_shards_their_own_group(self) -> None:
         """Ranks that use other parameters start PyTorch's reductions and ours in other orders."""
         sharded: list[Any] = [m for m in self.module.modules() if m in shards.modules]
         ranks = dist.get_process_group_ranks(self.process_group)
@@ -97,7 +100,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 use_local_synchronization=len(ranks) < dist.get_world_size(),
             )
             for module in sharded:
-                module._channel = channel
+                module._lookup_group = channel
 
     def __getstate__(self) -> Any:
         if "reducer" in vars(self):
@@ -118,8 +121,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch(self, result: Any) -> None:
         """A loss may go around the results, and a rank may reach none of the parameters."""
-        self._owed, self._queued = self.require_backward_grad_sync, False
-        if not self._owed:
+        self._reduction_due, self._queued = self.require_backward_grad_sync, False
+        if not self._reduction_due:
             return
         for p in self.module.parameters():
             if p.requires_grad and p not in self._watched:
@@ -143,7 +146,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @torch.no_grad()
     def _average_tables(self) -> None:
         """At the end of a backward pass, when PyTorch has started all of its own reductions."""
-        self._owed = self._queued = False
+        self._reduction_due = self._queued = False
         group, sparse = self.process_group, {}
         for p in self._tables:
             if p.grad is not None and p.grad.layout != torch.strided:
@@ -153,7 +156,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             len(sparse[p]._data) if p in sparse else _NONE if p.grad is None else _DENSE
             for p in self._tables
         ]
-        for p, *counts in zip(self._tables, *announce(mine, "gradients", group), strict=True):
+        for p, *counts in zip(
+            self._tables, *all_gather_counts(mine, "gradients", group), strict=True
+        ):
             if _DENSE in counts:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
                 dist.all_reduce(p.grad.div_(len(counts)), group=group)

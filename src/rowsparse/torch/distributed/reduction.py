@@ -8,18 +8,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from rowsparse.arrays.boundary import public
+from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.rows import gather, rows_at
-from rowsparse.arrays.types import ROW_SPARSE, Array
+from rowsparse.arrays.types import ROW_SPARSE
 from rowsparse.dtypes import FLOATS, compute_type
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
-from rowsparse.engine.traced import untraced
+from rowsparse.engine.tracing import untraced
+from rowsparse.kernels.rows import gather, rows_at
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import divide
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.tensors.memory import tensor_of, view_of
-from rowsparse.torch.distributed.exchange import announce, trade
+from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
+from rowsparse.torch.interop.views import tensor_of, view_of
 
 _MOST_DIRECT = 3  # ranks; with more, it pays to sum each row on one of them first
 
@@ -39,7 +40,7 @@ def _from_everyone(x: Array, counts: Sequence[int], group: Any) -> list[Array]:
         part if size == 2 else view_of(torch.cat([tensor_of(part)] * size)[len(part) :])
         for part in (x._pattern.indices, x._data)
     ]
-    ids, data = (trade(part, sent, received, group) for part in copies)
+    ids, data = (all_to_all_rows(part, sent, received, group) for part in copies)
     parts = _parts(ids, data, received, x.shape)
     return [*parts[:me], x, *parts[me + 1 :]]
 
@@ -49,8 +50,10 @@ def _from_owners(x: Array, size: int, group: Any) -> list[Array]:
     ids = x._pattern.indices
     chosen = [np.flatnonzero(ids % size == k) for k in range(size)]
     order, sent = view_of(torch.cat(list(map(tensor_of, chosen)))), list(map(len, chosen))
-    received = [row[dist.get_rank(group)] for row in announce(sent, "rows", group)]
-    ids, data = (trade(gather(rows_at(p, order)), sent, received, group) for p in (ids, x._data))
+    received = [row[dist.get_rank(group)] for row in all_gather_counts(sent, "rows", group)]
+    ids, data = (
+        all_to_all_rows(gather(rows_at(p, order)), sent, received, group) for p in (ids, x._data)
+    )
     return _parts(ids, data, received, x.shape)
 
 
@@ -67,7 +70,7 @@ def reduce_rows(x: Array, counts: Sequence[int], group: Any, average: bool) -> A
     if len(counts) <= _MOST_DIRECT:
         return _total(_from_everyone(x, counts, group), average)
     owned = _total(_from_owners(x, len(counts), group), average)
-    counts = [n for (n,) in announce([len(owned._data)], "sums", group)]
+    counts = [n for (n,) in all_gather_counts([len(owned._data)], "sums", group)]
     return add_n(_from_everyone(owned, counts, group))
 
 
@@ -85,7 +88,9 @@ def all_reduce(x: Any, group: Any = None, average: bool = False) -> Array:
             raise TypeError(f"average=True needs a floating-point type, not {x.dtype}")
         x = asarray(x, ROW_SPARSE)
     except (TypeError, ValueError, IndexError):
-        announce([0], None, group, failed=True)
+        all_gather_counts([0], None, group, failed=True)
         raise
     subject = f"{x.dtype} of shape {x.shape} with average={bool(average)}"
-    return reduce_rows(x, [n for (n,) in announce([len(x._data)], subject, group)], group, average)
+    return reduce_rows(
+        x, [n for (n,) in all_gather_counts([len(x._data)], subject, group)], group, average
+    )

@@ -8,22 +8,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rowsparse.arrays.boundary import uncompiled
 from rowsparse.backends import backend, running_on
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.ops.arithmetic import divide
-from rowsparse.tensors.memory import tensor_of, view_of
 from rowsparse.torch import shards
-from rowsparse.torch.distributed.exchange import announce, trade
+from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
-from rowsparse.torch.lookup import Lookup, Node
-from rowsparse.torch.modules import Embedding, EmbeddingBag, TableModule
+from rowsparse.torch.interop.views import tensor_of, view_of
+from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
+from rowsparse.torch.nn.lookup import Lookup, LookupState
 
 _DRAWN_AT_ONCE = 1 << 18  # values
 
 
 class _Sharded(TableModule):
     _plain: Any  # PyTorch's class with the same arguments
-    _channel: Any = None  # a group of the same ranks that is used for nothing but lookups
+    _lookup_group: Any = None  # a group of the same ranks that is used for nothing but lookups
     weight: torch.Tensor
     num_embeddings: int
     embedding_dim: int
@@ -43,12 +43,12 @@ class _Sharded(TableModule):
         else:
             values = self._shard.part(whole).detach().clone()
         self.weight = nn.Parameter(values, template.requires_grad)
-        self._adopt()
+        self._register()
         if whole is None:
             self.reset_parameters()
 
-    def _adopt(self) -> None:
-        super()._adopt()
+    def _register(self) -> None:
+        super()._register()
         if "_shard" in vars(self):
             shards.modules.add(self)
 
@@ -90,17 +90,17 @@ class _Sharded(TableModule):
                 "PyTorch's DistributedDataParallel overwrites every shard with rank 0's; "
                 "use the one in rowsparse.torch.distributed"
             )
-        self._announced = False
+        self._counts_were_sent = False
         try:
             return super().forward(*args, **options)
         except Exception:
-            if not self._announced:  # the others are waiting to hear what this rank needs
-                group = self._channel or self._shard.group
-                announce([0] * dist.get_world_size(group), None, group, failed=True)
+            if not self._counts_were_sent:  # the others are waiting to hear what this rank needs
+                group = self._lookup_group or self._shard.group
+                all_gather_counts([0] * dist.get_world_size(group), None, group, failed=True)
             raise
 
     def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
-        shard, group = self._shard, self._channel or self._shard.group
+        shard, group = self._shard, self._lookup_group or self._shard.group
         (ids, lookup), size, me = (
             lookup.compacted(),
             dist.get_world_size(group),
@@ -110,18 +110,20 @@ class _Sharded(TableModule):
         wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
         trains = table.requires_grad and torch.is_grad_enabled()
         subject = f"a {table.dtype} table of {shard.height} x {table.shape[1]}, gradient {trains}"
-        self._announced = True
-        asked = [row[me] for row in announce(wanted, subject, group)]
+        self._counts_were_sent = True
+        asked = [row[me] for row in all_gather_counts(wanted, subject, group)]
         own = Lookup(
-            trade(ids, wanted, asked, group) - shard.start(me), len(table), self._local_padding()
+            all_to_all_rows(ids, wanted, asked, group) - shard.start(me),
+            len(table),
+            self._local_padding(),
         )
-        rows = _Trade.apply(super()._look_up(table, own), asked, wanted, group)  # type: ignore[no-untyped-call]
-        node = Node(lookup, rows, weights, by_frequency=False)
-        node.prepare()
-        return node.attach(lookup.forward(view_of(rows)))
+        rows = _AllToAllRows.apply(super()._look_up(table, own), asked, wanted, group)  # type: ignore[no-untyped-call]
+        state = LookupState(lookup, rows, weights, by_frequency=False)
+        state.prepare()
+        return state.attach(lookup.forward(view_of(rows)))
 
     def __getstate__(self) -> Any:
-        return {**super().__getstate__(), "_channel": None}
+        return {**super().__getstate__(), "_lookup_group": None}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -134,19 +136,19 @@ class _Sharded(TableModule):
         super()._load_from_state_dict(state, prefix, *rest, **options)
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAllRows(torch.autograd.Function):
     """Rows go to the ranks that asked for them. Their gradients come back, to be averaged."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, sent: Any, received: Any, group: Any) -> torch.Tensor:
         ctx.back, ctx.backend = (received, sent, group), backend()
-        return tensor_of(trade(view_of(rows), sent, received, group))
+        return tensor_of(all_to_all_rows(view_of(rows), sent, received, group))
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, head: torch.Tensor) -> tuple[Any, ...]:
         with running_on(ctx.backend):
-            g = trade(view_of(head), *ctx.back)
+            g = all_to_all_rows(view_of(head), *ctx.back)
             return tensor_of(divide(g, len(ctx.back[0]), out=g)), None, None, None
 
 

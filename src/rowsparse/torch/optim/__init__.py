@@ -1,5 +1,55 @@
-"""PyTorch optimizers that take dense and sparse gradients together."""
+"""PyTorch optimizers that take dense and sparse gradients together.
 
-from rowsparse.torch.optim.optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, SparseAdam
+They have the arguments of their namesakes in `torch.optim`, with `lazy` and `seed` added. By default
+the result is that of dense gradients. `lazy=True` leaves alone the rows that a sparse gradient
+lacks, even where that changes the result. `foreach` and `fused` are accepted and change nothing,
+since every update is one fused pass.
+"""
+
+from inspect import Parameter
+from typing import Any, ClassVar
+
+from rowsparse.optim.algorithms import adagrad, adam, adamw, rowwise_adagrad, sgd, sparse_adam
+from rowsparse.optim.constructor import keyword
+from rowsparse.torch.optim.base import USUAL_ARGUMENTS, Optimizer
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
+
+
+def _positional(name: str, default: bool | None) -> Parameter:
+    return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
+_ADAGRAD = [_positional("foreach", None), *(p for p in USUAL_ARGUMENTS if p.name != "foreach")]
+_ADAM = [*USUAL_ARGUMENTS, keyword("capturable", False)]
+
+
+# Each class takes its arguments and its docstring from its algorithm. `added` and `hidden` are
+# needed only to match the signature of a class that PyTorch has.
+class SGD(Optimizer, algorithm=sgd.SGD): ...
+
+
+class Adagrad(Optimizer, algorithm=adagrad.Adagrad, added=_ADAGRAD): ...
+
+
+class RowwiseAdagrad(Adagrad, algorithm=rowwise_adagrad.RowwiseAdagrad, added=_ADAGRAD): ...
+
+
+class Adam(Optimizer, algorithm=adam.Adam, added=_ADAM): ...
+
+
+class AdamW(Adam, algorithm=adamw.AdamW, added=_ADAM, hidden=["decoupled_weight_decay"]):
+    _fixed_options: ClassVar = {"decoupled_weight_decay": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # also after loading the state of an `Adam`
+            group.update(self._fixed_options)
+
+
+class SparseAdam(
+    Optimizer,
+    algorithm=sparse_adam.SparseAdam,
+    added=[_positional("maximize", False)],
+    hidden=["weight_decay", "amsgrad", "maximize", "decoupled_weight_decay"],
+): ...

@@ -1,41 +1,76 @@
 """What the optimizers share: PyTorch's conventions around the methods of `rs.optim`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from inspect import Parameter
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from rowsparse.arrays.types import Array, Shape
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend, running_on
-from rowsparse.backends.torch_views import torch_type
+from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.dtypes import as_dtype, compute_type
-from rowsparse.optim.ledger import Ledger
-from rowsparse.optim.methods import Method, Options
-from rowsparse.optim.motions import Motion, motion_of
-from rowsparse.tensors.memory import backend_for, tensor_of, view_of
-from rowsparse.torch import arrears, shards
-from rowsparse.torch.gradients import gradient_view
-from rowsparse.transforms.tables import Table
-from rowsparse.transforms.update import Pending
+from rowsparse.optim.algorithm import Algorithm, check_flag
+from rowsparse.optim.constructor import keyword, set_constructor
+from rowsparse.optim.step_history import StepHistory
+from rowsparse.optim.transition import NoClosedForm, Transition, Unchanged, ZeroGradient
+from rowsparse.torch import pending_steps, shards
+from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.interop.views import backend_for, tensor_of, view_of
+from rowsparse.transforms.update import PreparedUpdate
+from rowsparse.transforms.writable import WritableArray
+
+# The arguments that an optimizer has beside its algorithm's options.
+USUAL_ARGUMENTS = (
+    keyword("foreach", None),
+    keyword("differentiable", False),
+    keyword("fused", None),
+    keyword("lazy", False),
+)
 
 
 class Optimizer(torch.optim.Optimizer):
     """State has PyTorch's names, so that either's `state_dict` loads into the other."""
 
-    _method: Method
+    _algorithm_class: ClassVar[type[Algorithm]]
+    _fixed_options: ClassVar[dict[str, bool]] = {}  # that are not arguments
+
+    def __init_subclass__(
+        cls,
+        algorithm: type[Algorithm] | None = None,
+        added: Sequence[Parameter] = USUAL_ARGUMENTS,
+        hidden: Collection[str] = (),
+        **others: Any,
+    ):
+        """Make a subclass run `algorithm`, with the constructor that `set_constructor` gives it."""
+        super().__init_subclass__(**others)
+        if algorithm is not None:
+            cls._algorithm_class = algorithm
+            set_constructor(cls, Optimizer._start, algorithm, added, hidden)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, params: Any, *args: Any, **options: Any): ...
+
+    def _start(self, params: Any, **options: Any) -> None:
+        """Do the constructor's work, given every option by keyword."""
+        super().__init__(params, {**options, **self._fixed_options})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._options(param_group)
+            self._algorithm(param_group)
         super().add_param_group(param_group)
 
-    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _algorithm(self, group: dict[str, Any]) -> Algorithm:
+        """Return the algorithm for a parameter group's present options, after checking them."""
         options = {name: group.get(name, default) for name, default in self.defaults.items()}
         for name in ("capturable", "differentiable"):
             if options.get(name):
                 raise ValueError(f"{name}=True is not supported by rowsparse's optimizers")
-        return self._method.checked(options)
+        check_flag(options.get("lazy", False), "lazy")
+        return self._algorithm_class.from_options(options)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -44,48 +79,54 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        pending, number = [], 0
+        updates, number = [], 0
         for group in self.param_groups:
-            options = self._options(group)
+            algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
             for p in group["params"]:
                 if p.grad is not None:
                     with running_on(backend_for(p, "a parameter")):
-                        pending.append((backend(), self._prepare(p, options, number)))
+                        updates.append((backend(), self._prepare(p, algorithm, lazy, number)))
                 number += 1
-        for device, update in pending:
+        for device, update in updates:
             with running_on(device):
                 update()
         return loss
 
-    def _prepare(self, p: torch.Tensor, options: Options, number: int) -> Pending:
+    def _prepare(
+        self, p: torch.Tensor, algorithm: Algorithm, lazy: bool, number: int
+    ) -> PreparedUpdate:
         if p.layout != torch.strided or not p.is_floating_point():
             raise TypeError(f"parameter {number} must be dense and real, not {p.layout} {p.dtype}")
         assert p.grad is not None
-        g, method = gradient_view(p.grad), self._method
+        g = gradient_view(p.grad)
         if g.shape != p.shape:
             raise ValueError(
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
-        old, layout = self.state.get(p, {}), method.state(options, g.shape)
-        step, motion = int(old.get("step", 0)) + 1, None
-        if p.grad.layout != torch.strided and not options["lazy"]:
-            g, motion = _for_dense_result(p, g, motion_of(method, options), number)
-        if old.get("momentum_buffer") is None:  # PyTorch starts it with the whole gradient
-            options = {**options, "dampening": 0}
-        owed = arrears.arrears_here(p)
-        if owed and not owed.goes_on(motion, step, [old.get(name) for name in layout]):
-            arrears.settle(p)
-        state = {name: _fitted(p, old.get(name), name, layout[name], options) for name in layout}
-        tables = [Table(view_of(x), name) for name, x in (("a parameter", p), *state.items())]
-        update = method.prepare(options, step, number, g, tables)
+        old, layout = self.state.get(p, {}), algorithm.state_shapes(g.shape)
+        step, transition = int(old.get("step", 0)) + 1, None
+        if p.grad.layout != torch.strided and not lazy:
+            g, transition = _for_dense_result(p, g, algorithm.zero_gradient(), number)
+        if any(old.get(name) is None for name in algorithm.optional_state):
+            algorithm = algorithm.for_new_state()
+        pending = pending_steps.on_this_backend(p)
+        if pending and not pending.continues_with(
+            transition, step, [old.get(name) for name in layout]
+        ):
+            pending_steps.flush(p)
+        state = {name: _fitted(p, old.get(name), name, layout[name], algorithm) for name in layout}
+        tables = [
+            WritableArray(view_of(x), name) for name, x in (("a parameter", p), *state.items())
+        ]
+        update = algorithm.prepare(step, number, g, tables)
 
         def commit() -> None:
-            if motion:
+            if transition:
                 weight, rows = tables[0].array, g._pattern.indices
-                if (owed := arrears.arrears_of(p)) is None:
-                    ledger = Ledger(motion, len(p), step - 1, (options["seed"], number))
-                    owed = arrears.Arrears(p, ledger, list(state.values()))
-                owed.advance(weight, rows, method.rule(options, step)[1], update)
+                if (pending := pending_steps.of(p)) is None:
+                    history = StepHistory(transition, len(p), step - 1, (algorithm.seed, number))
+                    pending = pending_steps.PendingSteps(p, history, list(state.values()))
+                pending.advance(weight, rows, algorithm.rule(step)[1], update)
             else:
                 update()
             self.state[p].update(state, step=_count(step))
@@ -101,7 +142,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         for group in self.param_groups:
             for p in group["params"]:
-                arrears.sync(p)
+                pending_steps.sync(p)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of a sharded table is a `DTensor`, for `torch.distributed.checkpoint`."""
@@ -124,12 +165,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def _fill_state(self) -> None:
         for group in self.param_groups:
-            options = self._options(group)
+            algorithm = self._algorithm(group)
             for p in group["params"]:
                 if p.requires_grad and not self.state.get(p):
-                    layout = self._method.state(options, tuple(p.shape)).items()
+                    layout = algorithm.state_shapes(tuple(p.shape)).items()
                     tables = {
-                        name: _fitted(p, None, name, shape, options) for name, shape in layout
+                        name: _fitted(p, None, name, shape, algorithm) for name, shape in layout
                     }
                     self.state[p] = {**tables, "step": _count(0)}
 
@@ -150,10 +191,10 @@ class Optimizer(torch.optim.Optimizer):
         def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             groups = list(zip(before, saved["param_groups"], strict=False))
             for ours, theirs in groups:
-                options = self._options({**ours, **theirs})
+                algorithm = self._algorithm({**ours, **theirs})
                 for p, key in zip(ours["params"], theirs["params"], strict=False):
                     if entry := saved["state"].get(key):
-                        loaded[p] = self._loaded(p, entry, options)
+                        loaded[p] = self._loaded(p, entry, algorithm)
             known = set(chain.from_iterable(theirs["params"] for _, theirs in groups))
             return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in known}}
 
@@ -168,13 +209,15 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _loaded(self, p: torch.Tensor, entry: dict[str, Any], options: Options) -> dict[str, Any]:
+    def _loaded(
+        self, p: torch.Tensor, entry: dict[str, Any], algorithm: Algorithm
+    ) -> dict[str, Any]:
         shard = shards.of(p)
         state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
-        for name, shape in self._method.state(options, tuple(p.shape)).items():
+        for name, shape in algorithm.state_shapes(tuple(p.shape)).items():
             if entry.get(name) is not None:
-                state[name] = _fitted(p, entry[name], name, shape, options, copy=True)
-            elif name != "momentum_buffer":  # which SGD makes at its first step with momentum
+                state[name] = _fitted(p, entry[name], name, shape, algorithm, copy=True)
+            elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
         state["step"] = _count(int(entry.get("step", 1)))
         return state
@@ -186,26 +229,33 @@ def _count(step: int) -> torch.Tensor:
 
 
 def _for_dense_result(
-    p: torch.Tensor, g: Array, motion: Motion | str | None, number: int
-) -> tuple[Array, Motion | None]:
-    """The gradient to step with, and how the rows that it lacks move."""
-    if motion is None:
+    p: torch.Tensor, g: Array, zero_gradient: ZeroGradient, number: int
+) -> tuple[Array, Transition | None]:
+    """Return the gradient to step with, and the transition for the rows that it lacks, if any."""
+    if isinstance(zero_gradient, Unchanged):
         return g, None
-    readers = arrears.readers_of(p)
-    if readers == arrears.SHARED:
+    if not isinstance(zero_gradient, Transition | NoClosedForm):
+        raise TypeError(
+            f"zero_gradient must return UNCHANGED, a Transition or NoClosedForm: {zero_gradient!r}"
+        )
+    readers = pending_steps.readers_of(p)
+    if readers == pending_steps.SHARED:
         return g.todense(), None
-    if readers == arrears.UNWATCHED:
-        motion = "no rowsparse module sees when it is read; call rowsparse.torch.convert(model)"
-    if isinstance(motion, str):
+    if readers == pending_steps.NO_MODULE_OF_OURS:
+        zero_gradient = NoClosedForm(
+            "no rowsparse module sees when it is read; call rowsparse.torch.convert(model)"
+        )
+    if isinstance(zero_gradient, NoClosedForm):
         raise ValueError(
             f"parameter {number} has a sparse gradient, and the steps that its other rows miss "
-            f"cannot be caught up: {motion}. Or pass lazy=True, which leaves those rows alone"
+            f"cannot be caught up: {zero_gradient.reason}. "
+            "Or pass lazy=True, which leaves those rows alone"
         )
-    return g, motion
+    return g, zero_gradient
 
 
 def _fitted(
-    p: torch.Tensor, x: Any, name: str, shape: Shape, options: Options, copy: bool = False
+    p: torch.Tensor, x: Any, name: str, shape: Shape, algorithm: Algorithm, copy: bool = False
 ) -> torch.Tensor:
     """A table of state for `p`: `x`, a copy of it in the right type and place, or a new one."""
     dtype = compute_type(as_dtype(p.dtype))
@@ -217,5 +267,5 @@ def _fitted(
         table = tensor_of(backend().zeros(shape, dtype))
         if x is not None:
             return table.copy_(x.detach().to_dense())
-        start = options.get("initial_accumulator_value")
+        start = algorithm.initial_state
         return table.fill_(start) if start else table

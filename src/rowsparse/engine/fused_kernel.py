@@ -1,0 +1,141 @@
+"""One kernel that computes new arrays: an eager call, or fused steps."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.construction import CLASSES
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, ArrayType
+from rowsparse.backends import backend
+from rowsparse.backends.dense import DENSE_ARRAYS
+from rowsparse.dtypes import sum_type
+from rowsparse.engine.graph import Node
+from rowsparse.engine.loop_plan import BoundKernel, LoopPlan, best_split
+from rowsparse.engine.lower import (
+    PRESENCE,
+    STORED,
+    Domain,
+    Lowering,
+    direction,
+    domain_of,
+    reduces_over_rows,
+)
+from rowsparse.engine.operator import Operator
+from rowsparse.engine.rowwise import RowReduction
+from rowsparse.program import expr
+from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+
+
+class FusedKernel:
+    """Computes `roots`, which share a domain, from the values of `leaves`."""
+
+    def __init__(self, domain: Domain, roots: Sequence[Node], ready: Collection[Node] = ()):
+        lowering = Lowering(domain, ready)
+        values = [lowering.root(root) for root in roots]
+        if _may_split_anywhere(lowering, roots, values):
+            lowering.domain = domain._replace(split=best_split(domain, list(lowering.reads)))
+        self._results = [
+            (root.type, _output(domain, root), _finish(root) if reduces_over_rows(root) else None)
+            for root in roots
+        ]
+        self._unfinished = [
+            (k, type, finish)
+            for k, (type, _, finish) in enumerate(self._results)
+            if finish or type.stype == NUMBER
+        ]
+        stores = dict(enumerate(values, len(lowering.reads)))
+        self.loop_plan = LoopPlan(lowering, stores, [buffer for _, buffer, _ in self._results])
+        self.leaves, self.steps = self.loop_plan.leaves, {*lowering.steps, *roots}
+
+    def __call__(self, values: Sequence[Array], into: Array = None) -> list[Array]:
+        """Run the kernel. A single result goes to `into`, if it can be written there directly."""
+        bound = self.loop_plan.bind(values)
+        program, operands, pattern, rows, width = bound
+        device, group_size = backend(), None
+        results: list[Array] = []
+        for type, buffer, finish in self._results:
+            shape, dtype, stype = type
+            if finish:
+                group_size = device.block_rows(rows, width)
+                out = device.empty((-(-rows // group_size), math.prod(shape)), buffer.dtype)
+            elif buffer.rows == INDEXED:
+                out = device.zeros(shape, dtype)
+            elif into is not None and _writable(into, type, bound):
+                out = into if stype == DENSE else into._data
+            elif stype in SPARSE:
+                out = device.empty((pattern.count, *(() if stype == CSR else shape[1:])), dtype)
+            else:
+                out = device.empty(shape, dtype)
+            operands.append((out, pattern.indices) if buffer.rows == INDEXED else out)
+            results.append(CLASSES[stype]._of(out, pattern, type) if stype in SPARSE else out)
+        device.run(program, operands, rows, width, group_size)
+        for k, type, finish in self._unfinished:
+            results[k] = _add_up(finish, results[k], type) if finish else results[k].item()
+        return results
+
+
+def _may_split_anywhere(lowering: Lowering, roots: Sequence[Node], values: list[expr.Expr]) -> bool:
+    domain = lowering.domain
+    return (
+        domain.support is None
+        and all(read.part not in (STORED, PRESENCE) for read in lowering.reads)
+        and all(x.op not in ("row", "column", "down") for x in expr.in_order(values))
+        and all(reduces_over_rows(root) or root.type.shape == domain.shape for root in roots)
+    )
+
+
+def _output(domain: Domain, root: Node) -> Buffer:
+    if reduces_over_rows(root):
+        wide = direction(root) == "column" and root.types[0].shape == domain.shape
+        return Buffer(sum_type(root.type.dtype), EACH, wide)
+    scatters = domain.support is not None and root.type.stype not in SPARSE
+    return Buffer(root.type.dtype, INDEXED if scatters else EACH, root.type.shape == domain.shape)
+
+
+def _finish(root: Node) -> Program:
+    """The program that turns a closing reduction's partial sums into its result."""
+    op, dtype = root.op, root.type.dtype
+    assert isinstance(op, RowReduction)
+    total = expr.reduce("column", expr.load(0, sum_type(dtype)), op.combine)
+    value = op.finish(total, op.count(*root.types))
+    return build([Buffer(sum_type(dtype)), Buffer(dtype)], {1: value})
+
+
+def _add_up(finish: Program, partials: Array, type: ArrayType) -> Array:
+    groups, width = partials.shape
+    if not groups:
+        partials, groups = backend().zeros((1, width), partials.dtype), 1
+    out = backend().empty(type.shape, type.dtype)
+    backend().run(finish, [partials, out], groups, width, groups)
+    return out
+
+
+def _writable(into: Array, type: ArrayType, bound: BoundKernel) -> bool:
+    """Whether the kernel can store into `into` without changing what it has yet to read."""
+    if into.dtype != type.dtype or getattr(into, "stype", DENSE) != type.stype:
+        return False
+    if type.stype != DENSE:
+        if not into._pattern.equals(bound.pattern):
+            return False
+        into = into._data
+    return into.flags.carray and not any(
+        np.may_share_memory(x, into) and not (x is into and buffer.rows == EACH)
+        for buffer, operand in zip(bound.program.buffers, bound.operands, strict=False)
+        if isinstance(x := operand[0] if isinstance(operand, tuple) else operand, DENSE_ARRAYS)
+    )
+
+
+def eager_kernel(op: Operator, types: Sequence[ArrayType]) -> Any:
+    """An eager call of `op`: a stage of one step, as a function of the call's arguments."""
+    inputs = tuple(Node(t) for t in types)
+    root = Node(op.infer(*types), op, inputs)
+    kernel = FusedKernel(domain_of(root), [root])
+    order = [inputs.index(leaf) for leaf in kernel.leaves]
+
+    def run(*args: Array, into: Array = None) -> Array:
+        return kernel([args[k] for k in order], into)[0]
+
+    return run

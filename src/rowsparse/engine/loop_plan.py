@@ -1,0 +1,208 @@
+"""Binds a lowered program to real arrays: works out the rows to walk, and each buffer's operand."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, Shape
+from rowsparse.backends import backend
+from rowsparse.dtypes import BOOL, INT64
+from rowsparse.engine.graph import in_sequence
+from rowsparse.engine.lower import MASK, PRESENCE, STORED, Domain, Lowering, Read
+from rowsparse.kernels.storage import flat_positions, to_dense
+from rowsparse.program.expr import Expr, in_order
+from rowsparse.program.program import EACH, INDEXED, OPTIONAL, SAME, SCALAR, Buffer, Program, build
+
+_UNUSED = Buffer(INT64, SCALAR, wide=False)
+
+
+class _Fetch(NamedTuple):
+    """How one buffer's operand is made from the value of a leaf."""
+
+    leaf: int
+    convert: Callable[[Array], Array] | None = None
+    pick: Callable[[Any], Array] | None = None  # gives its index array, from the walk's pattern
+    follows: bool = False  # a sparse leaf: its places along the walk are known only at run time
+
+
+class BoundKernel(NamedTuple):
+    """A walk with its inputs in place."""
+
+    program: Program
+    operands: list[Any]
+    pattern: Any  # None for a dense domain
+    rows: int
+    width: int
+
+
+class LoopPlan:
+    """One kernel's program, and how to feed it from the values of `leaves`.
+
+    `stores` go to slots of the lowering's reads, or to the slots after them, which are `outputs`.
+    """
+
+    def __init__(self, lowering: Lowering, stores: Mapping[int, Expr], outputs: Sequence[Buffer]):
+        self.domain = domain = lowering.domain
+        used = {x.attr for x in in_order(stores.values()) if x.op in ("load", "present")}
+        reads = [read if s in used or s in stores else None for read, s in lowering.reads.items()]
+        terms = in_sequence(domain.support or frozenset())
+        following = [r.node for r in reads if r and r.part in (STORED, PRESENCE)]
+        following += [node for term in terms for node in term]
+        self.leaves = list(dict.fromkeys([*(read.node for read in reads if read), *following]))
+        self._following = sorted({self.leaves.index(node) for node in following})
+        self._terms = [[self.leaves.index(node) for node in term] for term in terms]
+        self._limits = [
+            (self.leaves.index(node), np.iinfo(dtype))
+            for node, dtype in lowering.integer_uses
+            if node in self.leaves and dtype != INT64
+        ]
+        self._stype = domain.stype
+        self._rows = math.prod(domain.shape[: domain.split])
+        self._width = 1 if self._stype == CSR else math.prod(domain.shape[domain.split :])
+        inputs = [self._input(read) if read else (_UNUSED, None) for read in reads]
+        self._fetches = [fetch for _, fetch in inputs]
+        self.program = build([*(buffer for buffer, _ in inputs), *outputs], stores)
+        self._variants: dict[tuple[int, ...], Program] = {}
+
+    def _input(self, read: Read) -> tuple[Buffer, _Fetch]:
+        node, view, part = read
+        leaf, (shape, split, _) = self.leaves.index(node), self.domain
+        dtype = BOOL if part == MASK else node.type.dtype
+        if node.type.stype == NUMBER:
+            return Buffer(dtype, SCALAR, wide=False), _Fetch(leaf)
+        if part == PRESENCE:  # never loaded, so any array will do
+            return Buffer(INT64, EACH), _Fetch(leaf, lambda x: x._pattern.indices, follows=True)
+        steps: list[Callable[[Array], Array]] = []
+        if part == STORED:
+            steps.append(lambda x: x._data)
+        elif node.type.stype in SPARSE:
+            steps.append(_stored_mask if part == MASK else to_dense)
+        if self._stype == CSR:
+            index = None if part == STORED else _csr_index(view, shape)
+            rows = EACH if part == STORED else INDEXED if index else SAME
+            return Buffer(dtype, rows, rows == EACH), _Fetch(
+                leaf, _chain(steps), index, part == STORED
+            )
+        lead, rest = view[:split], view[split:]
+        same = set(lead) <= {1} and (lead != shape[:split] or (not node.type.shape and bool(shape)))
+        wide = not set(rest) <= {1} or (self._width == 1 and not same)
+        full = (*(lead if same else shape[:split]), *(shape[split:] if wide else rest))
+        if full != node.type.shape and (full != view or (wide and self._stype != DENSE)):
+            steps.append(partial(_spread, view=view, full=full, stored=part == STORED))
+        indexed = not same and part != STORED and self._stype != DENSE
+        buffer = Buffer(dtype, SAME if same else INDEXED if indexed else EACH, wide)
+        index = (lambda pattern: pattern.indices) if indexed else None
+        return buffer, _Fetch(leaf, _chain(steps), index, part == STORED)
+
+    def bind(self, values: Sequence[Array]) -> BoundKernel:
+        for leaf, limits in self._limits:
+            if not limits.min <= values[leaf] <= limits.max:
+                raise ValueError(f"the Python integer {values[leaf]} does not fit {limits.dtype}")
+        pattern, places = self._align(values)
+        operands: list[Any] = []
+        scattered = []
+        for fetch in self._fetches:
+            if fetch is None:
+                operands.append(0)
+                continue
+            leaf, convert, pick, follows = fetch
+            x = convert(values[leaf]) if convert else values[leaf]
+            if pick:
+                x = x, pick(pattern)
+            elif follows and places.get(leaf) is not None:
+                scattered.append(len(operands))
+                x = x, places[leaf]
+            operands.append(x)
+        program = self._variant(tuple(scattered)) if scattered else self.program
+        rows = pattern.count if pattern else self._rows
+        if program.ignores_rows:
+            return BoundKernel(program, operands, pattern, rows * self._width, 1)
+        return BoundKernel(program, operands, pattern, rows, self._width)
+
+    def _variant(self, scattered: tuple[int, ...]) -> Program:
+        if scattered not in self._variants:
+            buffers = enumerate(self.program.buffers)
+            changed = [b._replace(rows=OPTIONAL) if s in scattered else b for s, b in buffers]
+            self._variants[scattered] = self.program.with_buffers(changed)
+        return self._variants[scattered]
+
+    def _align(self, values: Sequence[Array]) -> tuple[Pattern | None, dict[int, Array]]:
+        """The pattern to walk, and where each sparse leaf stores its rows (None: in step)."""
+        if not self._terms:
+            return None, {k: _places(values[k]._pattern, self._rows) for k in self._following}
+        if len(self._following) == 1:
+            return values[self._following[0]]._pattern, {}
+        found: dict[tuple[Pattern, Pattern], Array] = {}
+
+        def merge(a: Pattern, b: Pattern, union: bool) -> Pattern:
+            merged, found[merged, a], found[merged, b] = a.merge(b, union)
+            return merged
+
+        terms = [
+            reduce(partial(merge, union=False), [values[k]._pattern for k in term])
+            for term in self._terms
+        ]
+        pattern = reduce(partial(merge, union=True), terms)
+        others = {k: values[k]._pattern for k in self._following}
+        for other in others.values():
+            if (pattern, other) not in found:
+                found[pattern, other] = pattern.places_in(other)
+        return pattern, {k: found[pattern, other] for k, other in others.items()}
+
+
+def best_split(domain: Domain, reads: Sequence[Read]) -> int:
+    """For a dense domain, the split with which the fewest operands have to be written out."""
+
+    def misfits(split: int) -> int:
+        parts = slice(split), slice(split, None)
+        return sum(
+            not set(read.view[part]) <= {1} and read.view[part] != domain.shape[part]
+            for read in reads
+            for part in parts
+        )
+
+    return min(range(1, len(domain.shape)), key=misfits, default=domain.split)
+
+
+def _chain(steps: list[Callable[[Array], Array]]) -> Callable[[Array], Array] | None:
+    if len(steps) < 2:
+        return steps[0] if steps else None
+    first, second = steps
+    return lambda x: second(first(x))
+
+
+def _spread(x: Array, view: Shape, full: Shape, stored: bool) -> Array:
+    """A view of `x` in the shape that its buffer has. The backend copies only the rows it meets."""
+    if stored:
+        view, full = (len(x), *view[1:]), (len(x), *full[1:])
+    return x.reshape(view) if view == full else np.broadcast_to(x.reshape(view), full)
+
+
+def _stored_mask(x: Array) -> Array:
+    ones = backend().empty(x._data.shape, BOOL)
+    ones[...] = True
+    return to_dense(x._of(ones, x._pattern, x._type._replace(dtype=BOOL)))
+
+
+def _csr_index(view: Shape, shape: Shape) -> Callable[[Pattern], Array] | None:
+    """Where a dense operand holds the value for each entry; None if it has only one."""
+    if view[0] != 1 and view[1] != 1:
+        return partial(flat_positions, width=shape[1])
+    if view[0] != 1:
+        return lambda pattern: pattern.entry_rows
+    return (lambda pattern: pattern.indices) if view[1] != 1 else None
+
+
+def _places(pattern: Pattern, height: int) -> Array:
+    """Where a row-sparse array stores each row of the dense one, or -1."""
+    if pattern.count == height:
+        return None
+    places = backend().empty((height,), INT64)
+    places[...] = -1
+    places[pattern.indices] = backend().arange(pattern.count)
+    return places

@@ -1,0 +1,45 @@
+"""Keeps the pickles of earlier releases loading, although the code that they name has moved.
+
+A pickle names each class and function by its module, and each private attribute by its name. So
+whatever a released pickle names must either stay where it is, or be listed here. The files in
+tests/releases/ hold such pickles, and their tests fail if an entry is missing.
+"""
+
+import importlib
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+# For each module that no longer exists: where its pickled names are today, and those names.
+_MOVED = {
+    "rowsparse.optim.optimizers": ("rowsparse.optim", "SGD Adagrad RowwiseAdagrad Adam AdamW Ftrl"),
+    "rowsparse.tensors": ("", ""),  # the package of the next one
+    "rowsparse.tensors.sparse": (
+        "rowsparse.torch.interop.sparse",
+        "TensorRows TensorCSR TensorTransposed",
+    ),
+    "rowsparse.torch.conversion": ("rowsparse.torch.nn.conversion", "blank_module convert"),
+    "rowsparse.torch.modules": ("rowsparse.torch.nn.embedding", "Embedding EmbeddingBag"),
+    "rowsparse.torch.optim.optimizers": (
+        "rowsparse.torch.optim",
+        "SGD Adagrad RowwiseAdagrad Adam AdamW SparseAdam",
+    ),
+}
+# For each name that changed within its module, that module and the new name.
+_RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
+
+
+def _look_up(module: str, names: list[str], name: str) -> Any:
+    if name not in names:  # tools that scan all modules must not make us import PyTorch
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)
+
+
+def install() -> None:
+    """Make the old names importable. What they stand for is imported only when a pickle asks."""
+    for old, (new, names) in _MOVED.items():
+        sys.modules[old] = stand_in = ModuleType(old)
+        vars(stand_in)["__getattr__"] = partial(_look_up, new, names.split())
+    for old, (module, new) in _RENAMED.items():
+        setattr(sys.modules[module], old, getattr(sys.modules[module], new))

@@ -1,0 +1,48 @@
+"""Gives an optimizer class the constructor and the docstring that its algorithm describes."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from inspect import Parameter
+from typing import Any
+
+from rowsparse.optim.algorithm import Algorithm
+
+
+def keyword(name: str, default: bool | None) -> Parameter:
+    """Return a keyword-only argument for `set_constructor`."""
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default)
+
+
+def set_constructor(
+    cls: type,
+    base_init: Callable[..., None],
+    algorithm: type[Algorithm],
+    added: Sequence[Parameter],
+    hidden: Collection[str],
+) -> None:
+    """Make `cls(params, ...)` take the algorithm's options and call `base_init` with all of them.
+
+    Args:
+        cls: The optimizer class. The algorithm's docstring is put after its own.
+        base_init: Is called with the new optimizer, `params`, and every option by keyword.
+        algorithm: Its fields give the arguments, in order, with their defaults.
+        added: Arguments that only this library's optimizers have.
+        hidden: Options of the algorithm that are not arguments.
+    """
+    first = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
+    options = [p for p in inspect.signature(algorithm).parameters.values() if p.name not in hidden]
+    signature = inspect.Signature(sorted([*first, *options, *added], key=lambda p: p.kind))
+
+    def __init__(*args: Any, **options: Any) -> None:
+        try:
+            given = signature.bind(*args, **options)
+        except TypeError as error:
+            raise TypeError(f"{cls.__name__}() {error}") from None
+        given.apply_defaults()
+        base_init(**given.arguments)
+
+    vars(__init__)["__signature__"] = signature
+    __init__.__qualname__ = f"{cls.__qualname__}.__init__"
+    cls.__init__ = __init__  # type: ignore[misc]
+    parts = (inspect.cleandoc(doc) for doc in (cls.__doc__, algorithm.__doc__) if doc)
+    cls.__doc__ = "\n\n".join(parts)

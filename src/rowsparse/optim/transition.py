@@ -1,0 +1,55 @@
+"""What a dense optimizer does to a row at the steps where the row's gradient is zero.
+
+A sparse step leaves such rows alone, and they are caught up when they are next read.
+docs/catch-up.md has the derivation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from rowsparse.program.expr import Expr
+
+Scalars: TypeAlias = Mapping[str, Any]  # a rule's keyword arguments: floats, bools or None
+
+
+class Transition(ABC):
+    """The closed form of any number of consecutive zero-gradient steps.
+
+    A run of steps is described by a few coefficients that are the same for every row. They and the
+    scalars are float64 expressions. Instances are compared by identity, so make only one.
+    """
+
+    identity: tuple[float, ...]  # the coefficients for no steps
+
+    @abstractmethod
+    def scalars(self, rule: Scalars) -> list[float]:
+        """Return what `extend` needs to know of one step, given the scalars of that step's rule."""
+
+    @abstractmethod
+    def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
+        """Return the coefficients for a run that is one step longer."""
+
+    def factors(self, coefficients: Sequence[Expr]) -> Sequence[Expr]:
+        """Return the same number of values, in the form that `apply` takes."""
+        return coefficients
+
+    @abstractmethod
+    def apply(self, factors: Sequence[Expr], *tables: Expr) -> Sequence[Expr]:
+        """Return a row's weight and state after the run, given their values before it."""
+
+
+class Unchanged:
+    """The type of `UNCHANGED`, which says that a zero gradient changes nothing."""
+
+
+@dataclass(frozen=True)
+class NoClosedForm:
+    """Says that rows with a zero gradient do change, but cannot be caught up later."""
+
+    reason: str  # which completes an error message, and names a way out if there is one
+
+
+UNCHANGED = Unchanged()
+ZeroGradient: TypeAlias = Unchanged | Transition | NoClosedForm

@@ -1,0 +1,7 @@
+"""Lets the operators take tensors, as views without a copy and as nodes of PyTorch's autograd."""
+
+from rowsparse.engine import tensor_support
+from rowsparse.torch.interop.arguments import TensorArguments
+from rowsparse.torch.interop.sparse import ON_TENSORS
+
+tensor_support.register(tensor_support.TensorSupport(TensorArguments, ON_TENSORS))

@@ -1,0 +1,1 @@
+"""`Embedding` and `EmbeddingBag`, their lookup, and `convert`."""

@@ -1,0 +1,49 @@
+"""Dense arrays that are changed in place."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.base import Array
+from rowsparse.arrays.types import Shape
+from rowsparse.backends import backend
+from rowsparse.backends.dense import DENSE_ARRAYS
+from rowsparse.dtypes import DType, is_number
+from rowsparse.engine.calls import writable
+from rowsparse.ops.unary import identity
+
+
+class WritableArray:
+    """A user's array that has been found fit to write to. `array` shares its memory."""
+
+    __slots__ = ("array", "dtype", "name", "shape")
+
+    def __init__(self, x: Any, name: str):
+        if isinstance(x, np.ndarray) and not x.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+        x = writable(x, name)
+        if not isinstance(x, DENSE_ARRAYS) or not is_number(x.dtype):
+            found = x.dtype if isinstance(x, DENSE_ARRAYS) else type(x).__name__
+            raise TypeError(f"{name} must be a dense array of numbers, not {found}")
+        self.array: Array = backend().as_native(x, name)
+        self.name, self.shape, self.dtype = name, x.shape, x.dtype
+
+    def new(self, shape: Shape, dtype: DType, values: Any = 0) -> Array:
+        """An array of this one's kind, filled with a number or with another array's values."""
+        out = backend().zeros(shape, dtype)
+        if not isinstance(values, int | float):
+            identity(values, out=out)
+        elif values:
+            out[...] = values
+        return out
+
+    def copy(self) -> Array:
+        return self.new(self.shape, self.dtype, self.array)
+
+
+def check_no_overlap(tables: Sequence[WritableArray]) -> None:
+    for a, b in combinations(tables, 2):
+        if np.may_share_memory(a.array, b.array) and np.shares_memory(a.array, b.array):
+            raise ValueError(f"{a.name} and {b.name} share memory")
