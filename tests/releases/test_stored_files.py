@@ -25,6 +25,7 @@ from tests.support.arrays import BF16, rows
 from tests.support.assertions import assert_close, assert_same_bits
 from tests.support.embeddings import after, backward, table
 from tests.support.paths import VERSION_1
+from tests.support.processes import output_of, start_python
 from tests.support.tensors import to_numpy
 
 FOLDER = Path(__file__).parent / "0.1.0"
@@ -180,3 +181,12 @@ def test_the_first_releases_module_and_state_still_load():
     optimizer.step()
     expected = after([[(0, 1)], [(1, 1)]], "AdamW", table(3, 1.0), lr=0.1)
     assert saved["model"].weight[:, 0].tolist() == pytest.approx(expected)
+
+
+def test_a_pickle_loads_before_rowsparse_is_imported():
+    code = f"""
+        import torch
+        model, optimizer = torch.load({str(FOLDER / "models.pt")!r}, weights_only=False)["Adam"]
+        print(type(model["users"]).__name__, type(optimizer).__name__)
+    """
+    assert output_of(start_python(code)) == "Embedding Adam"

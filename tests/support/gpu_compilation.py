@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from rowsparse.backends.gpu import index_kernels
 from rowsparse.backends.gpu.kernel import Kernel
 
+STREAM = 7
+
 
 def describe(kernel, args):
     """Return an index kernel's name or a rendered one's source, its warps and dummy arguments."""
@@ -33,22 +35,53 @@ def spilled_bytes(cubin, path):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def compile_all(path):
-    """Compile the kernels pickled at `path` with Triton's launcher, and print their number."""
-    h100 = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+def pretend_to_have_an_h100():
+    """Give Triton a driver that compiles for sm_90, and return the list of launches it is given."""
+    launches = []
+    utils = SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+        load_binary=lambda *args: ("module", "function", 0, 0, 1024),
+        unload_module=lambda module: None,
     )
-    triton.runtime.driver.set_active(h100)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: STREAM,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        launcher_cls=lambda source, metadata: lambda *args: launches.append(args),
+        utils=utils,
+    )
+    triton.runtime.driver.set_active(driver)
+    torch.cuda.current_device, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda _: STREAM
+    return launches
+
+
+def compile_all(path):
+    """Compile the kernels pickled at `path` with Triton's launcher, and print their number.
+
+    The file holds each kernel's description, with whether it must keep all values in registers.
+    """
+    pretend_to_have_an_h100()
     kernels = pickle.loads(Path(path).read_bytes())
-    for text, warps, args in kernels:
+    for (text, warps, args), must_not_spill in kernels.items():
         kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, warps)
         compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
-        sine = "tl.sin" in text  # whose argument reduction keeps an array on the stack
-        assert (
-            spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin")) == 0 or sine
-        ), text
+        spilled = spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin"))
+        assert not (must_not_spill and spilled), text
         assert "atomic" not in compiled.asm["ttir"]
         assert "i32" not in compiled.src.signature.values()
     print(len(kernels))
+
+
+def compare_launches():
+    """Launch kernels twice, and check that the direct launch gives the driver what Triton gave."""
+    launches, x = pretend_to_have_an_h100(), torch.zeros(8, dtype=torch.int64)
+    variants = [(x, None, None), (x[1:], None, None), (x, x, x)]
+    for ids, group, starts in variants * 2:
+        args = 3, ids, x, 2**40, group, starts, x, x
+        index_kernels.search.launch(torch.device("cuda:0"), 5, *args)
+    first, second = launches[:3], launches[3:]
+    for by_triton, direct in zip(first, second, strict=True):
+        assert all(isinstance(by_triton[k], torch.Tensor) for k in (-1, -2))
+        words = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in by_triton[9:]]
+        assert direct == (*by_triton[:6], None, None, None, *words)
+    print(len(index_kernels.search._variants))

@@ -108,6 +108,8 @@ def test_offsets_beyond_2_to_the_31(device):
 def test_every_kernel_family_compiles_for_sm_90(device, rng, launches, tmp_path, monkeypatch):
     for width, dtype in ((1, "float32"), (48, "bfloat16"), (1100, "float64")):
         workload(device, rng, width, dtype)
+    kernels = dict.fromkeys((describe(*call) for call in launches), False)
+    launches.clear()
     monkeypatch.setattr(tiling, "LARGE", 0)
     for name, dtype in (("AdamW", torch.float16), ("RowwiseAdagrad", torch.bfloat16)):
         module = rst.Embedding(9, 64, max_norm=1.0, dtype=dtype, device=device)
@@ -115,11 +117,20 @@ def test_every_kernel_family_compiles_for_sm_90(device, rng, launches, tmp_path,
         for k in range(2):
             module(torch.tensor([k], device=device)).sum().backward()
             optimizer.step()
-    kernels = dict.fromkeys(describe(*call) for call in launches)
-    (tmp_path / "kernels").write_bytes(pickle.dumps(list(kernels)))
+    kernels |= dict.fromkeys((describe(*call) for call in launches), True)  # these must not spill
+    (tmp_path / "kernels").write_bytes(pickle.dumps(kernels))
     code = f"""
         from tests.support.gpu_compilation import compile_all
         compile_all({str(tmp_path / "kernels")!r})
     """
+    assert int(without_the_interpreter(code)) == len(kernels) > 50
+
+
+def test_a_direct_launch_passes_what_tritons_launcher_does():
+    code = "from tests.support.gpu_compilation import compare_launches; compare_launches()"
+    assert without_the_interpreter(code) == "3"
+
+
+def without_the_interpreter(code):
     env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    assert int(output_of(start_python(code, env))) == len(kernels) > 50
+    return output_of(start_python(code, env))

@@ -3,20 +3,20 @@
 import math
 import struct
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
-from rowsparse.backends.dense import run_on_copies
+from rowsparse.backends.dense import DenseArray, run_on_copies
 from rowsparse.backends.gpu import host, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.gpu.kernel import Kernel
 from rowsparse.backends.gpu.render import render
 from rowsparse.backends.gpu.tiling import CHUNKS, GROUP, ROWS, SEGMENTS
-from rowsparse.program.program import ADDRESS, PIECE, SCALAR, WITH_INDEX, Program
+from rowsparse.backends.protocol import KernelOperand
+from rowsparse.program.program import ADDRESS, PIECE, SCALAR, Program
 
 _FORMATS = {"f": struct.Struct("d"), "i": struct.Struct("q"), "u": struct.Struct("Q")}
 
@@ -37,73 +37,81 @@ def _kernel(program: Program, mode: str, width: int, *flags: bool) -> tuple[Kern
 def run(
     device: torch.device,
     program: Program,
-    operands: Sequence[Any],
+    operands: Sequence[KernelOperand],
     rows: int,
     width: int,
-    groups: Any = None,
+    groups: int | DenseArray | None = None,
 ) -> None:
-    """As `backends.cpu.run`. Small constants may be NumPy arrays."""
+    """Queue `program` on `device`, as `Backend.run` describes. Small operands may be NumPy's."""
     host.fetch_waiting()
     args = _arguments(device, program, operands)
     if args is None:
         return run_on_copies(
-            lambda *call: run(device, *call),
+            partial(run, device),
             lambda count: GpuArray(torch.arange(count, device=device)),
             program,
-            [_resident(x, device) for x in operands],
+            [_on_device(x, device) for x in operands],
             *(rows, width, groups),
         )
 
-    def launch(mode: str, count: int, size: int, starts: Any, *scratch: torch.Tensor) -> None:
-        # Rows of width 1 lie together up to the end of their group.
+    def launch(mode: str, count: int, size: int, *arrays: torch.Tensor | None) -> None:
+        """Launch over `count` groups. `size` is the rows of each group or chunk, or of all."""
+        # Rows of width 1 lie together in memory up to the end of their group.
         aligned = (math.gcd(rows, size) if width == 1 else width) % tiling.VECTOR == 0
         large, one_group = rows * width >= tiling.LARGE, mode == GROUP and count == 1
         kernel, height, across = _kernel(program, mode, width, large, aligned, one_group)
-        if mode == GROUP:
-            tasks = count
-        else:
-            tasks = -(
-                -(count if mode == SEGMENTS else rows) // (size if mode == CHUNKS else height)
-            )
-        kernel.launch(device, tasks * across, rows, count, size, width, starts, *scratch, *args)
+        work = rows if mode in (ROWS, CHUNKS) else count
+        per_block = 1 if mode == GROUP else size if mode == CHUNKS else height
+        blocks = -(-work // per_block) * across
+        kernel.launch(device, blocks, rows, count, size, width, *arrays, *args)
 
     if not program.group_sums:
         return launch(ROWS, 0, rows, None)
-    if not isinstance(groups, GpuArray):
+    if groups is None or isinstance(groups, int):
         return launch(GROUP, -(-rows // (groups or 1)), groups or 1, None)
+    count, starts = len(groups) - 1, _tensor(groups, device)
     if any(buffer.rows == PIECE for buffer in program.buffers):
-        return launch(GROUP, len(groups) - 1, 1, groups.tensor)
+        return launch(GROUP, count, 1, starts)
     size = tiling.chunk_rows(rows)
     shape = rows // size + 1, max(width, 1)
-    scratch = [
+    chunk_sums = [
         torch.empty(shape, dtype=torch_type(program.code[i].dtype), device=device)
         for i in program.group_sums
     ]
     if rows >= size:
-        launch(CHUNKS, len(groups) - 1, size, groups.tensor, *scratch)
-    return launch(SEGMENTS, len(groups) - 1, size, groups.tensor, *scratch)
+        launch(CHUNKS, count, size, starts, *chunk_sums)
+    return launch(SEGMENTS, count, size, starts, *chunk_sums)
 
 
-def _resident(x: Any, device: torch.device) -> Any:
-    if isinstance(x, tuple):
-        return _resident(x[0], device), x[1]
-    return GpuArray(host.from_host(x, device)) if isinstance(x, np.ndarray) else x
+def _tensor(x: KernelOperand | Sequence[DenseArray], device: torch.device) -> torch.Tensor:
+    """Return the tensor behind an array, which is copied to the device if it is NumPy's."""
+    if type(x) is GpuArray:
+        return x.tensor
+    assert isinstance(x, np.ndarray)
+    return host.from_host(x, device)
 
 
-def _arguments(device: torch.device, program: Program, operands: Sequence[Any]) -> list[Any] | None:
-    """None if an array is not contiguous."""
-    args: list[Any] = []
-    values: list[Any] = [*operands, *program.runtime_constants]
+def _on_device(x: KernelOperand, device: torch.device) -> KernelOperand:
+    """Return the operand with any NumPy array in it copied to the device."""
+    if isinstance(x, tuple) and isinstance(x[0], np.ndarray):
+        return GpuArray(_tensor(x[0], device)), x[1]
+    return GpuArray(_tensor(x, device)) if isinstance(x, np.ndarray) else x
+
+
+def _arguments(
+    device: torch.device, program: Program, operands: Sequence[KernelOperand]
+) -> list[torch.Tensor | int] | None:
+    """Return the kernel's arguments for the buffers, or None if an array is not contiguous."""
+    args: list[torch.Tensor | int] = []
+    values: list[KernelOperand] = [*operands, *program.runtime_constants]
     for (dtype, kind, _), x in zip(program.buffers, values, strict=True):
-        if kind == SCALAR:
+        if kind == SCALAR:  # passed by its bits, so that every number is an int64
             args.extend(_FORMATS["i"].unpack(_FORMATS[dtype.kind].pack(x)))
             continue
-        x, index = x if kind in WITH_INDEX else (x, None)
         if kind not in (ADDRESS, PIECE):
-            tensor = x.tensor if type(x) is GpuArray else host.from_host(x, device)
+            args.append(tensor := _tensor(x[0] if isinstance(x, tuple) else x, device))
             if not tensor.is_contiguous():
                 return None
-            args.append(tensor)
-        if index is not None:
-            args.append(index.tensor)
+        if isinstance(x, tuple):
+            args.append(_tensor(x[1], device))
     return args

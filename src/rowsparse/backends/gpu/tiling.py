@@ -25,10 +25,9 @@ _BYTES_PER_THREAD = 128  # over all of a program's arrays; with more, registers 
 _SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
 _SEGMENT_PER_THREAD = 4
 _SEGMENT_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
-_CHUNK_DIVISOR = 4
-_NARROW_COLUMNS, _NARROW_WARPS = 4, 8
-_GROUP_ELEMENTS = 1 << 14
-_MOST_GROUPS = 2048
+_CHUNK_DIVISOR = 4  # see `chunk_rows`
+_NARROW_COLUMNS, _NARROW_WARPS = 4, 8  # for the second pass of a reduction, which has one group
+_GROUP_ELEMENTS, _MOST_GROUPS = 1 << 14, 2048  # for its first pass
 
 
 class Tiling(NamedTuple):

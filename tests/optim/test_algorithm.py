@@ -1,0 +1,90 @@
+"""Tests that one definition serves NumPy and PyTorch, and is never lazy by omission."""
+
+import inspect
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import rowsparse as rs
+import rowsparse.torch as rst
+from rowsparse.optim import base
+from rowsparse.optim.algorithm import Algorithm
+from rowsparse.optim.transition import NoClosedForm
+from rowsparse.torch.optim import base as torch_base
+
+
+def average(g, w, mean, *, lr):
+    mean = (mean + g) / 2
+    return w - lr * mean, mean
+
+
+@dataclass
+class Silent(Algorithm):
+    """Steps along a moving average."""
+
+    lr: float = 1.0
+
+    def state_shapes(self, shape):
+        return {"mean": shape}
+
+    def rule(self, step):
+        return average, {"lr": self.lr}
+
+
+def optimizers(answer):
+    """Return the NumPy and the PyTorch class of an algorithm whose `zero_gradient` is `answer`."""
+    algorithm = type("Average", (Silent,), {"zero_gradient": lambda self: answer})
+    return [type("Average", (m.Optimizer,), {}, algorithm=algorithm) for m in (base, torch_base)]
+
+
+def table_with_a_gradient():
+    table = rst.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False)
+    table(torch.tensor(1)).backward()
+    return table
+
+
+def test_one_definition_serves_both_libraries():
+    for_numpy, for_torch = optimizers(NoClosedForm("the average goes on moving the row"))
+    weight, table = np.zeros((3, 1)), table_with_a_gradient()
+    for_numpy([weight], 2).step([rs.RowSparseArray([[1.0]], [1], (3, 1))])
+    for_torch(table.parameters(), 2, lazy=True).step()
+    assert weight.ravel().tolist() == table.weight.ravel().tolist() == [0, -1, 0]
+    assert list(inspect.signature(for_numpy).parameters) == ["params", "lr", "seed", "lazy"]
+    with pytest.raises(ValueError, match="lr must be finite"):
+        for_torch(table.parameters(), lr=-1)
+    with pytest.raises(TypeError, match=r"Average\(\) .* 'momentum'"):
+        for_numpy([weight], momentum=1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "text"),
+    [(NoClosedForm("it drifts"), ValueError, "it drifts"), (None, TypeError, "must return")],
+)
+def test_rows_that_cannot_be_caught_up_are_refused(answer, error, text):
+    table = table_with_a_gradient()
+    with pytest.raises(error, match=text):
+        optimizers(answer)[1](table.parameters()).step()
+    assert not table.weight.any()
+
+
+@pytest.mark.parametrize("library", [base, torch_base])
+def test_an_algorithm_must_say_what_a_zero_gradient_does(library):
+    optimizer = type("Silent", (library.Optimizer,), {}, algorithm=Silent)
+    with pytest.raises(TypeError, match="zero_gradient"):
+        optimizer([torch.zeros(1)])
+
+
+@pytest.mark.parametrize("library", [rs.optim, rst.optim])
+def test_a_users_subclass_keeps_its_own_constructor(library):
+    class Slow(library.AdamW):
+        def __init__(self, params, factor):
+            super().__init__(params, 0.5 / factor, weight_decay=0)
+
+    weight = torch.zeros(1)
+    weight.grad = torch.ones(1)
+    optimizer = Slow([weight], 2)
+    optimizer.step(*[[weight.grad]] * (library is rs.optim))
+    assert weight.item() == pytest.approx(-0.25)
+    assert list(inspect.signature(Slow).parameters) == ["params", "factor"]
