@@ -2,11 +2,21 @@
 
 import importlib
 from functools import cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-DType: TypeAlias = np.dtype[np.generic]
+
+class TorchDType(Protocol):
+    """One of PyTorch's dtypes, described without importing PyTorch."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DType: TypeAlias = np.dtype
+DTypeLike: TypeAlias = npt.DTypeLike | TorchDType  # what a user may pass for an element type
 
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
@@ -27,6 +37,7 @@ NUMBERS = FLOATS | INTEGERS
 
 @cache
 def bfloat16() -> DType:
+    """Return the bfloat16 dtype. The first call imports it and adds it to the sets of types."""
     dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     for family in (HALVES, FLOATS, NUMBERS):
         family.add(dtype)
@@ -34,21 +45,23 @@ def bfloat16() -> DType:
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Return whether `dtype` is bfloat16, without importing `ml_dtypes` for any other type."""
     return dtype.type.__name__ == "bfloat16" and dtype == bfloat16()
 
 
 def is_number(dtype: DType) -> bool:
+    """Return whether `dtype` is an integer or floating-point type that the kernels handle."""
     return dtype in NUMBERS or is_bfloat16(dtype)
 
 
 @cache
-def from_torch(dtype: Any) -> DType:
+def from_torch(dtype: TorchDType) -> DType:
     """Return NumPy's form of one of PyTorch's dtypes."""
     return as_dtype(str(dtype).removeprefix("torch."))
 
 
 def as_dtype(dtype: Any) -> DType:
-    """A NumPy dtype from anything that names one, PyTorch's dtypes included."""
+    """Return the NumPy dtype for any `DTypeLike`, including PyTorch's dtypes and "bfloat16"."""
     if type(dtype).__module__ == "torch":
         return from_torch(dtype)
     if isinstance(dtype, str) and dtype == "bfloat16":
@@ -57,7 +70,7 @@ def as_dtype(dtype: Any) -> DType:
     return bfloat16() if is_bfloat16(result) else result
 
 
-def number_type(dtype: Any, name: str = "dtype") -> DType:
+def number_type(dtype: DTypeLike, name: str = "dtype") -> DType:
     """Return `dtype` as a NumPy dtype, refusing those that no kernel handles."""
     result = as_dtype(dtype)
     if result not in NUMBERS:
@@ -69,22 +82,25 @@ def number_type(dtype: Any, name: str = "dtype") -> DType:
 
 @cache
 def promote(*dtypes: DType) -> DType:
-    """The type that NumPy's arithmetic gives. `np.result_type` refuses most pairs with bfloat16."""
+    """Return the type that NumPy's arithmetic gives for operands of these types.
+
+    `np.result_type` is not used, because it refuses most pairs with bfloat16.
+    """
     return reduce(lambda a, b: np.add.resolve_dtypes((a, b, None))[2], dtypes)
 
 
 def as_float(dtype: DType) -> DType:
-    """The type of NumPy's `sqrt` on `dtype`."""
+    """Return the floating-point type that NumPy's `sqrt` gives for `dtype`."""
     return promote(dtype, FLOAT16) if dtype not in FLOATS else dtype
 
 
 def compute_type(dtype: DType) -> DType:
-    """The type that arithmetic on `dtype` is done in."""
+    """Return the type that arithmetic on `dtype` is done in, which is float32 for half types."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def sum_type(dtype: DType) -> DType:
-    """The type that sums of `dtype` are accumulated in."""
+    """Return the 64-bit type that sums of `dtype` are accumulated in."""
     if dtype in FLOATS:
         return FLOAT64
     return UINT64 if dtype.kind == "u" else INT64

@@ -1,38 +1,47 @@
-"""Arithmetic signs and NumPy's protocols, for sparse arrays and traced values alike."""
+"""The base class of sparse arrays and tracers, and the type aliases for arrays of every kind."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
+
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.arrays.types import ArrayType, Shape
+from rowsparse.arrays.types import ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import DType
+from rowsparse.dtypes import DType, DTypeLike
 
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 
 
-def _overload(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _overload(name: str, reflected: bool = False) -> Callable[..., Result]:
+    """Return a method that calls the operator `name`, with swapped operands if `reflected`."""
     if reflected:
         return lambda self, other: OVERLOADS[name](other, self)
     return lambda self, *other: OVERLOADS[name](self, *other)
 
 
 class BaseArray:
-    """What every array of ours can do, given its `_type`."""
+    """The properties, methods, operator overloads and NumPy protocols of rowsparse's arrays.
+
+    A subclass sets `_type` and implements `_unsupported`. The methods call the operators that are
+    registered in `hooks.OVERLOADS`.
+    """
 
     __slots__ = ()
-    __array_priority__ = 100.0  # SciPy's matrices then leave `matrix + ours` to us
+    __array_priority__ = 100.0  # makes SciPy's matrices defer to our reflected operators
     _type: ArrayType
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._type.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
@@ -42,30 +51,118 @@ class BaseArray:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self._type.dtype
 
     @property
     def stype(self) -> str:
+        """The storage type, which is "dense", "row_sparse" or "csr"."""
         return self._type.stype.removesuffix(".T")
 
-    def todense(self) -> Array:
-        """A dense array with the same values."""
+    def todense(self) -> Result:
+        """Return a dense array with the same values.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.todense()
+            array([[0., 0.],
+                   [1., 2.]])
+        """
         return OVERLOADS["asarray"](self, "dense")
 
-    def astype(self, dtype: Any) -> Array:
-        """A copy with another element type."""
+    def astype(self, dtype: DTypeLike) -> Result:
+        """Return a copy with another element type.
+
+        Args:
+            dtype: An integer or floating-point type.
+
+        Returns:
+            An array with the same shape and storage type.
+
+        Raises:
+            TypeError: If `dtype` is not a supported type.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.astype("int32").data
+            array([[1, 2]], dtype=int32)
+        """
         return OVERLOADS["astype"](self, dtype)
 
-    def copy(self) -> Array:
+    def copy(self) -> Result:
+        """Return an array with the same storage type and its own copy of the values.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.copy().data[:] = 0
+            >>> x.data
+            array([[1., 2.]])
+        """
         return OVERLOADS["positive"](self)
 
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Array:
+    def sum(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+        """Sum the elements over the given axes, as `rowsparse.sum` does.
+
+        Args:
+            axis: The axis or axes to reduce, or None for all of them.
+            keepdims: Whether to keep the reduced axes, with size 1.
+
+        Returns:
+            A dense array. Integers give 64-bit integers, as in NumPy.
+
+        Raises:
+            ValueError: If an axis is out of range or repeated.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.sum(axis=1)
+            array([0., 3.])
+        """
         return OVERLOADS["sum"](self, axis, keepdims)
 
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Array:
+    def mean(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+        """Average the elements over the given axes, counting absent entries as zeros.
+
+        Args:
+            axis: The axis or axes to reduce, or None for all of them.
+            keepdims: Whether to keep the reduced axes, with size 1.
+
+        Returns:
+            A dense array. Integers give float64.
+
+        Raises:
+            ValueError: If an axis is out of range or repeated.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.mean(axis=0)
+            array([0.5, 1. ])
+        """
         return OVERLOADS["mean"](self, axis, keepdims)
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: ShapeLike) -> Result:
+        """Return the same elements in another shape, as a view if possible.
+
+        Args:
+            *shape: The new sizes, as one tuple or as separate integers. One of them may be -1.
+
+        Returns:
+            The reshaped array. A row-sparse array stays row-sparse if its first axis is unchanged.
+
+        Raises:
+            ValueError: If the new shape has a different number of elements.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> x = rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2))
+            >>> x.reshape(2, 1, -1)
+            RowSparseArray(shape=(2, 1, 2), dtype=float64, stored=1)
+        """
         return OVERLOADS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     __add__, __radd__ = _overload("add"), _overload("add", True)
@@ -76,14 +173,22 @@ class BaseArray:
     __matmul__, __rmatmul__ = _overload("matmul"), _overload("matmul", True)
     __neg__, __pos__, __abs__ = _overload("negative"), _overload("positive"), _overload("absolute")
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
+    ) -> Result:
         if method != "__call__":
             raise self._unsupported(f"{ufunc.__name__}.{method}")
         if "out" in options:
             (options["out"],) = options["out"]
         return self.__array_function__(ufunc, (), inputs, options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., Result],
+        types: Collection[type],
+        args: Sequence[ArrayLike],
+        options: Mapping[str, object],
+    ) -> Result:
         name = function.__name__
         if name in ("shape", "ndim", "size") and len(args) == 1 and not options:
             return getattr(self, name)
@@ -95,6 +200,7 @@ class BaseArray:
         return OVERLOADS[name](*args, **options)
 
     def _unsupported(self, name: str) -> TypeError:
+        """Return the error to raise when NumPy's function `name` has no overload."""
         raise NotImplementedError
 
 
@@ -110,7 +216,7 @@ class ForeignArray(Protocol):
 
 
 # What a user may pass for an array.
-ArrayLike: TypeAlias = "Operand | ForeignArray | Sequence[ArrayLike]"
+ArrayLike: TypeAlias = Operand | ForeignArray | Sequence["ArrayLike"]
 
 # What a public function returns. It is a NumPy array, a tensor or a sparse array of either library,
 # as the arguments' kinds and storage decide, and a union would make every caller narrow it.

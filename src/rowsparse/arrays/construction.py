@@ -1,36 +1,46 @@
 """Builds arrays without running a kernel: zeros, views on another backend, and SciPy's matrices."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import INT64
 
 CLASSES: dict[str, type[SparseArray]] = {ROW_SPARSE: RowSparseArray, CSR: CSRArray}
 
+S = TypeVar("S", bound=SparseArray)
 
-def zeros_of(type: ArrayType) -> Array:
+
+def zeros_of(type: ArrayType) -> ConcreteArray:
+    """Return an array of zeros on the current backend. A sparse one stores no values."""
     if type.stype == DENSE:
         return backend().zeros(type.shape, type.dtype)
-    none = backend().zeros((0,), INT64)
+    no_ids = backend().zeros((0,), INT64)
     if type.stype == CSR:
-        pattern = Pattern(none, backend().zeros((type.shape[0] + 1,), INT64))
+        pattern = Pattern(no_ids, backend().zeros((type.shape[0] + 1,), INT64))
         return CSRArray._of(backend().zeros((0,), type.dtype), pattern, type)
     return RowSparseArray._of(
-        backend().zeros((0, *type.shape[1:]), type.dtype), Pattern(none), type
+        backend().zeros((0, *type.shape[1:]), type.dtype), Pattern(no_ids), type
     )
 
 
-def map_parts(x: Array, convert: Callable[[Array], Array]) -> Array:
-    """`x` with each of its parts converted. It is `x` itself if they stay as they are."""
+@overload
+def map_parts(x: S, convert: Callable[[DenseArray], DenseArray]) -> S: ...
+@overload
+def map_parts(x: DenseArray, convert: Callable[[DenseArray], DenseArray]) -> DenseArray: ...
+def map_parts(x: ConcreteArray, convert: Callable[[DenseArray], DenseArray]) -> ConcreteArray:
+    """Apply `convert` to a dense array, or to the values and index arrays of a sparse one.
+
+    The result is `x` itself if `convert` returns every part unchanged.
+    """
     if isinstance(x, TransposedCSR):
         source = map_parts(x.source, convert)
         return x if source is x.source else TransposedCSR(source)
@@ -40,13 +50,19 @@ def map_parts(x: Array, convert: Callable[[Array], Array]) -> Array:
     return x if data is x._data and pattern is x._pattern else x._of(data, pattern, x._type)
 
 
-def on_current_backend(x: Array, name: str) -> Array:
-    """`x` on the current backend."""
+def on_current_backend(x: ConcreteArray, name: str) -> ConcreteArray:
+    """Return a view of `x` whose parts are the current backend's arrays.
+
+    An array on another device raises a `ValueError`, whose message calls it `name`.
+    """
     return map_parts(x, lambda part: backend().as_native(part, name))
 
 
-def from_scipy(x: Any, stype: str | None = None) -> Array:
-    """A SciPy matrix as CSR. Other ranks, and a request for it, give a row-sparse array."""
+def from_scipy(x: Any, stype: str | None = None) -> CSRArray | RowSparseArray:
+    """Convert a SciPy sparse array or matrix to CSR or row-sparse storage.
+
+    The result is CSR if `x` has two dimensions and `stype` is not "row_sparse".
+    """
     if x.ndim == 2 and stype != ROW_SPARSE:
         x = x.tocsr()
         return CSRArray(x.data, x.indices, x.indptr, x.shape)

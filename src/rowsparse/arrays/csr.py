@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
@@ -16,29 +16,47 @@ from rowsparse.arrays.types import (
     MAX_SIZE,
     TRANSPOSED,
     Shape,
+    ShapeLike,
     array_type,
     as_shape,
     check_storage,
 )
 from rowsparse.arrays.validation import as_dense, as_id_vector, as_starts
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL
 
 
 class CSRArray(SparseArray):
-    """A matrix whose row `r` has the values `data[indptr[r]:indptr[r + 1]]`, at columns `indices`.
+    """A matrix in compressed sparse row form.
 
-    A row's columns may come in any order and repeats are summed; afterwards they are sorted,
-    distinct, int64 and the array's own. `data` is not copied when it needs no change.
+    Row `r` has the values `data[indptr[r]:indptr[r + 1]]`, at the columns in the same slice of
+    `indices`. A row's columns may come in any order, and repeats are summed. The array keeps its
+    own int64 copy of them, sorted and distinct. If `data` is a PyTorch tensor, the values stay a
+    tensor, which autograd follows.
 
-    >>> CSRArray([1.0, 2.0], [2, 0], [0, 2, 2], (2, 3)).todense()
-    array([[2., 0., 1.],
-           [0., 0., 0.]])
+    Args:
+        data: The stored values. They are not copied when they need no change.
+        indices: The column of each value.
+        indptr: The position of each row's first value, followed by the number of values.
+        shape: The numbers of rows and columns.
+
+    Raises:
+        IndexError: If a column is out of range.
+        TypeError: If an element type is not supported, or `shape` does not hold integers.
+        ValueError: If `shape` is not that of a matrix, the lengths do not agree, an index is not a
+            whole number, or `indptr` does not rise from 0 to the number of values.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.CSRArray([1.0, 2.0], [2, 0], [0, 2, 2], (2, 3)).todense()
+        array([[2., 0., 1.],
+               [0., 0., 0.]])
     """
 
     __slots__ = ()
 
-    def __init__(self, data: Any, indices: Any, indptr: Any, shape: Any):
+    def __init__(self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike):
         shape = as_shape(shape)
         check_storage(CSR, shape)
         columns = as_id_vector(indices, shape[1], "indices")
@@ -52,32 +70,44 @@ class CSRArray(SparseArray):
             raise ValueError(f"indptr must have {shape[0] + 1} entries, but has {len(starts)}")
         if starts[-1] != len(columns):
             raise ValueError(f"indptr must end at the {len(columns)} values, not at {starts[-1]}")
-        falls = backend().zeros((len(columns) + 1,), BOOL)
-        falls[1:-1] = columns[:-1] >= columns[1:]
-        falls[starts] = False
-        if not falls.any():
+        unsorted = backend().zeros((len(columns) + 1,), BOOL)
+        unsorted[1:-1] = columns[:-1] >= columns[1:]
+        unsorted[starts] = False
+        if not unsorted.any():
             self._data, self._pattern = data, Pattern(columns.copy(), starts.copy())
         else:
-            self._data, self._pattern = _sort(
+            self._data, self._pattern = _sort_entries(
                 data, backend().segment_ids(starts, len(columns)), columns, shape
             )
         self._type = array_type(shape, data.dtype, CSR)
 
     @property
-    def indptr(self) -> Array:
-        """Where each row's values start, and then their number: int64 and read-only."""
-        return self._pattern.indptr.view()
+    def indptr(self) -> Result:
+        """The read-only int64 offset of each row's values, followed by the number of values."""
+        # Users meet a device's arrays only through a subclass that overrides this.
+        return self._pattern.indptr.view()  # type: ignore[union-attr]
 
     @property
-    def T(self) -> Array:
+    def T(self) -> Result:
         """The transpose. It costs nothing to make, and `x.T @ y` never writes it out."""
         return OVERLOADS["transpose"](self)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.csr_array` with its own arrays. Half types become float32."""
+        """Convert the matrix to SciPy's CSR format.
+
+        Returns:
+            A `scipy.sparse.csr_array` with its own arrays. Half types become float32.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.CSRArray([5.0], [1], [0, 1], (1, 2)).to_scipy().toarray()
+            array([[0., 5.]])
+        """
         from scipy.sparse import csr_array
 
-        parts = self._scipy_data(), self._pattern.indices.copy(), self._pattern.indptr.copy()
+        pattern = self._pattern
+        assert pattern.indptr is not None
+        parts = self._scipy_data(), pattern.indices.copy(), pattern.indptr.copy()
         return csr_array(parts, self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,9 +115,10 @@ class CSRArray(SparseArray):
 
 
 class TransposedCSR(CSRArray):
-    """`source.T`. Its `indptr` would have an entry per column of the source, so it waits for a use.
+    """The lazy transpose of the CSR matrix `source`.
 
-    Its parts are worked out from the source on each request, and are read-only.
+    Its `indptr` would have an entry for each column of the source, so nothing is computed until it
+    is needed. Its parts are worked out from the source on each request, and are read-only.
     """
 
     __slots__ = ("source",)
@@ -97,12 +128,15 @@ class TransposedCSR(CSRArray):
         self._type = array_type(source.shape[::-1], source._type.dtype, TRANSPOSED)
 
     def written_out(self) -> CSRArray:
+        """Compute the transpose as an ordinary CSR matrix, by sorting the source's entries."""
         pattern = self.source._pattern
-        data, pattern = _sort(self.source._data, pattern.indices, pattern.entry_rows, self.shape)
+        data, pattern = _sort_entries(
+            self.source._data, pattern.indices, pattern.entry_rows, self.shape
+        )
         return CSRArray._of(data, pattern, self._type._replace(stype=CSR))
 
     @property
-    def _data(self) -> Array:
+    def _data(self) -> DenseArray:  # type: ignore[override]
         data = self.written_out()._data
         data.setflags(write=False)
         return data
@@ -126,16 +160,18 @@ class TransposedCSR(CSRArray):
         return getattr, (self.source, "T")
 
 
-def starts_of(rows: Array, height: int) -> Array:
-    """The `indptr` of entries in the sorted `rows`."""
+def starts_of(rows: DenseArray, height: int) -> DenseArray:
+    """Return the `indptr` of a matrix of `height` rows, given each entry's row in sorted order."""
     return rows.searchsorted(backend().arange(height + 1))
 
 
-def _sort(data: Array, rows: Array, columns: Array, shape: Shape) -> tuple[Array, Pattern]:
-    """Order entries by row and column, summing repeats."""
+def _sort_entries(
+    data: DenseArray, rows: DenseArray, columns: DenseArray, shape: Shape
+) -> tuple[DenseArray, Pattern]:
+    """Sort entries by row and column, sum the repeats, and return the values and CSR pattern."""
     height, width = shape
     used = None
-    if height * width > MAX_SIZE:  # number only the columns in use, so that a position fits a word
+    if height * width > MAX_SIZE:  # renumber the columns in use, so that positions fit in int64
         used, columns = np.unique(columns, return_inverse=True)
         width = len(used)
     data, positions = hooks.sum_duplicates(data, rows * width + columns, height * width)

@@ -1,69 +1,93 @@
-"""Which rows or entries a sparse array stores."""
+"""The sparsity pattern, which says what rows or entries a sparse array stores."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
 
-from rowsparse.arrays.base import Array
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 
 
 class Pattern:
-    """Sorted, distinct row ids; or, given `indptr`, the sorted columns of each row.
+    """The index arrays of a row-sparse or CSR array.
 
     A pattern owns its arrays and never changes. Results that keep their input's rows share its
-    pattern, so "same rows?" is usually an identity test.
+    pattern, so comparing two patterns is usually an identity test.
+
+    Attributes:
+        indices: The sorted, distinct row ids. For CSR, the sorted, distinct columns of each row.
+        indptr: For CSR, the offset of each row in `indices`, followed by `count`. Otherwise None.
+        count: The number of stored rows or entries.
     """
 
-    def __init__(self, indices: Array, indptr: Array = None):
+    def __init__(self, indices: DenseArray, indptr: DenseArray | None = None):
         indices.setflags(write=False)
         if indptr is not None:
             indptr.setflags(write=False)
         self.indices = indices
         self.indptr = indptr
         self.count = len(indices)
-        self._column_segments: tuple[Array, Array, Array] | None = None
+        self._column_segments: tuple[DenseArray, DenseArray, DenseArray] | None = None
 
-    def map_parts(self, convert: Callable[[Array], Array]) -> Pattern:
+    def map_parts(self, convert: Callable[[DenseArray], DenseArray]) -> Pattern:
+        """Return the pattern with `convert` applied to its arrays, or itself if none changes."""
         indices = convert(self.indices)
         if indices is self.indices:
             return self
         return Pattern(indices, None if self.indptr is None else convert(self.indptr))
 
     def equals(self, other: Pattern) -> bool:
+        """Return whether `other`, of the same storage type, stores the same rows or entries."""
         if self is other or self.count != other.count:
             return self is other
-        if self.indptr is not None and (self.indptr != other.indptr).any():
+        if (
+            self.indptr is not None
+            and other.indptr is not None
+            and (self.indptr != other.indptr).any()
+        ):
             return False
         return not (self.indices != other.indices).any()
 
     @cached_property
-    def entry_rows(self) -> Array:
+    def entry_rows(self) -> DenseArray:
         """The row of each entry of a CSR pattern."""
+        assert self.indptr is not None
         return backend().segment_ids(self.indptr, self.count)
 
-    def column_segments(self, width: int) -> tuple[Array, Array, Array]:
-        """Of a CSR pattern: the columns in use, where each one's run starts, and the entries so."""
+    def column_segments(self, width: int) -> tuple[DenseArray, DenseArray, DenseArray]:
+        """Sort the entries of a CSR pattern into a segment for each column, and cache the result.
+
+        Returns the columns in use, the segments' starts, and the entries' positions in sorted
+        order. `width` is the matrix's number of columns.
+        """
         if self._column_segments is None:
             self._column_segments = backend().sort_into_segments(self.indices, width)
         return self._column_segments
 
-    def merge(self, other: Pattern, union: bool) -> tuple[Pattern, Array, Array]:
-        """The union or intersection, and its `places_in` each of the two."""
+    def merge(
+        self, other: Pattern, union: bool
+    ) -> tuple[Pattern, DenseArray | None, DenseArray | None]:
+        """Return the union or intersection, and its `places_in` this pattern and `other`.
+
+        A result that equals one of the two is that same object, and its places there are None.
+        """
         if self.equals(other):
             return self, None, None
-        indices, indptr, here, there = backend().merge(
+        indices, indptr, in_self, in_other = backend().merge(
             self.indices, self.indptr, other.indices, other.indptr, union
         )
         if len(indices) == self.count:
-            return self, None, there
+            return self, None, in_other
         if len(indices) == other.count:
-            return other, here, None
-        return Pattern(indices, None if self.indptr is None else indptr), here, there
+            return other, in_self, None
+        return Pattern(indices, None if self.indptr is None else indptr), in_self, in_other
 
-    def places_in(self, other: Pattern) -> Array:
-        """Where `other` stores each of our rows or entries, or -1. None if the two are equal."""
+    def places_in(self, other: Pattern) -> DenseArray | None:
+        """Return the position in `other` of each of this pattern's rows or entries, or -1.
+
+        The result is None if the two patterns are equal.
+        """
         if self.equals(other):
             return None
         return backend().find(self.indices, self.indptr, other.indices, other.indptr)

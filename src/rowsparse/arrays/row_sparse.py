@@ -6,27 +6,42 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import ArrayLike
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import ROW_SPARSE, array_type, as_shape, check_storage
+from rowsparse.arrays.types import ROW_SPARSE, Shape, ShapeLike, array_type, as_shape, check_storage
 from rowsparse.arrays.validation import as_dense, as_id_vector
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 
 
 class RowSparseArray(SparseArray):
     """An array whose row `indices[k]` is `data[k]`, and whose other rows are zero.
 
-    Indices may come in any order and repeats are summed; afterwards they are sorted, distinct,
-    int64 and the array's own. `data` is not copied when it needs no change.
+    Indices may come in any order, and the rows of repeated ones are summed. The array keeps its own
+    int64 copy of them, sorted and distinct. If `data` is a PyTorch tensor, the values stay a
+    tensor, which autograd follows.
 
-    >>> RowSparseArray([[1.0], [2.0], [3.0]], [2, 0, 2], (4, 1)).todense().ravel()
-    array([2., 0., 4., 0.])
+    Args:
+        data: The stored rows, of shape `(len(indices), *shape[1:])`. They are not copied when they
+            need no change.
+        indices: The id of each stored row.
+        shape: The shape of the whole array, which has one or more dimensions.
+
+    Raises:
+        IndexError: If an index is negative, or `shape[0]` or more.
+        TypeError: If an element type is not supported, or `shape` does not hold integers.
+        ValueError: If the shapes do not agree, or `indices` is not a vector of whole numbers.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.RowSparseArray([[1.0], [2.0], [3.0]], [2, 0, 2], (4, 1)).todense().ravel()
+        array([2., 0., 4., 0.])
     """
 
     __slots__ = ()
 
-    def __init__(self, data: Any, indices: Any, shape: Any):
+    def __init__(self, data: ArrayLike, indices: ArrayLike, shape: ShapeLike):
         shape = as_shape(shape)
         check_storage(ROW_SPARSE, shape)
         device = backend()
@@ -50,18 +65,28 @@ class RowSparseArray(SparseArray):
         self._type = array_type(shape, data.dtype, ROW_SPARSE)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.coo_array` of the stored values. Half types become float32."""
+        """Convert the array to SciPy's coordinate format.
+
+        Returns:
+            A `scipy.sparse.coo_array` of the stored values. Half types become float32.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2)).to_scipy().toarray()
+            array([[0., 0.],
+                   [1., 2.]])
+        """
         from scipy.sparse import coo_array
 
         rows, *others = np.indices(self._data.shape).reshape(self.ndim, self._data.size)
         coordinates = (self._pattern.indices[rows], *others)
         return coo_array((self._scipy_data().ravel(), coordinates), self.shape)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["RowSparseArray"], tuple[ArrayLike, ArrayLike, Shape]]:
         return RowSparseArray, (self.data, self.indices, self.shape)
 
 
-def row_sparse(data: Array, pattern: Pattern, height: int) -> RowSparseArray:
-    """A row-sparse array from parts that are known to be sound."""
+def row_sparse(data: DenseArray, pattern: Pattern, height: int) -> RowSparseArray:
+    """Build a row-sparse array of `height` rows from valid parts, without checks or copies."""
     type = array_type((height, *data.shape[1:]), data.dtype, ROW_SPARSE)
     return RowSparseArray._of(data, pattern, type)

@@ -1,65 +1,68 @@
-"""What row-sparse and CSR arrays share."""
+"""The base class of row-sparse and CSR arrays."""
 
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import Array, BaseArray
+from rowsparse.arrays.base import ArrayLike, BaseArray, Result
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.types import ArrayType
-from rowsparse.dtypes import FLOAT32, HALVES
+from rowsparse.arrays.types import ArrayType, ShapeLike
+from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import FLOAT32, HALVES, DTypeLike
 
 
 class SparseArray(BaseArray):
-    """Stored values with the pattern that places them."""
+    """An array that is made of stored values and a pattern, which says where they lie."""
 
     __slots__ = ("__weakref__", "_data", "_pattern", "_type")
-    _data: Array
+    _data: DenseArray
     _pattern: Pattern
 
-    def __new__(cls, *parts: Any, **named: Any) -> Self:
+    def __new__(cls, *parts: ArrayLike | ShapeLike, **named: ArrayLike | ShapeLike) -> Self:
         return object.__new__(hooks.class_for(cls, (*parts, *named.values())))
 
     @classmethod
-    def _of(cls, data: Array, pattern: Pattern, type: ArrayType) -> Self:
-        """An array from parts that are known to be sound."""
+    def _of(cls, data: DenseArray, pattern: Pattern, type: ArrayType) -> Self:
+        """Build an array from valid parts, without checks or copies."""
         self = object.__new__(cls)
         self._data, self._pattern, self._type = data, pattern, type
         return self
 
     @property
-    def data(self) -> Array:
+    def data(self) -> Result:
         """The stored values. They may be changed in place."""
         return self._data
 
     @data.setter
-    def data(self, data: Array) -> None:
+    def data(self, data: Result) -> None:
         if data is not self._data:  # `x.data *= 2` assigns the same array
             raise AttributeError("data cannot be replaced; write into it with x.data[...] = values")
 
     @property
-    def indices(self) -> Array:
-        """The stored rows' ids, or for CSR each stored value's column: int64 and read-only."""
-        return self._pattern.indices.view()
+    def indices(self) -> Result:
+        """The read-only int64 id of each stored row, or for CSR the column of each value."""
+        # Users meet a device's arrays only through a subclass that overrides this.
+        return self._pattern.indices.view()  # type: ignore[union-attr]
 
     @property
     def device(self) -> Any:
+        """The device that holds the stored values."""
         return self._data.device
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the stored values and their indices."""
+        """The number of bytes that the stored values and their indices take."""
         parts = self._data, self._pattern.indices, self._pattern.indptr
         return sum(part.nbytes for part in parts if part is not None)
 
-    def _scipy_data(self) -> Array:
-        """A copy of the values in a type that SciPy has."""
+    def _scipy_data(self) -> DenseArray:
+        """Return a copy of the values in an element type that SciPy supports."""
         return self._data.astype(FLOAT32 if self.dtype in HALVES else self.dtype)
 
     def __repr__(self) -> str:
         name = "RowSparseArray" if self.stype == "row_sparse" else "CSRArray"
         return f"{name}(shape={self.shape}, dtype={self.dtype}, stored={len(self._data)})"
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(f"{self!r} does not become dense implicitly; call .todense()")
 
     def __bool__(self) -> NoReturn:
@@ -67,3 +70,6 @@ class SparseArray(BaseArray):
 
     def _unsupported(self, name: str) -> TypeError:
         return TypeError(f"np.{name} has no version for {self.stype} arrays; call .todense() first")
+
+
+ConcreteArray: TypeAlias = DenseArray | SparseArray  # any array but a tracer

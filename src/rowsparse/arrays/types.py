@@ -1,14 +1,16 @@
-"""What is known of an array without its data."""
+"""Shapes, storage types and `ArrayType`, which describe an array without its data."""
 
 import math
 import operator
-from typing import Any, NamedTuple, Self, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from rowsparse.dtypes import DType, as_dtype
+from rowsparse.dtypes import DType, DTypeLike, as_dtype
 
 Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]  # one size or axis, or several
 
 DENSE, ROW_SPARSE, CSR = STORAGE_TYPES = ("dense", "row_sparse", "csr")
 SPARSE = (ROW_SPARSE, CSR)
@@ -19,21 +21,23 @@ MAX_SIZE = 2**63 - 1
 
 
 def as_integers(values: Any, name: str) -> tuple[int, ...]:
-    """One integer, or several, as a tuple."""
+    """Return one integer or several as a tuple. Anything else raises a `TypeError` about `name`."""
     items = values if isinstance(values, tuple | list) or np.ndim(values) else (values,)
     if any(isinstance(n, bool) or not hasattr(n, "__index__") for n in items):
         raise TypeError(f"{name} must be an integer or a tuple of integers, not {values!r}")
     return tuple(map(operator.index, items))
 
 
-def as_shape(shape: Any) -> Shape:
+def as_shape(shape: ShapeLike) -> Shape:
+    """Return one size or several as a shape, after checking that each is from 0 to `MAX_SIZE`."""
     sizes = as_integers(shape, "shape")
     if not all(0 <= n <= MAX_SIZE for n in sizes):
         raise ValueError(f"shape must have sizes from 0 to 2**63 - 1, not {sizes}")
     return sizes
 
 
-def check_storage(stype: Any, shape: Shape) -> None:
+def check_storage(stype: str, shape: Shape) -> None:
+    """Raise `ValueError` unless `stype` is a storage type that can hold an array of `shape`."""
     if stype not in STORAGE_TYPES:
         raise ValueError(f"stype must be one of {STORAGE_TYPES}, not {stype!r}")
     if stype == CSR and len(shape) != 2:
@@ -43,17 +47,34 @@ def check_storage(stype: Any, shape: Shape) -> None:
 
 
 class _Fields(NamedTuple):
+    """The fields of `ArrayType`, kept apart because a `NamedTuple` cannot define `__new__`."""
+
     shape: Shape
     dtype: DType
     stype: str
 
 
 class ArrayType(_Fields):
-    """An array's shape, element type and storage type ("dense", "row_sparse" or "csr")."""
+    """An array's shape, element type and storage type, as a named tuple.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector.
+        dtype: The element type.
+        stype: The storage type, which is "dense", "row_sparse" or "csr".
+
+    Raises:
+        TypeError: If `shape` does not hold integers, or `dtype` does not name a type.
+        ValueError: If a size is out of range, or `stype` is unknown or does not suit the shape.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.ArrayType((1000, 8), stype="row_sparse")
+        ArrayType(shape=(1000, 8), dtype=dtype('float32'), stype='row_sparse')
+    """
 
     __slots__ = ()
 
-    def __new__(cls, shape: Any, dtype: Any = "float32", stype: str = DENSE) -> Self:
+    def __new__(cls, shape: ShapeLike, dtype: DTypeLike = "float32", stype: str = DENSE) -> Self:
         shape = as_shape(shape)
         if stype not in (NUMBER, TRANSPOSED):
             check_storage(stype, shape)
@@ -61,13 +82,15 @@ class ArrayType(_Fields):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements, stored or not."""
         return math.prod(self.shape)
 
 
 def array_type(shape: Shape, dtype: DType, stype: str = DENSE) -> ArrayType:
-    """An `ArrayType` from parts that are known to be sound."""
+    """Build an `ArrayType` from valid parts, skipping the constructor's checks."""
     return tuple.__new__(ArrayType, (shape, dtype, stype))

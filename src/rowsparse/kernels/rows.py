@@ -1,42 +1,51 @@
-"""Moves whole rows: gathers, scatters, and sums over runs of rows."""
+"""Kernels on rows that are picked by an index: gathers, scatters and row-wise dot products."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import INDEXED, OPTIONAL, Buffer, Program, build
 
 
 class IndexedRows(NamedTuple):
-    """Rows of `source`, picked by `index` in the manner `kind`, that have not been gathered."""
+    """A lazy gather, which lets a kernel read the rows of `source` that `index` picks.
 
-    source: Any
-    index: Array
+    `kind` is the access mode, such as `INDEXED` or `OPTIONAL`. For `ADDRESS`, `source` is a list of
+    the arrays that the addresses point into.
+    """
+
+    source: DenseArray | Sequence[DenseArray]
+    index: DenseArray  # type: ignore[assignment]  # it hides `tuple.index`
     kind: str
-    shape: Shape  # of one row
+    shape: Shape  # the shape of one row
     dtype: DType
 
     @property
     def buffer(self) -> Buffer:
+        """The buffer through which a program reads these rows."""
         return Buffer(self.dtype, self.kind)
 
     @property
-    def operand(self) -> tuple[Any, Array]:
+    def operand(self) -> tuple[DenseArray | Sequence[DenseArray], DenseArray]:
+        """The operand to pass to the backend for `buffer`."""
         return self.source, self.index
 
     @property
     def width(self) -> int:
+        """The number of elements in one row."""
         return math.prod(self.shape)
 
 
-def rows_at(x: Array, ids: Array) -> IndexedRows:
-    """The rows `ids`, which must be in range, of a dense or row-sparse array."""
+def rows_at(x: DenseArray | RowSparseArray, ids: DenseArray) -> IndexedRows:
+    """Select the rows `ids` of `x` lazily. The ids must be in range; absent rows read as zeros."""
     if isinstance(x, SparseArray):
         places = backend().find(ids, None, x._pattern.indices, None)
         return IndexedRows(x._data, places, OPTIONAL, x.shape[1:], x.dtype)
@@ -44,7 +53,8 @@ def rows_at(x: Array, ids: Array) -> IndexedRows:
 
 
 @cache
-def _move(source: Buffer, target: Buffer, add: bool) -> Program:
+def _move_program(source: Buffer, target: Buffer, add: bool) -> Program:
+    """Build the program that copies each source row to the target, or adds it there."""
     x = load(0, source.dtype)
     if add:
         wide = sum_type(target.dtype)
@@ -52,32 +62,36 @@ def _move(source: Buffer, target: Buffer, add: bool) -> Program:
     return build([source, target], {1: x})
 
 
-def gather(rows: IndexedRows) -> Array:
-    """The rows, one after another."""
+def gather(rows: IndexedRows) -> DenseArray:
+    """Copy the selected rows into a new contiguous array."""
     out = backend().empty((len(rows.index), *rows.shape), rows.dtype)
-    program = _move(rows.buffer, Buffer(rows.dtype), False)
+    program = _move_program(rows.buffer, Buffer(rows.dtype), False)
     backend().run(program, [rows.operand, out], len(rows.index), rows.width)
     return out
 
 
-def scatter(source: Array, target: Array, index: Array, add: bool = False) -> None:
-    """`target[index] = source`, or `+=`, for a distinct `index`.
+def scatter(source: DenseArray, target: DenseArray, index: DenseArray, add: bool = False) -> None:
+    """Do `target[index] = source`, or `+=` if `add` is set. `index` must have no repeats.
 
-    The target has the source's rows or, if those are single values, counts as flat.
+    The target's rows have the shape of the source's. If those are single values, `index` holds
+    positions in the flattened target.
     """
-    program = _move(Buffer(source.dtype), Buffer(target.dtype, INDEXED), add)
+    program = _move_program(Buffer(source.dtype), Buffer(target.dtype, INDEXED), add)
     backend().run(program, [source, (target, index)], len(index), math.prod(source.shape[1:]))
 
 
 @cache
-def _dot(a: Buffer, b: Buffer, dtype: DType) -> Program:
+def _dot_program(a: Buffer, b: Buffer, dtype: DType) -> Program:
+    """Build the program for `dot_rows`, in which a pair with an absent row gives zero."""
     x, y = (load(slot, buffer.dtype).cast(sum_type(dtype)) for slot, buffer in enumerate((a, b)))
     total = where(present(0) & present(1), reduce("row", x * y), 0)
     return build([a, b, Buffer(dtype, wide=False)], {2: total})
 
 
-def dot_rows(a: IndexedRows, b: IndexedRows, dtype: DType) -> Array:
-    """The dot product of each pair of rows."""
+def dot_rows(a: IndexedRows, b: IndexedRows, dtype: DType) -> DenseArray:
+    """Return the dot product of each row of `a` with the corresponding row of `b`."""
     out = backend().empty((len(a.index),), dtype)
-    backend().run(_dot(a.buffer, b.buffer, dtype), [a.operand, b.operand, out], len(out), a.width)
+    backend().run(
+        _dot_program(a.buffer, b.buffer, dtype), [a.operand, b.operand, out], len(out), a.width
+    )
     return out

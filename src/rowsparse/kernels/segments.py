@@ -4,10 +4,11 @@ from functools import cache
 from typing import NamedTuple
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType, sum_type
 from rowsparse.kernels.rows import IndexedRows, rows_at
 from rowsparse.program.expr import load, present, reduce, where
@@ -16,6 +17,7 @@ from rowsparse.program.program import EACH, INDEXED, OPTIONAL, Buffer, Program, 
 
 @cache
 def _segment_sum_program(source: Buffer, dtype: DType, weights: Buffer | None) -> Program:
+    """Build the program for `segment_sum`. An absent row adds zero, whatever its weight is."""
     x = load(0, source.dtype).cast(sum_type(dtype))
     buffers = [source, Buffer(dtype)]
     if weights:
@@ -27,14 +29,19 @@ def _segment_sum_program(source: Buffer, dtype: DType, weights: Buffer | None) -
 
 def segment_sum(
     rows: IndexedRows,
-    starts: Array,
+    starts: DenseArray,
     dtype: DType,
-    weights: Array = None,
-    weight_index: Array = None,
-) -> Array:
-    """Sum `rows`, times their weights, over each run in `starts`."""
+    weights: DenseArray | None = None,
+    weight_index: DenseArray | None = None,
+) -> DenseArray:
+    """Return the sum of `rows` over each segment in `starts`.
+
+    Given `weights`, row `i` is first multiplied by `weights[i]`, or by `weights[weight_index[i]]`
+    if there is such an index.
+    """
     out = backend().empty((len(starts) - 1, *rows.shape), dtype)
-    operands, weighting = [rows.operand, out], None
+    operands: list[KernelOperand] = [rows.operand, out]
+    weighting = None
     if weights is not None:
         weighting = Buffer(weights.dtype, EACH if weight_index is None else INDEXED, wide=False)
         operands.append(weights if weight_index is None else (weights, weight_index))
@@ -43,8 +50,11 @@ def segment_sum(
     return out
 
 
-def sum_duplicates(data: Array, ids: Array, limit: int) -> tuple[Array, Array]:
-    """The sum of the rows of `data` for each distinct id, and those ids in order."""
+def sum_duplicates(data: DenseArray, ids: DenseArray, limit: int) -> tuple[DenseArray, DenseArray]:
+    """Sum the rows of `data` that share an id, and return the sums with the sorted distinct ids.
+
+    Every id must be below `limit`.
+    """
     distinct, starts, order = backend().sort_into_segments(ids, limit)
     return segment_sum(rows_at(data, order), starts, data.dtype), distinct
 
@@ -52,37 +62,48 @@ def sum_duplicates(data: Array, ids: Array, limit: int) -> tuple[Array, Array]:
 hooks.sum_duplicates = sum_duplicates
 
 
-def mean_weights(starts: Array) -> Array:
-    """What each entry of a group counts for in its mean."""
+def mean_weights(starts: DenseArray) -> DenseArray:
+    """Return one over the length of each segment, as float64. An empty segment gives 1."""
     return 1 / (starts[1:] - starts[:-1]).clip(1).astype(FLOAT64)
 
 
 class Segments(NamedTuple):
-    """The entries of a lookup, sorted into a run for each distinct id. It owns its arrays."""
+    """The entries of a lookup, sorted into a segment for each distinct id. It owns its arrays."""
 
-    height: int
-    rows: Array  # the distinct ids
-    starts: Array
-    bags: Array  # each entry's row of the result
-    order: Array = None  # and its place among the ids, if that was asked for
+    height: int  # the number of rows in the table
+    rows: DenseArray  # the distinct ids
+    starts: DenseArray
+    bags: DenseArray  # each entry's row of the lookup's result
+    order: DenseArray | None = None  # each entry's position before sorting, if it was asked for
 
-    def sum(self, head: Array, dtype: DType, *weights: Array) -> RowSparseArray:
-        """The table's gradient. `weights` are as `segment_sum` takes them."""
+    def sum(
+        self, head: DenseArray | RowSparseArray, dtype: DType, *weights: DenseArray | None
+    ) -> RowSparseArray:
+        """Return the table's gradient, by summing the head gradient's rows for each id.
+
+        `weights` are the optional `weights` and `weight_index` of `segment_sum`.
+        """
         data = segment_sum(rows_at(head, self.bags), self.starts, dtype, *weights)
         return row_sparse(data, Pattern(self.rows), self.height)
 
-    def to_winners(self, head: Array, dtype: DType, winners: Array) -> RowSparseArray:
-        """The table's gradient when each bag gave its largest values."""
+    def to_winners(self, head: DenseArray, dtype: DType, winners: DenseArray) -> RowSparseArray:
+        """Return the table's gradient for max pooling, which needs `order`.
+
+        Each element of `head` goes to the entry that `winners`, the result of `Bags.winners`, names
+        for its bag and column.
+        """
         heads = rows_at(head, self.bags)
         data = backend().empty((len(self.rows), *heads.shape), dtype)
-        operands = [heads.operand, (winners, self.bags), self.order, data]
-        program = _to_winners(head.dtype, dtype)
+        assert self.order is not None
+        operands: list[KernelOperand] = [heads.operand, (winners, self.bags), self.order, data]
+        program = _max_gradient_program(head.dtype, dtype)
         backend().run(program, operands, len(self.bags), heads.width, self.starts)
         return row_sparse(data, Pattern(self.rows), self.height)
 
 
 @cache
-def _to_winners(head: DType, dtype: DType) -> Program:
-    share = where(load(1, INT64).equals(load(2, INT64)), load(0, head), 0)
+def _max_gradient_program(head: DType, dtype: DType) -> Program:
+    """Build the program that sums the head gradient over the entries that attained a maximum."""
+    contribution = where(load(1, INT64).equals(load(2, INT64)), load(0, head), 0)
     inputs = [Buffer(head, INDEXED), Buffer(INT64, INDEXED), Buffer(INT64, EACH, wide=False)]
-    return build([*inputs, Buffer(dtype)], {3: reduce("column", share)})
+    return build([*inputs, Buffer(dtype)], {3: reduce("column", contribution)})

@@ -1,4 +1,4 @@
-"""Sums the squares of many arrays in a number of launches that does not depend on theirs."""
+"""Kernels that sum the squares of any number of arrays in a fixed number of launches."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,6 +12,7 @@ from rowsparse.program.program import PIECE, SCALAR, Buffer, Program, build
 
 @cache
 def _square_pieces(dtype: DType) -> Program:
+    """Build the program that scales the elements of each piece and sums their squares."""
     x = expr.load(0, dtype).cast(FLOAT64) * expr.load(2, FLOAT64)
     buffers = [Buffer(dtype, PIECE), Buffer(FLOAT64), Buffer(FLOAT64, SCALAR, wide=False)]
     return build(buffers, {1: expr.reduce("total", x * x)})
@@ -19,12 +20,16 @@ def _square_pieces(dtype: DType) -> Program:
 
 @cache
 def _add_pieces(dtype: DType, root: bool) -> Program:
+    """Build the program that adds each group of partial sums, and takes the root if asked to."""
     total = expr.reduce("total", expr.load(0, FLOAT64))
     return build([Buffer(FLOAT64), Buffer(dtype)], {1: expr.sqrt(total) if root else total})
 
 
 def sums_of_squares(arrays: Sequence[DenseArray], scale: float, dtype: DType) -> DenseArray:
-    """For dense arrays of one type: two launches, however many arrays there are."""
+    """Return the sum of `(scale * x) ** 2` for each array `x`, in two launches altogether.
+
+    The arrays must have one element type.
+    """
     device = backend()
     operand, starts, firsts, size = device.pieces(arrays)
     partials, out = device.empty((len(starts) - 1,), FLOAT64), device.empty((len(arrays),), dtype)

@@ -1,1 +1,4 @@
-"""Row programs: the one place where arithmetic is written, for every backend to render."""
+"""Row programs, the intermediate representation in which arithmetic is written for all backends.
+
+A row program is the body of a loop over rows. Each backend renders it as a kernel.
+"""

@@ -6,9 +6,10 @@ from rowsparse.program.primitives import primitive
 
 
 def pull_back(result: Expr, argument: Expr, head: Expr) -> Expr | None:
-    """Return `head` times the derivative of `result` by `argument`, or None if it is always zero.
+    """Return the head gradient times the derivative of `result` with respect to `argument`.
 
-    A primitive that is not in the table, or lacks a rule for one of its arguments, raises.
+    The result is None if that derivative is always zero. A primitive that is not in the table, or
+    lacks a rule for one of its arguments, raises `NotImplementedError`.
     """
     order = in_order([result])
     depends = {argument}

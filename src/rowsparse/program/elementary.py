@@ -18,10 +18,12 @@ _LN2_LOW = -2.1219444005469058277e-4
 
 
 def _bits_type(x: Expr) -> DType:
+    """Return the signed integer type that is as wide as the floating-point `x`."""
     return INT32 if x.dtype == FLOAT32 else INT64
 
 
 def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
+    """Evaluate a polynomial by Horner's rule, given its coefficients from the lowest degree up."""
     *lower, highest = coefficients
     result = const(highest, x.dtype)
     for coefficient in reversed(lower):
@@ -30,7 +32,10 @@ def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
 
 
 def _reduce_exponent(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """`(p, a, b)` with `exp(x) = (1 + p) * a * b`. Two powers of two reach the subnormals."""
+    """Return `(p, a, b)` such that `exp(x) = (1 + p) * a * b`, where `p` is small.
+
+    `a` and `b` are powers of two. There are two of them so that their product can be subnormal.
+    """
     info = np.finfo(x.dtype)
     limit = (info.maxexp + info.nmant + 2) * math.log(2)
     x = where(x > limit, limit, where(x < -limit, -limit, x))
@@ -47,17 +52,20 @@ def _reduce_exponent(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 
 def exp(x: Expr) -> Expr:
+    """Return `e ** x`, from a range reduction and a Taylor polynomial."""
     p, a, b = _reduce_exponent(x)
     return (1 + p) * a * b
 
 
 def expm1(x: Expr) -> Expr:
+    """Return `exp(x) - 1`, without cancellation near zero."""
     p, a, b = _reduce_exponent(x)
     scale = a * b
     return where(x > 40, (1 + p) * a * b, where(x.equals(0), x, call("fma", p, scale, scale - 1)))
 
 
 def log(x: Expr) -> Expr:
+    """Return the natural logarithm, from the exponent's bits and a series in the mantissa."""
     info, bits_type = np.finfo(x.dtype), _bits_type(x)
     subnormal = x < float(info.smallest_normal)
     bits = where(subnormal, x * 2.0**info.nmant, x).view(bits_type)
@@ -73,20 +81,24 @@ def log(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
+    """Return `log(1 + x)`, corrected for the bits that rounding `1 + x` loses."""
     u = 1 + x
     lost = where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)
     return where(x.equals(0), x, log(u) + lost)
 
 
 def tanh(x: Expr) -> Expr:
+    """Return the hyperbolic tangent, from an `expm1` that cannot overflow."""
     e = expm1(-2 * abs(x))
     return call("copysign", e / (e + 2), x)
 
 
 def sigmoid(x: Expr) -> Expr:
+    """Return `1 / (1 + exp(-x))`, in a form that cannot overflow."""
     e = exp(-abs(x))
     return where(x < 0, e, 1) / (1 + e)
 
 
 def softplus(x: Expr) -> Expr:
+    """Return `log(1 + exp(x))`, in a form that cannot overflow."""
     return where(x > 0, x, 0) + log1p(exp(-abs(x)))

@@ -44,10 +44,12 @@ class Primitive:
 
 
 def _power_by_base(g: Expr, out: Expr, x: Expr, p: Expr) -> Expr:
+    """Return the gradient of `x ** p` with respect to `x`, which is zero where `p` is zero."""
     return g * where(p.equals(0), 0, p * call("pow", x, p - 1))
 
 
 def _power_by_exponent(g: Expr, out: Expr, x: Expr, p: Expr) -> Expr:
+    """Return the gradient of `x ** p` with respect to `p`, which is zero if `x == 0 <= p`."""
     return g * where(x.equals(0) & (p >= 0), 0, out * call("log", x))
 
 

@@ -11,8 +11,9 @@ from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import Expr, in_order
 from rowsparse.program.primitives import primitive
 
-# Which row of a buffer is met at step `i` of the walk. For a store at a group's end, `i` is the
-# group's number. The last four come with an int64 index array, passed as `(array, index)`.
+# The access modes, which say what row of a buffer is read or written at iteration `i` of the loop
+# over rows. A group is a range of iterations that a reduction combines, and for a store at its end,
+# `i` is the group's number. The last four modes take an int64 index, passed as `(array, index)`.
 SCALAR = "scalar"  # no array: a Python number
 SAME = "same"  # row 0
 EACH = "each"  # row i
@@ -27,7 +28,13 @@ REDUCTIONS = ("row", *GROUP_SUMS)
 
 
 class Buffer(NamedTuple):
-    """How a program reads or writes one of its operands."""
+    """A description of how a program reads or writes one of its operands.
+
+    Attributes:
+        dtype: The element type in memory.
+        rows: The access mode, such as `EACH` or `INDEXED`, which picks the row for each iteration.
+        wide: Whether a row has a value for each column, as opposed to a single value.
+    """
 
     dtype: DType
     rows: str = EACH
@@ -35,7 +42,7 @@ class Buffer(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An `Expr` whose arguments are positions in the code."""
+    """A flattened `Expr`, whose arguments are the positions of earlier instructions."""
 
     op: str
     dtype: DType
@@ -54,14 +61,15 @@ class Program:
     buffers: tuple[Buffer, ...]
     code: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # (slot, position of the value)
-    runtime_constants: tuple[float, ...]  # operands of the last buffers, which the backend adds
+    runtime_constants: tuple[float, ...]  # the last buffers' operands; the backend appends them
 
     @property
     def text(self) -> Hashable:
+        """The program's structure as a cache key, without the values of its runtime constants."""
         return self.buffers, self.code, self.stores
 
     def with_buffers(self, buffers: Sequence[Buffer]) -> Program:
-        """The same arithmetic with other buffers in the first slots."""
+        """Return the same arithmetic with `buffers` in place of the first buffers."""
         return replace(self, buffers=(*buffers, *self.buffers[len(buffers) :]))
 
     @cached_property
@@ -71,7 +79,7 @@ class Program:
 
     @cached_property
     def ignores_rows(self) -> bool:
-        """Whether `n` rows of width `w` may be walked as `n * w` rows of width 1."""
+        """Whether a loop over `n` rows of width `w` may run as `n * w` rows of width 1."""
         totals = {slot for slot, i in self.stores if self.code[i].op == "total"}
         return all(step.op not in ("row", "column", "down") for step in self.code) and all(
             buffer.rows == EACH if buffer.wide else buffer.rows in (SAME, SCALAR) or slot in totals
@@ -80,33 +88,37 @@ class Program:
 
 
 def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
-    """Flatten the expressions in `stores` (by slot) into a program, sharing equal parts."""
+    """Flatten expressions into a program, sharing common subexpressions.
+
+    `stores` maps the slot of each buffer that is written to its value. Primitives that have an
+    expansion are replaced by it, and each runtime constant gets a scalar buffer after `buffers`.
+    """
     buffers = list(buffers)
     values = {slot: x.cast(buffers[slot].dtype) for slot, x in stores.items()}
     runtime_constants: list[float] = []
     code: dict[Instruction, int] = {}
     position: dict[Expr, int] = {}
 
-    def add(step: Instruction) -> int:
-        return code.setdefault(step, len(code))
+    def intern(instruction: Instruction) -> int:
+        return code.setdefault(instruction, len(code))
 
-    def place(roots: Iterable[Expr]) -> None:
+    def emit(roots: Iterable[Expr]) -> None:
         for x in in_order(roots):
             if x in position:
                 continue
             if x.args and x.op not in REDUCTIONS and (expansion := primitive(x.op).expansion):
                 expanded = expansion(*x.args)
-                place([expanded])
+                emit([expanded])
                 position[x] = position[expanded]
             elif x.op == "runtime_constant":
-                loaded = add(Instruction("load", sum_type(x.dtype), (), len(buffers)))
+                loaded = intern(Instruction("load", sum_type(x.dtype), (), len(buffers)))
                 buffers.append(Buffer(sum_type(x.dtype), SCALAR, wide=False))
                 runtime_constants.append(x.attr)
-                position[x] = add(Instruction("cast", x.dtype, (loaded,), None))
+                position[x] = intern(Instruction("cast", x.dtype, (loaded,), None))
             else:
                 args = tuple(position[arg] for arg in x.args)
-                position[x] = add(Instruction(x.op, x.dtype, args, x.attr))
+                position[x] = intern(Instruction(x.op, x.dtype, args, x.attr))
 
-    place(values.values())
+    emit(values.values())
     placed = tuple((slot, position[x]) for slot, x in values.items())
     return Program(tuple(buffers), tuple(code), placed, tuple(runtime_constants))

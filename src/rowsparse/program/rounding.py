@@ -7,14 +7,17 @@ _SMALLEST_NORMAL_HALF = 2.0**-14
 
 
 def _noise(place: Expr, seed: Expr) -> Expr:
-    """32 random bits for each place: two rounds of multiplying and folding the high bits down."""
+    """Hash `place` and `seed` to 32 random bits, by multiplying and folding the high bits down."""
     x = place.cast(UINT32) * 0x2545F491 + seed.cast(UINT32)
     x = (x ^ (x >> 16)) * 0x7A3C9B4D
     return (x ^ (x >> 15)) * 0x6C8E9CF5
 
 
 def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr:
-    """One of the two values of `dtype` around `x`, chosen so that the mean is `x`."""
+    """Round `x` to one of its two neighbours in the half type `dtype`, so that the mean is `x`.
+
+    The choice is a function of `seed` and of `place`, the element's position in its array.
+    """
     x, dropped = x.cast(FLOAT32), 16 if dtype != FLOAT16 else 13
 
     def rounded(y: Expr) -> Expr:
@@ -29,7 +32,7 @@ def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr
 
 
 def rounding_seed(*parts: int) -> int:
-    """32 bits that change unpredictably with any of `parts`."""
+    """Return a 32-bit seed that changes unpredictably with any of `parts`."""
     x = 0
     for part in parts:
         for _ in range(2):

@@ -10,10 +10,10 @@ from rowsparse.program.primitives import primitive
 
 
 class _Unknown(Enum):
-    """What stands for a value that is known only at run time."""
+    """A placeholder for a value that is known only at run time."""
 
-    ELEMENT = auto()  # of an array
-    SCALAR = auto()  # the same for all elements
+    ELEMENT = auto()  # an element of an array
+    SCALAR = auto()  # a value that is the same for all elements
 
 
 def vanishes(result: Expr, zeros: Collection[Expr], scalars: Collection[Expr]) -> bool:
@@ -32,6 +32,7 @@ def vanishes(result: Expr, zeros: Collection[Expr], scalars: Collection[Expr]) -
 
 
 def _evaluate(x: Expr, args: list[float | _Unknown]) -> float | _Unknown:
+    """Return the value of the node `x`, as far as the values of its arguments determine it."""
     if not args:
         return float(x.attr) if x.op in ("const", "runtime_constant") else _Unknown.ELEMENT
     if x.op == "where":
