@@ -1,1 +1,4 @@
-"""The operators, a file to a family. Storage rule, kernel and gradient stand together."""
+"""The operators, with one module for each family.
+
+An operator's storage rule, kernel and gradient are defined together, next to its public function.
+"""

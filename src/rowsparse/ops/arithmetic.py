@@ -2,11 +2,10 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.base import ArrayLike, Operand, Result
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends.dense import DENSE_ARRAYS
@@ -16,7 +15,7 @@ from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.out import ADD, call, target
+from rowsparse.ops.out import ADD, Output, call, output_operand
 from rowsparse.ops.unary import negative
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
@@ -26,55 +25,185 @@ MULTIPLY = Elementwise("multiply", lambda x, y: x * y)
 DIVIDE = Elementwise("divide", lambda x, y: x / y, quotient_type)
 POWER = Elementwise("power", lambda x, p: expr.call("pow", x, p), quotient_type)
 
-_MULTIPLIED_OUT = 4  # whole exponents up to this size become products
+_MAX_UNROLLED_POWER = 4  # whole exponents up to this size become products
 
 
-def _updates_rows(x: Array, y: Array, out: Any, accumulate: bool) -> bool:
-    """Whether this is `dense += sparse`, which need touch only what the sparse array stores."""
+def _is_sparse_update(x: Operand, y: Operand, out: Output | None, accumulate: bool) -> bool:
+    """Return whether a call is `dense += sparse`, which need touch only the stored entries."""
     return (
         out is x
         and isinstance(x, DENSE_ARRAYS)
         and isinstance(y, SparseArray)
-        and (x.shape, True) == (y.shape, y.dtype in FLOATS)
+        and x.shape == y.shape
+        and y.dtype in FLOATS
         and not accumulate
     )
 
 
 @implements("add")
-def add(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
-    """`x + y`. Two sparse arrays of one kind give the union of what they store."""
-    x, y, out = operand(x, "x"), operand(y, "y"), target(out)
-    for dense, sparse in ((x, y), (y, x)) if out is not None else ():
-        if _updates_rows(dense, sparse, out, accumulate):
+def add(
+    x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `x + y`, with NumPy's broadcasting and type promotion.
+
+    Two row-sparse arrays, or two CSR arrays, give the union of what they store. With a dense array
+    the result is dense. A sparse array with a scalar gives a dense result and a
+    `StorageFallbackWarning`.
+
+    Args:
+        x: An array of any storage type, or a number.
+        y: An array or a number that broadcasts with `x`.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The elementwise sum. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
+            storage, or is missing with `accumulate`.
+        TypeError: If an operand is not numeric or both are bool, or if `out` cannot hold the
+            result's type or is given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([1.0, 2.0], [0, 2], (4,))
+        >>> y = rs.RowSparseArray([10.0, 20.0], [2, 3], (4,))
+        >>> z = rs.add(x, y)
+        >>> z.indices, z.data
+        (array([0, 2, 3]), array([ 1., 12., 20.]))
+    """
+    left, right, out = operand(x, "x"), operand(y, "y"), output_operand(out)
+    for dense, sparse in ((left, right), (right, left)) if out is not None else ():
+        if _is_sparse_update(dense, sparse, out, accumulate):
             return multiply(sparse, 1, out=out, accumulate=True)
-    return call(ADD, x, y, out=out, accumulate=accumulate)
+    return call(ADD, left, right, out=out, accumulate=accumulate)
 
 
 @implements("subtract")
-def subtract(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
-    """`x - y`. Two sparse arrays of one kind give the union of what they store."""
-    x, y, out = operand(x, "x"), operand(y, "y"), target(out)
-    if _updates_rows(x, y, out, accumulate):
-        return negative(y, out=out, accumulate=True)
-    return call(SUBTRACT, x, y, out=out, accumulate=accumulate)
+def subtract(
+    x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `x - y`, with NumPy's broadcasting and type promotion.
+
+    Two row-sparse arrays, or two CSR arrays, give the union of what they store. With a dense array
+    the result is dense. A sparse array with a scalar gives a dense result and a
+    `StorageFallbackWarning`.
+
+    Args:
+        x: An array of any storage type, or a number.
+        y: An array or a number that broadcasts with `x`.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The elementwise difference. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
+            storage, or is missing with `accumulate`.
+        TypeError: If an operand is not numeric or both are bool, or if `out` cannot hold the
+            result's type or is given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([1.0, 2.0], [0, 2], (4,))
+        >>> y = rs.RowSparseArray([10.0, 20.0], [2, 3], (4,))
+        >>> z = rs.subtract(y, x)
+        >>> z.indices, z.data
+        (array([0, 2, 3]), array([-1.,  8., 20.]))
+    """
+    left, right, out = operand(x, "x"), operand(y, "y"), output_operand(out)
+    if _is_sparse_update(left, right, out, accumulate):
+        return negative(right, out=out, accumulate=True)
+    return call(SUBTRACT, left, right, out=out, accumulate=accumulate)
 
 
 @implements("multiply")
-def multiply(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
-    """`x * y`. An entry that a sparse operand lacks stays absent, even times NaN or infinity."""
+def multiply(
+    x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `x * y`, with NumPy's broadcasting and type promotion.
+
+    Two sparse arrays of one kind give the intersection of what they store. A sparse array times a
+    dense array or a scalar keeps its pattern. An entry that a sparse operand lacks stays absent,
+    even times NaN or infinity.
+
+    Args:
+        x: An array of any storage type, or a number.
+        y: An array or a number that broadcasts with `x`.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The elementwise product. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
+            storage, or is missing with `accumulate`.
+        TypeError: If an operand is not numeric or both are bool, or if `out` cannot hold the
+            result's type or is given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([1.0, 2.0], [0, 2], (4,))
+        >>> y = rs.RowSparseArray([10.0, 20.0], [2, 3], (4,))
+        >>> z = rs.multiply(x, y)
+        >>> z.indices, z.data
+        (array([2]), array([20.]))
+    """
     return call(MULTIPLY, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
 
 
 @implements("divide")
-def divide(x: Any, y: Any, *, out: Any = None, accumulate: bool = False) -> Result:
-    """`x / y`. Sparse over a scalar stays sparse; see `scatter_elemwise_div` for other divisors."""
+def divide(
+    x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `x / y`, with NumPy's broadcasting and type promotion.
+
+    A sparse array over a scalar keeps its storage. Any other division with a sparse operand gives a
+    dense result and a `StorageFallbackWarning`; `scatter_elemwise_div` divides only the stored
+    rows.
+
+    Args:
+        x: An array of any storage type, or a number.
+        y: An array or a number that broadcasts with `x`.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The elementwise quotient, which is float64 for integers. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
+            storage, or is missing with `accumulate`.
+        TypeError: If an operand is not numeric, or if `out` cannot hold the result's type or is
+            given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([1.0, 2.0], [0, 2], (4,))
+        >>> z = rs.divide(x, 4)
+        >>> z.indices, z.data
+        (array([0, 2]), array([0.25, 0.5 ]))
+    """
     return call(DIVIDE, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _power_of(p: float, strong: DType | None) -> Elementwise:
+def _power_of(p: float, p_dtype: DType | None) -> Elementwise:
+    """Return the operator that raises its argument to the constant power `p`.
+
+    `p_dtype` is the element type that the exponent came in, which takes part in promotion. It is
+    None for a Python number, which adopts the type of the base.
+    """
+
     def dtype(x: ArrayType) -> DType:
-        result = common_type(x, type_of(p if strong is None else np.empty((), strong)))
+        result = common_type(x, type_of(p if p_dtype is None else np.empty((), p_dtype)))
         if result not in FLOATS and p < 0:
             raise ValueError(f"integers cannot be raised to the negative integer power p={p}")
         return result
@@ -83,7 +212,7 @@ def _power_of(p: float, strong: DType | None) -> Elementwise:
         if p == 0.5:
             return expr.sqrt(x)
         whole = math.isfinite(p) and p == int(p) and p >= 0
-        if whole and (p <= _MULTIPLIED_OUT or x.dtype not in FLOATS):
+        if whole and (p <= _MAX_UNROLLED_POWER or x.dtype not in FLOATS):
             return _multiply_out(x, int(p))
         return expr.call("pow", x, expr.runtime_constant(p, x.dtype))
 
@@ -91,6 +220,7 @@ def _power_of(p: float, strong: DType | None) -> Elementwise:
 
 
 def _multiply_out(x: Expr, n: int) -> Expr:
+    """Return `x ** n` as a product, by repeated squaring."""
     if n < 2:
         return x if n else expr.const(1, x.dtype)
     half = _multiply_out(x, n // 2)
@@ -98,17 +228,45 @@ def _multiply_out(x: Expr, n: int) -> Expr:
 
 
 @implements("power")
-def power(x: Any, p: Any, *, out: Any = None, accumulate: bool = False) -> Result:
-    """`x ** p`. Storage is kept if `p` is a positive number, which is a constant of a trace.
+def power(
+    x: ArrayLike, p: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `x ** p`, elementwise.
 
-    An array of exponents gives a dense floating-point result.
+    A sparse `x` keeps its storage if `p` is a positive number. Since its value decides the storage,
+    such an exponent is a constant of a trace. An array of exponents gives a dense floating-point
+    result.
+
+    Args:
+        x: An array of any storage type, or a number.
+        p: The exponent, which is a number or an array that broadcasts with `x`.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The elementwise power. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, if an integer array is raised to a constant
+            negative integer, or if `out` is read-only, has the wrong shape or storage, or is
+            missing with `accumulate`.
+        TypeError: If an operand is not numeric, or if `out` cannot hold the result's type or is
+            given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([1.0, 2.0], [0, 2], (4,))
+        >>> z = rs.power(x, 3)
+        >>> z.indices, z.data
+        (array([0, 2]), array([1., 8.]))
     """
-    x, p = operand(x, "x"), operand(p, "p")
-    exponent = type_of(p)
-    is_constant = not exponent.shape and not isinstance(p, Tracer)
-    if isinstance(p, Tracer) and exponent.stype == NUMBER and p._trace.has_constants:
-        is_constant = type_of(x).stype != NUMBER
-    if not is_constant or type_of(x).stype == NUMBER:
-        return call(POWER, x, p, out=out, accumulate=accumulate)
-    op = _power_of(constant_number(p, "p"), None if exponent.stype == NUMBER else exponent.dtype)
-    return call(op, x, out=out, accumulate=accumulate)
+    base, exponent = operand(x, "x"), operand(p, "p")
+    p_type = type_of(exponent)
+    is_constant = not p_type.shape and not isinstance(exponent, Tracer)
+    if isinstance(exponent, Tracer) and p_type.stype == NUMBER and exponent._trace.has_constants:
+        is_constant = type_of(base).stype != NUMBER
+    if not is_constant or type_of(base).stype == NUMBER:
+        return call(POWER, base, exponent, out=out, accumulate=accumulate)
+    op = _power_of(constant_number(exponent, "p"), None if p_type.stype == NUMBER else p_type.dtype)
+    return call(op, base, out=out, accumulate=accumulate)

@@ -1,10 +1,10 @@
-"""Arguments that decide what an operator is, rather than flow through it."""
+"""Reads static arguments, such as axes and exponents, which choose an operator's variant."""
 
 from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.types import as_integers
+from rowsparse.arrays.types import ShapeLike, as_integers
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
 from rowsparse.engine.tensor_support import holds_tensors
@@ -12,7 +12,11 @@ from rowsparse.engine.tracing import Tracer
 
 
 def constant(x: Any, name: str) -> Any:
-    """`x`, with any traced numbers in it replaced by their values."""
+    """Return `x` with any traced numbers and scalar tensors in it replaced by their values.
+
+    Lists become tuples. A value that cannot be fixed, such as one that needs a gradient, raises a
+    `TypeError` that calls it `name`.
+    """
     if holds_tensors(x):
         if getattr(x, "shape", None) != () or x.requires_grad:
             raise TypeError(f"{name} must be a constant number, not {x!r}")
@@ -22,8 +26,8 @@ def constant(x: Any, name: str) -> Any:
     return constant(x._constant(name), name) if isinstance(x, Tracer) else x
 
 
-def constant_number(x: Any, name: str) -> float:
-    """A Python int or float, from one of those or a NumPy scalar."""
+def constant_number(x: object, name: str) -> float:
+    """Return the argument `name` as a Python int or float. It may also be a scalar array."""
     if type(x) is float or type(x) is int:
         return x
     x = constant(x, name)
@@ -34,8 +38,8 @@ def constant_number(x: Any, name: str) -> float:
     return x if isinstance(x, float) else int(x)
 
 
-def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    """NumPy's `axis` as ascending axis numbers."""
+def as_axes(axis: ShapeLike | None, ndim: int) -> tuple[int, ...]:
+    """Return the ascending, non-negative axes that `axis` names, by NumPy's rules."""
     if axis is None:
         return tuple(range(ndim))
     if type(axis) is int and -ndim <= axis < ndim:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
 from rowsparse.arrays.validation import as_ids
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import promote
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, type_of
@@ -24,23 +25,30 @@ MODES = ("sum", "mean", "max")
 
 @dataclass(frozen=True)
 class Embedding(Operator):
+    """The operator that gathers the rows of a table at an array of ids."""
+
     name = "embedding"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         table, ids = types
         return array_type(ids.shape + table.shape[1:], table.dtype)
 
-    def run(self, table: Array, ids: Array) -> Array:
+    def run(self, table: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
         rows = rows_at(table, as_ids(ids, table.shape[0], "ids").ravel())
         return gather(rows).reshape(ids.shape + rows.shape)
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         table, ids = call.args
         return None if i else apply(EmbeddingGradient(table.shape[0]), dense_head(g, call), ids)
 
 
 @dataclass(frozen=True)
 class EmbeddingGradient(Operator):
+    """The row-sparse gradient of the table of `Embedding`, which has `height` rows.
+
+    Its arguments are the head gradient and the ids.
+    """
+
     height: int
     name = "embedding_gradient"
 
@@ -48,24 +56,50 @@ class EmbeddingGradient(Operator):
         g, ids = types
         return array_type((self.height, *g.shape[ids.ndim :]), g.dtype, ROW_SPARSE)
 
-    def run(self, g: Array, ids: Array) -> Array:
+    def run(self, g: DenseArray, ids: DenseArray) -> RowSparseArray:
         flat = as_ids(ids, self.height, "ids").ravel()
         data, rows = sum_duplicates(g.reshape((len(flat), *g.shape[ids.ndim :])), flat, self.height)
         return row_sparse(data, Pattern(rows), self.height)
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         return None if i else embedding(table_head(g, call.out, call.args[1]), call.args[1])
 
 
 @public
-def embedding(table: Any, ids: Any) -> Result:
-    """The dense array `table[ids]`, for `ids` of any shape and a dense or row-sparse table."""
+def embedding(table: ArrayLike, ids: ArrayLike) -> Result:
+    """Return the rows `table[ids]` as a dense array.
+
+    The gradient of `table` is row-sparse.
+
+    Args:
+        table: A dense or row-sparse array with at least one dimension. A CSR matrix is converted to
+            row-sparse.
+        ids: Row ids, in a dense array of any shape. They may be floats if they are whole.
+
+    Returns:
+        A dense array of shape `ids.shape + table.shape[1:]`.
+
+    Raises:
+        IndexError: If an id is negative, or not below the number of rows.
+        ValueError: If `table` has no dimensions, or an id is not a whole number.
+        TypeError: If `ids` is sparse or bool.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> table = np.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+        >>> rs.embedding(table, [2, 0])
+        array([[4., 5.],
+               [0., 1.]])
+    """
     return apply(Embedding(), table_operand(table, "table"), dense_operand(ids, "ids"))
 
 
 @dataclass(frozen=True)
 class EmbeddingBag(Operator):
-    """Of the table, the ids, the offsets and perhaps the weights."""
+    """The operator that pools the rows of each bag by `mode`.
+
+    Its arguments are the table, the ids, the offsets and, optionally, the weights.
+    """
 
     mode: str
     name = "embedding_bag"
@@ -84,12 +118,17 @@ class EmbeddingBag(Operator):
             offsets.shape + table.shape[1:], quotient_type(table) if self.mode == "mean" else dtype
         )
 
-    def run(self, *args: Array) -> Array:
-        table, ids, offsets, *weights = args
-        dtype = self.infer(*map(type_of, args)).dtype
+    def run(
+        self,
+        table: DenseArray | RowSparseArray,
+        ids: DenseArray,
+        offsets: DenseArray,
+        *weights: DenseArray,
+    ) -> DenseArray:
+        dtype = self.infer(*map(type_of, (table, ids, offsets, *weights))).dtype
         return Bags.checked(ids, offsets, table.shape[0]).pool(table, self.mode, dtype, *weights)
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         table, ids, offsets, *weights = call.args
         if i in (1, 2):
             return None
@@ -102,7 +141,11 @@ class EmbeddingBag(Operator):
 
 @dataclass(frozen=True)
 class BagGradient(Operator):
-    """Of the head, ids, offsets, and the weights or, for "max", the table and the result."""
+    """The row-sparse gradient of the table of `EmbeddingBag`, which has `height` rows.
+
+    Its arguments are the head gradient, the ids and the offsets. They are followed by the weights
+    if there are any or, for "max", by the table and the pooled result.
+    """
 
     mode: str
     height: int
@@ -112,7 +155,9 @@ class BagGradient(Operator):
         g = types[0]
         return array_type((self.height, *g.shape[1:]), quotient_type(g), ROW_SPARSE)
 
-    def run(self, g: Array, ids: Array, offsets: Array, *extra: Array) -> Array:
+    def run(
+        self, g: DenseArray, ids: DenseArray, offsets: DenseArray, *extra: Any
+    ) -> RowSparseArray:
         bags, dtype = Bags.checked(ids, offsets, self.height), quotient_type(type_of(g))
         segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
@@ -121,7 +166,7 @@ class BagGradient(Operator):
             return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
         return segments.sum(g, dtype, *extra, segments.order)
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         head, ids, offsets, *weights = call.args
         if self.mode == "max":
             return super().gradient(i, g, call)
@@ -135,27 +180,64 @@ class BagGradient(Operator):
 
 @dataclass(frozen=True)
 class BagWeightsGradient(Operator):
-    """Of the head, the ids, the offsets and the table."""
+    """The gradient of the weights of `EmbeddingBag`, which is a dot product for each id.
+
+    Its arguments are the head gradient, the ids, the offsets and the table.
+    """
 
     name = "embedding_bag_gradient"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(types[1].shape, quotient_type(types[0], types[3]))
 
-    def run(self, *args: Array) -> Array:
-        g, ids, offsets, table = args
-        dtype = self.infer(*map(type_of, args)).dtype
+    def run(
+        self,
+        g: DenseArray,
+        ids: DenseArray,
+        offsets: DenseArray,
+        table: DenseArray | RowSparseArray,
+    ) -> DenseArray:
+        dtype = self.infer(*map(type_of, (g, ids, offsets, table))).dtype
         return Bags.checked(ids, offsets, table.shape[0]).weights_gradient(g, table, dtype)
 
 
 @public
 def embedding_bag(
-    table: Any, ids: Any, offsets: Any, mode: str = "sum", weights: Any = None
+    table: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike,
+    mode: str = "sum",
+    weights: ArrayLike | None = None,
 ) -> Result:
-    """The "sum", "mean" or "max" of each bag of rows, as a dense array. An empty bag gives zeros.
+    """Return the sum, mean or maximum of each bag of a table's rows.
 
-    Bag `b` is `table[ids[offsets[b]:offsets[b + 1]]]`, and the last runs to the end of `ids`.
-    For "sum", `weights` may give a factor for each id.
+    Bag `b` is `table[ids[offsets[b]:offsets[b + 1]]]`, and the last bag runs to the end of `ids`.
+    An empty bag gives zeros. The gradient of `table` is row-sparse.
+
+    Args:
+        table: A dense or row-sparse array with at least one dimension. A CSR matrix is converted to
+            row-sparse.
+        ids: A vector of the row ids of all the bags, one bag after another.
+        offsets: A vector of the position in `ids` where each bag starts.
+        mode: "sum", "mean" or "max".
+        weights: A factor for each id, which only the mode "sum" takes.
+
+    Returns:
+        A dense array with one row for each bag.
+
+    Raises:
+        IndexError: If an id is negative, or not below the number of rows.
+        ValueError: If `mode` is unknown or does not take weights, if an argument has the wrong
+            shape, if an id or offset is not a whole number, or if `offsets` does not start at 0,
+            decreases or passes the end of `ids`.
+        TypeError: If `ids`, `offsets` or `weights` is sparse.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> table = np.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+        >>> rs.embedding_bag(table, [0, 1, 2], [0, 2], mode="mean")
+        array([[1., 2.],
+               [4., 5.]])
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED, ArrayType, array_type
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import compute_type, number_type, promote
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
@@ -28,7 +29,7 @@ from rowsparse.ops.sums import unbroadcast
 
 @dataclass(frozen=True)
 class CSRProduct(Operator):
-    """`a @ b` for a CSR matrix and a dense or row-sparse matrix or vector."""
+    """The dense product `a @ b` of a CSR matrix and a dense or row-sparse matrix or vector."""
 
     name = "matmul"
 
@@ -36,7 +37,8 @@ class CSRProduct(Operator):
         a, b = types
         return array_type(a.shape[:1] + b.shape[1:], promote(a.dtype, b.dtype))
 
-    def run(self, a: Array, b: Array) -> Array:
+    def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> DenseArray:
+        assert a._pattern.indptr is not None
         rows = rows_at(b, a._pattern.indices)
         return segment_sum(rows, a._pattern.indptr, promote(a.dtype, b.dtype), a._data)
 
@@ -49,7 +51,10 @@ class CSRProduct(Operator):
 
 @dataclass(frozen=True)
 class TransposedProduct(Operator):
-    """`a.T @ b` for the same operands. It stores the columns that `a` uses in the rows of `b`."""
+    """The product `a.T @ b` of a CSR matrix `a` and a dense or row-sparse matrix or vector `b`.
+
+    The result is row-sparse. It has a row for each column that `a` uses in the stored rows of `b`.
+    """
 
     name = "matmul"
 
@@ -57,14 +62,16 @@ class TransposedProduct(Operator):
         a, b = types
         return array_type(a.shape[1:] + b.shape[1:], promote(a.dtype, b.dtype), ROW_SPARSE)
 
-    def run(self, a: Array, b: Array) -> Array:
+    def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> RowSparseArray:
         height, pattern = a.shape[1], a._pattern
         rows = rows_at(b, pattern.entry_rows)
         if type_of(b).stype == DENSE:
             columns, starts, order = pattern.column_segments(height)
         else:
-            met = np.flatnonzero(rows.index >= 0)
-            columns, starts, order = backend().sort_into_segments(pattern.indices[met], height, met)
+            stored = np.flatnonzero(rows.index >= 0)
+            columns, starts, order = backend().sort_into_segments(
+                pattern.indices[stored], height, stored
+            )
         rows = rows._replace(index=rows.index[order])
         data = segment_sum(rows, starts, promote(a.dtype, b.dtype), a._data, order)
         return row_sparse(data, Pattern(columns), height)
@@ -85,7 +92,10 @@ class TransposedProduct(Operator):
 
 
 def _matrix_gradient(call: ForwardCall, left: Array, right: Array) -> Array:
-    """`left @ right.T`, the gradient of a product's CSR matrix: dense, unless that is local."""
+    """Return `left @ right.T` as the gradient of the CSR matrix in the product `call`.
+
+    It is dense, unless it is needed only at the entries that the matrix stores (see `is_local`).
+    """
     if call.local[0]:
         return apply(SampledProduct(), call.args[0], left, right)
     if left.ndim == 1:
@@ -95,16 +105,17 @@ def _matrix_gradient(call: ForwardCall, left: Array, right: Array) -> Array:
 
 @dataclass(frozen=True)
 class SampledProduct(Operator):
-    """`left @ right.T` at the entries that a CSR matrix stores."""
+    """The product `left @ right.T`, computed only at the entries that a CSR matrix stores."""
 
     name = "matmul_gradient"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(types[0].shape, quotient_type(*types[1:]), CSR)
 
-    def run(self, *args: Array) -> Array:
-        like, left, right = args
-        result, pattern = self.infer(*map(type_of, args)), like._pattern
+    def run(
+        self, like: CSRArray, left: DenseArray | RowSparseArray, right: DenseArray | RowSparseArray
+    ) -> CSRArray:
+        result, pattern = self.infer(*map(type_of, (like, left, right))), like._pattern
         data = dot_rows(
             rows_at(left, pattern.entry_rows), rows_at(right, pattern.indices), result.dtype
         )
@@ -113,7 +124,7 @@ class SampledProduct(Operator):
 
 @dataclass(frozen=True)
 class DenseProduct(Operator):
-    """The array library's own product, of operands with two or more dimensions."""
+    """The array library's own product of two operands that have two or more dimensions each."""
 
     name = "matmul"
 
@@ -131,11 +142,11 @@ class DenseProduct(Operator):
             return None
         return "only csr, or its transpose, times a dense or row_sparse array has a sparse path"
 
-    def run(self, a: Array, b: Array) -> Array:
+    def run(self, a: ConcreteArray, b: ConcreteArray) -> DenseArray:
         dtype = promote(a.dtype, b.dtype)
-        a, b = (with_type(to_dense(x), compute_type(dtype)) for x in (a, b))
+        left, right = (with_type(to_dense(x), compute_type(dtype)) for x in (a, b))
         with np.errstate(all="ignore"):
-            return with_type(a @ b, dtype)
+            return with_type(left @ right, dtype)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         g, other = dense_head(g, call), apply(Transpose(2), asarray(call.args[1 - i], DENSE))
@@ -144,20 +155,43 @@ class DenseProduct(Operator):
 
 
 @implements("matmul")
-def matmul(a: Any, b: Any) -> Result:
-    """`a @ b`. CSR times a dense or row-sparse array is dense; with `a.T` it is row-sparse.
+def matmul(a: ArrayLike, b: ArrayLike) -> Result:
+    """Return the matrix product `a @ b`, by NumPy's rules for shapes.
 
-    The gradient of `b` in `csr @ b` is row-sparse.
+    A CSR matrix or its transpose, times a dense or row-sparse matrix or vector, has a sparse
+    kernel, and the transpose is never written out. Any other product with a sparse operand is
+    computed densely, with a `StorageFallbackWarning`. The gradient of `b` in `csr @ b` is
+    row-sparse.
+
+    Args:
+        a: The left operand, with at least one dimension.
+        b: The right operand, with at least one dimension.
+
+    Returns:
+        The product, which is row-sparse for `csr.T @ b` with a sparse kernel, and dense otherwise.
+
+    Raises:
+        ValueError: If an operand has no dimensions, or the shapes do not fit together.
+        TypeError: If an operand is not numeric or both are bool.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> a = rs.asarray([[1.0, 0.0, 2.0], [0.0, 0.0, 3.0]], "csr")
+        >>> rs.matmul(a, np.ones(3))
+        array([3., 3.])
+        >>> product = rs.matmul(a.T, np.ones(2))
+        >>> product.indices, product.data
+        (array([0, 2]), array([1., 5.]))
     """
-    a, b = array_operand(a, "a", transposed=True), array_operand(b, "b", transposed=True)
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(f"matmul cannot multiply a of shape {a.shape} by b of shape {b.shape}")
-    if b.ndim <= 2 and type_of(b).stype in (DENSE, ROW_SPARSE):
-        if type_of(a).stype == CSR:
-            return apply(CSRProduct(), a, b)
-        if type_of(a).stype == TRANSPOSED:
-            return apply(TransposedProduct(), a.T, b)
-    left = reshape(a, (1, *a.shape)) if a.ndim == 1 else a
-    product = apply(DenseProduct(), left, reshape(b, (*b.shape, 1)) if b.ndim == 1 else b)
+    x, y = array_operand(a, "a", transposed=True), array_operand(b, "b", transposed=True)
+    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
+        raise ValueError(f"matmul cannot multiply a of shape {x.shape} by b of shape {y.shape}")
+    if y.ndim <= 2 and type_of(y).stype in (DENSE, ROW_SPARSE):
+        if type_of(x).stype == CSR:
+            return apply(CSRProduct(), x, y)
+        if type_of(x).stype == TRANSPOSED:
+            return apply(TransposedProduct(), x.T, y)
+    left = reshape(x, (1, *x.shape)) if x.ndim == 1 else x
+    product = apply(DenseProduct(), left, reshape(y, (*y.shape, 1)) if y.ndim == 1 else y)
     *batch, rows, columns = product.shape
-    return reshape(product, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)))
+    return reshape(product, (*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))

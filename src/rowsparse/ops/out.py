@@ -1,11 +1,11 @@
-"""The `out=` and `accumulate=` arguments."""
+"""Implements the `out=` and `accumulate=` arguments of the operators."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
-from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.base import Array, ForeignArray, Operand, Result
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import DENSE, TRANSPOSED, ArrayType
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, is_number
@@ -19,11 +19,15 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.kernels.storage import write_stored
 from rowsparse.ops.storage import with_type
 
+Output: TypeAlias = Array | ForeignArray  # what a user may pass as `out`
+
 ADD = Elementwise("add", lambda x, y: x + y, additive=True, keeps_zeros=True)
 
 
-def target(out: Any) -> Array:
-    """`out` as an operand to write to."""
+def output_operand(out: Output | None) -> Result:
+    """Return `out` as an operand to write to, refusing read-only and subclassed NumPy arrays."""
+    if out is None:
+        return None
     if isinstance(out, np.ndarray):
         if type(out) is not np.ndarray:
             raise TypeError(f"out must be a plain array, not {type(out).__name__}")
@@ -33,30 +37,33 @@ def target(out: Any) -> Array:
     return tensor_arguments().as_operand(out, "out") if holds_tensors(out) else view
 
 
-def call(op: Operator, *args: Array, out: Any = None, accumulate: bool = False) -> Array:
-    """`apply`, with the result written or added to `out` if that is given."""
+def call(
+    op: Operator, *args: Operand, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Apply `op` to operands, and write or add the result to `out` if that is given."""
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs an array to add to, but out is None")
         return apply(op, *args)
-    out = target(out)
+    target = output_operand(out)
     known = plan(op, args)
-    if known is None or isinstance(out, Tracer):
+    if known is None or isinstance(target, Tracer):
         raise TypeError(
             f"{op.name} cannot write to out inside grad, vjp or fuse, or where autograd is "
             "recording; use its result"
         )
-    check_out(out, known.type)
+    _check_out(target, known.type)
     if known.warning:
         fallback.warn(known.warning)
     if accumulate or op.runs_alone(*map(type_of, args)):
         result = known.run(*args)
     else:
-        result = known.run(*args, into=out)
-    return deliver(array_operand(result, "the result"), out, accumulate)
+        result = known.run(*args, into=target)
+    return _store(array_operand(result, "the result"), target, accumulate)
 
 
-def check_out(out: Any, result: ArrayType) -> None:
+def _check_out(out: Output, result: ArrayType) -> None:
+    """Raise unless `out` is an array that can take a result of the type `result`."""
     if not isinstance(out, (DENSE_ARRAYS, SparseArray)):
         raise TypeError(f"out must be a dense or a rowsparse array, not {type(out).__name__}")
     shape, dtype, stype = type_of(out)
@@ -74,8 +81,11 @@ def check_out(out: Any, result: ArrayType) -> None:
         raise TypeError(f"out has type {dtype}, which cannot hold a result of type {result.dtype}")
 
 
-def deliver(result: Array, out: Array, accumulate: bool) -> Array:
-    """Write or add a new `result` to an `out` that `check_out` has passed."""
+def _store(result: ConcreteArray, out: ConcreteArray, accumulate: bool) -> ConcreteArray:
+    """Write or add a new `result` to an `out` that `_check_out` has passed, and return `out`.
+
+    A sparse `out` is written in place if it has the result's pattern, and gets new parts otherwise.
+    """
     if isinstance(result, SparseArray) and not isinstance(out, SparseArray):
         if not accumulate:
             out[...] = 0
@@ -83,11 +93,15 @@ def deliver(result: Array, out: Array, accumulate: bool) -> Array:
     elif accumulate:
         known = plan(ADD, (out, result))
         assert known
-        deliver(known.run(out, result, into=out), out, False)
+        _store(known.run(out, result, into=out), out, False)
     elif not isinstance(out, SparseArray):
         if result is not out:
+            assert not isinstance(result, SparseArray)
             out[...] = with_type(result, out.dtype)
-    elif result._data is not out._data:
+    else:
+        assert isinstance(result, SparseArray)
+        if result._data is out._data:
+            return out
         data = with_type(result, out.dtype)._data
         if out._data.flags.writeable and out._pattern.equals(result._pattern):
             out._data[...] = data

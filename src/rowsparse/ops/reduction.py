@@ -1,13 +1,17 @@
-"""What reductions share: their types, and the axes that are neither rows nor columns."""
+"""The base class of reductions, with their type rule and a kernel for any choice of axes."""
 
 import math
 from dataclasses import dataclass
 from functools import lru_cache
 
 from rowsparse.arrays.base import Array
-from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, Shape, array_type
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import DType, sum_type
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.rowwise import RowReduction
@@ -19,9 +23,16 @@ from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 
 @dataclass(frozen=True)
 class Reduction(RowReduction):
-    keeps_rows = False  # whether a row-sparse array stays so under `keepdims`, if its rows do
+    """A reduction of one array of any storage type.
+
+    A reduction over everything, each row or each column fuses as a row program. `run` handles the
+    other choices of axes, as a reduction over segments.
+    """
+
+    keeps_rows = False  # whether row-sparse stays so with `keepdims`, unless axis 0 is reduced
 
     def result_type(self, dtype: DType) -> DType:
+        """Return the element type of the result for an argument of type `dtype`."""
         raise NotImplementedError
 
     def infer(self, *types: ArrayType) -> ArrayType:
@@ -32,12 +43,13 @@ class Reduction(RowReduction):
         )
 
     def _shape(self, shape: Shape) -> Shape:
+        """Return the shape that the reduction makes of `shape`."""
         if self.keepdims:
             return tuple(1 if a in self.axes else n for a, n in enumerate(shape))
         return tuple(n for a, n in enumerate(shape) if a not in self.axes)
 
     def with_axes(self, y: Array) -> Array:
-        """The result, or its head, with the reduced axes back in place."""
+        """Return `y`, the result or its head gradient, with the reduced axes in place at size 1."""
         if self.keepdims:
             return y
         sizes = iter(y.shape)
@@ -45,42 +57,48 @@ class Reduction(RowReduction):
             y, [1 if a in self.axes else next(sizes) for a in range(y.ndim + len(self.axes))]
         )
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: ConcreteArray) -> DenseArray | RowSparseArray:
         given = type_of(x)
         result = self.infer(given)
-        if given.stype == CSR and self.axes:
+        if isinstance(x, CSRArray) and given.stype == CSR and self.axes:
             return self._run_csr(x, given, result)
-        data = x._data if given.stype == ROW_SPARSE else to_dense(x)
+        data = x._data if isinstance(x, RowSparseArray) else to_dense(x)
         last = max(self.axes, default=data.ndim - 1)
         outer = [a for a in range(last + 1) if a not in self.axes]
         groups, size = (math.prod(data.shape[a] for a in axes) for axes in (outer, self.axes))
         lined_up = data.transpose([*outer, *self.axes, *range(last + 1, data.ndim)])
         out = backend().empty(self._shape(data.shape), result.dtype)
-        program = _over_groups(self, given, EACH, EACH)
+        program = _segment_program(self, given, EACH, EACH)
         starts = backend().arange(groups + 1) * size
         backend().run(
             program, [lined_up, out], groups * size, math.prod(data.shape[last + 1 :]), starts
         )
-        if given.stype != ROW_SPARSE or 0 in self.axes:
+        if not isinstance(x, RowSparseArray) or 0 in self.axes:
             return out
-        out = row_sparse(out, x._pattern, given.shape[0])
-        return to_dense(out) if result.stype == DENSE else out
+        sparse = row_sparse(out, x._pattern, given.shape[0])
+        return to_dense(sparse) if result.stype == DENSE else sparse
 
-    def _run_csr(self, x: Array, given: ArrayType, result: ArrayType) -> Array:
+    def _run_csr(self, x: CSRArray, given: ArrayType, result: ArrayType) -> DenseArray:
+        """Reduce each row or each column of a CSR matrix, reading only its stored values."""
         out, pattern = backend().zeros(result.shape, result.dtype), x._pattern
+        operands: list[KernelOperand]
         if self.axes == (1,):
-            program, operands = _over_groups(self, given, EACH, EACH), [x._data, out]
+            program, operands = _segment_program(self, given, EACH, EACH), [x._data, out]
             starts = pattern.indptr
         else:
             columns, starts, order = pattern.column_segments(given.shape[1])
-            program = _over_groups(self, given, INDEXED, INDEXED)
+            program = _segment_program(self, given, INDEXED, INDEXED)
             operands = [(x._data, order), (out, columns)]
         backend().run(program, operands, pattern.count, 1, starts)
         return out
 
 
 @lru_cache(maxsize=1024)
-def _over_groups(op: Reduction, x: ArrayType, reads: str, writes: str) -> Program:
+def _segment_program(op: Reduction, x: ArrayType, reads: str, writes: str) -> Program:
+    """Build the program that reduces each segment of rows to one row.
+
+    `reads` and `writes` say how the rows of its input and its output are addressed.
+    """
     dtype = op.result_type(x.dtype)
     total = expr.reduce("column", op.term(expr.load(0, x.dtype).cast(sum_type(dtype))), op.combine)
     return build(

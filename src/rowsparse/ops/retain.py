@@ -1,15 +1,15 @@
-"""Reading a table at chosen rows, as a row-sparse array."""
+"""Reads chosen rows of a table as a row-sparse array, and checks the operands of lookups."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, array_type
 from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
@@ -18,13 +18,18 @@ from rowsparse.engine.operator import Operator
 from rowsparse.ops.shape import expand
 from rowsparse.ops.storage import asarray
 
-# `x` where `like` stores. As a row program, it fuses with what comes before and after.
+# Takes the values of `x` at the entries that `like` stores. It is a row program, so it fuses with
+# what comes before and after.
 RESTRICT = Elementwise("retain", lambda x, like: x, first_type, pattern_of=1)
 
 
 @dataclass(frozen=True)
 class SelectRows(Operator):
-    """A row-sparse array that matters only for its rows: the distinct ids, or a CSR's columns."""
+    """Makes a row-sparse array that matters only for its pattern. Its values are left unset.
+
+    It stores a row for each distinct id in a dense argument, or for each column that a CSR argument
+    uses. The result has `height` rows and `ndim` dimensions, and size 1 on the other axes.
+    """
 
     height: int
     ndim: int
@@ -35,8 +40,8 @@ class SelectRows(Operator):
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type((self.height, *[1] * (self.ndim - 1)), BOOL, ROW_SPARSE)
 
-    def run(self, rows: Array) -> Array:
-        if isinstance(rows, SparseArray):
+    def run(self, rows: DenseArray | CSRArray) -> RowSparseArray:
+        if isinstance(rows, CSRArray):
             ids = rows._pattern.column_segments(self.height)[0]
         else:
             ids = as_ids(rows, self.height, "rows").ravel()
@@ -49,33 +54,57 @@ class SelectRows(Operator):
         return row_sparse(data, Pattern(ids), self.height)
 
 
-def table_operand(table: Any, name: str) -> Array:
-    """A dense or row-sparse array whose rows are to be read."""
-    table = array_operand(table, name)
-    if not table.shape:
+def table_operand(table: ArrayLike, name: str) -> Array:
+    """Return the argument `name` as a dense or row-sparse operand whose rows can be read."""
+    array: Array = array_operand(table, name)
+    if not array.shape:
         raise ValueError(f"{name} must have rows, but has shape ()")
-    return asarray(table, ROW_SPARSE) if type_of(table).stype == CSR else table
+    return asarray(array, ROW_SPARSE) if type_of(array).stype == CSR else array
 
 
-def dense_operand(x: Any, name: str) -> Array:
-    x = array_operand(x, name)
-    if type_of(x).stype != DENSE:
-        raise TypeError(f"{name} must be dense, not {x!r}")
-    return x
+def dense_operand(x: ArrayLike, name: str) -> Array:
+    """Return the argument `name` as an operand, and raise `TypeError` unless it is dense."""
+    array: Array = array_operand(x, name)
+    if type_of(array).stype != DENSE:
+        raise TypeError(f"{name} must be dense, not {array!r}")
+    return array
 
 
 @public
-def retain(x: Any, rows: Any) -> Result:
-    """A row-sparse array that stores exactly `rows` of `x`, which may repeat and come in any order.
+def retain(x: ArrayLike, rows: ArrayLike) -> Result:
+    """Return a row-sparse array that stores exactly the given rows of `x`.
 
     The gradient of `x` is row-sparse too.
+
+    Args:
+        x: An array of any storage type, with at least one dimension.
+        rows: The ids of the rows to keep, which may repeat and come in any order.
+
+    Returns:
+        A row-sparse array of the shape of `x`. A row that a sparse `x` lacks is stored as zeros.
+
+    Raises:
+        IndexError: If an id is negative, or not below the number of rows.
+        ValueError: If `x` has no dimensions, or an id is not a whole number.
+        TypeError: If `rows` is sparse or bool.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> table = np.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])
+        >>> kept = rs.retain(table, [2, 0, 2])
+        >>> kept.indices, kept.data.tolist()
+        (array([0, 2]), [[0.0, 1.0], [4.0, 5.0]])
     """
-    x = table_operand(x, "x")
-    return apply(RESTRICT, x, apply(SelectRows(x.shape[0], x.ndim), dense_operand(rows, "rows")))
+    table = table_operand(x, "x")
+    selected = apply(SelectRows(table.shape[0], table.ndim), dense_operand(rows, "rows"))
+    return apply(RESTRICT, table, selected)
 
 
 def table_head(g: Array, table: Array, ids: Array) -> Array:
-    """The head of a table-shaped value, in that shape, for a rule that reads it only at `ids`."""
+    """Return the head gradient `g` of `table` in full shape, for a rule that reads it at `ids`.
+
+    A broadcast head is written out only at those rows, so that nothing is the size of the table.
+    """
     if g.shape == table.shape:
         return table_operand(g, "the head")
     rows = apply(SelectRows(table.shape[0], table.ndim), ids)

@@ -1,16 +1,18 @@
-"""Views: reshaping, transposing, slicing and stopping a gradient."""
+"""Operators that give views: reshaping, transposing, slicing and stopping a gradient."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from types import EllipsisType
+from typing import SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, Result
-from rowsparse.arrays.csr import TransposedCSR
-from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import (
     CSR,
     DENSE,
@@ -19,11 +21,13 @@ from rowsparse.arrays.types import (
     TRANSPOSED,
     ArrayType,
     Shape,
+    ShapeLike,
     array_type,
     as_integers,
     as_shape,
 )
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray, Index
 from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, first_type
@@ -34,6 +38,13 @@ from rowsparse.ops.constants import constant
 from rowsparse.ops.storage import asarray
 from rowsparse.program.expr import Expr
 
+A = TypeVar("A", bound=Operand)
+
+# A basic index as a user writes it, and as an operator holds it: with each slice as a tuple of its
+# start, stop and step, which can be hashed.
+_BasicIndex: TypeAlias = SupportsIndex | slice | EllipsisType | None
+_Key: TypeAlias = tuple[int | tuple[int | None, ...] | EllipsisType | None, ...]
+
 
 @lru_cache(maxsize=1024)
 def _broadcast_to(shape: Shape) -> Elementwise:
@@ -41,16 +52,17 @@ def _broadcast_to(shape: Shape) -> Elementwise:
 
 
 def expand(g: Array, shape: Shape) -> Array:
-    """Write out a head gradient that is constant along some axes."""
+    """Return the head gradient `g` in the full `shape`, writing out the axes it is constant on."""
     return g if g.shape == shape else apply(_broadcast_to(shape), g)
 
 
 def dense_head(g: Array, call: ForwardCall) -> Array:
+    """Return the head gradient `g` as a dense array of the full shape of the result of `call`."""
     return expand(asarray(g, DENSE), call.out.shape)
 
 
 class _View(RowFormula):
-    """On its own it copies nothing; inside a kernel it does nothing."""
+    """An operator that copies nothing when it runs alone, and is the identity inside a kernel."""
 
     passes = 0
     keeps_zeros = True
@@ -67,6 +79,8 @@ class _View(RowFormula):
 
 @dataclass(frozen=True)
 class Reshape(_View):
+    """The operator that gives its argument the shape `shape`."""
+
     shape: Shape
     name = "reshape"
 
@@ -92,38 +106,60 @@ class Reshape(_View):
         sources = [None if n == 1 else next(long_axes) for n in arg]
         return [0, *sources[1:]] if arg and arg[:1] == result[:1] else sources
 
-    def run(self, x: Array) -> Array:
-        if self.storage(type_of(x)).stype == DENSE:
+    def run(self, x: ConcreteArray) -> DenseArray | RowSparseArray:
+        if not isinstance(x, RowSparseArray) or self.storage(x._type).stype == DENSE:
             return to_dense(x).reshape(self.shape)
         return row_sparse(x._data.reshape((len(x._data), *self.shape[1:])), x._pattern, x.shape[0])
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         shape = call.args[0].shape
-        if shape and shape[:1] == self.shape[:1]:  # a head that is the same in all rows stays so
+        if shape and shape[:1] == self.shape[:1]:
+            # A head gradient that is the same in all rows is not written out for each of them.
             rows = g.shape[0]
             return reshape(expand(g, (rows, *self.shape[1:])), (rows, *shape[1:]))
         return reshape(expand(g, self.shape), shape)
 
 
 @implements("reshape")
-def reshape(x: Any, shape: Any) -> Result:
-    """`x` in another shape, as a view if possible; one size may be -1.
+def reshape(x: ArrayLike, shape: ShapeLike) -> Result:
+    """Return `x` in another shape, as a view if possible.
 
-    A row-sparse array stays so while its first axis is unchanged.
+    A row-sparse array stays row-sparse if its first axis is unchanged. Any other change to the
+    shape of a sparse array gives a dense result and a `StorageFallbackWarning`.
+
+    Args:
+        x: An array of any storage type.
+        shape: The new shape. One size may be -1, and is then worked out from the others.
+
+    Returns:
+        An array with the elements of `x`, in row-major order.
+
+    Raises:
+        ValueError: If `shape` has a different number of elements, or a negative size other than a
+            single -1.
+        TypeError: If a size is not an integer.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2))
+        >>> rs.reshape(x, (3, 1, -1))
+        RowSparseArray(shape=(3, 1, 2), dtype=float64, stored=1)
     """
-    x = array_operand(x, "x")
+    array: Array = array_operand(x, "x")
     sizes = as_integers(constant(shape, "shape"), "shape")
     known = -math.prod(sizes)
     full = sizes
     if sizes.count(-1) == 1 and known > 0:
-        full = tuple(math.prod(x.shape) // known if n == -1 else n for n in sizes)
-    if min(full, default=0) < 0 or math.prod(full) != math.prod(x.shape):
-        raise ValueError(f"an array of shape {x.shape} cannot take the shape {sizes}")
-    return x if full == x.shape else apply(Reshape(as_shape(full)), x)
+        full = tuple(math.prod(array.shape) // known if n == -1 else n for n in sizes)
+    if min(full, default=0) < 0 or math.prod(full) != math.prod(array.shape):
+        raise ValueError(f"an array of shape {array.shape} cannot take the shape {sizes}")
+    return array if full == array.shape else apply(Reshape(as_shape(full)), array)
 
 
 @dataclass(frozen=True)
 class StopGradient(_View):
+    """The identity operator, whose result is a constant to differentiation."""
+
     name = "stop_gradient"
     differentiable = False
 
@@ -133,19 +169,34 @@ class StopGradient(_View):
     def storage(self, *types: ArrayType) -> Storage:
         return Storage(types[0].stype, (0,)) if types[0].stype in SPARSE else Storage(DENSE)
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: A) -> A:
         return x
 
 
 @public
-def stop_gradient(x: Any) -> Result:
-    """`x`, as a constant to `grad` and `vjp`."""
+def stop_gradient(x: ArrayLike) -> Result:
+    """Return `x` as a value that `grad` and `vjp` treat as a constant.
+
+    Args:
+        x: An array of any storage type, or a number.
+
+    Returns:
+        The same values in the same storage, without a copy.
+
+    Raises:
+        TypeError: If `x` is not numeric.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> rs.grad(lambda x: rs.sum(x * rs.stop_gradient(x)))(np.array([1.0, 2.0]))
+        array([1., 2.])
+    """
     return apply(StopGradient(), operand(x, "x"))
 
 
 @dataclass(frozen=True)
 class Transpose(Operator):
-    """Reverses the last `count` axes."""
+    """The operator that reverses the last `count` axes of its argument."""
 
     count: int
     name = "transpose"
@@ -159,8 +210,8 @@ class Transpose(Operator):
     def why_dense(self, *types: ArrayType) -> str | None:
         return "its rows become columns" if types[0].stype == ROW_SPARSE else None
 
-    def run(self, x: Array) -> Array:
-        if type_of(x).stype in (CSR, TRANSPOSED):
+    def run(self, x: ConcreteArray) -> DenseArray | CSRArray:
+        if isinstance(x, CSRArray):
             return x.source if isinstance(x, TransposedCSR) else TransposedCSR(x)
         axes = list(range(x.ndim))
         return to_dense(x).transpose(axes[: -self.count] + axes[-self.count :][::-1])
@@ -174,19 +225,22 @@ class Transpose(Operator):
 
 @implements("transpose")
 def transpose(x: Array) -> Result:
+    """Return `x` with its axes reversed. This implements `.T` for CSR and traced arrays."""
     x = operand(x, "x", transposed=True)
     return x if x.ndim < 2 else apply(Transpose(x.ndim), x)
 
 
-def _numpy_key(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Keys hold slices as tuples, which can be hashed. With an ellipsis, NumPy gives a view."""
+def _numpy_key(key: _Key) -> Index:
+    """Return `key` as a NumPy index. It always has an ellipsis, so that it gives a view."""
     parts = tuple(slice(*k) if isinstance(k, tuple) else k for k in key)
     return parts if Ellipsis in key else (*parts, Ellipsis)
 
 
 @dataclass(frozen=True)
 class Slice(Operator):
-    key: tuple[Any, ...]
+    """The operator that takes the view `x[key]` of a dense array, by basic indexing."""
+
+    key: _Key
     name = "slice"
     passes = 0
 
@@ -194,7 +248,7 @@ class Slice(Operator):
         stand_in = np.broadcast_to(np.int8(0), types[0].shape)
         return array_type(stand_in[_numpy_key(self.key)].shape, types[0].dtype)
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: DenseArray) -> DenseArray:
         return x[_numpy_key(self.key)]
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
@@ -203,14 +257,16 @@ class Slice(Operator):
 
 @dataclass(frozen=True)
 class Unslice(Operator):
-    key: tuple[Any, ...]
+    """The gradient of `Slice`, which puts its argument at `key` in dense zeros of `shape`."""
+
+    key: _Key
     shape: Shape
     name = "slice_gradient"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(self.shape, types[0].dtype)
 
-    def run(self, g: Array) -> Array:
+    def run(self, g: DenseArray) -> DenseArray:
         out = backend().zeros(self.shape, g.dtype)
         out[_numpy_key(self.key)] = g
         return out
@@ -220,9 +276,14 @@ class Unslice(Operator):
 
 
 @implements("getitem")
-def getitem(x: Array, key: Any) -> Result:
-    def index(k: Any) -> int | None:
-        k = constant(k, "an index")
+def getitem(x: Array, key: _BasicIndex | tuple[_BasicIndex, ...]) -> Result:
+    """Return `x[key]` by basic indexing. This implements subscripts of traced arrays.
+
+    A sparse `x` takes only keys that keep every element, such as `[:, None]`.
+    """
+
+    def index(given: SupportsIndex | None) -> int | None:
+        k = constant(given, "an index")
         if k is not None and (np.ndim(k) or isinstance(k, bool) or not hasattr(k, "__index__")):
             raise TypeError(f"only basic slicing can be traced, not {k!r}; see rs.embedding")
         return None if k is None else int(k)
@@ -237,9 +298,9 @@ def getitem(x: Array, key: Any) -> Result:
             for k in (key if isinstance(key, tuple) else (key,))
         )
     )
-    x = array_operand(x, "x")
+    array: Array = array_operand(x, "x")
     if all(k in (None, Ellipsis, (None, None, None)) for k in op.key):
-        return reshape(x, op.infer(type_of(x)).shape)
-    if type_of(x).stype != DENSE:
-        raise TypeError(f"only dense values can be sliced, not {x!r}; see rs.retain")
-    return apply(op, x)
+        return reshape(array, op.infer(type_of(array)).shape)
+    if type_of(array).stype != DENSE:
+        raise TypeError(f"only dense values can be sliced, not {array!r}; see rs.retain")
+    return apply(op, array)

@@ -1,15 +1,16 @@
-"""Changes of storage type and element type."""
+"""Makes arrays of zeros, and converts arrays between storage types and element types."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
-from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import from_scipy, zeros_of
-from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, as_shape, check_storage
+from rowsparse.arrays.sparse import ConcreteArray
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, ShapeLike, as_shape, check_storage
 from rowsparse.backends import CPU, running_on
-from rowsparse.dtypes import DType, number_type
+from rowsparse.dtypes import DType, DTypeLike, number_type
 from rowsparse.engine.calls import implements, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
 from rowsparse.engine.elementwise import Elementwise
@@ -17,9 +18,13 @@ from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.kernels.storage import CONVERTERS
 
+A = TypeVar("A", bound=Array)
+
 
 @dataclass(frozen=True)
 class Convert(Operator):
+    """The operator that converts an array to the storage type `stype`."""
+
     stype: str
     name = "asarray"
 
@@ -29,38 +34,80 @@ class Convert(Operator):
             number_type(types[0].dtype, "the type of x")
         return types[0]._replace(stype=self.stype)
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: ConcreteArray) -> ConcreteArray:
         return CONVERTERS[self.stype](x)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
-        return local[0] and types[0].stype != ROW_SPARSE  # those become CSR without their zeros
+        return local[0] and types[0].stype != ROW_SPARSE  # CSR drops a stored row's zeros
 
 
 @implements("asarray")
-def asarray(x: Any, stype: str | None = None) -> Result:
-    """`x` in the storage type `stype`: "dense", "row_sparse", "csr", or None for the one it has.
+def asarray(x: ArrayLike, stype: str | None = None) -> Result:
+    """Return `x` in the storage type `stype`, copying it only if necessary.
 
-    Takes our arrays, NumPy's, SciPy's, PyTorch's and lists, and copies only if it has to. Dense to
-    row-sparse drops the rows that are all zero; to CSR, every zero is dropped.
+    Converting a dense array to row-sparse drops the rows that are all zero. Converting to CSR drops
+    every zero.
+
+    Args:
+        x: A rowsparse, NumPy, SciPy or PyTorch array, a nested list or a number.
+        stype: "dense", "row_sparse" or "csr", or None to keep the storage that `x` has.
+
+    Returns:
+        An array with the values of `x`. A sparse result is a `RowSparseArray` or a `CSRArray`, even
+        if `x` is one of PyTorch's sparse tensors.
+
+    Raises:
+        ValueError: If `stype` is unknown, or does not allow the number of dimensions that `x` has.
+        TypeError: If the element type of `x` is not supported. Only dense arrays may be bool.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.asarray([[0.0, 0.0], [3.0, 0.0]], "row_sparse")
+        >>> x.indices, x.data
+        (array([1]), array([[3., 0.]]))
+        >>> rs.asarray(x, "csr").data
+        array([3.])
     """
-    foreign = holds_tensors(x)
+    has_tensors = holds_tensors(x)
     if is_scipy(x):
         with running_on(CPU):
             x = from_scipy(x, stype)
-    x = array_operand(x, "x", transposed=True)
-    if foreign:
+    array: Array = array_operand(x, "x", transposed=True)
+    if has_tensors:
         tensor_arguments().return_rowsparse_arrays()
     if stype is None:
-        return x
-    check_storage(stype, x.shape)
-    return x if type_of(x).stype == stype else apply(Convert(stype), x)
+        return array
+    check_storage(stype, array.shape)
+    return array if type_of(array).stype == stype else apply(Convert(stype), array)
 
 
-def zeros(shape: Any, dtype: Any = "float32", stype: str = ROW_SPARSE) -> Array:
-    """An array of zeros. A sparse one stores no values."""
+def zeros(shape: ShapeLike, dtype: DTypeLike = "float32", stype: str = ROW_SPARSE) -> Result:
+    """Return an array of zeros. A sparse one stores no values.
+
+    Args:
+        shape: The size of each axis.
+        dtype: The element type, which is a floating-point or an integer type.
+        stype: "row_sparse", "csr" or "dense". A dense array is aligned to cache lines, which makes
+            it the fastest kind of table.
+
+    Returns:
+        A new array of that shape, element type and storage.
+
+    Raises:
+        ValueError: If a size is negative or above `2**63 - 1`, or if `stype` is unknown or does not
+            allow that number of dimensions.
+        TypeError: If a size is not an integer, or `dtype` is not supported.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.zeros((10**12, 8))
+        RowSparseArray(shape=(1000000000000, 8), dtype=float32, stored=0)
+        >>> rs.zeros(3, "int32", "dense")
+        array([0, 0, 0], dtype=int32)
+    """
     shape = as_shape(shape)
     check_storage(stype, shape)
     return zeros_of(ArrayType(shape, number_type(dtype), stype))
@@ -68,14 +115,16 @@ def zeros(shape: Any, dtype: Any = "float32", stype: str = ROW_SPARSE) -> Array:
 
 @cache
 def cast_to(dtype: DType) -> Elementwise:
+    """Return the operator that converts elements to `dtype`."""
     return Elementwise("astype", lambda x: x.rounded(dtype), lambda x: dtype, keeps_zeros=True)
 
 
 @implements("astype")
-def astype(x: Any, dtype: Any) -> Result:
+def astype(x: ArrayLike, dtype: DTypeLike) -> Result:
+    """Return a copy of `x` with the element type `dtype`, in the same storage."""
     return apply(cast_to(number_type(dtype)), operand(x, "x"))
 
 
-def with_type(x: Array, dtype: DType) -> Array:
-    """`x` itself if it has the type, or else a converted copy."""
+def with_type(x: A, dtype: DType) -> A:
+    """Return `x` itself if its element type is `dtype`, and a converted copy otherwise."""
     return x if x.dtype == dtype else astype(x, dtype)

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from rowsparse.arrays.base import Array, Result
-from rowsparse.arrays.types import DENSE, ArrayType, Shape
+from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.types import DENSE, ArrayType, Shape, ShapeLike
 from rowsparse.dtypes import FLOAT64, FLOATS, DType, compute_type, number_type, sum_type
 from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand
@@ -14,7 +13,7 @@ from rowsparse.engine.elementwise import Elementwise, derivative
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops.arithmetic import divide, multiply
 from rowsparse.ops.constants import as_axes
-from rowsparse.ops.out import call
+from rowsparse.ops.out import Output, call
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.storage import asarray, with_type
@@ -25,6 +24,8 @@ _SQUARE = Elementwise("square_sum", lambda x: x * x)
 
 @dataclass(frozen=True)
 class SquareSum(Reduction):
+    """The reduction that sums squares and keeps the element type."""
+
     name = "square_sum"
     keeps_rows = True
 
@@ -35,9 +36,9 @@ class SquareSum(Reduction):
         return _SQUARE.formula(x)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        slope = derivative(_SQUARE, 1, 0)
-        assert slope
-        return apply(slope, self.with_axes(g), call.args[0])
+        backward = derivative(_SQUARE, 1, 0)
+        assert backward
+        return apply(backward, self.with_axes(g), call.args[0])
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return True
@@ -45,18 +46,50 @@ class SquareSum(Reduction):
 
 @public
 def square_sum(
-    x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None, accumulate: bool = False
+    x: ArrayLike,
+    axis: ShapeLike | None = None,
+    keepdims: bool = False,
+    *,
+    out: Output | None = None,
+    accumulate: bool = False,
 ) -> Result:
-    """The sum of squares over `axis`, with no squared temporary. The element type is kept.
+    """Return the sum of the squares of `x` over `axis`, without a squared temporary.
 
-    A row-sparse array stays so if `keepdims` is set and axis 0 is not reduced.
+    Args:
+        x: An array of any storage type.
+        axis: The axis or axes to reduce, or None for all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+        out: An array to write the result to, which is dense or has the result's storage. It may be
+            one of the inputs.
+        accumulate: Whether to add the result to `out` instead of overwriting it.
+
+    Returns:
+        The sums, in the element type of `x`. They are row-sparse if `x` is, `keepdims` is set and
+        axis 0 is not reduced, and dense otherwise. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If an axis is out of range or repeated, or if `out` is read-only, has the wrong
+            shape or storage, or is missing with `accumulate`.
+        TypeError: If `x` is bool, if `axis` holds anything but integers, or if `out` cannot hold
+            the result's type or is given while the call is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2))
+        >>> rs.square_sum(x, axis=1)
+        array([ 0., 25.,  0.])
+        >>> rs.square_sum(x, axis=1, keepdims=True)
+        RowSparseArray(shape=(3, 1), dtype=float64, stored=1)
     """
-    x = array_operand(x, "x")
-    return call(SquareSum(as_axes(axis, x.ndim), bool(keepdims)), x, out=out, accumulate=accumulate)
+    array: Array = array_operand(x, "x")
+    op = SquareSum(as_axes(axis, array.ndim), bool(keepdims))
+    return call(op, array, out=out, accumulate=accumulate)
 
 
 @dataclass(frozen=True)
 class Sum(Reduction):
+    """The reduction that sums, and widens integers to 64 bits."""
+
     name = "sum"
 
     def result_type(self, dtype: DType) -> DType:
@@ -67,14 +100,38 @@ class Sum(Reduction):
 
 
 @implements("sum")
-def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Result:
-    """The dense sum over `axis`. Integers give 64-bit integers, as in NumPy."""
-    x = array_operand(x, "x")
-    return apply(Sum(as_axes(axis, x.ndim), bool(keepdims)), x)
+def sum(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+    """Return the sum of `x` over `axis`.
+
+    Args:
+        x: An array of any storage type.
+        axis: The axis or axes to reduce, or None for all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A dense array. Floating-point types are kept, and integers give 64-bit integers, as in
+        NumPy.
+
+    Raises:
+        ValueError: If an axis is out of range or repeated.
+        TypeError: If `axis` holds anything but integers.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2))
+        >>> rs.sum(x, axis=1)
+        array([0., 7., 0.])
+        >>> rs.sum(x)
+        array(7.)
+    """
+    array: Array = array_operand(x, "x")
+    return apply(Sum(as_axes(axis, array.ndim), bool(keepdims)), array)
 
 
 @dataclass(frozen=True)
 class Mean(Reduction):
+    """The reduction that averages over all entries, whether they are stored or not."""
+
     name = "mean"
 
     def result_type(self, dtype: DType) -> DType:
@@ -89,18 +146,38 @@ class Mean(Reduction):
 
 
 @implements("mean")
-def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Result:
-    """The dense mean over `axis`. Absent entries count, as zeros."""
-    x = array_operand(x, "x")
-    axes = as_axes(axis, x.ndim)
-    if any(not x.shape[a] for a in axes):  # the mean of nothing is NaN in absent rows too
-        x = asarray(x, DENSE)
-    return apply(Mean(axes, bool(keepdims)), x)
+def mean(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+    """Return the mean of `x` over `axis`. Absent entries count as zeros.
+
+    Args:
+        x: An array of any storage type.
+        axis: The axis or axes to reduce, or None for all of them.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        A dense array. Floating-point types are kept, and integers give float64. The mean over an
+        empty axis is NaN.
+
+    Raises:
+        ValueError: If an axis is out of range or repeated.
+        TypeError: If `axis` holds anything but integers.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2))
+        >>> rs.mean(x, axis=1)
+        array([0. , 3.5, 0. ])
+    """
+    array: Array = array_operand(x, "x")
+    axes = as_axes(axis, array.ndim)
+    if any(not array.shape[a] for a in axes):  # the mean of nothing is NaN in absent rows too
+        array = asarray(array, DENSE)
+    return apply(Mean(axes, bool(keepdims)), array)
 
 
 @dataclass(frozen=True)
 class SumGradient(Sum):
-    """Keeps the rows of a row-sparse gradient, and the precision of a half one."""
+    """A sum for gradients, which keeps row-sparse storage and gives float32 for half types."""
 
     keeps_rows = True
 
@@ -109,7 +186,11 @@ class SumGradient(Sum):
 
 
 def unbroadcast(g: Array, broadcast: Shape, shape: Shape) -> Array:
-    """The gradient of an array of `shape`, from that of its broadcast to `broadcast`."""
+    """Return the gradient of an array of `shape`, given the gradient `g` of its broadcast.
+
+    `broadcast` is the shape that the array was broadcast to. Where `g` has size 1 on a broadcast
+    axis it is constant along that axis, so it is multiplied instead of summed.
+    """
     if broadcast == shape:
         return g
     added = len(broadcast) - len(shape)
