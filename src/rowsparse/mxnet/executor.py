@@ -1,21 +1,41 @@
-"""A symbol that is bound to arrays."""
+"""`Executor`, which runs a symbol on the arrays that are bound to it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import numpy as np
 
 import rowsparse as rs
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
-from rowsparse.mxnet.arrays import NDArray, check_context, unwrap, wrap
+from rowsparse.mxnet.arrays import Context, NDArray, check_context, unwrap, wrap
 from rowsparse.mxnet.graph import Call, check_request, evaluate, write
 from rowsparse.mxnet.overloads import not_covered
 from rowsparse.program.expr import in_order
 
 
-def by_name(names: Sequence[str], given: Any, what: str) -> dict[str, Any]:
-    """From a list, a dict or one value for all. What a dict lacks is None."""
+class Named(Protocol):
+    """The part of a symbol's label that an executor reads."""
+
+    @property
+    def name(self) -> str:
+        """The name of the variable or call."""
+
+
+# Each of these has a value for each of a symbol's arguments, in a form that `by_name` takes.
+Arrays: TypeAlias = NDArray | Sequence[NDArray | None] | Mapping[str, NDArray | None]
+GradRequests: TypeAlias = str | Sequence[str] | Mapping[str, str]
+
+_Pullback: TypeAlias = Callable[[Array | float], tuple[dict[str, Array], ...]]
+
+
+def by_name(names: Sequence[str], given: Arrays | GradRequests | None, what: str) -> dict[str, Any]:
+    """Return a value for each of `names`, given a list, a dict, or one value for all of them.
+
+    A name that a dict lacks gets None. The error for a list of the wrong length calls it `what`.
+    """
     if isinstance(given, Mapping):
         return {name: given.get(name) for name in names}
     if not isinstance(given, list | tuple):
@@ -25,26 +45,32 @@ def by_name(names: Sequence[str], given: Any, what: str) -> dict[str, Any]:
     return dict(zip(names, given, strict=True))
 
 
-def output_name(root: Call) -> str:
+def output_name(root: Call[Named]) -> str:
+    """Return MXNet's name for the output of the symbol whose last node is `root`."""
     return f"{root.source.name}_output" if root.op else root.source.name
 
 
-def types_of(root: Call, values: Mapping[str, Array]) -> dict[Call, ArrayType]:
-    known: dict[Call, ArrayType] = {}
+def types_of(root: Call[Named], values: Mapping[str, Array]) -> dict[Call[Named], ArrayType]:
+    """Return the type of every node under `root`, inputs first, given the variables' values."""
+    known: dict[Call[Named], ArrayType] = {}
     for call in in_order([root]):
         types = [known[arg] for arg in call.args]
         known[call] = call.result_type(types) if call.op else type_of(values[call.source.name])
     return known
 
 
-_PASS_THE_HEAD_ON = {
+# The operators whose inputs' gradients are sparse in MXNet whenever the head gradient is.
+_KEEP_GRADIENT_STORAGE = {
     *("add_n", "ElementWiseSum", "elemwise_add", "elemwise_sub", "identity", "_copy"),
     *("negative", "_mul_scalar", "_div_scalar"),
 }
 
 
-def dense_gradients(root: Call, values: Mapping[str, Array]) -> set[str]:
-    """The variables whose gradient MXNet stores densely. That decides whether an update is lazy."""
+def dense_gradients(root: Call[Named], values: Mapping[str, Array]) -> set[str]:
+    """Return the names of the variables whose gradient MXNet stores densely.
+
+    A gradient's storage type matters because it decides whether an optimizer update is lazy.
+    """
     types, dense = types_of(root, values), {root}
     for call in reversed(list(types)):
         for k, arg in enumerate(call.args):
@@ -55,28 +81,47 @@ def dense_gradients(root: Call, values: Mapping[str, Array]) -> set[str]:
                 "Embedding": k == 1 and call.options.get("sparse_grad"),
                 "_sparse_retain": k == 0,
                 "_square_sum": first == ROW_SPARSE,
-            }.get(call.op.name, call.op.name in _PASS_THE_HEAD_ON and call not in dense)
+            }.get(call.op.name, call.op.name in _KEEP_GRADIENT_STORAGE and call not in dense)
             dense |= set() if sparse else {arg}
     return {call.source.name for call in dense if not call.op}
 
 
 class Executor:
-    """`outputs` holds the same arrays from one `forward` to the next."""
+    """A symbol that is bound to arrays, as `Symbol.bind` and `Symbol.simple_bind` return it.
+
+    Attributes:
+        outputs: A list of the one output. Every `forward` writes to the same array.
+        output_dict: The output, under its name.
+        arg_dict: The arguments' arrays, by name.
+        grad_dict: The arrays for the arguments' gradients by name, with None where there is none.
+        arg_arrays: The values of `arg_dict`, in the order of `Symbol.list_arguments`.
+        grad_arrays: The values of `grad_dict`, in the same order.
+
+    Example:
+        >>> import rowsparse.mxnet as mx
+        >>> executor = (mx.sym.Variable("x") + 1).bind(mx.cpu(), [mx.nd.array([1, 2])])
+        >>> executor.forward()[0].asnumpy().tolist()
+        [2.0, 3.0]
+    """
 
     def __init__(
-        self, root: Call, names: list[str], ctx: Any, args: Any, grads: Any, requests: Any
+        self,
+        root: Call[Named],
+        names: list[str],
+        ctx: Context | None,
+        args: Arrays,
+        grads: Arrays | None,
+        requests: GradRequests,
     ):
         check_context(ctx)
-        self.arg_dict, self.grad_dict = (
-            by_name(names, args, "args"),
-            by_name(names, grads, "args_grad"),
-        )
-        self.arg_arrays, self.grad_arrays = (
-            list(self.arg_dict.values()),
-            list(self.grad_dict.values()),
-        )
-        self._root, self._pullback = root, None
+        self.arg_dict: dict[str, NDArray] = by_name(names, args, "args")
+        self.grad_dict: dict[str, NDArray | None] = by_name(names, grads, "args_grad")
+        self.arg_arrays = list(self.arg_dict.values())
+        self.grad_arrays = list(self.grad_dict.values())
+        self._root = root
+        self._pullback: _Pullback | None = None  # kept from a forward pass with `is_train`
         self._values = {name: unwrap(x, f"args[{name!r}]") for name, x in self.arg_dict.items()}
+        # For each gradient that is wanted, this holds its array and whether to add to that.
         self._buffers: dict[str, tuple[Array, bool]] = {}
         for name, request in by_name(names, requests, "grad_req").items():
             if check_request(request or "null") != "null" and self.grad_dict[name] is not None:
@@ -87,18 +132,37 @@ class Executor:
         self.outputs = [wrap(rs.zeros(*types_of(root, self._values)[root]))]
         self.output_dict = {output_name(root): self.outputs[0]}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise not_covered("Executor", name)
 
     def _evaluate(self, variables: Mapping[str, Array]) -> Array:
+        """Return the symbol's value, with `variables` replacing the arrays of those names."""
         values = {**self._values, **variables}
         return evaluate([self._root], lambda call: values[call.source.name])[0]
 
-    def _differentiate(self) -> Any:
+    def _differentiate(self) -> tuple[Array, _Pullback]:
+        """Return the symbol's value, and its pullback to the arguments that need a gradient."""
         return rs.vjp(self._evaluate, {name: self._values[name] for name in self._buffers})
 
-    def forward(self, is_train: bool = False, **values: Any) -> list[NDArray]:
-        """`values` are copied into the arguments of those names first."""
+    def forward(self, is_train: bool = False, **values: NDArray | np.ndarray) -> list[NDArray]:
+        """Compute the symbol's output.
+
+        Args:
+            is_train: Whether to keep what `backward` needs, which it would otherwise compute again.
+            **values: Arrays to copy into the arguments of those names first.
+
+        Returns:
+            The list `outputs`, whose array the next call overwrites.
+
+        Raises:
+            ValueError: If one of `values` does not have the name and shape of an argument.
+
+        Example:
+            >>> import rowsparse.mxnet as mx
+            >>> executor = (2 * mx.sym.Variable("x")).simple_bind(mx.cpu(), x=(2,))
+            >>> executor.forward(x=mx.nd.array([1, 2]))[0].asnumpy().tolist()
+            [2.0, 4.0]
+        """
         for name, x in values.items():
             if name not in self.arg_dict or x.shape != self.arg_dict[name].shape:
                 shapes = {key: arg.shape for key, arg in self.arg_dict.items()}
@@ -109,8 +173,27 @@ class Executor:
         write(self.outputs[0]._value, result)
         return self.outputs
 
-    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
-        """The head gradient is ones unless it is given."""
+    def backward(
+        self, out_grads: NDArray | Sequence[NDArray] | None = None, is_train: bool = True
+    ) -> None:
+        """Write the arguments' gradients to `grad_arrays`, or add them, as `grad_req` asked.
+
+        Args:
+            out_grads: The head gradient, alone or in a list of one. By default it is ones.
+            is_train: Ignored, since no operator here behaves differently in training.
+
+        Raises:
+            TypeError: If the head gradient is not an `NDArray`.
+            ValueError: If `out_grads` is a list whose length is not 1.
+
+        Example:
+            >>> import rowsparse.mxnet as mx
+            >>> executor = mx.sym.Variable("x").square().simple_bind(mx.cpu(), x=(2,))
+            >>> _ = executor.forward(is_train=True, x=mx.nd.array([1, 2]))
+            >>> executor.backward()
+            >>> executor.grad_dict["x"].asnumpy().tolist()
+            [2.0, 4.0]
+        """
         (head,) = by_name(["head"], out_grads, "out_grads").values()
         with no_fallback_warnings():
             pullback = self._pullback or self._differentiate()[1]

@@ -1,7 +1,7 @@
-"""Calls that have been written down: a symbol, or what autograd has recorded."""
+"""The graphs of operator calls that a symbol holds and that autograd records."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import rowsparse as rs
 from rowsparse.arrays.base import Array
@@ -10,26 +10,38 @@ from rowsparse.dtypes import FLOATS
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.mxnet import updates
-from rowsparse.mxnet.operators import OperatorSpec
+from rowsparse.mxnet.operators import OperatorSpec, Option
 from rowsparse.ops.storage import with_type
 from rowsparse.program.expr import in_order
 
+S = TypeVar("S", covariant=True)
 
-class Call:
-    """With no `op`, it is an input."""
+
+class Call(Generic[S]):
+    """A node of a graph, which is either a call of an operator or an input.
+
+    Attributes:
+        source: What the graph's owner keeps with the node. A symbol keeps a label, and autograd
+            keeps the array that an input stands for.
+        op: The operator, or None for an input.
+        args: The nodes that give the operator's arrays.
+        options: The operator's other arguments, by name.
+    """
 
     __slots__ = ("args", "op", "options", "source")
 
     def __init__(
         self,
-        source: Any,
+        source: S,
         op: OperatorSpec | None = None,
-        args: Sequence["Call"] = (),
-        options: Any = None,
+        args: Sequence["Call[S]"] = (),
+        options: Mapping[str, Option] | None = None,
     ):
-        self.source, self.op, self.args, self.options = source, op, args, options
+        self.source, self.op, self.args = source, op, args
+        self.options: Mapping[str, Any] = options or {}  # each operator's have their own types
 
     def result_type(self, types: Sequence[ArrayType]) -> ArrayType:
+        """Return the type of this call's result for inputs of `types`, without running it."""
         op, options = self.op, self.options
         assert op
         if op.name in updates.TABLE:
@@ -37,29 +49,31 @@ class Call:
         return rs.explain(lambda *xs: op.function(*xs, **options), *types).result
 
 
-def run(op: OperatorSpec, values: Sequence[Array], options: Mapping[str, Any]) -> Array:
-    """An update gives a new weight."""
+def run(op: OperatorSpec, values: Sequence[Array], options: Mapping[str, Option]) -> Array:
+    """Return the result of `op` on `values`. An optimizer update acts on a copy of its weight."""
     if op.name in updates.TABLE:
         values = [rs.identity(values[0]), *values[1:]]
     return op.function(*values, **options)
 
 
-def evaluate(roots: Sequence[Call], value_of: Callable[[Call], Array]) -> list[Array]:
-    known: dict[Call, Array] = {}
+def evaluate(roots: Sequence[Call[S]], value_of: Callable[[Call[S]], Array]) -> list[Array]:
+    """Run a graph and return the values of `roots`. `value_of` gives the value of each input."""
+    known: dict[Call[S], Array] = {}
     for call in in_order(roots):
         args = [known[arg] for arg in call.args]
         known[call] = run(call.op, args, call.options) if call.op else value_of(call)
     return [known[root] for root in roots]
 
 
-def check_request(request: Any) -> str:
+def check_request(request: str) -> str:
+    """Return `request` if it is a valid `grad_req`, and raise `ValueError` otherwise."""
     if request not in ("write", "add", "null"):
         raise ValueError(f"grad_req must be 'write', 'add' or 'null', not {request!r}")
     return request
 
 
 def write(target: Array, value: Array, add: bool = False) -> None:
-    """Into an array of any storage and type."""
+    """Write `value` into `target`, or add it, converting to the target's storage type and dtype."""
     stype = type_of(target).stype
     value = value if stype == DENSE else rs.asarray(value, stype)
     with no_fallback_warnings():

@@ -1,15 +1,16 @@
-"""MXNet's operators, as functions of our arrays or of traced values."""
+"""The table of MXNet's operators, written as functions of rowsparse's arrays or of tracers."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import rowsparse as rs
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
-from rowsparse.dtypes import FLOATS
+from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
 from rowsparse.mxnet import updates
@@ -19,26 +20,42 @@ from rowsparse.ops.shape import transpose
 from rowsparse.ops.storage import astype, with_type
 from rowsparse.program.expr import sign, where
 
+Axis: TypeAlias = int | Sequence[int] | None
+Option: TypeAlias = float | str | Axis | DTypeLike  # an operator's argument that is not an array
+
 STORAGE = {"default": DENSE, "row_sparse": ROW_SPARSE, "csr": CSR}
 
 
-def storage(stype: Any) -> str:
+def storage(stype: str) -> str:
+    """Return rowsparse's name for one of MXNet's storage types, or raise `ValueError`."""
     if stype not in STORAGE:
         raise ValueError(f"stype must be one of {list(STORAGE)}, not {stype!r}")
     return STORAGE[stype]
 
 
 class OperatorSpec(NamedTuple):
+    """One of MXNet's operators, as `mx.nd` and `mx.sym` both use it.
+
+    Attributes:
+        name: MXNet's name for the operator.
+        function: The implementation, which takes the arrays and then the options.
+        inputs: The names of the arrays, or None if the operator takes any number of them.
+        options: The names of the other parameters, in order.
+        alike: How many of the first inputs have the result's shape and dtype. A symbol's shapes and
+            dtypes are inferred from this.
+    """
+
     name: str
     function: Callable[..., Array]
-    inputs: tuple[str, ...] | None  # the names of its arrays; None if it takes any number
+    inputs: tuple[str, ...] | None
     options: tuple[str, ...]
-    alike: int = 0  # how many of the first inputs have the result's shape and type
+    alike: int = 0
 
 
 def _operator_spec(
     name: str, function: Callable[..., Array], count: int | None, alike: int
 ) -> OperatorSpec:
+    """Describe `function`, whose first `count` parameters are arrays and the rest options."""
     parameters = inspect.signature(function).parameters.values()
     names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return OperatorSpec(
@@ -46,22 +63,26 @@ def _operator_spec(
     )
 
 
-def _like(out: Array, x: Array) -> Array:
-    """MXNet keeps the element type, and has no arrays without dimensions."""
+def _as_result(out: Array, x: Array) -> Array:
+    """Return `out` as MXNet would, with the dtype of the input `x` and at least one dimension."""
     return with_type(out if out.shape else out.reshape((1,)), x.dtype)
 
 
 def _unary(f: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda data: _like(f(data), data)
+    """Return the operator that applies `f` to one array."""
+    return lambda data: _as_result(f(data), data)
 
 
-def _scalar(f: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda data, scalar=1: _like(
+def _with_scalar(f: Callable[..., Array]) -> Callable[..., Array]:
+    """Return the operator that applies `f` to an array and a number, cast to the array's kind."""
+    return lambda data, scalar=1: _as_result(
         f(data, (float if data.dtype in FLOATS else int)(scalar)), data
     )
 
 
 def _binary(f: Callable[..., Array], broadcasts: bool = False) -> Callable[..., Array]:
+    """Return the operator that applies `f` to two arrays, after checking that they match."""
+
     def function(lhs: Array, rhs: Array) -> Array:
         if lhs.shape != rhs.shape and not broadcasts:
             raise ValueError(f"lhs has shape {lhs.shape}, but rhs has {rhs.shape}")
@@ -72,30 +93,37 @@ def _binary(f: Callable[..., Array], broadcasts: bool = False) -> Callable[..., 
     return function
 
 
-def _axes(data: Array, axis: Any, exclude: bool) -> Any:
+def _reduced_axes(data: Array, axis: Axis, exclude: bool) -> Axis:
+    """Return the axes to reduce, or None for all. With `exclude` they are those not in `axis`."""
     if axis is None or not np.size(axis):
         return None
     return tuple(set(range(data.ndim)) - set(as_axes(axis, data.ndim))) if exclude else axis
 
 
 def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:
+    """Return the operator that reduces with `f`, taking MXNet's options for the axes."""
+
     def function(
-        data: Array, axis: Any = None, keepdims: Any = False, exclude: Any = False
+        data: Array, axis: Axis = None, keepdims: bool = False, exclude: bool = False
     ) -> Array:
-        return _like(f(data, _axes(data, axis, exclude), keepdims), data)
+        return _as_result(f(data, _reduced_axes(data, axis, exclude), keepdims), data)
 
     return function
 
 
 def _norm(
-    data: Array, ord: int = 2, axis: Any = None, out_dtype: Any = None, keepdims: Any = False
+    data: Array,
+    ord: int = 2,
+    axis: Axis = None,
+    out_dtype: DTypeLike | None = None,
+    keepdims: bool = False,
 ) -> Array:
-    x = data if out_dtype is None else data.astype(out_dtype)
-    return _like(rs.norm(x, ord, _axes(x, axis, False), keepdims), x)
+    x = data if out_dtype is None else data.astype(as_dtype(out_dtype))
+    return _as_result(rs.norm(x, ord, _reduced_axes(x, axis, False), keepdims), x)
 
 
 def _multiply(x: Array, y: Array) -> Array:
-    """Two row-sparse arrays give the union of their rows."""
+    """Multiply as MXNet does, where two row-sparse arrays give the union of their rows."""
     kinds = {type_of(x).stype, type_of(y).stype}
     if kinds == {ROW_SPARSE}:
         return apply(RESTRICT, x * y, rs.stop_gradient(x + y))
@@ -106,6 +134,7 @@ _DIVIDE_STORED = Elementwise("broadcast_div", lambda x, y: x / y, pattern_of=0)
 
 
 def _divide(x: Array, y: Array) -> Array:
+    """Divide as MXNet does, where integers give integers and a broadcast keeps a CSR pattern."""
     if (type_of(x).stype, type_of(y).stype) == (CSR, DENSE) and x.shape != y.shape:
         return apply(_DIVIDE_STORED, x, y)
     if x.dtype in FLOATS or isinstance(y, float):
@@ -113,21 +142,22 @@ def _divide(x: Array, y: Array) -> Array:
     return rs.scatter_elemwise_div(x if isinstance(y, int) else rs.asarray(x, DENSE), y)
 
 
-def _divide_into(x: Array, scalar: Any) -> Array:
+def _divide_scalar_by(x: Array, scalar: float) -> Array:
+    """Return `scalar / x`, computed in the dtype of `x`."""
     return _divide(rs.scatter_plus_scalar(rs.zeros((), x.dtype, DENSE), scalar), x)
 
 
 def _dot(
     lhs: Array,
     rhs: Array,
-    transpose_a: Any = False,
-    transpose_b: Any = False,
-    forward_stype: Any = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
 ) -> Array:
     if max(lhs.ndim, rhs.ndim) > 2:
         raise ValueError(f"dot takes vectors and matrices, not {lhs.shape} and {rhs.shape}")
     out = rs.matmul(transpose(lhs) if transpose_a else lhs, transpose(rhs) if transpose_b else rhs)
-    return _like(rs.asarray(out, forward_stype and storage(forward_stype)), lhs)
+    return _as_result(rs.asarray(out, forward_stype and storage(forward_stype)), lhs)
 
 
 def _embedding(
@@ -135,8 +165,8 @@ def _embedding(
     weight: Array,
     input_dim: int,
     output_dim: int,
-    dtype: Any = None,
-    sparse_grad: Any = False,
+    dtype: DTypeLike | None = None,
+    sparse_grad: bool = False,
 ) -> Array:
     if weight.shape != (input_dim, output_dim):
         raise ValueError(f"weight has shape {weight.shape}, not {(input_dim, output_dim)}")
@@ -145,11 +175,13 @@ def _embedding(
 
 def _retain(data: Array, indices: Array) -> Array:
     out = rs.retain(data, indices)
-    untraced = all(isinstance(x, rs.RowSparseArray) for x in (data, out))
-    return data.copy() if untraced and not len(data.indices) else out  # empty stays empty
+    if isinstance(data, rs.RowSparseArray) and isinstance(out, rs.RowSparseArray):  # not traced
+        return out if len(data.indices) else data.copy()  # in MXNet an empty array stays empty
+    return out
 
 
-# The gradient of MXNet's sign stores zeros at the head's rows, so this one has a branch not taken.
+# The gradient of MXNet's sign stores zeros at the head gradient's rows. The branch that is never
+# taken makes this one depend on the head gradient too, so that it stores the same rows.
 _SIGN = Elementwise("sign", lambda x: where(x < x, x, sign(x)))
 
 
@@ -169,32 +201,37 @@ def _cast_storage(data: Array, stype: str) -> Array:
 
 
 _UNARY = "negative square sqrt abs relu tanh sin expm1 log1p floor ceil trunc exp log sigmoid"
-_ARITHMETIC: dict[str, Any] = {"add": rs.add, "sub": rs.subtract, "mul": _multiply, "div": _divide}
-_WITH_SCALAR: dict[str, Any] = {
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "add": rs.add,
+    "sub": rs.subtract,
+    "mul": _multiply,
+    "div": _divide,
+}
+_WITH_SCALAR: dict[str, Callable[..., Array]] = {
     "plus": lambda x, scalar: rs.add(x, scalar) if scalar else rs.identity(x),
     "minus": lambda x, scalar: rs.subtract(x, scalar) if scalar else rs.identity(x),
     "rminus": lambda x, scalar: rs.subtract(scalar, x),
     "mul": rs.multiply,
     "div": _divide,
-    "rdiv": _divide_into,
+    "rdiv": _divide_scalar_by,
     "power": rs.power,
     "scatter_plus": rs.scatter_plus_scalar,
     "scatter_minus": rs.scatter_minus_scalar,
 }
-_ALL = 2**31
+_ALL = 2**31  # as a value of `alike`, more inputs than any call has
 
-# The name, the function, its number of arrays, and `Spelling.alike`.
-_TABLE: list[Any] = [
+# Each row holds an operator's name, its function, its number of arrays, and `OperatorSpec.alike`.
+_TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
     *((name, _unary(getattr(rs, name)), 1, 1) for name in _UNARY.split()),
     *((f"elemwise_{name}", _binary(f), 2, 2) for name, f in _ARITHMETIC.items()),
     *((f"broadcast_{name}", _binary(f, True), 2, 0) for name, f in _ARITHMETIC.items()),
-    *((f"_{name}_scalar", _scalar(f), 1, 1) for name, f in _WITH_SCALAR.items()),
+    *((f"_{name}_scalar", _with_scalar(f), 1, 1) for name, f in _WITH_SCALAR.items()),
     ("_scatter_elemwise_div", _binary(rs.scatter_elemwise_div), 2, 2),
     ("_square_sum", _reduction(rs.square_sum), 1, 0),
     ("sum", _reduction(rs.sum), 1, 0),
     ("mean", _reduction(rs.mean), 1, 0),
     ("norm", _norm, 1, 0),
-    ("clip", lambda data, a_min, a_max: _like(rs.clip(data, a_min, a_max), data), 1, 1),
+    ("clip", lambda data, a_min, a_max: _as_result(rs.clip(data, a_min, a_max), data), 1, 1),
     ("cast", lambda data, dtype: astype(data, dtype), 1, 0),
     ("cast_storage", _cast_storage, 1, 1),
     *((name, _unary(rs.identity), 1, 1) for name in ("identity", "_copy")),
@@ -206,14 +243,21 @@ _TABLE: list[Any] = [
     ("multi_sum_sq", _multi_sum_sq, None, 0),
     ("dot", _dot, 2, 0),
     ("Embedding", _embedding, 2, 0),
+    # The history of group AdaGrad has one value for each row, so it is not like the weight.
     *((name, f, count, count - ("group" in name)) for name, (f, count) in updates.TABLE.items()),
 ]
 OPERATORS = {entry[0]: _operator_spec(*entry) for entry in _TABLE}
 OPERATORS |= {"Cast": OPERATORS["cast"], "BlockGrad": OPERATORS["stop_gradient"]}
 
 
-def split(op: OperatorSpec, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
-    """A call's arrays, with None for those that it lacks. The rest of it goes into `options`."""
+def split_arguments(
+    op: OperatorSpec, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Return a call's input arrays, with None for each one that was left out.
+
+    `options` is changed in place. It loses the inputs that were passed by name, and gains the
+    options that were passed by position.
+    """
     if op.inputs is None:
         return tuple(args[0]) if len(args) == 1 and isinstance(args[0], list | tuple) else args
     count = len(op.inputs)
