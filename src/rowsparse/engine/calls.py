@@ -1,19 +1,21 @@
-"""Where PyTorch's tensors come in and go out.
+"""The boundary of a public call, where PyTorch's tensors come in and go out.
 
-Inside, every array is a backend's own. A public function is a *visit*: operands that turn out to
-be tensors are unwrapped as they are met, and if any was, its results are wrapped on the way out.
-`rowsparse.tensors` does both, and is imported when the first tensor is met.
+Inside the library, every array is a backend's own. Each call of a public function has a
+`CallContext`. Operands that turn out to be tensors are unwrapped as they are met, and if there was
+one, the results are wrapped on the way out. An `ArgumentConverter` does both, and its code is
+loaded when the first tensor is met (see `tensor_support`).
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.backends import CPU, asked_for, backend, running_on, triton_on
+from rowsparse.backends import CPU, CurrentBackend, asked_for, backend, running_on, triton_on
 from rowsparse.engine.tensor_support import ArgumentConverter, holds_tensors, loaded, uncompiled
 
 P = ParamSpec("P")
@@ -21,21 +23,26 @@ T = TypeVar("T")
 
 
 class CallContext:
+    """The state of one running call of a public function."""
+
     __slots__ = ("materialized", "outer", "runs_user_function", "tensor_arguments")
 
     def __init__(self, outer: "CallContext | None"):
-        self.outer = outer
+        self.outer = outer  # the context of the public call that made this one
         self.tensor_arguments: ArgumentConverter | None = None
-        self.materialized: tuple[Any, list[Any]] | None = None  # an iterator and its items
-        self.runs_user_function = (
-            False  # whether it runs a user's function, which expects its own kind of array
-        )
+        # An iterator among the arguments that has been consumed, and its items.
+        self.materialized: tuple[Iterator[ArrayLike], list[ArrayLike]] | None = None
+        # Whether the call is running a user's function, which expects its own kind of array.
+        self.runs_user_function = False
 
 
 class Redispatch(BaseException):
-    """Restarts a visit on the backend that a tensor needs. Nothing has been written by then."""
+    """A request to restart the current public call on the backend that a tensor needs.
 
-    def __init__(self, needed: Any):
+    It is raised before the call has written to any array.
+    """
+
+    def __init__(self, needed: CurrentBackend):
         self.needed = needed
 
 
@@ -44,31 +51,35 @@ current_call = _current_call.get
 
 
 def tensor_arguments(context: CallContext | None = None) -> ArgumentConverter:
-    """The tensors of a visit, by default the current one."""
+    """Return the converter of a call's tensors, made on first use. The default is this call."""
     context = context or current_call() or CallContext(None)
     if context.tensor_arguments is None:
         context.tensor_arguments = loaded().converter()
     return context.tensor_arguments
 
 
-def materialize(iterator: Any) -> list[Any]:
-    """Its items, which are kept in case the visit has to start again."""
+def materialize(iterator: Iterator[ArrayLike]) -> list[ArrayLike]:
+    """Return the items of an iterator argument, and keep them in case the call is redispatched."""
     items = list(iterator)
     if context := current_call():
         context.materialized = iterator, items
     return items
 
 
-def writable(x: Any, name: str) -> Any:
-    """The backend's view of an array that is to be changed in place."""
-    stranger = backend() is not CPU and isinstance(getattr(x, "_data", x), np.ndarray)
-    return tensor_arguments().as_output(x, name) if stranger or holds_tensors(x) else x
+def writable(x: ArrayLike, name: str) -> Result:
+    """Return the current backend's view of an array that is to be changed in place."""
+    needs_view = backend() is not CPU and isinstance(getattr(x, "_data", x), np.ndarray)
+    return tensor_arguments().as_output(x, name) if needs_view or holds_tensors(x) else x
 
 
 def _call_in_context(
-    f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], moved: bool = False
-) -> Any:
-    """With `moved`, the caller is on another backend, so no array of this one may reach it."""
+    f: Callable[..., T], args: tuple[Any, ...], options: dict[str, Any], redispatched: bool = False
+) -> T:
+    """Call `f` in a new context, and again on another backend if it asks for one.
+
+    If `redispatched` is set, the caller is on another backend than `f`. The result is then always
+    converted, since no array of this backend may reach the caller.
+    """
     if asked_for() == "triton" and backend() is CPU:
         needed = triton_on("cpu")
     else:
@@ -82,33 +93,30 @@ def _call_in_context(
             ):
                 tensor_arguments(context).kind = tensor_arguments(context.outer).kind
             result = f(*args, **options)
-            if not moved:
-                return (
-                    context.tensor_arguments.wrap_result(result)
-                    if context.tensor_arguments
-                    else result
-                )
-            given = tensor_arguments(context).wrap_result(result)
-        except Redispatch as move:
-            needed = move.needed
+            if not redispatched:
+                converter = context.tensor_arguments
+                return converter.wrap_result(result) if converter else result
+            converter = tensor_arguments(context)
+            result = converter.wrap_result(result)
+        except Redispatch as request:
+            needed = request.needed
             if context.materialized:
                 iterator, items = context.materialized
                 args = tuple(items if x is iterator else x for x in args)
                 options = {k: items if x is iterator else x for k, x in options.items()}
         else:
-            if (
-                context.tensor_arguments.returned_tracer
-            ):  # so the transformation around this call has to move too
+            # A tracer cannot be converted, so its transformation has to change backends too.
+            if converter.returned_tracer:
                 raise Redispatch(backend())
-            return given
+            return result
         finally:
             _current_call.reset(token)
     with running_on(needed):
-        return _call_in_context(f, args, options, moved=True)
+        return _call_in_context(f, args, options, redispatched=True)
 
 
 def public(f: Callable[P, T]) -> Callable[P, T]:
-    """Let `f` take tensors."""
+    """Decorate a public function, so that it takes tensors and runs on their device's backend."""
 
     @functools.wraps(f, updated=())
     def entry(*args: P.args, **options: P.kwargs) -> T:
@@ -118,9 +126,9 @@ def public(f: Callable[P, T]) -> Callable[P, T]:
 
 
 def implements(*names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Make a function the one that methods, signs and NumPy's functions of these names call.
+    """Return a decorator that makes a function `public`, and registers it under these names.
 
-    That makes it `public` too.
+    The arrays' methods and operator overloads, and NumPy's functions of these names, then call it.
     """
 
     def register(function: Callable[P, T]) -> Callable[P, T]:
@@ -132,7 +140,7 @@ def implements(*names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 def bind_to_current_call(f: Callable[P, T]) -> Callable[P, T]:
-    """Let `f`, which is called later, return what the current visit would."""
+    """Wrap `f`, which runs later, to use the current call's backend and its kind of result."""
     device, context = backend(), current_call()
     kind = context and context.tensor_arguments and context.tensor_arguments.kind
 

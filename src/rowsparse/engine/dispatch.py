@@ -1,22 +1,32 @@
-"""The one point that every operator call goes through."""
+"""Converts what users pass into operands, and dispatches every call of an operator."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, BaseArray
+from rowsparse.arrays.base import ArrayLike, BaseArray, Operand, Result
 from rowsparse.arrays.construction import from_scipy, on_current_backend
-from rowsparse.arrays.csr import TransposedCSR
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import CSR, DENSE, MAX_SIZE, NUMBER, TRANSPOSED, ArrayType, array_type
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import (
+    CSR,
+    DENSE,
+    MAX_SIZE,
+    NUMBER,
+    TRANSPOSED,
+    ArrayType,
+    Shape,
+    array_type,
+)
 from rowsparse.arrays.validation import as_dense
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.dense import DENSE_ARRAYS
-from rowsparse.dtypes import FLOAT64, INT64, NUMBERS
+from rowsparse.dtypes import FLOAT64, INT64, NUMBERS, DType
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import materialize, tensor_arguments
 from rowsparse.engine.fused_kernel import eager_kernel
@@ -26,11 +36,15 @@ from rowsparse.engine.tracing import Tracer, innermost
 
 _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
 
+# An `ArrayType`, or a plain tuple of its fields, which is equal to it and quicker to make.
+_TypeFields: TypeAlias = tuple[Shape, DType, str]
 
-def operand(x: Any, name: str, transposed: bool = False) -> Array:
-    """What a user passed as `name`, as one of our arrays, a NumPy array or a Python number.
 
-    The transpose of a CSR matrix is written out, unless `transposed` says that it is welcome.
+def operand(x: Any, name: str, transposed: bool = False) -> Result:
+    """Convert the argument `name` to a dense, sparse or traced array, or to a Python number.
+
+    `x` is whatever a user passed, and is refused if it is not an array of a supported type. The
+    transpose of a CSR matrix is written out as CSR, unless `transposed` allows it as it is.
     """
     kind = type(x)
     plain = kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS)
@@ -40,13 +54,15 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
         x = tensor_arguments().as_operand(x, name)
     elif is_scipy(x):
         with running_on(CPU):
-            x = (
-                TransposedCSR(from_scipy(x.T))
-                if transposed and x.format == "csc"
-                else from_scipy(x)
-            )
+            if transposed and x.format == "csc":
+                source = from_scipy(x.T)
+                assert isinstance(source, CSRArray)
+                x = TransposedCSR(source)
+            else:
+                x = from_scipy(x)
     if isinstance(x, BaseArray):
-        x = x if isinstance(x, Tracer) or backend() is CPU else on_current_backend(x, name)
+        if isinstance(x, SparseArray) and backend() is not CPU:
+            x = on_current_backend(x, name)
         return OVERLOADS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
@@ -60,16 +76,16 @@ def operand(x: Any, name: str, transposed: bool = False) -> Array:
         raise
 
 
-def array_operand(x: Any, name: str, transposed: bool = False) -> Array:
-    """`operand`, for operators to which a Python number is an array of no dimensions."""
-    x = operand(x, name, transposed)
-    if isinstance(x, Tracer) and x._type.stype == NUMBER:
-        return x.astype(x.dtype)
-    return np.asarray(x) if type(x) in _NUMBER_TYPES else x
+def array_operand(x: ArrayLike, name: str, transposed: bool = False) -> Result:
+    """Convert an argument as `operand` does, but make a number an array of no dimensions."""
+    value = operand(x, name, transposed)
+    if isinstance(value, Tracer) and value._type.stype == NUMBER:
+        return value.astype(value.dtype)
+    return np.asarray(value) if type(value) in _NUMBER_TYPES else value
 
 
-def operand_list(arrays: Any, name: str) -> list[Array]:
-    """The items of a list, tuple or other iterable, or a dict's values, as operands."""
+def operand_list(arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike], name: str) -> list[Result]:
+    """Convert the items of an iterable, or the values of a dict, with `array_operand`."""
     if hasattr(arrays, "shape") or not hasattr(arrays, "__iter__"):
         raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
     arrays = materialize(arrays) if isinstance(arrays, Iterator) else arrays
@@ -77,48 +93,51 @@ def operand_list(arrays: Any, name: str) -> list[Array]:
     return [array_operand(x, f"{name}[{key!r}]") for key, x in items]
 
 
-def is_scipy(x: Any) -> bool:
+def is_scipy(x: ArrayLike) -> bool:
+    """Return whether `x` is one of SciPy's sparse arrays or matrices."""
     scipy = sys.modules.get("scipy.sparse")  # if it is not imported, x is not one of its arrays
     return scipy is not None and scipy.issparse(x)
 
 
-def type_of(x: Array) -> ArrayType:
+def type_of(x: Operand) -> ArrayType:
+    """Return the shape, element type and storage type of an operand."""
     if isinstance(x, DENSE_ARRAYS):
         return array_type(x.shape, x.dtype)
-    return _NUMBER_TYPES.get(type(x)) or x._type
+    return x._type if isinstance(x, BaseArray) else _NUMBER_TYPES[type(x)]
 
 
 class Plan(NamedTuple):
-    """What a call with arguments of known types does."""
+    """What an operator does with arguments of known types."""
 
-    type: ArrayType
-    run: Callable[..., Array]
-    warning: str | None
+    type: ArrayType  # the result's
+    run: Callable[..., Result]
+    warning: str | None  # the text of the `StorageFallbackWarning`, if the call deserves one
 
 
 @lru_cache(maxsize=4096)
-def plan_for(op: Operator, *fields: tuple[Any, ...]) -> Plan:
+def plan_for(op: Operator, *fields: _TypeFields) -> Plan:
+    """Return the plan for calling `op` on arguments of the given types."""
     types = [array_type(*f) for f in fields]
     result = op.infer(*types)
     run = op.run if op.runs_alone(*types) else eager_kernel(op, types)
     return Plan(result, run, fallback.describe(op, types, result))
 
 
-def plan(op: Operator, args: Sequence[Array]) -> Plan | None:
-    """The plan for a call, or None if a trace has to handle it."""
-    fields: list[tuple[Any, ...]] = []
+def plan(op: Operator, args: Sequence[Operand]) -> Plan | None:
+    """Return the plan for calling `op` on `args`, or None if a trace has to handle the call."""
+    fields: list[_TypeFields] = []
     for x in args:
         if isinstance(x, DENSE_ARRAYS):
             fields.append((x.shape, x.dtype, DENSE))
         elif isinstance(x, Tracer):
             return None
         else:
-            fields.append(_NUMBER_TYPES.get(type(x)) or x._type)
+            fields.append(x._type if isinstance(x, BaseArray) else _NUMBER_TYPES[type(x)])
     return plan_for(op, *fields)
 
 
-def apply(op: Operator, *args: Array) -> Array:
-    """Call `op` on operands."""
+def apply(op: Operator, *args: Operand) -> Result:
+    """Call `op` on operands. If any is a tracer, the innermost trace handles the call."""
     known = plan(op, args)
     if known is None:
         trace = innermost(args)

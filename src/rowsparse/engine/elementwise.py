@@ -1,4 +1,4 @@
-"""Elementwise operators. The formula alone gives the kernel, the storage rule and the gradient."""
+"""Elementwise operators, whose kernel, storage rule and gradient all follow from a formula."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from rowsparse.program.zeros import vanishes
 
 
 def common_type(*types: ArrayType) -> DType:
-    """NumPy's promotion, in which a Python number decides only between integer and float."""
+    """Promote types as NumPy does, where a Python number decides only between integer and float."""
     strong = [t.dtype for t in types if t.stype != NUMBER]
     weak = [t.dtype for t in types if t.stype == NUMBER]
     dtype = promote(*strong or weak)
@@ -39,34 +39,38 @@ def common_type(*types: ArrayType) -> DType:
 
 
 def float_type(*types: ArrayType) -> DType:
+    """Return the floating-point type that a function such as `sqrt` gives for these arguments."""
     return as_float(common_type(*types))
 
 
 def quotient_type(*types: ArrayType) -> DType:
+    """Return the type of a true division: the common type, or float64 if that is not a float."""
     dtype = common_type(*types)
     return dtype if dtype in FLOATS else FLOAT64
 
 
 def first_type(x: ArrayType, *others: ArrayType) -> DType:
+    """Return the first argument's element type, whatever the others are."""
     return x.dtype
 
 
-_PROMOTIONS = (common_type, float_type, quotient_type)  # these give a number for numbers
+# With these type rules, the result is a Python number if all the arguments are.
+_PROMOTIONS = (common_type, float_type, quotient_type)
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(RowFormula):
-    """`formula` of broadcast arguments, which reach it in the result's type."""
+    """An operator that applies `formula` to its arguments, broadcast and in the result's type."""
 
     name: str
     formula: Callable[..., Expr]
-    dtype: Callable[..., DType] = common_type
+    dtype: Callable[..., DType] = common_type  # gives the result's element type
     pattern_of: int | None = None  # an argument whose pattern the result has, if it is sparse
     within: tuple[int, ...] = ()  # arguments outside whose patterns the result is not wanted
     sparse: tuple[str, ...] = SPARSE  # the storage types that the result may have
-    additive: bool = False  # beside a dense argument, a dense result is no fallback
+    additive: bool = False  # if set, a dense result is no fallback when an argument is dense
     keeps_zeros: bool = False
-    shape: Shape = ()  # to broadcast the result to
+    shape: Shape = ()  # a shape that the result is broadcast to
 
     broadcasts = True
 
@@ -134,26 +138,26 @@ class Elementwise(RowFormula):
             return f"its result is never {sparse[0].stype}"
         return "absent entries would not stay zero"
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         types = [type_of(x) for x in call.args]
-        slope = derivative(self, len(types), i, call.local[i])
-        if slope is None:
+        backward = derivative(self, len(types), i, call.local[i])
+        if backward is None:
             return None
         masked = self.pattern_of is not None and types[self.pattern_of].stype in SPARSE
-        if _passes_head_on(self, len(types), i) and not masked:
+        if _gradient_is_head(self, len(types), i) and not masked:
             return g
-        # An argument that the slope does not read must not make it write out a broadcast head.
+        # An argument that is not read must not cause a broadcast head gradient to be written out.
         args = [
-            x if _reads(slope, len(types), k) or not types[k].shape else _stand_in(x.dtype)
+            x if _reads(backward, len(types), k) or not types[k].shape else _stand_in(x.dtype)
             for k, x in enumerate(call.args)
         ]
-        return apply(slope, g, *args)
+        return apply(backward, g, *args)
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         stored = self.storage(*types)
         head = self.infer(*types)._replace(stype=DENSE)
-        slopes = [derivative(self, len(types), i, local[i]) for i in local]
-        for needed in (slope.storage(head, *types) for slope in slopes if slope):
+        backwards = [derivative(self, len(types), i, local[i]) for i in local]
+        for needed in (backward.storage(head, *types) for backward in backwards if backward):
             operands = {k - 1 for k in needed.operands}
             if needed.union:
                 covered = stored.union and operands <= set(stored.operands)
@@ -165,13 +169,14 @@ class Elementwise(RowFormula):
 
 
 def _lines_up(x: ArrayType, shape: Shape) -> bool:
-    """Whether broadcasting to `shape` leaves the pattern of `x` as it is."""
+    """Return whether broadcasting to `shape` leaves the pattern of `x` as it is."""
     if x.stype == CSR:
         return x.shape == shape
     return x.stype == ROW_SPARSE and x.ndim == len(shape) and x.shape[0] == shape[0]
 
 
 def _unknowns(count: int) -> list[Expr]:
+    """Return symbolic arguments on which to analyse a formula."""
     return [load(slot, FLOAT64) for slot in range(count)]
 
 
@@ -179,32 +184,38 @@ def _unknowns(count: int) -> list[Expr]:
 def _vanishes(
     op: Elementwise, count: int, zeros: tuple[int, ...], scalars: tuple[int, ...]
 ) -> bool:
+    """Return whether `op` of `count` arguments is zero wherever all those in `zeros` are absent."""
     args = _unknowns(count)
     return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in scalars])
 
 
 @lru_cache(maxsize=4096)
-def _reads(slope: Elementwise, count: int, k: int) -> bool:
+def _reads(backward: Elementwise, count: int, k: int) -> bool:
+    """Return whether a derivative needs the values or the pattern of the forward argument `k`."""
     args = _unknowns(count + 1)
-    return k + 1 in slope.within or args[k + 1] in in_order([slope.formula(*args)])
+    return k + 1 in backward.within or args[k + 1] in in_order([backward.formula(*args)])
 
 
 @cache
-def _stand_in(dtype: DType) -> Array:
+def _stand_in(dtype: DType) -> np.ndarray:
+    """Return a scalar to pass in place of an argument of which only the element type matters."""
     return np.zeros((), dtype)
 
 
 @lru_cache(maxsize=4096)
-def _passes_head_on(op: Elementwise, count: int, i: int) -> bool:
+def _gradient_is_head(op: Elementwise, count: int, i: int) -> bool:
+    """Return whether the gradient of argument `i` is the head gradient itself, as in a sum."""
     head, *args = _unknowns(count + 1)
     return pull_back(op.formula(*args), args[i], head) is head
 
 
 @lru_cache(maxsize=4096)
 def derivative(op: Elementwise, count: int, i: int, local: bool = False) -> Elementwise | None:
-    """The operator `(head, *args)` that gives the gradient of argument `i`, before unbroadcasting.
+    """Return the operator for the gradient of argument `i` of `op`, or None if it is always zero.
 
-    None if that is always zero. If `local` is set, it is wanted only where that argument stores.
+    It takes the head gradient and then the `count` arguments of `op`, and does not sum over
+    broadcast axes. If `local` is set, it computes only the positions that argument `i` stores (see
+    `Operator.is_local`).
     """
 
     def formula(head: Expr, *args: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Makes going dense visible."""
+"""Warns when an operator falls back from sparse to dense storage."""
 
 import inspect
 import warnings
@@ -11,26 +11,37 @@ from rowsparse.engine.operator import Operator
 
 
 class StorageFallbackWarning(UserWarning):
-    """An operator had no sparse path for its inputs, and worked on dense arrays instead."""
+    """The warning that an operator had no sparse path, and worked on dense arrays instead.
+
+    Its message gives the reason and the size in bytes. To make a dense result without the warning,
+    call `.todense()` on the sparse argument first.
+
+    Example:
+        >>> import warnings, rowsparse as rs
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     y = rs.RowSparseArray([4.0], [1], 3) + 1
+        >>> y, caught[0].category is rs.StorageFallbackWarning
+        (array([1., 5., 1.]), True)
+    """
 
 
-_PASSING = ("rowsparse.", "torch._dynamo.")  # modules between the user's call and a warning
-_quiet = ContextVar("quiet", default=False)
-fallback_warnings_are_off = _quiet.get
+_INTERNAL_MODULES = ("rowsparse.", "torch._dynamo.")  # between the user's call and a warning
+_suppressed = ContextVar("quiet", default=False)
+fallback_warnings_are_off = _suppressed.get
 
 
 @contextmanager
 def no_fallback_warnings() -> Iterator[None]:
     """Suppress the warning, for results that are dense by nature, such as many gradients."""
-    token = _quiet.set(True)
+    token = _suppressed.set(True)
     try:
         yield
     finally:
-        _quiet.reset(token)
+        _suppressed.reset(token)
 
 
 def describe(op: Operator, types: Sequence[ArrayType], result: ArrayType) -> str | None:
-    """The warning that this call deserves, if any."""
+    """Return the text of the warning for a call with these types, or None if it needs none."""
     reason = op.why_dense(*types)
     if reason is None:
         return None
@@ -46,6 +57,6 @@ def warn(message: str) -> None:
     if fallback_warnings_are_off():
         return
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(_PASSING):
+    while frame and frame.f_globals.get("__name__", "").startswith(_INTERNAL_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, StorageFallbackWarning, level)

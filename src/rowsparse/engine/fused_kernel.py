@@ -1,16 +1,16 @@
-"""One kernel that computes new arrays: an eager call, or fused steps."""
+"""Kernels that compute new arrays, for one eager call or for several fused steps."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.construction import CLASSES
+from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, ArrayType
 from rowsparse.backends import backend
-from rowsparse.backends.dense import DENSE_ARRAYS
+from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
 from rowsparse.dtypes import sum_type
 from rowsparse.engine.graph import Node
 from rowsparse.engine.loop_plan import BoundKernel, LoopPlan, best_split
@@ -30,7 +30,11 @@ from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 
 
 class FusedKernel:
-    """Computes `roots`, which share a domain, from the values of `leaves`."""
+    """One kernel that computes the nodes `roots`, which share a `Domain`.
+
+    It reads the nodes in its attribute `leaves`: those that are `ready`, and those that it cannot
+    inline. `steps` holds the nodes that it computes.
+    """
 
     def __init__(self, domain: Domain, roots: Sequence[Node], ready: Collection[Node] = ()):
         lowering = Lowering(domain, ready)
@@ -38,9 +42,14 @@ class FusedKernel:
         if _may_split_anywhere(lowering, roots, values):
             lowering.domain = domain._replace(split=best_split(domain, list(lowering.reads)))
         self._results = [
-            (root.type, _output(domain, root), _finish(root) if reduces_over_rows(root) else None)
+            (
+                root.type,
+                _output_buffer(domain, root),
+                _finishing_program(root) if reduces_over_rows(root) else None,
+            )
             for root in roots
         ]
+        # The results that need more work after the kernel: partial sums, and Python numbers.
         self._unfinished = [
             (k, type, finish)
             for k, (type, _, finish) in enumerate(self._results)
@@ -50,12 +59,17 @@ class FusedKernel:
         self.loop_plan = LoopPlan(lowering, stores, [buffer for _, buffer, _ in self._results])
         self.leaves, self.steps = self.loop_plan.leaves, {*lowering.steps, *roots}
 
-    def __call__(self, values: Sequence[Array], into: Array = None) -> list[Array]:
-        """Run the kernel. A single result goes to `into`, if it can be written there directly."""
+    def __call__(
+        self, values: Sequence[Operand], into: DenseArray | SparseArray | None = None
+    ) -> list[Operand]:
+        """Run the kernel on the values of `leaves`, and return those of the roots.
+
+        A single result goes to `into`, if it can be written there directly.
+        """
         bound = self.loop_plan.bind(values)
         program, operands, pattern, rows, width = bound
         device, group_size = backend(), None
-        results: list[Array] = []
+        results: list[Result] = []
         for type, buffer, finish in self._results:
             shape, dtype, stype = type
             if finish:
@@ -63,21 +77,29 @@ class FusedKernel:
                 out = device.empty((-(-rows // group_size), math.prod(shape)), buffer.dtype)
             elif buffer.rows == INDEXED:
                 out = device.zeros(shape, dtype)
-            elif into is not None and _writable(into, type, bound):
-                out = into if stype == DENSE else into._data
+            elif into is not None and _can_store_into(into, type, bound):
+                out = into._data if isinstance(into, SparseArray) else into
             elif stype in SPARSE:
+                assert pattern
                 out = device.empty((pattern.count, *(() if stype == CSR else shape[1:])), dtype)
             else:
                 out = device.empty(shape, dtype)
-            operands.append((out, pattern.indices) if buffer.rows == INDEXED else out)
-            results.append(CLASSES[stype]._of(out, pattern, type) if stype in SPARSE else out)
+            if pattern is None:
+                operands.append(out)
+                results.append(out)
+            else:
+                operands.append((out, pattern.indices) if buffer.rows == INDEXED else out)
+                results.append(CLASSES[stype]._of(out, pattern, type) if stype in SPARSE else out)
         device.run(program, operands, rows, width, group_size)
         for k, type, finish in self._unfinished:
-            results[k] = _add_up(finish, results[k], type) if finish else results[k].item()
+            results[k] = (
+                _combine_partials(finish, results[k], type) if finish else results[k].item()
+            )
         return results
 
 
 def _may_split_anywhere(lowering: Lowering, roots: Sequence[Node], values: list[expr.Expr]) -> bool:
+    """Return whether the results are the same whichever leading axes count as the rows."""
     domain = lowering.domain
     return (
         domain.support is None
@@ -87,7 +109,8 @@ def _may_split_anywhere(lowering: Lowering, roots: Sequence[Node], values: list[
     )
 
 
-def _output(domain: Domain, root: Node) -> Buffer:
+def _output_buffer(domain: Domain, root: Node) -> Buffer:
+    """Return the buffer through which the kernel stores `root`."""
     if reduces_over_rows(root):
         wide = direction(root) == "column" and root.types[0].shape == domain.shape
         return Buffer(sum_type(root.type.dtype), EACH, wide)
@@ -95,8 +118,8 @@ def _output(domain: Domain, root: Node) -> Buffer:
     return Buffer(root.type.dtype, INDEXED if scatters else EACH, root.type.shape == domain.shape)
 
 
-def _finish(root: Node) -> Program:
-    """The program that turns a closing reduction's partial sums into its result."""
+def _finishing_program(root: Node) -> Program:
+    """Return the program that turns the partial sums of a reduction over rows into its result."""
     op, dtype = root.op, root.type.dtype
     assert isinstance(op, RowReduction)
     total = expr.reduce("column", expr.load(0, sum_type(dtype)), op.combine)
@@ -104,7 +127,8 @@ def _finish(root: Node) -> Program:
     return build([Buffer(sum_type(dtype)), Buffer(dtype)], {1: value})
 
 
-def _add_up(finish: Program, partials: Array, type: ArrayType) -> Array:
+def _combine_partials(finish: Program, partials: DenseArray, type: ArrayType) -> DenseArray:
+    """Run the second pass of a reduction over rows, on one row of `partials` for each group."""
     groups, width = partials.shape
     if not groups:
         partials, groups = backend().zeros((1, width), partials.dtype), 1
@@ -113,11 +137,12 @@ def _add_up(finish: Program, partials: Array, type: ArrayType) -> Array:
     return out
 
 
-def _writable(into: Array, type: ArrayType, bound: BoundKernel) -> bool:
-    """Whether the kernel can store into `into` without changing what it has yet to read."""
+def _can_store_into(into: DenseArray | SparseArray, type: ArrayType, bound: BoundKernel) -> bool:
+    """Return whether the kernel can store into `into` without changing what it has yet to read."""
     if into.dtype != type.dtype or getattr(into, "stype", DENSE) != type.stype:
         return False
-    if type.stype != DENSE:
+    if isinstance(into, SparseArray):
+        assert bound.pattern
         if not into._pattern.equals(bound.pattern):
             return False
         into = into._data
@@ -128,14 +153,17 @@ def _writable(into: Array, type: ArrayType, bound: BoundKernel) -> bool:
     )
 
 
-def eager_kernel(op: Operator, types: Sequence[ArrayType]) -> Any:
-    """An eager call of `op`: a stage of one step, as a function of the call's arguments."""
+def eager_kernel(op: Operator, types: Sequence[ArrayType]) -> Callable[..., Operand]:
+    """Return a function that runs `op` on arguments of these types, as a kernel of one step.
+
+    The function also takes `into`, as a `FusedKernel` does.
+    """
     inputs = tuple(Node(t) for t in types)
     root = Node(op.infer(*types), op, inputs)
     kernel = FusedKernel(domain_of(root), [root])
     order = [inputs.index(leaf) for leaf in kernel.leaves]
 
-    def run(*args: Array, into: Array = None) -> Array:
+    def run(*args: Operand, into: DenseArray | SparseArray | None = None) -> Operand:
         return kernel([args[k] for k in order], into)[0]
 
     return run

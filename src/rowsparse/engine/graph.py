@@ -1,4 +1,10 @@
-"""The calls of a trace, as a graph of types."""
+"""The graph of a trace's operator calls, which holds types and no data.
+
+The *support* of a value is the set of rows (for CSR, of entries) where it may be other than zero.
+Which rows an array stores is known only at run time, so a support is kept as a formula over the
+patterns of sparse nodes. For sparse `a`, `b` and `c`, the support of `a * b + c` is "the rows that
+both `a` and `b` store, and those that `c` stores". A kernel needs to compute only those rows.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +16,28 @@ from rowsparse.arrays.types import DENSE, ROW_SPARSE, SPARSE, ArrayType
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.rowwise import RowFormula, RowReduction
 
-# Where a value may be other than zero: a union of intersections of the patterns of sparse nodes.
-# No term contains another, so equal sets of rows have equal supports.
+# A support is a union of terms, each of which is the intersection of its nodes' patterns. No term
+# contains another, so equivalent formulas give equal supports.
 Support: TypeAlias = frozenset[frozenset["Node"]]
 
 _numbers = itertools.count()
 
 
 class Node:
-    """An input (with no `op`) or the result of a call."""
+    """A value in a graph: an input, which has no `op`, or the result of calling `op` on `args`."""
 
     def __init__(self, type: ArrayType, op: Operator | None = None, args: tuple[Node, ...] = ()):
         self.type, self.op, self.args = type, op, args
-        self.number = next(_numbers)
+        self.number = next(_numbers)  # orders the nodes by their creation
         self.types = tuple(arg.type for arg in args)
         self.fuses = op is not None and op.fuses(*self.types)
         self.support = self._support()
 
     def _support(self) -> Support | None:
-        """Dense values have a support too if they come from the row sums of a sparse array."""
+        """Work out this node's support, which is None if it may be other than zero anywhere.
+
+        Dense values have a support too if they come from the row sums of a sparse array.
+        """
         op = self.op if self.fuses else None
         if isinstance(op, RowReduction) and op.direction(*self.types) == "row":
             return self.args[0].support if op.split(*self.types) == 1 else None
@@ -56,10 +65,11 @@ def _intersection(a: Support, b: Support) -> Support:
 
 
 def contains(outer: Support, inner: Support) -> bool:
+    """Return whether `inner` lies within `outer`, whatever the patterns turn out to be."""
     return _union(outer, inner) == outer
 
 
-def in_sequence(support: Support) -> list[list[Node]]:
-    """The terms of a support in an order that is the same in every process."""
+def sorted_terms(support: Support) -> list[list[Node]]:
+    """Return the terms of a support in an order that is the same in every process."""
     terms = [sorted(term, key=lambda node: node.number) for term in support]
     return sorted(terms, key=lambda term: [node.number for node in term])

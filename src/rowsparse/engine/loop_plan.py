@@ -1,41 +1,49 @@
-"""Binds a lowered program to real arrays: works out the rows to walk, and each buffer's operand."""
+"""Binds a lowered program to arrays, by working out the loop's rows and each buffer's operand."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, Shape
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import BOOL, INT64
-from rowsparse.engine.graph import in_sequence
+from rowsparse.engine.graph import sorted_terms
 from rowsparse.engine.lower import MASK, PRESENCE, STORED, Domain, Lowering, Read
 from rowsparse.kernels.storage import flat_positions, to_dense
 from rowsparse.program.expr import Expr, in_order
 from rowsparse.program.program import EACH, INDEXED, OPTIONAL, SAME, SCALAR, Buffer, Program, build
 
-_UNUSED = Buffer(INT64, SCALAR, wide=False)
+_UNUSED = Buffer(INT64, SCALAR, wide=False)  # fills the slot of a read that the program never makes
+
+# The value of a leaf. Its node's type has settled whether it is a number, a dense array or a sparse
+# one, so the code that runs on each call does not check that again.
+_LeafValue: TypeAlias = Any
+_Conversion: TypeAlias = Callable[[_LeafValue], DenseArray]
 
 
 class _Fetch(NamedTuple):
-    """How one buffer's operand is made from the value of a leaf."""
+    """The recipe that makes one buffer's operand from the value of a leaf."""
 
-    leaf: int
-    convert: Callable[[Array], Array] | None = None
-    pick: Callable[[Any], Array] | None = None  # gives its index array, from the walk's pattern
-    follows: bool = False  # a sparse leaf: its places along the walk are known only at run time
+    leaf: int  # its position in `LoopPlan.leaves`
+    convert: _Conversion | None = None
+    index_from: Callable[[Pattern], DenseArray] | None = None  # takes the loop's pattern
+    # Whether the leaf is sparse and read along the loop, at places that are known only at run time.
+    follows_loop: bool = False
 
 
 class BoundKernel(NamedTuple):
-    """A walk with its inputs in place."""
+    """A program with the operands of its inputs, and the size of its loop."""
 
     program: Program
-    operands: list[Any]
-    pattern: Any  # None for a dense domain
+    operands: list[KernelOperand]
+    pattern: Pattern | None  # the rows or entries to loop over, or None for a dense domain
     rows: int
     width: int
 
@@ -43,21 +51,22 @@ class BoundKernel(NamedTuple):
 class LoopPlan:
     """One kernel's program, and how to feed it from the values of `leaves`.
 
-    `stores` go to slots of the lowering's reads, or to the slots after them, which are `outputs`.
+    `stores` maps buffer slots to the expressions that are written there. A slot is either one of
+    the lowering's reads, which is updated in place, or one of the `outputs`, which come after them.
     """
 
     def __init__(self, lowering: Lowering, stores: Mapping[int, Expr], outputs: Sequence[Buffer]):
         self.domain = domain = lowering.domain
         used = {x.attr for x in in_order(stores.values()) if x.op in ("load", "present")}
         reads = [read if s in used or s in stores else None for read, s in lowering.reads.items()]
-        terms = in_sequence(domain.support or frozenset())
-        following = [r.node for r in reads if r and r.part in (STORED, PRESENCE)]
-        following += [node for term in terms for node in term]
-        self.leaves = list(dict.fromkeys([*(read.node for read in reads if read), *following]))
-        self._following = sorted({self.leaves.index(node) for node in following})
+        terms = sorted_terms(domain.support or frozenset())
+        sparse_nodes = [r.node for r in reads if r and r.part in (STORED, PRESENCE)]
+        sparse_nodes += [node for term in terms for node in term]
+        self.leaves = list(dict.fromkeys([*(read.node for read in reads if read), *sparse_nodes]))
+        self._sparse_leaves = sorted({self.leaves.index(node) for node in sparse_nodes})
         self._terms = [[self.leaves.index(node) for node in term] for term in terms]
-        self._limits = [
-            (self.leaves.index(node), np.iinfo(dtype))
+        self._integer_limits = [
+            (self.leaves.index(node), np.iinfo(dtype.name))
             for node, dtype in lowering.integer_uses
             if node in self.leaves and dtype != INT64
         ]
@@ -70,14 +79,17 @@ class LoopPlan:
         self._variants: dict[tuple[int, ...], Program] = {}
 
     def _input(self, read: Read) -> tuple[Buffer, _Fetch]:
+        """Return the buffer for a read, and the recipe for its operand."""
         node, view, part = read
         leaf, (shape, split, _) = self.leaves.index(node), self.domain
         dtype = BOOL if part == MASK else node.type.dtype
         if node.type.stype == NUMBER:
             return Buffer(dtype, SCALAR, wide=False), _Fetch(leaf)
         if part == PRESENCE:  # never loaded, so any array will do
-            return Buffer(INT64, EACH), _Fetch(leaf, lambda x: x._pattern.indices, follows=True)
-        steps: list[Callable[[Array], Array]] = []
+            return Buffer(INT64, EACH), _Fetch(
+                leaf, lambda x: x._pattern.indices, follows_loop=True
+            )
+        steps: list[_Conversion] = []
         if part == STORED:
             steps.append(lambda x: x._data)
         elif node.type.stype in SPARSE:
@@ -93,31 +105,34 @@ class LoopPlan:
         wide = not set(rest) <= {1} or (self._width == 1 and not same)
         full = (*(lead if same else shape[:split]), *(shape[split:] if wide else rest))
         if full != node.type.shape and (full != view or (wide and self._stype != DENSE)):
-            steps.append(partial(_spread, view=view, full=full, stored=part == STORED))
+            steps.append(partial(_broadcast_view, view=view, full=full, stored=part == STORED))
         indexed = not same and part != STORED and self._stype != DENSE
         buffer = Buffer(dtype, SAME if same else INDEXED if indexed else EACH, wide)
         index = (lambda pattern: pattern.indices) if indexed else None
         return buffer, _Fetch(leaf, _chain(steps), index, part == STORED)
 
-    def bind(self, values: Sequence[Array]) -> BoundKernel:
-        for leaf, limits in self._limits:
+    def bind(self, values: Sequence[_LeafValue]) -> BoundKernel:
+        """Bind the program to the values of `leaves`. The caller appends the outputs' operands."""
+        for leaf, limits in self._integer_limits:
             if not limits.min <= values[leaf] <= limits.max:
                 raise ValueError(f"the Python integer {values[leaf]} does not fit {limits.dtype}")
         pattern, places = self._align(values)
-        operands: list[Any] = []
+        operands: list[KernelOperand] = []
         scattered = []
         for fetch in self._fetches:
             if fetch is None:
                 operands.append(0)
                 continue
-            leaf, convert, pick, follows = fetch
+            leaf, convert, index_from, follows_loop = fetch
             x = convert(values[leaf]) if convert else values[leaf]
-            if pick:
-                x = x, pick(pattern)
-            elif follows and places.get(leaf) is not None:
+            if index_from:
+                assert pattern
+                operands.append((x, index_from(pattern)))
+            elif follows_loop and (index := places.get(leaf)) is not None:
                 scattered.append(len(operands))
-                x = x, places[leaf]
-            operands.append(x)
+                operands.append((x, index))
+            else:
+                operands.append(x)
         program = self._variant(tuple(scattered)) if scattered else self.program
         rows = pattern.count if pattern else self._rows
         if program.ignores_rows:
@@ -125,19 +140,27 @@ class LoopPlan:
         return BoundKernel(program, operands, pattern, rows, self._width)
 
     def _variant(self, scattered: tuple[int, ...]) -> Program:
+        """Return the program in which these slots have an index array, and may lack some rows."""
         if scattered not in self._variants:
             buffers = enumerate(self.program.buffers)
             changed = [b._replace(rows=OPTIONAL) if s in scattered else b for s, b in buffers]
             self._variants[scattered] = self.program.with_buffers(changed)
         return self._variants[scattered]
 
-    def _align(self, values: Sequence[Array]) -> tuple[Pattern | None, dict[int, Array]]:
-        """The pattern to walk, and where each sparse leaf stores its rows (None: in step)."""
+    def _align(
+        self, values: Sequence[SparseArray]
+    ) -> tuple[Pattern | None, dict[int, DenseArray | None]]:
+        """Return the pattern to loop over, and where each sparse leaf stores that pattern's rows.
+
+        A leaf that stores exactly those rows has None, or no entry. Only sparse values are read.
+        """
         if not self._terms:
-            return None, {k: _places(values[k]._pattern, self._rows) for k in self._following}
-        if len(self._following) == 1:
-            return values[self._following[0]]._pattern, {}
-        found: dict[tuple[Pattern, Pattern], Array] = {}
+            return None, {
+                k: _places_of_all_rows(values[k]._pattern, self._rows) for k in self._sparse_leaves
+            }
+        if len(self._sparse_leaves) == 1:
+            return values[self._sparse_leaves[0]]._pattern, {}
+        found: dict[tuple[Pattern, Pattern], DenseArray | None] = {}
 
         def merge(a: Pattern, b: Pattern, union: bool) -> Pattern:
             merged, found[merged, a], found[merged, b] = a.merge(b, union)
@@ -148,7 +171,7 @@ class LoopPlan:
             for term in self._terms
         ]
         pattern = reduce(partial(merge, union=True), terms)
-        others = {k: values[k]._pattern for k in self._following}
+        others = {k: values[k]._pattern for k in self._sparse_leaves}
         for other in others.values():
             if (pattern, other) not in found:
                 found[pattern, other] = pattern.places_in(other)
@@ -156,7 +179,7 @@ class LoopPlan:
 
 
 def best_split(domain: Domain, reads: Sequence[Read]) -> int:
-    """For a dense domain, the split with which the fewest operands have to be written out."""
+    """Return the split of a dense domain with which the fewest operands have to be written out."""
 
     def misfits(split: int) -> int:
         parts = slice(split), slice(split, None)
@@ -169,28 +192,37 @@ def best_split(domain: Domain, reads: Sequence[Read]) -> int:
     return min(range(1, len(domain.shape)), key=misfits, default=domain.split)
 
 
-def _chain(steps: list[Callable[[Array], Array]]) -> Callable[[Array], Array] | None:
+def _chain(steps: list[_Conversion]) -> _Conversion | None:
+    """Compose at most two conversions, in order. The result is None if there are none."""
     if len(steps) < 2:
         return steps[0] if steps else None
     first, second = steps
     return lambda x: second(first(x))
 
 
-def _spread(x: Array, view: Shape, full: Shape, stored: bool) -> Array:
-    """A view of `x` in the shape that its buffer has. The backend copies only the rows it meets."""
+def _broadcast_view(x: DenseArray, view: Shape, full: Shape, stored: bool) -> DenseArray:
+    """Return `x` reshaped to `view` and broadcast to `full`, the shape that its buffer has.
+
+    If `stored` is set, `x` holds a sparse array's stored rows and keeps their number. The broadcast
+    is a view, of which the backend copies only the rows that the loop reads.
+    """
     if stored:
         view, full = (len(x), *view[1:]), (len(x), *full[1:])
     return x.reshape(view) if view == full else np.broadcast_to(x.reshape(view), full)
 
 
-def _stored_mask(x: Array) -> Array:
+def _stored_mask(x: SparseArray) -> DenseArray:
+    """Return a dense array of bools that is true where `x` stores a value."""
     ones = backend().empty(x._data.shape, BOOL)
     ones[...] = True
     return to_dense(x._of(ones, x._pattern, x._type._replace(dtype=BOOL)))
 
 
-def _csr_index(view: Shape, shape: Shape) -> Callable[[Pattern], Array] | None:
-    """Where a dense operand holds the value for each entry; None if it has only one."""
+def _csr_index(view: Shape, shape: Shape) -> Callable[[Pattern], DenseArray] | None:
+    """Return a function that locates each entry of a CSR pattern in a dense operand.
+
+    The operand has the shape `view`. The result is None if it has only one element.
+    """
     if view[0] != 1 and view[1] != 1:
         return partial(flat_positions, width=shape[1])
     if view[0] != 1:
@@ -198,8 +230,8 @@ def _csr_index(view: Shape, shape: Shape) -> Callable[[Pattern], Array] | None:
     return (lambda pattern: pattern.indices) if view[1] != 1 else None
 
 
-def _places(pattern: Pattern, height: int) -> Array:
-    """Where a row-sparse array stores each row of the dense one, or -1."""
+def _places_of_all_rows(pattern: Pattern, height: int) -> DenseArray | None:
+    """Return each of `height` rows' position in `pattern`, or -1. If it has all, return None."""
     if pattern.count == height:
         return None
     places = backend().empty((height,), INT64)

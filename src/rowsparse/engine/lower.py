@@ -9,63 +9,75 @@ from typing import NamedTuple, TypeAlias
 
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, SPARSE, Shape
 from rowsparse.dtypes import BOOL, INTEGERS, DType, sum_type
-from rowsparse.engine.graph import Node, Support, contains, in_sequence
+from rowsparse.engine.graph import Node, Support, contains, sorted_terms
 from rowsparse.engine.rowwise import RowFormula, RowReduction
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, in_order
 
-Axes: TypeAlias = tuple[int | None, ...]  # the domain's axis along which each axis of a node runs
+# For each axis of a node, the domain's axis that it runs along, or None if it is broadcast.
+Axes: TypeAlias = tuple[int | None, ...]
 
 # What a read takes from its node.
 VALUES = "values"  # the node as a dense array or number, converted if need be
-STORED = "stored"  # what a sparse node stores, row by row along the walk
-PRESENCE = "presence"  # whether it stores the walk's row
-MASK = "mask"  # a dense array of where it stores, for a sparse node that does not follow the walk
+STORED = "stored"  # what a sparse node stores, row by row along the loop
+PRESENCE = "presence"  # whether a sparse node stores the loop's current row
+MASK = "mask"  # a dense array of where it stores, for a sparse node that does not follow the loop
 
 
 class Domain(NamedTuple):
-    """What a kernel walks: the rows of an array of `shape` that lie in `support`, or all."""
+    """The iteration space of one kernel.
+
+    A kernel is a loop over the rows of an array of `shape`, and its *domain* says which rows those
+    are: all of them, or only those in a support (see `engine.graph`). For a CSR support, the loop
+    is over stored entries instead. Results can share a kernel only if they have the same domain.
+    """
 
     shape: Shape
     split: int  # how many leading axes count as rows; the rest make the width
-    support: Support | None
+    support: Support | None  # None for a loop over all rows
 
     @property
     def stype(self) -> str:
+        """The storage type of the arrays that make the support, or "dense" if there is none."""
         return next(iter(next(iter(self.support)))).type.stype if self.support else DENSE
 
     def axes(self, shape: Shape) -> Axes:
-        """The axes of a value that has this domain's shape, or one element for each of its rows."""
+        """Return the domain's axes that a value of `shape` runs along. The shape must fit."""
         if shape == self.shape:
             return tuple(range(len(shape)))
         return (*range(self.split), *[None] * (len(shape) - self.split))
 
     def fits(self, shape: Shape) -> bool:
+        """Return whether `shape` is this domain's, or has one element for each of its rows."""
         lead, rest = shape[: self.split], shape[self.split :]
         return shape == self.shape or (lead == self.shape[: self.split] and set(rest) <= {1})
 
 
 class Read(NamedTuple):
-    """One input buffer: a node, seen with the domain's number of axes."""
+    """One input buffer of a kernel."""
 
     node: Node
-    view: Shape
-    part: str
+    view: Shape  # the node's shape, with its axes placed at those of the domain
+    part: str  # VALUES, STORED, PRESENCE or MASK
 
 
 def direction(node: Node) -> str | None:
+    """Return the `RowReduction.direction` of a reduction that fuses, or None for other nodes."""
     if node.fuses and isinstance(node.op, RowReduction):
         return node.op.direction(*node.types)
     return None
 
 
 def reduces_over_rows(node: Node) -> bool:
-    """Whether the node sums down the rows, so that nothing in its kernel can use it."""
+    """Return whether the node reduces over rows, so that nothing in its kernel can use it."""
     return direction(node) in ("column", "total")
 
 
 def domain_of(root: Node, ready: Collection[Node] = ()) -> Domain:
-    """The domain for computing `root`, made wide enough for a row reduction that feeds it."""
+    """Return the domain for computing `root`, made wide enough for a row reduction that feeds it.
+
+    The `ready` nodes have been stored already, so the reductions among them do not count.
+    """
     body = root.args[0] if reduces_over_rows(root) else root
     split = None
     if direction(root) == "column" and isinstance(root.op, RowReduction):
@@ -88,34 +100,36 @@ def domain_of(root: Node, ready: Collection[Node] = ()) -> Domain:
             if (
                 split in (None, domain.split)
                 and domain.fits(body.type.shape)
-                and _sums_in(node, domain)
+                and _reduces_along_rows_of(node, domain)
             ):
                 return domain
     return Domain(body.type.shape, min(1, body.type.ndim) if split is None else split, support)
 
 
-def _sums_in(node: Node, domain: Domain) -> bool:
-    """Whether a row reduction runs along the domain's rows."""
+def _reduces_along_rows_of(node: Node, domain: Domain) -> bool:
+    """Return whether a row reduction runs along the domain's rows."""
     assert isinstance(node.op, RowReduction)
     x = node.args[0]
     return (x.type.shape, node.op.split(x.type)) == domain[:2] and domain.stype != CSR
 
 
 class Lowering:
-    """The expressions of values within one domain.
+    """A builder of the expressions that compute nodes within one domain.
 
-    What cannot be inlined becomes a read, and so do the nodes that are `ready`.
+    A node that cannot be inlined becomes a read of an input buffer, and so do the `ready` nodes,
+    which have been stored already.
     """
 
     def __init__(self, domain: Domain, ready: Collection[Node] = ()):
         self.domain, self._ready = domain, ready
-        self.steps: set[Node] = set()  # that were inlined
-        self.reads: dict[Read, int] = {}  # with their slots
-        self.integer_uses: set[tuple[Node, DType]] = set()  # Python integers, and what they meet
+        self.steps: set[Node] = set()  # the nodes that were inlined
+        self.reads: dict[Read, int] = {}  # the buffer slot of each read
+        # The nodes of Python integers, each with an integer type that its value has to fit.
+        self.integer_uses: set[tuple[Node, DType]] = set()
         self._values: dict[tuple[Node, Axes], Expr] = {}
 
     def root(self, node: Node) -> Expr:
-        """What to store for `node`. For a closing reduction, that is each group's partial sum."""
+        """Return what to store for `node`: if it reduces over rows, each group's partial sum."""
         if not reduces_over_rows(node):
             return self.value(node, self.domain.axes(node.type.shape))
         (x,), op = node.args, node.op
@@ -124,11 +138,13 @@ class Lowering:
         return self._reduce(over, node, self.value(x, self.domain.axes(x.type.shape)))
 
     def value(self, node: Node, axes: Axes) -> Expr:
+        """Return the expression for the current element of `node`, which runs along `axes`."""
+        # Go backward to find the axes along which each step is used, and then forward to build it.
         order = in_order([node])
         wanted: dict[Node, dict[Axes, list[Axes] | None]] = {node: {axes: None}}
         for step in reversed(order):
             for use in wanted.get(step, ()):
-                if (step, use) not in self._values and self._inlines(step, use):
+                if (step, use) not in self._values and self._can_inline(step, use):
                     wanted[step][use] = uses = self._argument_axes(step, use)
                     for arg, arg_use in zip(step.args, uses, strict=True):
                         wanted.setdefault(arg, {}).setdefault(arg_use)
@@ -142,17 +158,19 @@ class Lowering:
         return self._values[node, axes]
 
     def slot(self, node: Node, axes: Axes, part: str) -> int:
+        """Return the slot of the buffer that reads `part` of `node`, and add it if it is new."""
         sizes = dict(zip(axes, node.type.shape, strict=True))
         view = tuple(sizes.get(a, 1) for a in range(len(self.domain.shape)))
         return self.reads.setdefault(Read(node, view, part), len(self.reads))
 
     def _follows_loop(self, node: Node, axes: Axes) -> bool:
-        """Whether the node is sparse, and its pattern lines up with the domain's rows."""
+        """Return whether the node is sparse, and its pattern lines up with the domain's rows."""
         if node.type.stype == ROW_SPARSE:
             return self.domain.stype != CSR and self.domain.split == 1 and axes[0] == 0
         return node.type.stype == CSR == self.domain.stype and axes == (0, 1)
 
-    def _inlines(self, node: Node, axes: Axes) -> bool:
+    def _can_inline(self, node: Node, axes: Axes) -> bool:
+        """Return whether this kernel can compute the node, so that it need not be read."""
         if not node.fuses or reduces_over_rows(node) or node in self._ready:
             return False
         if node.type.stype in SPARSE and not self._follows_loop(node, axes):
@@ -160,10 +178,11 @@ class Lowering:
         if isinstance(node.op, RowReduction):
             lead = zip(axes[: self.domain.split], self.domain.shape, strict=False)
             in_place = all(a == k or n == 1 for k, (a, n) in enumerate(lead))
-            return in_place and _sums_in(node, self.domain)
+            return in_place and _reduces_along_rows_of(node, self.domain)
         return True
 
     def _argument_axes(self, node: Node, axes: Axes) -> list[Axes]:
+        """Return the axes that each argument runs along, if the node runs along `axes`."""
         if not isinstance(node.op, RowFormula):
             return [self.domain.axes(self.domain.shape)]
         return [
@@ -172,12 +191,13 @@ class Lowering:
         ]
 
     def _inline(self, node: Node, uses: list[Axes]) -> Expr:
+        """Return the node's expression. Those of its arguments, along `uses`, must exist."""
         op = node.op
         self.steps.add(node)
         args = [self._values[use] for use in zip(node.args, uses, strict=True)]
         if isinstance(op, RowReduction):
             total = self._reduce("row", node, *args)
-            if node.support and (stored := self._within(node.support)):
+            if node.support and (stored := self._in_support(node.support)):
                 total = expr.skip_unless(stored, total)
             return op.finish(total, op.count(*node.types)).cast(node.type.dtype)
         assert isinstance(op, RowFormula)
@@ -187,7 +207,7 @@ class Lowering:
         storage = op.storage(*node.types)
         guards = [self._presence(node.args[i], uses[i]) for i in storage.factors]
         if storage.union and node.support:
-            guards.append(self._within(node.support))
+            guards.append(self._in_support(node.support))
         known = [guard for guard in guards if guard is not None]
         return expr.where(reduce(and_, known), value, 0) if known else value
 
@@ -196,16 +216,17 @@ class Lowering:
         return expr.reduce(over, node.op.term(x.cast(sum_type(node.type.dtype))), node.op.combine)
 
     def _presence(self, node: Node, axes: Axes) -> Expr | None:
-        """Whether the sparse node stores the current element; None if it always does."""
+        """Return a test of whether a sparse node stores the current element, or None if it must."""
         if node.support and self._follows_loop(node, axes):
-            return self._within(node.support)
+            return self._in_support(node.support)
         return expr.load(self.slot(node, axes, MASK), BOOL)
 
-    def _within(self, support: Support) -> Expr | None:
+    def _in_support(self, support: Support) -> Expr | None:
+        """Return a test of whether the current row lies in `support`, or None if it must."""
         if self.domain.support and contains(support, self.domain.support):
             return None
 
         def stores(source: Node) -> Expr:
             return expr.present(self.reads.setdefault(Read(source, (), PRESENCE), len(self.reads)))
 
-        return reduce(or_, (reduce(and_, map(stores, term)) for term in in_sequence(support)))
+        return reduce(or_, (reduce(and_, map(stores, term)) for term in sorted_terms(support)))

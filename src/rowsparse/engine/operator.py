@@ -1,58 +1,71 @@
-"""What an operator is."""
+"""The base class of all operators."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, Operand, Result
 from rowsparse.arrays.types import ArrayType
 
 
 class ForwardCall(NamedTuple):
     """One application of an operator, as its gradient rule sees it."""
 
-    args: Sequence[Array]
+    args: Sequence[Result]  # of the kinds that the operator's `infer` accepts, or tracers of them
     out: Array
-    local: Mapping[int, bool]  # for each argument that needs a gradient; see `is_local`
+    # The positions of the arguments that need a gradient, each with whether that gradient is local.
+    # `Operator.is_local` explains the term.
+    local: Mapping[int, bool]
 
 
 class Operator:
-    """A type and storage rule, a kernel and a gradient. Instances are hashable and never change."""
+    """An operation on arrays, defined by a type and storage rule, a kernel and a gradient rule.
+
+    Instances are hashable and never change, so they can be the keys of caches.
+    """
 
     name: str
-    passes = 1  # over the data; 0 for a view
+    passes = 1  # the number of passes over the data, which is 0 for a view
     differentiable = True  # False if the result is a constant to `grad`
     broadcasts = False  # whether `gradient` leaves it to its caller to sum over broadcast axes
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        """The result's type. Raises if the arguments do not go together."""
+        """Return the result's type, or raise if arguments of these types do not go together."""
         raise NotImplementedError
 
     def why_dense(self, *types: ArrayType) -> str | None:
-        """Why there is no sparse path for these arguments, if they are sparse and there is none."""
+        """Return the reason why sparse arguments fall back to dense storage, or None if none do."""
         return None
 
     def fuses(self, *types: ArrayType) -> bool:
-        """Whether this call is a row program that can share a kernel. Others need `run`."""
+        """Return whether this call is a row program that can share a kernel. Others need `run`."""
         return False
 
     def runs_alone(self, *types: ArrayType) -> bool:
-        """Whether to use `run` when the call has no neighbour to share a kernel with."""
+        """Return whether to use `run` when the call has no neighbour to share a kernel with."""
         return not self.fuses(*types)
 
-    run: Callable[..., Array]
+    # Computes the result from untraced arguments. A subclass defines it as a method.
+    run: Callable[..., Operand]
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        """The gradient of argument `i` for the head `g`, written with operators; None for zero.
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
+        """Return the gradient of argument `i`, computed with operators, or None if it is zero.
 
-        `g` may have any storage, and size 1 on axes along which it is constant: a broadcast head
-        is not written out. The same goes for the result.
+        `g` is the head gradient, or *head*: the gradient of the call's result. It may have any
+        storage, and size 1 on axes along which it is constant, so that a broadcast head is not
+        written out. The same goes for the gradient that is returned.
         """
         raise TypeError(f"{self.name} has no gradient")
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
-        """Whether the gradients of the arguments in `local` need the head only where it stores.
+        """Return whether the gradient of this call's sparse result is local.
 
-        "It" is this call's sparse result. The gradient of such a *local* value is computed at its
-        stored rows alone, even if it is not zero elsewhere. `local` says the same of the arguments.
+        The gradient of a sparse value is *local* if the backward pass needs it only at the
+        positions that the value stores. It is then computed at those positions alone, even if it
+        is not zero elsewhere. Take `y = x * w`, for a sparse constant `x` and a dense variable `w`.
+        The gradient of `w` is `x` times that of `y`, so it never needs the gradient of a row that
+        `y` lacks, and the gradient of `y` is local.
+
+        `local` maps the position of each argument that needs a gradient to whether that gradient
+        is itself local.
         """
         return False

@@ -10,12 +10,12 @@ from rowsparse.program.expr import Expr
 
 
 class Storage(NamedTuple):
-    """How a formula's result is stored."""
+    """The storage of a formula's result, and the arguments (by position) that decide it."""
 
     stype: str
-    operands: tuple[int, ...] = ()  # whose patterns make a sparse result's
-    union: bool = False  # of those patterns; otherwise their intersection
-    factors: tuple[int, ...] = ()  # sparse operands whose absence makes the result zero
+    operands: tuple[int, ...] = ()  # the arguments whose patterns make a sparse result's pattern
+    union: bool = False  # whether that is the union of their patterns, or the intersection
+    factors: tuple[int, ...] = ()  # the sparse arguments whose absence makes the result zero
 
 
 class RowFormula(Operator):
@@ -27,43 +27,55 @@ class RowFormula(Operator):
         return True
 
     def storage(self, *types: ArrayType) -> Storage:
+        """Return how the result is stored, for arguments of these types."""
         raise NotImplementedError
 
     def expression(self, result: ArrayType, *args: Expr) -> Expr:
+        """Return the expression for an element of the result, given the arguments' elements."""
         raise NotImplementedError
 
     def sources(self, arg: Shape, result: Shape) -> list[int | None]:
-        """For each axis of an argument, the result's axis that it runs along, if any."""
+        """Return the result's axis that each axis of an argument runs along, or None if none."""
         skipped = len(result) - len(arg)
         return [skipped + a if n == result[skipped + a] else None for a, n in enumerate(arg)]
 
 
 @dataclass(frozen=True)
 class RowReduction(Operator):
-    """`finish(combine(term(x)))` over `axes`. Both `term` and `finish` take zero to zero."""
+    """An operator that computes `finish(combine(term(x)))` over `axes`.
+
+    Both `term` and `finish` must take zero to zero, so that absent rows can be skipped.
+    """
 
     axes: tuple[int, ...]
     keepdims: bool
 
     @property
     def combine(self) -> str:
+        """The operation that combines the terms, which is "add" or "max"."""
         return "add"
 
     def term(self, x: Expr) -> Expr:
+        """Return what the element `x` contributes to the reduction."""
         return x
 
     def finish(self, total: Expr, count: int) -> Expr:
+        """Return the result, given the combined terms of `count` elements."""
         return total
 
     def count(self, x: ArrayType) -> int:
+        """Return how many elements of `x`, stored or not, go into each element of the result."""
         return math.prod(x.shape[a] for a in self.axes)
 
     def split(self, x: ArrayType) -> int:
-        """How many leading axes of `x` count as rows."""
+        """Return how many leading axes of `x` count as rows."""
         return len(self.axes) if self.direction(x) == "column" else x.ndim - len(self.axes)
 
     def direction(self, x: ArrayType) -> str | None:
-        """Whether this sums all of `x` ("total"), each "row" or each "column"; else None."""
+        """Return whether this reduces all of `x` ("total"), each "row" or each "column".
+
+        The result is None for other axes, which a row program cannot reduce.
+        """
         n, ndim = len(self.axes), x.ndim
         if n == ndim:
             return "total"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Operand
 from rowsparse.engine.dispatch import plan_for
 from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
@@ -13,60 +13,66 @@ _MOST_STREAMS = 24  # arrays that a kernel may read and write before unrelated r
 
 
 class Launch(NamedTuple):
-    """One call that turns the values of `leaves` into those of `roots`."""
+    """One call of a kernel or an operator, from the values of `leaves` to those of `roots`."""
 
     roots: Sequence[Node]
     leaves: Sequence[Node]
-    run: Callable[[list[Array]], Sequence[Array]]
-    steps: Collection[Node]  # all that it computes, stored or not
-    passes: int  # over the data
+    run: Callable[[list[Operand]], Sequence[Operand]]
+    steps: Collection[Node]  # all the nodes that it computes, stored or not
+    passes: int  # the number of passes over the data
 
 
-def _alone(node: Node) -> Launch:
+def _eager_launch(node: Node) -> Launch:
+    """Return the launch that computes `node` from its arguments, as an eager call would."""
     assert node.op
     run = plan_for(node.op, *node.types).run
     passes = node.op.passes if node.type.shape or any(t.shape for t in node.types) else 0
     return Launch([node], node.args, lambda values: [run(*values)], [node], passes)
 
 
-def _together(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
+def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
+    """Return the launch of one kernel for `roots`, which reads the `ready` nodes from memory."""
     domain = domain_of(roots[0], ready)
     kernel = FusedKernel(domain, roots, ready)
     return Launch(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)))
 
 
-def _launch(node: Node, ready: Collection[Node]) -> Launch:
+def _launch_for(node: Node, ready: Collection[Node]) -> Launch:
+    """Return the launch that computes `node`, fused with those of its arguments that allow it."""
     if node.fuses and not all(arg in ready for arg in node.args):
-        return _together([node], ready)
-    return _alone(node)
+        return _fused_launch([node], ready)
+    return _eager_launch(node)
 
 
-def _launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Launch]:
-    """Every step that fuses is computed where it is used, unless it has been stored by then."""
+def _plan_launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Launch]:
+    """Return the launches that compute `outputs` from the `given` nodes, in the order to run them.
+
+    Every step that fuses is computed where it is used, unless it has been stored by then.
+    """
     waiting: dict[Node, Launch] = {}
     stack = list(outputs)
     while stack:
         node = stack.pop()
         if node not in given and node not in waiting:
-            waiting[node] = _launch(node, given)
+            waiting[node] = _launch_for(node, given)
             stack.extend(waiting[node].leaves)
     ready, launches = set(given), []
     while waiting:
         awaited = {leaf for launch in waiting.values() for leaf in launch.leaves}
-        able = [node for node, launch in waiting.items() if ready.issuperset(launch.leaves)]
+        runnable = [node for node, launch in waiting.items() if ready.issuperset(launch.leaves)]
         # A kernel that can take in more results waits for as long as something else can run.
-        first = min(able, key=lambda n: (_shares(waiting[n]), n not in awaited, n.number))
+        first = min(runnable, key=lambda n: (_can_share(waiting[n]), n not in awaited, n.number))
         roots = [first]
-        if _shares(waiting[first]):
+        if _can_share(waiting[first]):
             domain, streams = domain_of(first, ready), {first, *waiting[first].leaves}
-            for node in sorted(able, key=lambda n: n.number):
+            for node in sorted(runnable, key=lambda n: n.number):
                 more = streams | {node, *waiting[node].leaves}
                 fits = sum(bool(n.type.shape) for n in more) <= _MOST_STREAMS
-                alike = _shares(waiting[node]) and domain_of(node, ready) == domain
+                alike = _can_share(waiting[node]) and domain_of(node, ready) == domain
                 if node is not first and fits and alike:
                     roots.append(node)
                     streams = more
-        launch = _together(roots, ready) if len(roots) > 1 else _launch(first, ready)
+        launch = _fused_launch(roots, ready) if len(roots) > 1 else _launch_for(first, ready)
         missing = [leaf for leaf in launch.leaves if leaf not in ready]
         if missing:  # what has been stored since changed the kernel's domain, and so its reads
             roots, launch = [first], waiting[first]
@@ -77,28 +83,31 @@ def _launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Launch]:
     return launches
 
 
-def _shares(launch: Launch) -> bool:
+def _can_share(launch: Launch) -> bool:
+    """Return whether the launch is a row program that could compute further results as well."""
     return launch.roots[0].fuses and launch.passes > 0
 
 
 class Schedule:
-    """Computes `outputs` from the values of `inputs`, which may be results of earlier steps."""
+    """The launches that compute `outputs` from `inputs`, which may be results of earlier steps."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]):
-        self.launches = _launches(set(inputs), outputs)
+        self.launches = _plan_launches(set(inputs), outputs)
         self._inputs, self._outputs = inputs, outputs
-        last = {leaf: k for k, launch in enumerate(self.launches) for leaf in launch.leaves}
-        self.reads = {*last, *outputs}
-        self._spent: list[list[Node]] = [[] for _ in self.launches]
-        for node, k in last.items():
+        last_reader = {leaf: k for k, launch in enumerate(self.launches) for leaf in launch.leaves}
+        self.reads = {*last_reader, *outputs}  # the nodes whose values are used
+        # For each launch, the nodes that it is the last to read, which can then be freed.
+        self._freed_after: list[list[Node]] = [[] for _ in self.launches]
+        for node, k in last_reader.items():
             if node not in outputs:
-                self._spent[k].append(node)
+                self._freed_after[k].append(node)
 
-    def __call__(self, values: Sequence[Array]) -> list[Array]:
+    def __call__(self, values: Sequence[Operand]) -> list[Operand]:
+        """Run the launches on the values of the inputs, and return those of the outputs."""
         known = dict(zip(self._inputs, values, strict=True))
-        for launch, spent in zip(self.launches, self._spent, strict=True):
+        for launch, freed in zip(self.launches, self._freed_after, strict=True):
             results = launch.run([known[leaf] for leaf in launch.leaves])
             known.update(zip(launch.roots, results, strict=True))
-            for node in spent:
+            for node in freed:
                 del known[node]
         return [known[node] for node in self._outputs]

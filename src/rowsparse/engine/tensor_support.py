@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends.dense import DenseArray
 
@@ -30,6 +30,10 @@ class ArgumentConverter(Protocol):
 
     kind: Any  # the layout that sparse results get, or None until a tensor has been met
     returned_tracer: bool  # whether the result held a tracer of an enclosing transformation
+    sources: dict[int, Any]  # by the `id` of each view, the array of tensors that it is a view of
+
+    def unwrap(self, x: Any, name: str) -> Result:
+        """Return a view of `x` that autograd does not follow, or `x` if it holds no tensors."""
 
     def as_operand(self, x: Any, name: str) -> Array:
         """Return a view of `x` as an operand, which autograd follows if it needs a gradient."""
@@ -43,7 +47,7 @@ class ArgumentConverter(Protocol):
     def return_rowsparse_arrays(self) -> None:
         """Make sparse results our own array types, even if the arguments were PyTorch's."""
 
-    def wrap_result(self, result: Any) -> Any:
+    def wrap_result(self, result: Result) -> Result:
         """Return the call's result, with its arrays converted to the kind that the caller gave."""
 
 
@@ -100,7 +104,8 @@ def uncompiled(f: Callable[P, T]) -> Callable[P, T]:
     return entry
 
 
-def _class_for(kind: type[SparseArray], arguments: Iterable[Any]) -> type[SparseArray]:
+def _class_for(kind: type[SparseArray], arguments: Iterable[ArrayLike]) -> type[SparseArray]:
+    """Return the subclass of `kind` that holds tensors if any argument is one, or else `kind`."""
     return loaded().classes.get(kind, kind) if any(map(holds_tensors, arguments)) else kind
 
 
@@ -115,11 +120,11 @@ _IN_PLACE = {
 
 def _torch_function(
     cls: type[SparseArray],
-    function: Callable[..., Any],
+    function: Callable[..., ArrayLike],
     types: Sequence[type],
-    args: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
-) -> Any:
+    args: Sequence[ArrayLike],
+    options: Mapping[str, ArrayLike] | None = None,
+) -> Result:
     """Handle `tensor -= sparse` and its like in place, where Python would make a new tensor."""
     name = _IN_PLACE.get(function.__name__)
     if name is None or options:

@@ -1,65 +1,77 @@
-"""Stand-ins for arrays inside `grad` and `fuse`."""
+"""Traces, which intercept operator calls, and the tracers that stand for arrays inside them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from rowsparse.arrays.base import Array, BaseArray
+from rowsparse.arrays.base import BaseArray, Operand, Result
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.types import ArrayType
+from rowsparse.backends.dense import Index
+from rowsparse.dtypes import DType
 from rowsparse.engine.operator import Operator
 
 _levels = itertools.count()
 
 
 class Trace:
-    """One running transformation. The one that started last handles an operator first."""
+    """One running transformation, such as `grad` or `fuse`.
 
-    has_constants = False  # whether `Traced._constant` can fix the value of a Python number
+    If a call has tracers of several traces, the trace that started last handles it first.
+    """
+
+    has_constants = False  # whether `Tracer._constant` can fix the value of a Python number
 
     def __init__(self) -> None:
         self.level = next(_levels)
-        self.open = True
+        self.open = True  # False once the traced function has returned
 
-    def owns(self, x: Any) -> bool:
-        return isinstance(x, Tracer) and x._trace is self
-
-    def process(self, op: Operator, args: Sequence[Array]) -> Array:
+    def process(self, op: Operator, args: Sequence[Operand]) -> Operand:
+        """Handle a call of `op` that has a tracer of this trace among its arguments."""
         raise NotImplementedError
 
-    def process_graph(self, graph: Any, args: Sequence[Array]) -> list[Array]:
-        """Handle a call of a fused function. By default its steps are handled one by one."""
+    def process_graph(self, graph: Any, args: Sequence[Operand]) -> Sequence[Operand]:
+        """Handle a call of a fused function. By default its steps are handled one by one.
+
+        `graph` is a `transforms.compiled_graph.CompiledGraph`, which this layer cannot import.
+        """
         return graph.replay(args)
 
 
-def _comparison(name: str) -> Callable[..., Any]:
+def _comparison(name: str) -> Callable[..., Result]:
+    """Return the comparison method `name`, which compares the values behind tracers."""
     return lambda self, other: getattr(self._concrete("compare"), name)(concrete(other, "compare"))
 
 
 class Tracer(BaseArray):
-    """A value that a trace follows."""
+    """A stand-in for an array or a number, whose operator calls go to its trace."""
 
     __slots__ = ("_trace", "_type")
     _trace: Trace
     _type: ArrayType
 
-    def _concrete(self, purpose: str) -> Array:
-        """The value behind this one, if it is known."""
+    def _concrete(self, purpose: str) -> Operand:
+        """Return the value behind this tracer.
+
+        If it is not known, raise a `TypeError` that names `purpose`, a verb such as "compare".
+        """
         raise NotImplementedError
 
-    def _untraced(self) -> Array:
-        """The value behind this one, if a write in place may ignore the trace."""
+    def _untraced(self) -> Operand:
+        """Return the value behind this tracer if a write in place may ignore it, or else itself."""
         return self
 
-    def _constant(self, name: str, *others: "Tracer") -> Any:
-        """The value behind this one, for the argument `name`, which cannot be traced.
+    def _constant(self, name: str, *others: "Tracer") -> NoReturn:
+        """Demand this tracer's value for the argument `name`, which cannot be traced.
 
-        The values of `others` will be asked for next.
+        A trace that `has_constants` may start again with that value fixed, and with those of
+        `others`, which would be demanded next. Otherwise this raises a `TypeError`.
         """
         raise TypeError(f"{name} must be a constant, not {self!r}")
 
     @property
-    def T(self) -> Array:
+    def T(self) -> "Tracer":
+        """The transpose."""
         return OVERLOADS["transpose"](self)
 
     def _no_parts(self) -> NoReturn:
@@ -67,7 +79,7 @@ class Tracer(BaseArray):
 
     data = indices = indptr = property(_no_parts)
 
-    def __getitem__(self, key: Any) -> Array:
+    def __getitem__(self, key: "Index | Tracer") -> "Tracer":
         return OVERLOADS["getitem"](self, key)
 
     def __len__(self) -> int:
@@ -75,7 +87,7 @@ class Tracer(BaseArray):
             raise TypeError("a scalar has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator["Tracer"]:
         return (self[k] for k in range(len(self)))
 
     def __bool__(self) -> bool:
@@ -92,7 +104,7 @@ class Tracer(BaseArray):
             "use rowsparse's operators on it"
         )
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(
             f"{self!r} cannot become a NumPy array, which the trace could not follow; "
             "use rowsparse's operators on it"
@@ -105,20 +117,21 @@ class Tracer(BaseArray):
         return f"<traced {self.stype} {self.dtype}{list(self.shape)}>"
 
 
-def concrete(x: Any, purpose: str) -> Any:
-    """The value behind `x`. If it is not known yet, the error says what it was wanted for."""
+def concrete(x: Operand, purpose: str) -> Result:
+    """Return the value behind all the tracers of `x`, or raise an error that names `purpose`."""
     while isinstance(x, Tracer):
         x = x._concrete(purpose)
     return x
 
 
-def innermost(args: Sequence[Array]) -> Trace | None:
-    """The trace that handles a call with these arguments."""
+def innermost(args: Sequence[Operand]) -> Trace | None:
+    """Return the trace that handles a call with these arguments, or None if none is traced."""
     traces = [x._trace for x in args if isinstance(x, Tracer)]
     if not all(trace.open for trace in traces):
         raise ValueError("a traced value was used after its grad, vjp or fuse call had ended")
     return max(traces, key=lambda trace: trace.level, default=None)
 
 
-def untraced(x: Array) -> Array:
+def untraced(x: Operand) -> Result:
+    """Return `x` without its tracer, if a write in place may ignore that tracer's trace."""
     return x._untraced() if isinstance(x, Tracer) else x

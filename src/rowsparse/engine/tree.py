@@ -1,54 +1,69 @@
-"""Nested lists, tuples and dicts of arrays."""
+"""Takes nested lists, tuples and dicts apart into their leaves, and puts them together again."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from rowsparse.arrays.base import ArrayLike
+
+T = TypeVar("T")
+
+# What a user may pass for a tree of arrays. The functions below take trees of anything.
+ArrayTree: TypeAlias = (
+    "ArrayLike | Sequence[ArrayTree] | Mapping[str, ArrayTree] | Mapping[int, ArrayTree] | None"
+)
 
 
 class Structure(NamedTuple):
-    """A tree without its leaves. A leaf's `kind` is None."""
+    """A tree without its leaves."""
 
-    kind: Any = None
-    keys: tuple[Any, ...] = ()
+    kind: type | None = None  # the container's class, or None for a leaf
+    keys: tuple[Hashable, ...] = ()  # empty unless the container is a dict
     children: tuple["Structure", ...] = ()
 
 
 LEAF = Structure()
-_NOTHING = Structure(type(None))
+_NONE = Structure(type(None))
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves in order, and the rest. None is a tree with no leaves."""
-    leaves: list[Any] = []
+def flatten(tree: object) -> tuple[list[Any], Structure]:
+    """Return the leaves of `tree` in order, and its structure. None is a tree with no leaves."""
+    leaves = []
 
-    def visit(node: Any) -> Structure:
+    def visit(node: object) -> Structure:
         if isinstance(node, dict):
             return Structure(dict, tuple(node), tuple(map(visit, node.values())))
+        # An `ArrayType` is a tuple, but stands for an array and so is a leaf.
         if isinstance(node, list | tuple) and not hasattr(node, "stype"):
             return Structure(type(node), (), tuple(map(visit, node)))
         if node is None:
-            return _NOTHING
+            return _NONE
         leaves.append(node)
         return LEAF
 
     return leaves, visit(tree)
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[T]) -> Any:
+    """Return the tree that has this structure and these leaves. This undoes `flatten`."""
     return _rebuild(structure, iter(leaves))
 
 
-def _rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _rebuild(structure: Structure, leaves: Iterator[T]) -> Any:
     kind, keys, children = structure
     if kind is None:
         return next(leaves)
     items = [_rebuild(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
-    return None if structure == _NOTHING else getattr(kind, "_make", kind)(items)
+    return None if structure == _NONE else getattr(kind, "_make", kind)(items)
 
 
 def leaves_like(structure: Structure, tree: Any, name: str) -> list[Any]:
-    """What `tree` has in the place of each leaf of `structure`. Dicts may come in any order."""
+    """Return what `tree` has in the place of each leaf of `structure`.
+
+    A dict's keys may come in any order. A tree that does not match raises a `ValueError`, in which
+    it is called `name`.
+    """
     kind, keys, children = structure
     if kind is None:
         return [tree]
@@ -56,9 +71,7 @@ def leaves_like(structure: Structure, tree: Any, name: str) -> list[Any]:
         if not isinstance(tree, dict) or tree.keys() != set(keys):
             found = list(tree) if isinstance(tree, dict) else type(tree).__name__
             raise ValueError(f"{name} must be a dict with the keys {list(keys)}, not {found}")
-    elif structure != _NOTHING and (
-        not isinstance(tree, list | tuple) or len(tree) != len(children)
-    ):
+    elif structure != _NONE and (not isinstance(tree, list | tuple) or len(tree) != len(children)):
         found = f"{len(tree)} items" if isinstance(tree, list | tuple) else type(tree).__name__
         raise ValueError(f"{name} must be a list or tuple of {len(children)} items, not {found}")
     return [
@@ -69,7 +82,7 @@ def leaves_like(structure: Structure, tree: Any, name: str) -> list[Any]:
 
 
 def names(structure: Structure, name: str) -> list[str]:
-    """How to call each leaf in a message."""
+    """Return a name for each leaf of the tree called `name`, such as `params['w']`."""
     kind, keys, children = structure
     if kind is None:
         return [name]

@@ -1,17 +1,20 @@
 """Makes sure that results can be changed in place without changing anything else."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Operand
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.ops.unary import identity
 
+V = TypeVar("V", bound=Operand | None)
 
-def memory_owner(x: Array) -> int | None:
-    """What arrays that are views of the same memory have in common."""
+
+def memory_owner(x: Operand | None) -> int | None:
+    """Return a number that all views of the same memory share, or None if `x` has no memory."""
     x = x.source if isinstance(x, TransposedCSR) else x
     x = x._data if isinstance(x, SparseArray) else x
     if not isinstance(x, np.ndarray):
@@ -21,12 +24,12 @@ def memory_owner(x: Array) -> int | None:
     return id(x)
 
 
-def copy_if_aliased(results: Sequence[Array], others: Iterable[Array]) -> list[Array]:
-    """`results`, with a copy for each that shares memory with an earlier one or with `others`."""
+def copy_if_aliased(results: Sequence[V], others: Iterable[Operand | None]) -> list[V]:
+    """Return `results`, copying each that shares memory with an earlier one or with `others`."""
     taken = set(map(memory_owner, others))
-    owned = []
+    owned: list[V] = []
     for x in results:
         owner = memory_owner(x)
-        owned.append(identity(x) if owner is not None and owner in taken else x)
+        owned.append(identity(x) if x is not None and owner is not None and owner in taken else x)
         taken.add(owner)
     return owned

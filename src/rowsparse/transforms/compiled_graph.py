@@ -1,4 +1,4 @@
-"""A traced graph as something to call: fused, differentiated, or step by step in another trace."""
+"""Runs a traced graph: as fused kernels, on a tape, or step by step inside another trace."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, Operand, Result
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends import backend
 from rowsparse.engine.dispatch import apply, type_of
@@ -21,20 +21,24 @@ D = TypeVar("D", bound="Differentiated")
 
 
 class CompiledGraph:
-    """From the values of `inputs` to those of `outputs`. `constants` are further inputs."""
+    """A graph that can be called, to compute the values of `outputs` from those of `inputs`.
+
+    The nodes of `constants` become further inputs, and their values are kept in `self.constants`.
+    """
 
     def __init__(
         self,
         inputs: Sequence[Node],
         outputs: Sequence[Node],
-        constants: Mapping[Node, Array] | None = None,
+        constants: Mapping[Node, Operand] | None = None,
     ):
         self.inputs, self.outputs = [*inputs, *(constants or ())], outputs
         self.constants = list((constants or {}).values())
-        self._gradients: dict[Hashable, Any] = {}
+        self._gradients: dict[Hashable, Any] = {}  # each value is of the class in its key
 
     @cached_property
     def schedule(self) -> Schedule:
+        """The launches that run this graph on untraced values."""
         return Schedule(self.inputs, self.outputs)
 
     @cached_property
@@ -47,18 +51,19 @@ class CompiledGraph:
                 stack.extend(node.args)
         return sorted(seen.difference(self.inputs), key=lambda node: node.number)
 
-    def __call__(self, values: Sequence[Array]) -> list[Array]:
-        """`values` includes those of the constants."""
+    def __call__(self, values: Sequence[Operand]) -> Sequence[Result]:
+        """Return the outputs' values, given the inputs' values followed by `self.constants`."""
         trace = innermost(values)
         if trace is None:
             return self.schedule(values)
         if isinstance(trace, Tape):
-            inner, local = trace.split(values)
+            inner, variables, local = trace.split(values)
             if not any(isinstance(x, Tracer) for x in inner):
-                return self.differentiated(local, Differentiated).record(trace, values, inner)
+                return self.differentiated(local, Differentiated).record(trace, variables, inner)
         return trace.process_graph(self, values)
 
-    def replay(self, values: Sequence[Array]) -> list[Array]:
+    def replay(self, values: Sequence[Operand]) -> list[Operand]:
+        """Compute the outputs by applying each step's operator in turn, so that traces see them."""
         known = dict(zip(self.inputs, values, strict=True))
         with no_fallback_warnings():
             for node in self.steps:
@@ -67,15 +72,23 @@ class CompiledGraph:
         return [known[node] for node in self.outputs]
 
     def differentiated(self, local: Mapping[int, bool], kind: type[D]) -> D:
-        """For gradients by the inputs in `local`; see `Operator.is_local` for its flags."""
-        key: Any = kind, backend(), *local.items()
+        """Return this graph's forward and backward passes, as a cached instance of `kind`.
+
+        `local` maps the position of each input that needs a gradient to whether that gradient is
+        local (see `Operator.is_local`).
+        """
+        key = kind, backend(), *local.items()
         if key not in self._gradients:
             self._gradients[key] = kind(self, local)
         return self._gradients[key]
 
 
 class Differentiated:
-    """A routine's two passes. The backward one reads what the forward one had to store anyway."""
+    """The forward and backward passes of a compiled graph.
+
+    The forward pass returns the graph's outputs, and then the intermediate values that it had to
+    store anyway. The backward pass reads those, and recomputes the others.
+    """
 
     def __init__(self, graph: CompiledGraph, local: Mapping[int, bool]):
         self._graph, self.local = graph, dict(local)
@@ -83,24 +96,28 @@ class Differentiated:
         kept = [node for node in stored if node not in graph.outputs]
         self.forward = CompiledGraph(graph.inputs, [*graph.outputs, *kept])
         _, tape, _, outputs = self._trace()
-        # For each output, its `local` flag, or None if it is a constant.
+        # For each output, whether its gradient is local, or None if it is a constant.
         self.flags = [y.local if tape.owns(y) else None for y in outputs]
         self._backward: dict[Hashable, tuple[CompiledGraph, list[bool]]] = {}
 
-    def _trace(self) -> tuple[GraphTrace, Tape, list[TapeTracer], list[Array]]:
+    def _trace(self) -> tuple[GraphTrace, Tape, list[TapeTracer], list[Operand]]:
+        """Replay the graph on a new tape, and return both traces, the variables and the outputs."""
         recorder = GraphTrace([], known=self._graph.steps)
         tape = Tape()
-        values: list[Array] = [GraphTracer(recorder, node) for node in self._graph.inputs]
+        values: list[Operand] = [GraphTracer(recorder, node) for node in self._graph.inputs]
+        variables = []
         for i, local in self.local.items():
-            values[i] = TapeTracer(tape, values[i], local)
-        return recorder, tape, [values[i] for i in self.local], self._graph.replay(values)
+            values[i] = variable = TapeTracer(tape, values[i], local)
+            variables.append(variable)
+        return recorder, tape, variables, self._graph.replay(values)
 
     def backward_graph(
         self, heads: tuple[ArrayType | None, ...]
     ) -> tuple[CompiledGraph, list[bool]]:
-        """The backward pass for heads of these types, and which inputs get a gradient from it.
+        """Return the backward pass for head gradients of these types, where None stands for zero.
 
-        It takes the forward pass's inputs, then its results, then the heads that are not None.
+        The graph takes the forward pass's inputs, then its results, then the heads that are not
+        None. It comes with a flag for each input in `local`, which says whether it gets a gradient.
         """
         if heads not in self._backward:
             recorder, tape, variables, outputs = self._trace()
@@ -113,28 +130,38 @@ class Differentiated:
             self._backward[heads] = CompiledGraph(inputs, results, recorder.constants), found
         return self._backward[heads]
 
-    def finish(self, gradients: list[Array], variables: list[TapeTracer]) -> list[Array]:
-        """Further steps for the gradients, to be fused with them."""
+    def finish(
+        self, gradients: list[Array | None], variables: list[TapeTracer]
+    ) -> list[Array | None]:
+        """Return the gradients as they are. A subclass may add steps, to be fused with theirs."""
         return gradients
 
-    def backward(self, saved: Sequence[Array], heads: Sequence[Array]) -> list[Array]:
+    def backward(
+        self, saved: Sequence[Operand], heads: Sequence[Array | None]
+    ) -> list[Array | None]:
+        """Run the backward pass, and return a gradient or None for each input in `local`.
+
+        `saved` holds the forward pass's inputs and then its results.
+        """
         graph, found = self.backward_graph(tuple(None if g is None else type_of(g) for g in heads))
         results = iter(graph([*saved, *(g for g in heads if g is not None), *graph.constants]))
         return [next(results) if exists else None for exists in found]
 
-    def record(self, tape: Tape, args: Sequence[Array], values: list[Array]) -> list[Array]:
-        """Run the forward pass, and enter both on the tape as one step."""
+    def record(
+        self, tape: Tape, variables: Sequence[TapeTracer], values: list[Operand]
+    ) -> list[Operand]:
+        """Run the forward pass on `values`, and record it on the tape as one call."""
         results = self.forward(values)
         outputs = [
             y if local is None else TapeTracer(tape, y, local)
             for y, local in zip(results, self.flags, strict=False)
         ]
 
-        def backward(*found: Array) -> list[Array]:
+        def backward(*found: Array | None) -> list[Array | None]:
             heads = iter(found)
             return self.backward(
                 [*values, *results], [None if flag is None else next(heads) for flag in self.flags]
             )
 
-        tape.record([args[i] for i in self.local], list(filter(tape.owns, outputs)), backward)
+        tape.record(variables, [y for y in outputs if tape.owns(y)], backward)
         return outputs

@@ -1,20 +1,21 @@
-"""`explain`."""
+"""The `explain` function, which reports how a function would be fused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rowsparse.arrays.base import Result
 from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, Shape, array_type
 from rowsparse.dtypes import DType
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
 from rowsparse.engine.graph import Node
 from rowsparse.transforms.fusion import Fused
-from rowsparse.transforms.symbolic import Signatures
+from rowsparse.transforms.symbolic import Argument, Signatures
 
 
 class Step(NamedTuple):
-    """One operator call."""
+    """One operator call in an `Explanation`, with the type of its result."""
 
     op: str
     args: tuple[str, ...]  # "%k" is the result of step k
@@ -22,12 +23,13 @@ class Step(NamedTuple):
     dtype: DType
     stype: str
     dispatch: str  # "dense", "sparse" or "fallback"
-    kernels: tuple[int, ...]  # that compute it; none for a view or for arithmetic on scalars
+    # The kernels that compute it, counted from 1. A view or arithmetic on scalars has none.
+    kernels: tuple[int, ...]
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `fuse(f)` would run. It prints as a table."""
+    """A report of the steps and kernels that `fuse(f)` would run. It prints as a table."""
 
     steps: list[Step]
     result: Any  # an `ArrayType` in the place of each array that `f` returns
@@ -45,15 +47,33 @@ class Explanation:
         return "\n".join([*lines, count, *self.fallbacks])
 
 
-def _public(t: ArrayType) -> ArrayType:
+def _user_type(t: ArrayType) -> ArrayType:
+    """Return `t` as users see it, where a Python number is dense and a CSR transpose is CSR."""
     return array_type(t.shape, t.dtype, DENSE if t.stype == NUMBER else t.stype.removesuffix(".T"))
 
 
 @public
-def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
-    """The type, storage and kernel of every step of `fuse(f)(*args)`, without computing anything.
+def explain(f: Callable[..., Result], *args: Argument, **options: Argument) -> Explanation:
+    """Report the type, storage and kernel of each step of `fuse(f)(*args)`, and compute nothing.
 
-    Any array among the arguments may be given as an `ArrayType`.
+    Args:
+        f: A function that `fuse` would accept.
+        *args: Its positional arguments. Any array among them may be given as an `ArrayType`.
+        **options: Its keyword arguments, in which the same is allowed.
+
+    Returns:
+        A report that prints as a table. Its attributes are `steps`, `result` (the result's types),
+        `kernel_count` and `fallbacks` (the text of each `StorageFallbackWarning`).
+
+    Raises:
+        TypeError: If `f` is not callable, or needs an array's values while it is traced.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> x = rs.ArrayType((1000, 8), "float32", "row_sparse")
+        >>> report = rs.explain(lambda x: rs.tanh(x * x), x)
+        >>> [step.op for step in report.steps], report.kernel_count, report.result.stype
+        (['multiply', 'tanh'], 1, 'row_sparse')
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
@@ -70,11 +90,11 @@ def explain(f: Callable[..., Any], *args: Any, **options: Any) -> Explanation:
 
     def describe(node: Node) -> Step:
         assert node.op
-        sparse = any(_public(t).stype != DENSE for t in (node.type, *node.types))
+        sparse = any(_user_type(t).stype != DENSE for t in (node.type, *node.types))
         dispatch = "fallback" if node in graph.warnings else "sparse" if sparse else "dense"
         where = tuple(k for k, steps in enumerate(kernels, 1) if node in steps)
         arguments = tuple(names[arg] for arg in node.args)
-        return Step(node.op.name, arguments, *_public(node.type), dispatch, where)
+        return Step(node.op.name, arguments, *_user_type(node.type), dispatch, where)
 
-    result = tree.unflatten(graph.structure, [_public(y.type) for y in graph.outputs])
+    result = tree.unflatten(graph.structure, [_user_type(y.type) for y in graph.outputs])
     return Explanation(list(map(describe, compiled.steps)), result, len(kernels), fused.warnings)

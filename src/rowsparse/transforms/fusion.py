@@ -1,18 +1,18 @@
-"""`fuse`."""
+"""The `fuse` transformation, which compiles a function into as few kernels as possible."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
+from rowsparse.arrays.base import Result
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import public
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph
-from rowsparse.transforms.symbolic import Graph, Signatures, is_recording
+from rowsparse.transforms.symbolic import Argument, Graph, Signatures, is_recording
 
 
 class Fused:
-    """A traced function for one signature."""
+    """A function that has been traced for one signature, with its compiled graph and warnings."""
 
     def __init__(self, graph: Graph):
         self.graph = graph
@@ -26,17 +26,29 @@ class Fused:
         return len(set(outputs)) < len(outputs) or not all(y.op and y.op.passes for y in outputs)
 
 
-def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, traced once for each signature and run as few kernels as possible.
+def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
+    """Return a version of `f` that is traced once for each signature and runs as fused kernels.
 
     A signature is the shapes, types and storage of the arrays, and the values of any bools and
     strings. The number of stored rows and the values of Python numbers are not part of it. The
     Python in `f` runs only while it is traced, so pass in whatever changes.
 
-    >>> import rowsparse as rs
-    >>> row_norms = fuse(lambda x: rs.sqrt(rs.sum(x * x, axis=1)))
-    >>> row_norms(rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2)))
-    array([0., 5., 0.])
+    Args:
+        f: A function written with rowsparse's operators. Its arguments and its result may be
+            nested lists, tuples and dicts.
+
+    Returns:
+        A function that takes and returns what `f` does, in as few kernels as possible. It raises
+        a `TypeError` if `f` needs an array's values while it is traced, as a branch does.
+
+    Raises:
+        TypeError: If `f` is not callable.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> row_norms = rs.fuse(lambda x: rs.sqrt(rs.sum(x * x, axis=1)))
+        >>> row_norms(rs.RowSparseArray([[3.0, 4.0]], [1], (3, 2)))
+        array([0., 5., 0.])
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
@@ -44,7 +56,7 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @public
     @functools.wraps(f, updated=())
-    def fused(*args: Any, **options: Any) -> Any:
+    def fused(*args: Argument, **options: Argument) -> Result:
         if is_recording():  # the steps join those of the outer function
             return f(*args, **options)
         traced, values = signatures(args, options)

@@ -1,12 +1,11 @@
-"""`vjp`, `grad` and `value_and_grad`."""
+"""The public gradient transformations: `vjp`, `grad` and `value_and_grad`."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import zeros_of
 from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType, as_integers
 from rowsparse.dtypes import FLOATS
@@ -14,18 +13,40 @@ from rowsparse.engine import tree
 from rowsparse.engine.calls import bind_to_current_call, current_call, public
 from rowsparse.engine.dispatch import array_operand, operand, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.engine.tree import ArrayTree
 from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
 from rowsparse.transforms.aliasing import copy_if_aliased
+from rowsparse.transforms.symbolic import Argument
 from rowsparse.transforms.tape import Tape, TapeTracer
 
 
 @public
-def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """`(f(*args), pullback)`, where `pullback(head)` gives a tuple with each argument's gradient.
+def vjp(
+    f: Callable[..., Result], *args: ArrayTree
+) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
+    """Call `f`, and return its result with a function that computes vector-Jacobian products.
 
-    Arguments, the result and the head may be lists, tuples or dicts of arrays, in any storage.
-    The pullback reads the arguments again, so call it before changing them.
+    The arguments, the result and the head gradient may be lists, tuples or dicts of arrays, in any
+    storage. The pullback reads the arguments again, so call it before changing them.
+
+    Args:
+        f: A function written with rowsparse's operators.
+        *args: The arguments to call it with, all of which are differentiated.
+
+    Returns:
+        The pair `(f(*args), pullback)`. `pullback(head)` takes the gradient of the result, in which
+        a Python number may stand for a constant array, and returns a tuple with each argument's
+        gradient. It raises a `ValueError` if `head` lacks the result's structure or shapes.
+
+    Raises:
+        TypeError: If an argument or the result holds something other than arrays and numbers.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> y, pullback = rs.vjp(lambda x: x * x, np.array([1.0, 2.0]))
+        >>> pullback(np.array([1.0, 10.0]))
+        (array([ 2., 40.]),)
     """
     leaves, structure = tree.flatten(args)
     tape = Tape()
@@ -39,22 +60,23 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     finally:
         tape.open = context.runs_user_function = False
     outputs = [operand(y, "the result of f", transposed=True) for y in outputs]
-    values, _ = tape.split(outputs)
+    values, _, _ = tape.split(outputs)
 
-    def pullback(head: Any) -> tuple[Any, ...]:
+    def pullback(head: ArrayTree) -> tuple[Result, ...]:
         given = tree.leaves_like(out_structure, head, "head")
-        heads = [_head(g, type_of(y)) for g, y in zip(given, values, strict=True)]
+        heads = [_checked_head(g, type_of(y)) for g, y in zip(given, values, strict=True)]
         found = tape.pull_back(outputs, heads, inputs)
         with no_fallback_warnings():
-            gradients = [_gradient(g, x._type) for g, x in zip(found, inputs, strict=True)]
+            gradients = [_like_argument(g, x._type) for g, x in zip(found, inputs, strict=True)]
         return tree.unflatten(structure, copy_if_aliased(gradients, heads))
 
     return tree.unflatten(out_structure, values), bind_to_current_call(pullback)
 
 
-def _head(g: Any, out: ArrayType) -> Array:
-    is_number = isinstance(g, int | float)
-    g = array_operand(g, "head")
+def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
+    """Check and convert a user's head gradient for a result of type `out`."""
+    is_number = isinstance(head, int | float)
+    g: Array = array_operand(head, "head")
     if g.shape != out.shape and not is_number:
         raise ValueError(f"head must have the result's shape {out.shape}, but has {g.shape}")
     if out.dtype in FLOATS and (is_number or g.dtype not in FLOATS):
@@ -62,35 +84,52 @@ def _head(g: Any, out: ArrayType) -> Array:
     return reshape(g, (1,) * out.ndim) if is_number else g
 
 
-def _gradient(g: Array, x: ArrayType) -> Array:
-    """The gradient in its argument's shape and type. One that is zero stores nothing."""
+def _like_argument(g: Array | None, x: ArrayType) -> Array:
+    """Return `g` in the shape and type of its argument `x`. For None, it stores no rows."""
     if g is None:
         stype = x.stype if x.stype not in (DENSE, NUMBER, TRANSPOSED) else ROW_SPARSE
         return zeros_of(x._replace(stype=stype if x.shape else DENSE))
-    g = array_operand(g, "g")
-    return expand(with_type(g, x.dtype) if x.dtype in FLOATS else g, x.shape)
+    array = array_operand(g, "g")
+    return expand(with_type(array, x.dtype) if x.dtype in FLOATS else array, x.shape)
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """A function that returns `(value, gradient)` of the scalar function `f`.
+def value_and_grad(
+    f: Callable[..., ArrayLike], argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Result, Result]]:
+    """Return a function that computes both the value and the gradient of the scalar function `f`.
 
-    The gradient is by argument `argnums`, or a tuple of them if that is a tuple. An argument may
-    be a list, tuple or dict of floating-point arrays.
+    Args:
+        f: A function that is written with rowsparse's operators and returns a scalar.
+        argnums: The position of the argument to differentiate by, or a tuple of positions. Such an
+            argument is a floating-point array, or a list, tuple or dict of them.
+
+    Returns:
+        A function that takes the arguments of `f` and returns `(value, gradient)`. The gradient has
+        its argument's structure, and is a tuple of gradients if `argnums` is a tuple. The function
+        raises a `TypeError` or `ValueError` if the arguments or the result are not as described.
+
+    Raises:
+        TypeError: If `f` is not callable, or `argnums` is not made of integers.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> rs.value_and_grad(lambda x: rs.sum(x * x))(np.array([1.0, 2.0]))
+        (array(5.), array([2., 4.]))
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
     numbers = as_integers(argnums, "argnums")
 
     @functools.wraps(f, updated=())
-    def differentiated(*args: Any, **options: Any) -> tuple[Array, Any]:
+    def differentiated(*args: ArrayTree, **options: Argument) -> tuple[ArrayLike, ArrayTree]:
         chosen = _positions(numbers, len(args))
 
-        def of_chosen(*variables: Any) -> Array:
+        def of_chosen(*variables: ArrayTree) -> ArrayLike:
             for x in tree.flatten(variables)[0]:
                 if x.dtype not in FLOATS:
                     raise TypeError(f"grad needs floating-point arguments, but got {x.dtype}")
             replaced = dict(zip(chosen, variables, strict=True))
-            out = f(*(replaced.get(k, x) for k, x in enumerate(args)), **options)
+            out: Result = f(*(replaced.get(k, x) for k, x in enumerate(args)), **options)
             if out is None or isinstance(out, list | tuple | dict):
                 raise TypeError(f"f must return a scalar, not {type(out).__name__}")
             if shape := tuple(np.shape(out)):
@@ -105,6 +144,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
 
 
 def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
+    """Check `argnums` against `count` positional arguments, and resolve the negative ones."""
     if not all(-count <= k < count for k in argnums):
         raise ValueError(f"argnums is {argnums}, but there are {count} positional arguments")
     chosen = [k % count for k in argnums]
@@ -113,12 +153,30 @@ def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
     return chosen
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """A function that returns the gradient of the scalar function `f`; see `value_and_grad`."""
+def grad(f: Callable[..., ArrayLike], argnums: int | Sequence[int] = 0) -> Callable[..., Result]:
+    """Return a function that computes the gradient of the scalar function `f`.
+
+    Args:
+        f: A function that is written with rowsparse's operators and returns a scalar.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+
+    Returns:
+        A function that takes the arguments of `f` and returns the gradient, as described for
+        `value_and_grad`.
+
+    Raises:
+        TypeError: If `f` is not callable, or `argnums` is not made of integers.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> g = rs.grad(lambda table: rs.sum(rs.embedding(table, [3, 3, 7])))(np.ones((10, 1)))
+        >>> g.indices, g.data.ravel()
+        (array([3, 7]), array([2., 1.]))
+    """
     both = value_and_grad(f, argnums)
 
     @functools.wraps(f, updated=())
-    def gradient(*args: Any, **options: Any) -> Any:
+    def gradient(*args: Argument, **options: Argument) -> ArrayTree:
         return both(*args, **options)[1]
 
     return gradient

@@ -1,14 +1,14 @@
-"""Tracing without data: turns a Python function into a graph, once for each signature."""
+"""Traces a Python function into a graph without using data, once for each signature."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends import backend
 from rowsparse.engine import fallback, tree
@@ -20,12 +20,15 @@ from rowsparse.program.expr import in_order
 
 T = TypeVar("T")
 
-_MOST_SIGNATURES = 256  # that one function remembers
+# What a traced function may be given: arrays and numbers, or values that count as themselves.
+Argument: TypeAlias = "tree.ArrayTree | Hashable"
+
+_MOST_SIGNATURES = 256  # the number of signatures that one function remembers
 _FLOAT = type_of(0.0)
-_STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))
+_STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))  # these count by value
 
 _recording: ContextVar[GraphTrace | None] = ContextVar("recording", default=None)
-is_recording = _recording.get
+is_recording = _recording.get  # returns the running `GraphTrace`, or None
 
 
 def trace_again() -> None:
@@ -35,7 +38,7 @@ def trace_again() -> None:
 
 
 class GraphTracer(Tracer):
-    """A value of which only the type is known."""
+    """A tracer that stands for a node of a graph, of which only the type is known."""
 
     __slots__ = ("node",)
     _trace: GraphTrace
@@ -43,53 +46,61 @@ class GraphTracer(Tracer):
     def __init__(self, trace: GraphTrace, node: Node):
         self._trace, self._type, self.node = trace, node.type, node
 
-    def _concrete(self, purpose: str) -> Array:
+    def _concrete(self, purpose: str) -> NoReturn:
         raise TypeError(
             f"cannot {purpose} {self!r}: the function is traced once, without values. Write the "
             "choice with operators such as clip, relu and sign, or pass it in as a bool"
         )
 
-    def _constant(self, name: str, *others: Any) -> Any:
+    def _constant(self, name: str, *others: Tracer) -> NoReturn:
         wanted = [x.node for x in (self, *others) if self._trace.owns(x)]
         sources = set(in_order(wanted)).intersection(self._trace.inputs)
         if sources and all(node.type.stype == NUMBER for node in sources):
             raise _NeedsValues(self._trace, sources)
-        return super()._constant(name)
+        super()._constant(name)
 
     def __index__(self) -> int:
-        return self._constant("an integer that Python uses")
+        self._constant("an integer that Python uses")
 
 
 class _NeedsValues(BaseException):
-    """Ends a trace that has to start again, with these Python numbers as constants."""
+    """A request to start `trace` again, with the Python numbers at `nodes` as constants."""
 
     def __init__(self, trace: GraphTrace, nodes: set[Node]):
         self.trace, self.nodes = trace, nodes
 
 
 class GraphTrace(Trace):
-    """Makes a node for each distinct call, unless one of the `known` nodes is that call."""
+    """A trace that records a graph, whose inputs have the given `types`.
+
+    It makes one node for each distinct call, unless one of the `known` nodes is that call.
+    """
 
     has_constants = True
 
     def __init__(self, types: Sequence[ArrayType], known: Sequence[Node] = ()):
         super().__init__()
         self.inputs = [Node(t) for t in types]
-        self.reusable = True
-        self.constants: dict[Node, Array] = {}
+        self.reusable = True  # see `trace_again`
+        self.constants: dict[Node, Operand] = {}
         self.warnings: dict[Node, str] = {}
         self._nodes: dict[Hashable, Node] = {(node.op, node.args): node for node in known}
 
-    def node(self, x: Array) -> Node:
+    def owns(self, x: Operand) -> TypeGuard[GraphTracer]:
+        """Return whether `x` is a tracer of this trace."""
+        return isinstance(x, GraphTracer) and x._trace is self
+
+    def node(self, x: Operand) -> Node:
+        """Return the node for `x`. Anything but a tracer of this trace becomes a constant."""
         if self.owns(x):
             return x.node
-        key: Any = (type(x), repr(x)) if isinstance(x, int | float) else id(x)
+        key: int | tuple[type, str] = (type(x), repr(x)) if isinstance(x, int | float) else id(x)
         if key not in self._nodes:
             self._nodes[key] = Node(type_of(x))
             self.constants[self._nodes[key]] = x
         return self._nodes[key]
 
-    def process(self, op: Operator, args: Sequence[Array]) -> GraphTracer:
+    def process(self, op: Operator, args: Sequence[Operand]) -> GraphTracer:
         key = op, tuple(map(self.node, args))
         if key not in self._nodes:
             self._nodes[key] = Node(op.infer(*(arg.type for arg in key[1])), *key)
@@ -105,33 +116,37 @@ class Graph(NamedTuple):
     """A traced function, from its arguments' arrays and numbers to the leaves of its result."""
 
     inputs: list[Node]
-    names: list[str]  # of the inputs
-    constants: dict[Node, Array]  # what it took from its closure
+    names: list[str]  # a name for each input, such as "args[0]"
+    constants: dict[Node, Operand]  # the values that the function took from its closure
     outputs: list[Node]
-    structure: tree.Structure
-    warnings: dict[Node, str]
+    structure: tree.Structure  # the result's
+    warnings: dict[Node, str]  # the text of the warning for each call that falls back to dense
 
 
 class Signatures(Generic[T]):
-    """Traces `f` for each new signature, and keeps what `prepare` makes of the graph.
+    """A cache that traces `f` for each new signature, and keeps what `prepare` makes of the graph.
 
-    Arrays count by type. So do Python numbers, unless an operator has needed one as a constant.
-    Anything else, such as a bool or a string, counts by value. If `abstract` is set, an `ArrayType`
-    may stand for an array.
+    In a signature, arrays count by type. So do Python numbers, unless an operator has needed one as
+    a constant. Anything else, such as a bool or a string, counts by value. If `abstract` is set, an
+    `ArrayType` may stand for an array.
     """
 
     def __init__(
-        self, f: Callable[..., Any], prepare: Callable[[Graph], T], abstract: bool = False
+        self, f: Callable[..., Result], prepare: Callable[[Graph], T], abstract: bool = False
     ):
         self._f, self._prepare, self._abstract = f, prepare, abstract
+        # For each structure of arguments, the leaves that are numbers and must count by value.
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
 
-    def __call__(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[T, list[Array]]:
-        """What was prepared for these arguments, and the values of its graph's inputs."""
+    def __call__(
+        self, args: tuple[Argument, ...], options: Mapping[str, Argument]
+    ) -> tuple[T, list[Operand]]:
+        """Return what was prepared for these arguments, and the values of its graph's inputs."""
         leaves, structure = tree.flatten((args, options))
         while True:
             fixed = self._fixed.get(structure, frozenset())
+            # The key has two entries, and then one for each leaf.
             values, key = {}, [(fallback.fallback_warnings_are_off(), backend()), structure]
             for k, x in enumerate(leaves):
                 if k in fixed and isinstance(x, GraphTracer) and x._type.stype == NUMBER:
@@ -177,11 +192,12 @@ class Signatures(Generic[T]):
         self,
         trace: GraphTrace,
         nodes: dict[int, Node],
-        leaves: list[Any],
+        leaves: list[Argument],
         structure: tree.Structure,
     ) -> Graph:
-        symbols = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
-        args, options = tree.unflatten(structure, symbols)
+        """Call `f` with a tracer in place of each leaf that has a node, and return the graph."""
+        traced = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
+        args, options = tree.unflatten(structure, traced)
         token = _recording.set(trace)
         try:
             results, out_structure = tree.flatten(self._f(*args, **options))

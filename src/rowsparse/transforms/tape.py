@@ -1,12 +1,15 @@
-"""Reverse-mode differentiation: records calls as they run, and walks them backward."""
+"""Reverse-mode differentiation, which records calls on a tape and goes through it backward.
+
+See `Operator.gradient` for head gradients, and `Operator.is_local` for local gradients.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeGuard
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, Operand
 from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, ArrayType
 from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
@@ -17,72 +20,95 @@ from rowsparse.ops.arithmetic import add
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.sums import unbroadcast
 
+# A function from the head gradient of each output to the gradient of each input. None is zero.
+Backward: TypeAlias = Callable[..., Sequence[Array | None]]
+
 
 class TapeTracer(Tracer):
-    """A value that depends on an argument being differentiated."""
+    """A variable of a tape, which is a value that depends on an argument being differentiated."""
 
     __slots__ = ("local", "number", "value")
 
-    def __init__(self, tape: Tape, value: Array, local: bool):
+    def __init__(self, tape: Tape, value: Operand, local: bool):
         self._trace, self._type = tape, type_of(value)
         self.value = value
-        self.local = local  # see `Operator.is_local`
+        self.local = local  # whether its gradient is local
         self.number = tape.count
         tape.count += 1
 
-    def _concrete(self, purpose: str) -> Array:
+    def _concrete(self, purpose: str) -> Operand:
         return self.value
 
 
-class _Slot(NamedTuple):
-    """What the tape keeps of a variable. Keeping the variable would make a cycle of references."""
+class _Variable(NamedTuple):
+    """The tape's record of a variable. Keeping the tracer would make a cycle of references."""
 
     number: int
-    value: Array
+    value: Operand
     local: bool
 
 
 class _Entry(NamedTuple):
-    inputs: list[int]
-    outputs: list[_Slot]
-    backward: Callable[..., Sequence[Array]]  # from the outputs' heads to the inputs' gradients
+    """One recorded call."""
+
+    inputs: list[int]  # the numbers of the variables among its arguments
+    outputs: list[_Variable]
+    backward: Backward
 
 
 def is_local(
     op: Operator, types: Sequence[ArrayType], result: ArrayType, local: Mapping[int, bool]
 ) -> bool:
+    """Return whether the gradient of a call's result is local. A dense result's never is."""
     return result.stype not in (DENSE, NUMBER) and op.is_local(types, local)
 
 
 class Tape(Trace):
+    """A trace that runs each call, and records how to compute its gradients."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.count = 0
+        self.count = 0  # the number of variables so far
         self._entries: list[_Entry] = []
 
-    def split(self, args: Sequence[Array]) -> tuple[list[Array], dict[int, bool]]:
-        """The arguments' values, and which of them are variables, with their `local` flags."""
-        local = {i: x.local for i, x in enumerate(args) if self.owns(x)}
-        return [x.value if i in local else x for i, x in enumerate(args)], local
+    def owns(self, x: Operand) -> TypeGuard[TapeTracer]:
+        """Return whether `x` is a tracer of this tape."""
+        return isinstance(x, TapeTracer) and x._trace is self
+
+    def split(
+        self, args: Sequence[Operand]
+    ) -> tuple[list[Operand], list[TapeTracer], dict[int, bool]]:
+        """Separate the arguments' values from this tape's variables.
+
+        Returns the value of every argument, the variables among the arguments, and a map from each
+        variable's position to whether its gradient is local.
+        """
+        values, variables, local = list(args), [], {}
+        for i, x in enumerate(args):
+            if self.owns(x):
+                values[i], local[i] = x.value, x.local
+                variables.append(x)
+        return values, variables, local
 
     def record(
         self,
         inputs: Sequence[TapeTracer],
         outputs: Sequence[TapeTracer],
-        backward: Callable[..., Sequence[Array]],
+        backward: Backward,
     ) -> None:
-        slots = [_Slot(x.number, x.value, x.local) for x in outputs]
-        self._entries.append(_Entry([x.number for x in inputs], slots, backward))
+        """Add a call to the tape, with the function that computes its inputs' gradients."""
+        recorded = [_Variable(x.number, x.value, x.local) for x in outputs]
+        self._entries.append(_Entry([x.number for x in inputs], recorded, backward))
 
-    def process(self, op: Operator, args: Sequence[Array]) -> Array:
-        values, local = self.split(args)
+    def process(self, op: Operator, args: Sequence[Operand]) -> Operand:
+        values, variables, local = self.split(args)
         value = apply(op, *values)
         if not op.differentiable:
             return value
         types, result = [type_of(x) for x in values], type_of(value)
         call = ForwardCall(values, value, local)
 
-        def backward(head: Array) -> list[Array]:
+        def backward(head: Array) -> list[Array | None]:
             gradients = [op.gradient(i, head, call) for i in local]
             return [
                 unbroadcast(g, result.shape, types[i].shape)
@@ -92,35 +118,42 @@ class Tape(Trace):
             ]
 
         out = TapeTracer(self, value, is_local(op, types, result, local))
-        self.record([args[i] for i in local], [out], backward)
+        self.record(variables, [out], backward)
         return out
 
     def pull_back(
-        self, outputs: Sequence[Array], heads: Sequence[Array], inputs: Sequence[TapeTracer]
-    ) -> list[Array]:
-        """The gradient of each input, or None for zero. Heads and gradients may be broadcast."""
+        self,
+        outputs: Sequence[Operand],
+        heads: Sequence[Array | None],
+        inputs: Sequence[TapeTracer],
+    ) -> list[Array | None]:
+        """Return the gradient of each input, given the head gradient of each output.
+
+        In both, None stands for zero, and an axis of size 1 may stand for a broadcast.
+        """
         contributions: dict[int, list[Array]] = {}
         for out, head in zip(outputs, heads, strict=True):
             if self.owns(out) and head is not None:
                 contributions.setdefault(out.number, []).append(head)
         with no_fallback_warnings():
             for entry in reversed(self._entries):
-                found = [_total(contributions.pop(x.number, []), x) for x in entry.outputs]
+                found = [_accumulate(contributions.pop(x.number, []), x) for x in entry.outputs]
                 if any(head is not None for head in found):
                     for number, g in zip(entry.inputs, entry.backward(*found), strict=True):
                         if g is not None:
                             contributions.setdefault(number, []).append(g)
-            return [_total(contributions.get(x.number, []), x) for x in inputs]
+            return [_accumulate(contributions.get(x.number, []), x) for x in inputs]
 
 
-def _total(contributions: list[Array], x: _Slot | TapeTracer) -> Array:
-    """Add up the gradients from each use of `x`."""
+def _accumulate(contributions: list[Array], x: _Variable | TapeTracer) -> Array | None:
+    """Add up the gradients from each use of `x`. The result is None if there are none."""
     if len(contributions) < 2:
         only = contributions[0] if contributions else None
         return only if only is None else operand(only, "g", type_of(x.value).stype == TRANSPOSED)
     contributions = [operand(g, "g") for g in contributions]
     shape, _, stype = type_of(x.value)
-    if x.local and stype in SPARSE:  # or a dense or broadcast share would make the sum dense
+    if x.local and stype in SPARSE:
+        # A dense or broadcast contribution would otherwise make the sum dense.
         contributions = [
             g if (g.shape, type_of(g).stype) == (shape, stype) else apply(RESTRICT, g, x.value)
             for g in contributions

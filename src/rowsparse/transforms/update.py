@@ -1,15 +1,16 @@
-"""`row_update`: an update rule as one in-place pass over the rows that a gradient stores."""
+"""Compiles an update rule into one in-place pass over the rows that a gradient stores."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, HALVES, INT64, compute_type, is_number, promote
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
@@ -23,25 +24,40 @@ from rowsparse.ops.constants import constant_number
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.program.expr import position
 from rowsparse.program.rounding import round_stochastically
-from rowsparse.transforms.symbolic import Graph, Signatures
+from rowsparse.transforms.symbolic import Argument, Graph, Signatures
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
-PreparedUpdate: TypeAlias = Callable[
-    [], None
-]  # an update that has been checked, and only has to run
+# An update that has been checked, and only has to run.
+PreparedUpdate: TypeAlias = Callable[[], None]
 
 
 class RowUpdate:
-    """See `row_update`. With `widen`, the rule sees its gradient as at least float32."""
+    """An in-place update of tables by a rule, as `row_update` returns it.
 
-    def __init__(self, rule: Callable[..., Any], widen: bool = False):
+    If `widen` is set, the rule sees its gradient in a type of at least float32's precision.
+    """
+
+    def __init__(self, rule: Callable[..., Result], widen: bool = False):
         if not callable(rule):
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
         self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _UpdateKernel)
 
     @public
-    def __call__(self, gradient: Any, /, *tables: Any, **scalars: Any) -> None:
+    def __call__(self, gradient: ArrayLike, /, *tables: ArrayLike, **scalars: Argument) -> None:
+        """Apply the rule to the rows that the gradient stores, changing the tables in place.
+
+        Args:
+            gradient: A dense or sparse array. A CSR one is converted to row-sparse.
+            *tables: Dense arrays, each with the gradient's shape or one value for each row.
+            **scalars: The rule's keyword arguments, such as a learning rate.
+
+        Raises:
+            TypeError: If there is no table, a table is not a dense array of numbers, the rule gives
+                floats for an integer table, or `grad`, `vjp` or `fuse` is tracing the gradient.
+            ValueError: If a table is read-only, overlaps another or has the wrong shape, or if the
+                rule's results do not match the tables or mix different rows.
+        """
         if not tables:
             raise TypeError("a row update takes the gradient and then at least one table")
         checked = [WritableArray(x, f"table {k}") for k, x in enumerate(tables)]
@@ -53,12 +69,15 @@ class RowUpdate:
 
     def _prepare(
         self,
-        gradient: Any,
+        gradient: ArrayLike,
         tables: Sequence[WritableArray],
-        scalars: dict[str, Any],
+        scalars: Mapping[str, Argument],
         seed: int | None = None,
     ) -> PreparedUpdate:
-        """Given a `seed`, half tables are rounded stochastically."""
+        """Check an update and bind its kernel, but leave it to the caller to run it.
+
+        Given a `seed`, half-precision tables are rounded stochastically.
+        """
         g = untraced(array_operand(gradient, "the gradient"))
         if isinstance(g, Tracer):
             raise TypeError("a row update changes arrays in place, so it cannot be traced")
@@ -70,33 +89,48 @@ class RowUpdate:
         return functools.partial(backend().run, bound.program, bound.operands, *bound[3:])
 
 
-def row_update(rule: Callable[..., Any]) -> RowUpdate:
+def row_update(rule: Callable[..., tree.ArrayTree]) -> RowUpdate:
     """Turn `rule(g, *tables, **scalars)`, which returns the new tables, into an in-place update.
 
     The update makes one pass over the rows that the gradient stores (all, if it is dense), and
     leaves the others bit for bit. A table has the gradient's shape, or one value for each row.
-    The rule may use elementwise operators and reductions along a row.
 
-    >>> @row_update
-    ... def sgd(g, w, *, lr):
-    ...     return w - lr * g
-    >>> weight = np.ones((3, 1))
-    >>> sgd(asarray([[0.0], [4.0], [0.0]], "row_sparse"), weight, lr=0.5)
-    >>> weight.ravel()
-    array([ 1., -1.,  1.])
+    Args:
+        rule: A function that may use elementwise operators and reductions along a row. It is traced
+            once for each signature, as in `fuse`.
+
+    Returns:
+        A function that takes the rule's arguments, writes to the tables and returns None.
+
+    Raises:
+        TypeError: If `rule` is not callable.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> @rs.row_update
+        ... def sgd(g, w, *, lr):
+        ...     return w - lr * g
+        >>> weight = np.ones((3, 1))
+        >>> sgd(rs.RowSparseArray([[4.0]], [1], (3, 1)), weight, lr=0.5)
+        >>> weight.ravel()
+        array([ 1., -1.,  1.])
     """
     return RowUpdate(rule)
 
 
 def _new_rows(
-    rule: Callable[..., Any],
+    rule: Callable[..., tree.ArrayTree],
     widen: bool,
     g: Array,
-    tables: list[Array],
-    seed: Array,
+    tables: list[Tracer],
+    seed: Tracer | None,
     /,
-    **scalars: Any,
-) -> tuple[list[Array], Array]:
+    **scalars: Argument,
+) -> tuple[list[Array], Tracer | None]:
+    """Call the rule on tracers, and check its new tables. This is the function that is traced.
+
+    The seed is returned with the tables, so that its node can be found among the graph's outputs.
+    """
     domain = Domain(g.shape, min(g.ndim, 1), None)
     for k, table in enumerate(tables):
         if not domain.fits(table.shape):
@@ -124,13 +158,14 @@ def _new_rows(
 
 
 def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    """Return whether `shape` can be broadcast to the shape `to`."""
     return len(shape) <= len(to) and all(
         n in (1, m) for n, m in zip(shape[::-1], to[::-1], strict=False)
     )
 
 
 class _UpdateKernel:
-    """A traced rule, lowered to one walk along the gradient's rows."""
+    """A traced rule, lowered to one loop over the gradient's rows."""
 
     def __init__(self, graph: Graph):
         results, seed = tree.unflatten(graph.structure, graph.outputs)
@@ -158,8 +193,11 @@ class _UpdateKernel:
         nodes: list[Node] = [*graph.inputs, *graph.constants]
         self._order = [nodes.index(leaf) for leaf in self._loop_plan.leaves]
 
-    def bind(self, values: list[Array], tables: list[Array]) -> BoundKernel:
-        """Other operands are copied if writing to the tables could change them."""
+    def bind(self, values: list[Operand], tables: list[DenseArray]) -> BoundKernel:
+        """Bind the kernel to the values of the graph's inputs, which include the `tables`.
+
+        The other operands are copied if writing to the tables could change them.
+        """
         values = values + self._constants
         operands = [
             values[k] if 0 < k <= len(tables) else _copy_if_overlapping(values[k], tables)
@@ -168,9 +206,10 @@ class _UpdateKernel:
         return self._loop_plan.bind(operands)
 
 
-def _copy_if_overlapping(x: Array, tables: list[Array]) -> Array:
+def _copy_if_overlapping(x: Operand, tables: list[DenseArray]) -> Operand:
+    """Return `x` untraced, and as a copy if it may share memory with any of the tables."""
     if type(x) is float or type(x) is int:
         return x
-    x = untraced(x)
-    data = x._data if isinstance(x, SparseArray) else x
-    return x.copy() if any(np.may_share_memory(data, table) for table in tables) else x
+    array = untraced(x)
+    data = array._data if isinstance(array, SparseArray) else array
+    return array.copy() if any(np.may_share_memory(data, table) for table in tables) else array

@@ -1,37 +1,39 @@
-"""Dense arrays that are changed in place."""
+"""Checks the dense arrays that an update changes in place."""
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import ArrayLike, Operand
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
-from rowsparse.backends.dense import DENSE_ARRAYS
+from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
 from rowsparse.dtypes import DType, is_number
 from rowsparse.engine.calls import writable
 from rowsparse.ops.unary import identity
 
 
 class WritableArray:
-    """A user's array that has been found fit to write to. `array` shares its memory."""
+    """A user's dense array that has been checked as fit to write to.
+
+    The attribute `array` is the current backend's view of it, and `name` is its name in errors.
+    """
 
     __slots__ = ("array", "dtype", "name", "shape")
 
-    def __init__(self, x: Any, name: str):
+    def __init__(self, x: ArrayLike, name: str):
         if isinstance(x, np.ndarray) and not x.flags.writeable:
             raise ValueError(f"{name} is read-only")
         x = writable(x, name)
         if not isinstance(x, DENSE_ARRAYS) or not is_number(x.dtype):
             found = x.dtype if isinstance(x, DENSE_ARRAYS) else type(x).__name__
             raise TypeError(f"{name} must be a dense array of numbers, not {found}")
-        self.array: Array = backend().as_native(x, name)
+        self.array: DenseArray = backend().as_native(x, name)
         self.name, self.shape, self.dtype = name, x.shape, x.dtype
 
-    def new(self, shape: Shape, dtype: DType, values: Any = 0) -> Array:
-        """An array of this one's kind, filled with a number or with another array's values."""
+    def new(self, shape: Shape, dtype: DType, values: Operand = 0) -> DenseArray:
+        """Return a new array on the current backend, filled with a number or an array's values."""
         out = backend().zeros(shape, dtype)
         if not isinstance(values, int | float):
             identity(values, out=out)
@@ -39,11 +41,13 @@ class WritableArray:
             out[...] = values
         return out
 
-    def copy(self) -> Array:
+    def copy(self) -> DenseArray:
+        """Return a contiguous copy of the array, on the current backend."""
         return self.new(self.shape, self.dtype, self.array)
 
 
 def check_no_overlap(tables: Sequence[WritableArray]) -> None:
+    """Raise a `ValueError` if any two of the tables share memory."""
     for a, b in combinations(tables, 2):
         if np.may_share_memory(a.array, b.array) and np.shares_memory(a.array, b.array):
             raise ValueError(f"{a.name} and {b.name} share memory")
