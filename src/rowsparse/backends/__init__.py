@@ -7,30 +7,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, SupportsIndex, TypeAlias, cast
 
 from rowsparse.backends import cpu
-from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.dense import DenseArray, Device
 from rowsparse.backends.protocol import Backend
 
 if TYPE_CHECKING:
     import numpy as np
 
-    _conforms: Backend[np.ndarray] = cpu
+    _conforms: Backend[np.ndarray, cpu.checks.Flag, int] = cpu  # which mypy verifies
 
-# Each backend takes only its own kind of array, and the layers above pass it only what it gave them.
-CurrentBackend: TypeAlias = Backend[DenseArray]
+# Each backend takes only its own kinds of array, flag and count. The casts to this type are safe
+# because the layers above pass a backend only what it gave them.
+CurrentBackend: TypeAlias = Backend[DenseArray, DenseArray | bool, SupportsIndex]
 CPU = cast(CurrentBackend, cpu)
 
 _NAMES = ("numba", "triton")
 _current: ContextVar[CurrentBackend] = ContextVar("backend", default=CPU)
 _asked: ContextVar[str | None] = ContextVar("asked", default=None)
 
-backend, asked_for = _current.get, _asked.get
+backend = _current.get  # returns the current backend
+asked_for = _asked.get  # returns the name given to the innermost `use_backend`, or None
 
 
 class running_on:
-    """Makes a backend the current one inside a `with` block."""
+    """A context manager that makes a backend the current one inside a `with` block."""
 
     __slots__ = ("_backend", "_token")
 
@@ -45,21 +47,39 @@ class running_on:
 
 
 @cache
-def triton_on(device: Any) -> CurrentBackend:
+def triton_on(device: Device | str) -> CurrentBackend:
+    """Return the Triton backend of `device`, importing PyTorch and Triton on first use."""
     try:
         from rowsparse.backends.gpu.backend import on
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"rowsparse needs PyTorch and Triton for CUDA tensors: pip install {error.name}"
         ) from error
-    return cast(CurrentBackend, on(device))
+    return cast(CurrentBackend, on(str(device)))
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run what is inside the `with` block on "numba" or "triton". By default the device decides.
+    """Run the operators inside a `with` block on the named backend.
 
-    On the CPU, Triton needs `TRITON_INTERPRET=1`, and is good only for testing.
+    By default the device of the arguments decides. On the CPU, Triton needs `TRITON_INTERPRET=1` in
+    the environment, and is good only for testing.
+
+    Args:
+        name: Either "numba", the CPU backend, or "triton", the GPU backend.
+
+    Returns:
+        A context manager, which restores the previous choice on exit.
+
+    Raises:
+        ValueError: On entry, if `name` is not one of the two.
+        ModuleNotFoundError: On entry, if `name` is "triton" and PyTorch or Triton is missing.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> with rs.use_backend("numba"):
+        ...     rs.RowSparseArray([4.0], [1], 3).todense()
+        array([0., 4., 0.])
     """
     if name not in _NAMES:
         raise ValueError(f"name must be one of {_NAMES}, not {name!r}")

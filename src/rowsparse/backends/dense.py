@@ -1,15 +1,23 @@
-"""What the backends' dense arrays have in common."""
+"""The interface that the backends' dense arrays share, and the functions that use only that."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from rowsparse.dtypes import DType
 from rowsparse.program.program import ADDRESS, PIECE, SCALAR, WITH_INDEX, Program
+
+
+class Device(Protocol):
+    """A device as PyTorch describes one, of which only the kind is used here."""
+
+    @property
+    def type(self) -> str:
+        """The kind of device, such as "cpu" or "cuda"."""
 
 
 class Flags(NamedTuple):
@@ -40,7 +48,7 @@ class DeviceArray:
         @property
         def nbytes(self) -> int: ...
         @property
-        def device(self) -> Any: ...
+        def device(self) -> Device: ...
         @property
         def flags(self) -> Flags: ...
         @property
@@ -76,9 +84,13 @@ _IndexPart: TypeAlias = int | slice | EllipsisType | list[int] | DenseArray | No
 Index: TypeAlias = _IndexPart | tuple[_IndexPart, ...]
 DENSE_ARRAYS = (np.ndarray, DeviceArray)  # for `isinstance`, which is slower with a union
 
+_A = TypeVar("_A", bound=DenseArray)
 
-def cut(addresses: Sequence[int], counts: Sequence[int], itemsize: int, most: int) -> Any:
-    """Cut arrays into pieces of at most `most` elements, in NumPy.
+
+def cut_into_pieces(
+    addresses: Sequence[int], counts: Sequence[int], itemsize: int, most: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut the arrays at `addresses`, of `counts` elements, into pieces of at most `most` elements.
 
     Returns each piece's address, the elements before each piece, and the pieces before each array.
     """
@@ -88,21 +100,29 @@ def cut(addresses: Sequence[int], counts: Sequence[int], itemsize: int, most: in
         return places, starts, np.arange(len(sizes))
     pieces = -(-sizes // most)
     firsts = pieces.cumsum()
-    owner = np.repeat(np.arange(len(places)), pieces[1:])
-    within = (np.arange(len(owner)) - firsts[owner]) * most
-    return places[owner] + within * itemsize, np.append(starts[owner] + within, starts[-1]), firsts
+    array_of = np.repeat(np.arange(len(places)), pieces[1:])
+    within = (np.arange(len(array_of)) - firsts[array_of]) * most
+    return (
+        places[array_of] + within * itemsize,
+        np.append(starts[array_of] + within, starts[-1]),
+        firsts,
+    )
 
 
 def run_on_copies(
     run: Callable[..., None],
-    arange: Callable[[int], Any],
+    arange: Callable[[int], _A],
     program: Program,
     operands: Sequence[Any],
     rows: int,
     width: int,
-    groups: Any,
+    groups: int | _A | None,
 ) -> None:
-    """`run` with contiguous copies of strided operands. Of a table it copies only the rows met."""
+    """Run `program` on contiguous copies of its strided operands, and copy the results back.
+
+    `run` and `arange` are the backend's, and the other arguments are those of `Backend.run`. Of an
+    operand with an index array, only the rows that the index names are copied.
+    """
     copies, results = list(operands), []
     for slot, (buffer, operand) in enumerate(zip(program.buffers, operands, strict=False)):
         if buffer.rows in (SCALAR, ADDRESS, PIECE):
@@ -110,13 +130,12 @@ def run_on_copies(
         array, index = operand if buffer.rows in WITH_INDEX else (operand, None)
         if array.flags.c_contiguous:
             continue
-        where: Any = ...
+        where: Index = ...
         if index is None:
             copy = copies[slot] = array.copy()
         else:
-            where = index.clip(0)
-            if not (buffer.wide and width > 1):
-                where = np.unravel_index(where, array.shape)
+            met = index.clip(0)
+            where = met if buffer.wide and width > 1 else np.unravel_index(met, array.shape)
             copy = array[where]
             copy = copy if copy.flags.c_contiguous else copy.copy()
             copies[slot] = copy, np.where(index < 0, -1, arange(len(index)))

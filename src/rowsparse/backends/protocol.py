@@ -1,9 +1,10 @@
-"""What a backend has to implement.
+"""The specification of what a backend implements.
 
 A backend runs row programs and index kernels on dense arrays of its own kind, and knows nothing of
-storage types. Nothing is checked here: index arrays are contiguous int64, and ids are in range.
+storage types. It checks no arguments: index arrays must be contiguous int64, and ids must be in
+range, except in the functions that test them.
 
-A *segment* is a run of consecutive entries. An array of `starts` holds the first entry of each
+A *segment* is a range of consecutive entries. An array of `starts` holds the first entry of each
 segment, followed by the number of entries.
 """
 
@@ -13,11 +14,13 @@ from typing import Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
-from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.dense import DenseArray, Device
 from rowsparse.dtypes import DType
 from rowsparse.program.program import Program
 
 A = TypeVar("A", bound=DenseArray)  # the backend's own kind of array
+Flag = TypeVar("Flag")  # the result of a check, which may still be on the device
+Count = TypeVar("Count", bound=SupportsIndex)  # an integer, which may still be on the device
 T = TypeVar("T")
 
 # What a program's buffer is given: a number, an array, or an array with its index array. A buffer
@@ -25,15 +28,7 @@ T = TypeVar("T")
 KernelOperand: TypeAlias = float | DenseArray | tuple[DenseArray | Sequence[DenseArray], DenseArray]
 
 
-class Device(Protocol):
-    """A device as PyTorch describes one, of which only the kind is used here."""
-
-    @property
-    def type(self) -> str:
-        """The kind of device, such as "cpu" or "cuda"."""
-
-
-class Backend(Protocol[A]):
+class Backend(Protocol[A, Flag, Count]):
     """The functions of a backend. The CPU's is a module, and a GPU's is an object per device."""
 
     @property
@@ -52,10 +47,14 @@ class Backend(Protocol[A]):
         """Return the int64 numbers from 0 to `count - 1`."""
 
     def from_host(self, x: np.ndarray) -> A:
-        """Return a NumPy array as this backend's array, which is a copy only on a device."""
+        """Return a NumPy array as this backend's kind of array, sharing memory if it can."""
 
     def as_native(self, x: DenseArray, name: str) -> A:
-        """Return a view of any backend's array. One on another device raises `ValueError`."""
+        """Return any backend's array as this backend's kind of array, sharing memory if it can.
+
+        An array on another device raises a `ValueError` that calls it `name`, except that a GPU
+        copies an array of at most one element.
+        """
 
     # Row programs
 
@@ -69,12 +68,16 @@ class Backend(Protocol[A]):
     ) -> None:
         """Run `program` over `rows` rows of `width` columns, with an operand for each buffer.
 
-        For a program that reduces down the rows, `groups` is the number of rows in each group, or
-        the `starts` of groups that differ in size.
+        Each operand must hold its buffer's type and every row that is asked of it. The backend adds
+        the operands of the program's runtime constants. For a program that reduces down the rows,
+        `groups` is the number of rows in each group, or the `starts` of groups that differ in size.
         """
 
     def block_rows(self, rows: int, width: int) -> int:
-        """Return the rows per group for a reduction in two passes, for any number of threads."""
+        """Return the number of rows per group for a reduction in two passes.
+
+        It must not depend on the number of threads, or the rounding of sums would too.
+        """
 
     def pieces(self, arrays: Sequence[A]) -> tuple[KernelOperand, A, A, int]:
         """Cut arrays of one type into pieces of similar size, for one launch over all of them.
@@ -89,19 +92,26 @@ class Backend(Protocol[A]):
     # Index kernels
 
     def sort_into_segments(
-        self, ids: A, limit: int, labels: A | None = None, end: SupportsIndex | None = None
+        self, ids: A, limit: int, labels: A | None = None, end: Count | None = None
     ) -> tuple[A, A, A]:
-        """Sort `ids`, which are below `limit`, into a segment for each distinct id, stably.
+        """Sort `ids`, which are below `limit`, stably into a segment for each distinct id.
 
         Returns the distinct ids, the segments' starts, and the label of each entry in sorted order.
-        The labels are the entries' positions unless given. Entries from `end` on are left out.
+        The labels are the entries' positions unless given. The entries from `end` on are left out,
+        where `end` is a result of `compact` or `promise`.
         """
 
     def segment_ids(self, starts: A, count: int) -> A:
-        """Return the number of the segment that each of `count` entries lies in."""
+        """Return the number of the segment that each of `count` entries lies in.
 
-    def compact(self, mask: A) -> tuple[A, SupportsIndex]:
-        """Return the positions where `mask` is set, perhaps padded with its length, and a count."""
+        Entries after the last segment get the number of an arbitrary segment.
+        """
+
+    def compact(self, mask: A) -> tuple[A, Count]:
+        """Return the positions where `mask` is set, and how many they are.
+
+        The positions may be followed by padding, whose value is `len(mask)`.
+        """
 
     def find(self, ids: A, id_starts: A | None, among: A, starts: A | None) -> A:
         """Return the position of each id in the sorted `among`, or -1.
@@ -114,7 +124,8 @@ class Backend(Protocol[A]):
     ) -> tuple[A, A | None, A, A]:
         """Take the union or intersection of sorted ids, segment by segment if they have starts.
 
-        Returns the ids, their starts, and each one's position in `a` and in `b`, or -1.
+        Returns the ids, their starts, and each id's position in `a` and in `b`, or -1. If no starts
+        were given, the result's may be None.
         """
 
     def merge_rows(
@@ -132,19 +143,22 @@ class Backend(Protocol[A]):
         Ids whose stamp was `now` already may be left out. On a GPU, `ids` must be distinct.
         """
 
-    # Checks and counts. Reading one from a GPU waits for its queue, so they are read together.
+    # Checks and counts. Reading one from a GPU waits for its queue, so several are read together.
 
-    def outside(self, ids: A, limit: int) -> A | bool:
+    def outside(self, ids: A, limit: int) -> Flag:
         """Return a flag for whether any id is negative, or `limit` or more."""
 
-    def descents(self, ids: A, strict: bool) -> A | bool:
-        """Return a flag for whether any id is above the next one, or with `strict` equal to it."""
+    def descents(self, ids: A, strict: bool) -> Flag:
+        """Return a flag for whether any id exceeds the next one, or with `strict` equals it."""
 
-    def refuse_if(self, flag: A | bool, refuse: Callable[[], None]) -> None:
+    def refuse_if(self, flag: A | Flag, refuse: Callable[[], None]) -> None:
         """Call `refuse`, which raises, if `flag` is set. No row program runs before it is known."""
 
-    def promise(self, x: A | bool) -> SupportsIndex:
-        """Return a flag or a single integer as something that `operator.index` can read later."""
+    def promise(self, x: A | Flag) -> Count:
+        """Return a flag or a one-element integer array as a count that can be read later.
+
+        `operator.index` reads it, and only then waits for the device.
+        """
 
     def deferred_checks(self) -> AbstractContextManager[None]:
         """Return a context inside which flags and promises are read as late as possible."""

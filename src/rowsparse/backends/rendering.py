@@ -1,17 +1,22 @@
 """The bookkeeping that the LLVM and Triton renderers share."""
 
-from collections.abc import Container, Iterable
+import math
+from collections.abc import Container, Hashable, Iterable
 
+import numpy as np
+
+from rowsparse.dtypes import FLOATS
 from rowsparse.program.program import Program
 
 
 class Renderer:
-    """Knows when each instruction of a program can be evaluated. Subclasses write the text.
+    """A base class that knows when each instruction can be evaluated. Subclasses write the text.
 
     Attributes:
         sums: The positions of the reductions down the rows of a group.
         row_stores: The `(slot, position)` of each store that is made at every row.
-        group_stores: The same for the stores that need `sums`, and so come at a group's end.
+        group_stores: The `(slot, position)` of each store that needs `sums`, and so is made at
+            a group's end.
     """
 
     skips_rows: bool  # whether the guard of a row reduction is evaluated; see `skip_unless`
@@ -25,7 +30,7 @@ class Renderer:
         self.row_stores = [(slot, i) for slot, i in program.stores if i not in needs_sums]
         self.group_stores = [(slot, i) for slot, i in program.stores if i in needs_sums]
 
-    def missing(self, wanted: Iterable[int], known: Container[int]) -> list[int]:
+    def missing(self, wanted: Iterable[int], known: Container[Hashable]) -> list[int]:
         """Return the instructions that `wanted` needs and that are not yet `known`, in order."""
         missing, stack = set(), list(wanted)
         while stack:
@@ -33,6 +38,13 @@ class Renderer:
             if i not in missing and i not in known:
                 missing.add(i)
                 op, _, args, _ = self.code[i]
-                if i not in self.sums:  # whose terms were added up row by row
+                if i not in self.sums:  # a group sum's terms were already added up, row by row
                     stack.extend(args[:1] if op == "row" and not self.skips_rows else args)
         return sorted(missing)
+
+    def neutral(self, i: int) -> float:
+        """Return the value that the reduction at position `i` starts from."""
+        _, dtype, _, combine = self.code[i]
+        if combine != "max":
+            return 0
+        return -math.inf if dtype in FLOATS else np.iinfo(dtype.name).min

@@ -1,4 +1,7 @@
-"""The CPU backend, on NumPy arrays."""
+"""The CPU backend, which works on NumPy arrays.
+
+This module implements `rowsparse.backends.protocol.Backend`, where its functions are specified.
+"""
 
 from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
 from rowsparse.backends.cpu.index import (

@@ -3,13 +3,15 @@
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
 from rowsparse.program.primitives import spelling
+
+Word: TypeAlias = str | int  # an i64 operand: a register's name or a literal
 
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
@@ -34,7 +36,7 @@ _INSTRUCTIONS = {
 
 
 class Value(NamedTuple):
-    """A register or constant: a scalar if `lanes` is 1, else a vector."""
+    """A typed register or constant, which is a scalar if `lanes` is 1 and a vector otherwise."""
 
     text: str
     dtype: DType
@@ -49,24 +51,29 @@ class Value(NamedTuple):
 
 
 def type_name(dtype: DType, lanes: int) -> str:
+    """Return LLVM's name for `lanes` elements of `dtype`."""
     element = _FLOAT_NAMES.get(dtype) or ("i1" if dtype == BOOL else f"i{8 * dtype.itemsize}")
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def _in_memory(dtype: DType) -> DType:
+    """Return the type that kernels load and store for `dtype`."""
     return _UINT16 if is_bfloat16(dtype) else _UINT8 if dtype == BOOL else dtype
 
 
 def _suffix(x: Value) -> str:
+    """Return the suffix that selects an overloaded intrinsic for the type of `x`, as in `v8f32`."""
     element = f"{'f' if x.dtype in FLOATS else 'i'}{8 * x.dtype.itemsize}"
     return element if x.lanes == 1 else f"v{x.lanes}{element}"
 
 
 def _kind(dtype: DType) -> int:
+    """Return 0 for a float, 1 for a signed integer and 2 otherwise, as `_INSTRUCTIONS` does."""
     return 0 if dtype in FLOATS else 1 if dtype.kind == "i" else 2
 
 
 def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
+    """Return `number` as a constant of `dtype`, repeated in every lane."""
     if dtype in FLOATS:
         text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
     else:
@@ -75,7 +82,11 @@ def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
 
 
 class Assembler:
-    """Collects the instructions of `void kernel(ptr %block)`. Pointers and counters are text."""
+    """A builder of the function `void kernel(ptr %block)`.
+
+    Numbers of a program are `Value`s. Pointers, counters and conditions are the bare names of their
+    registers.
+    """
 
     def __init__(self) -> None:
         self._globals: dict[str, None] = {}
@@ -83,21 +94,26 @@ class Assembler:
         self._lines: list[str] = []
 
     def finish(self) -> str:
+        """Return the text of the whole module."""
         head = "define void @kernel(ptr %block) nounwind {"
         return "\n".join([*self._globals, head, *self._variables, *self._lines, "ret void", "}"])
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self._lines.append(instruction)
 
     def let(self, instruction: str) -> str:
+        """Append an instruction, and return the name of the register that holds its result."""
         name = f"%v{len(self._lines)}"
         self.do(f"{name} = {instruction}")
         return name
 
     def declare(self, line: str) -> None:
+        """Add a line at the module's level, unless it is there already."""
         self._globals[line] = None
 
     def intrinsic(self, name: str, returns: str, *args: Value | str) -> str:
+        """Declare and call `llvm.<name>`, and return its result's register, or "" if it is void."""
         types = ", ".join(arg.type if isinstance(arg, Value) else arg.split()[0] for arg in args)
         self.declare(f"declare {returns} @llvm.{name}({types})")
         call = f"call {returns} @llvm.{name}({', '.join(map(str, args))})"
@@ -107,39 +123,47 @@ class Assembler:
         return ""
 
     def variable(self, type: str) -> str:
-        """Stack space. LLVM keeps it in registers where all its uses are at known offsets."""
+        """Reserve stack space, and return a pointer to it.
+
+        LLVM keeps it in registers where all its uses are at known offsets.
+        """
         name = f"%s{len(self._variables)}"
         self._variables.append(f"{name} = alloca {type}, align 64")
         return name
 
-    def offset(self, pointer: str, count: object, size: int) -> str:
+    def offset(self, pointer: str, count: Word, size: int) -> str:
+        """Return `pointer` advanced by `count` items of `size` bytes."""
         return self.let(f"getelementptr [{size} x i8], ptr {pointer}, i64 {count}")
 
-    def smaller(self, a: object, b: object) -> str:
+    def smaller(self, a: Word, b: Word) -> str:
+        """Return the smaller of two signed words."""
         return self.intrinsic("smin.i64", "i64", f"i64 {a}", f"i64 {b}")
 
     # Control flow
 
     @contextmanager
     def forever(self) -> Iterator[str]:
-        """A loop that `leave_unless` ends; yields its label."""
+        """Wrap the `with` block in a loop that only `leave_unless` ends, and yield its label."""
         label = f"loop{len(self._lines)}"
         self.do(f"br label %{label}\n{label}:")
         yield label
         self.do(f"br label %{label}\n{label}.end:")
 
     def leave_unless(self, label: str, condition: str) -> None:
+        """Jump to the end of the loop or branch called `label` if `condition` is false."""
         self.do(f"br i1 {condition}, label %{label}.body, label %{label}.end\n{label}.body:")
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:
+        """Make the `with` block's instructions run only if `condition` is true."""
         label = f"if{len(self._lines)}"
         self.leave_unless(label, condition)
         yield
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager
-    def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:
+    def loop(self, start: Word, stop: Word, step: int = 1) -> Iterator[str]:
+        """Wrap the `with` block in a loop over `range(start, stop, step)`; yield the counter."""
         counter = self.variable("i64")
         self.do(f"store i64 {start}, ptr {counter}")
         with self.forever() as label:
@@ -161,12 +185,13 @@ class Assembler:
         return self.widen(x._replace(text=text), dtype)
 
     def widen(self, x: Value, dtype: DType) -> Value:
-        """From the form that `dtype` has in memory to its compute type."""
+        """Convert `x` from the form that `dtype` has in memory to its compute type."""
         if is_bfloat16(dtype):
             return self.view(self.apply("shl", self.cast(x, UINT32), 16), FLOAT32)
         return self.cast(x, FLOAT32 if dtype == FLOAT16 else dtype)
 
     def narrow(self, x: Value, dtype: DType) -> Value:
+        """Convert `x` from its compute type to the form that `dtype` has in memory."""
         if is_bfloat16(dtype):  # round to nearest even, and keep NaN from becoming infinity
             bits = self.view(x, UINT32)
             odd = self.apply("and", self.apply("shr", bits, 16), 1)
@@ -176,6 +201,7 @@ class Assembler:
         return self.cast(x, _in_memory(dtype))
 
     def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
+        """Write `x` to memory as `dtype`. Lanes outside `mask` are not touched."""
         x = self.narrow(x, dtype)
         if mask is None:
             self.do(f"store {x}, ptr {pointer}, align 1")
@@ -190,7 +216,7 @@ class Assembler:
         self.do(f"store {self.narrow(x, dtype)}, ptr {pointer}, align {alignment}, !nontemporal !0")
 
     def prefetch(self, pointer: str, level: int) -> None:
-        """Into that level of the cache. The second can wait for more lines at once."""
+        """Fetch a line into that `level` of the cache. Level 2 can await more lines at once."""
         self.intrinsic(
             "prefetch.p0", "void", f"ptr {pointer}", "i32 0", f"i32 {4 - level}", "i32 1"
         )
@@ -198,21 +224,25 @@ class Assembler:
     # Values
 
     def splat(self, x: Value, lanes: int) -> Value:
+        """Repeat a scalar in `lanes` lanes. A vector of that length is returned as it is."""
         if x.lanes == lanes:
             return x
         first = self.let(f"insertelement {type_name(x.dtype, lanes)} poison, {x}, i32 0")
         return self.shuffle(Value(first, x.dtype, lanes), [0] * lanes)
 
     def shuffle(self, x: Value, order: Sequence[int]) -> Value:
+        """Return the lanes of `x` that `order` names, as a scalar if there is only one."""
         if len(order) == 1:
             return Value(self.let(f"extractelement {x}, i32 {order[0]}"), x.dtype)
         picks = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
         return Value(self.let(f"shufflevector {x}, {x.type} poison, {picks}"), x.dtype, len(order))
 
     def view(self, x: Value, dtype: DType) -> Value:
+        """Reinterpret the bits of `x` as `dtype`."""
         return Value(self.let(f"bitcast {x} to {type_name(dtype, x.lanes)}"), dtype, x.lanes)
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        """Convert `x` by value. A float that is out of an integer type's range saturates."""
         if dtype == x.dtype:
             return x
         if dtype == BOOL:
@@ -232,7 +262,7 @@ class Assembler:
         return result._replace(text=self.let(f"{how} {x} to {result.type}"))
 
     def apply(self, op: str, *operands: Value | float) -> Value:
-        """The primitive `op`. Numbers take the type of the last register among the operands."""
+        """Apply the primitive `op`. Python numbers take the type of the last `Value` operand."""
         x = [a for a in operands if isinstance(a, Value)][-1]
         args = [a if isinstance(a, Value) else constant(a, x.dtype, x.lanes) for a in operands]
         kind = _kind(x.dtype)
@@ -257,7 +287,10 @@ class Assembler:
         return x._replace(text=text)
 
     def _without_traps(self, x: Value, y: Value) -> list[Value]:
-        """Integer division kills the process on `x / 0` and on the smallest `x` over -1."""
+        """Return operands with which the integer division `x / y` cannot trap.
+
+        The instruction kills the process on `x / 0`, and on the smallest `x` divided by -1.
+        """
         unsafe = self.apply("eq", y, 0)
         if x.dtype.kind == "i":
             flips = self.apply("eq", y, -1)

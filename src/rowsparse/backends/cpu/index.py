@@ -1,16 +1,19 @@
-"""Grouping, merging and searching of ids. Index arrays are contiguous int64, never negative."""
+"""The index functions of `Backend` on the CPU, which sort, merge and search ids.
+
+They allocate the outputs of the loops in `index_kernels.py`. Index arrays are contiguous int64, and
+ids are never negative.
+"""
 
 import ctypes
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
 from rowsparse.backends.cpu import native
-from rowsparse.backends.cpu.memory import Array, address
+from rowsparse.backends.cpu.memory import address
 
 # A bitmap of all ids beats sorting while it is not much longer than the ids, and stays in cache.
 _WORDS_PER_ID = 2
@@ -18,7 +21,9 @@ _MOST_WORDS = 1 << 18
 
 
 @cache
-def _index_kernel(name: str, arguments: int) -> Any:
+def _index_kernel(name: str, arguments: int) -> Callable[..., int]:
+    """Return the named kernel's machine code, importing Numba only if it is not cached on disk."""
+
     def generate() -> tuple[str, str]:
         index_kernels = importlib.import_module(f"{__package__}.index_kernels")
         return index_kernels.to_llvm(getattr(index_kernels, name))
@@ -28,72 +33,64 @@ def _index_kernel(name: str, arguments: int) -> Any:
     return signature(native.function_address(source, generate))
 
 
-def _call(name: str, *args: Array | int) -> int:
+def _call(name: str, *args: np.ndarray | int) -> int:
+    """Call the named index kernel, passing arrays by their addresses."""
     return _index_kernel(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
 
 
-def _ints(n: int) -> Array:
+def _empty(n: int) -> np.ndarray:
     return np.empty(n, np.int64)
 
 
-def _first(array: Array, n: int) -> Array:
-    """The first `n` of an array that we own, with the memory of the rest given back."""
+def _truncate(array: np.ndarray, n: int) -> np.ndarray:
+    """Shrink an array that nothing else refers to down to `n` entries, and free the rest."""
     array.resize(n, refcheck=False)
     return array
 
 
-def _segments(keys: Array, shift: int) -> tuple[Array, Array, Array]:
-    distinct, starts = _ints(len(keys) + 1), _ints(len(keys) + 1)
+def _unpack(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split sorted keys, each `id << shift | label`, into distinct ids, starts and labels."""
+    distinct, starts = _empty(len(keys) + 1), _empty(len(keys) + 1)
     count = _call("unpack", keys, len(keys), shift, distinct, starts)
-    return _first(distinct, count), starts[: count + 1], keys
+    return _truncate(distinct, count), starts[: count + 1], keys
 
 
-def compact(mask: Array) -> tuple[Array, int]:
-    """The places where `mask` is set, and their number. A GPU pads them with `len(mask)`."""
+def compact(mask: np.ndarray) -> tuple[np.ndarray, int]:
+    """Find where `mask` is set. The positions have no padding."""
     places = np.flatnonzero(mask)
     return places, len(places)
 
 
 def sort_into_segments(
-    ids: Array, limit: int, labels: Array | None = None, end: int | None = None
-) -> tuple[Array, Array, Array]:
-    """Sort `ids`, all below `limit`, into runs of equal ones, which keep their order.
-
-    Returns the distinct ids, where each run starts, and the label of each entry in sorted order.
-    Labels are the positions unless given. The entries from `end` on, a `promise`, are left out.
-    """
+    ids: np.ndarray, limit: int, labels: np.ndarray | None = None, end: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sort by counting if a bitmap of all ids is small, and otherwise with NumPy's sort."""
     ids = ids[:end]
     n, words = len(ids), -(-limit // 64)
     if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
-        marks, distinct, starts, out = (
-            np.zeros(2 * words, np.int64),
-            _ints(n),
-            _ints(n + 2),
-            _ints(n),
-        )
+        marks = np.zeros(2 * words, np.int64)
+        distinct, starts, out = _empty(n), _empty(n + 2), _empty(n)
         given = (0, False) if labels is None else (labels, True)
-        count = _call("bucket", ids, *given, n, marks, words, _ints(n), distinct, starts, out)
-        return _first(distinct, count), starts[: count + 1], out
+        count = _call(
+            "counting_sort", ids, *given, n, marks, words, _empty(n), distinct, starts, out
+        )
+        return _truncate(distinct, count), starts[: count + 1], out
     shift = n.bit_length()
     if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort
         order = ids.argsort(kind="stable")
-        distinct, starts, _ = _segments(ids[order], 0)
+        distinct, starts, _ = _unpack(ids[order], 0)
     else:
         keys = ids << shift
         keys |= np.arange(n)
         keys.sort()
-        distinct, starts, order = _segments(keys, shift)
+        distinct, starts, order = _unpack(keys, shift)
     return distinct, starts, order if labels is None else labels[order]
 
 
 def merge_rows(
-    indices: Sequence[Array], data: Sequence[Array], limit: int
-) -> tuple[Array, Array, Any]:
-    """Merge the sorted `indices` of several arrays with rows of one size.
-
-    Returns the distinct ids, where each one's run starts, and the operand of an `ADDRESS` buffer
-    that reads the rows of `data` in that order.
-    """
+    indices: Sequence[np.ndarray], data: Sequence[np.ndarray], limit: int
+) -> tuple[np.ndarray, np.ndarray, tuple[Sequence[np.ndarray], np.ndarray]]:
+    """Merge by sorting all the ids together, each labelled with the address of its row."""
     data = [np.ascontiguousarray(rows) for rows in data]
     size = max(1, *(rows[:1].nbytes for rows in data))
     places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
@@ -103,48 +100,54 @@ def merge_rows(
     return distinct, starts, (data, labels)
 
 
-def stamp(stamps: Array, ids: Array, now: int) -> tuple[Array, Array]:
-    """Set the int32 `stamps` of `ids` to `now`. Returns distinct ids, and the stamps they had.
-
-    Those that had `now` already may be left out.
-    """
-    rows, before = _ints(len(ids)), _ints(len(ids))
+def stamp(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
+    """Stamp `ids`, which may repeat, and leave out all those whose stamp was `now` already."""
+    rows, before = _empty(len(ids)), _empty(len(ids))
     count = _call("stamp", stamps, ids, len(ids), now, rows, before)
     return rows[:count], before[:count]
 
 
-def arange(count: int) -> Array:
+def arange(count: int) -> np.ndarray:
+    """Count from 0 to `count - 1` with NumPy."""
     return np.arange(count, dtype=np.int64)
 
 
-def segment_ids(starts: Array, count: int) -> Array:
-    """For each of the `count` entries, the number of its group."""
-    out = _ints(count)
+def segment_ids(starts: np.ndarray, count: int) -> np.ndarray:
+    """Number the entries by their segment. Those after the last segment get 0."""
+    out = _empty(count)
     out[starts[-1] :] = 0
     _call("segment_ids", starts, len(starts) - 1, out)
     return out
 
 
-def _one_group(ids: Array, starts: Array | None) -> Array:
+def _starts_or_whole(ids: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+    """Return `starts`, or if it is None the starts of one segment that holds all of `ids`."""
     return np.array([0, len(ids)]) if starts is None else starts
 
 
 def merge(
-    a: Array, a_starts: Array | None, b: Array, b_starts: Array | None, union: bool
-) -> tuple[Array, Array, Array, Array]:
-    """The union or intersection of two sorted id arrays, group by group if they have starts.
-
-    Returns the ids, their groups' starts, and each id's position in `a` and in `b`, or -1.
-    """
-    a_starts, b_starts = _one_group(a, a_starts), _one_group(b, b_starts)
+    a: np.ndarray,
+    a_starts: np.ndarray | None,
+    b: np.ndarray,
+    b_starts: np.ndarray | None,
+    union: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Merge in one linear pass. The result has starts even if none were given."""
+    a_starts, b_starts = _starts_or_whole(a, a_starts), _starts_or_whole(b, b_starts)
     most = len(a) + len(b) if union else min(len(a), len(b)) + 1
-    out, starts, in_a, in_b = _ints(most), _ints(len(a_starts)), _ints(most), _ints(most)
+    out, starts, in_a, in_b = _empty(most), _empty(len(a_starts)), _empty(most), _empty(most)
     n = _call("merge", a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
-    return _first(out, n), starts, in_a[:n], in_b[:n]
+    return _truncate(out, n), starts, in_a[:n], in_b[:n]
 
 
-def find(ids: Array, id_starts: Array | None, among: Array, starts: Array | None) -> Array:
-    """The position of each of `ids` in the sorted `among`, or -1; group by group, given starts."""
-    id_starts, starts, out = _one_group(ids, id_starts), _one_group(among, starts), _ints(len(ids))
+def find(
+    ids: np.ndarray, id_starts: np.ndarray | None, among: np.ndarray, starts: np.ndarray | None
+) -> np.ndarray:
+    """Search by galloping from the previous id, which is quickest when `ids` are sorted."""
+    id_starts, starts, out = (
+        _starts_or_whole(ids, id_starts),
+        _starts_or_whole(among, starts),
+        _empty(len(ids)),
+    )
     _call("find", ids, id_starts, among, starts, len(starts) - 1, out)
     return out

@@ -1,38 +1,62 @@
-"""Loops over index arrays, compiled by Numba. Imported only when one is missing from the cache.
+"""Loops over index arrays, which Numba compiles.
 
-Every argument is an int64 or a pointer. Nothing here checks bounds; `index.py` sizes the
-outputs. Choices that depend on the data are arithmetic, since branches on ids cannot be predicted.
+This module is imported only when a kernel is missing from the disk cache. Every argument is an
+int64 or a pointer, and `to_llvm` reads which from its annotation. Nothing here checks bounds;
+`index.py` sizes the outputs. Choices that depend on the data are made by arithmetic, since branches
+on ids cannot be predicted.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
 
 import numba
 from llvmlite import ir
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Context, Signature
 
-Ints: TypeAlias = Any
-Shorts: TypeAlias = list[int]  # a pointer to int32
+# What a Numba intrinsic returns: its signature, and the function that emits its instructions.
+_Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
+
+
+class _Pointer(Protocol):
+    """What a kernel can do with a C pointer to integers."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+    def __setitem__(self, index: int, value: int, /) -> None: ...
+
+
+class Int64Pointer(_Pointer, Protocol):
+    """The annotation of a kernel's argument that points to int64."""
+
+
+class Int32Pointer(_Pointer, Protocol):
+    """The annotation of a kernel's argument that points to int32."""
 
 
 def to_llvm(kernel: Callable[..., int]) -> tuple[str, str]:
-    """The walk's LLVM IR, and its name there."""
+    """Compile an index kernel with Numba, and return its LLVM IR and its name in that IR."""
     int64, names = numba.types.int64, kernel.__code__.co_varnames[: kernel.__code__.co_argcount]
     pointer = numba.types.CPointer
-    kinds = {int: int64, Ints: pointer(int64), Shorts: pointer(numba.types.int32)}
+    kinds = {int: int64, Int64Pointer: pointer(int64), Int32Pointer: pointer(numba.types.int32)}
     types = [kinds[kernel.__annotations__[name]] for name in names]
     compiled = numba.cfunc(int64(*types), error_model="numpy", boundscheck=False)(kernel)
     return compiled.inspect_llvm(), compiled.native_name
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _ones(context: Any, word: Any) -> Any:
-    """How many bits of a word are set."""
+def _popcount(context: Context, word: Type) -> _Intrinsic:
+    """Count the bits that are set in `word`."""
     return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def _prefetch(context: Context, array: Type, index: Type) -> _Intrinsic:
+    """Start loading `array[index]` into the cache."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         place, word = builder.gep(args[0], [args[1]]), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [place.type, word, word, word])
         function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
@@ -41,34 +65,36 @@ def _prefetch(context: Any, array: Any, index: Any) -> Any:
     return numba.types.void(array, index), generate
 
 
-def bucket(
-    ids: Ints,
-    labels: Ints,
+def counting_sort(
+    ids: Int64Pointer,
+    labels: Int64Pointer,
     labelled: int,
     n: int,
-    marks: Ints,
+    marks: Int64Pointer,
     words: int,
-    ranks: Ints,
-    distinct: Ints,
-    starts: Ints,
-    out: Ints,
+    ranks: Int64Pointer,
+    distinct: Int64Pointer,
+    starts: Int64Pointer,
+    out: Int64Pointer,
 ) -> int:
-    """A counting sort by each id's rank among the distinct ones. Returns how many those are.
+    """Sort by each id's rank among the distinct ids, and return the number of distinct ids.
 
-    `marks`, all zero, has two words for each 64 ids: a bit for each, and the bits set before them.
+    `out` gets the labels in sorted order, which are the positions unless `labelled` is set. `marks`
+    must be all zero. It is scratch space with two words for each 64 ids: a bit for each id, and the
+    number of bits that are set in earlier words.
     """
     for k in range(n):
         marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
     count = 0
     for word in range(words):
         marks[2 * word + 1] = count
-        count += _ones(marks[2 * word])
+        count += _popcount(marks[2 * word])
     for rank in range(count + 2):
         starts[rank] = 0
     for k in range(n):
         row = ids[k]
         word = row >> 6 << 1
-        ranks[k] = marks[word + 1] + _ones(marks[word] & ~(-1 << (row & 63)))
+        ranks[k] = marks[word + 1] + _popcount(marks[word] & ~(-1 << (row & 63)))
     for k in range(n):
         distinct[ranks[k]] = ids[k]
         starts[ranks[k] + 2] += 1
@@ -81,8 +107,13 @@ def bucket(
     return count
 
 
-def unpack(keys: Ints, n: int, shift: int, distinct: Ints, starts: Ints) -> int:
-    """Split sorted keys into runs of one id, leaving the labels in `keys`. Returns the runs."""
+def unpack(
+    keys: Int64Pointer, n: int, shift: int, distinct: Int64Pointer, starts: Int64Pointer
+) -> int:
+    """Split sorted keys into a segment for each id, and return the number of segments.
+
+    A key is `id << shift | label`, and only the labels are left in `keys`.
+    """
     count, previous = 0, -1
     for k in range(n):
         row = keys[k] >> shift
@@ -95,8 +126,18 @@ def unpack(keys: Ints, n: int, shift: int, distinct: Ints, starts: Ints) -> int:
     return count
 
 
-def stamp(stamps: Shorts, ids: Ints, n: int, now: int, rows: Ints, before: Ints) -> int:
-    """Give each id the stamp `now`. Lists those that had another, once each, and that stamp."""
+def stamp(
+    stamps: Int32Pointer,
+    ids: Int64Pointer,
+    n: int,
+    now: int,
+    rows: Int64Pointer,
+    before: Int64Pointer,
+) -> int:
+    """Give each id the stamp `now`, and return the number of ids that had another stamp.
+
+    Those ids are written to `rows`, once each, and their old stamps to `before`.
+    """
     count = 0
     for k in range(n):
         _prefetch(stamps, ids[k + 96 if k + 96 < n else k])
@@ -108,31 +149,35 @@ def stamp(stamps: Shorts, ids: Ints, n: int, now: int, rows: Ints, before: Ints)
     return count
 
 
-def segment_ids(starts: Ints, groups: int, out: Ints) -> int:
-    for group in range(groups):
-        for k in range(starts[group], starts[group + 1]):
-            out[k] = group
+def segment_ids(starts: Int64Pointer, segments: int, out: Int64Pointer) -> int:
+    """Write the number of each entry's segment to `out`."""
+    for segment in range(segments):
+        for k in range(starts[segment], starts[segment + 1]):
+            out[k] = segment
     return 0
 
 
 def merge(
-    a: Ints,
-    a_starts: Ints,
-    b: Ints,
-    b_starts: Ints,
-    groups: int,
+    a: Int64Pointer,
+    a_starts: Int64Pointer,
+    b: Int64Pointer,
+    b_starts: Int64Pointer,
+    segments: int,
     union: int,
-    out: Ints,
-    starts: Ints,
-    in_a: Ints,
-    in_b: Ints,
+    out: Int64Pointer,
+    starts: Int64Pointer,
+    in_a: Int64Pointer,
+    in_b: Int64Pointer,
 ) -> int:
-    """The union or intersection of sorted ids within each group, and where each came from."""
+    """Write the union or intersection of sorted ids within each segment, and return its size.
+
+    `in_a` and `in_b` get each id's position in `a` and in `b`, or -1.
+    """
     n = 0
-    for group in range(groups):
-        starts[group] = n
-        i, i_stop = a_starts[group], a_starts[group + 1]
-        j, j_stop = b_starts[group], b_starts[group + 1]
+    for segment in range(segments):
+        starts[segment] = n
+        i, i_stop = a_starts[segment], a_starts[segment + 1]
+        j, j_stop = b_starts[segment], b_starts[segment + 1]
         while i < i_stop and j < j_stop:
             x, y = a[i], b[j]
             from_a, from_b = int(x <= y), int(y <= x)
@@ -148,19 +193,26 @@ def merge(
         while union and j < j_stop:
             out[n], in_a[n], in_b[n] = b[j], -1, j
             j, n = j + 1, n + 1
-    starts[groups] = n
+    starts[segments] = n
     return n
 
 
-def find(ids: Ints, id_starts: Ints, among: Ints, starts: Ints, groups: int, out: Ints) -> int:
-    """Each id's position among the sorted ids of its group, or -1.
+def find(
+    ids: Int64Pointer,
+    id_starts: Int64Pointer,
+    among: Int64Pointer,
+    starts: Int64Pointer,
+    segments: int,
+    out: Int64Pointer,
+) -> int:
+    """Write each id's position among the sorted ids of its segment, or -1, to `out`.
 
     The search gallops on from the previous id, so sorted ids cost about one step each.
     """
-    for group in range(groups):
-        first, stop = starts[group], starts[group + 1]
+    for segment in range(segments):
+        first, stop = starts[segment], starts[segment + 1]
         low, previous = first, 0
-        for k in range(id_starts[group], id_starts[group + 1]):
+        for k in range(id_starts[segment], id_starts[segment + 1]):
             row, step = ids[k], 1
             if row < previous:
                 low, step = first, stop - first

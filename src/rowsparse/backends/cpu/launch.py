@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,32 +12,38 @@ from rowsparse.backends.cpu import native, threads
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
 from rowsparse.backends.dense import run_on_copies
+from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
 _PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
-_STREAM_FROM = 24 << 20  # bytes
+_STREAM_FROM = 24 << 20  # bytes from which a result is written past the cache
 _TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
 _Signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 class _CompiledKernel(NamedTuple):
-    call: Any
-    pack: Any
-    kinds: tuple[str, ...]
-    scratch_rows: int
+    """A row program's machine code, with what is needed to call it."""
+
+    call: Callable[[bytes], None]
+    pack: Callable[..., bytes]  # makes the block of arguments, with the bounds of one task
+    kinds: tuple[str, ...]  # each buffer's `rows`
+    scratch_rows: int  # for each task's column sums, if the width is not compiled in
 
 
 _kernels: dict[Hashable, _CompiledKernel] = {}
 
 
 def block_rows(rows: int, width: int) -> int:
-    """Rows per group for a reduction in two passes. It must not depend on the number of threads."""
+    """Return the rows that make up about `BLOCK` elements, and at least 128."""
     return max(BLOCK // max(width, 1), 128)
 
 
 def _compiled_width(width: int) -> int | None:
-    """Usual widths get their own kernel, with no column loop and with sums in registers."""
+    """Return the width to compile into the kernel, or None if it is to be read at run time.
+
+    Usual widths get their own kernel, with no column loop and with sums in registers.
+    """
     return width if 0 < width <= 2 * LANES or (0 < width <= 256 and width % 4 == 0) else None
 
 
@@ -45,6 +51,7 @@ def _compiled_width(width: int) -> int | None:
 def _kernel(
     program: Program, width: int, ragged: bool, streams: tuple[int, ...]
 ) -> _CompiledKernel:
+    """Return the kernel for a call, which is compiled once for all programs with the same text."""
     key = program.text, _compiled_width(width), ragged, streams
     if key not in _kernels:
         _kernels[key] = _compile(program, *key[1:])
@@ -70,7 +77,10 @@ def _compile(
 
 
 def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int, ...]:
-    """The results that are too large for the cache, and whose vectors all start on a boundary."""
+    """Return the slots of the results to write past the cache.
+
+    They are too large for the cache, and all their vectors start on an aligned address.
+    """
     loaded = {step.attr for step in program.code if step.op == "load"}
     return tuple(
         slot
@@ -86,22 +96,22 @@ def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int
 
 def run(
     program: Program,
-    operands: Sequence[Any],
+    operands: Sequence[KernelOperand],
     rows: int,
     width: int,
-    groups: Any = None,
+    groups: int | np.ndarray | None = None,
 ) -> None:
-    """Walk `rows` rows of `width` columns, with one operand for each of the program's buffers.
-
-    For a program that reduces down the rows, `groups` is the number of rows in a group, or each
-    group's first row followed by `rows`. Nothing is checked: operands must hold the buffer's type
-    and every row that is asked of them, and index arrays must be contiguous int64.
-    """
-    ragged = type(groups) is np.ndarray
+    """Run `program` as `Backend.run` specifies, on as many threads as the work is worth."""
+    if isinstance(groups, np.ndarray):
+        ragged, size, starts, count = True, 0, address(groups), len(groups) - 1
+    else:
+        size = groups or BLOCK // (width or 1) or 1
+        ragged, starts, count = False, 0, -(-rows // size)
     large = groups is None and 8 * rows * width >= _STREAM_FROM
     streams = _streams(program, operands, width) if large else ()
     call, pack, kinds, scratch_rows = _kernel(program, width, ragged, streams)
-    words: list[Any] = []
+    words: list[float] = []
+    operand: Any  # its buffer tells which kind it is, so no time is spent on testing that
     for slot, operand in enumerate(operands):
         kind, index = kinds[slot], None
         if kind == SCALAR:
@@ -117,24 +127,19 @@ def run(
             return run_on_copies(run, np.arange, program, operands, rows, width, groups)
         if index is not None:
             words.append(address(index))
-    if ragged:
-        size, starts, count = 0, address(groups), len(groups) - 1
-    else:
-        size, starts = groups or BLOCK // (width or 1) or 1, 0
-        count = -(-rows // size)
     workers = tasks = 1
     cost = max(width, LANES // 2) if INDEXED in kinds else width  # a scattered row misses the cache
-    if (share := (rows + count) * cost // _PER_THREAD) > 1:
-        workers = min(threads.get_num_threads(), share, count)
+    if (worthwhile := (rows + count) * cost // _PER_THREAD) > 1:
+        workers = min(threads.get_num_threads(), worthwhile, count)
         tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
     scratch = empty((tasks * scratch_rows, width + LANES), FLOAT64) if scratch_rows else None
-    place = 0 if scratch is None else address(scratch)
+    spare = 0 if scratch is None else address(scratch)
     block = pack(
-        0, tasks, rows, width, size, starts, place, *words, *program.runtime_constants, 0, count
+        0, tasks, rows, width, size, starts, spare, *words, *program.runtime_constants, 0, count
     )
     if tasks == 1:
         return call(block)
-    if ragged:  # balance by rows, however they fall into groups
+    if isinstance(groups, np.ndarray):  # balance by rows, however they fall into groups
         bounds = groups.searchsorted([rows * k // tasks for k in range(1, tasks)]).tolist()
     else:
         bounds = [count * k // tasks for k in range(1, tasks)]

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -24,7 +23,7 @@ if sys.platform != "win32":  # a child must not inherit a half-finished compilat
 
 @cache
 def host() -> tuple[str, str, str]:
-    """This machine's target triple, processor and features."""
+    """Return this machine's target triple, processor name and processor features."""
     return (
         llvm.get_process_triple(),
         llvm.get_host_cpu_name(),
@@ -32,7 +31,7 @@ def host() -> tuple[str, str, str]:
     )
 
 
-def _machine() -> Any:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, processor, features = host()
@@ -41,11 +40,12 @@ def _machine() -> Any:
 
 
 @cache
-def _engine() -> Any:
+def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine())
 
 
 def _compile(text: str, entry: str, symbol: str) -> bytes:
+    """Compile LLVM IR to object code that exports only the function `entry`, renamed `symbol`."""
     machine = _machine()
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -63,9 +63,9 @@ def _compile(text: str, entry: str, symbol: str) -> bytes:
 
 
 def function_address(source: str, generate: Callable[[], tuple[str, str]]) -> int:
-    """The address of the function that `source` determines.
+    """Return the address of a compiled function, which the text `source` must fully determine.
 
-    On a cache miss, `generate()` returns its LLVM IR and its name there.
+    `generate` is called only on a cache miss, and returns LLVM IR and the function's name in it.
     """
     identity = repr((source, host(), llvmlite.__version__))
     symbol = "k" + hashlib.sha256(identity.encode()).hexdigest()[:32]

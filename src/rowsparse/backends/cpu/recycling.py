@@ -5,32 +5,32 @@ import mmap
 import os
 import sys
 import weakref
-from typing import Any
 
 import numpy as np
 
 _SMALLEST = 1 << 20  # bytes; the C library recycles smaller blocks well
-_MOST_IDLE = _MOST_HELD = 1 << 28  # in all, and in blocks that the system cannot take back
+_MOST_IDLE = 1 << 28  # bytes in all idle blocks
+_MOST_HELD = 1 << 28  # bytes in the idle blocks that the system cannot take back
 _RECLAIMABLE = 1 << 26  # from this size, Linux may take an idle block's pages when it needs them
 if sys.platform == "linux":
     _MOST_IDLE = max(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 10, _MOST_IDLE)
 
 HUGE_PAGE = 1 << 21
 
-# By id, oldest first. A finalizer can run in any thread and between any two lines, so there is no
-# lock: whoever pops a block has it.
-idle: dict[int, Any] = {}
+# The blocks that wait to be reused, by id and oldest first. A finalizer can run in any thread and
+# between any two lines, so there is no lock: whoever pops a block has it.
+idle: dict[int, np.ndarray] = {}
 
 
 def advise(start: int, size: int, advice: int) -> None:
-    """Linux's `madvise`, on the whole huge pages of a range. A refusal changes nothing."""
+    """Call Linux's `madvise` on the whole huge pages of a range. A refusal changes nothing."""
     first, stop = -(-start // HUGE_PAGE) * HUGE_PAGE, (start + size) // HUGE_PAGE * HUGE_PAGE
     if first < stop:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(stop - first), advice)
 
 
-def block(size: int) -> Any:
-    """At least `size` bytes, which come back here when the last view of them dies."""
+def allocate(size: int) -> np.ndarray:
+    """Return at least `size` bytes. A large block becomes idle when the last view of it dies."""
     if not _SMALLEST <= size <= _MOST_IDLE // 2:
         return np.empty(size, np.uint8)
     for key, memory in reversed(idle.copy().items()):
@@ -43,7 +43,8 @@ def block(size: int) -> Any:
     return loan
 
 
-def _take_back(memory: Any) -> None:
+def _take_back(memory: np.ndarray) -> None:
+    """Add a block to the idle ones, and free the oldest of them that exceed the limits."""
     if len(memory) >= _RECLAIMABLE and sys.platform == "linux":
         advise(memory.ctypes.data, len(memory), mmap.MADV_FREE)
     idle[id(memory)] = memory

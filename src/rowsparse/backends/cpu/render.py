@@ -8,13 +8,10 @@ Its argument is a block of 64-bit words: `HEADER`, a word per buffer followed by
 index if it has one, and the first group of each task with the number of groups at the end.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import numpy as np
-
-from rowsparse.backends.cpu.assembler import Assembler, Value, constant, type_name
+from rowsparse.backends.cpu.assembler import Assembler, Value, Word, constant, type_name
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.backends.rendering import Renderer
 from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
@@ -36,14 +33,15 @@ LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than t
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
 _ROWS_AHEAD = 16  # how far ahead scattered rows are prefetched
-_LINES_AHEAD = 8  # and how many cache lines of each; the hardware follows on from there
-_STREAM_AHEAD = 4096  # bytes; the same for rows that lie together
+_LINES_AHEAD = 8  # cache lines that are prefetched of each; the hardware follows on from there
+_STREAM_AHEAD = 4096  # how many bytes ahead consecutive rows are prefetched
 
+# How a value varies: not at all, from row to row, or from one vector lane to the next.
 _UNIFORM, _NARROW, _WIDE = range(3)
 
 
 class Scope(NamedTuple):
-    """A place in the loop nest, and the values known there."""
+    """A place in the loop nest, with the values that are known there, by their positions."""
 
     values: dict[int, Value]
     rows: dict[int, str]  # pointers to the current row of each buffer
@@ -53,14 +51,18 @@ class Scope(NamedTuple):
 
 
 def render(program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]) -> str:
-    """LLVM IR for `program`. `width` None is read at run time; `ragged` groups have `starts`.
+    """Return the LLVM IR for `program`, as a function called `kernel`.
 
-    The buffers in `streams` are written past the cache, and their vectors must be aligned.
+    A `width` of None is read at run time. With `ragged`, the groups are given by their `starts` and
+    not by a size. The buffers in `streams` are written past the cache, and their vectors must be
+    aligned.
     """
     return _LLVMRenderer(program, width, ragged, streams).render()
 
 
 class _LLVMRenderer(Renderer):
+    """The state of one rendering. With `across_rows`, a vector's lanes are rows of width 1."""
+
     skips_rows = True
 
     def __init__(self, program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]):
@@ -68,42 +70,44 @@ class _LLVMRenderer(Renderer):
         self.asm = Assembler()
         self.stores = program.stores
         self.width, self.ragged, self.streams = width, ragged, streams
-        self.across = width == 1 and not any(
+        self.across_rows = width == 1 and not any(
             buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
         )
         self.lanes = LANES if width is None else min(LANES, 1 << max(width - 1, 0).bit_length())
-        if self.across:
+        if self.across_rows:
             self.lanes = 2 * LANES  # two chains of additions hide each other's latency
-        self.spread: list[int] = []
+        self.variation: list[int] = []
         for step in program.code:
-            self.spread.append(self._spread(step.op, step.args, step.attr))
-        self.index: dict[int, str] = {}
-        self.base: dict[int, str] = {}
-        self.accumulator: dict[int, str] = {}
-        self.found: dict[int, str] = {}
+            self.variation.append(self._variation(step.op, step.args, step.attr))
+        self.index: dict[int, str] = {}  # by slot, the pointer to the index array
+        self.base: dict[int, str] = {}  # by slot, the pointer to the array
+        self.accumulator: dict[int, str] = {}  # by position, the pointer to a reduction's state
+        self.found: dict[int, str] = {}  # by slot, whether an `OPTIONAL` buffer has the row
 
-    def _spread(self, op: str, args: tuple[int, ...], slot: int) -> int:
+    def _variation(self, op: str, args: tuple[int, ...], slot: int) -> int:
+        """Return whether an instruction's value is `_UNIFORM`, `_NARROW` or `_WIDE`."""
         if op in ("load", "present", "position"):
             buffer = self.buffers[slot]
             if op == "present":
                 return _NARROW if buffer.rows == OPTIONAL else _UNIFORM
             if buffer.rows in (SAME, SCALAR) and (self.width == 1 or not buffer.wide):
                 return _UNIFORM
-            return _WIDE if buffer.wide or self.across else _NARROW
-        if op in GROUP_SUMS or (op == "row" and not self.across):
-            return _WIDE if op == "column" and not self.across else _NARROW
-        return max((self.spread[a] for a in args), default=_UNIFORM)
+            return _WIDE if buffer.wide or self.across_rows else _NARROW
+        if op in GROUP_SUMS or (op == "row" and not self.across_rows):
+            return _WIDE if op == "column" and not self.across_rows else _NARROW
+        return max((self.variation[a] for a in args), default=_UNIFORM)
 
     # The loop nest
 
     def render(self) -> str:
+        """Write the kernel, which claims tasks until none is left, and return its text."""
         asm = self.asm
         self.header = {name: self._word("%block", k) for k, name in enumerate(HEADER)}
         if self.width is not None:
             self.header["width"] = str(self.width)
         top = Scope({}, {})
         bounds = asm.offset("%block", self._read_operands(top), 8)
-        self._evaluate((i for i, s in enumerate(self.spread) if s == _UNIFORM), top)
+        self._evaluate((i for i, s in enumerate(self.variation) if s == _UNIFORM), top)
         with asm.forever() as label:
             task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
             asm.leave_unless(label, asm.let(f"icmp slt i64 {task}, {self.header['tasks']}"))
@@ -114,16 +118,19 @@ class _LLVMRenderer(Renderer):
             asm.do("fence seq_cst")
         return asm.finish()
 
-    def _word(self, pointer: str, k: object) -> str:
+    def _word(self, pointer: str, k: Word) -> str:
+        """Load word `k` of the int64 array at `pointer`."""
         return self.asm.let(f"load i64, ptr {self.asm.offset(pointer, k, 8)}")
 
     def _pointer(self, word: str) -> str:
         return self.asm.let(f"inttoptr i64 {word} to ptr")
 
     def _range(self, starts: str, k: str) -> tuple[str, str]:
+        """Load the start and the stop of segment `k`."""
         return self._word(starts, k), self._word(starts, self.asm.let(f"add i64 {k}, 1"))
 
     def _read_operands(self, top: Scope) -> int:
+        """Read the buffers' words from the block, and return the offset of the word after them."""
         k = len(HEADER)
         for slot, buffer in enumerate(self.buffers):
             if buffer.rows == SCALAR:
@@ -139,8 +146,9 @@ class _LLVMRenderer(Renderer):
         return k
 
     def _place_accumulators(self, task: str) -> None:
+        """Give each group sum its memory: on the stack, or in scratch if its size is not known."""
         asm = self.asm
-        columns = [i for i in self.sums if self.spread[i] == _WIDE]
+        columns = [i for i in self.sums if self.variation[i] == _WIDE]
         for i in self.sums:
             if i not in columns:
                 self.accumulator[i] = asm.variable(type_name(self.code[i].dtype, self.lanes))
@@ -155,6 +163,7 @@ class _LLVMRenderer(Renderer):
                 self.accumulator[i] = asm.offset(self._pointer(self.header["scratch"]), start, 8)
 
     def _group(self, group: str, top: Scope) -> None:
+        """Write the code for one group: its rows, and then the stores that need its sums."""
         asm, header = self.asm, self.header
         if self.ragged:
             first, stop = self._range(self._pointer(header["starts"]), group)
@@ -162,25 +171,24 @@ class _LLVMRenderer(Renderer):
             first = asm.let(f"mul i64 {group}, {header['group_size']}")
             stop = asm.smaller(asm.let(f"add i64 {first}, {header['group_size']}"), header["rows"])
         for i in self.sums:
-            if self.spread[i] == _WIDE:
+            if self.variation[i] == _WIDE:
                 self._columns(top, lambda scope, i=i: self._clear(i, scope.column))  # type: ignore[misc]
             else:
                 self._clear(i, "0")
-        early, late = self.row_stores, self.group_stores
-        slots = [slot for slot in self.base if slot not in dict(late)]
-        if self.across:
+        slots = [slot for slot in self.base if slot not in dict(self.group_stores)]
+        if self.across_rows:
             scope = self._enter(top, slots, first, group)
-            self._pass(scope, early, self.sums, asm.let(f"sub i64 {stop}, {first}"))
+            self._pass(scope, self.row_stores, self.sums, asm.let(f"sub i64 {stop}, {first}"))
         else:
             with asm.loop(first, stop) as row:
                 self._prefetch(slots, row)
-                self._row(self._enter(top, slots, row, group), early, self.sums)
-        if late:
-            scope = self._enter(top, dict(late), group, group)
+                self._row(self._enter(top, slots, row, group), self.row_stores, self.sums)
+        if self.group_stores:
+            scope = self._enter(top, dict(self.group_stores), group, group)
             for i in self.sums:
-                if self.spread[i] != _WIDE:
+                if self.variation[i] != _WIDE:
                     scope.values[i] = self._fold(i)
-            self._row(scope, late, [])
+            self._row(scope, self.group_stores, [])
 
     def _row(self, scope: Scope, stores: list[tuple[int, int]], sums: list[int]) -> None:
         """Evaluate and store one row: row reductions first, then one pass for everything wide."""
@@ -202,7 +210,7 @@ class _LLVMRenderer(Renderer):
                     inside = scope._replace(values=dict(scope.values))
                     self._pass(inside, [], [i for i in ready if self.code[i].args[1:] == guard])
             scope.values.update({i: self._fold(i) for i in ready})
-        wide = [(s, i) for s, i in stores if self.buffers[s].wide and not self.across]
+        wide = [(s, i) for s, i in stores if self.buffers[s].wide and not self.across_rows]
         narrow = [store for store in stores if store not in wide]
         down = [i for i in sums if self.code[i].op == "down"]
         self._evaluate([i for _, i in narrow] + [self.code[i].args[0] for i in down], scope)
@@ -216,10 +224,10 @@ class _LLVMRenderer(Renderer):
     def _pass(
         self, row: Scope, stores: list[tuple[int, int]], sums: list[int], length: str | None = None
     ) -> None:
-        """One loop over the columns that makes `stores` and feeds the accumulators of `sums`."""
+        """Write one loop over the columns that makes `stores` and accumulates `sums`."""
         wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
         self._evaluate(
-            (i for i in self.missing(wanted, row.values) if self.spread[i] != _WIDE), row
+            (i for i in self.missing(wanted, row.values) if self.variation[i] != _WIDE), row
         )
 
         def body(scope: Scope) -> None:
@@ -239,9 +247,10 @@ class _LLVMRenderer(Renderer):
     def _columns(
         self, row: Scope, body: Callable[[Scope], None], length: str | None = None
     ) -> None:
+        """Write `body` for each vector of a row, or of `length` elements, with a masked tail."""
         asm, lanes = self.asm, self.lanes
 
-        def visit(column: object, left: object = None) -> None:
+        def vector_at(column: Word, left: Word | None = None) -> None:
             mask = None
             if left is not None:
                 count = asm.splat(asm.cast(Value(str(left), INT64), INT32), lanes)
@@ -252,19 +261,19 @@ class _LLVMRenderer(Renderer):
             whole = self.width - self.width % lanes
             if whole <= _UNROLL * lanes:
                 for column in range(0, whole, lanes):
-                    visit(column)
+                    vector_at(column)
             else:
                 with asm.loop(0, whole, lanes) as counter:
-                    visit(counter)
+                    vector_at(counter)
             if whole < self.width:
-                visit(whole, self.width - whole)
+                vector_at(whole, self.width - whole)
             return
         length = length or self.header["width"]
         end = asm.let(f"and i64 {length}, {-lanes}")
         with asm.loop(0, end, lanes) as counter:
-            visit(counter)
+            vector_at(counter)
         with asm.when(asm.let(f"icmp slt i64 {end}, {length}")):
-            visit(end, asm.let(f"sub i64 {length}, {end}"))
+            vector_at(end, asm.let(f"sub i64 {length}, {end}"))
 
     def _lane_numbers(self) -> Value:
         return Value(f"<{', '.join(f'i32 {k}' for k in range(self.lanes))}>", INT32, self.lanes)
@@ -272,7 +281,7 @@ class _LLVMRenderer(Renderer):
     # Addresses
 
     def _row_pointer(self, slot: int, row: str, group: str = "") -> tuple[str, str]:
-        """Where step `row` of the walk finds the buffer's row, and that row's number."""
+        """Return the pointer to the buffer's row at step `row` of the loop, and its number."""
         buffer = self.buffers[slot]
         if buffer.rows != EACH:
             row = self._word(self.index[slot], group if buffer.rows == PIECE else row)
@@ -282,6 +291,7 @@ class _LLVMRenderer(Renderer):
         return self.asm.offset(self.base[slot], start, buffer.dtype.itemsize), row
 
     def _enter(self, top: Scope, slots: Iterable[int], row: str, group: str) -> Scope:
+        """Return a new scope in which the buffers in `slots` point to their rows at step `row`."""
         scope = Scope(dict(top.values), dict(top.rows))
         for slot in slots:
             scope.rows[slot], number = self._row_pointer(slot, row, group)
@@ -290,6 +300,7 @@ class _LLVMRenderer(Renderer):
         return scope
 
     def _element(self, slot: int, scope: Scope) -> str:
+        """Return the pointer to the buffer's current column, or to zeros if it lacks the row."""
         asm, buffer = self.asm, self.buffers[slot]
         pointer = asm.offset(scope.rows[slot], scope.column, buffer.dtype.itemsize)
         if buffer.rows == OPTIONAL:
@@ -298,6 +309,7 @@ class _LLVMRenderer(Renderer):
         return pointer
 
     def _prefetch(self, slots: list[int], row: str) -> None:
+        """Prefetch the scattered rows that will be needed `_ROWS_AHEAD` steps after `row`."""
         asm = self.asm
         last = asm.let(f"sub i64 {self.header['rows']}, 1")
         ahead = asm.smaller(asm.let(f"add i64 {row}, {_ROWS_AHEAD}"), last)
@@ -307,7 +319,7 @@ class _LLVMRenderer(Renderer):
             if buffer.rows == EACH or slot not in touched:
                 continue
             pointer, number = self._row_pointer(slot, ahead)
-            if buffer.rows == OPTIONAL:  # a stray address would cost a page walk
+            if buffer.rows == OPTIONAL:  # a stray address would cost a page-table walk
                 found = asm.let(f"icmp sge i64 {number}, 0")
                 pointer = asm.let(f"select i1 {found}, ptr {pointer}, ptr {self.base[slot]}")
             columns = (self.width or 1 << 20) if buffer.wide else 1
@@ -319,6 +331,7 @@ class _LLVMRenderer(Renderer):
     # Values
 
     def _evaluate(self, wanted: Iterable[int], scope: Scope) -> None:
+        """Add the values at the positions `wanted` to `scope`, with all that they need."""
         for i in self.missing(wanted, scope.values):
             scope.values[i] = self._instruction(i, scope)
 
@@ -343,7 +356,7 @@ class _LLVMRenderer(Renderer):
         if op == "load":
             buffer, pointer = self.buffers[attr], self._element(attr, scope)
             line = CACHE_LINE // buffer.dtype.itemsize
-            if self.spread[i] == _WIDE and buffer.rows in (EACH, PIECE) and scope.lanes > 1:
+            if self.variation[i] == _WIDE and buffer.rows in (EACH, PIECE) and scope.lanes > 1:
                 for k in range(0, scope.lanes, line):
                     ahead = _STREAM_AHEAD + k * buffer.dtype.itemsize
                     asm.prefetch(asm.offset(pointer, ahead, 1), level=1)
@@ -361,20 +374,18 @@ class _LLVMRenderer(Renderer):
 
     # Reductions
 
-    def _neutral(self, i: int) -> Value:
-        _, dtype, _, combine = self.code[i]
-        lowest = -math.inf if dtype in FLOATS else np.iinfo(dtype).min
-        return constant(lowest if combine == "max" else 0, dtype, self.lanes)
-
     def _clear(self, i: int, column: str) -> None:
+        """Reset the vector at `column` of the accumulator of reduction `i`."""
         pointer = self.asm.offset(self.accumulator[i], column, 8)
-        self.asm.store(pointer, self.code[i].dtype, self._neutral(i))
+        dtype = self.code[i].dtype
+        self.asm.store(pointer, dtype, constant(self.neutral(i), dtype, self.lanes))
 
     def _accumulate(self, i: int, scope: Scope) -> None:
+        """Combine the current term of reduction `i` into its accumulator."""
         asm = self.asm
         _, dtype, (term, *_), combine = self.code[i]
         pointer = self.accumulator[i]
-        if self.spread[i] == _WIDE:  # padded to whole vectors, so it needs no mask
+        if self.variation[i] == _WIDE:  # padded to whole vectors, so it needs no mask
             pointer = asm.offset(pointer, scope.column, 8)
         old = asm.load(pointer, dtype, scope.lanes)
         if combine == "add" and dtype in FLOATS and self.code[term].op == "mul":
@@ -382,7 +393,7 @@ class _LLVMRenderer(Renderer):
             new = asm.apply("fma", *factors, old)
         else:
             new = asm.apply(combine, old, asm.splat(scope.values[term], scope.lanes))
-        if scope.mask and self.spread[i] != _WIDE:
+        if scope.mask and self.variation[i] != _WIDE:
             new = asm.apply("where", scope.mask, new, old)
         asm.store(pointer, dtype, new)
 

@@ -14,12 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
 
 
 def _default_count() -> int:
+    """Return the number of cores that the process may run on, or `OMP_NUM_THREADS` if lower."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
@@ -31,17 +34,42 @@ _forked = False
 
 
 def get_num_threads() -> int:
-    """The most threads that one operator uses."""
+    """Return the largest number of CPU threads that one operator uses.
+
+    Returns:
+        The number given to `set_num_threads`. By default it is the number of cores that the process
+        may run on, or `OMP_NUM_THREADS` or PyTorch's limit if either is lower.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.get_num_threads() >= 1
+        True
+    """
     if _count is None and (torch := sys.modules.get("torch")):
         return min(_DEFAULT, torch.get_num_threads())
     return _count or _DEFAULT
 
 
 def set_num_threads(n: int) -> None:
-    """Let each operator use up to `n` threads. Results are the same, bit for bit, for any `n`.
+    """Let each operator use up to `n` CPU threads.
 
-    The default is the number of cores that the process may run on, or `OMP_NUM_THREADS` or
-    PyTorch's limit if lower.
+    Results are the same, bit for bit, for any `n`. The default is the number of cores that the
+    process may run on, or `OMP_NUM_THREADS` or PyTorch's limit if either is lower.
+
+    Args:
+        n: The number of threads, from 1 to 1024.
+
+    Raises:
+        TypeError: If `n` is not an integer.
+        ValueError: If `n` is out of range.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> before = rs.get_num_threads()
+        >>> rs.set_num_threads(2)
+        >>> rs.get_num_threads()
+        2
+        >>> rs.set_num_threads(before)
     """
     global _count
     if not hasattr(n, "__index__") or isinstance(n, bool):
@@ -52,8 +80,8 @@ def set_num_threads(n: int) -> None:
 
 
 @cache
-def _openmp() -> Any:
-    """GNU OpenMP, where it is safe.
+def _openmp() -> ctypes.CDLL | None:
+    """Return the GNU OpenMP library, or None where it is missing or unsafe.
 
     It starts threads in a microsecond and shares them with PyTorch, so the two never fight over
     cores. But it hangs in a forked child, even one that imports rowsparse only after the fork.
@@ -71,14 +99,20 @@ def _openmp() -> Any:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    """Return the thread pool that runs kernels where OpenMP cannot."""
     return ThreadPoolExecutor(1024, "rowsparse")  # threads start only when none is idle
 
 
-_overlapped_work: ContextVar[list[Callable[[], None]] | None] = ContextVar("chores", default=None)
+_overlapped_work: ContextVar[list[Callable[[], None]] | None] = ContextVar(
+    "overlapped_work", default=None
+)
 
 
-def overlap(main: Callable[[], Any], serial_work: Callable[[], None]) -> Any:
-    """`main()`, with the independent serial `serial_work` done while other threads start its kernel."""
+def overlap(main: Callable[[], T], serial_work: Callable[[], None]) -> T:
+    """Return `main()`, doing `serial_work` in this thread while the others start on its kernel.
+
+    If `main` runs no kernel in parallel, the work is done after it.
+    """
     waiting = [serial_work]
     token = _overlapped_work.set(waiting)
     try:
@@ -90,7 +124,7 @@ def overlap(main: Callable[[], Any], serial_work: Callable[[], None]) -> Any:
     return result
 
 
-def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
+def in_parallel(kernel: Callable[[bytes], None], block: bytes, threads: int) -> None:
     """Call `kernel(block)` on `threads` threads, this one included, and wait for them."""
     openmp, helpers = _openmp(), []
     if openmp:
@@ -102,7 +136,7 @@ def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
         if waiting := _overlapped_work.get():
             waiting.pop()()
         kernel(block)
-    finally:  # the others write to arrays that our caller may free
+    finally:  # wait for the other threads, which write to arrays that our caller may free
         if openmp:
             openmp.GOMP_parallel_end()
         for helper in helpers:
@@ -111,6 +145,7 @@ def in_parallel(kernel: Any, block: bytes, threads: int) -> None:
 
 
 def _after_fork() -> None:
+    """Make a forked child forget its parent's threads, which it does not have."""
     global _forked
     _forked = True
     _openmp.cache_clear()

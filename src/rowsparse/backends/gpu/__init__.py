@@ -1,1 +1,1 @@
-"""The Triton backend, on tensors. Importing it imports PyTorch and Triton."""
+"""The Triton backend, which works on tensors. Its modules import PyTorch and Triton."""

@@ -1,58 +1,64 @@
-"""The functions of `backends.cpu`, for one device."""
+"""The Triton backend's implementation of `rowsparse.backends.protocol.Backend`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 
-from rowsparse.backends.dense import cut
+from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
 from rowsparse.backends.gpu import host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
+from rowsparse.backends.protocol import Backend, KernelOperand
 from rowsparse.dtypes import DType
+from rowsparse.program.program import Program
+
+T = TypeVar("T")
 
 
 class Gpu:
+    """The backend of one device, which is the CPU when Triton's interpreter is used.
+
+    `Backend` specifies the methods, except for `view_of` and `mixed`, which only this backend has.
+    A flag is an array of counts on the device, and is set if their sum is not zero.
+    """
+
     def __init__(self, device: torch.device):
         self.device = device
-        self.run, self.block_rows = partial(launch.run, device), tiling.block_rows
-        self.find, self.sort_into_segments, self.compact = (
-            index.find,
-            index.sort_into_segments,
-            index.compact,
-        )
-        self.merge, self.merge_rows, self.segment_ids = (
-            index.merge,
-            index.merge_rows,
-            index.segment_ids,
-        )
-        self.stamp, self.deferred_checks = index.stamp, host.deferred_checks
-        self.outside, self.descents = index.outside, index.descents
+        self.block_rows = tiling.block_rows
+        self.sort_into_segments = index.sort_into_segments
+        self.segment_ids = index.segment_ids
+        self.compact = index.compact
+        self.find = index.find
+        self.merge = index.merge
+        self.merge_rows = index.merge_rows
+        self.stamp = index.stamp
+        self.outside = index.outside
+        self.descents = index.descents
+        self.deferred_checks = host.deferred_checks
 
     def view_of(self, x: torch.Tensor) -> GpuArray:
+        """Return a tensor as an array, copied only if it is on another device or lazily negated."""
         if x.is_neg() or x.device != self.device:
             x = x.detach().resolve_neg().to(self.device, non_blocking=True)
         return GpuArray(x.detach())
 
-    def from_host(self, x: Any) -> GpuArray:
+    def from_host(self, x: np.ndarray) -> GpuArray:
         return GpuArray(host.from_host(x, self.device))
 
-    def as_native(self, x: Any, name: str) -> GpuArray:
-        """A NumPy array or one of ours as an array here. Only single values are copied."""
+    def as_native(self, x: DenseArray, name: str) -> GpuArray:
+        """Return `x` as an array on this device, to which only single values are copied."""
         here = x.device == self.device if isinstance(x, GpuArray) else self.device.type == "cpu"
         if not here and x.size > 1:
             raise self.mixed(name, x.device)
-        return (
-            self.from_host(x)
-            if not isinstance(x, GpuArray)
-            else x
-            if here
-            else self.view_of(x.tensor)
-        )
+        if isinstance(x, GpuArray):
+            return x if here else self.view_of(x.tensor)
+        return self.from_host(np.asarray(x))
 
-    def mixed(self, name: str, device: Any) -> ValueError:
+    def mixed(self, name: str, device: Device | str) -> ValueError:
+        """Return the error to raise when the operand `name` is on `device` and not on this one."""
         return ValueError(
             f"{name} is on {device}, but another operand is on {self.device}; "
             "move tensors to one device with .to(), and build sparse arrays from such tensors"
@@ -67,24 +73,39 @@ class Gpu:
     def arange(self, count: int) -> GpuArray:
         return GpuArray(torch.arange(count, device=self.device))
 
-    def pieces(self, arrays: Sequence[Any]) -> Any:
-        tensors = [self.as_native(x, "an array").tensor.contiguous() for x in arrays]
+    def run(
+        self,
+        program: Program,
+        operands: Sequence[KernelOperand],
+        rows: int,
+        width: int,
+        groups: int | GpuArray | None = None,
+    ) -> None:
+        launch.run(self.device, program, operands, rows, width, groups)
+
+    def pieces(self, arrays: Sequence[DenseArray]) -> tuple[KernelOperand, GpuArray, GpuArray, int]:
+        sources = [self.as_native(x, "an array").contiguous() for x in arrays]
+        tensors = [x.tensor for x in sources]
         sizes = [x.numel() for x in tensors]
         most = tiling.block_rows(sum(sizes), 1)
-        parts = cut([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
+        parts = cut_into_pieces([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
         joined = self.from_host(np.concatenate(parts)).tensor
         places, starts, firsts = map(GpuArray, joined.split_with_sizes(list(map(len, parts))))
-        return (tensors, places), starts, firsts, sum(sizes)
+        return (sources, places), starts, firsts, sum(sizes)
 
-    def refuse_if(self, flag: GpuArray, refuse: Callable[[], Any]) -> None:
+    def refuse_if(self, flag: GpuArray, refuse: Callable[[], None]) -> None:
         host.Promise(flag.tensor, refuse)
 
     def promise(self, x: GpuArray) -> host.Promise:
         return host.Promise(x.tensor)
 
-    def overlap(self, main: Callable[[], Any], serial_work: Callable[[], None]) -> Any:
+    def overlap(self, main: Callable[[], T], serial_work: Callable[[], None]) -> T:
         serial_work()  # first, so that its wait also serves the checks that `main` needs
         return main()
+
+
+if TYPE_CHECKING:  # mypy verifies that the class implements the protocol
+    _conforms: Backend[GpuArray, GpuArray, host.Promise] = Gpu(torch.device("cpu"))
 
 
 @cache

@@ -9,15 +9,20 @@ from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from rowsparse.backends.gpu.conversions import from_numpy
 
 
 class Promise:
-    """The sum of a few integers on the device. Using it as an `int` waits for the device."""
+    """The sum of a few integers on the device. Using it as an index waits for the device.
 
-    def __init__(self, tensor: torch.Tensor, if_true: Callable[[], Any] | None = None):
+    A promise with `if_true` is a check, which calls that function if the sum is not zero. It is
+    read at once, unless it is made inside `deferred_checks`.
+    """
+
+    def __init__(self, tensor: torch.Tensor, if_true: Callable[[], None] | None = None):
         self.tensor, self.if_true = tensor if tensor.ndim else tensor[None], if_true
         self.value: int | None = None
         if (waiting := _waiting.get()) is not None:
@@ -37,6 +42,7 @@ _waiting: ContextVar[list[Promise] | None] = ContextVar("waiting", default=None)
 
 
 def _fetch(promises: list[Promise]) -> None:
+    """Read the values of `promises` in one transfer, and run their checks in order."""
     tensors = [promise.tensor for promise in promises]
     terms = iter(read(torch.cat(tensors) if len(tensors) > 1 else tensors[0]))
     for promise in promises:
@@ -46,7 +52,7 @@ def _fetch(promises: list[Promise]) -> None:
 
 
 def fetch_waiting() -> None:
-    """Fetch what is waiting. Nothing may be read or written by unchecked ids before this."""
+    """Read the deferred promises. This must precede any read or write through unchecked ids."""
     if waiting := _waiting.get():
         promises = waiting.copy()
         waiting.clear()
@@ -65,11 +71,12 @@ def deferred_checks() -> Iterator[None]:
 
 
 def read(x: torch.Tensor) -> Any:
+    """Wait for the device, and return the values of `x` as a Python number or list."""
     return x.tolist()
 
 
-def from_host(x: Any, device: torch.device) -> torch.Tensor:
-    """A NumPy array as a tensor, without waiting. On the CPU it is a view, if it can be."""
+def from_host(x: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Upload a NumPy array without waiting. On the CPU the tensor is a view, if it can be."""
     if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
         x = x.copy()
     return from_numpy(x).to(device, non_blocking=True)

@@ -1,7 +1,7 @@
-"""Kernels over index arrays. Arrays are int64, except for sort keys, which may be int32.
+"""Triton kernels over index arrays. Arrays are int64, except for sort keys, which may be int32.
 
-Each takes the number of entries first. Those with a `span` give that many consecutive entries to
-each thread block, and the others give it `BLOCK`.
+Each kernel takes the number of entries first. One with a `span` gives that many consecutive entries
+to each thread block, and the others give it `BLOCK` entries.
 """
 
 import triton
@@ -17,24 +17,29 @@ MOST_SPANS = tl.constexpr(1024)
 
 @triton.jit
 def _entries():
+    """Return the positions of this thread block's `BLOCK` entries."""
     return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @Kernel
-def segment_ids(count: tl.int64, starts, groups: tl.int64, out):
-    """Each entry's group. Whatever `starts` holds, the result is from 0 to `groups - 1`."""
+def segment_ids(count: tl.int64, starts, segments: tl.int64, out):
+    """Write each entry's segment, which is from 0 to `segments - 1` whatever `starts` holds."""
     k = _entries()
-    tl.store(out + k, lower_bound(starts, k + 1, k * 0 + 1, groups, k < count) - 1, mask=k < count)
+    live = k < count
+    tl.store(out + k, lower_bound(starts, k + 1, k * 0 + 1, segments, live) - 1, mask=live)
 
 
 @Kernel
-def search(count: tl.int64, ids, among, size: tl.int64, group, starts, places, found):
-    """Where each id belongs in the sorted `among`, within its group if any, and if it is there."""
+def search(count: tl.int64, ids, among, size: tl.int64, segment, starts, places, found):
+    """Write where each id belongs in the sorted `among`, and whether it is there.
+
+    Unless `starts` is None, id `k` is looked for only in the segment numbered `segment[k]`.
+    """
     k = _entries()
     live = k < count
     low, high = k * 0, k * 0 + size
     if starts is not None:
-        own = starts + tl.load(group + k, mask=live, other=0)
+        own = starts + tl.load(segment + k, mask=live, other=0)
         low, high = tl.load(own, mask=live, other=0), tl.load(own + 1, mask=live, other=0)
     wanted = tl.load(ids + k, mask=live, other=0)
     place = lower_bound(among, wanted, low, high, live)
@@ -61,6 +66,7 @@ def concatenate(count: tl.int64, sources, arrays: tl.int64, row_bytes: tl.int64,
 
 @triton.jit
 def _span(count, span):
+    """Return the first entry of this thread block's span, and the entry after its last."""
     first = tl.program_id(0).to(tl.int64) * span
     return first, tl.minimum(first + span, count)
 
@@ -99,7 +105,7 @@ def count_descents(count: tl.int64, span: tl.int64, ids, strict: tl.int64, count
 
 @Kernel
 def count_segments(count: tl.int64, span: tl.int64, keys, counts):
-    """Count the runs of equal sorted keys that end in each span, except for the very last run."""
+    """Count the segments of equal sorted keys that end in each span, except for the very last."""
     first, stop = _span(count, span)
     found = tl.zeros((WIDE_BLOCK,), tl.int64)
     while first < stop:
@@ -111,7 +117,10 @@ def count_segments(count: tl.int64, span: tl.int64, keys, counts):
 
 @Kernel
 def unpack(count: tl.int64, span: tl.int64, keys, counts, distinct, starts, order, labels):
-    """Split sorted keys into runs, given `count_segments`. Any `labels[order]` replaces `order`."""
+    """Split sorted keys into segments, given the `counts` that `count_segments` wrote.
+
+    Unless `labels` is None, `order` is also replaced by `labels[order]`.
+    """
     first, stop = _span(count, span)
     spans = tl.arange(0, MOST_SPANS)
     before = tl.sum(tl.load(counts + spans, mask=spans < tl.program_id(0), other=0))
@@ -120,9 +129,9 @@ def unpack(count: tl.int64, span: tl.int64, keys, counts, distinct, starts, orde
         k = first + tl.arange(0, WIDE_BLOCK)
         x, following, both = _with_next(keys, k, stop, count)
         ends = (k < stop) & ((x != following) | (both == 0))
-        run = before + tl.cumsum(ends.to(tl.int32), 0) - 1
-        tl.store(distinct + run, x.to(tl.int64), mask=ends)
-        tl.store(starts + run + 1, k + 1, mask=ends)
+        segment = before + tl.cumsum(ends.to(tl.int32), 0) - 1
+        tl.store(distinct + segment, x.to(tl.int64), mask=ends)
+        tl.store(starts + segment + 1, k + 1, mask=ends)
         if labels is not None:
             label = tl.load(labels + tl.load(order + k, mask=k < stop, other=0), mask=k < stop)
             tl.store(order + k, label, mask=k < stop)

@@ -1,21 +1,18 @@
 """Renders a row program as a Triton kernel over tiles of rows by columns.
 
-Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are
-used, and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each
-sum of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or its number's bits.
+Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are used,
+and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each sum
+of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or the bits of its
+number.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
-
-import numpy as np
 
 from rowsparse.backends.gpu import spelling
 from rowsparse.backends.gpu.tiling import CHUNKS, ROWS, SEGMENTS, VECTOR, Tiling, splits_columns
 from rowsparse.backends.rendering import Renderer
-from rowsparse.dtypes import FLOATS
 from rowsparse.program.program import (
     ADDRESS,
     EACH,
@@ -32,21 +29,37 @@ HEADER = ("rows", "groups", "size", "width", "starts")
 
 
 class Scope(NamedTuple):
-    """A place in the kernel, with the names of the values and rows that are known there."""
+    """A place in the kernel, with the names of the variables that are known there.
 
-    names: dict[object, str]
+    Attributes:
+        names: The variable for an instruction's position, for "column", and for the offset and
+            mask of a buffer's row.
+        row: The variable that holds the numbers of the tile's rows.
+        live: The variable that holds the mask of the rows that exist.
+    """
+
+    names: dict[Hashable, str]
     row: str = ""
     live: str = ""
 
     def inner(self, row: str = "", live: str = "") -> "Scope":
+        """Return a nested scope, for other rows if given. What it learns is not known here."""
         return Scope(dict(self.names), row or self.row, live or self.live)
 
 
 def render(program: Program, tiling: Tiling) -> str:
+    """Return the Triton source for `program`, as a function called `kernel`."""
     return _TritonRenderer(program, tiling).render()
 
 
 class _TritonRenderer(Renderer):
+    """The state of one rendering.
+
+    Attributes:
+        one_tile: Whether a thread block has a single tile of columns, and so no loop over them.
+        wide: For each instruction, whether its value varies from column to column.
+    """
+
     skips_rows = False  # the rows of a tile run together, so skipping some would gain nothing
 
     def __init__(self, program: Program, tiling: Tiling):
@@ -64,16 +77,21 @@ class _TritonRenderer(Renderer):
     # Text
 
     def do(self, line: str) -> None:
+        """Append a statement at the current indentation."""
         self.lines.append("    " * self.depth + line)
 
     def let(self, value: str) -> str:
+        """Assign the expression `value` to a new variable, and return its name."""
         name = f"v{len(self.lines)}"
         self.do(f"{name} = {value}")
         return name
 
     @contextmanager
     def loop(self, start: str, stop: str, step: int) -> Iterator[str]:
-        """With `while`: Triton 3.6 cannot interpret `range` over values under NumPy 2.4."""
+        """Wrap the `with` block in a loop over `range(start, stop, step)`; yield the counter.
+
+        It is a `while` loop, as Triton 3.6 cannot interpret `range` over values under NumPy 2.4.
+        """
         counter = self.let(f"zero + {start}")
         self.do(f"while {counter} < {stop}:")
         self.depth += 1
@@ -84,12 +102,11 @@ class _TritonRenderer(Renderer):
     # The loop nest
 
     def render(self) -> str:
+        """Write the kernel, and return its source."""
         mode, height, columns, width, *_ = self.tiling
         self.do("zero = tl.full((), 0, tl.int64)")
-        for length in ("rows", "size") if width else ("width",):
-            if (
-                self.tiling.aligned
-            ):  # this changes nothing, but lets Triton prove that wide loads fit
+        if self.tiling.aligned:  # this changes nothing, but lets Triton prove that wide loads fit
+            for length in ("rows", "size") if width else ("width",):
                 self.do(f"{length} = {length} // {VECTOR} * {VECTOR}")
         self.do("origin = tl.zeros((1, 1), tl.int64)")
         self.do("task = zero + tl.program_id(0)")
@@ -121,7 +138,10 @@ class _TritonRenderer(Renderer):
 
     @contextmanager
     def _columns(self, outer: Scope) -> Iterator[Scope]:
-        """Runs at least once, since narrow values exist at a width of zero too."""
+        """Wrap the `with` block in a loop over the tiles of columns, and yield its scope.
+
+        The loop runs at least once, since narrow values exist at a width of zero too.
+        """
         if self.one_tile:
             outer.names.setdefault("column", "along")
             yield outer
@@ -134,6 +154,7 @@ class _TritonRenderer(Renderer):
             yield scope
 
     def _rows(self, scope: Scope) -> None:
+        """Write the body of a kernel that has no group sums."""
         self._narrow_values([i for _, i in self.row_stores], scope)
         with self._columns(scope) as inner:
             self._store([(s, i) for s, i in self.row_stores if self.buffers[s].wide], inner)
@@ -143,36 +164,41 @@ class _TritonRenderer(Renderer):
         """Evaluate all that is narrow, with a pass over the columns for each row reduction."""
         for i in self.missing(wanted, scope.names):
             if self.code[i].op == "row":
-                total = self._start(i)
+                total = self._new_accumulator(i)
                 with self._columns(scope) as inner:
-                    self._add(i, total, self._value(self.code[i].args[0], inner), self._mask(inner))
+                    self._accumulate(
+                        i, total, self._value(self.code[i].args[0], inner), self._mask(inner)
+                    )
                 scope.names[i] = self._fold(i, total, 1)
             elif not self.wide[i]:
                 self._value(i, scope)
 
     def _groups(self) -> None:
+        """Write the body of a kernel that has group sums."""
         mode = self.tiling.mode
         top = self._bounds()
-        totals = {i: self._start(i) for i in self.sums if not self.wide[i]}
+        totals = {i: self._new_accumulator(i) for i in self.sums if not self.wide[i]}
         with self._columns(top) as scope:
-            sums = {i: totals.get(i) or self._start(i) for i in self.sums}
+            sums = {i: totals.get(i) or self._new_accumulator(i) for i in self.sums}
             if mode == SEGMENTS:
                 self._segments(scope, sums)
             else:
                 with self.loop("first", "stop", self.tiling.height) as base:
                     row = self.let(f"{base} + down")
-                    self._current_call(scope.inner(row, self.let(f"{row} < stop")), sums)
+                    self._group_tile(scope.inner(row, self.let(f"{row} < stop")), sums)
             for i in self.sums:
                 if self.wide[i]:
                     scope.names[i] = sums[i] if mode == SEGMENTS else self._fold(i, sums[i], 0)
                 elif self.one_tile:
-                    scope.names[i] = self._whole(i, sums[i])
+                    scope.names[i] = self._fold_group(i, sums[i])
             self._finish([i for i in self.sums if self.wide[i]], scope, wide=True)
-        top.names.update({i: self._whole(i, x) for i, x in totals.items() if i not in top.names})
+        top.names.update(
+            {i: self._fold_group(i, x) for i, x in totals.items() if i not in top.names}
+        )
         self._finish(list(totals), top, wide=False)
 
     def _bounds(self) -> Scope:
-        """Sets `first` and `stop`, and returns the scope of the group's own row."""
+        """Set the kernel's `first` and `stop` rows, and return the scope of the group's own row."""
         mode, height, *_ = self.tiling
         if mode == SEGMENTS:
             group = self.let(f"task * {height} + down")
@@ -193,7 +219,7 @@ class _TritonRenderer(Renderer):
         return Scope({}, group, self.let(f"{group} >= 0"))
 
     def _segments(self, scope: Scope, sums: dict[int, str]) -> None:
-        """A group's rows before and after its whole chunks, and then those chunks' sums."""
+        """Add up each group's rows before and after its whole chunks, then those chunks' sums."""
         chunk = self.let("(first + size - 1) // size")
         chunks = self.let(f"tl.maximum(stop // size - {chunk}, 0)")
         loose = self.let(f"stop - first - {chunks} * size")
@@ -204,14 +230,16 @@ class _TritonRenderer(Renderer):
                 row, live = self.let(f"first + {k} + {skipped}"), self.let(f"{k} < {loose}")
                 rows.append(scope.inner(row, live))
             for inner in rows:
-                self._current_call(inner, sums)
+                self._group_tile(inner, sums)
         with self._steps(chunks) as steps:
             for k in steps:
                 inner = scope.inner(self.let(f"{chunk} + {k}"), self.let(f"{k} < {chunks}"))
                 for i, total in sums.items():
                     place, mask = self._scratch(i, inner)
                     partial = self.let(f"tl.load({place}, mask={mask})")
-                    self._add(i, total, partial, mask if self.wide[i] else self._once(i, inner))
+                    self._accumulate(
+                        i, total, partial, mask if self.wide[i] else self._once_mask(i, inner)
+                    )
 
     @contextmanager
     def _steps(self, counts: str) -> Iterator[list[str]]:
@@ -219,22 +247,23 @@ class _TritonRenderer(Renderer):
         with self.loop("0", self.let(f"tl.max({counts})"), self.tiling.unroll) as first:
             yield [self.let(f"{first} + {k}") for k in range(self.tiling.unroll)]
 
-    def _current_call(self, scope: Scope, sums: dict[int, str]) -> None:
-        """One tile of rows: its stores, and its terms of the group's sums."""
+    def _group_tile(self, scope: Scope, sums: dict[int, str]) -> None:
+        """Make the stores of one tile of a group's rows, and add its terms to the group's sums."""
         terms = {i: self.code[i].args[0] for i in sums}
         self._narrow_values([*terms.values(), *(i for _, i in self.row_stores)], scope)
         self._store(self.row_stores, scope)
         for i, total in sums.items():
-            mask = self._once(i, scope) if self.code[i].op == "down" else self._mask(scope)
-            self._add(i, total, self._value(terms[i], scope), mask)
+            mask = self._once_mask(i, scope) if self.code[i].op == "down" else self._mask(scope)
+            self._accumulate(i, total, self._value(terms[i], scope), mask)
 
-    def _once(self, i: int, scope: Scope) -> str:
-        """A mask under which a narrow value is added once, however many columns there are."""
+    def _once_mask(self, i: int, scope: Scope) -> str:
+        """Return a mask under which a narrow value is added once, whatever the width."""
         if self.one_tile and self.code[i].op == "down":
             return scope.live
         return f"{scope.live} & ({scope.names['column']} == 0)"
 
     def _finish(self, sums: list[int], scope: Scope, wide: bool) -> None:
+        """Make a group's wide or narrow stores, or in a `CHUNKS` kernel save `sums` to scratch."""
         if self.tiling.mode != CHUNKS:
             self._store(
                 [(s, i) for s, i in self.group_stores if self._by_column(s, i) == wide], scope
@@ -244,22 +273,27 @@ class _TritonRenderer(Renderer):
             self.do(f"tl.store({place}, {scope.names[i]}, mask={mask})")
 
     def _by_column(self, slot: int, i: int) -> bool:
+        """Return whether the store of value `i` to `slot` belongs in the loop over columns."""
         return self.wide[i] or (self.buffers[slot].wide and self.one_tile)
 
     def _scratch(self, i: int, scope: Scope) -> tuple[str, str]:
+        """Return the pointers and the mask for the current chunk's partial results of sum `i`."""
         if not self.wide[i]:
             return f"scratch{i} + {scope.row}", scope.live
-        return f"scratch{i} + {scope.row} * {self.width} + {scope.names['column']}", self._mask(
-            scope
-        )
+        pointer = f"scratch{i} + {scope.row} * {self.width} + {scope.names['column']}"
+        return pointer, self._mask(scope)
 
     # Memory
 
     def _mask(self, scope: Scope, live: str = "") -> str:
+        """Return the mask of the tile's elements that exist, within the rows `live` if given."""
         return f"{live or scope.live} & ({scope.names['column']} < {self.width})"
 
-    def _place(self, slot: int, scope: Scope) -> tuple[str, str]:
-        """The elements before the buffer's row, and whether it has that row."""
+    def _row_offset(self, slot: int, scope: Scope) -> tuple[str, str]:
+        """Return the number of elements before the buffer's row, and whether it has that row.
+
+        For an `ADDRESS` buffer, the row's address takes the place of the number.
+        """
         key, (_, kind, wide) = (slot, scope.row), self.buffers[slot]
         if key not in scope.names:
             row, live = scope.row, scope.live
@@ -278,8 +312,9 @@ class _TritonRenderer(Renderer):
         return scope.names[key], scope.names[key, "live"]
 
     def _pointer(self, slot: int, scope: Scope) -> tuple[str, str]:
+        """Return the pointers to the buffer's elements in the current tile, and their mask."""
         dtype, kind, wide = self.buffers[slot]
-        offset, live = self._place(slot, scope)
+        offset, live = self._row_offset(slot, scope)
         base = {ADDRESS: offset, PIECE: f"tl.load(index{slot} + task)"}.get(kind, f"array{slot}")
         pointer = f"{base}.to(tl.pointer_type({spelling.in_memory(dtype)}))"
         pointer += f" + {offset}" * (kind != ADDRESS)
@@ -299,6 +334,7 @@ class _TritonRenderer(Renderer):
     # Values
 
     def _value(self, wanted: int, scope: Scope) -> str:
+        """Return the variable for the instruction at `wanted`, evaluating it if need be."""
         for i in self.missing([wanted], scope.names):
             scope.names[i] = self.let(self._instruction(i, scope))
         return scope.names[wanted]
@@ -310,9 +346,9 @@ class _TritonRenderer(Renderer):
             return spelling.constant(attr, dtype)
         if op == "present":
             optional = self.buffers[attr].rows == OPTIONAL
-            return self._place(attr, scope)[1] if optional else "origin == 0"
+            return self._row_offset(attr, scope)[1] if optional else "origin == 0"
         if op == "position":
-            return self._place(attr, scope)[0] + (
+            return self._row_offset(attr, scope)[0] + (
                 f" + {scope.names['column']}" if self.wide[i] else ""
             )
         if op == "load" and self.buffers[attr].rows == SCALAR:
@@ -332,22 +368,24 @@ class _TritonRenderer(Renderer):
 
     # Reductions
 
-    def _start(self, i: int) -> str:
-        op, dtype, _, combine = self.code[i]
-        lowest = -math.inf if dtype in FLOATS else np.iinfo(dtype).min
+    def _new_accumulator(self, i: int) -> str:
+        """Return a new variable that holds a tile of the neutral value of reduction `i`."""
+        op, dtype, _, _ = self.code[i]
         columns = 1 if op == "down" and self.one_tile else self.tiling.columns
         shape = f"({self.tiling.height}, {columns})"
-        return self.let(spelling.constant(lowest if combine == "max" else 0, dtype, shape))
+        return self.let(spelling.constant(self.neutral(i), dtype, shape))
 
-    def _add(self, i: int, total: str, term: str, mask: str) -> None:
+    def _accumulate(self, i: int, total: str, term: str, mask: str) -> None:
+        """Combine `term` into `total`, the accumulator of reduction `i`, where `mask` is set."""
         new = spelling.primitive(self.code[i].attr, self.code[i].dtype, total, term)
         self.do(f"{total} = tl.where({mask}, {new}, {total})")
 
     def _fold(self, i: int, x: str, axis: int) -> str:
+        """Reduce `x`, the accumulator of reduction `i`, along `axis`, which is kept."""
         adds = self.code[i].attr == "add"
         return self.let(f"tl.sum({x}, {axis}, keep_dims=True)" if adds else f"largest({x}, {axis})")
 
-    def _whole(self, i: int, total: str) -> str:
-        """A narrow sum's value for each group of the tile."""
+    def _fold_group(self, i: int, total: str) -> str:
+        """Reduce the accumulator of a narrow sum to one value for each group of the tile."""
         total = self._fold(i, total, 1)
         return total if self.tiling.mode == SEGMENTS else self._fold(i, total, 0)
