@@ -2,6 +2,6 @@
 
 from rowsparse.engine import tensor_support
 from rowsparse.torch.interop.arguments import TensorArguments
-from rowsparse.torch.interop.sparse import ON_TENSORS
+from rowsparse.torch.interop.sparse import TENSOR_CLASSES
 
-tensor_support.register(tensor_support.TensorSupport(TensorArguments, ON_TENSORS))
+tensor_support.register(tensor_support.TensorSupport(TensorArguments, TENSOR_CLASSES))

@@ -1,14 +1,19 @@
-"""Makes an operator, or a whole fused function, one node of PyTorch's autograd."""
+"""Makes an operator, or a whole fused function, one node of PyTorch's autograd.
+
+A tensor that needs a gradient enters a call as an `AutogradTracer`. Whatever is applied to it runs
+as a compiled graph, whose compiled backward pass is the node's.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import torch
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import Array, BaseArray, Operand
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType
-from rowsparse.backends import backend, running_on
+from rowsparse.backends import CurrentBackend, backend, running_on
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine import fallback
 from rowsparse.engine.calls import current_call
@@ -21,6 +26,7 @@ from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import expand, transpose
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of
+from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import values_of, with_values
 from rowsparse.torch.interop.views import tensor_of, view_of
 from rowsparse.transforms.aliasing import copy_if_aliased
@@ -29,78 +35,92 @@ from rowsparse.transforms.tape import TapeTracer
 
 
 class AutogradTracer(Tracer):
-    """An array whose values are those of `tensor`, which requires a gradient."""
+    """An array that PyTorch's autograd follows.
+
+    Attributes:
+        value: The array on the current backend, dense or sparse.
+        tensor: The stored values of `value`, as a tensor that requires a gradient.
+    """
 
     __slots__ = ("tensor", "value")
 
-    def __init__(self, value: Array, tensor: torch.Tensor):
+    def __init__(self, value: ConcreteArray, tensor: torch.Tensor):
         self._trace, self._type = _AUTOGRAD, type_of(value)
         self.value, self.tensor = value, tensor
 
-    def _concrete(self, purpose: str) -> Array:
+    def _concrete(self, purpose: str) -> ConcreteArray:
         return self.value
 
-    def _untraced(self) -> Array:
+    def _untraced(self) -> ConcreteArray:
         return self.value
 
 
 @lru_cache(maxsize=4096)
-def _one_step(op: Operator, *types: ArrayType) -> CompiledGraph:
+def _graph_of_operator(op: Operator, *types: ArrayType) -> CompiledGraph:
+    """Return the graph that applies `op` once, to arguments of these types."""
     inputs = tuple(map(Node, types))
     return CompiledGraph(inputs, [Node(op.infer(*types), op, inputs)])
 
 
-class _Autograd(Trace):
-    """Always open, and outside every other trace."""
+class _AutogradTrace(Trace):
+    """The one trace of all autograd tracers. It is always open, and outside every other trace."""
 
     def __init__(self) -> None:
         self.level, self.open = -1, True
 
-    def process(self, op: Operator, args: Sequence[Array]) -> Array:
+    def process(self, op: Operator, args: Sequence[Operand]) -> Array:
         types = [type_of(x) for x in args]
         if warning := plan_for(op, *types).warning:
             fallback.warn(warning)
-        return _one_step(op, *types)(args)[0]
+        return _graph_of_operator(op, *types)(args)[0]
 
-    def process_graph(self, graph: CompiledGraph, args: Sequence[Array]) -> list[Array]:
+    def process_graph(self, graph: CompiledGraph, args: Sequence[Operand]) -> Sequence[Operand]:
         values = [x.value if isinstance(x, AutogradTracer) else x for x in args]
         if not torch.is_grad_enabled():
             return graph(values)
+        traced = {i: x for i, x in enumerate(args) if isinstance(x, AutogradTracer)}
         # Autograd follows a sparse array's stored values, so only they get a gradient.
-        local = {
-            i: x._type.stype != DENSE for i, x in enumerate(args) if isinstance(x, AutogradTracer)
-        }
-        count, passes = len(graph.outputs), graph.differentiated(local, _Passes)
-        to_tables = passes.to_tables
-        while len(passes.forward.outputs) > len(graph.outputs):  # for second derivatives,
-            graph = passes.forward  # what is kept for the backward pass must be a result
-            passes = graph.differentiated(local, _Passes)
+        local = {i: x._type.stype != DENSE for i, x in traced.items()}
+        count, passes = len(graph.outputs), graph.differentiated(local, _AutogradPasses)
+        row_sparse_inputs = passes.inputs_with_row_sparse_gradient
+        # For second derivatives, whatever is kept for the backward pass must be a result too.
+        while len(passes.forward.outputs) > len(graph.outputs):
+            graph = passes.forward
+            passes = graph.differentiated(local, _AutogradPasses)
         results = copy_if_aliased(passes.forward(values), values)
-        if passes.live:
+        if passes.differentiable_results:
             accumulators = {
-                i: accumulator_of(args[i].tensor) for i in to_tables if args[i].tensor.is_leaf
+                i: accumulator_of(leaf)
+                for i in row_sparse_inputs
+                if (leaf := traced[i].tensor).is_leaf
             }
-            inputs = [accumulators[i].token if i in accumulators else args[i].tensor for i in local]
-            tensors = _CompiledFunction.apply((passes, args, results, accumulators), *inputs)  # type: ignore[no-untyped-call]
-            for k, tensor in zip(passes.live, tensors, strict=True):
+            inputs = [
+                accumulators[i].token if i in accumulators else x.tensor for i, x in traced.items()
+            ]
+            tensors = _GraphFunction.apply((passes, args, results, accumulators), *inputs)  # type: ignore[no-untyped-call]
+            for k, tensor in zip(passes.differentiable_results, tensors, strict=True):
                 results[k] = AutogradTracer(results[k], tensor)
         return results[:count]
 
 
-_AUTOGRAD = _Autograd()
+_AUTOGRAD = _AutogradTrace()
 
 
-class _Passes(Differentiated):
-    def finish(self, gradients: list[Array], variables: list[TapeTracer]) -> list[Array]:
+class _AutogradPasses(Differentiated):
+    """A graph's forward and backward passes, with gradients in the form that autograd needs."""
+
+    def finish(
+        self, gradients: list[Array | None], variables: list[TapeTracer]
+    ) -> list[Array | None]:
         with fallback.no_fallback_warnings():
             return [
-                g if g is None else _fitted(g, x.value)
+                g if g is None else _fit_gradient(g, x.value)
                 for g, x in zip(gradients, variables, strict=True)
             ]
 
     @cached_property
-    def live(self) -> list[int]:
-        """The results that have a gradient."""
+    def differentiable_results(self) -> list[int]:
+        """The positions of the results that have a gradient, which are the node's outputs."""
         pairs = enumerate(zip(self.flags, self.forward.outputs, strict=False))
         return [
             k
@@ -109,47 +129,56 @@ class _Passes(Differentiated):
         ]
 
     @cached_property
-    def _whole(self) -> tuple[CompiledGraph, list[bool]] | None:
-        """The backward pass with every head. If there is none, it is for `backward` to say so."""
+    def _full_backward(self) -> tuple[CompiledGraph, list[bool]] | None:
+        """The backward pass for a head gradient on every output, as `backward_graph` returns it.
+
+        It is None if an operator has no gradient. The error is then left for `backward` to raise.
+        """
         outputs = enumerate(self.forward.outputs[: len(self.flags)])
         try:
             return self.backward_graph(
-                tuple(y.type if k in self.live else None for k, y in outputs)
+                tuple(y.type if k in self.differentiable_results else None for k, y in outputs)
             )
         except TypeError:
             return None
 
     @cached_property
-    def to_tables(self) -> list[int]:
-        """The dense inputs whose gradient is row-sparse."""
-        if self._whole is None:
+    def inputs_with_row_sparse_gradient(self) -> list[int]:
+        """The positions of the dense inputs whose gradient is row-sparse."""
+        if self._full_backward is None:
             return []
-        graph, found = self._whole
+        graph, found = self._full_backward
         inputs = [i for i, exists in zip(self.local, found, strict=True) if exists]
         pairs = zip(inputs, graph.outputs, strict=True)
         return [i for i, g in pairs if g.type.stype == ROW_SPARSE and not self.local[i]]
 
     @cached_property
-    def read(self) -> list[int]:
-        """The inputs and results that the backward pass reads. Others may be changed in place."""
-        reads = self._whole[0].schedule.reads if self._whole else ()
+    def read_by_backward(self) -> list[int]:
+        """The positions, among the inputs and then the results, that the backward pass reads.
+
+        The others are not saved, so they may be changed in place.
+        """
+        reads = self._full_backward[0].schedule.reads if self._full_backward else ()
         return [
             k for k, x in enumerate([*self.forward.inputs, *self.forward.outputs]) if x in reads
         ]
 
 
-def _fitted(g: Array, x: Array) -> Array:
-    """A gradient in the shape and type of `x`, and with its pattern if it is sparse."""
-    if x._type.stype == TRANSPOSED:
-        return transpose(_fitted(transpose(g), transpose(x)))
+def _fit_gradient(g: Array, x: Operand) -> Array:
+    """Return the gradient `g` in the shape and type of `x`, and with its pattern if it has one."""
+    shape, dtype, stype = type_of(x)
+    if stype == TRANSPOSED:
+        assert isinstance(x, BaseArray)
+        return transpose(_fit_gradient(transpose(g), transpose(x)))
     g = array_operand(g, "g")
-    if x._type.stype != DENSE:
-        return with_type(apply(RESTRICT, g, x), x.dtype)
+    if stype != DENSE:
+        return with_type(apply(RESTRICT, g, x), dtype)
     g = asarray(g, DENSE) if type_of(g).stype == CSR else g
-    return expand(with_type(g, x.dtype), x.shape)
+    return expand(with_type(g, dtype), shape)
 
 
-def _tensor_behind(x: Array) -> torch.Tensor | None:
+def _tensor_behind(x: Operand) -> torch.Tensor | None:
+    """Return the tensor whose values `x` views, if it is traced or a running call was given it."""
     if isinstance(x, AutogradTracer):
         return x.tensor
     context = current_call()
@@ -160,20 +189,25 @@ def _tensor_behind(x: Array) -> torch.Tensor | None:
     return None
 
 
-def _operand(like: Array, tensor: torch.Tensor) -> Array:
+def _without_values(x: Operand) -> SparseArray | None:
+    """Return only the pattern and type of a sparse array, for `_refilled`, and None otherwise."""
+    return with_values(untraced(x), None)
+
+
+def _refilled(like: Operand | None, tensor: torch.Tensor) -> Array:
+    """Return an operand with the pattern of `like` and the values `tensor`, traced if needed."""
     view = with_values(like, view_of(tensor))
     return (
         AutogradTracer(view, tensor) if tensor.requires_grad and torch.is_grad_enabled() else view
     )
 
 
-def _emptied(x: Array) -> Array:
-    """What `with_values` needs of `x`."""
-    return with_values(untraced(x), None)
+def _snapshot(x: Operand, budget: int) -> Operand:
+    """Return a copy of `x` if it holds ids or at most `budget` values, and otherwise `x` itself.
 
-
-def _snapshot(x: Array, budget: int) -> Array:
-    """Autograd cannot guard NumPy's arrays, so ids and those within `budget` are copied."""
+    This is for NumPy's arrays, in which autograd cannot notice a change. With a budget of 0,
+    nothing is copied.
+    """
     if (
         not budget
         or isinstance(x, int | float)
@@ -183,56 +217,84 @@ def _snapshot(x: Array, budget: int) -> Array:
     return with_values(x, values_of(x).copy())
 
 
-class _CompiledFunction(torch.autograd.Function):
-    """The forward pass has run by now. Tensors are saved through autograd, which guards them."""
+_Accumulators: TypeAlias = dict[int, GradientAccumulator]  # by the position of the input
+# A forward pass that has run: the passes, the arguments, the results and the leaves' accumulators.
+_FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Operand], list[Array], _Accumulators]
+
+
+class _GraphContext(FunctionContext, Protocol):
+    """What `_GraphFunction` keeps for its backward pass."""
+
+    passes: _AutogradPasses
+    accumulators: _Accumulators
+    values: list[Operand | None]  # the inputs and then the results, most of them without values
+    saved_positions: list[int]  # the place in `values` of each of `saved_tensors`
+    backend: CurrentBackend
+
+
+class _GraphFunction(torch.autograd.Function):
+    """The autograd node of a compiled graph, which is made after the forward pass has run.
+
+    Tensors are saved through autograd, which raises if they are changed before the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[Any, ...]:
+    def forward(
+        ctx: _GraphContext, call: _FinishedCall, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.passes, args, results, ctx.accumulators = call
         passes, everything = ctx.passes, [*args, *results]
-        outputs = {len(args) + k: tensor_of(values_of(results[k])) for k in passes.live}
-        tensors = {
-            k: outputs[k] if k in outputs else _tensor_behind(everything[k]) for k in passes.read
+        outputs = {
+            len(args) + k: tensor_of(values_of(results[k])) for k in passes.differentiable_results
         }
-        ctx.saved = [k for k, tensor in tensors.items() if tensor is not None]
-        ctx.save_for_backward(*(tensors[k] for k in ctx.saved))
+        tensors = {
+            k: tensor
+            for k in passes.read_by_backward
+            if (tensor := outputs[k] if k in outputs else _tensor_behind(everything[k])) is not None
+        }
+        ctx.saved_positions = list(tensors)
+        ctx.save_for_backward(*tensors.values())
         budget = sum(x.numel() for x in outputs.values())
-        ctx.values = [
-            _snapshot(x, budget * (k < len(args)))
-            if k in tensors and tensors[k] is None
-            else _emptied(x)
-            for k, x in enumerate(everything)
-        ]
-        ctx.backend = backend()
+        values: list[Operand | None] = list(map(_without_values, everything))
+        for k in passes.read_by_backward:
+            if k not in tensors:
+                values[k] = _snapshot(everything[k], budget * (k < len(args)))
+        ctx.values, ctx.backend = values, backend()
         ctx.set_materialize_grads(False)
         return tuple(outputs.values())
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[Any, ...]:
+    def backward(
+        ctx: _GraphContext, *given: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
         passes, values = ctx.passes, list(ctx.values)
-        heads: list[Array] = [None] * len(passes.flags)
+        heads: list[Array | None] = [None] * len(passes.flags)
         with running_on(ctx.backend):
-            for k, head in zip(passes.live, given, strict=True):
+            for k, head in zip(passes.differentiable_results, given, strict=True):
                 if head is not None:
                     like = values[len(passes.forward.inputs) + k]
-                    heads[k] = _operand(like, head.to_dense().contiguous())
-            for k, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
-                values[k] = _operand(values[k], tensor)
-            gradients = copy_if_aliased(passes.backward(values, heads), [*values, *heads])
+                    heads[k] = _refilled(like, head.to_dense().contiguous())
+            for k, tensor in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
+                values[k] = _refilled(values[k], tensor)
+            # What is still None in `values` is never read.
+            gradients = passes.backward(values, heads)  # type: ignore[arg-type]
+            gradients = copy_if_aliased(gradients, [*values, *heads])
             pairs = zip(passes.local.items(), gradients, strict=True)
-            return None, *(
-                _delivered(g, ctx.accumulators.get(i), sparse) for (i, sparse), g in pairs
-            )
+            return None, *(_deliver(g, ctx.accumulators.get(i), sparse) for (i, sparse), g in pairs)
 
 
-def _delivered(
-    g: Array, accumulator: GradientAccumulator | None, sparse: bool
+def _deliver(
+    g: Array | None, accumulator: GradientAccumulator | None, sparse_input: bool
 ) -> torch.Tensor | None:
-    """Only a leaf gets a sparse gradient, since most of PyTorch's own functions refuse one."""
+    """Hand an input's gradient to its accumulator, or else return it as a dense tensor.
+
+    Only a leaf gets a sparse gradient, since most of PyTorch's own functions refuse one. For a
+    sparse input, the tensor is the gradient of the stored values.
+    """
     if accumulator:
         accumulator.add(g)
     if accumulator or g is None:
         return None
-    g = g if sparse else asarray(g, DENSE)
+    g = g if sparse_input else asarray(g, DENSE)
     return g.tensor if isinstance(g, AutogradTracer) else tensor_of(values_of(g))

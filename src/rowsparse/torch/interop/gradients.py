@@ -1,17 +1,18 @@
-"""The gradients that PyTorch holds, as our arrays."""
+"""Reads the gradients that PyTorch holds in `.grad`, whatever their layout."""
 
 import torch
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ROW_SPARSE
+from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.dispatch import operand
 from rowsparse.ops.storage import asarray
 from rowsparse.torch.interop.accumulation import as_gradient, rows_of
 from rowsparse.torch.interop.views import view_of
 
 
-def gradient_view(g: torch.Tensor) -> Array:
-    """A dense or row-sparse array on the current backend."""
+def gradient_view(g: torch.Tensor) -> DenseArray | RowSparseArray:
+    """Return `g` as an array on the current backend, which is row-sparse if `g` is sparse."""
     if g.layout == torch.strided:
         return view_of(g)
     if g.is_sparse and g.sparse_dim() == 1:
@@ -20,15 +21,15 @@ def gradient_view(g: torch.Tensor) -> Array:
 
 
 def stored_values(g: torch.Tensor) -> torch.Tensor:
-    """Those of a gradient that is dense or has no repeats."""
+    """Return the stored values of `g`, which must be dense or have no repeated entries."""
     return g if g.layout == torch.strided else g._values() if g.is_sparse else g.values()
 
 
 def coalesced(g: torch.Tensor) -> torch.Tensor:
-    """`g`, or else an equal tensor that has no repeats and owns its values.
+    """Return `g` if it has no repeated entries and owns its values, or else such a copy of it.
 
     The gradients of PyTorch's own embeddings can share one buffer. They are not marked coalesced,
-    except that a single row always is.
+    except that a single row always is, so the mark is trusted only on more than one row.
     """
     if not g.is_sparse or (g.is_coalesced() and g._nnz() > 1):
         return g

@@ -1,23 +1,30 @@
-"""Dense tensors and a backend's arrays, as views of each other."""
+"""Converts between dense tensors and a backend's arrays without a copy, and picks the backend."""
 
 import mmap
 import sys
-from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from rowsparse.arrays.base import Array
-from rowsparse.backends import CPU, asked_for, backend, triton_on
+from rowsparse.backends import CPU, CurrentBackend, asked_for, backend, triton_on
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
+from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
 
-_COLLAPSE = 25  # MADV_COLLAPSE, which Python has no name for
+_MADV_COLLAPSE = 25  # Linux's advice to move memory into huge pages now, which `mmap` lacks
 
 
-def backend_for(x: torch.Tensor, name: str) -> Any:
-    """Once a call is on a GPU, it takes only single values from elsewhere."""
+def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
+    """Return the backend that a call has to run on in order to take `x` as the argument `name`.
+
+    A call that is already on a GPU stays there. From another device it takes only scalars that
+    need no gradient.
+
+    Raises:
+        RuntimeError: If `torch.jit.trace` or forward-mode autograd is following `x`.
+        ValueError: If the device of `x` is not supported, or does not fit the call's backend.
+    """
     dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x)[1] is not None  # type: ignore[no-untyped-call]
     if dual or torch._C._get_tracing_state():
         raise RuntimeError(
@@ -26,7 +33,7 @@ def backend_for(x: torch.Tensor, name: str) -> Any:
     current = backend()
     if current is not CPU and current.device.type != "cpu":
         if x.device != current.device and (x.ndim or x.requires_grad):
-            raise current.mixed(name, x.device)
+            raise mixed_devices(name, x.device)
         return current
     if x.is_cpu:
         return triton_on("cpu") if asked_for() == "triton" else current
@@ -37,13 +44,21 @@ def backend_for(x: torch.Tensor, name: str) -> Any:
     return triton_on(x.device)
 
 
-def view_of(x: torch.Tensor) -> Array:
-    """The current backend's view of a dense tensor."""
-    return to_numpy(x) if backend() is CPU else backend().view_of(x)
+# Every backend but the CPU's is a `Gpu`, which knows tensors. The protocol leaves that part out.
 
 
-def can_share_memory(x: Array) -> bool:
-    """Whether `tensor_of` needs no copy."""
+def mixed_devices(name: str, device: torch.device | str) -> ValueError:
+    """Return the error for an argument that is on `device` in a call that runs on a GPU."""
+    return backend().mixed(name, device)  # type: ignore[attr-defined]
+
+
+def view_of(x: torch.Tensor) -> DenseArray:
+    """Return the current backend's view of a dense tensor, or a copy if it is on another device."""
+    return to_numpy(x) if backend() is CPU else backend().view_of(x)  # type: ignore[attr-defined]
+
+
+def can_share_memory(x: DenseArray) -> bool:
+    """Return whether a tensor can view `x`. Tensors are writable and have no negative strides."""
     flags = x.flags
     return (
         flags.carray
@@ -52,10 +67,10 @@ def can_share_memory(x: Array) -> bool:
     )
 
 
-def tensor_of(x: Array) -> torch.Tensor:
-    """A tensor that shares the array's memory, if a tensor can."""
+def tensor_of(x: DenseArray) -> torch.Tensor:
+    """Return a tensor that shares the memory of `x`, or a copy if `can_share_memory` is false."""
     if not isinstance(x, np.ndarray):
-        return x.tensor.detach()
+        return x.tensor.detach()  # type: ignore[attr-defined]
     return from_numpy(x if can_share_memory(x) else x.copy())
 
 
@@ -63,5 +78,5 @@ def use_huge_pages(x: torch.Tensor) -> None:
     """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
     if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:
         storage = x.untyped_storage()
-        for advice in (mmap.MADV_HUGEPAGE, _COLLAPSE):
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             advise(storage.data_ptr(), storage.nbytes(), advice)

@@ -1,1 +1,1 @@
-"""`Embedding` and `EmbeddingBag`, their lookup, and `convert`."""
+"""The modules `Embedding` and `EmbeddingBag`, their autograd node, and conversion of models."""

@@ -1,7 +1,7 @@
-"""`convert`."""
+"""Turns the embedding modules of an existing model into ours, in place."""
 
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import SupportsIndex, TypeVar
 
 from torch import nn
 
@@ -9,40 +9,63 @@ from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
 
 M = TypeVar("M", bound=nn.Module)
 
-_OURS: dict[Any, Any] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
+_OUR_CLASSES: dict[type[nn.Module], type[TableModule]] = {
+    nn.Embedding: Embedding,
+    nn.EmbeddingBag: EmbeddingBag,
+}
 
 
 @cache
-def _converted(kind: Any) -> Any:
-    """Our class for PyTorch's, or for a user's subclass one that inherits from both."""
-    if kind in _OURS:
-        return _OURS[kind]
+def _converted_class(kind: type) -> type[TableModule]:
+    """Return our class for one of PyTorch's, or for a user's subclass one that inherits both."""
+    if kind in _OUR_CLASSES:
+        return _OUR_CLASSES[kind]
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    # A pickle cannot import the new class by name, so it names the user's and has it made again.
+    def reduce(self: TableModule, protocol: SupportsIndex) -> tuple[object, ...]:
         return blank_module, (kind,), self.__getstate__()
 
     ours = Embedding if issubclass(kind, nn.Embedding) else EmbeddingBag
     return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
 
 
-def blank_module(kind: Any) -> Any:
-    """Saved models name this function, so it has to stay here."""
-    return object.__new__(_converted(kind))
+def blank_module(kind: type) -> TableModule:
+    """Return an instance of the converted class of `kind` with no state, for a pickle to fill.
+
+    Saved models name this function, so it has to stay here.
+    """
+    return object.__new__(_converted_class(kind))
 
 
 def convert(model: M) -> M:
-    """Turn the model's `nn.Embedding` and `nn.EmbeddingBag` modules into ours, and return it.
+    """Turn a model's `nn.Embedding` and `nn.EmbeddingBag` modules into ours, in place.
 
     The modules stay the same objects, so their parameters, ties and hooks are kept. Those with a
-    `forward` of their own, or with a computed weight, are left alone.
+    `forward` of their own, or with a computed weight such as a parametrized one, are left alone.
+
+    Args:
+        model: The module to convert, with all its submodules. It may itself be a table.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        TypeError: If `model` is not a `torch.nn.Module`.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 4), torch.nn.Linear(4, 1))
+        >>> isinstance(rst.convert(model)[0], rst.Embedding)
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
         forward = getattr(module.forward, "__func__", None)
-        plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OURS)
+        plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
         if plain and "weight" in module._parameters:
-            module.__class__ = _converted(cast(Any, type(module)))
+            original: type = type(module)
+            module.__class__ = _converted_class(original)
             assert isinstance(module, TableModule)
             module._register()
     return model

@@ -1,13 +1,13 @@
-"""`Embedding` and `EmbeddingBag`."""
+"""Subclasses of PyTorch's `Embedding` and `EmbeddingBag` that have row-sparse gradients."""
 
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.validation import as_id_vector
 from rowsparse.backends import CPU, backend, running_on
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.kernels.pooling import Bags
 from rowsparse.ops.embedding import MODES
@@ -17,8 +17,12 @@ from rowsparse.torch.nn.lookup import BagLookup, Lookup, LookupState, renorm
 
 
 class TableModule(nn.Module):
-    """What the two modules share. They have no state but that of PyTorch's own."""
+    """The base class of `Embedding` and `EmbeddingBag`, which applies pending steps before a read.
 
+    It has no state but that of PyTorch's own modules, so `convert` need only change their class.
+    """
+
+    weight: torch.Tensor
     padding_idx: int | None
     max_norm: float | None
     norm_type: float
@@ -29,19 +33,27 @@ class TableModule(nn.Module):
         self._register()
 
     def _register(self) -> None:
-        self.sparse = True  # DistributedDataParallel goes by it
+        """Set up a module that has just been built, converted or unpickled."""
+        self.sparse = True  # DistributedDataParallel expects a sparse gradient only if this is set
         use_huge_pages(self._table())
         pending_steps.table_modules.add(self)
 
-    def _table(self) -> Any:
-        """The weight. Under a parametrization it is computed, and not among the parameters."""
+    def _table(self) -> torch.Tensor:
+        """Return the weight without applying its pending steps, as reading `self.weight` would.
+
+        Under a parametrization the weight is computed, and is not among the parameters.
+        """
         table = self._parameters.get("weight")
         return self.weight if table is None else table
 
     def _height(self) -> int:
+        """Return the number of rows that ids may refer to."""
         return len(self._table())
 
-    def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
+    def _look_up(
+        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Run `lookup`, after applying pending steps and `max_norm` to the rows that it reads."""
         values, pending = view_of(table), pending_steps.on_this_backend(table)
         state = LookupState(lookup, table, weights, self.scale_grad_by_freq)
         behind = pending and pending.history.behind
@@ -55,7 +67,7 @@ class TableModule(nn.Module):
             rows = (
                 state.segments.rows
                 if state.segments and lookup.padding is None
-                else lookup.distinct()
+                else lookup.distinct_ids()
             )
             renorm(values, rows, self.max_norm, self.norm_type)
             torch.autograd.graph.increment_version(table)
@@ -63,13 +75,14 @@ class TableModule(nn.Module):
 
     # Every other way in which a module hands out or replaces its rows brings them up to date.
 
-    def __getattr__(self, name: str) -> Any:
-        value: Any = super().__getattr__(name)
+    def __getattr__(self, name: str) -> torch.Tensor | nn.Module:
+        value = super().__getattr__(name)
         if name == "weight":
             pending_steps.read_whole(value)
         return value
 
     def train(self, mode: bool = True) -> Self:
+        """Set the training mode as PyTorch does. Leaving it brings every row up to date."""
         if not mode:
             pending_steps.sync(self._parameters.get("weight"))
         return super().train(mode)
@@ -82,41 +95,45 @@ class TableModule(nn.Module):
         pending_steps.release(self._parameters.get("weight"))
         super()._load_from_state_dict(*args, **options)
 
-    def _apply(self, *args: Any, **options: Any) -> Any:
+    def _apply(self, *args: Any, **options: Any) -> Self:
         pending_steps.release(self._parameters.get("weight"))
         return super()._apply(*args, **options)  # type: ignore[no-untyped-call]
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
         pending_steps.sync(self._parameters.get("weight"))
         return super().__getstate__()  # type: ignore[no-untyped-call]
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._register()
 
 
 def _catch_up(
-    pending: pending_steps.PendingSteps, table: Array, lookup: Lookup, state: LookupState
+    pending: pending_steps.PendingSteps, table: DenseArray, lookup: Lookup, state: LookupState
 ) -> None:
-    """Prepare the node, and bring the rows that the lookup reads up to date."""
+    """Call `state.prepare`, and bring the rows that the lookup reads up to date."""
     if backend() is CPU:
         backend().overlap(lambda: pending.catch_up(table, lookup.ids), state.prepare)
-    else:
+    else:  # A GPU needs distinct ids, which `prepare` finds.
         state.prepare()
-        pending.catch_up(table, state.segments.rows if state.segments else lookup.distinct())
-        if lookup.padding is not None:  # it is read, though it has no gradient
+        pending.catch_up(table, state.segments.rows if state.segments else lookup.distinct_ids())
+        if lookup.padding is not None:  # The padding row is read, though it is in no segment.
             pending.catch_up(table, backend().arange(1) + lookup.padding % len(table))
     if state.segments:
         pending.history.remember(state.segments.rows)
 
 
-def _device(table: torch.Tensor) -> running_on:
+def _on_backend_of(table: torch.Tensor) -> running_on:
+    """Check that `table` is a matrix, and return a context that makes its backend current."""
     if table.ndim != 2:
         raise ValueError(f"weight must have two dimensions, but has shape {tuple(table.shape)}")
     return running_on(backend_for(table, "weight"))
 
 
-def _view(x: Any, name: str, table: torch.Tensor, integers: bool = True) -> Array:
+def _checked_view(
+    x: torch.Tensor, name: str, table: torch.Tensor, integers: bool = True
+) -> DenseArray:
+    """Return a view of an argument, which must be a dense tensor on the table's device."""
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {x!r}")
     if (as_dtype(x.dtype) in FLOATS) == integers:
@@ -128,42 +145,130 @@ def _view(x: Any, name: str, table: torch.Tensor, integers: bool = True) -> Arra
 
 
 class Embedding(TableModule, nn.Embedding):
-    """`torch.nn.Embedding`, whose gradient is always a COO tensor of distinct sorted rows."""
+    """A `torch.nn.Embedding` whose gradient is a COO tensor of distinct sorted rows.
+
+    It has PyTorch's arguments, input forms and `state_dict` keys. The gradient is dense only if
+    the weight also has a dense use, such as a tied output layer. There is no second derivative.
+
+    Args:
+        num_embeddings: The number of rows in the table.
+        embedding_dim: The length of each row.
+        padding_idx: The id of a row that starts as zeros and gets no gradient.
+        max_norm: If given, a row with a larger norm is scaled down to it, in place, when looked up.
+        norm_type: The `p` of the p-norm for `max_norm`, which must be positive.
+        scale_grad_by_freq: Whether to divide a row's gradient by the count of its id in the input.
+        sparse: Ignored. The attribute is always true.
+        device: The device of the weight, which must be the CPU or CUDA at a lookup.
+        dtype: The element type of the weight.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.Embedding(1000, 2)
+        >>> table(torch.tensor([7, 3, 7])).sum().backward()
+        >>> table.weight.grad.indices()
+        tensor([[3, 7]])
+        >>> table.weight.grad.values()
+        tensor([[1., 1.],
+                [2., 2.]])
+    """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Look up a row for each id.
+
+        Args:
+            input: A tensor of integer ids on the weight's device, dense or with the jagged layout.
+
+        Returns:
+            The rows, in a tensor of shape `(*input.shape, embedding_dim)`.
+
+        Raises:
+            IndexError: If an id is out of range. Nothing has changed by then.
+            TypeError: If `input` is not a dense or jagged tensor of integers.
+            ValueError: If `input` is on another device than the weight.
+        """
         if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
             values, offsets = Embedding.forward(self, input.values()), input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
         table = self._table()
-        with _device(table), backend().deferred_checks():
-            lookup = Lookup(_view(input, "input", table), self._height(), self.padding_idx)
+        with _on_backend_of(table), backend().deferred_checks():
+            lookup = Lookup(_checked_view(input, "input", table), self._height(), self.padding_idx)
             return self._look_up(table, lookup)
 
 
 class EmbeddingBag(TableModule, nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`, whose gradient is always a COO tensor of distinct sorted rows."""
+    """A `torch.nn.EmbeddingBag` whose gradient is a COO tensor of distinct sorted rows.
+
+    It has PyTorch's arguments, input forms and `state_dict` keys. The gradient is dense only if
+    the weight also has a dense use, such as a tied output layer. There is no second derivative.
+
+    Args:
+        num_embeddings: The number of rows in the table.
+        embedding_dim: The length of each row.
+        max_norm: If given, a row with a larger norm is scaled down to it, in place, when looked up.
+        norm_type: The `p` of the p-norm for `max_norm`, which must be positive.
+        scale_grad_by_freq: Whether to divide a row's gradient by the count of its id in the input.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+        sparse: Ignored. The attribute is always true.
+        include_last_offset: Whether `offsets` has one more entry, where the last bag ends.
+        padding_idx: An id that is left out of every bag, and so gets no gradient.
+        device: The device of the weight, which must be the CPU or CUDA at a lookup.
+        dtype: The element type of the weight.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.EmbeddingBag(1000, 2, mode="sum")
+        >>> pooled = table(torch.tensor([7, 3, 7]), offsets=torch.tensor([0, 2]))
+        >>> pooled.shape
+        torch.Size([2, 2])
+        >>> pooled.sum().backward()
+        >>> table.weight.grad.indices()
+        tensor([[3, 7]])
+    """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
-        self, input: Any, offsets: Any = None, per_sample_weights: Any = None
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """Look up the rows of each bag of ids, and pool them.
+
+        Args:
+            input: The integer ids: a vector that `offsets` divides into bags, or a dense or jagged
+                matrix with a bag in each row.
+            offsets: The position where each bag starts, if `input` is a vector.
+            per_sample_weights: A floating-point factor for each id, in the shape of `input`.
+
+        Returns:
+            A matrix with a row for each bag. That of an empty bag is zero.
+
+        Raises:
+            IndexError: If an id is out of range. Nothing has changed by then.
+            NotImplementedError: If there are `per_sample_weights` and `mode` is not "sum".
+            TypeError: If an argument has the wrong layout or element type.
+            ValueError: If the shapes or devices do not fit, if `offsets` does not start at 0, falls
+                or exceeds `len(input)`, or if `mode` is unknown or "max" with `scale_grad_by_freq`.
+        """
         table, weights = self._table(), per_sample_weights
         self._check_mode(input, weights)
-        closed = self.include_last_offset
+        has_end = self.include_last_offset
         if getattr(input, "layout", None) == torch.jagged and input.ndim == 2:
-            input, offsets, closed = input.values(), input.offsets(), True
+            input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
             weights = None if weights is None else weights.values()
-        with _device(table), backend().deferred_checks():
-            bags = _bags(_view(input, "input", table), offsets, closed, table, self._height())
+        with _on_backend_of(table), backend().deferred_checks():
+            ids = _checked_view(input, "input", table)
+            bags = _checked_bags(ids, offsets, has_end, table, self._height())
             factors = None
             if weights is not None:
                 weights = weights.reshape(-1)
-                factors = _view(weights, "per_sample_weights", table, integers=False)
+                factors = _checked_view(weights, "per_sample_weights", table, integers=False)
             lookup = BagLookup(bags, self.padding_idx, self.mode, factors)
             return self._look_up(table, lookup, weights)
 
-    def _check_mode(self, input: Any, weights: Any) -> None:
+    def _check_mode(self, input: torch.Tensor, weights: torch.Tensor | None) -> None:
+        """Raise unless the mode, the other options and the per-sample weights go together."""
         if self.mode not in MODES:
             raise ValueError(f"mode must be one of {MODES}, not {self.mode!r}")
         if self.mode == "max" and self.scale_grad_by_freq:
@@ -177,8 +282,10 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
             raise NotImplementedError(f'per_sample_weights need mode="sum", not {self.mode!r}')
 
 
-def _bags(ids: Array, offsets: Any, closed: bool, table: torch.Tensor, height: int) -> Bags:
-    """With `closed`, the last offset is where the last bag ends."""
+def _checked_bags(
+    ids: DenseArray, offsets: torch.Tensor | None, has_end: bool, table: torch.Tensor, height: int
+) -> Bags:
+    """Check `ids` and divide them into bags. With `has_end`, the last offset ends the last bag."""
     if ids.ndim == 2:
         if offsets is not None:
             raise ValueError("offsets must be None when input has two dimensions")
@@ -188,8 +295,8 @@ def _bags(ids: Array, offsets: Any, closed: bool, table: torch.Tensor, height: i
         raise ValueError(f"input must have one or two dimensions, but has shape {ids.shape}")
     if offsets is None:
         raise ValueError("offsets is needed when input has one dimension")
-    bags = Bags.checked(ids, _view(offsets, "offsets", table), height)
-    if not closed:
+    bags = Bags.checked(ids, _checked_view(offsets, "offsets", table), height)
+    if not has_end:
         return bags
     if len(bags.starts) < 2:
         raise ValueError("with include_last_offset, offsets needs at least one entry")
