@@ -1,1 +1,1 @@
-"""Files."""
+"""Reads and writes files of arrays: safetensors checkpoints and MXNet's `.params` format."""

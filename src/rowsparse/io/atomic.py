@@ -1,4 +1,4 @@
-"""Replaces a file in one step."""
+"""Replaces a file atomically, so that a failed write leaves the earlier one whole."""
 
 import os
 import stat
@@ -9,7 +9,14 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a draft to write. It takes the place of `path` only if the block ends well."""
+    """Yield the path of a draft, which replaces `path` only if the `with` block does not raise.
+
+    The draft is a hidden file in the same folder. It is synced to disk before it is renamed, and
+    gets the permissions of the file that it replaces. A symbolic link is followed.
+
+    Raises:
+        FileNotFoundError: If the folder of `path` does not exist.
+    """
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")

@@ -1,19 +1,22 @@
-"""Dicts of arrays as safetensors files. docs/checkpoints.md gives the format."""
+"""Saves and loads dicts of arrays as safetensors files. docs/checkpoints.md gives the format."""
 
 import json
 import os
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.construction import CLASSES, map_parts
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
 from rowsparse.arrays.validation import as_dense
-from rowsparse.backends import CPU
+from rowsparse.backends import cpu
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import bfloat16
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
@@ -24,36 +27,63 @@ from rowsparse.io.atomic import replacing
 _VERSION = "1"
 _PARTS = {ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
 
+_Saved: TypeAlias = ArrayLike | Sequence["_Saved"] | Mapping[str, "_Saved"]
+_Loaded: TypeAlias = ConcreteArray | list["_Loaded"] | dict[str, "_Loaded"]
+_LayoutEntry: TypeAlias = dict[str, Any]  # a JSON object that describes an array, a list or a dict
 
-def _only_numbers(x: Any) -> bool:
-    """Whether `x` is a Python number, or nested lists of them that stand for one array."""
+
+def _only_numbers(x: _Saved) -> bool:
+    """Return whether `x` is a Python number, or nested lists of them that stand for one array."""
     if isinstance(x, list | tuple):
         return bool(x) and all(map(_only_numbers, x))
     return isinstance(x, int | float)
 
 
 @public
-def _on_host(x: Any, name: str) -> Any:
-    """Each array may be on a device of its own. It is wrapped to come back as it is."""
+def _on_host(x: ArrayLike, name: str) -> SimpleNamespace:
+    """Return a namespace whose `array` is `x` in host memory.
+
+    Each array gets a public call of its own, because each may be on another device. The namespace
+    keeps that call from converting its result back to a tensor.
+    """
     return SimpleNamespace(array=map_parts(concrete(array_operand(x, name), "save"), np.asarray))
 
 
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
-    """Write a dict of arrays of any storage, which may hold further dicts and lists.
+    """Write a dict of arrays to a safetensors file.
 
     If the save fails or is killed, an earlier file at `path` stays whole.
+
+    Args:
+        path: The file to write, in a folder that exists.
+        arrays: Arrays or tensors of any storage and type, under string keys. It may hold further
+            dicts, lists and tuples. A number, or a list of only numbers, is saved as one array.
+
+    Raises:
+        TypeError: If `arrays` is not a dict, a key is not a string, or a value is not an array.
+        OSError: If the file cannot be written.
+
+    Example:
+        >>> import tempfile, numpy as np, rowsparse as rs
+        >>> arrays = {"bias": np.zeros(2), "grad": rs.RowSparseArray([4.0], [1], 3)}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rs.save(f"{folder}/run.safetensors", arrays)
+        ...     rs.load(f"{folder}/run.safetensors")["grad"]
+        RowSparseArray(shape=(3,), dtype=float64, stored=1)
     """
     if not isinstance(arrays, dict):
         raise TypeError(f"arrays must be a dict, not {type(arrays).__name__}")
-    tensors: dict[str, Array] = {}
+    tensors: dict[str, np.ndarray] = {}
 
-    def keep(name: str, x: Array) -> str:
+    def add_tensor(name: str, x: DenseArray) -> str:
+        """Add `x` to the file's tensors, and return the unique name that it got."""
         while name in tensors or name == "__metadata__":
             name += "'"
         tensors[name] = np.asarray(x, order="C")
         return name
 
-    def describe(x: Any, keys: tuple[Any, ...]) -> dict[str, Any]:
+    def describe(x: Any, keys: tuple[str | int, ...]) -> _LayoutEntry:
+        """Add the arrays in `x`, which `keys` lead to, and return its entry in the layout."""
         label = "arrays" + "".join(f"[{key!r}]" for key in keys)
         if isinstance(x, dict):
             if wrong := [key for key in x if not isinstance(key, str)]:
@@ -64,8 +94,8 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
         x, name = _on_host(x, label).array, "/".join(map(str, keys))
         stype = type_of(x).stype
         if stype == DENSE:
-            return {"stype": stype, "data": keep(name, x)}
-        parts = {part: keep(f"{name}/{part}", getattr(x, part)) for part in _PARTS[stype]}
+            return {"stype": stype, "data": add_tensor(name, x)}
+        parts = {part: add_tensor(f"{name}/{part}", getattr(x, part)) for part in _PARTS[stype]}
         return {"stype": stype, "shape": x.shape, **parts}
 
     metadata = {"rowsparse.version": _VERSION, "rowsparse.layout": json.dumps(describe(arrays, ()))}
@@ -76,10 +106,27 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
             raise OSError(f"cannot write {path}: {error}") from None
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `save` wrote, as NumPy and rowsparse arrays. A damaged file raises `ValueError`.
+def load(path: str | os.PathLike[str]) -> dict[str, Result]:
+    """Read a file that `save` wrote, or one of MXNet's `.params` files.
 
-    It also opens MXNet's files. If their arrays have no names, the keys are "0", "1" and so on.
+    Args:
+        path: The file to read. Its format is recognized by its content.
+
+    Returns:
+        The saved dict, with NumPy arrays for dense arrays and tensors, rowsparse arrays for sparse
+        ones, and lists for tuples. If the arrays in an MXNet file have no names, the keys are "0",
+        "1" and so on.
+
+    Raises:
+        ValueError: If the file is truncated or inconsistent, or has another format or version.
+        OSError: If the file cannot be opened.
+
+    Example:
+        >>> import tempfile, numpy as np, rowsparse as rs
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rs.save(f"{folder}/run.safetensors", {"layers": [np.ones(2)], "epoch": 3})
+        ...     rs.load(f"{folder}/run.safetensors")
+        {'layers': [array([1., 1.])], 'epoch': array(3)}
     """
     with open(path, "rb") as start:
         if start.read(len(params.MAGIC)) == params.MAGIC:
@@ -96,7 +143,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} cannot be loaded: {error}") from None
 
 
-def _read(file: Any) -> dict[str, Any]:
+def _read(file: Any) -> dict[str, _Loaded]:
+    """Rebuild the saved dict from a `safe_open` file, and check its layout against its tensors."""
     metadata = file.metadata() or {}
     version = metadata.get("rowsparse.version")
     if version is None:
@@ -105,18 +153,18 @@ def _read(file: Any) -> dict[str, Any]:
         raise ValueError(f"it has format version {version}, and this release reads {_VERSION}")
     unread = set(file.keys())
 
-    def tensor(name: str) -> Array:
+    def tensor(name: str) -> np.ndarray:
         if name not in unread:
             raise ValueError(f"the tensor {name!r} is missing")
         unread.remove(name)
         if file.get_slice(name).get_dtype() == "BF16":
-            bfloat16()  # which makes the type known to NumPy
+            bfloat16()  # registers the type with NumPy
         stored = as_dense(file.get_tensor(name), repr(name), masks=True)
-        aligned = CPU.empty(stored.shape, stored.dtype)
+        aligned = cpu.empty(stored.shape, stored.dtype)
         aligned[...] = stored
         return aligned
 
-    def build(entry: dict[str, Any]) -> Any:
+    def build(entry: _LayoutEntry) -> _Loaded:
         if "dict" in entry:
             return {key: build(item) for key, item in entry["dict"].items()}
         if "list" in entry:
@@ -124,7 +172,7 @@ def _read(file: Any) -> dict[str, Any]:
         if entry["stype"] == DENSE:
             return tensor(entry["data"])
         parts = [tensor(entry[part]) for part in _PARTS[entry["stype"]]]
-        kind: Any = CLASSES[entry["stype"]]
+        kind: Callable[..., SparseArray] = CLASSES[entry["stype"]]
         try:
             x = kind(*parts, entry["shape"])
         except (ValueError, TypeError, IndexError) as error:
@@ -133,7 +181,8 @@ def _read(file: Any) -> dict[str, Any]:
             raise ValueError(f"{entry['indices']!r} is not sorted and distinct")
         return x
 
-    arrays = build({"dict": json.loads(metadata["rowsparse.layout"])["dict"]})
+    entries = json.loads(metadata["rowsparse.layout"])["dict"]
+    arrays = {key: build(entry) for key, entry in entries.items()}
     if unread:
         raise ValueError(f"its layout does not mention the tensor {min(unread)!r}")
     return arrays

@@ -1,66 +1,77 @@
-"""MXNet's `.params` files. docs/mxnet.md gives the format."""
+"""Reads and writes MXNet's `.params` files. docs/mxnet.md gives the format."""
 
 import math
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from io import BufferedReader
+from typing import BinaryIO
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, STORAGE_TYPES, Shape
-from rowsparse.backends import CPU
+from rowsparse.backends import cpu
 from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
 from rowsparse.io.atomic import replacing
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
+# The numbers that start an array in each version. Before version 1, its rank came first.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
-_DTYPES = (
+_DTYPES = (  # in the order of their codes
     *("float32", "float64", "float16", "uint8", "int32", "int8", "int64"),
     *("bool", "int16", "uint16", "uint32", "uint64", "bfloat16"),
 )
 _INDEX_ARRAYS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
-_MOST_DIMENSIONS = 32
+_MAX_DIMENSIONS = 32
 
 
 class _Reader:
-    """Every size is checked against what is left of the file before anything is allocated."""
+    """Reads the little-endian fields of a file in order.
 
-    def __init__(self, file: Any):
+    Every size is checked against the bytes that are `left` before anything is allocated. The
+    argument `what` names a field in error messages.
+    """
+
+    def __init__(self, file: BufferedReader):
         self._file, self.left = file, os.fstat(file.fileno()).st_size
 
     def _claim(self, size: int, what: str) -> None:
+        """Count `size` bytes as read, or raise `ValueError` if the file does not have them."""
         if size > self.left:
             raise ValueError(
                 f"it is truncated: {what} needs {size} bytes, and {self.left} are left"
             )
         self.left -= size
 
-    def bytes(self, size: int, what: str) -> Any:
+    def raw(self, size: int, what: str) -> bytes:
         self._claim(size, what)
         return self._file.read(size)
 
     def number(self, code: str, what: str) -> int:
-        return struct.unpack(f"<{code}", self.bytes(struct.calcsize(f"<{code}"), what))[0]
+        """Read one integer with the `struct` format `code`."""
+        return struct.unpack(f"<{code}", self.raw(struct.calcsize(f"<{code}"), what))[0]
 
     def count(self, what: str) -> int:
+        """Read the length of a list, each of whose items takes at least four bytes."""
         count = self.number("Q", f"the number of {what}")
         if 4 * count > self.left:
             raise ValueError(f"it is truncated: {count} {what} cannot fit in {self.left} bytes")
         return count
 
     def choice(self, among: Sequence[str], what: str) -> str:
+        """Read an index into `among`, and return the name at that index."""
         code = self.number("i", f"a {what}")
         if not 0 <= code < len(among):
             raise ValueError(f"{code} is not the code of a {what}")
         return among[code]
 
     def shape(self, ndim: int | None = None, code: str = "q") -> Shape:
+        """Read a shape's rank, unless `ndim` gives it, and then its sizes in the format `code`."""
         ndim = self.number("i", "a shape") if ndim is None else ndim
-        if not 0 <= ndim <= _MOST_DIMENSIONS:
+        if not 0 <= ndim <= _MAX_DIMENSIONS:
             raise ValueError(f"a shape has {ndim} dimensions")
         shape = tuple(self.number(code, "a shape") for _ in range(ndim))
         if min(shape, default=0) < 0:
@@ -70,21 +81,22 @@ class _Reader:
     def dtype(self) -> DType:
         return as_dtype(self.choice(_DTYPES, "dtype"))
 
-    def values(self, dtype: DType, shape: Shape) -> Array:
+    def values(self, dtype: DType, shape: Shape) -> np.ndarray:
+        """Read the elements of a dense array. Any byte but zero is a true bool."""
         self._claim(math.prod(shape) * dtype.itemsize, f"{dtype} of shape {shape}")
-        out = CPU.empty(shape, dtype)
-        self._file.readinto(out.reshape(-1).view(np.uint8))
+        out = cpu.empty(shape, dtype)
+        self._file.readinto(out.reshape(-1).view(np.uint8).data)
         return np.asarray(out.view(np.uint8) != 0) if dtype == BOOL else out
 
-    def array(self) -> Array:
-        """None for a placeholder."""
+    def array(self) -> ConcreteArray | None:
+        """Read one array of any storage and version, or return None for a placeholder."""
         version = self.number("I", "an array")
         stype = self.choice(STORAGE_TYPES, "storage type") if version in (_V2, _V3) else DENSE
         stored = None if stype == DENSE else self.shape()
         shape = self.shape() if version in (_V1, _V2, _V3) else self.shape(version, "I")
         if not shape and version != _V3:
             return None
-        self.bytes(8, "a device")
+        self.raw(8, "a device")
         dtype = self.dtype()
         layouts = [(self.dtype(), self.shape()) for _ in _INDEX_ARRAYS[stype]]
         data = self.values(dtype, shape if stored is None else stored)
@@ -98,12 +110,17 @@ class _Reader:
         return CSRArray(data[used], columns[used], indptr, shape)
 
 
-def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
-    """The arrays, by name if they have names. A damaged file raises `ValueError`."""
+def read(
+    path: str | os.PathLike[str],
+) -> list[ConcreteArray | None] | dict[str, ConcreteArray | None]:
+    """Return the arrays of a file, as a dict if they have names and as a list otherwise.
+
+    A placeholder for no array is None. A damaged file raises `ValueError`.
+    """
     with open(path, "rb") as file:
         reader, place = _Reader(file), ""
         try:
-            if reader.bytes(len(MAGIC), "the header") != MAGIC:
+            if reader.raw(len(MAGIC), "the header") != MAGIC:
                 raise ValueError("it does not start as MXNet's files do")
             arrays = []
             for k in range(reader.count("arrays")):
@@ -111,7 +128,7 @@ def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
                 arrays.append(reader.array())
             place = " (among the names)"
             names = [
-                reader.bytes(reader.number("Q", "a name"), "a name").decode()
+                reader.raw(reader.number("Q", "a name"), "a name").decode()
                 for _ in range(reader.count("names"))
             ]
             if names and not len(names) == len(set(names)) == len(arrays):
@@ -125,12 +142,14 @@ def read(path: str | os.PathLike[str]) -> list[Array] | dict[str, Array]:
     return dict(zip(names, arrays, strict=True)) if names else arrays
 
 
-def _write_array(file: BinaryIO, x: Array) -> None:
+def _write_array(file: BinaryIO, x: ConcreteArray) -> None:
+    """Write one array that is in host memory. Only version 3 can hold one of no dimensions."""
+
     def shape(sizes: Shape) -> None:
         file.write(struct.pack(f"<i{len(sizes)}q", len(sizes), *sizes))
 
     stype = getattr(x, "stype", DENSE)
-    data = x if stype == DENSE else x.data
+    data = np.asarray(x._data if isinstance(x, SparseArray) else x)
     indices = [getattr(x, name) for name in _INDEX_ARRAYS[stype]]
     file.write(struct.pack("<Ii", _V2 if x.shape else _V3, STORAGE_TYPES.index(stype)))
     if indices:
@@ -144,7 +163,10 @@ def _write_array(file: BinaryIO, x: Array) -> None:
         file.write(part.ravel().view(np.uint8).data)
 
 
-def write(path: str | os.PathLike[str], arrays: Sequence[Array], names: Sequence[str]) -> None:
+def write(
+    path: str | os.PathLike[str], arrays: Sequence[ConcreteArray], names: Sequence[str]
+) -> None:
+    """Write `arrays` to a file, replacing it atomically. `names` is empty or has one for each."""
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(MAGIC + struct.pack("<Q", len(arrays)))
         for x in arrays:

@@ -27,7 +27,7 @@ class Adam(Optimizer, algorithm=adam.Adam, hidden=["decoupled_weight_decay"]): .
 
 
 class AdamW(Optimizer, algorithm=adamw.AdamW, hidden=["decoupled_weight_decay"]):
-    _fixed_options: ClassVar = {"decoupled_weight_decay": True}  # which its stored state has
+    _fixed_options: ClassVar = {"decoupled_weight_decay": True}  # saved states hold this option
 
 
 class Ftrl(Optimizer, algorithm=ftrl.Ftrl): ...

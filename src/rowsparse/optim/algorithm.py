@@ -16,9 +16,9 @@ from rowsparse.program.rounding import rounding_seed
 from rowsparse.transforms.update import PreparedUpdate, RowUpdate
 from rowsparse.transforms.writable import WritableArray
 
-Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # as `row_update` takes it
+Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
 
-_update_for = cache(RowUpdate)
+_update_for = cache(RowUpdate)  # all optimizers with one rule share its compiled kernels
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Algorithm(ABC):
     """
 
     _: KW_ONLY
-    seed: int = 0  # of the stochastic rounding of half-precision weights
+    seed: int = 0  # seeds the stochastic rounding of half-precision weights
 
     # Tables of state that PyTorch's checkpoints lack until a step has used them.
     optional_state: ClassVar[tuple[str, ...]] = ()
@@ -113,7 +113,7 @@ def option_names(algorithm: type[Algorithm], annotation: type | None = None) -> 
     return [f.name for f in fields(algorithm) if annotation in (None, types[f.name])]
 
 
-def check_flag(value: Any, name: str) -> None:
+def check_flag(value: bool, name: str) -> None:
     """Raise `TypeError` unless the option `name` is true or false."""
     if value not in (False, True):
         raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -1,13 +1,14 @@
-"""What the optimizers share: parameters, state, and a step that is all or none."""
+"""The base class of `rs.optim`, which holds the parameters and state and takes the steps."""
 
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
@@ -18,20 +19,35 @@ from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.transforms.aliasing import memory_owner
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
-_Key = tuple[int, str]  # a parameter's number, and the name of a table of its state
-_ALL_OPTION_NAMES = {"lazy"}  # by which the state of another kind of optimizer is recognized
+_StateKey = tuple[int, str]  # a parameter's number, and the name of a table of its state
+
+# The options of every optimizer class. One that this optimizer lacks gives away another's state.
+_ALL_OPTION_NAMES = {"lazy"}
+
+_ARGUMENT_DOCS = {
+    "lazy": (
+        "Must be True, the default: rows that a row-sparse gradient lacks stay as they are, state "
+        "included, so no momentum or weight decay reaches them. Plain arrays cannot tell when they "
+        "are read, so missed steps cannot be caught up. For the dense result, pass dense gradients "
+        "or use `rowsparse.torch.optim`."
+    ),
+}
 
 
-def _plain(x: Any) -> Any:
-    """Python's numbers from an array of any kind."""
+def _to_python(x: ArrayLike) -> Any:
+    """Return an array of any kind as (lists of) Python numbers, and anything else as it is."""
     return x.tolist() if hasattr(x, "tolist") else x
 
 
 class Optimizer:
-    """Options are attributes, so a schedule is `optimizer.lr = ...` between steps."""
+    """The base class of the optimizers that update dense arrays in place.
+
+    A subclass names the `Algorithm` that it runs in its class statement. The options are
+    attributes, so a schedule is `optimizer.lr = ...` between steps.
+    """
 
     _algorithm_class: ClassVar[type[Algorithm]]
-    _fixed_options: ClassVar[dict[str, bool]] = {}  # that are not arguments
+    _fixed_options: ClassVar[dict[str, bool]] = {}  # options that are set, and not arguments
 
     def __init_subclass__(
         cls, algorithm: type[Algorithm] | None = None, hidden: Collection[str] = (), **others: Any
@@ -40,15 +56,16 @@ class Optimizer:
         super().__init_subclass__(**others)
         if algorithm is not None:
             cls._algorithm_class = algorithm
-            set_constructor(cls, Optimizer._start, algorithm, [keyword("lazy", True)], hidden)
+            added = [keyword("lazy", True)]
+            set_constructor(cls, Optimizer._start, algorithm, added, hidden, _ARGUMENT_DOCS)
             _ALL_OPTION_NAMES.update(option_names(algorithm))
 
     if TYPE_CHECKING:
 
-        def __init__(self, params: Any, *args: Any, **options: Any): ...
+        def __init__(self, params: tree.ArrayTree, *args: Any, **options: Any): ...
 
     @public
-    def _start(self, params: Any, lazy: bool, **options: Any) -> None:
+    def _start(self, params: tree.ArrayTree, lazy: bool, **options: Any) -> None:
         """Do the constructor's work, given every option by keyword."""
         options.update(self._fixed_options)
         if lazy is not True:
@@ -71,14 +88,16 @@ class Optimizer:
         algorithm = self._algorithm_class(**options)
         vars(self).update(self._options(algorithm))
         self._steps = [0] * len(tables)
-        self._state: dict[_Key, Array] = {}
-        self._allocate(algorithm)
+        self._state: dict[_StateKey, DenseArray] = {}
+        self._allocate_state(algorithm)
 
     @property
     def lazy(self) -> bool:
+        """Whether rows that a gradient lacks are left alone, which is always true here."""
         return True
 
     def _tables(self) -> list[WritableArray]:
+        """Return writable views of the parameters on the current backend."""
         return [WritableArray(x, name) for x, name in zip(self._params, self._names, strict=True)]
 
     def _algorithm(self) -> Algorithm:
@@ -86,33 +105,53 @@ class Optimizer:
         return self._algorithm_class(**{name: getattr(self, name) for name in self._option_names})
 
     def _options(self, algorithm: Algorithm) -> dict[str, Any]:
+        """Return the values that `algorithm` has for this optimizer's options."""
         return {name: getattr(algorithm, name) for name in self._option_names}
 
-    def _layout(self, algorithm: Algorithm) -> dict[_Key, Shape]:
+    def _state_shapes(self, algorithm: Algorithm) -> dict[_StateKey, Shape]:
+        """Return the shape of every table of state that `algorithm` needs for the parameters."""
         return {
             (k, name): shape
             for k, x in enumerate(self._params)
             for name, shape in algorithm.state_shapes(tuple(x.shape)).items()
         }
 
-    def _allocate(self, algorithm: Algorithm) -> None:
-        for (k, name), shape in self._layout(algorithm).items():
+    def _allocate_state(self, algorithm: Algorithm) -> None:
+        """Create the missing tables of state. A change of options can call for new ones."""
+        for (k, name), shape in self._state_shapes(algorithm).items():
             if (k, name) not in self._state:
                 like = WritableArray(self._params[k], "")
                 dtype = compute_type(like.dtype)
                 self._state[k, name] = like.new(shape, dtype, algorithm.initial_state)
 
     @public
-    def step(self, grads: Any) -> None:
-        """Update the parameters in place. `grads` has their structure, with None for no gradient.
+    def step(self, grads: tree.ArrayTree) -> None:
+        """Update the parameters in place.
 
-        A row-sparse gradient changes only the rows that it stores, in the state too. Nothing
-        changes unless every gradient is in order.
+        A row-sparse gradient changes only the rows that it stores, in the state too. Every gradient
+        is checked before any parameter changes.
+
+        Args:
+            grads: The gradients, in the structure of `params`. Each is row-sparse, dense, or None
+                to skip its parameter.
+
+        Raises:
+            ValueError: If the structure or a shape differs from that of `params`, or an option has
+                been set out of its range.
+            TypeError: If a gradient is not an array of numbers.
+
+        Example:
+            >>> import numpy as np, rowsparse as rs
+            >>> params = {"table": np.ones(3), "bias": np.zeros(1)}
+            >>> optimizer = rs.optim.SGD(params, lr=0.25)
+            >>> optimizer.step({"table": rs.RowSparseArray([4.0], [1], 3), "bias": None})
+            >>> params["table"]
+            array([1., 0., 1.])
         """
         algorithm = self._algorithm()
-        self._allocate(algorithm)
+        self._allocate_state(algorithm)
         gradients = tree.leaves_like(self._structure, grads, "grads")
-        pending, tables = {}, self._tables()
+        updates, tables = {}, self._tables()
         owners = {memory_owner(table.array) for table in tables}
         for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
@@ -125,60 +164,94 @@ class Optimizer:
             state = [
                 WritableArray(self._state[k, key], key) for key in algorithm.state_shapes(g.shape)
             ]
-            pending[k] = algorithm.prepare(self._steps[k] + 1, k, g, [table, *state])
-        for k, update in pending.items():
+            updates[k] = algorithm.prepare(self._steps[k] + 1, k, g, [table, *state])
+        for k, update in updates.items():
             update()
             self._steps[k] += 1
 
-    def _key(self, k: int, name: str) -> str:
+    def _state_dict_key(self, k: int, name: str) -> str:
+        """Return the key under which the entry `name` of parameter `k` is saved."""
         return f"{self._names[k]}.{name}"
 
     @public
-    def state_dict(self) -> dict[str, Array]:
-        """A copy of the options, step counts and state, as a flat dict that `rs.save` can write."""
+    def state_dict(self) -> dict[str, Result]:
+        """Return a copy of the options, step counts and state. The parameters are not part of it.
+
+        Returns:
+            A flat dict of arrays, which `rs.save` can write. It has each option under its name,
+            and for each parameter the keys `params[key].step` and `params[key].<table>`.
+
+        Example:
+            >>> import numpy as np, rowsparse as rs
+            >>> state = rs.optim.Adagrad([np.ones(3)]).state_dict()
+            >>> state["lr"], state["params[0].step"], state["params[0].sum"]
+            (array(0.01), array(0), array([0., 0., 0.]))
+        """
         algorithm = self._algorithm()
-        self._tables()  # which decide the kind of array that is returned
-        self._allocate(algorithm)
+        self._tables()  # converting the parameters decides the kind of array that is returned
+        self._allocate_state(algorithm)
         return {
             **{name: np.asarray(value) for name, value in self._options(algorithm).items()},
-            **{self._key(k, "step"): np.asarray(n, np.int64) for k, n in enumerate(self._steps)},
             **{
-                self._key(*key): WritableArray(self._state[key], "").copy()
-                for key in self._layout(algorithm)
+                self._state_dict_key(k, "step"): np.asarray(n, np.int64)
+                for k, n in enumerate(self._steps)
+            },
+            **{
+                self._state_dict_key(*key): WritableArray(self._state[key], "").copy()
+                for key in self._state_shapes(algorithm)
             },
         }
 
     @public
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict`, with its options. The parameters are not part of it."""
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
+        """Continue from a saved state, whose options replace this optimizer's.
+
+        The parameters are not part of the state. If it is refused, nothing changes.
+
+        Args:
+            state: What `state_dict` returned, for the same kind of optimizer and for parameters
+                of the same structure, shapes and types. Its arrays are copied.
+
+        Raises:
+            TypeError: If `state` is not a dict.
+            ValueError: If an entry is missing, has no place here, or does not fit its parameter.
+
+        Example:
+            >>> import numpy as np, rowsparse as rs
+            >>> saved = rs.optim.Adam([np.ones(3)], lr=0.5).state_dict()
+            >>> optimizer = rs.optim.Adam([np.ones(3)])
+            >>> optimizer.load_state_dict(saved)
+            >>> optimizer.lr
+            0.5
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict, not {type(state).__name__}")
 
-        def entry(key: str) -> Any:
+        def entry(key: str) -> ArrayLike:
             if key not in state:
                 raise ValueError(
                     f"state lacks {key!r}: it is not that of this {type(self).__name__}"
                 )
             return state[key]
 
-        given = {name: _plain(entry(name)) for name in self._option_names}
+        given = {name: _to_python(entry(name)) for name in self._option_names}
         flags = option_names(self._algorithm_class, bool)
         algorithm = self._algorithm_class(
             **{k: bool(v) if k in flags else v for k, v in given.items()}
         )
-        layout = self._layout(algorithm)
-        step_keys = [self._key(k, "step") for k in range(len(self._params))]
-        known = {*given, *step_keys, *(self._key(*key) for key in layout)}
+        layout = self._state_shapes(algorithm)
+        step_keys = [self._state_dict_key(k, "step") for k in range(len(self._params))]
+        known = {*given, *step_keys, *(self._state_dict_key(*key) for key in layout)}
         for name in state:
             if (str(name).startswith("params[") or name in _ALL_OPTION_NAMES) and name not in known:
                 raise ValueError(f"state has {name!r}, for which this optimizer has no place")
-        steps = [_plain(entry(key)) for key in step_keys]
+        steps = [_to_python(entry(key)) for key in step_keys]
         if not all(type(n) is int and n >= 0 for n in steps):
             raise ValueError(f"state must hold step counts of 0 or more, not {steps}")
         tables, loaded = self._tables(), {}
         for key, shape in layout.items():
-            like, name = tables[key[0]], f"state[{self._key(*key)!r}]"
-            x, dtype = entry(self._key(*key)), compute_type(like.dtype)
+            like, name = tables[key[0]], f"state[{self._state_dict_key(*key)!r}]"
+            x, dtype = entry(self._state_dict_key(*key)), compute_type(like.dtype)
             x = array_operand(backend().from_host(x) if isinstance(x, np.ndarray) else x, name)
             if (x.shape, x.dtype) != (shape, dtype):
                 raise ValueError(

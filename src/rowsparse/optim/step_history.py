@@ -1,48 +1,62 @@
-"""The steps that each row of a table has missed, and applying them."""
+"""Records the steps that each row of a table has missed, and applies them when it is needed."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
-from rowsparse.optim.transition import Transition
+from rowsparse.optim.transition import Scalars, Transition
 from rowsparse.program.expr import load, position, where
 from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
 from rowsparse.program.rounding import round_stochastically, rounding_seed
 
 _SWEEP_EVERY = 16  # steps
-_NUMBER = Buffer(INT64, SCALAR, wide=False)
+_INTEGER_SCALAR = Buffer(INT64, SCALAR, wide=False)
 
 
 class StepHistory:
-    """A ring holds the transition from each recent step to now, and each row has a slot in it.
+    """The recent steps of one table, from which any row can be caught up in one go.
 
-    A sweep goes round the table, so that no row's slot is used again while the row needs it. Ring
-    and sweep both cost about `sqrt(height)` a step, however many steps there have been.
+    A ring buffer holds the zero-gradient transition from each recent step to now, and each row has
+    the slot of the step at which it was last up to date. A sweep goes round the table and catches
+    up one part at a time, so that no slot is used again while a row needs it. Ring and sweep both
+    cost about `sqrt(height)` a step, however many steps there have been.
+
+    The methods take `tables`, which are the weight followed by its state.
+
+    Attributes:
+        transition: What steps with a zero gradient do to a row.
+        step: The number of steps that the optimizer has taken on the table.
+        behind: Whether any row may have pending steps.
     """
 
     def __init__(self, transition: Transition, height: int, step: int, seed: Sequence[int]):
+        """Start the history of a table of `height` rows that are all up to date at `step`.
+
+        `seed` is mixed with the step's number to round half-precision weights stochastically.
+        """
         self.transition, self.step, self.behind = transition, step, False
-        self._seed, self._parts = seed, math.isqrt(height) // 4 + 1
-        self._size = self._parts * _SWEEP_EVERY + 1
-        self._now = 0
-        self._last: Array = None
+        self._seed, self._sweep_parts = seed, math.isqrt(height) // 4 + 1
+        self._ring_size = self._sweep_parts * _SWEEP_EVERY + 1
+        self._now = 0  # the slot of the rows that are up to date
+        self._current_rows: DenseArray | None = None
         self._slots = backend().zeros((height,), INT32)
-        self._ring = [backend().zeros((self._size,), FLOAT64) for _ in transition.identity * 2]
+        # The ring has an array for each coefficient, and then one for each factor.
+        self._ring = [backend().zeros((self._ring_size,), FLOAT64) for _ in transition.identity * 2]
         for numbers, start in zip(self._ring, transition.identity, strict=False):
             numbers[...] = start
 
-    def catch_up(self, tables: Sequence[Array], ids: Array) -> None:
-        """Bring those rows of the tables up to date. On a GPU the ids must be distinct."""
-        if not self.behind or self._just_done(ids):
+    def catch_up(self, tables: Sequence[DenseArray], ids: DenseArray) -> None:
+        """Apply the pending steps of the rows `ids`, which on a GPU must be distinct."""
+        if not self.behind or self._known_current(ids):
             return
         (rows, slots), weight = backend().stamp(self._slots, ids, self._now), tables[0]
-        operands = [
+        operands: list[KernelOperand] = [
             *((x, rows) for x in tables),
             *((x, slots) for x in self._ring[len(self.transition.identity) :]),
             rounding_seed(*self._seed, self.step) if weight.dtype in HALVES else 0,
@@ -50,66 +64,82 @@ class StepHistory:
         program = _catch_up_program(self.transition, *(x.dtype for x in tables))
         backend().run(program, operands, len(rows), weight.shape[1])
 
-    def remember(self, rows: Array) -> None:
-        """Note that `rows`, which never change, are up to date. The next step's are often those."""
-        self._last = rows
+    def remember(self, rows: DenseArray) -> None:
+        """Note that `rows` are up to date, so that catching them up again can be skipped.
 
-    def _just_done(self, rows: Array) -> bool:
-        return rows is self._last or (backend() is CPU and np.array_equal(rows, self._last))
+        A step often updates just the rows that the last lookup read. The array must never change.
+        """
+        self._current_rows = rows
 
-    def sync(self, tables: Sequence[Array]) -> None:
+    def _known_current(self, rows: DenseArray) -> bool:
+        """Return whether `rows` are those given to `remember` since the last step."""
+        last = self._current_rows
+        return rows is last or (
+            last is not None and backend() is CPU and np.array_equal(rows, last)
+        )
+
+    def sync(self, tables: Sequence[DenseArray]) -> None:
+        """Apply the pending steps of every row."""
         if self.behind:
             self.catch_up(tables, backend().arange(len(self._slots)))
         self.behind = False
 
     def advance(
         self,
-        tables: Sequence[Array],
-        rows: Array,
-        rule: Mapping[str, Any],
+        tables: Sequence[DenseArray],
+        rows: DenseArray,
+        rule: Scalars,
         update: Callable[[], None],
     ) -> None:
-        """Take a step that `update` makes on `rows` alone, and whose rule has these scalars."""
+        """Take a step on `rows`, and record it as pending for all other rows.
 
-        def enter() -> None:
-            self.step, self._now = self.step + 1, (self._now + 1) % self._size
-            self.behind, self._last = True, None
+        `update` changes those rows, once they are caught up. `rule` holds the scalars of its rule.
+        """
+
+        def record_step() -> None:
+            self.step, self._now = self.step + 1, (self._now + 1) % self._ring_size
+            self.behind, self._current_rows = True, None
             scalars = [float(x) for x in self.transition.scalars(rule)]
-            program = _extend(self.transition, len(scalars))
-            backend().run(program, [*self._ring, *scalars, self._now], self._size, 1)
-            backend().run(_MARK, [(self._slots, rows), self._now], len(rows), 1)
+            program = _extend_program(self.transition, len(scalars))
+            backend().run(program, [*self._ring, *scalars, self._now], self._ring_size, 1)
+            backend().run(_SET_SLOTS, [(self._slots, rows), self._now], len(rows), 1)
 
         self.catch_up(tables, rows)
-        backend().overlap(update, enter)
+        backend().overlap(update, record_step)
         turn, rest = divmod(self.step, _SWEEP_EVERY)
         if not rest:
-            part = turn % self._parts
-            first, stop = (len(self._slots) * k // self._parts for k in (part, part + 1))
+            part = turn % self._sweep_parts
+            first, stop = (len(self._slots) * k // self._sweep_parts for k in (part, part + 1))
             self.catch_up(tables, backend().arange(stop - first) + first)
 
 
-_MARK = build([Buffer(INT32, INDEXED), _NUMBER], {0: load(1, INT64)})
+# Writes a slot number to the given rows.
+_SET_SLOTS = build([Buffer(INT32, INDEXED), _INTEGER_SCALAR], {0: load(1, INT64)})
 
 
 @cache
-def _extend(transition: Transition, scalars: int) -> Program:
-    """Extends every transition by a step, puts the new slot at rest, and works out the factors."""
+def _extend_program(transition: Transition, scalars: int) -> Program:
+    """Build the program that adds one step to the ring.
+
+    It extends the transition in every slot, resets the new slot to the identity, and computes the
+    factors. Its operands are the ring's arrays, the step's `scalars` numbers and the new slot.
+    """
     count = len(transition.identity)
     buffers = [Buffer(FLOAT64)] * 2 * count + [Buffer(FLOAT64, SCALAR, wide=False)] * scalars
     values = [load(slot, FLOAT64) for slot in range(len(buffers))]
     is_new = position(0).equals(load(len(buffers), INT64))
     extended = transition.extend(values[:count], *values[2 * count :])
     new = [where(is_new, start, x) for start, x in zip(transition.identity, extended, strict=True)]
-    return build([*buffers, _NUMBER], dict(enumerate([*new, *transition.factors(new)])))
+    return build([*buffers, _INTEGER_SCALAR], dict(enumerate([*new, *transition.factors(new)])))
 
 
 @cache
 def _catch_up_program(transition: Transition, *dtypes: DType) -> Program:
-    """Of the tables, the factors and a seed."""
+    """Build the program that applies missed steps, given the tables, the factors and a seed."""
     buffers = [
         *(Buffer(dtype, INDEXED) for dtype in dtypes),
         *[Buffer(FLOAT64, INDEXED, wide=False)] * len(transition.identity),
-        _NUMBER,
+        _INTEGER_SCALAR,
     ]
     *values, seed = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
     weight, *state = transition.apply(values[len(dtypes) :], *values[: len(dtypes)])

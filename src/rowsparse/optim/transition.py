@@ -48,7 +48,7 @@ class Unchanged:
 class NoClosedForm:
     """Says that rows with a zero gradient do change, but cannot be caught up later."""
 
-    reason: str  # which completes an error message, and names a way out if there is one
+    reason: str  # completes an error message, and names a way out if there is one
 
 
 UNCHANGED = Unchanged()

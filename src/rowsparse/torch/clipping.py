@@ -1,7 +1,7 @@
 """Norms and clipping over dense and sparse gradients together, with PyTorch's signatures."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,12 @@ from rowsparse.torch.interop.views import backend_for, tensor_of, view_of
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
 
-def _listed(tensors: Tensors) -> list[torch.Tensor]:
+def _as_list(tensors: Tensors) -> list[torch.Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
-def _values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `x` with any repeated rows summed, and the values that the result stores."""
     if x.is_complex():
         raise TypeError(f"gradients must be real, not {x.dtype}")
     if x.is_sparse:
@@ -32,17 +33,21 @@ def _values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _gradient_values(parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
-    """The values that each one's gradient stores, to be changed in place, with repeats summed."""
+    """Return the stored values of each parameter's gradient, which may be changed in place.
+
+    A gradient that may have repeated rows is first replaced by its coalesced form.
+    """
     values = {}
-    for p in dict.fromkeys(_listed(parameters)):
+    for p in dict.fromkeys(_as_list(parameters)):
         if p.grad is not None:
-            g, values[p] = _values(p.grad)
+            g, values[p] = _coalesced_with_values(p.grad)
             if g is not p.grad:
                 p.grad = g
     return values
 
 
 def _by_device(values: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Group tensors by their device."""
     groups: dict[torch.device, list[torch.Tensor]] = {}
     for x in values:
         groups.setdefault(x.device, []).append(x)
@@ -50,6 +55,7 @@ def _by_device(values: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
+    """Return the `p`-norm of all elements of dense tensors, on the first one's device."""
     groups = _by_device(values)
     if len(groups) != 1:
         parts = [_norm(group, p).to(values[0].device) for group in groups]
@@ -62,8 +68,8 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
         return tensor_of(norm(view_of(torch.stack(parts)), p))
 
 
-def _across_ranks(values: list[torch.Tensor], p: float, group: Any) -> torch.Tensor:
-    """The norm of each rank's shards."""
+def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: shards.Group) -> torch.Tensor:
+    """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
     norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(norms, mine, group)
@@ -73,15 +79,20 @@ def _across_ranks(values: list[torch.Tensor], p: float, group: Any) -> torch.Ten
 def _total_norm(
     pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], p: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
-    """Of parameters or gradients, each with the values that count for it."""
+    """Return the `p`-norm of all the values in `pairs`, over every rank for sharded tables.
+
+    Each pair is a parameter or gradient, which tells whether it is sharded, and its stored values.
+    """
     if not (p := float(p)) > 0:
         raise ValueError(f"norm_type must be positive, not {p}")
-    whole: list[torch.Tensor] = []
-    spread: dict[Any, list[torch.Tensor]] = {}
+    unsharded: list[torch.Tensor] = []
+    sharded: dict[shards.Group, list[torch.Tensor]] = {}
     for owner, values in pairs:
         shard = shards.of(owner)
-        (spread.setdefault(shard.group, []) if shard else whole).append(values)
-    total = _norm([*whole, *(_across_ranks(xs, p, group) for group, xs in spread.items())], p)
+        (sharded.setdefault(shard.group, []) if shard else unsharded).append(values)
+    total = _norm(
+        [*unsharded, *(_norms_of_all_ranks(xs, p, group) for group, xs in sharded.items())], p
+    )
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"the total norm of order {p} is non-finite ({total}), so the gradients cannot be "
@@ -98,9 +109,34 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """The norm of dense and sparse tensors together: float32, or float64 if one of them is."""
+    """Return the norm of dense and sparse tensors, as if their elements were one vector.
+
+    Repeated rows are summed first. If a tensor is a sharded table's weight or gradient, the norm
+    covers all shards, and every rank must make the call.
+
+    Args:
+        tensors: One tensor or several, usually gradients.
+        norm_type: The order of the norm, which must be positive and may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Returns:
+        A tensor of no dimensions, which is float32, or float64 if one of `tensors` is.
+
+    Raises:
+        ValueError: If `norm_type` is not positive.
+        TypeError: If a tensor is complex.
+        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> rst.get_total_norm([torch.tensor([3.0]), torch.tensor([0.0, 4.0]).to_sparse()])
+        tensor(5.)
+    """
     return _total_norm(
-        [(x, _values(x)[1]) for x in _listed(tensors)], norm_type, error_if_nonfinite
+        [(x, _coalesced_with_values(x)[1]) for x in _as_list(tensors)],
+        norm_type,
+        error_if_nonfinite,
     )
 
 
@@ -113,14 +149,42 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """Scale the gradients by `min(1, max_norm / (norm + 1e-6))`, and return their norm before."""
+    """Scale dense and sparse gradients in place by `min(1, max_norm / (norm + 1e-6))`.
+
+    Repeated rows are summed first. If a parameter is a sharded table, the norm covers all shards,
+    and every rank must make the call.
+
+    Args:
+        parameters: One parameter or several. Those without a gradient are skipped.
+        max_norm: The largest norm that the gradients may have together.
+        norm_type: The order of the norm, which must be positive and may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Returns:
+        The norm before clipping, as `get_total_norm` gives it.
+
+    Raises:
+        ValueError: If `max_norm` is negative or `norm_type` is not positive.
+        TypeError: If a gradient is complex.
+        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.Embedding(10, 1)
+        >>> table(torch.tensor([2, 7])).backward(torch.tensor([[3.0], [4.0]]))
+        >>> rst.clip_grad_norm_(table.parameters(), 1.0)
+        tensor(5.)
+        >>> table.weight.grad.values().ravel()
+        tensor([0.6000, 0.8000])
+    """
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm must not be negative, but is {max_norm}")
     values = _gradient_values(parameters)
     total = _total_norm(values.items(), norm_type, error_if_nonfinite)
     with running_on(backend_for(total, "the norm")):
         factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
-    if not (factor.is_cpu and factor == 1):  # on a GPU, looking would cost more than scaling
+    if not (factor.is_cpu and factor == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
             torch._foreach_mul_(group, factor.to(group[0].device))
     return total
@@ -129,7 +193,27 @@ def clip_grad_norm_(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 @torch.no_grad()
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
-    """Limit the gradients' values to the range from `-clip_value` to `clip_value`."""
+    """Clamp dense and sparse gradients in place to the range from `-clip_value` to `clip_value`.
+
+    Repeated rows are summed first.
+
+    Args:
+        parameters: One parameter or several. Those without a gradient are skipped.
+        clip_value: The largest magnitude that an element may have.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Raises:
+        ValueError: If `clip_value` is negative.
+        TypeError: If a gradient is complex.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.Embedding(10, 1)
+        >>> table(torch.tensor([2, 7])).backward(torch.tensor([[3.0], [4.0]]))
+        >>> rst.clip_grad_value_(table.parameters(), 3.5)
+        >>> table.weight.grad.values().ravel()
+        tensor([3.0000, 3.5000])
+    """
     limit = float(clip_value)
     if not limit >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")

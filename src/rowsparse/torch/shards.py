@@ -1,30 +1,42 @@
-"""Parameters that are one rank's share of a table. Clipping and checkpoints have to know them."""
+"""Tracks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+
+Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
 
 
 class Shard(NamedTuple):
-    """The rows are dealt out in equal runs, as `DTensor` does it."""
+    """The way a table's rows are split over the ranks of `group`.
 
-    height: int  # of the whole table
-    group: Any
+    Each rank holds a block of consecutive rows. As in a `DTensor`, the blocks have equal size,
+    except that the last ones may be shorter or empty.
+    """
+
+    height: int  # the number of rows in the whole table
+    group: Group
 
     def start(self, rank: int) -> int:
+        """Return the first row that `rank` holds, or `height` if it lies past the last row."""
         return min(-(-self.height // dist.get_world_size(self.group)) * rank, self.height)
 
     @property
     def rows(self) -> range:
+        """The rows that this rank holds."""
         rank = dist.get_rank(self.group)
         return range(self.start(rank), self.start(rank + 1))
 
     def whole(self, x: torch.Tensor) -> torch.Tensor:
-        """A view of this rank's rows that `torch.distributed.checkpoint` takes for the table."""
-        from torch.distributed import tensor  # which takes a second to import
+        """Return a `DTensor` view of this rank's rows `x`.
+
+        `torch.distributed.checkpoint` takes it for the whole table.
+        """
+        from torch.distributed import tensor  # imported late, since that takes a second
 
         group: Any = self.group or dist.group.WORLD
         mesh = DeviceMesh.from_group(group, x.device.type)
@@ -34,7 +46,13 @@ class Shard(NamedTuple):
         )
 
     def part(self, x: Any) -> Any:
-        """This rank's rows, from what `whole` gave or from a plain tensor of all rows."""
+        """Return this rank's rows of a `DTensor` from `whole`, or of a plain tensor of all rows.
+
+        Any other value, such as a step count, is returned as it is.
+
+        Raises:
+            ValueError: If `x` is a `DTensor` of another rank, or of another number of ranks.
+        """
         if hasattr(x, "to_local"):
             place = dist.get_world_size(self.group), [dist.get_rank(self.group)]
             if (x.device_mesh.size(), list(x.device_mesh.get_coordinate() or ())) != place:
@@ -47,13 +65,20 @@ class Shard(NamedTuple):
         return x[self.rows.start : self.rows.stop] if is_whole else x
 
 
-modules: weakref.WeakSet[Any] = weakref.WeakSet()  # that have a `_shard`
+class ShardedModule(Protocol):
+    """A module whose `weight` holds this rank's rows of a table."""
+
+    _shard: Shard
+    _parameters: dict[str, nn.Parameter | None]
+
+
+modules: weakref.WeakSet[ShardedModule] = weakref.WeakSet()  # every live sharded module
 
 
 def of(x: torch.Tensor) -> Shard | None:
-    """The shard whose weight, or weight's gradient, is `x`."""
+    """Return the shard whose weight or weight's gradient is `x`, or None if there is none."""
     for module in modules:
         weight = module._parameters["weight"]
-        if x is weight or x is weight.grad:
+        if weight is not None and (x is weight or x is weight.grad):
             return module._shard
     return None

@@ -1,50 +1,67 @@
-"""The two collectives that everything here is made of."""
+"""The two collectives that sparse reductions and sharded lookups are built from."""
 
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rowsparse.arrays.base import Array
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.torch.interop.views import tensor_of
+from rowsparse.torch.shards import Group
 
-_FAILED = -1
+_FAILED = -1  # sent in place of a checksum, which is never negative
 
 
 def all_gather_counts(
-    numbers: Sequence[int], subject: Any, group: Any, failed: bool = False
+    numbers: Sequence[int], subject: str | None, group: Group, failed: bool = False
 ) -> list[list[int]]:
-    """Every rank's `numbers`, once all have said that they are ready and mean the same `subject`.
+    """Return every rank's `numbers`, after checking that the ranks are ready and agree.
 
-    Otherwise all raise, before any data moves. One that `failed` has its own error to raise.
+    Otherwise they all raise here, before any rows move.
+
+    Args:
+        numbers: This rank's counts. Every rank must give equally many.
+        subject: A description of what is about to be exchanged, which must be the same on all.
+        group: The ranks that take part.
+        failed: Whether this rank was given bad input. It then only tells the others, and its
+            caller raises its own error.
+
+    Raises:
+        RuntimeError: If another rank has failed.
+        ValueError: If another rank has a different `subject`.
     """
     device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    mark = _FAILED if failed else zlib.crc32(repr(subject).encode())
-    mine = torch.tensor([mark, *numbers], device=device)
+    checksum = _FAILED if failed else zlib.crc32(repr(subject).encode())
+    mine = torch.tensor([checksum, *numbers], device=device)
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, mine, group)
     rows = torch.stack(gathered).tolist()
     for rank, (theirs, *_) in enumerate(() if failed else rows):
         if theirs == _FAILED:
             raise RuntimeError(f"rank {rank} was given bad input; its own error names the cause")
-        if theirs != mark:
+        if theirs != checksum:
             raise ValueError(f"this rank has {subject}, but rank {rank} has something else")
     return [row[1:] for row in rows]
 
 
-def _bytes(x: Array) -> torch.Tensor:
+def _as_bytes(x: DenseArray) -> torch.Tensor:
+    """Return the elements of `x` as a flat uint8 tensor, which is a view if `x` is contiguous."""
     flat = tensor_of(x.ravel())
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # NumPy may give any stride
 
 
-def all_to_all_rows(rows: Array, sent: Sequence[int], received: Sequence[int], group: Any) -> Array:
-    """Send each rank the next so many rows, and return those that come, in the ranks' order."""
+def all_to_all_rows(
+    rows: DenseArray, sent: Sequence[int], received: Sequence[int], group: Group
+) -> DenseArray:
+    """Exchange rows between all ranks, and return those that arrive, in the ranks' order.
+
+    Rank `k` is sent the next `sent[k]` of `rows`, and `received[k]` rows come from it.
+    """
     out = backend().empty((sum(received), *rows.shape[1:]), rows.dtype)
     size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
     incoming, outgoing = ([n * size for n in counts] for counts in (received, sent))
-    dist.all_to_all_single(_bytes(out), _bytes(rows), incoming, outgoing, group)
+    dist.all_to_all_single(_as_bytes(out), _as_bytes(rows), incoming, outgoing, group)
     return out

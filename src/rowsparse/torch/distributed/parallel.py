@@ -1,19 +1,22 @@
-"""Data parallelism: every rank has the whole model."""
+"""Data-parallel training, in which every rank has the whole model."""
 
 import inspect
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel.distributed import _find_tensors
+from torch.utils.hooks import RemovableHandle
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.construction import zeros_of
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType
 from rowsparse.backends import running_on
+from rowsparse.backends.dense import DenseArray
 from rowsparse.torch import pending_steps, shards
 from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
@@ -21,19 +24,40 @@ from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.interop.views import backend_for, tensor_of
 
-_NONE, _DENSE = -1, -2  # in the place of a gradient's number of rows
+_NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or a dense one
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
-def _on_gradient(wrapper: Any, _: torch.Tensor) -> None:
+def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
+    """Queue the averaging of the tables, if it is due, when any parameter gets its gradient."""
     if (model := wrapper()) is not None and model._reduction_due:
-        model._queue()
+        model._queue_averaging()
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
-    """PyTorch's, with its arguments, for the dense parameters. Tables are averaged by their rows.
+    """PyTorch's `DistributedDataParallel`, extended to average tables by their stored rows.
 
-    A table may be unused on some or all ranks. Sharded tables are left to themselves.
+    PyTorch's own code handles the dense parameters. Tables, which are the weights of rowsparse's
+    embedding modules and of PyTorch's with `sparse=True`, start from rank 0's values and are
+    averaged at the end of the backward pass. A table may be unused on some or all ranks. Sharded
+    tables average their own gradients. Communication hooks see only the dense parameters, and
+    `join` is not supported.
+
+    Args:
+        module: The model, which may consist of tables alone.
+        *args: The further arguments of `torch.nn.parallel.DistributedDataParallel`.
+        **options: Its keyword arguments.
+
+    Raises:
+        ValueError: If the ranks' tables differ in shape or type, or a sharded table is spread over
+            other ranks than those of `process_group`.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> model = torch.nn.Sequential(rst.Embedding(1000, 4), torch.nn.Linear(4, 1))
+        >>> model = rst.distributed.DistributedDataParallel(model)  # doctest: +SKIP
+        >>> model(torch.tensor([3, 7])).sum().backward()  # doctest: +SKIP
     """
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
@@ -57,22 +81,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             others = []
         else:  # PyTorch refuses a model that leaves it nothing to do
             nn.Module.__init__(self)
-            mesh: Any = given.get("device_mesh")
+            mesh: DeviceMesh | None = given.get("device_mesh")
             world: Any = dist.group.WORLD
             self.process_group = mesh.get_group() if mesh else given.get("process_group") or world
             self.module, self.require_backward_grad_sync = module, True
             self.device_ids = self.output_device = None
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
-        self._limited = [
+        self._limited = [  # the table modules that have a `max_norm`
             m
             for m in module.modules()
             if getattr(m, "sparse", False) and getattr(m, "max_norm", None) is not None
         ]
-        self._watched: dict[torch.Tensor, Any] = {}
-        self._reduction_due = self._queued = (
-            False  # whether a reduction is due, and has been arranged
-        )
+        self._watched: dict[torch.Tensor, RemovableHandle] = {}
+        # Whether the next backward pass must average the tables, and has queued that already.
+        self._reduction_due = self._queued = False
         self._give_shards_their_own_group()
         copied = [*self._tables, *others]
         all_gather_counts(
@@ -85,7 +108,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             x.detach().copy_(values)
 
     def _give_shards_their_own_group(self) -> None:
-        """Ranks that use other parameters start PyTorch's reductions and ours in other orders."""
+        """Move the lookups of sharded tables to a new process group of the same ranks.
+
+        Ranks that use different parameters start PyTorch's reductions and the lookups' collectives
+        in different orders, so the two cannot share a group.
+        """
         sharded: list[Any] = [m for m in self.module.modules() if m in shards.modules]
         ranks = dist.get_process_group_ranks(self.process_group)
         for module in sharded:
@@ -93,14 +120,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 raise ValueError("a sharded table must be spread over the ranks of process_group")
         if sharded and "reducer" in vars(self):
             options = self.process_group._get_backend(sharded[0]._table().device).options
-            channel = dist.new_group(
+            lookup_group = dist.new_group(
                 ranks,
                 options._timeout,
                 dist.get_backend(self.process_group),
                 use_local_synchronization=len(ranks) < dist.get_world_size(),
             )
             for module in sharded:
-                module._lookup_group = channel
+                module._lookup_group = lookup_group
 
     def __getstate__(self) -> Any:
         if "reducer" in vars(self):
@@ -112,15 +139,19 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         parent.__setstate__(self, state)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Return the module's result, and arrange for the backward pass to average the tables."""
         run: Any = super().forward if "reducer" in vars(self) else self.module
         result = run(*inputs, **options)
         if self._tables and torch.is_grad_enabled():
-            self._watch(result)
+            self._register_backward_hooks(result)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _watch(self, result: Any) -> None:
-        """A loss may go around the results, and a rank may reach none of the parameters."""
+    def _register_backward_hooks(self, result: Any) -> None:
+        """Hook the parameters and the tensors in `result`, so that any backward pass is noticed.
+
+        Both are needed: a loss may bypass the results, and a rank may reach none of the parameters.
+        """
         self._reduction_due, self._queued = self.require_backward_grad_sync, False
         if not self._reduction_due:
             return
@@ -133,11 +164,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 if node:
                     node.register_prehook(self._on_result)
 
-    def _on_result(self, _: Any) -> None:
+    def _on_result(self, _: tuple[torch.Tensor | None, ...]) -> None:
+        """Queue the averaging of the tables when a backward pass reaches a forward result."""
         if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
-            self._queue()  # this is `backward`, and not `autograd.grad`
+            self._queue_averaging()  # this is `backward`, and not `autograd.grad`
 
-    def _queue(self) -> None:
+    def _queue_averaging(self) -> None:
+        """Have autograd call `_average_tables` once, at the end of the current backward pass."""
         if not self._queued:
             self._queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._average_tables)
@@ -145,13 +178,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _average_tables(self) -> None:
-        """At the end of a backward pass, when PyTorch has started all of its own reductions."""
+        """Replace each table's gradient by its mean over the ranks, dense if any rank's is dense.
+
+        This runs at the end of a backward pass, when PyTorch has started all its own reductions.
+        """
         self._reduction_due = self._queued = False
         group, sparse = self.process_group, {}
         for p in self._tables:
             if p.grad is not None and p.grad.layout != torch.strided:
                 with running_on(backend_for(p, "a table")):
-                    sparse[p] = gradient_view(p.grad)
+                    view = gradient_view(p.grad)
+                    assert isinstance(view, RowSparseArray)
+                    sparse[p] = view
         mine = [
             len(sparse[p]._data) if p in sparse else _NONE if p.grad is None else _DENSE
             for p in self._tables
@@ -169,16 +207,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                         if p in sparse
                         else zeros_of(ArrayType(p.shape, p.dtype, ROW_SPARSE))
                     )
+                    assert isinstance(g, RowSparseArray)
                     g = reduce_rows(g, [max(n, 0) for n in counts], group, True)
                     p.grad = as_gradient(g)
                     self._renorm(p, g._pattern.indices)
 
-    def _renorm(self, table: torch.Tensor, rows: Array) -> None:
-        """`max_norm` changes the rows that are read, so it has to see those of the other ranks."""
+    def _renorm(self, table: torch.Tensor, rows: DenseArray) -> None:
+        """Apply `max_norm` to the `rows` that any rank has read, by looking them up here too.
+
+        Such a lookup changes the rows that it reads, so the replicas would otherwise drift apart.
+        """
         for module in self._limited:
             if module._parameters["weight"] is table:
                 ids = tensor_of(rows)
                 module(ids if isinstance(module, nn.Embedding) else ids[:, None])
 
-    def join_hook(self, **options: Any) -> Any:
+    def join_hook(self, **options: Any) -> NoReturn:
+        """Raise `NotImplementedError`, since `join` would not cover the tables' collectives."""
         raise NotImplementedError("join does not cover the tables; give every rank as many steps")

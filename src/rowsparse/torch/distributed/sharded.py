@@ -1,8 +1,9 @@
-"""Tables whose rows are spread over the ranks."""
+"""Embedding modules whose rows are split over the ranks."""
 
 import inspect
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -18,18 +19,20 @@ from rowsparse.torch.interop.views import tensor_of, view_of
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
 from rowsparse.torch.nn.lookup import Lookup, LookupState
 
-_DRAWN_AT_ONCE = 1 << 18  # values
+_RANDOM_BLOCK = 1 << 18  # the initial values are drawn in blocks of this many, each with a seed
 
 
 class _Sharded(TableModule):
-    _plain: Any  # PyTorch's class with the same arguments
-    _lookup_group: Any = None  # a group of the same ranks that is used for nothing but lookups
+    """The part of both sharded modules that holds one rank's rows and fetches the others'."""
+
+    _torch_class: ClassVar[type[nn.Module]]  # PyTorch's class with the same arguments
+    _lookup_group: shards.Group = None  # a group of the same ranks that is used only for lookups
     weight: torch.Tensor
     num_embeddings: int
     embedding_dim: int
 
-    def __init__(self, *args: Any, group: Any = None, **options: Any):
-        given = inspect.signature(self._plain).bind(*args, **options).arguments
+    def __init__(self, *args: Any, group: shards.Group = None, **options: Any):
+        given = inspect.signature(self._torch_class).bind(*args, **options).arguments
         whole, device = given.pop("_weight", None), given.pop("device", None)
         super().__init__(**given, device="meta")
         if self.scale_grad_by_freq:
@@ -61,19 +64,21 @@ class _Sharded(TableModule):
         return self.num_embeddings
 
     def _local_padding(self) -> int | None:
+        """Return the padding row's position in `weight`, or None if this rank does not hold one."""
         padding, rows = self.padding_idx, self.local_rows
         return padding - rows.start if padding is not None and padding in rows else None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Standard normal values. For one seed, the table is the same under any number of ranks."""
+        """Fill this rank's rows with standard normal values, and the padding row with zeros.
+
+        For one seed, the table is the same under any number of ranks.
+        """
         if (weight := self.weight).is_meta:
             return
-        rows, step = self.local_rows, max(_DRAWN_AT_ONCE // max(self.embedding_dim, 1), 1)
-        seed, generator = (
-            int(torch.randint(2**31, (), device="cpu")),
-            torch.Generator(weight.device),
-        )
+        rows, step = self.local_rows, max(_RANDOM_BLOCK // max(self.embedding_dim, 1), 1)
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        generator = torch.Generator(weight.device)
         for first in range(rows.start - rows.start % step, rows.stop, step):
             generator.manual_seed(seed + first // step * 0x9E3779B1)
             block = weight.new_empty((step, self.embedding_dim)).normal_(generator=generator)
@@ -84,6 +89,16 @@ class _Sharded(TableModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **options: Any) -> torch.Tensor:
+        """Look up this rank's ids in the whole table. All ranks must call this together.
+
+        The arguments and the result are those of the module that is not sharded.
+
+        Raises:
+            IndexError: If one of this rank's ids is out of range.
+            RuntimeError: If another rank was given bad input.
+            ValueError: If the ranks differ in the table's shape, type or need for a gradient.
+            TypeError: If the module is inside PyTorch's own `DistributedDataParallel`.
+        """
         wrapper = nn.parallel.DistributedDataParallel._active_ddp_module
         if wrapper is not None and not isinstance(wrapper, DistributedDataParallel):
             raise TypeError(
@@ -99,13 +114,13 @@ class _Sharded(TableModule):
                 all_gather_counts([0] * dist.get_world_size(group), None, group, failed=True)
             raise
 
-    def _look_up(self, table: torch.Tensor, lookup: Lookup, weights: Any = None) -> torch.Tensor:
+    def _look_up(
+        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Fetch each distinct row from the rank that holds it, and run `lookup` on those rows."""
         shard, group = self._shard, self._lookup_group or self._shard.group
-        (ids, lookup), size, me = (
-            lookup.compacted(),
-            dist.get_world_size(group),
-            dist.get_rank(group),
-        )
+        ids, lookup = lookup.compacted()
+        size, me = dist.get_world_size(group), dist.get_rank(group)
         starts = torch.tensor([shard.start(k) for k in range(size + 1)], device=table.device)
         wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
         trains = table.requires_grad and torch.is_grad_enabled()
@@ -137,28 +152,78 @@ class _Sharded(TableModule):
 
 
 class _AllToAllRows(torch.autograd.Function):
-    """Rows go to the ranks that asked for them. Their gradients come back, to be averaged."""
+    """Sends rows to the ranks that asked for them, and brings their gradients back averaged."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, sent: Any, received: Any, group: Any) -> torch.Tensor:
-        ctx.back, ctx.backend = (received, sent, group), backend()
+    def forward(
+        ctx: Any,
+        rows: torch.Tensor,
+        sent: Sequence[int],
+        received: Sequence[int],
+        group: shards.Group,
+    ) -> torch.Tensor:
+        ctx.reverse, ctx.backend = (received, sent, group), backend()
         return tensor_of(all_to_all_rows(view_of(rows), sent, received, group))
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, head: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, head_gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         with running_on(ctx.backend):
-            g = all_to_all_rows(view_of(head), *ctx.back)
-            return tensor_of(divide(g, len(ctx.back[0]), out=g)), None, None, None
+            g = all_to_all_rows(view_of(head_gradient), *ctx.reverse)
+            return tensor_of(divide(g, len(ctx.reverse[0]), out=g)), None, None, None
 
 
 class ShardedEmbedding(_Sharded, Embedding):
-    """An `Embedding` of which each rank in `group` holds a share. All call it together."""
+    """An `Embedding` whose rows are split over the ranks of a process group.
 
-    _plain = nn.Embedding
+    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
+    call each table in the same order and use its result in their loss, if need be with no ids.
+    Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+
+    Args:
+        *args: The arguments of `torch.nn.Embedding`, which describe the whole table.
+        group: The process group, or None for the default one.
+        **options: The keyword arguments of `torch.nn.Embedding`.
+
+    Raises:
+        ValueError: If `scale_grad_by_freq` is set, or a given weight is not of the table's shape.
+
+    Example:
+        On each of two ranks:
+
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> table = rst.distributed.ShardedEmbedding(1000, 4)  # doctest: +SKIP
+        >>> table.weight.shape, table(torch.tensor([3, 700])).shape  # doctest: +SKIP
+        (torch.Size([500, 4]), torch.Size([2, 4]))
+    """
+
+    _torch_class = nn.Embedding
 
 
 class ShardedEmbeddingBag(_Sharded, EmbeddingBag):
-    """An `EmbeddingBag` of which each rank in `group` holds a share. All call it together."""
+    """An `EmbeddingBag` whose rows are split over the ranks of a process group.
 
-    _plain = nn.EmbeddingBag
+    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
+    call each table in the same order and use its result in their loss, if need be with no ids.
+    Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+
+    Args:
+        *args: The arguments of `torch.nn.EmbeddingBag`, which describe the whole table.
+        group: The process group, or None for the default one.
+        **options: The keyword arguments of `torch.nn.EmbeddingBag`.
+
+    Raises:
+        ValueError: If `scale_grad_by_freq` is set, or a given weight is not of the table's shape.
+
+    Example:
+        On each of two ranks:
+
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> table = rst.distributed.ShardedEmbeddingBag(1000, 4)  # doctest: +SKIP
+        >>> table.weight.shape, table(torch.tensor([[3, 700]])).shape  # doctest: +SKIP
+        (torch.Size([500, 4]), torch.Size([1, 4]))
+    """
+
+    _torch_class = nn.EmbeddingBag

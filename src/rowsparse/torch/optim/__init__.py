@@ -1,9 +1,9 @@
 """PyTorch optimizers that take dense and sparse gradients together.
 
-They have the arguments of their namesakes in `torch.optim`, with `lazy` and `seed` added. By default
-the result is that of dense gradients. `lazy=True` leaves alone the rows that a sparse gradient
-lacks, even where that changes the result. `foreach` and `fused` are accepted and change nothing,
-since every update is one fused pass.
+They have the arguments of their namesakes in `torch.optim`, with `lazy` and `seed` added. By
+default the result is that of dense gradients. `lazy=True` leaves alone the rows that a sparse
+gradient lacks, even where that changes the result. `foreach` and `fused` are accepted and change
+nothing, since every update is one fused pass.
 """
 
 from inspect import Parameter
@@ -17,6 +17,7 @@ __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
 
 
 def _positional(name: str, default: bool | None) -> Parameter:
+    """Return an argument for `set_constructor` that may be given by position or by keyword."""
     return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
 
 

@@ -1,15 +1,17 @@
-"""What the optimizers share: PyTorch's conventions around the methods of `rs.optim`."""
+"""The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections.abc import Callable, Collection, Sequence
 from inspect import Parameter
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
+from torch.optim.optimizer import ParamsT, StateDict
 
-from rowsparse.arrays.base import Array
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend, running_on
+from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.dtypes import as_dtype, compute_type
 from rowsparse.optim.algorithm import Algorithm, check_flag
@@ -30,12 +32,32 @@ USUAL_ARGUMENTS = (
     keyword("lazy", False),
 )
 
+_ARGUMENT_DOCS = {
+    "lazy": (
+        "Whether to leave alone the rows that a sparse gradient lacks, so that no momentum or "
+        "weight decay reaches them. The default, False, gives the result of dense gradients: a "
+        "row's missed steps are caught up when it is next read. Where that cannot be done, `step` "
+        "raises `ValueError` and names the ways out."
+    ),
+    "foreach": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
+    "fused": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
+    "capturable": "Must be False. A step cannot be captured in a CUDA graph.",
+    "differentiable": "Must be False. Autograd cannot follow a step.",
+    "decoupled_weight_decay": "Whether weight decay shrinks the weights directly, as in `AdamW`.",
+}
+
+_ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
+
 
 class Optimizer(torch.optim.Optimizer):
-    """State has PyTorch's names, so that either's `state_dict` loads into the other."""
+    """The base class of the PyTorch optimizers that take dense and sparse gradients together.
+
+    A subclass names the `Algorithm` that it runs in its class statement. The state has PyTorch's
+    names, so a `state_dict` loads into the namesake in `torch.optim`, and the other way round.
+    """
 
     _algorithm_class: ClassVar[type[Algorithm]]
-    _fixed_options: ClassVar[dict[str, bool]] = {}  # that are not arguments
+    _fixed_options: ClassVar[dict[str, bool]] = {}  # options that are set, and not arguments
 
     def __init_subclass__(
         cls,
@@ -48,22 +70,31 @@ class Optimizer(torch.optim.Optimizer):
         super().__init_subclass__(**others)
         if algorithm is not None:
             cls._algorithm_class = algorithm
-            set_constructor(cls, Optimizer._start, algorithm, added, hidden)
+            set_constructor(cls, Optimizer._start, algorithm, added, hidden, _ARGUMENT_DOCS)
 
     if TYPE_CHECKING:
 
-        def __init__(self, params: Any, *args: Any, **options: Any): ...
+        def __init__(self, params: ParamsT, *args: Any, **options: Any): ...
 
-    def _start(self, params: Any, **options: Any) -> None:
+    def _start(self, params: ParamsT, **options: Any) -> None:
         """Do the constructor's work, given every option by keyword."""
         super().__init__(params, {**options, **self._fixed_options})
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: _ParamGroup) -> None:
+        """Add a group of parameters, after checking its options.
+
+        Args:
+            param_group: The parameters under "params", and any options that differ for them.
+
+        Raises:
+            ValueError: If an option is out of its range, or a parameter is in another group.
+            TypeError: If `param_group` is not a dict, or an option has the wrong type.
+        """
         if isinstance(param_group, dict):
             self._algorithm(param_group)
         super().add_param_group(param_group)
 
-    def _algorithm(self, group: dict[str, Any]) -> Algorithm:
+    def _algorithm(self, group: _ParamGroup) -> Algorithm:
         """Return the algorithm for a parameter group's present options, after checking them."""
         options = {name: group.get(name, default) for name, default in self.defaults.items()}
         for name in ("capturable", "differentiable"):
@@ -74,7 +105,29 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. Nothing changes unless all are in order."""
+        """Update every parameter that has a gradient. All are checked before any changes.
+
+        Args:
+            closure: A function that computes the loss and its gradients, which is called first.
+
+        Returns:
+            What `closure` returned, or None without one.
+
+        Raises:
+            ValueError: If an option is out of its range, or a gradient or state has the wrong
+                shape. Also if a gradient is sparse, `lazy` is false, and the steps that the other
+                rows miss could not be caught up.
+            TypeError: If a parameter is not a dense tensor of real floating-point numbers.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
+            >>> optimizer = rst.optim.SGD(table.parameters(), lr=0.5)
+            >>> table(torch.tensor(1)).backward()
+            >>> optimizer.step()
+            >>> table.weight.detach().ravel()
+            tensor([1.0000, 0.5000, 1.0000])
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -93,8 +146,12 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _prepare(
-        self, p: torch.Tensor, algorithm: Algorithm, lazy: bool, number: int
+        self, p: torch.Tensor, algorithm: Algorithm, lazy: bool | None, number: int
     ) -> PreparedUpdate:
+        """Check one step of `p`, which is parameter `number`, and return a function that takes it.
+
+        Pending steps are flushed first, unless this step can be added to their history.
+        """
         if p.layout != torch.strided or not p.is_floating_point():
             raise TypeError(f"parameter {number} must be dense and real, not {p.layout} {p.dtype}")
         assert p.grad is not None
@@ -105,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         old, layout = self.state.get(p, {}), algorithm.state_shapes(g.shape)
         step, transition = int(old.get("step", 0)) + 1, None
-        if p.grad.layout != torch.strided and not lazy:
+        if isinstance(g, RowSparseArray) and not lazy:
             g, transition = _for_dense_result(p, g, algorithm.zero_gradient(), number)
         if any(old.get(name) is None for name in algorithm.optional_state):
             algorithm = algorithm.for_new_state()
@@ -114,7 +171,9 @@ class Optimizer(torch.optim.Optimizer):
             transition, step, [old.get(name) for name in layout]
         ):
             pending_steps.flush(p)
-        state = {name: _fitted(p, old.get(name), name, layout[name], algorithm) for name in layout}
+        state = {
+            name: _state_table(p, old.get(name), name, layout[name], algorithm) for name in layout
+        }
         tables = [
             WritableArray(view_of(x), name) for name, x in (("a parameter", p), *state.items())
         ]
@@ -122,6 +181,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def commit() -> None:
             if transition:
+                assert isinstance(g, RowSparseArray)
                 weight, rows = tables[0].array, g._pattern.indices
                 if (pending := pending_steps.of(p)) is None:
                     history = StepHistory(transition, len(p), step - 1, (algorithm.seed, number))
@@ -129,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):
                 pending.advance(weight, rows, algorithm.rule(step)[1], update)
             else:
                 update()
-            self.state[p].update(state, step=_count(step))
+            self.state[p].update(state, step=_step_tensor(step))
             torch.autograd.graph.increment_version(p)
 
         return commit
@@ -137,17 +197,44 @@ class Optimizer(torch.optim.Optimizer):
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.
 
-        Only a tensor that is read around its module needs this: one from `parameters()`, or one
-        that was taken before the last step.
+        This is needed only before using a tensor without going through its module: one from
+        `parameters()` or `optimizer.state`, or one that was taken before the last step.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.Embedding.from_pretrained(torch.ones(2, 1), freeze=False)
+            >>> (weight,) = table.parameters()
+            >>> optimizer = rst.optim.SGD([weight], lr=0.5, weight_decay=1.0)
+            >>> table(torch.tensor(1)).backward()
+            >>> optimizer.step()
+            >>> weight[0].item()  # its decay is still pending
+            1.0
+            >>> optimizer.sync()
+            >>> weight[0].item()
+            0.5
         """
         for group in self.param_groups:
             for p in group["params"]:
                 pending_steps.sync(p)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state of a sharded table is a `DTensor`, for `torch.distributed.checkpoint`."""
+    def state_dict(self) -> StateDict:
+        """Return the state and options in PyTorch's layout, with every row brought up to date.
+
+        Returns:
+            A dict with the keys "state" and "param_groups". The state of a sharded table is made
+            of `DTensor`s, for `torch.distributed.checkpoint`.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.Embedding(3, 1)
+            >>> optimizer = rst.optim.Adam(table.parameters())
+            >>> table(torch.tensor(1)).backward()
+            >>> optimizer.step()
+            >>> sorted(optimizer.state_dict()["state"][0])
+            ['exp_avg', 'exp_avg_sq', 'step']
+        """
         self.sync()
-        spread = {
+        sharded = {
             p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
         }
         if not shards.modules:
@@ -156,49 +243,66 @@ class Optimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             for p, key in zip(ours["params"], theirs["params"], strict=True):
-                if p in spread and key in saved["state"]:
+                if p in sharded and key in saved["state"]:
                     entry = saved["state"][key].items()
                     saved["state"][key] = {
-                        k: x if k == "step" else spread[p].whole(x) for k, x in entry
+                        k: x if k == "step" else sharded[p].whole(x) for k, x in entry
                     }
         return saved
 
     def _fill_state(self) -> None:
+        """Give every trainable parameter that has no state yet its initial state, at step 0."""
         for group in self.param_groups:
             algorithm = self._algorithm(group)
             for p in group["params"]:
                 if p.requires_grad and not self.state.get(p):
                     layout = algorithm.state_shapes(tuple(p.shape)).items()
                     tables = {
-                        name: _fitted(p, None, name, shape, algorithm) for name, shape in layout
+                        name: _state_table(p, None, name, shape, algorithm)
+                        for name, shape in layout
                     }
-                    self.state[p] = {**tables, "step": _count(0)}
+                    self.state[p] = {**tables, "step": _step_tensor(0)}
 
     def __getstate__(self) -> dict[str, Any]:
         self.sync()
         return super().__getstate__()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of the optimizer in `torch.optim` that has the same name.
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Continue from a saved state. That of half-precision parameters stays float32.
 
-        PyTorch would cast the state to each parameter's type, and float32 state has to survive. So
-        it is taken out after the user's first hooks have run, and put back before the last ones.
+        Args:
+            state_dict: What `state_dict` returned, here or in the optimizer of the same name in
+                `torch.optim`. Options that it lacks, such as `lazy`, keep their values.
+
+        Raises:
+            ValueError: If the groups do not match, or a table of state is missing, has the wrong
+                shape, or holds another rank's rows.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.Embedding(3, 1)
+            >>> optimizer = rst.optim.Adam(table.parameters())
+            >>> optimizer.load_state_dict(torch.optim.Adam(table.parameters(), 0.5).state_dict())
+            >>> optimizer.param_groups[0]["lr"]
+            0.5
         """
-        loaded: dict[torch.Tensor, dict[str, Any]] = {}
+        # PyTorch would cast the state to each parameter's type, and float32 state has to survive.
+        # So it is taken out after the user's pre-hooks have run, and put back before post-hooks.
+        loaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
         before = [dict(group) for group in self.param_groups]
         self.sync()
 
-        def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             groups = list(zip(before, saved["param_groups"], strict=False))
             for ours, theirs in groups:
                 algorithm = self._algorithm({**ours, **theirs})
                 for p, key in zip(ours["params"], theirs["params"], strict=False):
                     if entry := saved["state"].get(key):
-                        loaded[p] = self._loaded(p, entry, algorithm)
+                        loaded[p] = self._restored_state(p, entry, algorithm)
             known = set(chain.from_iterable(theirs["params"] for _, theirs in groups))
             return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in known}}
 
-        def put_back(_: Any) -> None:
+        def put_back(_: torch.optim.Optimizer) -> None:
             self.state.update(loaded)
             for ours, group in zip(before, self.param_groups, strict=True):
                 group.update({k: ours[k] for k in self.defaults if k in ours and k not in group})
@@ -209,29 +313,37 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _loaded(
-        self, p: torch.Tensor, entry: dict[str, Any], algorithm: Algorithm
-    ) -> dict[str, Any]:
+    def _restored_state(
+        self, p: torch.Tensor, entry: dict[str, torch.Tensor], algorithm: Algorithm
+    ) -> dict[str, torch.Tensor]:
+        """Return the state for `p` from its saved `entry`, whose tables are checked and copied."""
         shard = shards.of(p)
         state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
         for name, shape in algorithm.state_shapes(tuple(p.shape)).items():
             if entry.get(name) is not None:
-                state[name] = _fitted(p, entry[name], name, shape, algorithm, copy=True)
+                state[name] = _state_table(p, entry[name], name, shape, algorithm, copy=True)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
-        state["step"] = _count(int(entry.get("step", 1)))
+        state["step"] = _step_tensor(int(entry.get("step", 1)))
         return state
 
 
-def _count(step: int) -> torch.Tensor:
-    """PyTorch's optimizers need a floating-point tensor. Their float32 stops counting at 2**24."""
+def _step_tensor(step: int) -> torch.Tensor:
+    """Return a step count as the floating-point tensor that PyTorch's optimizers need.
+
+    It is float64, because their float32 stops counting at 2**24.
+    """
     return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
 
 
 def _for_dense_result(
-    p: torch.Tensor, g: Array, zero_gradient: ZeroGradient, number: int
-) -> tuple[Array, Transition | None]:
-    """Return the gradient to step with, and the transition for the rows that it lacks, if any."""
+    p: torch.Tensor, g: RowSparseArray, zero_gradient: ZeroGradient, number: int
+) -> tuple[DenseArray | RowSparseArray, Transition | None]:
+    """Choose how a sparse gradient gives the result of a dense one, or raise if it cannot.
+
+    Returns the gradient to step with, and the transition for the rows that it lacks, if any. A
+    table that other modules read too gets a dense gradient, since their reads cannot be seen.
+    """
     if isinstance(zero_gradient, Unchanged):
         return g, None
     if not isinstance(zero_gradient, Transition | NoClosedForm):
@@ -254,10 +366,19 @@ def _for_dense_result(
     return g, zero_gradient
 
 
-def _fitted(
-    p: torch.Tensor, x: Any, name: str, shape: Shape, algorithm: Algorithm, copy: bool = False
+def _state_table(
+    p: torch.Tensor,
+    x: torch.Tensor | None,
+    name: str,
+    shape: Shape,
+    algorithm: Algorithm,
+    copy: bool = False,
 ) -> torch.Tensor:
-    """A table of state for `p`: `x`, a copy of it in the right type and place, or a new one."""
+    """Return the table of state `name` for `p`, in the type and on the device that `p` needs.
+
+    It is `x` itself if that fits and `copy` is false, and otherwise a converted copy. If `x` is
+    None, it is a new table of the algorithm's initial value.
+    """
     dtype = compute_type(as_dtype(p.dtype))
     if x is not None and x.shape != shape:
         raise ValueError(f"the state's {name!r} must have shape {shape}, not {tuple(x.shape)}")
