@@ -14,7 +14,7 @@ import rowsparse as rs
 from tests.support.paths import ROOT
 from tests.support.processes import output_of, start_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
 
 

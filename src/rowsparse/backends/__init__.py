@@ -28,7 +28,7 @@ _current: ContextVar[CurrentBackend] = ContextVar("backend", default=CPU)
 _asked: ContextVar[str | None] = ContextVar("asked", default=None)
 
 backend = _current.get  # returns the current backend
-asked_for = _asked.get  # returns the name given to the innermost `use_backend`, or None
+requested_backend = _asked.get  # returns the name given to the innermost `use_backend`, or None
 
 
 class running_on:

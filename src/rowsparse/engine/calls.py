@@ -15,7 +15,14 @@ import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.backends import CPU, CurrentBackend, asked_for, backend, running_on, triton_on
+from rowsparse.backends import (
+    CPU,
+    CurrentBackend,
+    backend,
+    requested_backend,
+    running_on,
+    triton_on,
+)
 from rowsparse.engine.tensor_support import ArgumentConverter, holds_tensors, loaded, uncompiled
 
 P = ParamSpec("P")
@@ -80,7 +87,7 @@ def _call_in_context(
     If `redispatched` is set, the caller is on another backend than `f`. The result is then always
     converted, since no array of this backend may reach the caller.
     """
-    if asked_for() == "triton" and backend() is CPU:
+    if requested_backend() == "triton" and backend() is CPU:
         needed = triton_on("cpu")
     else:
         context = CallContext(current_call())

@@ -3,14 +3,13 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from rowsparse.arrays.base import ArrayLike
+from rowsparse.arrays.base import ForeignArray, Operand
 
 T = TypeVar("T")
 
 # What a user may pass for a tree of arrays. The functions below take trees of anything.
-ArrayTree: TypeAlias = (
-    "ArrayLike | Sequence[ArrayTree] | Mapping[str, ArrayTree] | Mapping[int, ArrayTree] | None"
-)
+ArrayTree: TypeAlias = "Operand | ForeignArray | Sequence[ArrayTree] | _Dict | None"
+_Dict: TypeAlias = Mapping[str, ArrayTree] | Mapping[int, ArrayTree]
 
 
 class Structure(NamedTuple):

@@ -97,19 +97,19 @@ class Bags:
         backend().run(program, [rows.operand, out], len(self.ids), rows.width, self.starts)
         return out
 
-    def winners(self, table: DenseArray | RowSparseArray, largest: DenseArray) -> DenseArray:
+    def argmax(self, table: DenseArray | RowSparseArray, largest: DenseArray) -> DenseArray:
         """Return the position of the first id that attains the maximum, for each bag and column.
 
         `largest` is the result of pooling `table` by "max".
         """
         count = len(self.ids)
         rows, pooled = rows_at(table, self.ids), rows_at(largest, self.segment_ids)
-        winners = backend().empty(largest.shape, INT64)
+        argmax = backend().empty(largest.shape, INT64)
         positions = backend().arange(count)
-        operands: list[KernelOperand] = [rows.operand, pooled.operand, positions, winners]
+        operands: list[KernelOperand] = [rows.operand, pooled.operand, positions, argmax]
         program = _argmax_program(rows.buffer, pooled.buffer)
         backend().run(program, operands, count, rows.width, self.starts)
-        return winners
+        return argmax
 
     def weights_gradient(
         self, head: DenseArray | RowSparseArray, table: DenseArray | RowSparseArray, dtype: DType
@@ -133,7 +133,7 @@ def _pool_program(rows: Buffer, dtype: DType, mode: str) -> Program:
 
 @cache
 def _argmax_program(rows: Buffer, pooled: Buffer) -> Program:
-    """Build the program for `Bags.winners`. It finds the least position as a negated maximum."""
+    """Build the program for `Bags.argmax`. It finds the least position as a negated maximum."""
     x, largest = load(0, rows.dtype), load(1, pooled.dtype)
     wins = where(x.equals(x), x.equals(largest), const(1, x.equals(x).dtype))  # NaN is the largest
     first = -reduce("column", where(wins, -load(2, INT64), -(2**62)), "max")

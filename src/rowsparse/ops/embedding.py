@@ -161,7 +161,7 @@ class BagGradient(Operator):
         bags, dtype = Bags.checked(ids, offsets, self.height), quotient_type(type_of(g))
         segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
-            return segments.to_winners(g, dtype, bags.winners(*extra))
+            return segments.sum_at_argmax(g, dtype, bags.argmax(*extra))
         if self.mode == "mean":
             return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
         return segments.sum(g, dtype, *extra, segments.order)

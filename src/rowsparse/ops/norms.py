@@ -150,19 +150,19 @@ def _squares_type(dtypes: Collection[DType]) -> DType:
 class MultiSumSq(Operator):
     """The operator that gives a vector of the sums of squares of several scaled arrays.
 
-    Its arguments are the scale and then the arrays. With `joined` it gives the square root of
+    Its arguments are the scale and then the arrays. With `as_norm` it gives the square root of
     the total of those sums, which is the global norm.
     """
 
-    joined: bool
+    as_norm: bool
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "global_norm" if self.joined else "multi_sum_sq"
+        return "global_norm" if self.as_norm else "multi_sum_sq"
 
     def infer(self, *types: ArrayType) -> ArrayType:
         dtype = _squares_type({t.dtype for t in types[1:]})
-        return array_type(() if self.joined else (len(types) - 1,), dtype)
+        return array_type(() if self.as_norm else (len(types) - 1,), dtype)
 
     def run(self, scale: float | DenseArray, *arrays: ConcreteArray) -> DenseArray:
         values = [x._data if isinstance(x, SparseArray) else x for x in arrays]
@@ -173,7 +173,7 @@ class MultiSumSq(Operator):
     ) -> DenseArray:
         """Return the result for the arrays' stored `values`, whose element types are `dtypes`."""
         device, dtype = backend(), _squares_type(dtypes)
-        partial_type = FLOAT64 if self.joined else dtype
+        partial_type = FLOAT64 if self.as_norm else dtype
         if len(dtypes) == 1:
             squares = sums_of_squares(values, scale, partial_type)
         else:
@@ -181,11 +181,11 @@ class MultiSumSq(Operator):
             for kind in dtypes:
                 chosen = [k for k, x in enumerate(values) if x.dtype == kind]
                 squares[chosen] = sums_of_squares([values[k] for k in chosen], scale, partial_type)
-        return root_of_sum(squares, dtype) if self.joined else squares
+        return root_of_sum(squares, dtype) if self.as_norm else squares
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         g, scale, x = dense_head(g, call), call.args[0], call.args[i]
-        if self.joined:
+        if self.as_norm:
             return apply(_norm_gradient(2), x, g, call.out)
         if i == 0:
             return sums.sum(g * apply(self, 1.0, *call.args[1:])) * (2 * scale)
@@ -249,7 +249,7 @@ def multi_sum_sq(
         >>> rs.multi_sum_sq([x, np.ones(3)], scale=2)
         array([100.,  12.])
     """
-    return _call_multi_sum_sq(MultiSumSq(joined=False), arrays, scale, out, accumulate)
+    return _call_multi_sum_sq(MultiSumSq(as_norm=False), arrays, scale, out, accumulate)
 
 
 @public
@@ -272,7 +272,7 @@ def global_norm(arrays: ArrayTree) -> Result:
         >>> rs.global_norm({"table": x, "bias": np.array([12.0])})
         array(13.)
     """
-    return _call_multi_sum_sq(MultiSumSq(joined=True), _leaves(arrays)[0], 1.0)
+    return _call_multi_sum_sq(MultiSumSq(as_norm=True), _leaves(arrays)[0], 1.0)
 
 
 def _leaves(arrays: ArrayTree) -> tuple[list[ArrayLike], tree.Structure]:

@@ -54,7 +54,7 @@ class Instruction(NamedTuple):
 class Program:
     """Arithmetic on one row, with the buffers that it loads and the values that it stores.
 
-    Programs compare by identity, which is quick; `text` is what two equal ones share. Within a
+    Programs compare by identity, which is quick; `key` is what two equal ones share. Within a
     row, every load comes before any store to the same place, so a buffer can be updated in place.
     """
 
@@ -64,7 +64,7 @@ class Program:
     runtime_constants: tuple[float, ...]  # the last buffers' operands; the backend appends them
 
     @property
-    def text(self) -> Hashable:
+    def key(self) -> Hashable:
         """The program's structure as a cache key, without the values of its runtime constants."""
         return self.buffers, self.code, self.stores
 

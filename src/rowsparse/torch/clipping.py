@@ -63,7 +63,7 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
     with running_on(backend_for(values[0], "a gradient")):
         views = list(map(view_of, values))
         if p == 2:
-            return tensor_of(MultiSumSq(joined=True).run(1.0, *views))
+            return tensor_of(MultiSumSq(as_norm=True).run(1.0, *views))
         parts = [tensor_of(norm(with_type(x, compute_type(x.dtype)), p)) for x in views]
         return tensor_of(norm(view_of(torch.stack(parts)), p))
 

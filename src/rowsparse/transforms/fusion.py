@@ -8,7 +8,7 @@ from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import public
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph
-from rowsparse.transforms.symbolic import Argument, Graph, Signatures, is_recording
+from rowsparse.transforms.symbolic import Argument, Graph, Signatures, current_graph_trace
 
 
 class Fused:
@@ -57,7 +57,7 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     @public
     @functools.wraps(f, updated=())
     def fused(*args: Argument, **options: Argument) -> Result:
-        if is_recording():  # the steps join those of the outer function
+        if current_graph_trace():  # the steps join those of the outer function
             return f(*args, **options)
         traced, values = signatures(args, options)
         for message in traced.warnings:

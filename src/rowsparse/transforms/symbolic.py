@@ -28,12 +28,12 @@ _FLOAT = type_of(0.0)
 _STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))  # these count by value
 
 _recording: ContextVar[GraphTrace | None] = ContextVar("recording", default=None)
-is_recording = _recording.get  # returns the running `GraphTrace`, or None
+current_graph_trace = _recording.get  # returns the running `GraphTrace`, or None
 
 
 def trace_again() -> None:
     """Keep the running trace from being used twice, as it has met something that may change."""
-    if trace := is_recording():
+    if trace := current_graph_trace():
         trace.reusable = False
 
 

@@ -59,7 +59,7 @@ def test_mixed_devices_and_streams(device):
 def chosen_by_device(device, monkeypatch):
     """Let the first tensor of a call pick the backend, as on CUDA without `use_backend`."""
     monkeypatch.setattr(arguments, "backend_for", lambda x, name: triton_on(device))
-    monkeypatch.setattr(calls, "asked_for", lambda: None)
+    monkeypatch.setattr(calls, "requested_backend", lambda: None)
 
 
 def test_a_call_that_is_redispatched_to_the_device(device, chosen_by_device, launches):
@@ -82,3 +82,10 @@ def test_a_missing_triton_is_named():
             print(error)
     """
     assert "pip install triton" in output_of(start_python(code))
+
+
+def test_a_scale_that_needs_a_gradient(device):
+    scale = torch.tensor(2.5, device=device, requires_grad=True)
+    total = rs.multi_sum_sq([torch.ones(3, device=device)], scale)
+    total.backward()
+    assert (total.item(), scale.grad.item()) == (18.75, 15)

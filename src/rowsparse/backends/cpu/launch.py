@@ -51,8 +51,8 @@ def _compiled_width(width: int) -> int | None:
 def _kernel(
     program: Program, width: int, ragged: bool, streams: tuple[int, ...]
 ) -> _CompiledKernel:
-    """Return the kernel for a call, which is compiled once for all programs with the same text."""
-    key = program.text, _compiled_width(width), ragged, streams
+    """Return the kernel for a call, which is compiled once for all programs with the same key."""
+    key = program.key, _compiled_width(width), ragged, streams
     if key not in _kernels:
         _kernels[key] = _compile(program, *key[1:])
     return _kernels[key]

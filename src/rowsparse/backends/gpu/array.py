@@ -94,6 +94,9 @@ class GpuArray(DeviceArray):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __float__(self) -> float:
+        return float(self.item())
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
 

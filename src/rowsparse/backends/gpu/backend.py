@@ -52,12 +52,12 @@ class Gpu:
         """Return `x` as an array on this device, to which only single values are copied."""
         here = x.device == self.device if isinstance(x, GpuArray) else self.device.type == "cpu"
         if not here and x.size > 1:
-            raise self.mixed(name, x.device)
+            raise self.mixed_devices(name, x.device)
         if isinstance(x, GpuArray):
             return x if here else self.view_of(x.tensor)
         return self.from_host(np.asarray(x))
 
-    def mixed(self, name: str, device: Device | str) -> ValueError:
+    def mixed_devices(self, name: str, device: Device | str) -> ValueError:
         """Return the error to raise when the operand `name` is on `device` and not on this one."""
         return ValueError(
             f"{name} is on {device}, but another operand is on {self.device}; "

@@ -27,7 +27,7 @@ _kernels: dict[Hashable, Kernel] = {}
 def _kernel(program: Program, mode: str, width: int, *flags: bool) -> tuple[Kernel, int, int]:
     """Return the kernel, the height of its tile, and how many thread blocks share a row."""
     tile = tiling.choose_tiling(program, mode, width, *flags)
-    key = program.text, tile
+    key = program.key, tile
     if key not in _kernels:
         _kernels[key] = Kernel.from_source(render(program, tile), tile.warps)
     across = max(-(-width // tile.columns), 1) if tiling.splits_columns(program) else 1
@@ -58,7 +58,8 @@ def run(
         """Launch over `count` groups. `size` is the rows of each group or chunk, or of all."""
         # Rows of width 1 lie together in memory up to the end of their group.
         aligned = (math.gcd(rows, size) if width == 1 else width) % tiling.VECTOR == 0
-        large, one_group = rows * width >= tiling.LARGE, mode == GROUP and count == 1
+        large = rows * width >= tiling.LARGE
+        one_group = mode == GROUP and count == 1 and rows > width
         kernel, height, across = _kernel(program, mode, width, large, aligned, one_group)
         work = rows if mode in (ROWS, CHUNKS) else count
         per_block = 1 if mode == GROUP else size if mode == CHUNKS else height

@@ -11,7 +11,7 @@ from rowsparse.program.program import SAME, SCALAR, Program
 # What one thread block of a kernel does.
 ROWS = "rows"  # a tile of rows
 GROUP = "group"  # a group of `size` rows, or a piece, tile by tile
-SEGMENTS = "runs"  # a tile of ragged groups side by side, a row of each at a time
+SEGMENTS = "segments"  # a tile of ragged groups side by side, a row of each at a time
 CHUNKS = "chunks"  # `size` rows, if one group has them all; `SEGMENTS` then takes them in one step
 
 VECTOR = 8  # elements in the widest load of a half type
@@ -51,7 +51,11 @@ def splits_columns(program: Program) -> bool:
 def choose_tiling(
     program: Program, mode: str, width: int, large: bool, aligned: bool, one_group: bool
 ) -> Tiling:
-    """Return the tiling for rows of `width` columns. `large` means `LARGE` elements or more."""
+    """Return the tiling for rows of `width` columns.
+
+    `large` means `LARGE` elements or more, `aligned` is as in `Tiling`, and `one_group` says that
+    all rows make a single group, which is taller than it is wide.
+    """
     columns = min(1 << max(width - 1, 0).bit_length(), _MOST_COLUMNS)
     arrays = [b for b in program.buffers if b.wide and b.rows not in (SAME, SCALAR)]
     fitting = _BYTES_PER_THREAD // max(sum(b.dtype.itemsize for b in arrays), 1)

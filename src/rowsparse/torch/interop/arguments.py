@@ -38,7 +38,7 @@ from rowsparse.torch.interop.views import (
     view_of,
 )
 from rowsparse.transforms.aliasing import memory_owner
-from rowsparse.transforms.symbolic import is_recording, trace_again
+from rowsparse.transforms.symbolic import current_graph_trace, trace_again
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -104,7 +104,7 @@ class TensorArguments:
 
         The result is None if they are on several devices, or if autograd or a trace has to follow.
         """
-        if is_recording() or forward_ad._current_level >= 0:
+        if current_graph_trace() or forward_ad._current_level >= 0:
             return None
         device, grad_enabled = tensors[0].device, torch.is_grad_enabled()
         for x in tensors:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from rowsparse.backends import CPU, CurrentBackend, asked_for, backend, triton_on
+from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, triton_on
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
@@ -36,10 +36,10 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
             raise mixed_devices(name, x.device)
         return current
     if x.is_cpu:
-        return triton_on("cpu") if asked_for() == "triton" else current
+        return triton_on("cpu") if requested_backend() == "triton" else current
     if not x.is_cuda:
         raise ValueError(f"{name} is on {x.device}, but rowsparse runs on the CPU and on CUDA")
-    if asked_for() == "numba":
+    if requested_backend() == "numba":
         raise ValueError(f'{name} is on {x.device}, but the backend "numba" is for the CPU')
     return triton_on(x.device)
 
@@ -49,7 +49,7 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
 
 def mixed_devices(name: str, device: torch.device | str) -> ValueError:
     """Return the error for an argument that is on `device` in a call that runs on a GPU."""
-    return backend().mixed(name, device)  # type: ignore[attr-defined]
+    return backend().mixed_devices(name, device)  # type: ignore[attr-defined]
 
 
 def view_of(x: torch.Tensor) -> DenseArray:

@@ -131,11 +131,11 @@ class BagLookup(Lookup):
 
     def save_for_backward(self, table: torch.Tensor, out: DenseArray) -> None:
         if self.mode == "max":
-            self.winners = self.bags.winners(view_of(table), out)
+            self.argmax = self.bags.argmax(view_of(table), out)
 
     def backward(self, head: DenseArray, segments: Segments) -> RowSparseArray:
         if self.mode == "max":
-            return segments.to_winners(head, head.dtype, self.winners)
+            return segments.sum_at_argmax(head, head.dtype, self.argmax)
         if self.mode == "mean":
             return segments.sum(head, head.dtype, mean_weights(self.bags.starts), segments.bags)
         return segments.sum(head, head.dtype, self.weights, segments.order)
