@@ -8,6 +8,7 @@ tests/releases/ hold such pickles, and their tests fail if an entry is missing.
 import importlib
 import sys
 from functools import partial
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,12 @@ _MOVED = {
         "SGD Adagrad RowwiseAdagrad Adam AdamW SparseAdam",
     ),
 }
+# The old modules whose classes are public.
+_PUBLIC = (
+    "rowsparse.optim.optimizers",
+    "rowsparse.torch.modules",
+    "rowsparse.torch.optim.optimizers",
+)
 # For each name that changed within its module, that module and the new name.
 _RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
 
@@ -33,13 +40,32 @@ _RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
 def _look_up(module: str, names: list[str], name: str) -> Any:
     if name not in names:  # tools that scan all modules must not make us import PyTorch
         raise AttributeError(name)
-    return getattr(importlib.import_module(module), name)
+    found = getattr(importlib.import_module(module), name)
+    allow_old_names()
+    return found
+
+
+def allow_old_names() -> None:
+    """Let `torch.load(weights_only=True)` accept the old names of the public classes that moved.
+
+    PyTorch's allowlist knows a class by its present module, so a user's entry for `rst.Embedding`
+    does not cover an old pickle. This imports nothing: it covers the classes that are loaded, if
+    PyTorch is. Functions are never allowed, since a pickle could call them with any arguments.
+    """
+    if (serialization := sys.modules.get("torch.serialization")) is None:
+        return
+    for old in _PUBLIC:
+        new, names = _MOVED[old]
+        for name in names.split():
+            if isinstance(cls := getattr(sys.modules.get(new), name, None), type):
+                serialization.add_safe_globals([(cls, f"{old}.{name}")])
 
 
 def install() -> None:
     """Make the old names importable. What they stand for is imported only when a pickle asks."""
     for old, (new, names) in _MOVED.items():
         sys.modules[old] = stand_in = ModuleType(old)
+        stand_in.__spec__ = ModuleSpec(old, loader=None)
         vars(stand_in)["__getattr__"] = partial(_look_up, new, names.split())
     for old, (module, new) in _RENAMED.items():
         setattr(sys.modules[module], old, getattr(sys.modules[module], new))

@@ -1,5 +1,6 @@
 """What users stored with a release opens with today's code, and training resumes from it."""
 
+import importlib.util
 import pickle
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import rowsparse as rs
 import rowsparse.mxnet as mx
 import rowsparse.torch as rst
+from rowsparse import old_pickles
 from tests.releases import recording
 from tests.releases.recording import (
     NUMPY_OPTIMIZERS,
@@ -190,3 +192,38 @@ def test_a_pickle_loads_before_rowsparse_is_imported():
         print(type(model["users"]).__name__, type(optimizer).__name__)
     """
     assert output_of(start_python(code)) == "Embedding Adam"
+
+
+def test_an_allowed_module_loads_with_weights_only():
+    code = f"""
+        import torch, rowsparse.torch as rst
+        with torch.serialization.safe_globals([rst.Embedding]):
+            saved = torch.load({str(FOLDER / "torch-1.pt")!r}, weights_only=True)
+        print(type(saved["model"]) is rst.Embedding)
+    """
+    assert output_of(start_python(code)) == "True"
+
+
+def test_weights_only_allows_the_moved_public_classes_and_nothing_else():
+    code = """
+        import torch, rowsparse.torch as rst
+        rst.Embedding, rst.optim, rst.convert
+        for entry in torch.serialization.get_safe_globals():
+            if isinstance(entry, tuple) and entry[1].startswith("rowsparse"):
+                print(entry[1])
+    """
+    tables = {"rowsparse.torch.modules.Embedding", "rowsparse.torch.modules.EmbeddingBag"}
+    optimizers = {
+        f"{library.__name__}.optimizers.{name}"
+        for library, names in [
+            (rs.optim, NUMPY_OPTIMIZERS),
+            (rst.optim, [name for name, _ in TORCH_OPTIMIZERS.values()]),
+        ]
+        for name in names
+    }
+    assert set(output_of(start_python(code)).split()) == tables | optimizers
+
+
+@pytest.mark.parametrize("name", old_pickles._MOVED)
+def test_an_old_module_has_a_spec(name):
+    assert importlib.util.find_spec(name).name == name

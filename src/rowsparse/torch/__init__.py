@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rowsparse import old_pickles as _old_pickles
 from rowsparse.torch import interop  # noqa: F401
 
 if TYPE_CHECKING:
@@ -36,8 +37,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
     globals()[name] = module if name == _MODULE_OF[name] else getattr(module, name)
+    _old_pickles.allow_old_names()
     return globals()[name]
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_old_pickles.allow_old_names()  # for the classes of `rs.optim`, which are loaded already
