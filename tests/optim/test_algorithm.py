@@ -51,7 +51,7 @@ def test_one_definition_serves_both_libraries():
     for_numpy([weight], 2).step([rs.RowSparseArray([[1.0]], [1], (3, 1))])
     for_torch(table.parameters(), 2, lazy=True).step()
     assert weight.ravel().tolist() == table.weight.ravel().tolist() == [0, -1, 0]
-    assert list(inspect.signature(for_numpy).parameters) == ["params", "lr", "seed", "lazy"]
+    assert list(inspect.signature(for_numpy).parameters) == ["params", "lr", "lazy", "seed"]
     with pytest.raises(ValueError, match="lr must be finite"):
         for_torch(table.parameters(), lr=-1)
     with pytest.raises(TypeError, match=r"Average\(\) .* 'momentum'"):
@@ -88,3 +88,13 @@ def test_a_users_subclass_keeps_its_own_constructor(library):
     optimizer.step(*[[weight.grad]] * (library is rs.optim))
     assert weight.item() == pytest.approx(-0.25)
     assert list(inspect.signature(Slow).parameters) == ["params", "factor"]
+
+
+@pytest.mark.parametrize("library", [rs.optim, rst.optim])
+def test_help_puts_seed_last_and_says_how_a_pytorch_class_is_used(library):
+    for name in library.__all__:
+        optimizer = getattr(library, name)
+        assert list(inspect.signature(optimizer).parameters)[-1] == "seed"
+        assert optimizer.__doc__.count("as those of `torch.optim`") == (library is rst.optim)
+        assert "Args:" in optimizer.__doc__
+        assert "Raises:" in optimizer.__doc__

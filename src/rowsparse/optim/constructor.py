@@ -8,6 +8,10 @@ from typing import Any
 
 from rowsparse.optim.algorithm import Algorithm
 
+_PYTORCH_NOTE = """Note:
+    This class is used as those of `torch.optim` are: it takes `model.parameters()`, and `step()`
+    reads each parameter's `grad`."""
+
 
 def keyword(name: str, default: bool | None) -> Parameter:
     """Return a keyword-only argument for `set_constructor`."""
@@ -28,6 +32,7 @@ def set_constructor(
         cls: The optimizer class. The algorithm's docstring is put after its own.
         base_init: The function that sets up the new optimizer, given every argument by keyword.
         algorithm: The dataclass whose fields give the arguments, in order, with their defaults.
+            `seed` comes last, after `added`.
         added: Arguments that only this library's optimizers have.
         hidden: Options of the algorithm that are not arguments.
         argument_docs: Descriptions, by name, of the arguments that algorithms do not describe. The
@@ -35,7 +40,9 @@ def set_constructor(
     """
     first = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
     options = [p for p in inspect.signature(algorithm).parameters.values() if p.name not in hidden]
-    signature = inspect.Signature(sorted([*first, *options, *added], key=lambda p: p.kind))
+    signature = inspect.Signature(
+        sorted([*first, *options, *added], key=lambda p: (p.kind, p.name == "seed"))
+    )
 
     def __init__(*args: Any, **options: Any) -> None:
         try:
@@ -49,6 +56,8 @@ def set_constructor(
     __init__.__qualname__ = f"{cls.__qualname__}.__init__"
     cls.__init__ = __init__  # type: ignore[misc]
     parts = [inspect.cleandoc(doc) for doc in (cls.__doc__, algorithm.__doc__) if doc]
+    if hasattr(cls, "zero_grad"):  # a PyTorch class, while most algorithms' examples use NumPy
+        parts.append(_PYTORCH_NOTE)
     entries = [
         textwrap.fill(f"{name}: {text}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
         for name, text in argument_docs.items()

@@ -10,11 +10,25 @@ class AdamW(Adam):
     """Adam whose weight decay shrinks the weights directly, and stays out of the moving averages.
 
     The formula is that of `torch.optim.AdamW`, after Loshchilov and Hutter, "Decoupled weight decay
-    regularization" (2019). It has the arguments and errors of `Adam`. A row with a zero gradient
-    shrinks, and drifts on as under `Adam`::
+    regularization" (2019). A row with a zero gradient shrinks, and drifts on as under `Adam`::
 
         w = w * (1 - lr * weight_decay)
         w = Adam's step on w, with no penalty
+
+    Args:
+        params: The parameters to update.
+        lr: The learning rate.
+        betas: The decays of `Adam`'s two moving averages, each at least 0 and below 1.
+        eps: What is added to the root, to keep the divisor from zero.
+        weight_decay: The share of each weight that a step removes, per unit of learning rate.
+        amsgrad: Whether to divide by the largest `v` so far, as in Reddi, Kale and Kumar, "On the
+            convergence of Adam and beyond" (2018).
+        maximize: Whether to follow the gradient uphill.
+        seed: The seed for the stochastic rounding of half-precision weights.
+
+    Raises:
+        ValueError: If an option is out of its range.
+        TypeError: If `betas` is not a pair of numbers.
 
     Example:
         >>> import numpy as np, rowsparse as rs

@@ -17,12 +17,25 @@ from rowsparse.optim.transition import Scalars
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one accumulator for each row, which makes its state tiny.
 
-    It is the method of FBGEMM's `EXACT_ROWWISE_ADAGRAD`, and has the arguments and errors of
-    `Adagrad`. As there, a zero gradient changes nothing unless there is weight decay. At step `t`::
+    It is the method of FBGEMM's `EXACT_ROWWISE_ADAGRAD`. As under `Adagrad`, a zero gradient
+    changes nothing unless there is weight decay. At step `t`::
 
         g = g + weight_decay * w
         sum = sum + mean(g * g over the row)
         w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(sum) + eps)
+
+    Args:
+        params: The parameters to update.
+        lr: The learning rate.
+        lr_decay: How quickly the learning rate falls with the number of steps.
+        weight_decay: The factor of an L2 penalty.
+        initial_accumulator_value: The value that `sum` starts from.
+        eps: What is added to the root, to keep the divisor from zero.
+        maximize: Whether to follow the gradient uphill.
+        seed: The seed for the stochastic rounding of half-precision weights.
+
+    Raises:
+        ValueError: If an option is negative or not finite.
 
     Example:
         >>> import numpy as np, rowsparse as rs

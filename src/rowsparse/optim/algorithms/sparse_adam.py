@@ -12,9 +12,21 @@ class SparseAdam(Adam):
     """The lazy Adam of `torch.optim.SparseAdam`, which here takes dense gradients too.
 
     It differs from `Adam` in two ways. Rows that a sparse gradient lacks are left alone, and `eps`
-    is added before the bias correction. Its arguments have the meaning and errors of `Adam`'s::
+    is added before the bias correction. The moving averages `m` and `v` are `Adam`'s::
 
         w = w - lr * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)
+
+    Args:
+        params: The parameters to update.
+        lr: The learning rate.
+        betas: The decays `b1` and `b2` of the two moving averages, each at least 0 and below 1.
+        eps: What is added to the root, to keep the divisor from zero.
+        maximize: Whether to follow the gradient uphill.
+        seed: The seed for the stochastic rounding of half-precision weights.
+
+    Raises:
+        ValueError: If an option is out of its range.
+        TypeError: If `betas` is not a pair of numbers.
 
     Example:
         >>> import torch, rowsparse.torch as rst
