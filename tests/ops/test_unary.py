@@ -34,3 +34,8 @@ def test_clip_to_a_range_without_zero(x):
 def test_relu_gradient_of_empty_csr():
     (g,) = gradient(rs.relu, np.ones((2, 3)), rs.zeros((2, 3), stype="csr"))
     assert (g.stype, len(g.data)) == ("csr", 0)
+
+
+@pytest.mark.parametrize("name", [*KEEP_ZERO, *GO_DENSE])
+def test_the_docstring_says_whether_the_result_is_dense(name):
+    assert ("A dense array, since" in getattr(rs, name).__doc__) == (name in GO_DENSE)

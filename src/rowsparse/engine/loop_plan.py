@@ -29,7 +29,12 @@ _Conversion: TypeAlias = Callable[[_LeafValue], DenseArray]
 
 
 class _Fetch(NamedTuple):
-    """The recipe that makes one buffer's operand from the value of a leaf."""
+    """Says how each call gets the kernel's operand for one input buffer.
+
+    A leaf is an array or a number that the kernel reads and does not compute. The operand is the
+    leaf's value, passed through `convert` if there is one. If the kernel gathers from it, it is
+    paired with the index array that `index_from` gives.
+    """
 
     leaf: int  # its position in `LoopPlan.leaves`
     convert: _Conversion | None = None

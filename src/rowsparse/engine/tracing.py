@@ -62,16 +62,17 @@ class Tracer(BaseArray):
         return self
 
     def _constant(self, name: str, *others: "Tracer") -> NoReturn:
-        """Demand this tracer's value for the argument `name`, which cannot be traced.
+        """Signal that this tracer was passed for the argument `name`, which must be a constant.
 
-        A trace that `has_constants` may start again with that value fixed, and with those of
-        `others`, which would be demanded next. Otherwise this raises a `TypeError`.
+        If the trace `has_constants` and the tracer depends only on Python numbers, the function is
+        traced again with those numbers as constants. The same is done at once for `others`, which
+        saves a trace for each. Otherwise this raises a `TypeError`.
         """
         raise TypeError(f"{name} must be a constant, not {self!r}")
 
     @property
     def T(self) -> "Tracer":
-        """The transpose."""
+        """The transpose of the traced array, which is traced like any other operator call."""
         return OVERLOADS["transpose"](self)
 
     def _no_parts(self) -> NoReturn:

@@ -21,7 +21,7 @@ from rowsparse.engine.rowwise import Storage
 from rowsparse.kernels.rows import IndexedRows
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.kernels.storage import write_stored
-from rowsparse.ops.out import Output, call
+from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.storage import with_type
 from rowsparse.program.program import ADDRESS
 
@@ -83,7 +83,7 @@ def _add_dense(arrays: Sequence[ConcreteArray], result: ArrayType) -> DenseArray
     total = backend().zeros(result.shape, sum_type(result.dtype))
     dense = [x for x in arrays if not isinstance(x, SparseArray)]
     for k in range(0, len(dense), _MAX_INPUTS):
-        call(_ELEMENTWISE_ADD_N, total, *dense[k : k + _MAX_INPUTS], out=total)
+        apply_with_out(_ELEMENTWISE_ADD_N, total, *dense[k : k + _MAX_INPUTS], out=total)
     for x in arrays:
         if isinstance(x, SparseArray):
             write_stored(x, total, add=True)
@@ -138,4 +138,4 @@ def add_n(
     operands = operand_list(arrays, "arrays")
     if not operands:
         raise ValueError("arrays is empty, but add_n needs at least one")
-    return call(ADD_N, *operands, out=out, accumulate=accumulate)
+    return apply_with_out(ADD_N, *operands, out=out, accumulate=accumulate)

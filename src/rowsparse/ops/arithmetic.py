@@ -15,7 +15,7 @@ from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.out import ADD, Output, call, output_operand
+from rowsparse.ops.out import ADD, Output, apply_with_out, output_operand
 from rowsparse.ops.unary import negative
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
@@ -78,7 +78,7 @@ def add(
     for dense, sparse in ((left, right), (right, left)) if out is not None else ():
         if _is_sparse_update(dense, sparse, out, accumulate):
             return multiply(sparse, 1, out=out, accumulate=True)
-    return call(ADD, left, right, out=out, accumulate=accumulate)
+    return apply_with_out(ADD, left, right, out=out, accumulate=accumulate)
 
 
 @implements("subtract")
@@ -118,7 +118,7 @@ def subtract(
     left, right, out = operand(x, "x"), operand(y, "y"), output_operand(out)
     if _is_sparse_update(left, right, out, accumulate):
         return negative(right, out=out, accumulate=True)
-    return call(SUBTRACT, left, right, out=out, accumulate=accumulate)
+    return apply_with_out(SUBTRACT, left, right, out=out, accumulate=accumulate)
 
 
 @implements("multiply")
@@ -155,7 +155,9 @@ def multiply(
         >>> z.indices, z.data
         (array([2]), array([20.]))
     """
-    return call(MULTIPLY, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
+    return apply_with_out(
+        MULTIPLY, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate
+    )
 
 
 @implements("divide")
@@ -191,7 +193,7 @@ def divide(
         >>> z.indices, z.data
         (array([0, 2]), array([0.25, 0.5 ]))
     """
-    return call(DIVIDE, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
+    return apply_with_out(DIVIDE, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -267,6 +269,6 @@ def power(
     if isinstance(exponent, Tracer) and p_type.stype == NUMBER and exponent._trace.has_constants:
         is_constant = type_of(base).stype != NUMBER
     if not is_constant or type_of(base).stype == NUMBER:
-        return call(POWER, base, exponent, out=out, accumulate=accumulate)
+        return apply_with_out(POWER, base, exponent, out=out, accumulate=accumulate)
     op = _power_of(constant_number(exponent, "p"), None if p_type.stype == NUMBER else p_type.dtype)
-    return call(op, base, out=out, accumulate=accumulate)
+    return apply_with_out(op, base, out=out, accumulate=accumulate)

@@ -25,7 +25,7 @@ from rowsparse.kernels.squares import root_of_sum, sums_of_squares
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.constants import as_axes, constant_number
-from rowsparse.ops.out import Output, call
+from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import dense_head, getitem
 from rowsparse.program import expr
@@ -212,7 +212,9 @@ def _call_multi_sum_sq(
             values = arrays
         if values and (dtypes := {x.dtype for x in values}) <= NUMBERS:
             return op.run_on_values(values, dtypes, scale)
-    return call(op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate)
+    return apply_with_out(
+        op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate
+    )
 
 
 @public

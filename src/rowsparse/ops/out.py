@@ -37,7 +37,7 @@ def output_operand(out: Output | None) -> Result:
     return tensor_arguments().as_operand(out, "out") if holds_tensors(out) else view
 
 
-def call(
+def apply_with_out(
     op: Operator, *args: Operand, out: Output | None = None, accumulate: bool = False
 ) -> Result:
     """Apply `op` to operands, and write or add the result to `out` if that is given."""

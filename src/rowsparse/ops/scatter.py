@@ -14,7 +14,7 @@ from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.out import Output, call
+from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.storage import asarray
 
 PLUS = Elementwise("scatter_plus_scalar", lambda x, s: x + s, first_type, pattern_of=0)
@@ -36,7 +36,7 @@ def _with_scalar(
             if not math.isfinite(s):
                 raise ValueError(f"s must be finite for an array of {array.dtype}, not {s}")
             s = int(s)
-    return call(op, array, operand(s, "s"), out=out, accumulate=accumulate)
+    return apply_with_out(op, array, operand(s, "s"), out=out, accumulate=accumulate)
 
 
 @public
@@ -185,7 +185,7 @@ def scatter_elemwise_div(
     """
     left, right = array_operand(x, "x"), operand(y, "y")
     if type_of(left).stype != ROW_SPARSE:
-        return call(_DIVIDE_ALL, left, right, out=out, accumulate=accumulate)
+        return apply_with_out(_DIVIDE_ALL, left, right, out=out, accumulate=accumulate)
     if type_of(right).stype == CSR:
         right = asarray(right, ROW_SPARSE)
-    return call(_DIVIDE_STORED_ROWS, left, right, out=out, accumulate=accumulate)
+    return apply_with_out(_DIVIDE_STORED_ROWS, left, right, out=out, accumulate=accumulate)

@@ -13,7 +13,7 @@ from rowsparse.engine.elementwise import Elementwise, derivative
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops.arithmetic import divide, multiply
 from rowsparse.ops.constants import as_axes
-from rowsparse.ops.out import Output, call
+from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.storage import asarray, with_type
@@ -83,7 +83,7 @@ def square_sum(
     """
     array: Array = array_operand(x, "x")
     op = SquareSum(as_axes(axis, array.ndim), bool(keepdims))
-    return call(op, array, out=out, accumulate=accumulate)
+    return apply_with_out(op, array, out=out, accumulate=accumulate)
 
 
 @dataclass(frozen=True)

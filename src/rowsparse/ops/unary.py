@@ -10,13 +10,13 @@ from typing import Protocol
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Operand, Result
-from rowsparse.arrays.types import ArrayType
-from rowsparse.dtypes import FLOATS, DType
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, array_type
+from rowsparse.dtypes import FLOAT64, FLOATS, DType
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.out import Output, call
+from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, where
 
@@ -66,7 +66,6 @@ def _unary(
     example: tuple[list[float], str],
     formula: Callable[[Expr], Expr] | None = None,
     *,
-    dense: bool = False,
     numpy_name: str | None = None,
 ) -> Unary:
     """Build a public elementwise function and its docstring.
@@ -77,15 +76,14 @@ def _unary(
         example: The values that the docstring's example passes, and what it prints.
         formula: The value of one element, in the argument's type. With None, the function is the
             floating-point primitive called `name`.
-        dense: Whether the docstring says that the result is always dense. The storage rule itself
-            follows from the formula.
         numpy_name: The name of the NumPy ufunc that calls the function, if it is not `name`.
     """
     dtype = common_type if formula else float_type
     op = Elementwise(name, formula or partial(expr.call, name), dtype, keeps_zeros=True)
+    dense = op.storage(array_type((1,), FLOAT64, ROW_SPARSE)).stype == DENSE
 
     def function(x: ArrayLike, *, out: Output | None = None, accumulate: bool = False) -> Result:
-        return call(op, operand(x, "x"), out=out, accumulate=accumulate)
+        return apply_with_out(op, operand(x, "x"), out=out, accumulate=accumulate)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _DOCSTRING.format(
@@ -167,25 +165,21 @@ exp = _unary(
     "exp",
     "Return the exponential of each element of `x`.",
     ([0.0, 1.0], "array([1.        , 2.71828183])"),
-    dense=True,
 )
 log = _unary(
     "log",
     "Return the natural logarithm of each element of `x`.",
     ([1.0, 2.0], "array([0.        , 0.69314718])"),
-    dense=True,
 )
 sigmoid = _unary(
     "sigmoid",
     "Return `1 / (1 + exp(-x))`, elementwise, without overflow.",
     ([0.0, 1000.0], "array([0.5, 1. ])"),
-    dense=True,
 )
 softplus = _unary(
     "softplus",
     "Return `log(1 + exp(x))`, elementwise, without overflow.",
     ([1000.0], "array([1000.])"),
-    dense=True,
 )
 
 
@@ -262,4 +256,4 @@ def clip(
     """
     low = None if min is None else constant_number(min, "min")
     high = None if max is None else constant_number(max, "max")
-    return call(_clip_to(low, high), operand(x, "x"), out=out, accumulate=accumulate)
+    return apply_with_out(_clip_to(low, high), operand(x, "x"), out=out, accumulate=accumulate)

@@ -24,20 +24,29 @@ class Transition(ABC):
     identity: tuple[float, ...]  # the coefficients for no steps
 
     @abstractmethod
-    def scalars(self, rule: Scalars) -> list[float]:
-        """Return what `extend` needs to know of one step, given the scalars of that step's rule."""
+    def scalars(self, rule_arguments: Scalars) -> list[float]:
+        """Return the numbers that `extend` takes for one step, given its rule's arguments."""
 
     @abstractmethod
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         """Return the coefficients for a run that is one step longer."""
 
     def factors(self, coefficients: Sequence[Expr]) -> Sequence[Expr]:
-        """Return the same number of values, in the form that `apply` takes."""
+        """Convert a run's coefficients to equally many factors, which `apply` takes.
+
+        Coefficients are in the form that is easy to extend, and factors in the form that is cheap
+        to apply. Work done here is done once for a run, and not for each element of each row. By
+        default the two forms are the same.
+        """
         return coefficients
 
     @abstractmethod
     def apply(self, factors: Sequence[Expr], *tables: Expr) -> Sequence[Expr]:
-        """Return a row's weight and state after the run, given their values before it."""
+        """Return a row's weight and state after a run of zero-gradient steps.
+
+        `factors` describes the run. `tables` holds the row's weight and then its state from before
+        the run, in the order that the update rule takes them. The result has that order too.
+        """
 
 
 class Unchanged:

@@ -2,7 +2,7 @@
 
 from rowsparse.dtypes import FLOATS
 from rowsparse.program.expr import Expr, in_order
-from rowsparse.program.primitives import primitive
+from rowsparse.program.primitives import find_primitive
 
 
 def pull_back(result: Expr, argument: Expr, head: Expr) -> Expr | None:
@@ -15,7 +15,7 @@ def pull_back(result: Expr, argument: Expr, head: Expr) -> Expr | None:
     depends = {argument}
     for x in order:
         if x.dtype in FLOATS and not depends.isdisjoint(x.args):
-            rules = primitive(x.op).derivatives
+            rules = find_primitive(x.op).derivatives
             if len(rules) != len(x.args):
                 raise NotImplementedError(f"{x.op!r} needs a derivative rule for each argument")
             if any(rules):
@@ -24,7 +24,7 @@ def pull_back(result: Expr, argument: Expr, head: Expr) -> Expr | None:
     for x in reversed(order):
         if x is argument or x not in gradients:
             continue
-        for arg, rule in zip(x.args, primitive(x.op).derivatives, strict=True):
+        for arg, rule in zip(x.args, find_primitive(x.op).derivatives, strict=True):
             if rule is not None and arg in depends:
                 term = rule(gradients[x], x, *x.args)
                 gradients[arg] = gradients[arg] + term if arg in gradients else term

@@ -122,7 +122,7 @@ PRIMITIVES: dict[str, Primitive] = {
 }
 
 
-def primitive(name: str) -> Primitive:
+def find_primitive(name: str) -> Primitive:
     """Return the table's entry for `name`, or raise `NotImplementedError` if there is none."""
     if name not in PRIMITIVES:
         raise NotImplementedError(f"{name!r} is not a primitive; add it to PRIMITIVES")
@@ -131,7 +131,7 @@ def primitive(name: str) -> Primitive:
 
 def spelling(name: str, language: str) -> str:
     """Return the function that computes a primitive in `language`, which is "llvm" or "triton"."""
-    function: str | None = getattr(primitive(name), language)
+    function: str | None = getattr(find_primitive(name), language)
     if function is None:
         raise NotImplementedError(
             f"the primitive {name!r} has no {language} spelling; give it one, or an expansion"

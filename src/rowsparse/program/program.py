@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import Expr, in_order
-from rowsparse.program.primitives import primitive
+from rowsparse.program.primitives import find_primitive
 
 # The access modes, which say what row of a buffer is read or written at iteration `i` of the loop
 # over rows. A group is a range of iterations that a reduction combines, and for a store at its end,
@@ -106,7 +106,7 @@ def build(buffers: Sequence[Buffer], stores: Mapping[int, Expr]) -> Program:
         for x in in_order(roots):
             if x in position:
                 continue
-            if x.args and x.op not in REDUCTIONS and (expansion := primitive(x.op).expansion):
+            if x.args and x.op not in REDUCTIONS and (expansion := find_primitive(x.op).expansion):
                 expanded = expansion(*x.args)
                 emit([expanded])
                 position[x] = position[expanded]

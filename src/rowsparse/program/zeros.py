@@ -6,7 +6,7 @@ from enum import Enum, auto
 import numpy as np
 
 from rowsparse.program.expr import Expr, in_order
-from rowsparse.program.primitives import primitive
+from rowsparse.program.primitives import find_primitive
 
 
 class _Unknown(Enum):
@@ -42,7 +42,7 @@ def _evaluate(x: Expr, args: list[float | _Unknown]) -> float | _Unknown:
         return a if a == b and isinstance(a, float) else _Unknown.ELEMENT
     if (x.op == "mul" and 0 in args) or (x.op == "div" and args == [0, _Unknown.SCALAR]):
         return 0.0
-    evaluate = primitive(x.op).evaluate
+    evaluate = find_primitive(x.op).evaluate
     if evaluate is None or _Unknown.ELEMENT in args:
         return _Unknown.ELEMENT
     return _Unknown.SCALAR if _Unknown.SCALAR in args else float(evaluate(*args))

@@ -141,9 +141,11 @@ class _AdamDrift(Transition):
 
     identity = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
 
-    def scalars(self, rule: Scalars) -> list[float]:
-        shrink, root = 1.0 if rule["shrink"] is None else rule["shrink"], math.sqrt(rule["b2"])
-        return [shrink, rule["b1"] / root, root, rule["rate"], 1 / max(rule["eps"], _SMALLEST_EPS)]
+    def scalars(self, rule_arguments: Scalars) -> list[float]:
+        rate, b1, b2, eps = (rule_arguments[name] for name in ("rate", "b1", "b2", "eps"))
+        shrink = 1.0 if rule_arguments["shrink"] is None else rule_arguments["shrink"]
+        root = math.sqrt(b2)
+        return [shrink, b1 / root, root, rate, 1 / max(eps, _SMALLEST_EPS)]
 
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         decay, ratio, root = (x * s for x, s in zip(coefficients[:3], scalars[:3], strict=True))

@@ -122,8 +122,8 @@ class _Decay(Transition):
 
     identity = (1.0,)
 
-    def scalars(self, rule: Scalars) -> list[float]:
-        return [rule["lr"], rule["l2"] or 0.0]
+    def scalars(self, rule_arguments: Scalars) -> list[float]:
+        return [rule_arguments["lr"], rule_arguments["l2"] or 0.0]
 
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         lr, l2 = scalars
@@ -138,8 +138,9 @@ class _Momentum(Transition):
 
     identity = (1.0, 0.0, 0.0, 1.0)
 
-    def scalars(self, rule: Scalars) -> list[float]:
-        return [rule["lr"], rule["l2"] or 0.0, rule["momentum"], rule["undamped"], rule["nesterov"]]
+    def scalars(self, rule_arguments: Scalars) -> list[float]:
+        others = [rule_arguments[name] for name in ("momentum", "undamped", "nesterov")]
+        return [rule_arguments["lr"], rule_arguments["l2"] or 0.0, *others]
 
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         lr, l2, momentum, undamped, nesterov = scalars
