@@ -1,0 +1,19 @@
+"""Tests that the annotations of the public functions can be evaluated at run time."""
+
+import typing
+
+import pytest
+
+import rowsparse as rs
+
+STRING_ALIAS = pytest.mark.xfail(raises=NameError, strict=True, reason="ArrayTree is a string")
+FUNCTIONS = [
+    pytest.param(name, marks=[STRING_ALIAS] * (name in ("explain", "row_update", "vjp")))
+    for name in rs.__all__
+    if callable(getattr(rs, name))
+]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_annotations_resolve(name):
+    typing.get_type_hints(getattr(rs, name))
