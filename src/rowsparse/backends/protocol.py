@@ -15,6 +15,7 @@ from typing import Protocol, SupportsIndex, TypeAlias, TypeVar
 import numpy as np
 
 from rowsparse.backends.dense import DenseArray, Device
+from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import DType
 from rowsparse.program.program import Program
 
@@ -71,6 +72,14 @@ class Backend(Protocol[A, Flag, Count]):
         Each operand must hold its buffer's type and every row that is asked of it. The backend adds
         the operands of the program's runtime constants. For a program that reduces down the rows,
         `groups` is the number of rows in each group, or the `starts` of groups that differ in size.
+        """
+
+    def prepare(
+        self, program: Program, operands: Sequence[KernelOperand], rows: int, width: int
+    ) -> Launch:
+        """Return a launch that does what `run` would, for a program that writes in place.
+
+        No operand's values are read before it is called, and it runs every row exactly once.
         """
 
     def block_rows(self, rows: int, width: int) -> int:
@@ -137,10 +146,10 @@ class Backend(Protocol[A, Flag, Count]):
         buffer that reads the rows of `data` in that order.
         """
 
-    def stamp(self, stamps: A, ids: A, now: int) -> tuple[A, A]:
-        """Set the int32 `stamps` of `ids` to `now`, and return distinct ids with their old stamps.
+    def outdated(self, stamps: A, ids: A, now: int) -> tuple[A, A]:
+        """Return the distinct `ids`, and their entries in the int32 `stamps` as int64.
 
-        Ids whose stamp was `now` already may be left out. On a GPU, `ids` must be distinct.
+        Ids whose stamp is `now` may be left out. On a GPU, `ids` must be distinct.
         """
 
     # Checks and counts. Reading one from a GPU waits for its queue, so several are read together.

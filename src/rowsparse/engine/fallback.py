@@ -54,9 +54,13 @@ def describe(op: Operator, types: Sequence[ArrayType], result: ArrayType) -> str
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that made the call."""
-    if fallback_warnings_are_off():
-        return
+    if not fallback_warnings_are_off():
+        warn_at_caller(message, StorageFallbackWarning, _INTERNAL_MODULES)
+
+
+def warn_at_caller(message: str, category: type[Warning], skipped: tuple[str, ...]) -> None:
+    """Warn at the nearest line whose module's name starts with none of `skipped`."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(_INTERNAL_MODULES):
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(skipped):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, StorageFallbackWarning, level)
+    warnings.warn(message, category, level)

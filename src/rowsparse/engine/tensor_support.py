@@ -41,6 +41,9 @@ class ArgumentConverter(Protocol):
     def as_output(self, x: Any, name: str) -> Array:
         """Return a view of `x` that the call may write to."""
 
+    def unwrap_rows(self, x: Any, ids: Any, name: str) -> None:
+        """Note that the call reads only the rows `ids` of `x`, before `x` is first unwrapped."""
+
     def unwrap_all(self, tensors: Sequence[Any]) -> list[DenseArray] | None:
         """Return views of many dense tensors at once, or None if any needs `as_operand`."""
 

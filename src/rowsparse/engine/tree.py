@@ -26,20 +26,20 @@ _NONE = Structure(type(None))
 
 def flatten(tree: object) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree` in order, and its structure. None is a tree with no leaves."""
-    leaves = []
+    leaves: list[Any] = []
+    return leaves, _take_apart(tree, leaves)
 
-    def visit(node: object) -> Structure:
-        if isinstance(node, dict):
-            return Structure(dict, tuple(node), tuple(map(visit, node.values())))
-        # An `ArrayType` is a tuple, but stands for an array and so is a leaf.
-        if isinstance(node, list | tuple) and not hasattr(node, "stype"):
-            return Structure(type(node), (), tuple(map(visit, node)))
-        if node is None:
-            return _NONE
-        leaves.append(node)
-        return LEAF
 
-    return leaves, visit(tree)
+def _take_apart(node: object, leaves: list[Any]) -> Structure:
+    if isinstance(node, dict):
+        return Structure(dict, tuple(node), tuple([_take_apart(x, leaves) for x in node.values()]))
+    # An `ArrayType` is a tuple, but stands for an array and so is a leaf.
+    if isinstance(node, list | tuple) and not hasattr(node, "stype"):
+        return Structure(type(node), (), tuple([_take_apart(x, leaves) for x in node]))
+    if node is None:
+        return _NONE
+    leaves.append(node)
+    return LEAF
 
 
 def unflatten(structure: Structure, leaves: Iterable[T]) -> Any:

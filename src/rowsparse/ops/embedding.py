@@ -91,7 +91,7 @@ def embedding(table: ArrayLike, ids: ArrayLike) -> Result:
         array([[4., 5.],
                [0., 1.]])
     """
-    return apply(Embedding(), table_operand(table, "table"), dense_operand(ids, "ids"))
+    return apply(Embedding(), table_operand(table, "table", ids), dense_operand(ids, "ids"))
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ def embedding_bag(
     if weights is not None and mode != "sum":
         raise ValueError(f'weights need mode="sum", not {mode!r}')
     args = (
-        table_operand(table, "table"),
+        table_operand(table, "table", ids),
         dense_operand(ids, "ids"),
         dense_operand(offsets, "offsets"),
     )

@@ -11,10 +11,11 @@ from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL
-from rowsparse.engine.calls import public
+from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import Operator
+from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.ops.shape import expand
 from rowsparse.ops.storage import asarray
 
@@ -54,8 +55,13 @@ class SelectRows(Operator):
         return row_sparse(data, Pattern(ids), self.height)
 
 
-def table_operand(table: ArrayLike, name: str) -> Array:
-    """Return the argument `name` as a dense or row-sparse operand whose rows can be read."""
+def table_operand(table: ArrayLike, name: str, ids: ArrayLike | None = None) -> Array:
+    """Return the argument `name` as a dense or row-sparse operand whose rows can be read.
+
+    If the user's `ids` are given, the caller must read no other rows.
+    """
+    if ids is not None and holds_tensors(table):
+        tensor_arguments().unwrap_rows(table, ids, name)
     array: Array = array_operand(table, name)
     if not array.shape:
         raise ValueError(f"{name} must have rows, but has shape ()")
@@ -95,7 +101,7 @@ def retain(x: ArrayLike, rows: ArrayLike) -> Result:
         >>> kept.indices, kept.data.tolist()
         (array([0, 2]), [[0.0, 1.0], [4.0, 5.0]])
     """
-    table = table_operand(x, "x")
+    table = table_operand(x, "x", rows)
     selected = apply(SelectRows(table.shape[0], table.ndim), dense_operand(rows, "rows"))
     return apply(RESTRICT, table, selected)
 

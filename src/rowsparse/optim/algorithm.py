@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self, TypeAlias, get_type_hints
 
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import Shape
+from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import HALVES
 from rowsparse.ops.constants import constant_number
 from rowsparse.optim.transition import Scalars, ZeroGradient
 from rowsparse.program.rounding import rounding_seed
-from rowsparse.transforms.update import PreparedUpdate, RowUpdate
+from rowsparse.transforms.update import RowUpdate
 from rowsparse.transforms.writable import WritableArray
 
 Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
@@ -76,7 +77,7 @@ class Algorithm(ABC):
 
         Return `UNCHANGED` if the weight and its state stay exactly as they are. Otherwise return a
         `Transition` that applies any number of such steps at once, or `NoClosedForm` with the
-        reason, in which case PyTorch users must pass `lazy=True` for sparse gradients.
+        reason, in which case a step in PyTorch moves every row unless `lazy=True` is passed.
         """
 
     @property
@@ -89,16 +90,22 @@ class Algorithm(ABC):
         return self
 
     def prepare(
-        self, step: int, number: int, gradient: Array, arrays: Sequence[WritableArray]
-    ) -> PreparedUpdate:
+        self,
+        step: int,
+        number: int,
+        gradient: Array,
+        arrays: Sequence[WritableArray],
+        every_row: bool = False,
+    ) -> Launch:
         """Check one step of parameter `number`, and return a function that takes it.
 
         `arrays` holds the parameter and then its state. Nothing is changed until the result is
-        called, so a caller can check every parameter before it changes any.
+        called, so a caller can check every parameter before it changes any. With `every_row`, the
+        rows that a sparse gradient lacks take the step too, with a gradient of zero.
         """
         rule, scalars = self.rule(step)
         seed = rounding_seed(self.seed, step, number) if arrays[0].dtype in HALVES else None
-        return _update_for(rule, widen=True)._prepare(gradient, arrays, scalars, seed)
+        return _update_for(rule, True, every_row)._prepare(gradient, arrays, scalars, seed)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:

@@ -1,13 +1,14 @@
 """Records the steps that each row of a table has missed, and applies them when it is needed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.interrupts import Launch
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
 from rowsparse.optim.transition import Scalars, Transition
@@ -16,6 +17,7 @@ from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
 from rowsparse.program.rounding import round_stochastically, rounding_seed
 
 _SWEEP_EVERY = 16  # steps
+_ROWS_AT_ONCE = 1 << 17  # in a flush, which so allocates nothing the size of a large table
 _INTEGER_SCALAR = Buffer(INT64, SCALAR, wide=False)
 
 
@@ -31,17 +33,18 @@ class StepHistory:
 
     Attributes:
         transition: What steps with a zero gradient do to a row.
+        made_for: The transition, the table's height and the backend.
         step: The number of steps that the optimizer has taken on the table.
-        behind: Whether any row may have pending steps.
+        seed: What is mixed with `step` to round half-precision weights stochastically.
+        behind: Whether any row may have pending steps. While none has, `step` and `seed` may be set.
     """
 
-    def __init__(self, transition: Transition, height: int, step: int, seed: Sequence[int]):
-        """Start the history of a table of `height` rows that are all up to date at `step`.
-
-        `seed` is mixed with the step's number to round half-precision weights stochastically.
-        """
-        self.transition, self.step, self.behind = transition, step, False
-        self._seed, self._sweep_parts = seed, math.isqrt(height) // 4 + 1
+    def __init__(self, transition: Transition, height: int):
+        """Start the history of a table of `height` rows that are all up to date."""
+        self.transition, self.made_for = transition, (transition, height, backend())
+        self.step, self.behind = 0, False
+        self.seed: Sequence[int] = ()
+        self._sweep_parts = math.isqrt(height) // 4 + 1
         self._ring_size = self._sweep_parts * _SWEEP_EVERY + 1
         self._now = 0  # the slot of the rows that are up to date
         self._current_rows: DenseArray | None = None
@@ -52,17 +55,22 @@ class StepHistory:
             numbers[...] = start
 
     def catch_up(self, tables: Sequence[DenseArray], ids: DenseArray) -> None:
-        """Apply the pending steps of the rows `ids`, which on a GPU must be distinct."""
+        """Apply the pending steps of the rows `ids`, which on a GPU must be distinct.
+
+        One kernel moves a row and marks it as up to date, so an interrupt loses nothing.
+        """
         if not self.behind or self._known_current(ids):
             return
-        (rows, slots), weight = backend().stamp(self._slots, ids, self._now), tables[0]
+        (rows, slots), weight = backend().outdated(self._slots, ids, self._now), tables[0]
         operands: list[KernelOperand] = [
             *((x, rows) for x in tables),
             *((x, slots) for x in self._ring[len(self.transition.identity) :]),
-            rounding_seed(*self._seed, self.step) if weight.dtype in HALVES else 0,
+            rounding_seed(*self.seed, self.step) if weight.dtype in HALVES else 0,
+            self._now,
+            (self._slots, rows),
         ]
         program = _catch_up_program(self.transition, *(x.dtype for x in tables))
-        backend().run(program, operands, len(rows), weight.shape[1])
+        backend().prepare(program, operands, len(rows), weight.shape[1])()
 
     def remember(self, rows: DenseArray) -> None:
         """Note that `rows` are up to date, so that catching them up again can be skipped.
@@ -78,39 +86,41 @@ class StepHistory:
             last is not None and backend() is CPU and np.array_equal(rows, last)
         )
 
-    def sync(self, tables: Sequence[DenseArray]) -> None:
+    def _catch_up_range(self, tables: Sequence[DenseArray], first: int, stop: int) -> None:
+        """Apply the pending steps of the rows from `first` up to `stop`."""
+        for start in range(first, stop, _ROWS_AT_ONCE) if self.behind else ():
+            self.catch_up(tables, backend().arange(min(stop - start, _ROWS_AT_ONCE)) + start)
+
+    def flush(self, tables: Sequence[DenseArray]) -> None:
         """Apply the pending steps of every row."""
-        if self.behind:
-            self.catch_up(tables, backend().arange(len(self._slots)))
+        self._catch_up_range(tables, 0, len(self._slots))
         self.behind = False
 
-    def advance(
-        self,
-        tables: Sequence[DenseArray],
-        rows: DenseArray,
-        rule: Scalars,
-        update: Callable[[], None],
-    ) -> None:
-        """Take a step on `rows`, and record it as pending for all other rows.
+    def prepare_step(
+        self, tables: Sequence[DenseArray], rows: DenseArray, arguments: Scalars, update: Launch
+    ) -> Launch:
+        """Catch `rows` up, and return a launch that takes a step, which is pending for the others.
 
-        `update` changes those rows, once they are caught up. `rule` holds the scalars of its rule.
+        `update` changes those rows, and `arguments` are the keyword arguments of its rule.
         """
-
-        def record_step() -> None:
-            self.step, self._now = self.step + 1, (self._now + 1) % self._ring_size
-            self.behind, self._current_rows = True, None
-            scalars = [float(x) for x in self.transition.scalars(rule)]
-            program = _extend_program(self.transition, len(scalars))
-            backend().run(program, [*self._ring, *scalars, self._now], self._ring_size, 1)
-            backend().run(_SET_SLOTS, [(self._slots, rows), self._now], len(rows), 1)
-
-        self.catch_up(tables, rows)
-        backend().overlap(update, record_step)
         turn, rest = divmod(self.step, _SWEEP_EVERY)
         if not rest:
             part = turn % self._sweep_parts
             first, stop = (len(self._slots) * k // self._sweep_parts for k in (part, part + 1))
-            self.catch_up(tables, backend().arange(stop - first) + first)
+            self._catch_up_range(tables, first, stop)
+        self.catch_up(tables, rows)
+        step, now, device = self.step + 1, (self._now + 1) % self._ring_size, backend()
+        scalars = [float(x) for x in self.transition.scalars(arguments)]
+        program = _extend_program(self.transition, len(scalars))
+        extend = device.prepare(program, [*self._ring, *scalars, now], self._ring_size, 1)
+        set_slots = device.prepare(_SET_SLOTS, [(self._slots, rows), now], len(rows), 1)
+
+        def record_step() -> None:
+            extend()
+            set_slots()
+            self.step, self._now, self.behind, self._current_rows = step, now, True, None
+
+        return lambda: device.overlap(update, record_step)
 
 
 # Writes a slot number to the given rows.
@@ -135,14 +145,18 @@ def _extend_program(transition: Transition, scalars: int) -> Program:
 
 @cache
 def _catch_up_program(transition: Transition, *dtypes: DType) -> Program:
-    """Build the program that applies missed steps, given the tables, the factors and a seed."""
+    """Build the program that applies missed steps.
+
+    Its operands are the tables, the factors, a seed, the present slot and the rows' slots.
+    """
     buffers = [
         *(Buffer(dtype, INDEXED) for dtype in dtypes),
         *[Buffer(FLOAT64, INDEXED, wide=False)] * len(transition.identity),
-        _INTEGER_SCALAR,
+        *[_INTEGER_SCALAR] * 2,
     ]
-    *values, seed = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
+    *values, seed, now = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
     weight, *state = transition.apply(values[len(dtypes) :], *values[: len(dtypes)])
     if dtypes[0] in HALVES:
         weight = round_stochastically(weight, dtypes[0], position(0), seed)
-    return build(buffers, dict(enumerate([weight, *state])))
+    stores = {**dict(enumerate([weight, *state])), len(buffers): now}
+    return build([*buffers, Buffer(INT32, INDEXED, wide=False)], stores)

@@ -11,9 +11,9 @@ from rowsparse.dtypes import compute_type
 from rowsparse.engine.dispatch import apply
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
-from rowsparse.torch import shards
+from rowsparse.torch import internals, shards
 from rowsparse.torch.interop.gradients import coalesced, stored_values
-from rowsparse.torch.interop.views import backend_for, tensor_of, view_of
+from rowsparse.torch.views import backend_for, tensor_of, view_of
 
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
@@ -186,7 +186,7 @@ def clip_grad_norm_(
         factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
     if not (factor.is_cpu and factor == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
-            torch._foreach_mul_(group, factor.to(group[0].device))
+            internals.multiply_all(group, factor.to(group[0].device))
     return total
 
 

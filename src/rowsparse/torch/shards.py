@@ -1,14 +1,20 @@
-"""Tracks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
+"""Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
-import weakref
-from typing import Any, NamedTuple, Protocol, TypeAlias
+import sys
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.state import own_state, state_of
+
 Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
+
+_GRAD: Any = torch.Tensor.grad  # the descriptor
+_any_was_marked = False
 
 
 class Shard(NamedTuple):
@@ -65,20 +71,45 @@ class Shard(NamedTuple):
         return x[self.rows.start : self.rows.stop] if is_whole else x
 
 
-class ShardedModule(Protocol):
-    """A module whose `weight` holds this rank's rows of a table."""
+class ShardParameter(nn.Parameter):
+    """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
-    _shard: Shard
-    _parameters: dict[str, nn.Parameter | None]
+    `get_total_norm` is given gradients without their parameters, and has to tell which are sharded.
+    """
+
+    @property  # type: ignore[override]
+    def grad(self) -> torch.Tensor | None:
+        g = _GRAD.__get__(self)
+        if g is not None:
+            vars(g)[hook.ATTRIBUTE] = state_of(self)
+        return g
+
+    @grad.setter
+    def grad(self, g: torch.Tensor | None) -> None:
+        _GRAD.__set__(self, g)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def detach(self) -> torch.Tensor:
+        return hook.detach_for(sys._getframe(1), self)
 
 
-modules: weakref.WeakSet[ShardedModule] = weakref.WeakSet()  # every live sharded module
+def mark(weight: nn.Parameter, shard: Shard) -> None:
+    """Record that `weight` holds this rank's rows of a table that is split as `shard` says."""
+    global _any_was_marked
+    _any_was_marked, own_state(weight).shard = True, shard
+    if type(weight) is nn.Parameter:
+        weight.__class__ = ShardParameter
+
+
+def in_use() -> bool:
+    """Return whether this process trains sharded tables, and so saves distributed checkpoints."""
+    return _any_was_marked and dist.is_initialized()
 
 
 def of(x: torch.Tensor) -> Shard | None:
     """Return the shard whose weight or weight's gradient is `x`, or None if there is none."""
-    for module in modules:
-        weight = module._parameters["weight"]
-        if weight is not None and (x is weight or x is weight.grad):
-            return module._shard
-    return None
+    state = state_of(x)
+    return state.shard if state and isinstance(state.shard, Shard) else None

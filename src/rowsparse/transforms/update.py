@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import FLOATS, HALVES, INT64, compute_type, is_number, promote
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
@@ -27,21 +27,20 @@ from rowsparse.program.rounding import round_stochastically
 from rowsparse.transforms.symbolic import Argument, Graph, Signatures
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
-# An update that has been checked, and only has to run.
-PreparedUpdate: TypeAlias = Callable[[], None]
-
 
 class RowUpdate:
     """An in-place update of tables by a rule, as `row_update` returns it.
 
-    If `widen` is set, the rule sees its gradient in a type of at least float32's precision.
+    If `widen` is set, the rule sees its gradient in a type of at least float32's precision. If
+    `every_row` is set, the rows that a sparse gradient lacks are updated too, with a zero gradient.
     """
 
-    def __init__(self, rule: Callable[..., Result], widen: bool = False):
+    def __init__(self, rule: Callable[..., Result], widen: bool = False, every_row: bool = False):
         if not callable(rule):
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
-        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), _UpdateKernel)
+        lower = functools.partial(_UpdateKernel, every_row=every_row)
+        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), lower)
 
     @public
     def __call__(self, gradient: ArrayLike, /, *tables: ArrayLike, **scalars: Argument) -> None:
@@ -73,7 +72,7 @@ class RowUpdate:
         tables: Sequence[WritableArray],
         scalars: Mapping[str, Argument],
         seed: int | None = None,
-    ) -> PreparedUpdate:
+    ) -> Launch:
         """Check an update and bind its kernel, but leave it to the caller to run it.
 
         Given a `seed`, half-precision tables are rounded stochastically.
@@ -86,7 +85,7 @@ class RowUpdate:
         arrays = [table.array for table in tables]
         kernel, values = self._signatures((g, arrays, seed), scalars)
         bound = kernel.bind(values, arrays)
-        return functools.partial(backend().run, bound.program, bound.operands, *bound[3:])
+        return backend().prepare(bound.program, bound.operands, bound.rows, bound.width)
 
 
 def row_update(rule: Callable[..., tree.ArrayTree]) -> RowUpdate:
@@ -165,12 +164,12 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 
 class _UpdateKernel:
-    """A traced rule, lowered to one loop over the gradient's rows."""
+    """A traced rule, lowered to one loop over the gradient's stored rows, or over every row."""
 
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, every_row: bool = False):
         results, seed = tree.unflatten(graph.structure, graph.outputs)
         g, *tables = graph.inputs[: 1 + len(results)]
-        domain = Domain(g.type.shape, min(g.type.ndim, 1), g.support)
+        domain = Domain(g.type.shape, min(g.type.ndim, 1), None if every_row else g.support)
         lowering, stores = Lowering(domain), {}
         for table, new in zip(tables, results, strict=True):
             if new is table:

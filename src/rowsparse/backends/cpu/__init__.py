@@ -10,11 +10,11 @@ from rowsparse.backends.cpu.index import (
     find,
     merge,
     merge_rows,
+    outdated,
     segment_ids,
     sort_into_segments,
-    stamp,
 )
-from rowsparse.backends.cpu.launch import block_rows, run
+from rowsparse.backends.cpu.launch import block_rows, prepare, run
 from rowsparse.backends.cpu.memory import as_native, device, empty, from_host, pieces, zeros
 from rowsparse.backends.cpu.threads import overlap
 
@@ -31,14 +31,15 @@ __all__ = [
     "from_host",
     "merge",
     "merge_rows",
+    "outdated",
     "outside",
     "overlap",
     "pieces",
+    "prepare",
     "promise",
     "refuse_if",
     "run",
     "segment_ids",
     "sort_into_segments",
-    "stamp",
     "zeros",
 ]

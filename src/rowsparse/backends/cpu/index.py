@@ -100,11 +100,11 @@ def merge_rows(
     return distinct, starts, (data, labels)
 
 
-def stamp(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
-    """Stamp `ids`, which may repeat, and leave out all those whose stamp was `now` already."""
-    rows, before = _empty(len(ids)), _empty(len(ids))
-    count = _call("stamp", stamps, ids, len(ids), now, rows, before)
-    return rows[:count], before[:count]
+def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
+    """Take `ids` that may repeat, and leave out all those whose stamp is `now`."""
+    rows, found = _empty(len(ids)), _empty(len(ids))
+    count = _call("outdated", stamps, ids, len(ids), now, rows, found)
+    return rows[:count], found[:count]
 
 
 def arange(count: int) -> np.ndarray:

@@ -126,17 +126,17 @@ def unpack(
     return count
 
 
-def stamp(
+def outdated(
     stamps: Int32Pointer,
     ids: Int64Pointer,
     n: int,
     now: int,
     rows: Int64Pointer,
-    before: Int64Pointer,
+    found: Int64Pointer,
 ) -> int:
-    """Give each id the stamp `now`, and return the number of ids that had another stamp.
+    """Write the ids whose stamp is not `now` to `rows`, once each, and return their number.
 
-    Those ids are written to `rows`, once each, and their old stamps to `before`.
+    Their stamps go to `found`. Each is changed for a moment, so that a repeat is recognized.
     """
     count = 0
     for k in range(n):
@@ -144,8 +144,10 @@ def stamp(
         row = ids[k]
         old = stamps[row]
         stamps[row] = now
-        rows[count], before[count] = row, old
+        rows[count], found[count] = row, old
         count += old != now
+    for k in range(count):
+        stamps[rows[k]] = found[k]
     return count
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from rowsparse.backends.cpu import native, threads
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
 from rowsparse.backends.dense import run_on_copies
+from rowsparse.backends.interrupts import Launch, once
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
@@ -102,6 +103,17 @@ def run(
     groups: int | np.ndarray | None = None,
 ) -> None:
     """Run `program` as `Backend.run` specifies, on as many threads as the work is worth."""
+    prepare(program, operands, rows, width, groups)()
+
+
+def prepare(
+    program: Program,
+    operands: Sequence[KernelOperand],
+    rows: int,
+    width: int,
+    groups: int | np.ndarray | None = None,
+) -> Launch:
+    """Pack the kernel's arguments. A second launch finds that all its tasks have been claimed."""
     if isinstance(groups, np.ndarray):
         ragged, size, starts, count = True, 0, address(groups), len(groups) - 1
     else:
@@ -124,7 +136,9 @@ def run(
         elif operand.flags.c_contiguous:
             words.append(address(operand))
         else:
-            return run_on_copies(run, np.arange, program, operands, rows, width, groups)
+            return once(
+                partial(run_on_copies, run, np.arange, program, operands, rows, width, groups)
+            )
         if index is not None:
             words.append(address(index))
     workers = tasks = 1
@@ -138,9 +152,18 @@ def run(
         0, tasks, rows, width, size, starts, spare, *words, *program.runtime_constants, 0, count
     )
     if tasks == 1:
-        return call(block)
+        return partial(_launch, call, block, 1, operands, scratch)
     if isinstance(groups, np.ndarray):  # balance by rows, however they fall into groups
         bounds = groups.searchsorted([rows * k // tasks for k in range(1, tasks)]).tolist()
     else:
         bounds = [count * k // tasks for k in range(1, tasks)]
-    threads.in_parallel(call, block[:-8] + struct.pack(f"{tasks}q", *bounds, count), workers)
+    block = block[:-8] + struct.pack(f"{tasks}q", *bounds, count)
+    return partial(_launch, call, block, workers, operands, scratch)
+
+
+def _launch(call: Callable[[bytes], None], block: bytes, workers: int, *memory: object) -> None:
+    """Call a kernel. The arrays in `memory` are passed only so that they stay alive until then."""
+    if workers == 1:
+        call(block)
+    else:
+        threads.in_parallel(call, block, workers)

@@ -12,9 +12,11 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
+
+from rowsparse.backends.interrupts import without_ctrl_c
 
 T = TypeVar("T")
 
@@ -94,6 +96,8 @@ def _openmp() -> ctypes.CDLL | None:
     except OSError:
         return None
     library.GOMP_parallel_start.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint]
+    library.GOMP_parallel.argtypes = [*library.GOMP_parallel_start.argtypes, ctypes.c_uint]
+    library.GOMP_parallel.restype = None
     return None if flags & _FORKED_WITHOUT_EXEC else library
 
 
@@ -114,31 +118,54 @@ def overlap(main: Callable[[], T], serial_work: Callable[[], None]) -> T:
     If `main` runs no kernel in parallel, the work is done after it.
     """
     waiting = [serial_work]
-    token = _overlapped_work.set(waiting)
     try:
+        _overlapped_work.set(waiting)
         result = main()
-    finally:
-        _overlapped_work.reset(token)
-    if waiting:
-        serial_work()
+        if waiting:
+            waiting.pop()()
+    except BaseException:
+        waiting.clear()
+        raise
     return result
 
 
 def in_parallel(kernel: Callable[[bytes], None], block: bytes, threads: int) -> None:
-    """Call `kernel(block)` on `threads` threads, this one included, and wait for them."""
-    openmp, helpers = _openmp(), []
-    if openmp:
+    """Call `kernel(block)` on `threads` threads, this one included, and wait for them.
+
+    Once any task has begun, all are finished, even if an exception arrives.
+    """
+    openmp, waiting = _openmp(), _overlapped_work.get()
+    if openmp is None:
+        return without_ctrl_c(partial(_in_pool, kernel, block, threads))
+    if not waiting:
+        return openmp.GOMP_parallel(kernel, block, threads, 0)
+    level = openmp.omp_get_level()
+
+    def finish() -> None:
+        kernel(block)
+        if openmp.omp_get_level() > level:
+            openmp.GOMP_parallel_end()
+
+    try:
         openmp.GOMP_parallel_start(kernel, block, threads)
+        waiting.pop()()
+        finish()
+    except BaseException:
+        finish()
+        raise
+
+
+def _in_pool(kernel: Callable[[bytes], None], block: bytes, threads: int) -> None:
+    """Do the work of `in_parallel` with Python's threads."""
+    helpers = []
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start, as at interpreter exit
-            for _ in range(0 if openmp else threads - 1):
+            for _ in range(threads - 1):
                 helpers.append(_pool().submit(kernel, block))
         if waiting := _overlapped_work.get():
             waiting.pop()()
-        kernel(block)
     finally:  # wait for the other threads, which write to arrays that our caller may free
-        if openmp:
-            openmp.GOMP_parallel_end()
+        kernel(block)
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

@@ -1,7 +1,7 @@
 """The Triton backend's implementation of `rowsparse.backends.protocol.Backend`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
 from rowsparse.backends.gpu import host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
+from rowsparse.backends.interrupts import Launch, once
 from rowsparse.backends.protocol import Backend, KernelOperand
 from rowsparse.dtypes import DType
 from rowsparse.program.program import Program
@@ -34,7 +35,7 @@ class Gpu:
         self.find = index.find
         self.merge = index.merge
         self.merge_rows = index.merge_rows
-        self.stamp = index.stamp
+        self.outdated = index.outdated
         self.outside = index.outside
         self.descents = index.descents
         self.deferred_checks = host.deferred_checks
@@ -82,6 +83,11 @@ class Gpu:
         groups: int | GpuArray | None = None,
     ) -> None:
         launch.run(self.device, program, operands, rows, width, groups)
+
+    def prepare(
+        self, program: Program, operands: Sequence[KernelOperand], rows: int, width: int
+    ) -> Launch:
+        return once(partial(self.run, program, operands, rows, width))
 
     def pieces(self, arrays: Sequence[DenseArray]) -> tuple[KernelOperand, GpuArray, GpuArray, int]:
         sources = [self.as_native(x, "an array").contiguous() for x in arrays]

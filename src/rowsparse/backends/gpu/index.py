@@ -96,12 +96,10 @@ def compact(mask: GpuArray) -> tuple[GpuArray, host.Promise]:
     return GpuArray(places.sort()[0]), host.Promise(flags.sum())
 
 
-def stamp(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
-    """Stamp `ids`, which must be distinct, and return them all, since a count would be a wait."""
+def outdated(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
+    """Return all of `ids`, since leaving some out would mean waiting for their number."""
     host.fetch_waiting()
-    before = stamps.tensor[ids.tensor].long()
-    stamps.tensor.index_fill_(0, ids.tensor, now)
-    return ids, GpuArray(before)
+    return ids, GpuArray(stamps.tensor[ids.tensor].long())
 
 
 def merge_rows(

@@ -14,6 +14,11 @@ from rowsparse.backends.gpu import functions
 _ALIGNMENT = 16  # bytes; Triton compiles wider loads for a pointer that is a multiple of this
 
 
+def _current_stream(device_index: int) -> int:
+    """Return the handle of the stream that PyTorch is using on a device."""
+    return triton.runtime.driver.active.get_current_stream(device_index)
+
+
 class Kernel:
     """A Triton function whose arguments are tensors, None, and integers annotated `tl.int64`.
 
@@ -61,7 +66,7 @@ class Kernel:
         if compiled is None:
             self._variants[key] = self.function[blocks,](*args, **self.options)
         else:
-            stream, hooks = torch._C._cuda_getCurrentRawStream(index), (None, None, None)
+            stream, hooks = _current_stream(index), (None, None, None)
             compiled.run(
                 blocks, 1, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *words
             )

@@ -157,7 +157,9 @@ class _Momentum(Transition):
 
     def apply(self, factors: Sequence[Expr], *tables: Expr) -> Sequence[Expr]:
         w, buffer = (x.cast(FLOAT64) for x in tables)
-        return [w * factors[k] + buffer * factors[k + 2] for k in range(2)]
+        # Without decay the buffer does not depend on the weight, even on an infinite one.
+        from_weight = [w * factors[0], where(factors[1].equals(0), 0, w * factors[1])]
+        return [from_weight[k] + buffer * factors[k + 2] for k in range(2)]
 
 
 _DECAY, _MOMENTUM = _Decay(), _Momentum()

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.hooks import RemovableHandle
 
 from rowsparse.arrays.construction import zeros_of
@@ -17,15 +16,14 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType
 from rowsparse.backends import running_on
 from rowsparse.backends.dense import DenseArray
-from rowsparse.torch import pending_steps, shards
+from rowsparse.torch import internals, shards
 from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.interop.views import backend_for, tensor_of
+from rowsparse.torch.views import backend_for, tensor_of
 
 _NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or a dense one
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
@@ -62,9 +60,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
         given = inspect.signature(super().__init__).bind(module, *args, **options).arguments
-        ignored = set(getattr(module, _IGNORED, ()))
+        ignored = internals.ignored_by_ddp(module)
         sparse = {
-            m._parameters.get("weight")
+            internals.own_weight(m)
             for m in module.modules()
             if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
         }
@@ -73,11 +71,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         ]
         if any(p.requires_grad and p not in sparse for _, p in named):
             names = [name for name, p in named if p in sparse]
-            setattr(module, _IGNORED, {*ignored, *names, *(f".{name}" for name in names)})
-            try:
+            with internals.ddp_ignores(module, [*names, *(f".{name}" for name in names)]):
                 super().__init__(module, *args, **options)
-            finally:
-                setattr(module, _IGNORED, ignored)
             others = []
         else:  # PyTorch refuses a model that leaves it nothing to do
             nn.Module.__init__(self)
@@ -102,7 +97,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             [], f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}", self.process_group
         )
         for x in copied if given.get("init_sync", True) else ():
-            pending_steps.flush(x)
             values = x.detach().contiguous()
             dist.broadcast(values.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
             x.detach().copy_(values)
@@ -113,16 +107,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         Ranks that use different parameters start PyTorch's reductions and the lookups' collectives
         in different orders, so the two cannot share a group.
         """
-        sharded: list[Any] = [m for m in self.module.modules() if m in shards.modules]
+        sharded: list[Any] = [m for m in self.module.modules() if "_shard" in vars(m)]
         ranks = dist.get_process_group_ranks(self.process_group)
         for module in sharded:
             if dist.get_process_group_ranks(module._shard.group or dist.group.WORLD) != ranks:
                 raise ValueError("a sharded table must be spread over the ranks of process_group")
         if sharded and "reducer" in vars(self):
-            options = self.process_group._get_backend(sharded[0]._table().device).options
             lookup_group = dist.new_group(
                 ranks,
-                options._timeout,
+                internals.timeout_of(self.process_group, sharded[0].weight.device),
                 dist.get_backend(self.process_group),
                 use_local_synchronization=len(ranks) < dist.get_world_size(),
             )
@@ -159,21 +152,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if p.requires_grad and p not in self._watched:
                 hook = partial(_on_gradient, weakref.ref(self))
                 self._watched[p] = p.register_post_accumulate_grad_hook(hook)
-        for y in _find_tensors(result):  # type: ignore[no-untyped-call]
-            for node in (y.grad_fn, getattr(y._base, "grad_fn", None)):
+        for y in internals.tensors_in(result):
+            for node in (y.grad_fn, getattr(internals.base_of(y), "grad_fn", None)):
                 if node:
                     node.register_prehook(self._on_result)
 
     def _on_result(self, _: tuple[torch.Tensor | None, ...]) -> None:
         """Queue the averaging of the tables when a backward pass reaches a forward result."""
-        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+        if internals.accumulates_gradients():
             self._queue_averaging()  # this is `backward`, and not `autograd.grad`
 
     def _queue_averaging(self) -> None:
         """Have autograd call `_average_tables` once, at the end of the current backward pass."""
         if not self._queued:
             self._queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._average_tables)
+            internals.after_backward_pass(self._average_tables)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
@@ -218,7 +211,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         Such a lookup changes the rows that it reads, so the replicas would otherwise drift apart.
         """
         for module in self._limited:
-            if module._parameters["weight"] is table:
+            if internals.own_weight(module) is table:
                 ids = tensor_of(rows)
                 module(ids if isinstance(module, nn.Embedding) else ids[:, None])
 

@@ -20,8 +20,8 @@ from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import divide
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
-from rowsparse.torch.interop.views import tensor_of, view_of
 from rowsparse.torch.shards import Group
+from rowsparse.torch.views import tensor_of, view_of
 
 # Up to this many ranks send their rows to all. With more, it pays to sum each row on one first.
 _MAX_DIRECT_RANKS = 3

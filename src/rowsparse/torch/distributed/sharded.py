@@ -12,17 +12,17 @@ from torch import nn
 from rowsparse.backends import backend, running_on
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.ops.arithmetic import divide
-from rowsparse.torch import shards
+from rowsparse.torch import internals, shards
 from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
-from rowsparse.torch.interop.views import tensor_of, view_of
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
 from rowsparse.torch.nn.lookup import Lookup, LookupState
+from rowsparse.torch.views import tensor_of, view_of
 
 _RANDOM_BLOCK = 1 << 18  # the initial values are drawn in blocks of this many, each with a seed
 
 
-class _Sharded(TableModule):
+class _Sharded(internals.ModuleWithWeightHooks, TableModule):
     """The part of both sharded modules that holds one rank's rows and fetches the others'."""
 
     _torch_class: ClassVar[type[nn.Module]]  # PyTorch's class with the same arguments
@@ -50,10 +50,19 @@ class _Sharded(TableModule):
         if whole is None:
             self.reset_parameters()
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Add a parameter as PyTorch does. A new weight takes over the old one's shard."""
+        super().register_parameter(name, param)
+        self._weight_was_converted()
+
     def _register(self) -> None:
         super()._register()
-        if "_shard" in vars(self):
-            shards.modules.add(self)
+        self._weight_was_converted()
+
+    def _weight_was_converted(self) -> None:
+        weight = internals.own_weight(self)
+        if "_shard" in vars(self) and weight is not None and not weight.is_meta:
+            shards.mark(weight, self._shard)
 
     @property
     def local_rows(self) -> range:
@@ -99,7 +108,7 @@ class _Sharded(TableModule):
             ValueError: If the ranks differ in the table's shape, type or need for a gradient.
             TypeError: If the module is inside PyTorch's own `DistributedDataParallel`.
         """
-        wrapper = nn.parallel.DistributedDataParallel._active_ddp_module
+        wrapper = internals.running_ddp()
         if wrapper is not None and not isinstance(wrapper, DistributedDataParallel):
             raise TypeError(
                 "PyTorch's DistributedDataParallel overwrites every shard with rank 0's; "
@@ -138,17 +147,13 @@ class _Sharded(TableModule):
         return state.attach(lookup.forward(view_of(rows)))
 
     def __getstate__(self) -> Any:
-        return {**super().__getstate__(), "_lookup_group": None}
+        return {**super().__getstate__(), "_lookup_group": None}  # type: ignore[no-untyped-call]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self._shard.whole(destination[f"{prefix}weight"])
+    def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        return self._shard.whole(weight)
 
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        state, prefix, *rest = args
-        if (key := f"{prefix}weight") in state:
-            state = {**state, key: self._shard.part(state[key])}
-        super()._load_from_state_dict(state, prefix, *rest, **options)
+    def _loaded_weight(self, saved: torch.Tensor) -> torch.Tensor:
+        return self._shard.part(saved)
 
 
 class _AllToAllRows(torch.autograd.Function):

@@ -6,9 +6,9 @@ on PyTorch's `AccumulateGrad` node also take over the accumulation across backwa
 """
 
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Hashable, MutableMapping
 from functools import partial
-from typing import Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,14 +21,16 @@ from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
+from rowsparse.torch import internals
 from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import to_torch, values_of
-from rowsparse.torch.interop.views import tensor_of, view_of
+from rowsparse.torch.table.state import state_of
+from rowsparse.torch.views import tensor_of, view_of
 
 # Contributions are kept by backward pass, since several can be under way and one can fail.
 _Contributions: TypeAlias = dict[int, list[Array]]
 _NodeGradients: TypeAlias = tuple[torch.Tensor | None, ...]  # what autograd gives a node's hooks
-_current_pass = torch._C._current_graph_task_id
+_KEY = "rowsparse accumulator"  # in the metadata of an `AccumulateGrad` node
 
 # The pattern and height of each gradient that we made on a GPU, by the storage of its ids.
 _known_patterns: MutableMapping[torch.UntypedStorage, tuple[Pattern, int]] = WeakIdKeyDictionary()
@@ -43,7 +45,7 @@ class GradientAccumulator:
     """
 
     def __init__(self, leaf: torch.Tensor):
-        self.made_for = leaf.shape, leaf.dtype, leaf.device, backend()
+        self.made_for = _made_for(leaf)
         self._contributions: _Contributions = {}
         self.token = _SumContributions.apply(leaf, self._contributions)  # type: ignore[no-untyped-call]
         accumulate_grad = self.token.grad_fn.next_functions[0][0]
@@ -55,19 +57,30 @@ class GradientAccumulator:
     def add(self, g: Array | None) -> None:
         """Add a contribution to the gradient of the current backward pass. None stands for zero."""
         if g is not None:
-            self._contributions.setdefault(_current_pass(), []).append(g)
-
-
-# The key is the leaf's `id`, which cannot be reused, because an accumulator keeps its leaf alive.
-_accumulators: weakref.WeakValueDictionary[int, GradientAccumulator] = weakref.WeakValueDictionary()
+            self._contributions.setdefault(internals.current_backward_pass(), []).append(g)
 
 
 def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
-    """Return the accumulator of `leaf`. A change of shape, type, device or backend renews it."""
-    found = _accumulators.get(id(leaf))
-    if found is None or found.made_for != (leaf.shape, leaf.dtype, leaf.device, backend()):
-        found = _accumulators[id(leaf)] = GradientAccumulator(leaf)
-    return found
+    """Return the accumulator of `leaf`. A change of shape, type, device or backend renews it.
+
+    A table's parameter refers to its own. For any other leaf, its `AccumulateGrad` node does.
+    """
+    table = state_of(leaf)
+    node: Any = None if table else torch.autograd.graph.get_gradient_edge(leaf).node
+    found = table.accumulator() if table else node.metadata.get(_KEY, type(None))()
+    if isinstance(found, GradientAccumulator) and found.made_for == _made_for(leaf):
+        return found
+    accumulator = GradientAccumulator(leaf)
+    if table:
+        table.accumulator = weakref.ref(accumulator)
+    else:
+        node.metadata[_KEY] = weakref.ref(accumulator)
+    return accumulator
+
+
+def _made_for(leaf: torch.Tensor) -> Hashable:
+    """Return what an accumulator depends on. Its leaf stays alive, so the `id` is not reused."""
+    return id(leaf), leaf.shape, leaf.dtype, leaf.device, backend()
 
 
 class _SumContext(FunctionContext, Protocol):
@@ -91,7 +104,7 @@ class _SumContributions(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: _SumContext, _: None) -> tuple[torch.Tensor | None, None]:
-        contributions = ctx.contributions.pop(_current_pass(), None)
+        contributions = ctx.contributions.pop(internals.current_backward_pass(), None)
         if not contributions:
             return None, None
         with running_on(ctx.backend):
@@ -109,7 +122,7 @@ def as_gradient(g: Array) -> torch.Tensor:
         return values
     result = to_torch(g, values)
     if backend() is not CPU:
-        _known_patterns[result._indices().untyped_storage()] = g._pattern, g.shape[0]
+        _known_patterns[internals.coo_indices(result).untyped_storage()] = g._pattern, g.shape[0]
     return result
 
 
@@ -118,13 +131,15 @@ def rows_of(g: torch.Tensor) -> RowSparseArray:
 
     The array shares the tensor's values, unless they have to be sorted or summed.
     """
-    ids, values = g._indices(), view_of(g._values())
+    ids, values = internals.coo_indices(g), view_of(internals.coo_values(g))
     # The usual check would wait for the GPU. Ids that we made are compared asynchronously instead.
     if backend() is not CPU:
         pattern, height = _known_patterns.get(ids.untyped_storage(), (None, None))
         if pattern and (pattern.count, height) == (len(values), len(g)):
             same = (ids[0] == tensor_of(pattern.indices)).all()
-            torch._assert_async(same, "a gradient's ids were changed in place; make a new tensor")
+            internals.assert_on_device(
+                same, "a gradient's ids were changed in place; make a new tensor"
+            )
             return row_sparse(values, pattern, len(g))
     return RowSparseArray(values, view_of(ids[0]), g.shape)
 
@@ -139,7 +154,7 @@ def _add_to_old_gradient(
 ) -> _NodeGradients | None:
     """Give PyTorch the sum of the old gradient and the new one, in place of both."""
     (new,), old = incoming, leaf.grad
-    if _is_plain_rows(new) and _is_plain_rows(old) and not old._nnz():
+    if _is_plain_rows(new) and _is_plain_rows(old) and not internals.coo_count(old):
         old = leaf.grad = None
     if not _is_plain_rows(new) or (new.is_coalesced() if old is None else not _is_plain_rows(old)):
         return None
@@ -155,6 +170,6 @@ def _mark_coalesced(leaf: torch.Tensor, _: _NodeGradients, incoming: _NodeGradie
     if (
         _is_plain_rows(new)
         and _is_plain_rows(stored)
-        and stored._indices().data_ptr() == new._indices().data_ptr()
+        and internals.coo_indices(stored).data_ptr() == internals.coo_indices(new).data_ptr()
     ):
-        stored._coalesced_(new.is_coalesced())
+        internals.set_coalesced(stored, new.is_coalesced())

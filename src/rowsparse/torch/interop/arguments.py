@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.construction import map_parts, on_current_backend
@@ -21,6 +20,7 @@ from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.storage import asarray
+from rowsparse.torch import internals
 from rowsparse.torch.interop.autograd import AutogradTracer
 from rowsparse.torch.interop.sparse import (
     TensorArray,
@@ -30,7 +30,9 @@ from rowsparse.torch.interop.sparse import (
     values_of,
     with_values,
 )
-from rowsparse.torch.interop.views import (
+from rowsparse.torch.table.hook import Watched, row_ids
+from rowsparse.torch.table.state import state_of
+from rowsparse.torch.views import (
     backend_for,
     can_share_memory,
     mixed_devices,
@@ -99,12 +101,21 @@ class TensorArguments:
             self._views[id(x)], self.sources[id(view)] = (x, view), source
         return self._views[id(x)][1]
 
+    def unwrap_rows(self, x: Any, ids: Any, name: str) -> None:
+        """Catch up only the rows `ids` of a table that has pending steps, and keep its view."""
+        if isinstance(x, Watched) and not current_graph_trace():
+            assert isinstance(x, torch.Tensor)
+            rows, table = row_ids(x, (ids,)), state_of(x)
+            if table and rows is not None:
+                table.catch_up_any(rows)
+                internals.without_subclass_hooks(self.unwrap)(x, name)
+
     def unwrap_all(self, tensors: Sequence[torch.Tensor]) -> list[DenseArray] | None:
         """Return views of many dense tensors at once, for a call whose result is a new array.
 
         The result is None if they are on several devices, or if autograd or a trace has to follow.
         """
-        if current_graph_trace() or forward_ad._current_level >= 0:
+        if current_graph_trace() or internals.in_forward_mode():
             return None
         device, grad_enabled = tensors[0].device, torch.is_grad_enabled()
         for x in tensors:

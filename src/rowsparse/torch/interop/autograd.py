@@ -28,7 +28,7 @@ from rowsparse.ops.storage import asarray, with_type
 from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of
 from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import values_of, with_values
-from rowsparse.torch.interop.views import tensor_of, view_of
+from rowsparse.torch.views import tensor_of, unhooked_view_of
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph, Differentiated
 from rowsparse.transforms.tape import TapeTracer
@@ -196,7 +196,7 @@ def _without_values(x: Operand) -> SparseArray | None:
 
 def _refilled(like: Operand | None, tensor: torch.Tensor) -> Array:
     """Return an operand with the pattern of `like` and the values `tensor`, traced if needed."""
-    view = with_values(like, view_of(tensor))
+    view = with_values(like, unhooked_view_of(tensor))  # the forward pass caught its rows up
     return (
         AutogradTracer(view, tensor) if tensor.requires_grad and torch.is_grad_enabled() else view
     )

@@ -7,8 +7,9 @@ from rowsparse.arrays.types import ROW_SPARSE
 from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.dispatch import operand
 from rowsparse.ops.storage import asarray
+from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import as_gradient, rows_of
-from rowsparse.torch.interop.views import view_of
+from rowsparse.torch.views import view_of
 
 
 def gradient_view(g: torch.Tensor) -> DenseArray | RowSparseArray:
@@ -22,7 +23,9 @@ def gradient_view(g: torch.Tensor) -> DenseArray | RowSparseArray:
 
 def stored_values(g: torch.Tensor) -> torch.Tensor:
     """Return the stored values of `g`, which must be dense or have no repeated entries."""
-    return g if g.layout == torch.strided else g._values() if g.is_sparse else g.values()
+    return (
+        g if g.layout == torch.strided else internals.coo_values(g) if g.is_sparse else g.values()
+    )
 
 
 def coalesced(g: torch.Tensor) -> torch.Tensor:
@@ -31,9 +34,9 @@ def coalesced(g: torch.Tensor) -> torch.Tensor:
     The gradients of PyTorch's own embeddings can share one buffer. They are not marked coalesced,
     except that a single row always is, so the mark is trusted only on more than one row.
     """
-    if not g.is_sparse or (g.is_coalesced() and g._nnz() > 1):
+    if not g.is_sparse or (g.is_coalesced() and internals.coo_count(g) > 1):
         return g
     if g.sparse_dim() != 1:
         return g.coalesce().clone()
     rows = rows_of(g)
-    return as_gradient(rows.copy() if len(rows.data) == g._nnz() else rows)
+    return as_gradient(rows.copy() if len(rows.data) == internals.coo_count(g) else rows)

@@ -19,8 +19,9 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.tensor_support import HoldsTensors
+from rowsparse.torch import internals
 from rowsparse.torch.interop.function_context import FunctionContext
-from rowsparse.torch.interop.views import tensor_of, view_of
+from rowsparse.torch.views import tensor_of, view_of
 
 
 class SparseOnTensors(HoldsTensors, SparseArray):
@@ -202,7 +203,7 @@ def from_torch(x: torch.Tensor) -> TensorArray:
     if not x.sparse_dim():
         return x.to_dense()
     if x.sparse_dim() == 1 and not (x.requires_grad and torch.is_grad_enabled()):
-        return TensorRows(x._values(), x._indices()[0], x.shape)
+        return TensorRows(internals.coo_values(x), internals.coo_indices(x)[0], x.shape)
     x = x.coalesce()
     (rows, *others), values = x.indices(), x.values()
     if not others:

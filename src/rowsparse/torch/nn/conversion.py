@@ -1,11 +1,16 @@
 """Turns the embedding modules of an existing model into ours, in place."""
 
+from collections import Counter
 from functools import cache
+from itertools import chain
 from typing import SupportsIndex, TypeVar
 
+import torch
 from torch import nn
 
+from rowsparse.torch import internals
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
+from rowsparse.torch.table.state import own_state, state_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -60,12 +65,25 @@ def convert(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
     for module in model.modules():
         forward = getattr(module.forward, "__func__", None)
         plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
-        if plain and "weight" in module._parameters:
+        if plain and (weight := internals.own_weight(module)) is not None:
+            is_new = state_of(weight) is None
             original: type = type(module)
             module.__class__ = _converted_class(original)
             assert isinstance(module, TableModule)
             module._register()
+            # A weight that was not initialized in place comes from `from_pretrained`.
+            pretrained = is_new and not internals.was_written(weight)
+            if pretrained and addresses[_storage_address(weight)] == 1 and state_of(weight):
+                own_state(weight).built_from_unknown(weight)
     return model
+
+
+@internals.without_subclass_hooks
+def _storage_address(x: torch.Tensor) -> int | None:
+    """Return where the memory of a plain dense tensor starts, or None for any other tensor."""
+    plain = type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided
+    return x.untyped_storage().data_ptr() if plain else None

@@ -1,5 +1,6 @@
 """Subclasses of PyTorch's `Embedding` and `EmbeddingBag` that have row-sparse gradients."""
 
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -11,13 +12,14 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.kernels.pooling import Bags
 from rowsparse.ops.embedding import MODES
-from rowsparse.torch import pending_steps
-from rowsparse.torch.interop.views import backend_for, use_huge_pages, view_of
+from rowsparse.torch import internals
 from rowsparse.torch.nn.lookup import BagLookup, Lookup, LookupState, renorm
+from rowsparse.torch.table.state import TableState, flush, own_state, state_of
+from rowsparse.torch.views import backend_for, unhooked_view_of, use_huge_pages, view_of
 
 
 class TableModule(nn.Module):
-    """The base class of `Embedding` and `EmbeddingBag`, which applies pending steps before a read.
+    """The base class of `Embedding` and `EmbeddingBag`, whose weight is a table's parameter.
 
     It has no state but that of PyTorch's own modules, so `convert` need only change their class.
     """
@@ -31,20 +33,27 @@ class TableModule(nn.Module):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self._register()
+        given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
+        if state := state_of(self._table()):
+            state.aliases.source = next(given, None)
 
     def _register(self) -> None:
         """Set up a module that has just been built, converted or unpickled."""
         self.sparse = True  # DistributedDataParallel expects a sparse gradient only if this is set
-        use_huge_pages(self._table())
-        pending_steps.table_modules.add(self)
+        if self._state(table := self._table()):
+            use_huge_pages(table)
 
     def _table(self) -> torch.Tensor:
-        """Return the weight without applying its pending steps, as reading `self.weight` would.
-
-        Under a parametrization the weight is computed, and is not among the parameters.
-        """
-        table = self._parameters.get("weight")
+        """Return the weight, which under a parametrization is computed."""
+        table = internals.own_weight(self)
         return self.weight if table is None else table
+
+    def _state(self, table: torch.Tensor) -> TableState | None:
+        """Return the state of `table`, which gets one if it is a parameter that has values."""
+        state = state_of(table)
+        if state is None and isinstance(table, nn.Parameter) and not table.is_meta:
+            return own_state(table)
+        return state
 
     def _height(self) -> int:
         """Return the number of rows that ids may refer to."""
@@ -54,79 +63,54 @@ class TableModule(nn.Module):
         self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Run `lookup`, after applying pending steps and `max_norm` to the rows that it reads."""
-        values, pending = view_of(table), pending_steps.on_this_backend(table)
-        state = LookupState(lookup, table, weights, self.scale_grad_by_freq)
-        behind = pending and pending.history.behind
-        if self.max_norm is None and not behind:
-            return state.attach(backend().overlap(lambda: lookup.forward(values), state.prepare))
-        if pending and behind:
-            _catch_up(pending, values, lookup, state)
-        else:
-            state.prepare()
-        if self.max_norm is not None:
-            rows = (
-                state.segments.rows
-                if state.segments and lookup.padding is None
-                else lookup.distinct_ids()
-            )
-            renorm(values, rows, self.max_norm, self.norm_type)
-            torch.autograd.graph.increment_version(table)
-        return state.attach(lookup.forward(values))
-
-    # Every other way in which a module hands out or replaces its rows brings them up to date.
-
-    def __getattr__(self, name: str) -> torch.Tensor | nn.Module:
-        value = super().__getattr__(name)
-        if name == "weight":
-            pending_steps.read_whole(value)
-        return value
+        owner = self._state(table)
+        with owner.lock if owner else nullcontext():
+            history, values = owner and owner.pending(), unhooked_view_of(table)
+            state = LookupState(lookup, table, weights, self.scale_grad_by_freq)
+            if self.max_norm is None and not history:
+                out = backend().overlap(lambda: lookup.forward(values), state.prepare)
+                return state.attach(out)
+            if owner and history:
+                _catch_up(owner, lookup, state, len(values))
+                if state.segments:
+                    history.remember(state.segments.rows)
+            else:
+                state.prepare()
+            if self.max_norm is not None:
+                reuse = state.segments if lookup.padding is None else None
+                rows = reuse.rows if reuse else lookup.distinct_ids()
+                renorm(values, rows, self.max_norm, self.norm_type)
+                torch.autograd.graph.increment_version(table)
+            return state.attach(lookup.forward(values))
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode as PyTorch does. Leaving it brings every row up to date."""
         if not mode:
-            pending_steps.sync(self._parameters.get("weight"))
+            flush(internals.own_weight(self))
         return super().train(mode)
-
-    def _save_to_state_dict(self, *args: Any, **options: Any) -> None:
-        pending_steps.sync(self._parameters.get("weight"))
-        super()._save_to_state_dict(*args, **options)
-
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        pending_steps.release(self._parameters.get("weight"))
-        super()._load_from_state_dict(*args, **options)
-
-    def _apply(self, *args: Any, **options: Any) -> Self:
-        pending_steps.release(self._parameters.get("weight"))
-        return super()._apply(*args, **options)  # type: ignore[no-untyped-call]
-
-    def __getstate__(self) -> dict[str, Any]:
-        pending_steps.sync(self._parameters.get("weight"))
-        return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._register()
 
 
-def _catch_up(
-    pending: pending_steps.PendingSteps, table: DenseArray, lookup: Lookup, state: LookupState
-) -> None:
+def _catch_up(table: TableState, lookup: Lookup, state: LookupState, height: int) -> None:
     """Call `state.prepare`, and bring the rows that the lookup reads up to date."""
     if backend() is CPU:
-        backend().overlap(lambda: pending.catch_up(table, lookup.ids), state.prepare)
+        backend().overlap(lambda: table.catch_up(lookup.ids), state.prepare)
     else:  # A GPU needs distinct ids, which `prepare` finds.
         state.prepare()
-        pending.catch_up(table, state.segments.rows if state.segments else lookup.distinct_ids())
+        table.catch_up(state.segments.rows if state.segments else lookup.distinct_ids())
         if lookup.padding is not None:  # The padding row is read, though it is in no segment.
-            pending.catch_up(table, backend().arange(1) + lookup.padding % len(table))
-    if state.segments:
-        pending.history.remember(state.segments.rows)
+            table.catch_up(backend().arange(1) + lookup.padding % height)
 
 
 def _on_backend_of(table: torch.Tensor) -> running_on:
     """Check that `table` is a matrix, and return a context that makes its backend current."""
     if table.ndim != 2:
         raise ValueError(f"weight must have two dimensions, but has shape {tuple(table.shape)}")
+    if table.is_complex():
+        raise TypeError(f"weight must hold real numbers, not {table.dtype}")
     return running_on(backend_for(table, "weight"))
 
 
@@ -184,7 +168,8 @@ class Embedding(TableModule, nn.Embedding):
 
         Raises:
             IndexError: If an id is out of range. Nothing has changed by then.
-            TypeError: If `input` is not a dense or jagged tensor of integers.
+            TypeError: If `input` is not a dense or jagged tensor of integers, or the weight is
+                complex.
             ValueError: If `input` is on another device than the weight.
         """
         if isinstance(input, torch.Tensor) and input.layout == torch.jagged:

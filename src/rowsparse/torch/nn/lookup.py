@@ -26,7 +26,7 @@ from rowsparse.program import expr
 from rowsparse.program.program import INDEXED, Buffer, Program, build
 from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of
 from rowsparse.torch.interop.function_context import FunctionContext
-from rowsparse.torch.interop.views import tensor_of, view_of
+from rowsparse.torch.views import tensor_of, unhooked_view_of, view_of
 
 
 def _unique_inverse(ids: DenseArray, height: int) -> tuple[DenseArray, DenseArray]:
@@ -131,7 +131,7 @@ class BagLookup(Lookup):
 
     def save_for_backward(self, table: torch.Tensor, out: DenseArray) -> None:
         if self.mode == "max":
-            self.argmax = self.bags.argmax(view_of(table), out)
+            self.argmax = self.bags.argmax(unhooked_view_of(table), out)
 
     def backward(self, head: DenseArray, segments: Segments) -> RowSparseArray:
         if self.mode == "max":
@@ -256,5 +256,6 @@ class _LookupFunction(torch.autograd.Function):
                     table_grad = tensor_of(asarray(g, "dense"))
             if ctx.needs_input_grad[2]:
                 assert isinstance(lookup, BagLookup)
-                weights_grad = tensor_of(lookup.weights_gradient(head, view_of(*ctx.saved_tensors)))
+                table = unhooked_view_of(*ctx.saved_tensors)
+                weights_grad = tensor_of(lookup.weights_gradient(head, table))
         return None, table_grad, weights_grad

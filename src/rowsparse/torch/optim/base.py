@@ -1,6 +1,7 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from inspect import Parameter
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -11,17 +12,16 @@ from torch.optim.optimizer import ParamsT, StateDict
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend, running_on
-from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import torch_type
+from rowsparse.backends.interrupts import complete
 from rowsparse.dtypes import as_dtype, compute_type
 from rowsparse.optim.algorithm import Algorithm, check_flag
 from rowsparse.optim.constructor import keyword, set_constructor
-from rowsparse.optim.step_history import StepHistory
-from rowsparse.optim.transition import NoClosedForm, Transition, Unchanged, ZeroGradient
-from rowsparse.torch import pending_steps, shards
+from rowsparse.optim.transition import UNCHANGED, NoClosedForm, Transition, Unchanged, ZeroGradient
+from rowsparse.torch import internals, shards
 from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.interop.views import backend_for, tensor_of, view_of
-from rowsparse.transforms.update import PreparedUpdate
+from rowsparse.torch.table.state import Step, TableState, flush, state_of, warn
+from rowsparse.torch.views import backend_for, tensor_of, view_of
 from rowsparse.transforms.writable import WritableArray
 
 # The arguments that an optimizer has beside its algorithm's options.
@@ -36,8 +36,8 @@ _ARGUMENT_DOCS = {
     "lazy": (
         "Whether to leave alone the rows that a sparse gradient lacks, so that no momentum or "
         "weight decay reaches them. The default, False, gives the result of dense gradients: a "
-        "row's missed steps are caught up when it is next read. Where that cannot be done, `step` "
-        "raises `ValueError` and names the ways out."
+        "row's missed steps are caught up when it is next read. Where that cannot be done, every "
+        "row takes each step at once, and a warning says why."
     ),
     "foreach": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
     "fused": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
@@ -115,8 +115,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Raises:
             ValueError: If an option is out of its range, or a gradient or state has the wrong
-                shape. Also if a gradient is sparse, `lazy` is false, and the steps that the other
-                rows miss could not be caught up.
+                shape.
             TypeError: If a parameter is not a dense tensor of real floating-point numbers.
 
         Example:
@@ -132,6 +131,12 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._update_all()
+        return loss
+
+    @internals.without_subclass_hooks
+    def _update_all(self) -> None:
+        """Check the step of every parameter that has a gradient, and then take them."""
         updates, number = [], 0
         for group in self.param_groups:
             algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
@@ -143,11 +148,10 @@ class Optimizer(torch.optim.Optimizer):
         for device, update in updates:
             with running_on(device):
                 update()
-        return loss
 
     def _prepare(
         self, p: torch.Tensor, algorithm: Algorithm, lazy: bool | None, number: int
-    ) -> PreparedUpdate:
+    ) -> Callable[[], None]:
         """Check one step of `p`, which is parameter `number`, and return a function that takes it.
 
         Pending steps are flushed first, unless this step can be added to their history.
@@ -161,61 +165,75 @@ class Optimizer(torch.optim.Optimizer):
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
         old, layout = self.state.get(p, {}), algorithm.state_shapes(g.shape)
-        step, transition = int(old.get("step", 0)) + 1, None
-        if isinstance(g, RowSparseArray) and not lazy:
-            g, transition = _for_dense_result(p, g, algorithm.zero_gradient(), number)
+        step, table = int(old.get("step", 0)) + 1, state_of(p)
+        others = _other_rows(algorithm) if isinstance(g, RowSparseArray) and not lazy else UNCHANGED
         if any(old.get(name) is None for name in algorithm.optional_state):
             algorithm = algorithm.for_new_state()
-        pending = pending_steps.on_this_backend(p)
-        if pending and not pending.continues_with(
-            transition, step, [old.get(name) for name in layout]
-        ):
-            pending_steps.flush(p)
+        given = [p, *(old.get(name) for name in layout)]
+        if not (table and table.continues_with(others, step, given)):
+            for x in [p, *old.values()]:
+                flush(x)
         state = {
             name: _state_table(p, old.get(name), name, layout[name], algorithm) for name in layout
         }
-        tables = [
+        tensors = [p, *state.values()]
+        reason = _why_every_row(others, table, tensors)
+        if reason:
+            flush(p)
+            self._warn_once(number, reason)
+        arrays = [
             WritableArray(view_of(x), name) for name, x in (("a parameter", p), *state.items())
         ]
-        update = algorithm.prepare(step, number, g, tables)
+        launch = algorithm.prepare(step, number, g, arrays, every_row=bool(reason))
 
-        def commit() -> None:
-            if transition:
-                assert isinstance(g, RowSparseArray)
-                weight, rows = tables[0].array, g._pattern.indices
-                if (pending := pending_steps.of(p)) is None:
-                    history = StepHistory(transition, len(p), step - 1, (algorithm.seed, number))
-                    pending = pending_steps.PendingSteps(p, history, list(state.values()))
-                pending.advance(weight, rows, algorithm.rule(step)[1], update)
-            else:
-                update()
+        def update() -> None:
+            launch()
             self.state[p].update(state, step=_step_tensor(step))
             torch.autograd.graph.increment_version(p)
 
-        return commit
+        if reason or not isinstance(others, Transition):
+            return partial(complete, update)
+        assert table and isinstance(g, RowSparseArray)
+        arguments, seed = algorithm.rule(step)[1], (algorithm.seed, number)
+        deferred = Step(step, others, arguments, seed, g._pattern.indices, update)
+        return partial(table.take, deferred, tensors)
+
+    def _warn_once(self, number: int, reason: str) -> None:
+        """Say why every row of parameter `number` moves at each step, unless that was said."""
+        warned = vars(self).setdefault("_warned_about", set())  # which is not pickled
+        if number not in warned:
+            warned.add(number)
+            warn(
+                f"every row of parameter {number} takes each step at once, which costs about as "
+                f"much as a dense step, because {reason}. Or pass lazy=True, which leaves alone "
+                "the rows that a gradient lacks, and so gives another result"
+            )
+
+    @internals.without_subclass_hooks
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, as PyTorch's optimizers do."""
+        super().zero_grad(set_to_none)
 
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.
 
-        This is needed only before using a tensor without going through its module: one from
-        `parameters()` or `optimizer.state`, or one that was taken before the last step.
+        Reads through PyTorch and rowsparse do that by themselves. This is for the few that cannot
+        be seen, such as one of the array that a table was built from.
 
         Example:
-            >>> import torch, rowsparse.torch as rst
-            >>> table = rst.Embedding.from_pretrained(torch.ones(2, 1), freeze=False)
-            >>> (weight,) = table.parameters()
-            >>> optimizer = rst.optim.SGD([weight], lr=0.5, weight_decay=1.0)
+            >>> import numpy as np, torch, rowsparse.torch as rst
+            >>> array = np.ones((100_000, 1))
+            >>> table = rst.Embedding.from_pretrained(torch.from_numpy(array), freeze=False)
+            >>> optimizer = rst.optim.SGD(table.parameters(), lr=0.5, weight_decay=1.0)
             >>> table(torch.tensor(1)).backward()
             >>> optimizer.step()
-            >>> weight[0].item()  # its decay is still pending
-            1.0
             >>> optimizer.sync()
-            >>> weight[0].item()
-            0.5
+            >>> array[0]
+            array([0.5])
         """
         for group in self.param_groups:
             for p in group["params"]:
-                pending_steps.sync(p)
+                flush(p)
 
     def state_dict(self) -> StateDict:
         """Return the state and options in PyTorch's layout, with every row brought up to date.
@@ -237,7 +255,7 @@ class Optimizer(torch.optim.Optimizer):
         sharded = {
             p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
         }
-        if not shards.modules:
+        if not shards.in_use():
             return super().state_dict()
         self._fill_state()  # a checkpoint is loaded only into the tensors that are there
         saved = super().state_dict()
@@ -336,34 +354,30 @@ def _step_tensor(step: int) -> torch.Tensor:
     return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
 
 
-def _for_dense_result(
-    p: torch.Tensor, g: RowSparseArray, zero_gradient: ZeroGradient, number: int
-) -> tuple[DenseArray | RowSparseArray, Transition | None]:
-    """Choose how a sparse gradient gives the result of a dense one, or raise if it cannot.
-
-    Returns the gradient to step with, and the transition for the rows that it lacks, if any. A
-    table that other modules read too gets a dense gradient, since their reads cannot be seen.
-    """
-    if isinstance(zero_gradient, Unchanged):
-        return g, None
-    if not isinstance(zero_gradient, Transition | NoClosedForm):
+def _other_rows(algorithm: Algorithm) -> ZeroGradient:
+    """Return what a step does to the rows that a sparse gradient lacks."""
+    answer = algorithm.zero_gradient()
+    if not isinstance(answer, Unchanged | Transition | NoClosedForm):
         raise TypeError(
-            f"zero_gradient must return UNCHANGED, a Transition or NoClosedForm: {zero_gradient!r}"
+            f"zero_gradient must return UNCHANGED, a Transition or NoClosedForm: {answer!r}"
         )
-    readers = pending_steps.readers_of(p)
-    if readers == pending_steps.SHARED:
-        return g.todense(), None
-    if readers == pending_steps.NO_MODULE_OF_OURS:
-        zero_gradient = NoClosedForm(
-            "no rowsparse module sees when it is read; call rowsparse.torch.convert(model)"
-        )
-    if isinstance(zero_gradient, NoClosedForm):
-        raise ValueError(
-            f"parameter {number} has a sparse gradient, and the steps that its other rows miss "
-            f"cannot be caught up: {zero_gradient.reason}. "
-            "Or pass lazy=True, which leaves those rows alone"
-        )
-    return g, zero_gradient
+    return answer
+
+
+def _why_every_row(
+    others: ZeroGradient, table: TableState | None, tensors: Sequence[torch.Tensor]
+) -> str | None:
+    """Return why the rows without a gradient have to take the step now, or None if they need not.
+
+    `others` is what the step does to those rows, and `tensors` are the weight and its state.
+    """
+    if isinstance(others, Unchanged):
+        return None
+    if isinstance(others, NoClosedForm):
+        return f"missed steps could not be caught up: {others.reason}"
+    if table is None or tensors[0].ndim != 2:
+        return "it belongs to no rowsparse module; call rowsparse.torch.convert(model)"
+    return table.why_not_defer(tensors)
 
 
 def _state_table(

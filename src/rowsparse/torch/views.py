@@ -11,6 +11,7 @@ from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, 
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
+from rowsparse.torch import internals
 
 _MADV_COLLAPSE = 25  # Linux's advice to move memory into huge pages now, which `mmap` lacks
 
@@ -25,8 +26,8 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
         RuntimeError: If `torch.jit.trace` or forward-mode autograd is following `x`.
         ValueError: If the device of `x` is not supported, or does not fit the call's backend.
     """
-    dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x)[1] is not None  # type: ignore[no-untyped-call]
-    if dual or torch._C._get_tracing_state():
+    dual = internals.in_forward_mode() and forward_ad.unpack_dual(x)[1] is not None  # type: ignore[no-untyped-call]
+    if dual or internals.is_jit_tracing():
         raise RuntimeError(
             "torch.jit.trace and forward-mode autograd cannot follow rowsparse's kernels"
         )
@@ -57,6 +58,10 @@ def view_of(x: torch.Tensor) -> DenseArray:
     return to_numpy(x) if backend() is CPU else backend().view_of(x)  # type: ignore[attr-defined]
 
 
+# Gives a view of a table without applying its pending steps, for code that has caught up its rows.
+unhooked_view_of = internals.without_subclass_hooks(view_of)
+
+
 def can_share_memory(x: DenseArray) -> bool:
     """Return whether a tensor can view `x`. Tensors are writable and have no negative strides."""
     flags = x.flags
@@ -74,6 +79,7 @@ def tensor_of(x: DenseArray) -> torch.Tensor:
     return from_numpy(x if can_share_memory(x) else x.copy())
 
 
+@internals.without_subclass_hooks
 def use_huge_pages(x: torch.Tensor) -> None:
     """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
     if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:

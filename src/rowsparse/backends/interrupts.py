@@ -1,0 +1,45 @@
+"""Makes changes in place all or nothing, although Ctrl-C can arrive between any two lines."""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TypeAlias
+
+# A change that is ready to be made. Calling it again does only what the first call left undone.
+Launch: TypeAlias = Callable[[], None]
+
+
+def complete(change: Launch) -> None:
+    """Make `change`, and if it is interrupted, finish it before the exception goes on."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
+
+
+def without_ctrl_c(change: Callable[[], None]) -> None:
+    """Make `change`, and put off a Ctrl-C that arrives meanwhile until it is done."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return change()
+    arrived: list[FrameType | None] = []
+    try:
+        signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
+        change()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if arrived:
+        handler(signal.SIGINT, arrived.pop())
+
+
+def once(change: Callable[[], None]) -> Launch:
+    """Turn a change that could not be resumed halfway into a `Launch`, by holding off Ctrl-C."""
+    waiting = [change]
+
+    def make() -> None:
+        if waiting:
+            waiting.pop()()
+
+    return lambda: without_ctrl_c(make)

@@ -1,0 +1,183 @@
+"""The only module that uses PyTorch's private names.
+
+Any release of PyTorch may change them. tests/torch/test_internals.py has a test for each name here,
+and checks that no other module uses one.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from types import FrameType
+from typing import Any, ParamSpec, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Sparse COO tensors. The public forms of these refuse a tensor that is not marked coalesced.
+coo_indices = torch.Tensor._indices
+coo_values = torch.Tensor._values
+coo_count = torch.Tensor._nnz
+set_coalesced = torch.Tensor._coalesced_
+
+assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
+multiply_all = torch._foreach_mul_  # multiplies a list of tensors in place
+
+
+# Autograd and tracing
+
+current_backward_pass = torch._C._current_graph_task_id  # a number that no other pass has
+is_jit_tracing = torch._C._get_tracing_state
+in_func_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.vmap`
+
+
+def in_forward_mode() -> bool:
+    """Return whether forward-mode autograd is on."""
+    return forward_ad._current_level >= 0
+
+
+def accumulates_gradients() -> bool:
+    """Return whether the running pass is a whole `backward`, and not `torch.autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Have autograd call `callback` at the end of the running backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Memory
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that `x` is a view of, if autograd knows of one."""
+    return x._base
+
+
+def was_written(x: torch.Tensor) -> bool:
+    """Return whether an in-place operator has ever changed `x`."""
+    return not x.is_inference() and x._version > 0
+
+
+def _references(x: torch.Tensor) -> int:
+    storage = x.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+
+
+_REFERENCES_WHEN_ALONE = _references(torch.empty(1, device="cpu"))
+
+
+def other_holders(x: torch.Tensor) -> int:
+    """Return how many other tensors, arrays and storage objects hold the memory of `x`."""
+    return _references(x) - _REFERENCES_WHEN_ALONE
+
+
+# Tensor subclasses
+
+
+def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
+    """Make PyTorch ignore the `__torch_function__` of tensor subclasses while `f` runs."""
+
+    @functools.wraps(f)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        guard = torch._C.DisableTorchFunctionSubclass()
+        try:
+            with guard:
+                return f(*args, **options)
+        except KeyboardInterrupt:  # which may have come just before the block's own exit
+            guard.__exit__(None, None, None)
+            raise
+
+    return call
+
+
+def has_own_hook(kind: type[torch.Tensor]) -> bool:
+    """Return whether a subclass of `nn.Parameter` overrides `__torch_function__`."""
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def is_parameter_constructor(frame: FrameType | None) -> bool:
+    """Return whether `frame` is `nn.Parameter(x)`, which wants `x.detach()` to keep the class."""
+    return frame is not None and frame.f_code is nn.Parameter.__new__.__code__
+
+
+# Modules
+
+
+def own_weight(module: nn.Module) -> nn.Parameter | None:
+    """Return a module's parameter `weight`, or None if it has none or computes it."""
+    return module._parameters.get("weight")
+
+
+class ModuleWithWeightHooks(nn.Module):
+    """A module that sees its `weight` being saved, loaded and converted.
+
+    PyTorch's public hooks would do, but a model that was pickled without them would not get them.
+    """
+
+    def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return what a `state_dict` holds for `weight`."""
+        raise NotImplementedError
+
+    def _loaded_weight(self, saved: torch.Tensor) -> torch.Tensor:
+        """Return the values for `weight`, given what a `state_dict` holds for it."""
+        raise NotImplementedError
+
+    def _weight_was_converted(self) -> None:
+        """React to `to` or one of its like, which may have put a new parameter in place."""
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **options: Any) -> Self:
+        super()._apply(*args, **options)  # type: ignore[no-untyped-call]
+        self._weight_was_converted()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination[f"{prefix}weight"] = self._saved_weight(destination[f"{prefix}weight"])
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        state, prefix, *rest = args
+        if (key := f"{prefix}weight") in state:
+            state = {**state, key: self._loaded_weight(state[key])}
+        super()._load_from_state_dict(state, prefix, *rest, **options)
+
+
+# Distributed training
+
+
+def tensors_in(result: object) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a module's result, as `DistributedDataParallel` finds them."""
+    yield from nn.parallel.distributed._find_tensors(result)  # type: ignore[no-untyped-call]
+
+
+def running_ddp() -> nn.Module | None:
+    """Return the `DistributedDataParallel` whose forward pass is running, if any."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    """Return the names of the parameters that `DistributedDataParallel` is told to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+@contextmanager
+def ddp_ignores(module: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """Make a `DistributedDataParallel` that is built in this block leave `names` alone too."""
+    before = ignored_by_ddp(module)
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = {*before, *names}
+    try:
+        yield
+    finally:
+        vars(module)["_ddp_params_and_buffers_to_ignore"] = before
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """Return how long the collectives of `group` wait on `device`."""
+    return group._get_backend(device).options._timeout

@@ -1,0 +1,229 @@
+"""What a table's parameter owns: its pending steps, its gradient accumulator and its shard."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from rowsparse.backends import CPU, CurrentBackend, backend, running_on
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.interrupts import Launch, complete
+from rowsparse.engine.fallback import warn_at_caller
+from rowsparse.optim.step_history import StepHistory
+from rowsparse.optim.transition import Scalars, Transition
+from rowsparse.torch import internals
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.aliases import Aliases
+from rowsparse.torch.views import backend_for, view_of
+
+_READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps
+_LIBRARIES = ("rowsparse.", "torch.", "copy.", "copyreg.")  # between a user's line and a warning
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line that called into rowsparse or PyTorch."""
+    warn_at_caller(message, UserWarning, _LIBRARIES)
+
+
+class Step(NamedTuple):
+    """One checked step of an optimizer, which moves the rows without a gradient too."""
+
+    number: int  # which counts from 1
+    transition: Transition
+    arguments: Scalars  # of the update rule
+    seed: tuple[int, ...]  # for stochastic rounding
+    rows: DenseArray  # that the gradient stores
+    update: Launch  # changes those rows, and counts the step in the optimizer's state
+
+
+class _Held(NamedTuple):
+    """The weight or a table of its state, while steps are pending.
+
+    The reference to the tensor is weak, since the tensor refers to us. The alias keeps its memory
+    alive, and tells if that memory has moved away from under the view.
+    """
+
+    tensor: weakref.ref[torch.Tensor]
+    alias: torch.Tensor
+    address: int
+    view: DenseArray
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "_Held":
+        alias = torch.Tensor.detach(x)
+        return cls(weakref.ref(x), alias, alias.data_ptr(), view_of(alias))
+
+
+_HOLDERS_WHILE_HELD = 2  # the alias and the view
+
+
+class TableState:
+    """The state of one table, which is an attribute of its parameter.
+
+    So modules that are tied share it, and it outlives any optimizer, since pending steps count as
+    taken. An interrupt between any two lines leaves it valid: rows move in the same kernel that
+    marks them as current, and a step that has begun is completed before the exception goes on.
+
+    Attributes:
+        lock: Is held while rows are caught up and read, and while a step is taken.
+        history: The recent steps, or None before the first one that could be deferred.
+        aliases: Counts the other holders of the table's memory.
+        accumulator: A weak reference to the gradient accumulator. That one refers to the parameter
+            through autograd's graph, where the garbage collector could not break a cycle.
+        shard: How the table is split over ranks, if the parameter holds only this rank's rows.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.history: StepHistory | None = None
+        self.aliases = Aliases()
+        self.accumulator: Callable[[], object] = type(None)
+        self.shard: object = None
+        self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
+        self._backend: CurrentBackend = CPU
+        self._last_read, self._reads_in_a_row = 0, 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
+        return OrderedDict, ()
+
+    # Reads
+
+    def pending(self) -> StepHistory | None:
+        """Return the history if any row may be behind, having flushed another backend's steps."""
+        if self._held and self._backend is not backend():
+            self.flush()
+        return self.history if self.history and self.history.behind else None
+
+    def _views(self) -> list[DenseArray]:
+        """Return views of the weight and its state, made anew if the memory has moved."""
+        if any(held.alias.data_ptr() != held.address for held in self._held):
+            self._held = [_Held.of(held.alias)._replace(tensor=held.tensor) for held in self._held]
+        return [held.view for held in self._held]
+
+    def catch_up(self, ids: DenseArray) -> None:
+        """Bring the rows `ids` up to date. They must be in range, and on a GPU distinct."""
+        with self.lock:
+            if history := self.pending():
+                history.catch_up(self._views(), ids)
+
+    def catch_up_any(self, ids: torch.Tensor) -> None:
+        """Bring the rows `ids` up to date, and ignore ids that are out of range."""
+        with self.lock, running_on(self._backend):
+            if self.pending():
+                height = len(self._held[0].alias)
+                ids = ids.long()
+                ids = ids[(ids >= -height) & (ids < height)] % max(height, 1)
+                self.catch_up(view_of(ids if self._backend is CPU else ids.unique()))
+
+    @internals.without_subclass_hooks
+    def flush(self) -> None:
+        """Bring every row up to date, and stop watching the weight and its state."""
+        with self.lock:
+            if not self._held:
+                return
+            if self.history and self.history.behind:
+                with running_on(self._backend):
+                    self.history.flush(self._views())
+            # The caller may be about to make a view, which must not pass for a source that is gone.
+            self.aliases.count_views(self._held[0].alias, _HOLDERS_WHILE_HELD)
+            complete(self._release)
+
+    def _release(self) -> None:
+        for k, held in enumerate(self._held):
+            if (x := held.tensor()) is not None:
+                hook.unwatch(x)
+                if k:
+                    vars(x).pop(hook.ATTRIBUTE, None)
+        self._held = []
+
+    def flush_for_user(self) -> None:
+        """Flush, and warn once if the user's code needs that at step after step."""
+        step = self.history.step if self.history and self.history.behind else None
+        self.flush()
+        if step is not None and self._reads_in_a_row < _READS_BEFORE_WARNING:
+            earlier = self._reads_in_a_row if step == self._last_read + 1 else 0
+            self._last_read, self._reads_in_a_row = step, earlier + 1
+            if self._reads_in_a_row == _READS_BEFORE_WARNING:
+                warn(
+                    "this line reads a whole table, or its optimizer state, at every step. That is "
+                    "right, but brings every row up to date, so a step costs about as much as a "
+                    "dense one. Read only the rows that you need, or read less often"
+                )
+
+    @internals.without_subclass_hooks
+    def built_from_unknown(self, weight: torch.Tensor) -> None:
+        """Take whatever else holds the weight's memory now for the tensor that it was built from.
+
+        The weight is watched until it is first used, to notice if that tensor has gone by then.
+        """
+        if self.aliases.take_for_sources(weight) and weight.is_cpu:
+            with running_on(backend_for(weight, "weight")):
+                self._watch([weight])
+
+    # Steps. These methods take `tensors`, the weight and then its state, and need hooks to be off.
+
+    def _watch(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._backend, self._held = backend(), list(map(_Held.of, tensors))
+        for x in tensors:
+            vars(x)[hook.ATTRIBUTE] = self
+            hook.watch(x)
+
+    def continues_with(
+        self, transition: object, number: int, tensors: Sequence[torch.Tensor | None]
+    ) -> bool:
+        """Return whether step `number` can join the pending ones."""
+        history = self.history
+        return (
+            history is not None
+            and (transition, number) == (history.transition, history.step + 1)
+            and history.behind
+            and self._backend is backend()
+            and len(tensors) == len(self._held)
+            and all(
+                x is not None and x is held.tensor() and x.is_set_to(held.alias)
+                for x, held in zip(tensors, self._held, strict=True)
+            )
+        )
+
+    def why_not_defer(self, tensors: Sequence[torch.Tensor]) -> str | None:
+        """Return why some reads of the weight or its state cannot be seen, if that is so.
+
+        The caller must hold no view of them, and must have flushed unless `continues_with` holds.
+        """
+        return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
+
+    def take(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+        """Take `step` on its rows, and leave it pending for the others."""
+        with self.lock:
+            history, height = self.history, len(tensors[0])
+            if not history or not self.continues_with(step.transition, step.number, tensors):
+                self.flush()
+                if not history or history.made_for != (step.transition, height, backend()):
+                    history = self.history = StepHistory(step.transition, height)
+                history.step = step.number - 1
+                complete(lambda: self._watch(tensors))
+            history.seed = step.seed
+            complete(history.prepare_step(self._views(), step.rows, step.arguments, step.update))
+
+
+def state_of(x: torch.Tensor) -> TableState | None:
+    """Return the state of a table's parameter or of a watched tensor, or None for any other."""
+    state = x.__dict__.get(hook.ATTRIBUTE)
+    return state if type(state) is TableState else None
+
+
+def own_state(weight: torch.Tensor) -> TableState:
+    """Return the state of `weight`, which from now on is a table's parameter."""
+    if (state := state_of(weight)) is None:
+        state = vars(weight)[hook.ATTRIBUTE] = TableState()
+    return state
+
+
+def flush(x: object) -> None:
+    """Bring `x` up to date if it is a tensor with pending steps, and give no warning."""
+    if isinstance(x, torch.Tensor) and (state := state_of(x)):
+        state.flush()
