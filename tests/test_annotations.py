@@ -6,12 +6,7 @@ import pytest
 
 import rowsparse as rs
 
-STRING_ALIAS = pytest.mark.xfail(raises=NameError, strict=True, reason="ArrayTree is a string")
-FUNCTIONS = [
-    pytest.param(name, marks=[STRING_ALIAS] * (name in ("explain", "row_update", "vjp")))
-    for name in rs.__all__
-    if callable(getattr(rs, name))
-]
+FUNCTIONS = [name for name in rs.__all__ if callable(getattr(rs, name))]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -58,14 +58,10 @@ def test_one_definition_serves_both_libraries():
         for_numpy([weight], momentum=1)
 
 
-@pytest.mark.parametrize(
-    ("answer", "error", "text"),
-    [(NoClosedForm("it drifts"), ValueError, "it drifts"), (None, TypeError, "must return")],
-)
-def test_rows_that_cannot_be_caught_up_are_refused(answer, error, text):
+def test_a_wrong_answer_about_a_zero_gradient_is_refused():
     table = table_with_a_gradient()
-    with pytest.raises(error, match=text):
-        optimizers(answer)[1](table.parameters()).step()
+    with pytest.raises(TypeError, match="must return"):
+        optimizers(None)[1](table.parameters()).step()
     assert not table.weight.any()
 
 

@@ -3,6 +3,7 @@
 import torch
 
 import rowsparse.torch as rst
+from rowsparse.torch.table.state import state_of
 
 
 def table(height=2, start=0.0, dtype=torch.float32, width=1):
@@ -27,3 +28,9 @@ def after(steps, name, module=None, **options):
             backward(module, entries)
         optimizer.step()
     return module.weight[:, 0].tolist()
+
+
+def is_behind(weight):
+    """Return whether some rows of a table's parameter have pending steps."""
+    history = state_of(weight).history
+    return bool(history and history.behind)

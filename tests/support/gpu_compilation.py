@@ -51,7 +51,7 @@ def pretend_to_have_an_h100():
         utils=utils,
     )
     triton.runtime.driver.set_active(driver)
-    torch.cuda.current_device, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda _: STREAM
+    torch.cuda.current_device = lambda: 0
     return launches
 
 

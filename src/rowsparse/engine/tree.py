@@ -7,9 +7,9 @@ from rowsparse.arrays.base import ForeignArray, Operand
 
 T = TypeVar("T")
 
-# What a user may pass for a tree of arrays. The functions below take trees of anything.
-ArrayTree: TypeAlias = "Operand | ForeignArray | Sequence[ArrayTree] | _Dict | None"
-_Dict: TypeAlias = Mapping[str, ArrayTree] | Mapping[int, ArrayTree]
+# What a user may pass for a tree of arrays. The functions below take trees of anything. The alias
+# does not name itself, since `typing.get_type_hints` could not find that name in other modules.
+ArrayTree: TypeAlias = Operand | ForeignArray | Sequence[Any] | Mapping[Any, Any] | None
 
 
 class Structure(NamedTuple):

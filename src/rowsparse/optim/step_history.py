@@ -36,7 +36,7 @@ class StepHistory:
         made_for: The transition, the table's height and the backend.
         step: The number of steps that the optimizer has taken on the table.
         seed: What is mixed with `step` to round half-precision weights stochastically.
-        behind: Whether any row may have pending steps. While none has, `step` and `seed` may be set.
+        behind: Whether any row may have pending steps. While none has, `step` may be set.
     """
 
     def __init__(self, transition: Transition, height: int):

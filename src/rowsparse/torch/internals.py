@@ -154,7 +154,7 @@ class ModuleWithWeightHooks(nn.Module):
 
 def tensors_in(result: object) -> Iterator[torch.Tensor]:
     """Yield the tensors in a module's result, as `DistributedDataParallel` finds them."""
-    yield from nn.parallel.distributed._find_tensors(result)  # type: ignore[no-untyped-call]
+    yield from nn.parallel.distributed._find_tensors(result)
 
 
 def running_ddp() -> nn.Module | None:

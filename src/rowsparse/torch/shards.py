@@ -77,7 +77,7 @@ class ShardParameter(nn.Parameter):
     `get_total_norm` is given gradients without their parameters, and has to tell which are sharded.
     """
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> torch.Tensor | None:
         g = _GRAD.__get__(self)
         if g is not None:

@@ -21,7 +21,7 @@ from rowsparse.program.expr import in_order
 T = TypeVar("T")
 
 # What a traced function may be given: arrays and numbers, or values that count as themselves.
-Argument: TypeAlias = "tree.ArrayTree | Hashable"
+Argument: TypeAlias = tree.ArrayTree | Hashable
 
 _MOST_SIGNATURES = 256  # the number of signatures that one function remembers
 _FLOAT = type_of(0.0)

@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from rowsparse.torch import pending_steps
-from tests.support.embeddings import after, backward, table
+from rowsparse.torch.table.state import state_of
+from tests.support.embeddings import after, backward, is_behind, table
 from tests.support.twins import RULES, Model, distance, train, twins
 
 EACH_RULE = pytest.mark.parametrize(("name", "options"), RULES)
@@ -44,7 +44,7 @@ def test_training_equals_the_dense_twin(name, options):
             optimizer, options["lr"], 300, cycle_momentum=len(options) > 2 or name != "SGD"
         )
         train(model, optimizer, range(300), schedule, lambda step: {"with_items": step % 7 != 3})
-    assert pending_steps.of(both[0][0].users._parameters["weight"]).history.behind
+    assert is_behind(both[0][0].users.weight)
     assert distance(both[0][0], both[1][0]) < 1e-4
 
 
@@ -107,7 +107,7 @@ def test_every_read_is_up_to_date(read):
                 backward(module, [(step, 1)])
                 optimizer.step()
         expected = both[1][0].weight
-        assert not torch.allclose(raw(both[0][0]), expected)
+        assert is_behind(both[0][0].weight)
         assert_close(READS[read](*both[0]), expected)
 
 
@@ -119,7 +119,7 @@ def test_reading_the_weight_at_every_step_warns_once():
             for step in range(10):
                 backward(module, [(0, 1)])
                 optimizer.step()
-                assert step % every or module.weight[0] < 0
+                assert step % every or module.weight.sum() < 0
         assert [w.filename for w in caught] == [__file__] * count
 
 
@@ -202,27 +202,23 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
     for _ in range(2):
         for _ in range(2500):
             optimizer.step()
-        history = pending_steps.of(next(module.parameters())).history
-        sizes.append(len(pickle.dumps(history)))
+        history = state_of(module.weight).history
+        sizes.append(len(pickle.dumps((history._ring, history._slots))))
     assert sizes[1] <= sizes[0] + 8
     assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)
     assert optimizer.state_dict()["state"][0]["step"] == 2**40 + 5001
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "way_out"),
-    [
-        ("Adam", {"weight_decay": 0.1}, "AdamW"),
-        ("Adagrad", {"weight_decay": 0.1}, "weight_decay=0"),
-        ("AdamW", {"amsgrad": True}, "amsgrad"),
-        ("Adam", {"betas": (0.9, 0.8)}, "betas"),
-        ("Adam", {"betas": (0.9, 0.85)}, "betas"),
-        ("SGD", {"momentum": 0.9}, "convert"),
-    ],
-)
-def test_what_cannot_be_caught_up_is_refused(name, options, way_out):
-    module = (nn.Embedding if way_out == "convert" else rst.Embedding)(3, 1, sparse=True)
-    before = module.weight.clone()
-    with pytest.raises(ValueError, match=f"{way_out}.*lazy=True"):
-        after([[(0, 1)]], name, module, **options)
-    assert torch.equal(module.weight, before)
+def test_a_plain_module_takes_dense_steps_with_one_warning():
+    ours, theirs = (nn.Embedding.from_pretrained(torch.ones(9, 2), False) for _ in range(2))
+    ours.sparse = True
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for module, library in ((ours, rst.optim), (theirs, torch.optim)):
+            optimizer = library.AdamW(module.parameters(), lr=0.1)
+            for step in range(5):
+                optimizer.zero_grad()
+                backward(module, [(step, 1), (step, 2)])
+                optimizer.step()
+    assert_close(ours.weight, theirs.weight)
+    ((message, file),) = [(str(w.message), w.filename) for w in caught]
+    assert "convert" in message and "lazy=True" in message and file == __file__

@@ -42,9 +42,10 @@ class Gpu:
 
     def view_of(self, x: torch.Tensor) -> GpuArray:
         """Return a tensor as an array, copied only if it is on another device or lazily negated."""
+        x = torch.Tensor.detach(x)  # A table's own `detach` would apply all its pending steps.
         if x.is_neg() or x.device != self.device:
-            x = x.detach().resolve_neg().to(self.device, non_blocking=True)
-        return GpuArray(x.detach())
+            x = x.resolve_neg().to(self.device, non_blocking=True)
+        return GpuArray(x)
 
     def from_host(self, x: np.ndarray) -> GpuArray:
         return GpuArray(host.from_host(x, self.device))

@@ -17,7 +17,7 @@ def torch_type(dtype: DType) -> torch.dtype:
 def to_numpy(x: torch.Tensor) -> np.ndarray:
     """Return a tensor as a NumPy array: a view if it is on the CPU, and a copy otherwise."""
     if x.dtype is torch.bfloat16:
-        return x.detach().view(torch.int16).numpy(force=True).view(bfloat16())
+        return x.view(torch.int16).numpy(force=True).view(bfloat16())
     return x.numpy(force=True)
 
 

@@ -70,7 +70,7 @@ def run(
         return launch(ROWS, 0, rows, None)
     if groups is None or isinstance(groups, int):
         return launch(GROUP, -(-rows // (groups or 1)), groups or 1, None)
-    count, starts = len(groups) - 1, _tensor(groups, device)
+    count, starts = len(groups) - 1, _to_tensor(groups, device)
     if any(buffer.rows == PIECE for buffer in program.buffers):
         return launch(GROUP, count, 1, starts)
     size = tiling.chunk_rows(rows)
@@ -84,7 +84,7 @@ def run(
     return launch(SEGMENTS, count, size, starts, *chunk_sums)
 
 
-def _tensor(x: KernelOperand | Sequence[DenseArray], device: torch.device) -> torch.Tensor:
+def _to_tensor(x: KernelOperand | Sequence[DenseArray], device: torch.device) -> torch.Tensor:
     """Return the tensor behind an array, which is copied to the device if it is NumPy's."""
     if type(x) is GpuArray:
         return x.tensor
@@ -95,8 +95,8 @@ def _tensor(x: KernelOperand | Sequence[DenseArray], device: torch.device) -> to
 def _on_device(x: KernelOperand, device: torch.device) -> KernelOperand:
     """Return the operand with any NumPy array in it copied to the device."""
     if isinstance(x, tuple) and isinstance(x[0], np.ndarray):
-        return GpuArray(_tensor(x[0], device)), x[1]
-    return GpuArray(_tensor(x, device)) if isinstance(x, np.ndarray) else x
+        return GpuArray(_to_tensor(x[0], device)), x[1]
+    return GpuArray(_to_tensor(x, device)) if isinstance(x, np.ndarray) else x
 
 
 def _arguments(
@@ -110,9 +110,9 @@ def _arguments(
             args.extend(_FORMATS["i"].unpack(_FORMATS[dtype.kind].pack(x)))
             continue
         if kind not in (ADDRESS, PIECE):
-            args.append(tensor := _tensor(x[0] if isinstance(x, tuple) else x, device))
+            args.append(tensor := _to_tensor(x[0] if isinstance(x, tuple) else x, device))
             if not tensor.is_contiguous():
                 return None
         if isinstance(x, tuple):
-            args.append(_tensor(x[1], device))
+            args.append(_to_tensor(x[1], device))
     return args

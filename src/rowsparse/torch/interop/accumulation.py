@@ -6,7 +6,7 @@ on PyTorch's `AccumulateGrad` node also take over the accumulation across backwa
 """
 
 import weakref
-from collections.abc import Hashable, MutableMapping
+from collections.abc import MutableMapping
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
@@ -78,7 +78,7 @@ def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
     return accumulator
 
 
-def _made_for(leaf: torch.Tensor) -> Hashable:
+def _made_for(leaf: torch.Tensor) -> tuple[object, ...]:
     """Return what an accumulator depends on. Its leaf stays alive, so the `id` is not reused."""
     return id(leaf), leaf.shape, leaf.dtype, leaf.device, backend()
 

@@ -28,7 +28,7 @@ def _converted_class(kind: type) -> type[TableModule]:
 
     # A pickle cannot import the new class by name, so it names the user's and has it made again.
     def reduce(self: TableModule, protocol: SupportsIndex) -> tuple[object, ...]:
-        return blank_module, (kind,), self.__getstate__()
+        return blank_module, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     ours = Embedding if issubclass(kind, nn.Embedding) else EmbeddingBag
     return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})

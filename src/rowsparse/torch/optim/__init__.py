@@ -9,6 +9,7 @@ nothing, since every update is one fused pass.
 from inspect import Parameter
 from typing import Any, ClassVar
 
+from rowsparse import old_pickles as _old_pickles
 from rowsparse.optim.algorithms import adagrad, adam, adamw, rowwise_adagrad, sgd, sparse_adam
 from rowsparse.optim.constructor import keyword
 from rowsparse.torch.optim.base import USUAL_ARGUMENTS, Optimizer
@@ -54,3 +55,6 @@ class SparseAdam(
     added=[_positional("maximize", False)],
     hidden=["weight_decay", "amsgrad", "maximize", "decoupled_weight_decay"],
 ): ...
+
+
+_old_pickles.allow_old_names()

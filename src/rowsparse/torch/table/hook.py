@@ -86,7 +86,7 @@ class Watched:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         options = options or {}
-        only_ours = all(issubclass(kind, Watched) for kind in types)
+        only_ours = all(kind is torch.Tensor or issubclass(kind, Watched) for kind in types)
         if only_ours and function in _METADATA:
             return _call_directly(function, args, options)
         watched = [x for x in tree.flatten((args, options))[0] if isinstance(x, Watched)]
@@ -94,7 +94,8 @@ class Watched:
             return _call_directly(function, args, options) if only_ours else NotImplemented
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
             given = {**dict(zip(_ROW_ACCESS[function], args, strict=False)), **options}
-            table, pending = given.get("table", given.get("input")), _pending_steps(watched[0])
+            table: Any = given.get("table", given.get("input"))
+            pending = _pending_steps(watched[0])
             along_rows = pending and table is watched[0] and given.get("dim", 0) == 0
             if pending and along_rows and (ids := row_ids(table, given.get("index"))) is not None:
                 with pending.lock:

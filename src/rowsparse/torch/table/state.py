@@ -117,7 +117,7 @@ class TableState:
                 height = len(self._held[0].alias)
                 ids = ids.long()
                 ids = ids[(ids >= -height) & (ids < height)] % max(height, 1)
-                self.catch_up(view_of(ids if self._backend is CPU else ids.unique()))
+                self.catch_up(view_of(ids if self._backend is CPU else torch.unique(ids)))
 
     @internals.without_subclass_hooks
     def flush(self) -> None:

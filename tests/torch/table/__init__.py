@@ -1,0 +1,1 @@
+"""Tests that no program can observe a table's pending steps."""

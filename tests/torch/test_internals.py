@@ -1,0 +1,144 @@
+"""Tests what we assume of each of PyTorch's private names, so that a change fails by name."""
+
+import ast
+import datetime
+import inspect
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+
+from rowsparse.torch import internals
+from tests.support.paths import ROOT
+
+SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "src").rglob("*.py")}
+
+
+def test_no_other_module_uses_a_private_name_or_the_garbage_collector():
+    owners = torch, torch.Tensor, nn.Module(), nn.Parameter, dist.ProcessGroup, forward_ad
+    private = {name for owner in owners for name in dir(owner) if re.match("_[a-zA-Z]", name)}
+    found = set()
+    for path, tree in SOURCES.items():
+        nodes = list(ast.walk(tree))
+        imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+        imported |= {n.module for n in nodes if isinstance(n, ast.ImportFrom)}
+        assert "gc" not in imported
+        if any(name.startswith("torch") for name in imported) and path.name != "internals.py":
+            used = {n.attr for n in nodes if isinstance(n, ast.Attribute)}
+            used |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+            found |= {(path.name, name) for name in used & private}
+            found |= {(path.name, name) for name in imported if re.match(r"torch.*\._", name)}
+    assert not found
+
+
+def test_the_parts_of_a_coo_tensor():
+    x = torch.sparse_coo_tensor([[1, 2]], [3.0, 4.0], (5,), check_invariants=True)
+    assert (internals.coo_indices(x).tolist(), internals.coo_count(x)) == ([[1, 2]], 2)
+    internals.coo_values(x).neg_()
+    assert not x.is_coalesced()
+    internals.set_coalesced(x, True)
+    assert x.values().tolist() == [-3, -4]
+
+
+def test_assert_on_device():
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_multiply_all():
+    internals.multiply_all(xs := [torch.ones(1), torch.ones(1)], torch.tensor(2.0))
+    assert torch.cat(xs).tolist() == [2, 2]
+
+
+def test_backward_passes():
+    x, passes, accumulating, ends = torch.ones((), requires_grad=True), set(), [], []
+
+    def look(_):
+        passes.add(internals.current_backward_pass())
+        accumulating.append(internals.accumulates_gradients())
+        internals.after_backward_pass(lambda: ends.append(x.grad is not None))
+
+    (y := 2 * x).register_hook(look)
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert (len(passes), accumulating, ends) == (2, [False, True], [False, True])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modes():
+    def modes():
+        tests = internals.is_jit_tracing, internals.in_func_transform, internals.in_forward_mode
+        return [bool(test()) for test in tests]
+
+    seen = [modes()]
+    torch.jit.trace(lambda x: seen.append(modes()) or x + 1, torch.ones(1), check_trace=False)
+    torch.func.vmap(lambda x: seen.append(modes()) or x)(torch.ones(1))
+    with forward_ad.dual_level():
+        seen.append(modes())
+    assert seen == [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+
+
+def test_memory():
+    x = torch.ones(3)
+    assert (internals.other_holders(x), internals.was_written(x)) == (0, False)
+    holders = [x[1:], x.detach(), x.untyped_storage()]
+    assert internals.other_holders(x) == 3
+    assert internals.base_of(holders[0]) is x and internals.was_written(x.neg_())
+
+
+def test_subclass_hooks():
+    class Hooked(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, *args, **options):
+            return "hooked"
+
+    x = Hooked(torch.ones(3))
+    assert (x.numel(), internals.without_subclass_hooks(x.numel)()) == ("hooked", 3)
+    assert internals.has_own_hook(Hooked) and not internals.has_own_hook(nn.Parameter)
+
+
+def test_the_constructor_of_a_parameter_calls_detach():
+    class Spy(torch.Tensor):
+        def detach(self):
+            callers.append(internals.is_parameter_constructor(inspect.currentframe().f_back))
+            return super().detach()
+
+    callers = []
+    nn.Parameter(torch.ones(1).as_subclass(Spy).detach())
+    assert callers == [False, True]
+
+
+def test_the_weight_of_a_module():
+    class Doubled(internals.ModuleWithWeightHooks, nn.Embedding):
+        def _saved_weight(self, weight):
+            return 2 * weight
+
+        def _loaded_weight(self, saved):
+            return saved + 1
+
+        def _weight_was_converted(self):
+            self.converted = True
+
+    module = Doubled.from_pretrained(torch.ones(1, 1))
+    module.load_state_dict(module.state_dict())
+    assert internals.own_weight(module).item() == 3 and module.double().converted
+    assert internals.own_weight(nn.ReLU()) is None
+
+
+def test_distributed_data_parallel():
+    timeout, seen = datetime.timedelta(seconds=77), []
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert internals.timeout_of(dist.group.WORLD, torch.device("cpu")) == timeout
+        module = nn.Linear(1, 1)
+        module.register_forward_hook(lambda *_: seen.append(internals.running_ddp()))
+        with internals.ddp_ignores(module, ["bias"]):
+            wrapped = nn.parallel.DistributedDataParallel(module)
+        assert wrapped.parameters_to_ignore == {"bias"} and not internals.ignored_by_ddp(module)
+        out = wrapped(torch.ones(1))
+        assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
+    finally:
+        dist.destroy_process_group()
