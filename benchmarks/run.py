@@ -13,6 +13,7 @@ from pathlib import Path
 import costs
 import kernels
 import ml_dtypes
+import models
 import numpy as np
 import torch
 import training
@@ -94,6 +95,11 @@ def other_costs(options: argparse.Namespace) -> None:
     publish("costs", text)
 
 
+def ordinary_models(options: argparse.Namespace) -> None:
+    rows = [row(measure(w, rounds=21)) for family in models.ALL for w in family()]
+    publish("models", f"{machine()}\n\n{table(HEADER, rows)}")
+
+
 def steps(options: argparse.Namespace) -> None:
     publish(
         "steps",
@@ -128,6 +134,7 @@ def distributed(options: argparse.Namespace) -> None:
 
 SECTIONS = {
     "distributed": distributed,
+    "models": ordinary_models,
     "steps": steps,
     "heights": heights,
     "operators": operators,

@@ -43,27 +43,49 @@ def bag(kind: Any, height: int = HEIGHT, device: str = "cpu", **options: Any) ->
     return kind(height, WIDTH, mode="sum", device=device, **options)
 
 
-def fbgemm_step(rule: str) -> Callable[[], None]:
-    """FBGEMM updates the table inside its backward pass."""
+def fbgemm(rule: str, height: int = HEIGHT, width: int = WIDTH, tables: int = 1) -> Any:
+    """FBGEMM's batched tables, which update themselves inside the backward pass."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
-    spec = HEIGHT, WIDTH, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
-    module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [spec], optimizer=getattr(tbe.OptimType, rule), learning_rate=0.01
+    spec = height, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec] * tables, optimizer=getattr(tbe.OptimType, rule), learning_rate=0.01
     )
+
+
+def fbgemm_step(rule: str) -> Callable[[], None]:
+    module = fbgemm(rule)
     ids, head = batches((BAGS, PER_BAG), HEIGHT, "cpu"), torch.randn(BAGS, WIDTH)
     offsets = torch.arange(BAGS + 1) * PER_BAG
     return lambda: module(next(ids).view(-1), offsets).backward(head)
 
 
-def many_tables_step(kind: Any, optimizer: Any, device: str = "cpu") -> Callable[[], None]:
-    tables = nn.ModuleList(kind(100_000, 16, sparse=True, device=device) for _ in range(26))
-    update, ids = optimizer(tables.parameters(), lr=0.01), batches((26, 2048), 100_000, device)
-    head = torch.randn(2048, 26 * 16, device=device)
+def many_tables_step(
+    kind: Any,
+    optimizer: Any,
+    device: str = "cpu",
+    tables: int = 26,
+    shape: tuple[int, int] = (100_000, 16),
+    batch: int = 2048,
+    **options: Any,
+) -> Callable[[], None]:
+    """The tables' results are concatenated. Under a fused optimizer, PyTorch's are dense."""
+    modules = [kind(*shape, sparse="fused" not in options, device=device) for _ in range(tables)]
+    update = optimizer([module.weight for module in modules], lr=0.01, **options)
+    ids = itertools.cycle(
+        [
+            x.unbind()
+            for x, _ in zip(
+                batches((tables, batch), shape[0], device), range(_BATCHES), strict=False
+            )
+        ]
+    )
+    head = torch.randn(batch, tables * shape[1], device=device)
 
     def step() -> None:
         update.zero_grad()
-        torch.cat([t(x) for t, x in zip(tables, next(ids), strict=True)], 1).backward(head)
+        results = [module(x) for module, x in zip(modules, next(ids), strict=True)]
+        (torch.cat(results, 1) if tables > 1 else results[0]).backward(head)
         update.step()
 
     return step
@@ -81,19 +103,13 @@ def steps() -> Iterator[Workload]:
     )
     yield Workload(
         "Row-wise Adagrad",
-        1.2,
+        1.5,
         bag_step(bag(rst.EmbeddingBag), rst.optim.RowwiseAdagrad),
         {"FBGEMM": fbgemm_step("EXACT_ROWWISE_ADAGRAD")},
     )
     yield Workload(
-        "Adagrad, 26 tables of 100,000 x 16, batch 2,048",
-        1,
-        many_tables_step(rst.Embedding, rst.optim.Adagrad),
-        {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad)},
-    )
-    yield Workload(
         "Clipping and AdamW, with the dense result",
-        25,
+        30,
         adamw_step(HEIGHT),
         {"dense fused `AdamW`": dense_adamw_step(HEIGHT)},
     )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rowsparse as rs
+from rowsparse.torch.optim import step
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -32,6 +33,14 @@ def _backend(request):
     stage_numpy_arrays(request.getfixturevalue("monkeypatch"))
     with rs.use_backend("triton"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _defer_on_small_tables(request, monkeypatch):
+    """Let the tests' tiny tables have pending steps, unless a test is marked `usual_sizes`."""
+    if not request.node.get_closest_marker("usual_sizes"):
+        monkeypatch.setattr(step, "SMALL_FOR_CLOSED_FORM", 0)
+        monkeypatch.setattr(step, "SMALL_FOR_REPLAY", 0)
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import rowsparse as rs
 import rowsparse.torch as rst
 from rowsparse.optim import base
 from rowsparse.optim.algorithm import Algorithm
-from rowsparse.optim.transition import NoClosedForm
+from rowsparse.optim.transition import REPLAY
 from rowsparse.torch.optim import base as torch_base
+from tests.support.embeddings import is_behind
 
 
 def average(g, w, mean, *, lr):
@@ -46,7 +47,7 @@ def table_with_a_gradient():
 
 
 def test_one_definition_serves_both_libraries():
-    for_numpy, for_torch = optimizers(NoClosedForm("the average goes on moving the row"))
+    for_numpy, for_torch = optimizers(REPLAY)
     weight, table = np.zeros((3, 1)), table_with_a_gradient()
     for_numpy([weight], 2).step([rs.RowSparseArray([[1.0]], [1], (3, 1))])
     for_torch(table.parameters(), 2, lazy=True).step()
@@ -65,11 +66,14 @@ def test_a_wrong_answer_about_a_zero_gradient_is_refused():
     assert not table.weight.any()
 
 
-@pytest.mark.parametrize("library", [base, torch_base])
-def test_an_algorithm_must_say_what_a_zero_gradient_does(library):
-    optimizer = type("Silent", (library.Optimizer,), {}, algorithm=Silent)
-    with pytest.raises(TypeError, match="zero_gradient"):
-        optimizer([torch.zeros(1)])
+def test_an_algorithm_that_says_nothing_of_a_zero_gradient_is_replayed():
+    table = table_with_a_gradient()
+    optimizer = type("Silent", (torch_base.Optimizer,), {}, algorithm=Silent)(table.parameters())
+    for _ in range(3):
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    assert is_behind(table.weight)
+    assert table.weight.ravel().tolist() == [0, -0.875, 0]
 
 
 @pytest.mark.parametrize("library", [rs.optim, rst.optim])

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TypeAlias
 
@@ -36,10 +36,25 @@ def without_ctrl_c(change: Callable[[], None]) -> None:
 
 def once(change: Callable[[], None]) -> Launch:
     """Turn a change that could not be resumed halfway into a `Launch`, by holding off Ctrl-C."""
-    waiting = [change]
+    waiting, failures = [change], []
 
     def make() -> None:
-        if waiting:
-            waiting.pop()()
+        try:
+            if waiting:
+                waiting.pop()()
+        except Exception as error:
+            failures.append(error)
+        if failures:  # again at a second call, so that what would follow the change is not done
+            raise failures[0]
 
     return lambda: without_ctrl_c(make)
+
+
+def in_turn(launches: Sequence[Launch]) -> Launch:
+    """Return a launch that calls these one after another."""
+
+    def call_all() -> None:
+        for launch in launches:
+            launch()
+
+    return call_all

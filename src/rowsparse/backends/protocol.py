@@ -82,6 +82,9 @@ class Backend(Protocol[A, Flag, Count]):
         No operand's values are read before it is called, and it runs every row exactly once.
         """
 
+    def together(self, launches: Sequence[Launch]) -> Launch:
+        """Join launches that do not depend on each other into one, to call in their place."""
+
     def block_rows(self, rows: int, width: int) -> int:
         """Return the number of rows per group for a reduction in two passes.
 

@@ -17,12 +17,14 @@ class Renderer:
         row_stores: The `(slot, position)` of each store that is made at every row.
         group_stores: The `(slot, position)` of each store that needs `sums`, and so is made at
             a group's end.
+        repeats: The slot that says how often the program runs on each row, if it repeats.
     """
 
     skips_rows: bool  # whether the guard of a row reduction is evaluated; see `skip_unless`
 
     def __init__(self, program: Program):
         self.code, self.buffers, self.sums = program.code, program.buffers, program.group_sums
+        self.repeats = program.repeats
         needs_sums = set(self.sums)
         for i, step in enumerate(self.code):
             if not needs_sums.isdisjoint(step.args):

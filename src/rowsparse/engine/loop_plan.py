@@ -41,6 +41,7 @@ class _Fetch(NamedTuple):
     index_from: Callable[[Pattern], DenseArray] | None = None  # takes the loop's pattern
     # Whether the leaf is sparse and read along the loop, at places that are known only at run time.
     follows_loop: bool = False
+    copies: bool = False  # whether `convert` may give other memory than the leaf's values have
 
 
 class BoundKernel(NamedTuple):
@@ -50,6 +51,15 @@ class BoundKernel(NamedTuple):
     operands: list[KernelOperand]
     pattern: Pattern | None  # the rows or entries to loop over, or None for a dense domain
     rows: int
+    width: int
+
+
+class Layout(NamedTuple):
+    """A program whose input buffers are given the values of arrays and numbers just as they are."""
+
+    program: Program
+    sources: list[int | None]  # the position of each buffer's value, or None if it is never read
+    rows_per_row: int  # how many of the loop's rows make one of the domain's
     width: int
 
 
@@ -99,11 +109,12 @@ class LoopPlan:
             steps.append(lambda x: x._data)
         elif node.type.stype in SPARSE:
             steps.append(_stored_mask if part == MASK else to_dense)
+        copies = part != STORED and bool(steps)
         if self._stype == CSR:
             index = None if part == STORED else _csr_index(view, shape)
             rows = EACH if part == STORED else INDEXED if index else SAME
             return Buffer(dtype, rows, rows == EACH), _Fetch(
-                leaf, _chain(steps), index, part == STORED
+                leaf, _chain(steps), index, part == STORED, copies
             )
         lead, rest = view[:split], view[split:]
         same = set(lead) <= {1} and (lead != shape[:split] or (not node.type.shape and bool(shape)))
@@ -114,7 +125,8 @@ class LoopPlan:
         indexed = not same and part != STORED and self._stype != DENSE
         buffer = Buffer(dtype, SAME if same else INDEXED if indexed else EACH, wide)
         index = (lambda pattern: pattern.indices) if indexed else None
-        return buffer, _Fetch(leaf, _chain(steps), index, part == STORED)
+        copies = copies or math.prod(full) != math.prod(view)
+        return buffer, _Fetch(leaf, _chain(steps), index, part == STORED, copies)
 
     def bind(self, values: Sequence[_LeafValue]) -> BoundKernel:
         """Bind the program to the values of `leaves`. The caller appends the outputs' operands."""
@@ -128,7 +140,7 @@ class LoopPlan:
             if fetch is None:
                 operands.append(0)
                 continue
-            leaf, convert, index_from, follows_loop = fetch
+            leaf, convert, index_from, follows_loop, _ = fetch
             x = convert(values[leaf]) if convert else values[leaf]
             if index_from:
                 assert pattern
@@ -143,6 +155,25 @@ class LoopPlan:
         if program.ignores_rows:
             return BoundKernel(program, operands, pattern, rows * self._width, 1)
         return BoundKernel(program, operands, pattern, rows, self._width)
+
+    def layout(self) -> Layout | None:
+        """Return what every call of `bind` has in common, if that is all but the leaves' memory.
+
+        That needs at most one sparse leaf, which is row-sparse. In a loop over all rows, the index
+        of its buffers is each row's position among its stored ones, or -1. Any other is its ids.
+        """
+        fetches = [fetch for fetch in self._fetches if fetch]
+        simple = len(self._sparse_leaves) <= 1 and self._stype != CSR and not self._integer_limits
+        if not simple or any(fetch.copies for fetch in fetches):
+            return None
+        following = tuple(
+            k for k, fetch in enumerate(self._fetches) if fetch and fetch.follows_loop
+        )
+        program = self._variant(following) if following and not self._terms else self.program
+        leaves = [fetch.leaf if fetch else None for fetch in self._fetches]
+        if program.ignores_rows:
+            return Layout(program, leaves, self._width, 1)
+        return Layout(program, leaves, 1, self._width)
 
     def _variant(self, scattered: tuple[int, ...]) -> Program:
         """Return the program in which these slots have an index array, and may lack some rows."""

@@ -60,6 +60,7 @@ class TensorSupport:
 
     converter: Callable[[], ArgumentConverter]
     classes: Mapping[type[SparseArray], type[SparseArray]]  # the subclass that holds tensors
+    compiler_is_on: Callable[[], bool]  # whether `torch.compile` is looking at this thread's calls
 
 
 _loader: Callable[[], None]
@@ -96,12 +97,16 @@ def uncompiled(f: Callable[P, T]) -> Callable[P, T]:
     """Keep `torch.compile` from tracing `f`, without importing it for those who do not use it."""
     shielded: list[Callable[P, T]] = []
 
+    def load_and_call(*args: P.args, **options: P.kwargs) -> T:
+        loaded()
+        return f(*args, **options)
+
     @functools.wraps(f, updated=())
     def entry(*args: P.args, **options: P.kwargs) -> T:
-        if "torch._dynamo" not in sys.modules:
+        if "torch._dynamo" not in sys.modules or (_support and not _support.compiler_is_on()):
             return f(*args, **options)
         if not shielded:
-            shielded.append(sys.modules["torch"].compiler.disable(f))
+            shielded.append(sys.modules["torch"].compiler.disable(load_and_call))
         return shielded[0](*args, **options)
 
     return entry

@@ -41,7 +41,7 @@ class Bags:
         """The ids that lie in a bag."""
         return self._ids[: self._end]
 
-    def without(self, padding: int) -> tuple["Bags", DenseArray]:
+    def without(self, padding: int | DenseArray) -> tuple["Bags", DenseArray]:
         """Return the bags without the id `padding`, and the former positions of the other ids."""
         mask, count = self._ids != padding, len(self._ids)
         if self._end is not None:
@@ -93,7 +93,7 @@ class Bags:
         if mode == "sum":
             return segment_sum(rows, self.starts, dtype, weights)
         out = backend().empty((len(self.starts) - 1, *rows.shape), dtype)
-        program = _pool_program(rows.buffer, dtype, mode)
+        program = pool_program(rows.buffer, dtype, mode)
         backend().run(program, [rows.operand, out], len(self.ids), rows.width, self.starts)
         return out
 
@@ -121,7 +121,7 @@ class Bags:
 
 
 @cache
-def _pool_program(rows: Buffer, dtype: DType, mode: str) -> Program:
+def pool_program(rows: Buffer, dtype: DType, mode: str) -> Program:
     """Build the program that takes the mean or maximum of each bag, or zero for an empty one."""
     x = load(0, rows.dtype)
     count = reduce("down", const(1, FLOAT64))

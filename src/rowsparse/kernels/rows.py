@@ -53,7 +53,7 @@ def rows_at(x: DenseArray | RowSparseArray, ids: DenseArray) -> IndexedRows:
 
 
 @cache
-def _move_program(source: Buffer, target: Buffer, add: bool) -> Program:
+def move_program(source: Buffer, target: Buffer, add: bool) -> Program:
     """Build the program that copies each source row to the target, or adds it there."""
     x = load(0, source.dtype)
     if add:
@@ -65,7 +65,7 @@ def _move_program(source: Buffer, target: Buffer, add: bool) -> Program:
 def gather(rows: IndexedRows) -> DenseArray:
     """Copy the selected rows into a new contiguous array."""
     out = backend().empty((len(rows.index), *rows.shape), rows.dtype)
-    program = _move_program(rows.buffer, Buffer(rows.dtype), False)
+    program = move_program(rows.buffer, Buffer(rows.dtype), False)
     backend().run(program, [rows.operand, out], len(rows.index), rows.width)
     return out
 
@@ -76,7 +76,7 @@ def scatter(source: DenseArray, target: DenseArray, index: DenseArray, add: bool
     The target's rows have the shape of the source's. If those are single values, `index` holds
     positions in the flattened target.
     """
-    program = _move_program(Buffer(source.dtype), Buffer(target.dtype, INDEXED), add)
+    program = move_program(Buffer(source.dtype), Buffer(target.dtype, INDEXED), add)
     backend().run(program, [source, (target, index)], len(index), math.prod(source.shape[1:]))
 
 

@@ -16,7 +16,7 @@ from rowsparse.program.program import EACH, INDEXED, OPTIONAL, Buffer, Program, 
 
 
 @cache
-def _segment_sum_program(source: Buffer, dtype: DType, weights: Buffer | None) -> Program:
+def segment_sum_program(source: Buffer, dtype: DType, weights: Buffer | None) -> Program:
     """Build the program for `segment_sum`. An absent row adds zero, whatever its weight is."""
     x = load(0, source.dtype).cast(sum_type(dtype))
     buffers = [source, Buffer(dtype)]
@@ -45,7 +45,7 @@ def segment_sum(
     if weights is not None:
         weighting = Buffer(weights.dtype, EACH if weight_index is None else INDEXED, wide=False)
         operands.append(weights if weight_index is None else (weights, weight_index))
-    program = _segment_sum_program(rows.buffer, dtype, weighting)
+    program = segment_sum_program(rows.buffer, dtype, weighting)
     backend().run(program, operands, len(rows.index), rows.width, starts)
     return out
 

@@ -7,10 +7,20 @@ are rounded stochastically.
 
 from typing import ClassVar
 
-from rowsparse.optim.algorithms import adagrad, adam, adamw, ftrl, rowwise_adagrad, sgd
+from rowsparse.optim.algorithms import (
+    adagrad,
+    adam,
+    adamw,
+    ftrl,
+    lamb,
+    lars,
+    rmsprop,
+    rowwise_adagrad,
+    sgd,
+)
 from rowsparse.optim.base import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "Lamb", "Lars", "RMSprop", "RowwiseAdagrad"]
 
 
 # Each class takes its arguments and its docstring from its algorithm.
@@ -31,3 +41,12 @@ class AdamW(Optimizer, algorithm=adamw.AdamW, hidden=["decoupled_weight_decay"])
 
 
 class Ftrl(Optimizer, algorithm=ftrl.Ftrl): ...
+
+
+class RMSprop(Optimizer, algorithm=rmsprop.RMSprop): ...
+
+
+class Lamb(Optimizer, algorithm=lamb.Lamb): ...
+
+
+class Lars(Optimizer, algorithm=lars.Lars): ...

@@ -2,24 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cache
-from typing import Any, ClassVar, Self, TypeAlias, get_type_hints
+from functools import cache, lru_cache
+from typing import Any, ClassVar, Self, get_type_hints
 
-from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import Shape
-from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import HALVES
 from rowsparse.ops.constants import constant_number
-from rowsparse.optim.transition import Scalars, ZeroGradient
-from rowsparse.program.rounding import rounding_seed
-from rowsparse.transforms.update import RowUpdate
-from rowsparse.transforms.writable import WritableArray
+from rowsparse.optim.plans import Rule, RuleCall
+from rowsparse.optim.transition import REPLAY, Scalars, ZeroGradient
 
-Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
+__all__ = ["Algorithm", "Rule", "check_flag", "option_names"]
 
-_update_for = cache(RowUpdate)  # all optimizers with one rule share its compiled kernels
+_IMMUTABLE = frozenset([float, int, bool, type(None)])
 
 
 @dataclass
@@ -27,8 +22,8 @@ class Algorithm(ABC):
     """An optimizer's mathematics, for one choice of its options.
 
     A subclass is a dataclass whose fields are the options, in the order of the optimizer's
-    arguments, and whose docstring becomes the optimizer's. An instance holds no state. It is made
-    anew at each step, so that options can change between steps.
+    arguments, and whose docstring becomes the optimizer's. An instance holds no state. A new one
+    is made when an option changes between steps.
 
     Options that are annotated `float` must be finite and not negative, and those annotated `bool`
     must be true or false. Check anything else in `__post_init__`.
@@ -71,14 +66,13 @@ class Algorithm(ABC):
         cost, and a float can change without compiling again.
         """
 
-    @abstractmethod
     def zero_gradient(self) -> ZeroGradient:
-        """Say what a step does to a row whose gradient is zero, under these options.
+        """Say how a row is caught up on steps at which its gradient was zero, under these options.
 
-        Return `UNCHANGED` if the weight and its state stay exactly as they are. Otherwise return a
-        `Transition` that applies any number of such steps at once, or `NoClosedForm` with the
-        reason, in which case a step in PyTorch moves every row unless `lazy=True` is passed.
+        `REPLAY` is right for every rule. It is faster to return `UNCHANGED` if the weight and its
+        state stay exactly as they are, or a `Transition` that applies any number of steps at once.
         """
+        return REPLAY
 
     @property
     def initial_state(self) -> float:
@@ -89,28 +83,44 @@ class Algorithm(ABC):
         """Return the algorithm for a step at which the `optional_state` does not exist yet."""
         return self
 
-    def prepare(
-        self,
-        step: int,
-        number: int,
-        gradient: Array,
-        arrays: Sequence[WritableArray],
-        every_row: bool = False,
-    ) -> Launch:
-        """Check one step of parameter `number`, and return a function that takes it.
-
-        `arrays` holds the parameter and then its state. Nothing is changed until the result is
-        called, so a caller can check every parameter before it changes any. With `every_row`, the
-        rows that a sparse gradient lacks take the step too, with a gradient of zero.
-        """
-        rule, scalars = self.rule(step)
-        seed = rounding_seed(self.seed, step, number) if arrays[0].dtype in HALVES else None
-        return _update_for(rule, True, every_row)._prepare(gradient, arrays, scalars, seed)
+    def call_at(self, step: int) -> RuleCall:
+        """Return the rule with its arguments at `step`, which most parameters have in common."""
+        last: tuple[int, RuleCall] | None = vars(self).get("_last_call")
+        if last is None or last[0] != step:
+            last = vars(self)["_last_call"] = step, RuleCall.of(*self.rule(step))
+        return last[1]
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Return the algorithm for those of `options` that it has. Others are ignored."""
-        return cls(**{name: options[name] for name in option_names(cls) if name in options})
+        given = {name: options[name] for name in option_names(cls) if name in options}
+        for x in given.values():
+            if type(x) not in _IMMUTABLE and not (
+                type(x) is tuple and _IMMUTABLE.issuperset(map(type, x))
+            ):
+                return cls(**given)  # A tensor or a list can change in place.
+        return _remembered(cls, **given)  # type: ignore[return-value, arg-type]
+
+
+@lru_cache(maxsize=256, typed=True)
+def _remembered(algorithm: type[Algorithm], /, **options: Any) -> Algorithm:
+    return algorithm(**options)
+
+
+class ScaledByNorms(Algorithm):
+    """An algorithm whose step is scaled by a ratio of norms over the whole parameter.
+
+    Its rule takes that `ratio` beside the arguments that `rule` returns. No row can be left for
+    later, since the next step's norms need it, and so `zero_gradient` is not asked.
+    """
+
+    @abstractmethod
+    def measured(self) -> Rule:
+        """Return a function of the rule's other arguments that gives two arrays to measure."""
+
+    @abstractmethod
+    def ratio(self, first: float, second: float) -> float:
+        """Return the ratio, given the two norms. Neither is zero: the ratio is then 1."""
 
 
 @cache

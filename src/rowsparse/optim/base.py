@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
-from rowsparse.arrays.types import Shape
+from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.interrupts import complete
 from rowsparse.dtypes import FLOATS, compute_type
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
-from rowsparse.engine.dispatch import array_operand
+from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.tracing import untraced
+from rowsparse.ops.storage import asarray
+from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm, option_names
 from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.transforms.aliasing import memory_owner
@@ -102,7 +105,7 @@ class Optimizer:
 
     def _algorithm(self) -> Algorithm:
         """Return the algorithm for the options' present values, which it checks."""
-        return self._algorithm_class(**{name: getattr(self, name) for name in self._option_names})
+        return self._algorithm_class.from_options({k: getattr(self, k) for k in self._option_names})
 
     def _options(self, algorithm: Algorithm) -> dict[str, Any]:
         """Return the values that `algorithm` has for this optimizer's options."""
@@ -151,7 +154,7 @@ class Optimizer:
         algorithm = self._algorithm()
         self._allocate_state(algorithm)
         gradients = tree.leaves_like(self._structure, grads, "grads")
-        updates, tables = {}, self._tables()
+        steps, tables = [], self._tables()
         owners = {memory_owner(table.array) for table in tables}
         for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
@@ -164,10 +167,16 @@ class Optimizer:
             state = [
                 WritableArray(self._state[k, key], key) for key in algorithm.state_shapes(g.shape)
             ]
-            updates[k] = algorithm.prepare(self._steps[k] + 1, k, g, [table, *state])
-        for k, update in updates.items():
+            g = asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
+            steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, [table, *state]))
+        update = backend().together(driver.prepare(steps))
+
+        def update_and_count() -> None:
             update()
-            self._steps[k] += 1
+            for step in steps:
+                self._steps[step.number] = step.step
+
+        complete(update_and_count)
 
     def _state_dict_key(self, k: int, name: str) -> str:
         """Return the key under which the entry `name` of parameter `k` is saved."""

@@ -6,7 +6,7 @@ docs/catch-up.md has the derivation.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeAlias
 
 from rowsparse.program.expr import Expr
@@ -49,16 +49,12 @@ class Transition(ABC):
         """
 
 
-class Unchanged:
-    """The type of `UNCHANGED`, which says that a zero gradient changes nothing."""
+class Rows(Enum):
+    """The answers of `Algorithm.zero_gradient` that need no closed form."""
+
+    UNCHANGED = "A zero gradient changes neither the weight nor its state."
+    REPLAY = "The update rule itself runs with a zero gradient, once for each missed step."
 
 
-@dataclass(frozen=True)
-class NoClosedForm:
-    """Says that rows with a zero gradient do change, but cannot be caught up later."""
-
-    reason: str  # completes an error message, and names a way out if there is one
-
-
-UNCHANGED = Unchanged()
-ZeroGradient: TypeAlias = Unchanged | Transition | NoClosedForm
+UNCHANGED, REPLAY = Rows.UNCHANGED, Rows.REPLAY
+ZeroGradient: TypeAlias = Rows | Transition

@@ -17,6 +17,7 @@ from rowsparse.program.primitives import find_primitive
 SCALAR = "scalar"  # no array: a Python number
 SAME = "same"  # row 0
 EACH = "each"  # row i
+PER_STEP = "per step"  # in a program that repeats, row k when k repetitions are still to come
 INDEXED = "indexed"  # row index[i]
 OPTIONAL = "optional"  # row index[i], or zeros where that is negative
 ADDRESS = "address"  # the row at byte address index[i]; there is no array
@@ -56,17 +57,22 @@ class Program:
 
     Programs compare by identity, which is quick; `key` is what two equal ones share. Within a
     row, every load comes before any store to the same place, so a buffer can be updated in place.
+
+    A program without group sums may *repeat*: it then runs several times on each row, as often as
+    the narrow int64 buffer in the slot `repeats` says for that row.
     """
 
     buffers: tuple[Buffer, ...]
     code: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # (slot, position of the value)
     runtime_constants: tuple[float, ...]  # the last buffers' operands; the backend appends them
+    repeats: int | None = None
+    may_flush_subnormals: bool = False  # to zero, which a CPU does much faster than it keeps them
 
     @property
     def key(self) -> Hashable:
         """The program's structure as a cache key, without the values of its runtime constants."""
-        return self.buffers, self.code, self.stores
+        return self.buffers, self.code, self.stores, self.repeats, self.may_flush_subnormals
 
     def with_buffers(self, buffers: Sequence[Buffer]) -> Program:
         """Return the same arithmetic with `buffers` in place of the first buffers."""

@@ -9,12 +9,14 @@ from rowsparse.torch import interop  # noqa: F401
 if TYPE_CHECKING:
     from rowsparse.torch import distributed, optim
     from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+    from rowsparse.torch.nn.collection import EmbeddingCollection
     from rowsparse.torch.nn.conversion import convert
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 
 __all__ = [
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "clip_grad_norm_",
     "clip_grad_value_",
     "convert",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULE_OF = {
     **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
     **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
+    "EmbeddingCollection": "nn.collection",
     **{"convert": "nn.conversion", "distributed": "distributed", "optim": "optim"},
 }
 

@@ -37,6 +37,22 @@ is_jit_tracing = torch._C._get_tracing_state
 in_func_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.vmap`
 
 
+will_run = torch._C._will_engine_execute_node  # whether the running backward pass reaches a node
+
+_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def compiler_is_on() -> bool:
+    """Return whether `torch.compile` is tracing this call, or would trace those that it makes."""
+    return _is_dynamo_tracing() or _frame_callback() is not None
+
+
+def is_transformed() -> bool:
+    """Return whether a tracer or a transform has to see every operator on a tensor."""
+    return forward_ad._current_level >= 0 or in_func_transform() or bool(is_jit_tracing())
+
+
 def in_forward_mode() -> bool:
     """Return whether forward-mode autograd is on."""
     return forward_ad._current_level >= 0
@@ -97,6 +113,13 @@ def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+@without_subclass_hooks
+def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
+    """Return the hooks that `register_post_accumulate_grad_hook` has put on `leaf`."""
+    hooks = leaf._post_accumulate_grad_hooks
+    return hooks.values() if hooks else ()
+
+
 def has_own_hook(kind: type[torch.Tensor]) -> bool:
     """Return whether a subclass of `nn.Parameter` overrides `__torch_function__`."""
     return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
@@ -139,7 +162,7 @@ class ModuleWithWeightHooks(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = self._saved_weight(destination[f"{prefix}weight"])
 
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
@@ -154,7 +177,7 @@ class ModuleWithWeightHooks(nn.Module):
 
 def tensors_in(result: object) -> Iterator[torch.Tensor]:
     """Yield the tensors in a module's result, as `DistributedDataParallel` finds them."""
-    yield from nn.parallel.distributed._find_tensors(result)
+    yield from nn.parallel.distributed._find_tensors(result)  # type: ignore[no-untyped-call]
 
 
 def running_ddp() -> nn.Module | None:

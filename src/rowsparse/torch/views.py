@@ -11,7 +11,12 @@ from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, 
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
+from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
+
+FLOAT_TYPES = {
+    kind: as_dtype(kind) for kind in (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+}
 
 _MADV_COLLAPSE = 25  # Linux's advice to move memory into huge pages now, which `mmap` lacks
 

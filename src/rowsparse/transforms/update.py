@@ -7,7 +7,7 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, ROW_SPARSE
+from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
@@ -17,7 +17,7 @@ from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.graph import Node
-from rowsparse.engine.loop_plan import BoundKernel, LoopPlan
+from rowsparse.engine.loop_plan import BoundKernel, Layout, LoopPlan
 from rowsparse.engine.lower import VALUES, Domain, Lowering
 from rowsparse.engine.tracing import Tracer, untraced
 from rowsparse.ops.constants import constant_number
@@ -40,7 +40,7 @@ class RowUpdate:
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
         lower = functools.partial(_UpdateKernel, every_row=every_row)
-        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), lower)
+        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), lower, True)
 
     @public
     def __call__(self, gradient: ArrayLike, /, *tables: ArrayLike, **scalars: Argument) -> None:
@@ -86,6 +86,22 @@ class RowUpdate:
         kernel, values = self._signatures((g, arrays, seed), scalars)
         bound = kernel.bind(values, arrays)
         return backend().prepare(bound.program, bound.operands, bound.rows, bound.width)
+
+    def _layout(
+        self,
+        gradient: ArrayType,
+        tables: Sequence[ArrayType],
+        scalars: Mapping[str, Argument],
+        seeded: bool,
+    ) -> tuple[Layout, list[float]] | None:
+        """Return the kernel's layout for arguments of these types, and its constants, if any.
+
+        The sources count through the gradient, the tables, the seed if there is one, the scalars
+        that are numbers, and the constants.
+        """
+        kernel, values = self._signatures((gradient, list(tables), 0 if seeded else None), scalars)
+        numbers = sum(type(x) in (int, float) for x in scalars.values())
+        return kernel.layout() if len(values) == 1 + len(tables) + seeded + numbers else None
 
 
 def row_update(rule: Callable[..., tree.ArrayTree]) -> RowUpdate:
@@ -191,6 +207,15 @@ class _UpdateKernel:
         self._constants = list(graph.constants.values())
         nodes: list[Node] = [*graph.inputs, *graph.constants]
         self._order = [nodes.index(leaf) for leaf in self._loop_plan.leaves]
+
+    def layout(self) -> tuple[Layout, list[float]] | None:
+        """Return the loop's layout, whose sources are the graph's inputs, and the constants."""
+        layout = self._loop_plan.layout()
+        numbers = [x for x in self._constants if isinstance(x, int | float)]
+        if layout is None or len(numbers) < len(self._constants):
+            return None
+        sources = [None if leaf is None else self._order[leaf] for leaf in layout.sources]
+        return layout._replace(sources=sources), numbers
 
     def bind(self, values: list[Operand], tables: list[DenseArray]) -> BoundKernel:
         """Bind the kernel to the values of the graph's inputs, which include the `tables`.

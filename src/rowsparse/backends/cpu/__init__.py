@@ -3,6 +3,7 @@
 This module implements `rowsparse.backends.protocol.Backend`, where its functions are specified.
 """
 
+from rowsparse.backends.cpu.batch import together
 from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
 from rowsparse.backends.cpu.index import (
     arange,
@@ -41,5 +42,6 @@ __all__ = [
     "run",
     "segment_ids",
     "sort_into_segments",
+    "together",
     "zeros",
 ]

@@ -1,12 +1,13 @@
 """Writes one LLVM function as text: control flow, memory access and the primitives, on vectors."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
 from rowsparse.program.primitives import spelling
@@ -15,6 +16,7 @@ Word: TypeAlias = str | int  # an i64 operand: a register's name or a literal
 
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
+_FLUSH_SUBNORMALS = 0x8040  # the bits of the MXCSR register for results and for operands
 _FLOAT_NAMES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
 
 # Each primitive's instruction for floats, signed integers and unsigned integers.
@@ -171,6 +173,37 @@ class Assembler:
             self.leave_unless(label, self.let(f"icmp slt i64 {i}, {stop}"))
             yield i
             self.do(f"store i64 {self.let(f'add nsw i64 {i}, {step}')}, ptr {counter}")
+
+    def lower_bound(self, count: str, value_at: Callable[[str], str], wanted: str) -> str:
+        """Return the first position below `count` whose value is at least `wanted`, or `count`."""
+        bounds = self.variable("i64"), self.variable("i64")
+        self.do(f"store i64 0, ptr {bounds[0]}\nstore i64 {count}, ptr {bounds[1]}")
+        with self.forever() as label:
+            low, high = (self.let(f"load i64, ptr {bound}") for bound in bounds)
+            self.leave_unless(label, self.let(f"icmp slt i64 {low}, {high}"))
+            middle = self.let(f"lshr i64 {self.let(f'add i64 {low}, {high}')}, 1")
+            below = self.let(f"icmp slt i64 {value_at(middle)}, {wanted}")
+            after = self.let(f"add i64 {middle}, 1")
+            for bound, (yes, no) in zip(bounds, [(after, low), (high, middle)], strict=True):
+                new = self.let(f"select i1 {below}, i64 {yes}, i64 {no}")
+                self.do(f"store i64 {new}, ptr {bound}")
+        return low
+
+    @contextmanager
+    def flushing_subnormals(self, wanted: bool) -> Iterator[None]:
+        """If `wanted`, take subnormal numbers for zero in the `with` block.
+
+        This is only for x86, where arithmetic on them can be a hundred times slower.
+        """
+        if not wanted or not native.host()[0].startswith("x86_64"):
+            yield
+            return
+        old, new = self.variable("i32"), self.variable("i32")
+        self.intrinsic("x86.sse.stmxcsr", "void", f"ptr {old}")
+        self.store(new, UINT32, self.apply("or", self.load(old, UINT32, 1), _FLUSH_SUBNORMALS))
+        self.intrinsic("x86.sse.ldmxcsr", "void", f"ptr {new}")
+        yield
+        self.intrinsic("x86.sse.ldmxcsr", "void", f"ptr {old}")
 
     # Memory
 

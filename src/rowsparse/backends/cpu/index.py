@@ -21,21 +21,26 @@ _MOST_WORDS = 1 << 18
 
 
 @cache
-def _index_kernel(name: str, arguments: int) -> Callable[..., int]:
-    """Return the named kernel's machine code, importing Numba only if it is not cached on disk."""
+def kernel_address(name: str) -> int:
+    """Return where the named kernel is, importing Numba only if it is not cached on disk."""
 
     def generate() -> tuple[str, str]:
         index_kernels = importlib.import_module(f"{__package__}.index_kernels")
         return index_kernels.to_llvm(getattr(index_kernels, name))
 
     source = name + files(__package__).joinpath("index_kernels.py").read_text("utf-8")
-    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))
-    return signature(native.function_address(source, generate))
+    return native.function_address(source, generate)
+
+
+@cache
+def index_kernel(name: str, arguments: int) -> Callable[..., int]:
+    """Return the named kernel as a function of that many integers and addresses."""
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))(kernel_address(name))
 
 
 def _call(name: str, *args: np.ndarray | int) -> int:
     """Call the named index kernel, passing arrays by their addresses."""
-    return _index_kernel(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
+    return index_kernel(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
 
 
 def _empty(n: int) -> np.ndarray:

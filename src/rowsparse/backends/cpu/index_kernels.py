@@ -3,7 +3,8 @@
 This module is imported only when a kernel is missing from the disk cache. Every argument is an
 int64 or a pointer, and `to_llvm` reads which from its annotation. Nothing here checks bounds;
 `index.py` sizes the outputs. Choices that depend on the data are made by arithmetic, since branches
-on ids cannot be predicted.
+on ids cannot be predicted. A kernel must have no way to raise, as a `range` with a variable step
+has, since its code is loaded without Numba's runtime.
 """
 
 from collections.abc import Callable, Sequence
@@ -105,6 +106,129 @@ def counting_sort(
         starts[ranks[k] + 1] = place + 1
         out[place] = labels[k] if labelled else k
     return count
+
+
+def radix_sort(
+    ids: Int64Pointer,
+    labels: Int64Pointer,
+    n: int,
+    bits: int,
+    digit: int,
+    counts: Int64Pointer,
+    keys: Int64Pointer,
+    spare: Int64Pointer,
+    distinct: Int64Pointer,
+    starts: Int64Pointer,
+    found: Int64Pointer,
+) -> int:
+    """Sort `labels` stably by their ids of `bits` bits, `digit` bits at a time, into segments.
+
+    Ids and labels must be below 2**31, and entries with a negative label are left out. `counts` has
+    `2**digit` words, and the other arrays `n + 1`. `found` gets the counts of segments and entries.
+    """
+    kept, mask = 0, (1 << digit) - 1
+    for k in range(n):
+        keys[kept] = ids[k] << 32 | labels[k]
+        kept += labels[k] >= 0
+    for turn in range((bits + digit - 1) // digit):
+        shift = 32 + turn * digit
+        for value in range(mask + 1):
+            counts[value] = 0
+        for k in range(kept):
+            counts[keys[k] >> shift & mask] += 1
+        total = 0
+        for value in range(mask + 1):
+            counts[value], total = total, total + counts[value]
+        for k in range(kept):
+            key = keys[k]
+            place = counts[key >> shift & mask]
+            counts[key >> shift & mask] = place + 1
+            spare[place] = key
+        keys, spare = spare, keys
+    count, previous = 0, -1
+    for k in range(kept):
+        row = keys[k] >> 32
+        labels[k], distinct[count], starts[count] = keys[k] & 0xFFFFFFFF, row, k
+        count += row != previous
+        previous = row
+    starts[count], found[0], found[1] = kept, count, kept
+    return 0
+
+
+def collect_bags(
+    given: Int64Pointer,
+    n: int,
+    offsets: Int64Pointer,
+    offset_count: int,
+    examples: int,
+    bags_per_example: int,
+    tables: Int64Pointer,
+    table_count: int,
+    pools: int,
+    ids: Int64Pointer,
+    labels: Int64Pointer,
+    starts: Int64Pointer,
+) -> int:
+    """Check the bags of some tables that are stacked, and copy them out, example after example.
+
+    With offsets, the given bags lie table after table, and the end of the last may be left out.
+    Without, they have one length and lie example after example. `tables` has four words for each
+    table: its place in an example, its height, its first row in the stack and its padding id.
+
+    `labels` gets each id's bag. Padding is dropped if `pools` is set, and otherwise labelled -1.
+    The result is -1 for bad input, or else twice the number of ids, plus 1 if each bag has one.
+    """
+    bags = examples * bags_per_example
+    length, bad = n // bags, False
+    if offset_count:
+        bad = offsets[0] != 0 or offsets[offset_count - 1] > n
+        for k in range(1, offset_count):
+            bad |= offsets[k] < offsets[k - 1]
+        if bad or (offset_count > bags and offsets[bags] != n):
+            return -1
+    count, bag, single = 0, 0, True
+    for example in range(examples):
+        for t in range(0, 4 * table_count, 4):
+            place, height, first_row, padding = (
+                tables[t],
+                tables[t + 1],
+                tables[t + 2],
+                tables[t + 3],
+            )
+            if offset_count:
+                source = place * examples + example
+                first, stop = offsets[source], offsets[source + 1] if source + 1 < bags else n
+            else:
+                first = (example * bags_per_example + place) * length
+                stop = first + length
+            starts[bag] = before = count
+            for k in range(first, stop):
+                row = given[k]
+                if row < 0 or row >= height:
+                    return -1
+                ids[count], labels[count] = first_row + row, bag if row != padding else -1
+                count += row != padding or not pools
+            single &= count == before + 1
+            bag += 1
+    starts[bag] = count
+    return 2 * count + single if single or pools else -1
+
+
+def are_rows(ids: Int64Pointer, n: int, height: int) -> int:
+    """Return whether `ids` are sorted, distinct and from 0 to `height - 1`."""
+    good = n == 0 or (ids[0] >= 0 and ids[n - 1] < height)
+    for k in range(1, n):
+        good &= ids[k - 1] < ids[k]
+    return good
+
+
+def places_of_rows(ids: Int64Pointer, n: int, height: int, out: Int64Pointer) -> int:
+    """Write each row's position among the distinct `ids` to `out`, or -1 if it is not there."""
+    for row in range(height):
+        out[row] = -1
+    for k in range(n):
+        out[ids[k]] = k
+    return 0
 
 
 def unpack(

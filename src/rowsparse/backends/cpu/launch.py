@@ -1,14 +1,14 @@
 """Runs row programs: picks a kernel for the width, packs its arguments and shares out the work."""
 
-import ctypes
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rowsparse.backends.cpu import native, threads
+from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
 from rowsparse.backends.dense import run_on_copies
@@ -17,22 +17,13 @@ from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
-_PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
-_STREAM_FROM = 24 << 20  # bytes from which a result is written past the cache
+STREAM_FROM = 24 << 20  # bytes from which a result is written past the cache
+
 _TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
-_Signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_REPEATED_BLOCK = 1 << 10  # elements in a group that repeats, which has to stay in the L1 cache
+_USUAL_REPEATS = 16
 
-
-class _CompiledKernel(NamedTuple):
-    """A row program's machine code, with what is needed to call it."""
-
-    call: Callable[[bytes], None]
-    pack: Callable[..., bytes]  # makes the block of arguments, with the bounds of one task
-    kinds: tuple[str, ...]  # each buffer's `rows`
-    scratch_rows: int  # for each task's column sums, if the width is not compiled in
-
-
-_kernels: dict[Hashable, _CompiledKernel] = {}
+_kernels: dict[Hashable, NativeKernel] = {}
 
 
 def block_rows(rows: int, width: int) -> int:
@@ -48,33 +39,75 @@ def _compiled_width(width: int) -> int | None:
     return width if 0 < width <= 2 * LANES or (0 < width <= 256 and width % 4 == 0) else None
 
 
+class CompiledProgram:
+    """A row program's kernel for one width, with all that its launches have in common.
+
+    Callers that hold raw addresses launch it directly, and `prepare` does so for arrays.
+    """
+
+    def __init__(self, program: Program, width: int, ragged: bool, streams: tuple[int, ...]):
+        key = program.key, _compiled_width(width), ragged, streams
+        if key not in _kernels:
+            text = render(program, *key[1:])
+            if "-f16c" in native.host()[2] and "half" in text:
+                raise TypeError(
+                    "float16 needs a processor with F16C instructions; convert to float32"
+                )
+            _kernels[key] = NativeKernel.compile(text)
+        self._kernel, self._width, self._constants = _kernels[key], width, program.runtime_constants
+        self.kinds = tuple(buffer.rows for buffer in program.buffers)
+        words = "".join(
+            {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
+            if b.rows == SCALAR
+            else "q" * (1 + (b.rows in WITH_INDEX))
+            for b in program.buffers
+        )
+        layout = struct.Struct("q" * len(HEADER) + words)
+        self._pack = partial(layout.pack, 0, self._kernel.address, layout.size)
+        # Each task needs rows of scratch for its column sums, if the width is not compiled in.
+        self._scratch_rows = 0 if key[1] else sum(step.op == "column" for step in program.code)
+        # The cost of a row, in elements. A scattered one misses the cache.
+        self._cost = max(width, LANES // 2) if INDEXED in self.kinds else width
+        self._group_size = BLOCK // (width or 1) or 1
+        if program.repeats is not None:
+            self._cost *= _USUAL_REPEATS
+            self._group_size = _REPEATED_BLOCK // (width or 1) or 1
+
+    def prepare(
+        self,
+        rows: int,
+        words: Sequence[float],
+        memory: object = None,
+        groups: int = 0,
+        starts: int = 0,
+    ) -> KernelLaunch:
+        """Return a launch over `rows` rows, which keeps `memory` alive.
+
+        `words` has each buffer's number, or its address and then that of its index. If the groups
+        are ragged, `starts` is the address of their starts and `groups` is their number. Otherwise
+        `groups` is the number of rows in each, or 0 if it does not matter.
+        """
+        size = 0 if starts else groups or self._group_size
+        count = groups if starts else -(-rows // size)
+        work, tasks, spare = (rows + count) * self._cost, 1, 0
+        if work >= 2 * PER_THREAD:
+            workers = min(threads.get_num_threads(), work // PER_THREAD)
+            tasks = max(min(workers * _TASKS_PER_THREAD, count), 1) if workers > 1 else 1
+        if self._scratch_rows:
+            scratch = empty((tasks * self._scratch_rows, self._width + LANES), FLOAT64)
+            spare, memory = address(scratch), (memory, scratch)
+        block = self._pack(
+            tasks, rows, self._width, size, count, starts, spare, *words, *self._constants
+        )
+        return KernelLaunch(self._kernel, block, work, tasks, memory)
+
+
 @lru_cache(maxsize=4096)
-def _kernel(
-    program: Program, width: int, ragged: bool, streams: tuple[int, ...]
-) -> _CompiledKernel:
+def compiled(
+    program: Program, width: int, ragged: bool = False, streams: tuple[int, ...] = ()
+) -> CompiledProgram:
     """Return the kernel for a call, which is compiled once for all programs with the same key."""
-    key = program.key, _compiled_width(width), ragged, streams
-    if key not in _kernels:
-        _kernels[key] = _compile(program, *key[1:])
-    return _kernels[key]
-
-
-def _compile(
-    program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]
-) -> _CompiledKernel:
-    text = render(program, width, ragged, streams)
-    if "-f16c" in native.host()[2] and "half" in text:
-        raise TypeError("float16 needs a processor with F16C instructions; convert to float32")
-    call = _Signature(native.function_address(text, lambda: (text, "kernel")))
-    words = "".join(
-        {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
-        if b.rows == SCALAR
-        else "q" * (1 + (b.rows in WITH_INDEX))
-        for b in program.buffers
-    )
-    pack = struct.Struct("q" * len(HEADER) + words + "qq").pack
-    columns = 0 if width else sum(step.op == "column" for step in program.code)
-    return _CompiledKernel(call, pack, tuple(b.rows for b in program.buffers), columns)
+    return CompiledProgram(program, width, ragged, streams)
 
 
 def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int, ...]:
@@ -89,7 +122,7 @@ def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int
         if (width == 1 or width % LANES == 0)
         and program.buffers[slot][1:] == (EACH, True)
         and slot not in loaded
-        and operands[slot].nbytes >= _STREAM_FROM
+        and operands[slot].nbytes >= STREAM_FROM
         and operands[slot].flags.c_contiguous
         and address(operands[slot]) % CACHE_LINE == 0
     )
@@ -113,22 +146,17 @@ def prepare(
     width: int,
     groups: int | np.ndarray | None = None,
 ) -> Launch:
-    """Pack the kernel's arguments. A second launch finds that all its tasks have been claimed."""
-    if isinstance(groups, np.ndarray):
-        ragged, size, starts, count = True, 0, address(groups), len(groups) - 1
-    else:
-        size = groups or BLOCK // (width or 1) or 1
-        ragged, starts, count = False, 0, -(-rows // size)
-    large = groups is None and 8 * rows * width >= _STREAM_FROM
+    """Find the addresses of the operands, and pack the kernel's arguments."""
+    large = groups is None and 8 * rows * width >= STREAM_FROM
     streams = _streams(program, operands, width) if large else ()
-    call, pack, kinds, scratch_rows = _kernel(program, width, ragged, streams)
+    kernel = compiled(program, width, isinstance(groups, np.ndarray), streams)
     words: list[float] = []
     operand: Any  # its buffer tells which kind it is, so no time is spent on testing that
-    for slot, operand in enumerate(operands):
-        kind, index = kinds[slot], None
+    for kind, operand in zip(kernel.kinds, operands):  # noqa: B905
         if kind == SCALAR:
             words.append(operand)
             continue
+        index = None
         if kind in WITH_INDEX:
             operand, index = operand
         if kind in (ADDRESS, PIECE):
@@ -141,29 +169,6 @@ def prepare(
             )
         if index is not None:
             words.append(address(index))
-    workers = tasks = 1
-    cost = max(width, LANES // 2) if INDEXED in kinds else width  # a scattered row misses the cache
-    if (worthwhile := (rows + count) * cost // _PER_THREAD) > 1:
-        workers = min(threads.get_num_threads(), worthwhile, count)
-        tasks = min(workers * _TASKS_PER_THREAD, count) if workers > 1 else 1
-    scratch = empty((tasks * scratch_rows, width + LANES), FLOAT64) if scratch_rows else None
-    spare = 0 if scratch is None else address(scratch)
-    block = pack(
-        0, tasks, rows, width, size, starts, spare, *words, *program.runtime_constants, 0, count
-    )
-    if tasks == 1:
-        return partial(_launch, call, block, 1, operands, scratch)
-    if isinstance(groups, np.ndarray):  # balance by rows, however they fall into groups
-        bounds = groups.searchsorted([rows * k // tasks for k in range(1, tasks)]).tolist()
-    else:
-        bounds = [count * k // tasks for k in range(1, tasks)]
-    block = block[:-8] + struct.pack(f"{tasks}q", *bounds, count)
-    return partial(_launch, call, block, workers, operands, scratch)
-
-
-def _launch(call: Callable[[bytes], None], block: bytes, workers: int, *memory: object) -> None:
-    """Call a kernel. The arrays in `memory` are passed only so that they stay alive until then."""
-    if workers == 1:
-        call(block)
-    else:
-        threads.in_parallel(call, block, workers)
+    if isinstance(groups, np.ndarray):
+        return kernel.prepare(rows, words, (operands, groups), len(groups) - 1, address(groups))
+    return kernel.prepare(rows, words, operands, groups or 0)

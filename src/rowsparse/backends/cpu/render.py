@@ -4,14 +4,15 @@ The kernel is the loop nest `task > group > row > columns`. Each nesting depth o
 adds a pass over the row, which is in cache by then. When rows have width 1 and lie together, the
 vectors run across the rows instead.
 
-Its argument is a block of 64-bit words: `HEADER`, a word per buffer followed by a word for its
-index if it has one, and the first group of each task with the number of groups at the end.
+Its argument is a block of 64-bit words: `HEADER`, and a word per buffer followed by a word for its
+index if it has one. The tasks get equal shares of the work.
 """
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rowsparse.backends.cpu.assembler import Assembler, Value, Word, constant, type_name
+from rowsparse.backends.cpu.batch import BLOCK_HEADER
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.backends.rendering import Renderer
 from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
@@ -21,6 +22,7 @@ from rowsparse.program.program import (
     GROUP_SUMS,
     INDEXED,
     OPTIONAL,
+    PER_STEP,
     PIECE,
     SAME,
     SCALAR,
@@ -28,7 +30,7 @@ from rowsparse.program.program import (
     Program,
 )
 
-HEADER = ("next", "tasks", "rows", "width", "group_size", "starts", "scratch")
+HEADER = (*BLOCK_HEADER, "tasks", "rows", "width", "group_size", "groups", "starts", "scratch")
 LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than the registers
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
@@ -68,7 +70,7 @@ class _LLVMRenderer(Renderer):
     def __init__(self, program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]):
         super().__init__(program)
         self.asm = Assembler()
-        self.stores = program.stores
+        self.stores, self.flushes = program.stores, program.may_flush_subnormals
         self.width, self.ragged, self.streams = width, ragged, streams
         self.across_rows = width == 1 and not any(
             buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
@@ -79,6 +81,7 @@ class _LLVMRenderer(Renderer):
         self.variation: list[int] = []
         for step in program.code:
             self.variation.append(self._variation(step.op, step.args, step.attr))
+        self.uniform = [i for i, how in enumerate(self.variation) if how == _UNIFORM]
         self.index: dict[int, str] = {}  # by slot, the pointer to the index array
         self.base: dict[int, str] = {}  # by slot, the pointer to the array
         self.accumulator: dict[int, str] = {}  # by position, the pointer to a reduction's state
@@ -90,7 +93,7 @@ class _LLVMRenderer(Renderer):
             buffer = self.buffers[slot]
             if op == "present":
                 return _NARROW if buffer.rows == OPTIONAL else _UNIFORM
-            if buffer.rows in (SAME, SCALAR) and (self.width == 1 or not buffer.wide):
+            if buffer.rows in (SAME, SCALAR, PER_STEP) and (self.width == 1 or not buffer.wide):
                 return _UNIFORM
             return _WIDE if buffer.wide or self.across_rows else _NARROW
         if op in GROUP_SUMS or (op == "row" and not self.across_rows):
@@ -106,13 +109,15 @@ class _LLVMRenderer(Renderer):
         if self.width is not None:
             self.header["width"] = str(self.width)
         top = Scope({}, {})
-        bounds = asm.offset("%block", self._read_operands(top), 8)
-        self._evaluate((i for i, s in enumerate(self.variation) if s == _UNIFORM), top)
-        with asm.forever() as label:
+        self._read_operands(top)
+        if self.repeats is None:
+            self._evaluate(self.uniform, top)
+        with asm.flushing_subnormals(self.flushes), asm.forever() as label:
             task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
             asm.leave_unless(label, asm.let(f"icmp slt i64 {task}, {self.header['tasks']}"))
             self._place_accumulators(task)
-            with asm.loop(*self._range(bounds, task)) as group:
+            bounds = [self._first_group(k) for k in (task, asm.let(f"add i64 {task}, 1"))]
+            with asm.loop(bounds[0], bounds[1]) as group:
                 self._group(group, top)
         if self.streams:
             asm.do("fence seq_cst")
@@ -129,8 +134,26 @@ class _LLVMRenderer(Renderer):
         """Load the start and the stop of segment `k`."""
         return self._word(starts, k), self._word(starts, self.asm.let(f"add i64 {k}, 1"))
 
-    def _read_operands(self, top: Scope) -> int:
-        """Read the buffers' words from the block, and return the offset of the word after them."""
+    def _first_group(self, task: str) -> str:
+        """Return the first group of `task`. Ragged groups are shared out by rows plus groups."""
+        asm, groups = self.asm, self.header["groups"]
+
+        def share_of(total: str) -> str:
+            return asm.let(
+                f"udiv i64 {asm.let(f'mul i64 {total}, {task}')}, {self.header['tasks']}"
+            )
+
+        if not self.ragged:
+            return share_of(groups)
+        starts = self._pointer(self.header["starts"])
+
+        def work_before(group: str) -> str:
+            return asm.let(f"add i64 {self._word(starts, group)}, {group}")
+
+        return asm.lower_bound(groups, work_before, share_of(work_before(groups)))
+
+    def _read_operands(self, top: Scope) -> None:
+        """Read the buffers' words from the block."""
         k = len(HEADER)
         for slot, buffer in enumerate(self.buffers):
             if buffer.rows == SCALAR:
@@ -143,7 +166,6 @@ class _LLVMRenderer(Renderer):
                 k += 1
                 self.index[slot] = self._pointer(self._word("%block", k))
             k += 1
-        return k
 
     def _place_accumulators(self, task: str) -> None:
         """Give each group sum its memory: on the stack, or in scratch if its size is not known."""
@@ -179,9 +201,11 @@ class _LLVMRenderer(Renderer):
         if self.across_rows:
             scope = self._enter(top, slots, first, group)
             self._pass(scope, self.row_stores, self.sums, asm.let(f"sub i64 {stop}, {first}"))
+        elif self.repeats is not None:
+            self._repeated_rows(top, slots, first, stop, self.base[self.repeats])
         else:
             with asm.loop(first, stop) as row:
-                self._prefetch(slots, row)
+                self._prefetch(slots, row, _ROWS_AHEAD)
                 self._row(self._enter(top, slots, row, group), self.row_stores, self.sums)
         if self.group_stores:
             scope = self._enter(top, dict(self.group_stores), group, group)
@@ -189,6 +213,31 @@ class _LLVMRenderer(Renderer):
                 if self.variation[i] != _WIDE:
                     scope.values[i] = self._fold(i)
             self._row(scope, self.group_stores, [])
+
+    def _repeated_rows(
+        self, top: Scope, slots: list[int], first: str, stop: str, counts: str
+    ) -> None:
+        """Write a group of a program that repeats, with the loop over the rows innermost.
+
+        A repetition has to wait for the last one of its row, and the other rows fill that time.
+        """
+        asm, longest = self.asm, self.asm.variable("i64")
+        per_step = [slot for slot in slots if self.buffers[slot].rows == PER_STEP]
+        slots = [slot for slot in slots if slot not in per_step]
+        asm.store(longest, INT64, constant(0, INT64))
+        with asm.loop(first, stop) as row:
+            self._prefetch(slots, row, self.header["group_size"])
+            count = Value(self._word(counts, row), INT64)
+            asm.store(longest, INT64, asm.apply("max", asm.load(longest, INT64, 1), count))
+        most = asm.load(longest, INT64, 1).text
+        with asm.loop(1, asm.let(f"add i64 {most}, 1")) as done:
+            left, step = asm.let(f"sub i64 {most}, {done}"), Scope({}, dict(top.rows))
+            step.rows.update({slot: asm.offset(self.base[slot], left, 8) for slot in per_step})
+            self._evaluate(self.uniform, step)
+            with asm.loop(first, stop) as row:
+                due = asm.let(f"icmp sgt i64 {self._word(counts, row)}, {left}")
+                with asm.when(due):
+                    self._row(self._enter(step, slots, row, ""), self.row_stores, [])
 
     def _row(self, scope: Scope, stores: list[tuple[int, int]], sums: list[int]) -> None:
         """Evaluate and store one row: row reductions first, then one pass for everything wide."""
@@ -308,11 +357,11 @@ class _LLVMRenderer(Renderer):
             return asm.let(f"select i1 {self.found[slot]}, ptr {pointer}, ptr @zeros")
         return pointer
 
-    def _prefetch(self, slots: list[int], row: str) -> None:
-        """Prefetch the scattered rows that will be needed `_ROWS_AHEAD` steps after `row`."""
+    def _prefetch(self, slots: list[int], row: str, distance: Word) -> None:
+        """Prefetch the scattered rows that will be needed `distance` steps after `row`."""
         asm = self.asm
         last = asm.let(f"sub i64 {self.header['rows']}, 1")
-        ahead = asm.smaller(asm.let(f"add i64 {row}, {_ROWS_AHEAD}"), last)
+        ahead = asm.smaller(asm.let(f"add i64 {row}, {distance}"), last)
         touched = {step.attr for step in self.code if step.op == "load"} | dict(self.stores).keys()
         for slot in slots:
             buffer = self.buffers[slot]

@@ -134,6 +134,8 @@ def in_parallel(kernel: Callable[[bytes], None], block: bytes, threads: int) -> 
 
     Once any task has begun, all are finished, even if an exception arrives.
     """
+    if threads == 1:
+        return kernel(block)
     openmp, waiting = _openmp(), _overlapped_work.get()
     if openmp is None:
         return without_ctrl_c(partial(_in_pool, kernel, block, threads))

@@ -83,6 +83,9 @@ class GpuArray(DeviceArray):
 
     # Values that the host waits for
 
+    def tolist(self) -> Any:
+        return self.tensor.tolist()
+
     def item(self) -> float:
         return host.read(
             self.tensor.to(torch.float64) if self.tensor.is_floating_point() else self.tensor

@@ -11,7 +11,7 @@ from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
 from rowsparse.backends.gpu import host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
-from rowsparse.backends.interrupts import Launch, once
+from rowsparse.backends.interrupts import Launch, in_turn, once
 from rowsparse.backends.protocol import Backend, KernelOperand
 from rowsparse.dtypes import DType
 from rowsparse.program.program import Program
@@ -31,6 +31,7 @@ class Gpu:
         self.block_rows = tiling.block_rows
         self.sort_into_segments = index.sort_into_segments
         self.segment_ids = index.segment_ids
+        self.together = in_turn
         self.compact = index.compact
         self.find = index.find
         self.merge = index.merge

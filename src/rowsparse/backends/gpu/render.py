@@ -18,6 +18,7 @@ from rowsparse.program.program import (
     EACH,
     GROUP_SUMS,
     OPTIONAL,
+    PER_STEP,
     PIECE,
     SAME,
     SCALAR,
@@ -119,7 +120,8 @@ class _TritonRenderer(Renderer):
             self.do("task = task // tiles")
         if mode == ROWS:
             row = self.let(f"task * {height} + down")
-            self._rows(Scope({}, row, self.let(f"{row} < rows")))
+            scope = Scope({}, row, self.let(f"{row} < rows"))
+            self._rows(scope) if self.repeats is None else self._repeated_rows(scope, self.repeats)
         else:
             self._groups()
         return "\n".join([f"def kernel({', '.join(self._arguments())}):", *self.lines, ""])
@@ -159,6 +161,15 @@ class _TritonRenderer(Renderer):
         with self._columns(scope) as inner:
             self._store([(s, i) for s, i in self.row_stores if self.buffers[s].wide], inner)
         self._store([(s, i) for s, i in self.row_stores if not self.buffers[s].wide], scope)
+
+    def _repeated_rows(self, scope: Scope, slot: int) -> None:
+        """Write the body of a kernel that runs on each row as often as the buffer `slot` says."""
+        counts = self.let(f"tl.load(array{slot} + {scope.row}, mask={scope.live}, other=0)")
+        most = self.let(f"tl.max({counts})")
+        with self.loop("0", most, 1) as done:
+            self.do(f"left = origin + {most} - 1 - {done}")
+            self._rows(scope.inner(live=self.let(f"{counts} > left")))
+            self.do("tl.debug_barrier()")  # Another thread may load what this one has stored.
 
     def _narrow_values(self, wanted: list[int], scope: Scope) -> None:
         """Evaluate all that is narrow, with a pass over the columns for each row reduction."""
@@ -299,6 +310,8 @@ class _TritonRenderer(Renderer):
             row, live = scope.row, scope.live
             if kind == SAME:
                 row, live = "origin", "(origin == 0)"
+            elif kind == PER_STEP:
+                row, live = "left", "(origin == 0)"
             elif kind == PIECE:
                 row = f"({row} - first)"
             elif kind != EACH:

@@ -7,7 +7,7 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.unary import sqrt
 from rowsparse.optim.algorithm import Algorithm, Rule
 from rowsparse.optim.algorithms.sgd import descent_gradient
-from rowsparse.optim.transition import UNCHANGED, NoClosedForm, Scalars, ZeroGradient
+from rowsparse.optim.transition import REPLAY, UNCHANGED, Scalars, ZeroGradient
 
 
 @dataclass
@@ -66,11 +66,7 @@ class Adagrad(Algorithm):
         }
 
     def zero_gradient(self) -> ZeroGradient:
-        if self.weight_decay:
-            return NoClosedForm(
-                "weight_decay is added to the gradient; use weight_decay=0 for the table"
-            )
-        return UNCHANGED
+        return REPLAY if self.weight_decay else UNCHANGED
 
 
 def adagrad(

@@ -11,7 +11,7 @@ from rowsparse.ops.constants import constant_number
 from rowsparse.ops.unary import maximum, sqrt
 from rowsparse.optim.algorithm import Algorithm, Rule
 from rowsparse.optim.algorithms.sgd import descent_gradient
-from rowsparse.optim.transition import NoClosedForm, Scalars, Transition, ZeroGradient
+from rowsparse.optim.transition import REPLAY, Scalars, Transition, ZeroGradient
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, const, where
 
@@ -64,12 +64,7 @@ class Adam(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not hasattr(self.betas, "__len__") or len(self.betas) != 2:
-            raise TypeError(f"betas must be a pair of numbers, not {self.betas!r}")
-        b1, b2 = (float(constant_number(b, "betas")) for b in self.betas)
-        self.betas = b1, b2
-        if not (0 <= b1 < 1 and 0 <= b2 < 1):
-            raise ValueError(f"betas must be at least 0 and below 1, not {self.betas}")
+        self.betas = checked_betas(self.betas)
 
     def state_shapes(self, shape: Shape) -> dict[str, Shape]:
         extra = ["max_exp_avg_sq"] if self.amsgrad else []
@@ -89,20 +84,20 @@ class Adam(Algorithm):
         }
 
     def zero_gradient(self) -> ZeroGradient:
-        if self.weight_decay and not self.decoupled_weight_decay:
-            return NoClosedForm(
-                "weight_decay is added to the gradient; use AdamW's decay for the table"
-            )
-        if self.amsgrad:
-            return NoClosedForm("amsgrad=True keeps a maximum; turn it off for the table")
+        penalty = self.weight_decay and not self.decoupled_weight_decay
         b1, b2 = self.betas
-        # From b1 = sqrt(b2) the steps never die away, and short of that the Gauss rule is poor.
-        if b1 > b2 or not b2:
-            return NoClosedForm(
-                f"with betas={self.betas} they die away too slowly; "
-                "raise betas[1] to betas[0] or more"
-            )
-        return _DRIFT
+        # With other betas the closed form is less accurate than it is at the default ones.
+        return _DRIFT if b1 <= 0.9 and b2 >= 0.999 and not (penalty or self.amsgrad) else REPLAY
+
+
+def checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
+    """Return the decays of two moving averages as Python floats, or raise if they are not such."""
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise TypeError(f"betas must be a pair of numbers, not {betas!r}")
+    b1, b2 = (float(constant_number(b, "betas")) for b in betas)
+    if not (0 <= b1 < 1 and 0 <= b2 < 1):
+        raise ValueError(f"betas must be at least 0 and below 1, not {(b1, b2)}")
+    return b1, b2
 
 
 def adam(

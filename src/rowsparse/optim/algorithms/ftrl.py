@@ -6,7 +6,7 @@ from rowsparse.arrays.types import Shape
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.unary import abs, clip, relu, sign, sqrt
 from rowsparse.optim.algorithm import Algorithm, Rule
-from rowsparse.optim.transition import NoClosedForm, Scalars, ZeroGradient
+from rowsparse.optim.transition import Scalars
 
 
 @dataclass
@@ -54,9 +54,6 @@ class Ftrl(Algorithm):
 
     def rule(self, step: int) -> tuple[Rule, Scalars]:
         return ftrl, {"lr": self.lr, "l1": self.l1, "l2": self.l2, "beta": self.beta}
-
-    def zero_gradient(self) -> ZeroGradient:
-        return NoClosedForm("every step computes each weight anew from its state")
 
 
 def ftrl(

@@ -69,6 +69,9 @@ class _Sharded(internals.ModuleWithWeightHooks, TableModule):
         """The rows of the table that `weight` holds on this rank."""
         return self._shard.rows
 
+    def _is_usual(self) -> bool:
+        return False
+
     def _height(self) -> int:
         return self.num_embeddings
 
@@ -124,7 +127,7 @@ class _Sharded(internals.ModuleWithWeightHooks, TableModule):
             raise
 
     def _look_up(
-        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None = None
+        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None, by_frequency: bool
     ) -> torch.Tensor:
         """Fetch each distinct row from the rank that holds it, and run `lookup` on those rows."""
         shard, group = self._shard, self._lookup_group or self._shard.group
@@ -141,7 +144,9 @@ class _Sharded(internals.ModuleWithWeightHooks, TableModule):
             len(table),
             self._local_padding(),
         )
-        rows = _AllToAllRows.apply(super()._look_up(table, own), asked, wanted, group)  # type: ignore[no-untyped-call]
+        rows = _AllToAllRows.apply(
+            super()._look_up(table, own, None, by_frequency), asked, wanted, group
+        )  # type: ignore[no-untyped-call]
         state = LookupState(lookup, rows, weights, by_frequency=False)
         state.prepare()
         return state.attach(lookup.forward(view_of(rows)))

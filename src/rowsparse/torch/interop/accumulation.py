@@ -1,14 +1,14 @@
 """Brings row-sparse gradients to a leaf's `.grad`, as a COO tensor of distinct sorted rows.
 
 PyTorch adds sparse tensors slowly, in their own precision, and on a GPU by concatenating them. So
-every use of a leaf hands its contribution to one gradient accumulator in front of the leaf. Hooks
-on PyTorch's `AccumulateGrad` node also take over the accumulation across backward passes.
+the nodes that use a leaf pool their contributions, and the last of them to run returns the sum.
+Hooks take over the accumulation across backward passes too.
 """
 
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,20 +17,16 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.backends import CPU, CurrentBackend, backend, running_on
+from rowsparse.backends import CPU, backend, running_on
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
-from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import to_torch, values_of
-from rowsparse.torch.table.state import state_of
-from rowsparse.torch.views import tensor_of, view_of
+from rowsparse.torch.views import backend_for, tensor_of, view_of
 
-# Contributions are kept by backward pass, since several can be under way and one can fail.
-_Contributions: TypeAlias = dict[int, list[Array]]
+Node: TypeAlias = Any  # of autograd's graph; the `ctx` of an autograd function is one
 _NodeGradients: TypeAlias = tuple[torch.Tensor | None, ...]  # what autograd gives a node's hooks
-_KEY = "rowsparse accumulator"  # in the metadata of an `AccumulateGrad` node
 
 # The pattern and height of each gradient that we made on a GPU, by the storage of its ids.
 _known_patterns: MutableMapping[torch.UntypedStorage, tuple[Pattern, int]] = WeakIdKeyDictionary()
@@ -39,77 +35,79 @@ _known_patterns: MutableMapping[torch.UntypedStorage, tuple[Pattern, int]] = Wea
 class GradientAccumulator:
     """Sums the contributions that the uses of one leaf make to its gradient in a backward pass.
 
-    A node that uses the leaf takes `token` as its input in place of the leaf, and must keep the
-    accumulator alive. Its backward pass calls `add` and returns None for the token. Autograd runs
-    the token's node after all such nodes, and that one passes the sum on to the leaf.
+    A node that uses the leaf calls `add_use` in its forward pass. In its backward pass, it returns
+    the result of `gradient` for the leaf. The accumulator is also the leaf's hook, which PyTorch
+    calls when it has stored a gradient. So it lives as long as the leaf, and is in no copy of it.
     """
 
-    def __init__(self, leaf: torch.Tensor):
-        self.made_for = _made_for(leaf)
-        self._contributions: _Contributions = {}
-        self.token = _SumContributions.apply(leaf, self._contributions)  # type: ignore[no-untyped-call]
-        accumulate_grad = self.token.grad_fn.next_functions[0][0]
-        if "rowsparse" not in accumulate_grad.metadata:
-            accumulate_grad.metadata["rowsparse"] = True
-            accumulate_grad.register_prehook(partial(_add_to_old_gradient, leaf, backend()))
-            accumulate_grad.register_hook(partial(_mark_coalesced, leaf))
+    def __init__(self) -> None:
+        self._uses: set[weakref.ref[Node]] = set()
+        self._sent_ids: torch.Tensor | None = None  # of the gradient that is on its way to `.grad`
 
-    def add(self, g: Array | None) -> None:
-        """Add a contribution to the gradient of the current backward pass. None stands for zero."""
-        if g is not None:
-            self._contributions.setdefault(internals.current_backward_pass(), []).append(g)
+    def add_use(self, node: Node) -> None:
+        """Expect a contribution from `node` in any backward pass that reaches it."""
+        self._uses.add(weakref.ref(node, self._uses.discard))
+
+    def has_one_use(self) -> bool:
+        """Return whether only one node is alive, which may then call `hand_over` by itself."""
+        return len(self._uses) == 1
+
+    def gradient(
+        self, node: Node, leaf: torch.Tensor, contributions: Sequence[Array]
+    ) -> torch.Tensor | None:
+        """Add a node's contributions. Return the sum of all if it is the last, or else None."""
+        if not self.has_one_use():
+            # The pool is kept on the nodes, so that it is freed with them if the pass fails.
+            key = id(self), internals.current_backward_pass()
+            if key not in node.metadata:
+                alive = (use for reference in self._uses.copy() if (use := reference()))
+                nodes = [use for use in alive if use is node or internals.will_run(use)]
+                pool: tuple[list[None], list[Array]] = [None] * len(nodes), []
+                for use in nodes:
+                    use.metadata[key] = pool
+            waiting, pooled = node.metadata.pop(key)
+            waiting.pop()
+            pooled += contributions
+            contributions = [] if waiting else pooled
+        if not contributions:
+            return None
+        total = as_gradient(add_n(contributions) if len(contributions) > 1 else contributions[0])
+        if not _is_plain_rows(total):
+            return total
+        return self.hand_over(node, leaf, total, internals.coo_indices(total).detach())
+
+    @internals.without_subclass_hooks
+    def hand_over(
+        self, node: Node, leaf: torch.Tensor, g: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the coalesced gradient `g`, whose indices are `ids`, and see to its storing."""
+        self._sent_ids = ids
+        if leaf.grad is not None:
+            for target, _ in node.next_functions:
+                if getattr(target, "variable", None) is leaf and "rowsparse" not in target.metadata:
+                    target.metadata["rowsparse"] = True
+                    target.register_prehook(partial(_add_to_old_gradient, leaf))
+        return g
+
+    @internals.without_subclass_hooks
+    def __call__(self, leaf: torch.Tensor) -> None:
+        """Restore the coalesced flag, which PyTorch drops when it stores a gradient in `.grad`."""
+        ids, self._sent_ids, g = self._sent_ids, None, leaf.grad
+        if ids is None or not _is_plain_rows(g):
+            return
+        if internals.coo_indices(g).data_ptr() == ids.data_ptr():
+            internals.set_coalesced(g, True)
+        elif not g.is_coalesced():  # PyTorch has added another sparse gradient to ours.
+            leaf.grad = _sum_of(g)
 
 
 def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
-    """Return the accumulator of `leaf`. A change of shape, type, device or backend renews it.
-
-    A table's parameter refers to its own. For any other leaf, its `AccumulateGrad` node does.
-    """
-    table = state_of(leaf)
-    node: Any = None if table else torch.autograd.graph.get_gradient_edge(leaf).node
-    found = table.accumulator() if table else node.metadata.get(_KEY, type(None))()
-    if isinstance(found, GradientAccumulator) and found.made_for == _made_for(leaf):
-        return found
-    accumulator = GradientAccumulator(leaf)
-    if table:
-        table.accumulator = weakref.ref(accumulator)
-    else:
-        node.metadata[_KEY] = weakref.ref(accumulator)
+    """Return the accumulator of a leaf that requires a gradient."""
+    for hook in internals.hooks_after_accumulation(leaf):
+        if type(hook) is GradientAccumulator:
+            return hook
+    leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator())  # type: ignore[no-untyped-call]
     return accumulator
-
-
-def _made_for(leaf: torch.Tensor) -> tuple[object, ...]:
-    """Return what an accumulator depends on. Its leaf stays alive, so the `id` is not reused."""
-    return id(leaf), leaf.shape, leaf.dtype, leaf.device, backend()
-
-
-class _SumContext(FunctionContext, Protocol):
-    """What `_SumContributions` keeps for its backward pass."""
-
-    contributions: _Contributions
-    backend: CurrentBackend
-
-
-class _SumContributions(torch.autograd.Function):
-    """The node between a leaf and its token, whose gradient is the sum of the contributions."""
-
-    @staticmethod
-    def forward(
-        ctx: _SumContext, leaf: torch.Tensor, contributions: _Contributions
-    ) -> torch.Tensor:
-        ctx.contributions, ctx.backend = contributions, backend()
-        ctx.set_materialize_grads(False)
-        return leaf.new_empty(0)
-
-    @staticmethod
-    @uncompiled
-    def backward(ctx: _SumContext, _: None) -> tuple[torch.Tensor | None, None]:
-        contributions = ctx.contributions.pop(internals.current_backward_pass(), None)
-        if not contributions:
-            return None, None
-        with running_on(ctx.backend):
-            total = add_n(contributions) if len(contributions) > 1 else contributions[0]
-            return as_gradient(total), None
 
 
 def as_gradient(g: Array) -> torch.Tensor:
@@ -149,27 +147,21 @@ def _is_plain_rows(g: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
     return g is not None and g.is_sparse and g.sparse_dim() == 1 and not g.requires_grad
 
 
-def _add_to_old_gradient(
-    leaf: torch.Tensor, device: CurrentBackend, incoming: _NodeGradients
-) -> _NodeGradients | None:
+@uncompiled
+def _sum_of(*gradients: torch.Tensor) -> torch.Tensor:
+    """Return the coalesced sum of COO tensors of rows, in memory of its own."""
+    with running_on(backend_for(gradients[0], "a gradient")):
+        return as_gradient(add_n([rows_of(g) for g in gradients]))
+
+
+@internals.without_subclass_hooks
+def _add_to_old_gradient(leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeGradients | None:
     """Give PyTorch the sum of the old gradient and the new one, in place of both."""
     (new,), old = incoming, leaf.grad
-    if _is_plain_rows(new) and _is_plain_rows(old) and not internals.coo_count(old):
-        old = leaf.grad = None
-    if not _is_plain_rows(new) or (new.is_coalesced() if old is None else not _is_plain_rows(old)):
+    if not (_is_plain_rows(new) and _is_plain_rows(old)):
         return None
-    with running_on(device):
-        total = as_gradient(add_n([rows_of(g) for g in (old, new) if g is not None]))
+    if internals.coo_count(old):
+        new = _sum_of(old, new)
+        accumulator_of(leaf)._sent_ids = internals.coo_indices(new).detach()
     leaf.grad = None
-    return (total,)
-
-
-def _mark_coalesced(leaf: torch.Tensor, _: _NodeGradients, incoming: _NodeGradients) -> None:
-    """Restore the coalesced flag, which PyTorch drops when it stores a gradient in `.grad`."""
-    (new,), stored = incoming, leaf.grad
-    if (
-        _is_plain_rows(new)
-        and _is_plain_rows(stored)
-        and internals.coo_indices(stored).data_ptr() == internals.coo_indices(new).data_ptr()
-    ):
-        internals.set_coalesced(stored, new.is_coalesced())
+    return (new,)

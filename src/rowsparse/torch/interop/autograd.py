@@ -25,7 +25,7 @@ from rowsparse.engine.tracing import Trace, Tracer, untraced
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import expand, transpose
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of
+from rowsparse.torch.interop.accumulation import accumulator_of
 from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import values_of, with_values
 from rowsparse.torch.views import tensor_of, unhooked_view_of
@@ -89,15 +89,9 @@ class _AutogradTrace(Trace):
             passes = graph.differentiated(local, _AutogradPasses)
         results = copy_if_aliased(passes.forward(values), values)
         if passes.differentiable_results:
-            accumulators = {
-                i: accumulator_of(leaf)
-                for i in row_sparse_inputs
-                if (leaf := traced[i].tensor).is_leaf
-            }
-            inputs = [
-                accumulators[i].token if i in accumulators else x.tensor for i, x in traced.items()
-            ]
-            tensors = _GraphFunction.apply((passes, args, results, accumulators), *inputs)  # type: ignore[no-untyped-call]
+            leaves = {i: x for i in row_sparse_inputs if (x := traced[i].tensor).is_leaf}
+            inputs = [x.tensor for x in traced.values()]
+            tensors = _GraphFunction.apply((passes, args, results, leaves), *inputs)  # type: ignore[no-untyped-call]
             for k, tensor in zip(passes.differentiable_results, tensors, strict=True):
                 results[k] = AutogradTracer(results[k], tensor)
         return results[:count]
@@ -217,16 +211,16 @@ def _snapshot(x: Operand, budget: int) -> Operand:
     return with_values(x, values_of(x).copy())
 
 
-_Accumulators: TypeAlias = dict[int, GradientAccumulator]  # by the position of the input
-# A forward pass that has run: the passes, the arguments, the results and the leaves' accumulators.
-_FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Operand], list[Array], _Accumulators]
+_Leaves: TypeAlias = dict[int, torch.Tensor]  # those with a sparse gradient, by their positions
+# A forward pass that has run: the passes, the arguments, the results and the leaves.
+_FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Operand], list[Array], _Leaves]
 
 
 class _GraphContext(FunctionContext, Protocol):
     """What `_GraphFunction` keeps for its backward pass."""
 
     passes: _AutogradPasses
-    accumulators: _Accumulators
+    leaves: _Leaves
     values: list[Operand | None]  # the inputs and then the results, most of them without values
     saved_positions: list[int]  # the place in `values` of each of `saved_tensors`
     backend: CurrentBackend
@@ -242,7 +236,9 @@ class _GraphFunction(torch.autograd.Function):
     def forward(
         ctx: _GraphContext, call: _FinishedCall, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.passes, args, results, ctx.accumulators = call
+        ctx.passes, args, results, ctx.leaves = call
+        for leaf in ctx.leaves.values():
+            accumulator_of(leaf).add_use(ctx)
         passes, everything = ctx.passes, [*args, *results]
         outputs = {
             len(args) + k: tensor_of(values_of(results[k])) for k in passes.differentiable_results
@@ -280,21 +276,23 @@ class _GraphFunction(torch.autograd.Function):
             # What is still None in `values` is never read.
             gradients = passes.backward(values, heads)  # type: ignore[arg-type]
             gradients = copy_if_aliased(gradients, [*values, *heads])
-            pairs = zip(passes.local.items(), gradients, strict=True)
-            return None, *(_deliver(g, ctx.accumulators.get(i), sparse) for (i, sparse), g in pairs)
+            found = dict(zip(passes.local, gradients, strict=True))
+            # Only a leaf gets a sparse gradient, since most of PyTorch's functions refuse one.
+            results = {
+                i: _dense_tensor(g, passes.local[i])
+                for i, g in found.items()
+                if i not in ctx.leaves
+            }
+            for leaf in dict.fromkeys(ctx.leaves.values()):
+                inputs = [i for i, x in ctx.leaves.items() if x is leaf]
+                parts = [g for i in inputs if (g := found[i]) is not None]
+                results[inputs[0]] = accumulator_of(leaf).gradient(ctx, leaf, parts)
+            return None, *map(results.get, found)
 
 
-def _deliver(
-    g: Array | None, accumulator: GradientAccumulator | None, sparse_input: bool
-) -> torch.Tensor | None:
-    """Hand an input's gradient to its accumulator, or else return it as a dense tensor.
-
-    Only a leaf gets a sparse gradient, since most of PyTorch's own functions refuse one. For a
-    sparse input, the tensor is the gradient of the stored values.
-    """
-    if accumulator:
-        accumulator.add(g)
-    if accumulator or g is None:
+def _dense_tensor(g: Array | None, sparse_input: bool) -> torch.Tensor | None:
+    """Return an input's gradient as a dense tensor: for a sparse input, that of its values."""
+    if g is None:
         return None
     g = g if sparse_input else asarray(g, DENSE)
     return g.tensor if isinstance(g, AutogradTracer) else tensor_of(values_of(g))

@@ -10,9 +10,11 @@ from rowsparse.arrays.validation import as_id_vector
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, as_dtype
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.pooling import Bags
 from rowsparse.ops.embedding import MODES
 from rowsparse.torch import internals
+from rowsparse.torch.nn import planned_lookup
 from rowsparse.torch.nn.lookup import BagLookup, Lookup, LookupState, renorm
 from rowsparse.torch.table.state import TableState, flush, own_state, state_of
 from rowsparse.torch.views import backend_for, unhooked_view_of, use_huge_pages, view_of
@@ -59,14 +61,18 @@ class TableModule(nn.Module):
         """Return the number of rows that ids may refer to."""
         return len(self._table())
 
+    def _is_usual(self) -> bool:
+        """Return whether the module's options allow a planned lookup."""
+        return self.max_norm is None and not self.scale_grad_by_freq
+
     def _look_up(
-        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None = None
+        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None, by_frequency: bool
     ) -> torch.Tensor:
         """Run `lookup`, after applying pending steps and `max_norm` to the rows that it reads."""
         owner = self._state(table)
         with owner.lock if owner else nullcontext():
             history, values = owner and owner.pending(), unhooked_view_of(table)
-            state = LookupState(lookup, table, weights, self.scale_grad_by_freq)
+            state = LookupState(lookup, table, weights, by_frequency)
             if self.max_norm is None and not history:
                 out = backend().overlap(lambda: lookup.forward(values), state.prepare)
                 return state.attach(out)
@@ -101,11 +107,13 @@ def _catch_up(table: TableState, lookup: Lookup, state: LookupState, height: int
     else:  # A GPU needs distinct ids, which `prepare` finds.
         state.prepare()
         table.catch_up(state.segments.rows if state.segments else lookup.distinct_ids())
-        if lookup.padding is not None:  # The padding row is read, though it is in no segment.
+        if isinstance(lookup.padding, int):  # Its row is read, though it is in no segment.
             table.catch_up(backend().arange(1) + lookup.padding % height)
+        elif lookup.padding is not None:
+            table.catch_up(lookup.distinct_ids())
 
 
-def _on_backend_of(table: torch.Tensor) -> running_on:
+def on_backend_of(table: torch.Tensor) -> running_on:
     """Check that `table` is a matrix, and return a context that makes its backend current."""
     if table.ndim != 2:
         raise ValueError(f"weight must have two dimensions, but has shape {tuple(table.shape)}")
@@ -114,17 +122,22 @@ def _on_backend_of(table: torch.Tensor) -> running_on:
     return running_on(backend_for(table, "weight"))
 
 
+def check_argument(x: torch.Tensor, name: str, device: torch.device, integers: bool = True) -> None:
+    """Raise unless an argument is a dense tensor on the table's `device`."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not {x!r}")
+    if x.dtype is torch.bool or x.is_complex() or (as_dtype(x.dtype) in FLOATS) == integers:
+        kind = "integers" if integers else "floating-point numbers"
+        raise TypeError(f"{name} must hold {kind}, not {x.dtype}")
+    if x.device != device:
+        raise ValueError(f"{name} is on {x.device}, but weight is on {device}; move it there")
+
+
 def _checked_view(
     x: torch.Tensor, name: str, table: torch.Tensor, integers: bool = True
 ) -> DenseArray:
-    """Return a view of an argument, which must be a dense tensor on the table's device."""
-    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, not {x!r}")
-    if (as_dtype(x.dtype) in FLOATS) == integers:
-        kind = "integers" if integers else "floating-point numbers"
-        raise TypeError(f"{name} must hold {kind}, not {x.dtype}")
-    if x.device != table.device:
-        raise ValueError(f"{name} is on {x.device}, but weight is on {table.device}; move it there")
+    """Return a view of an argument, after `check_argument`."""
+    check_argument(x, name, table.device, integers)
     return view_of(x)
 
 
@@ -156,7 +169,7 @@ class Embedding(TableModule, nn.Embedding):
                 [2., 2.]])
     """
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Look up a row for each id.
 
@@ -172,13 +185,18 @@ class Embedding(TableModule, nn.Embedding):
                 complex.
             ValueError: If `input` is on another device than the weight.
         """
+        table = self._table()
+        if (
+            self._is_usual()
+            and (out := planned_lookup.look_up(table, input, self.padding_idx)) is not None
+        ):
+            return out
         if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
             values, offsets = Embedding.forward(self, input.values()), input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
-        table = self._table()
-        with _on_backend_of(table), backend().deferred_checks():
+        with on_backend_of(table), backend().deferred_checks():
             lookup = Lookup(_checked_view(input, "input", table), self._height(), self.padding_idx)
-            return self._look_up(table, lookup)
+            return self._look_up(table, lookup, None, self.scale_grad_by_freq)
 
 
 class EmbeddingBag(TableModule, nn.EmbeddingBag):
@@ -211,7 +229,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
         tensor([[3, 7]])
     """
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(
         self,
         input: torch.Tensor,
@@ -237,12 +255,16 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
                 or exceeds `len(input)`, or if `mode` is unknown or "max" with `scale_grad_by_freq`.
         """
         table, weights = self._table(), per_sample_weights
+        mode, has_end = self.mode, self.include_last_offset
+        if weights is None and mode in ("sum", "mean") and self._is_usual():
+            out = planned_lookup.look_up(table, input, self.padding_idx, mode, offsets, has_end)
+            if out is not None:
+                return out
         self._check_mode(input, weights)
-        has_end = self.include_last_offset
         if getattr(input, "layout", None) == torch.jagged and input.ndim == 2:
             input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
             weights = None if weights is None else weights.values()
-        with _on_backend_of(table), backend().deferred_checks():
+        with on_backend_of(table), backend().deferred_checks():
             ids = _checked_view(input, "input", table)
             bags = _checked_bags(ids, offsets, has_end, table, self._height())
             factors = None
@@ -250,7 +272,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
                 weights = weights.reshape(-1)
                 factors = _checked_view(weights, "per_sample_weights", table, integers=False)
             lookup = BagLookup(bags, self.padding_idx, self.mode, factors)
-            return self._look_up(table, lookup, weights)
+            return self._look_up(table, lookup, weights, self.scale_grad_by_freq)
 
     def _check_mode(self, input: torch.Tensor, weights: torch.Tensor | None) -> None:
         """Raise unless the mode, the other options and the per-sample weights go together."""

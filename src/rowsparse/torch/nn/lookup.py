@@ -7,7 +7,7 @@ table's gradient reads neither them nor the table, and both may be changed befor
 
 import copy
 from functools import cache, cached_property
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -24,9 +24,15 @@ from rowsparse.ops.norms import Norm
 from rowsparse.ops.storage import asarray
 from rowsparse.program import expr
 from rowsparse.program.program import INDEXED, Buffer, Program, build
-from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of
+from rowsparse.torch.interop.accumulation import accumulator_of
 from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.views import tensor_of, unhooked_view_of, view_of
+
+NO_SECOND_DERIVATIVE = (
+    "rowsparse.torch's modules have no second derivative (create_graph=True); "
+    "call rs.embedding or rs.embedding_bag on the weight instead"
+)
+Padding: TypeAlias = int | DenseArray | None  # the id without a gradient, or one for each entry
 
 
 def _unique_inverse(ids: DenseArray, height: int) -> tuple[DenseArray, DenseArray]:
@@ -38,7 +44,7 @@ def _unique_inverse(ids: DenseArray, height: int) -> tuple[DenseArray, DenseArra
 
 
 class Lookup:
-    """A lookup that reads one row for each id. The ids are checked when it is made.
+    """A lookup that reads one row for each id. It checks the ids, unless they are `checked`.
 
     Attributes:
         ids: The ids, flattened.
@@ -47,8 +53,9 @@ class Lookup:
         padding: The id that gets no gradient, if there is one.
     """
 
-    def __init__(self, ids: DenseArray, height: int, padding: int | None):
-        self.ids, self.shape = as_ids(ids, height, "input").reshape((-1,)), ids.shape
+    def __init__(self, ids: DenseArray, height: int, padding: Padding, checked: bool = False):
+        self.shape = ids.shape
+        self.ids = (ids if checked else as_ids(ids, height, "input")).reshape((-1,))
         self.height, self.padding = height, padding
 
     def segments(self) -> Segments:
@@ -94,7 +101,7 @@ class BagLookup(Lookup):
         mode: How the rows are pooled: "sum", "mean" or "max".
     """
 
-    def __init__(self, bags: Bags, padding: int | None, mode: str, weights: DenseArray | None):
+    def __init__(self, bags: Bags, padding: Padding, mode: str, weights: DenseArray | None):
         self.height, self.padding, self.mode = bags.height, padding, mode
         self._given_bags, self._given_weights = bags, weights
         self._places: DenseArray | None
@@ -172,7 +179,7 @@ class LookupState:
     Attributes:
         by_frequency: Whether a row's gradient is divided by the number of times that its id came.
         segments: The entries sorted by id, if the table needs a gradient.
-        accumulator: The table's gradient accumulator, if it needs a gradient and is a leaf.
+        leaf: The table, if it needs a gradient and is a leaf.
     """
 
     def __init__(
@@ -181,14 +188,14 @@ class LookupState:
         self.lookup, self.by_frequency, self.backend = lookup, by_frequency, backend()
         self._inputs = table, weights
         self.segments: Segments | None = None
-        self.accumulator: GradientAccumulator | None = None
+        self.leaf: torch.Tensor | None = None
 
     def prepare(self) -> None:
         """Do the work that does not need the result, and so can overlap with the forward kernel."""
         table = self._inputs[0]
         if table.requires_grad and torch.is_grad_enabled():
             self.segments = self.lookup.segments()
-            self.accumulator = accumulator_of(table) if table.is_leaf else None
+            self.leaf = table if table.is_leaf else None
 
     def attach(self, out: DenseArray) -> torch.Tensor:
         """Return the result `out` as a tensor, in autograd's graph if an input needs a gradient."""
@@ -198,8 +205,7 @@ class LookupState:
             self.lookup.save_for_backward(table, out)
         elif weights is None or not weights.requires_grad:
             return tensor_of(out)
-        source = self.accumulator.token if self.accumulator else table
-        return _LookupFunction.apply((self, out, table), source, weights)  # type: ignore[no-untyped-call]
+        return _LookupFunction.apply((self, out), table, weights)  # type: ignore[no-untyped-call]
 
 
 class _LookupContext(FunctionContext, Protocol):
@@ -211,18 +217,20 @@ class _LookupContext(FunctionContext, Protocol):
 class _LookupFunction(torch.autograd.Function):
     """The autograd node of a lookup, which is made after the forward pass has run.
 
-    Its inputs are the table or its accumulator's token, and the per-sample weights. The first
-    argument is a tuple of the state, the result and the table, which autograd does not look into.
+    Its inputs are the table and the per-sample weights. The first argument is a tuple of the state
+    and the result, which autograd does not look into.
     """
 
     @staticmethod
     def forward(
         ctx: _LookupContext,
-        call: tuple[LookupState, DenseArray, torch.Tensor],
-        table_or_token: torch.Tensor,
+        call: tuple[LookupState, DenseArray],
+        table: torch.Tensor,
         weights: torch.Tensor | None,
     ) -> torch.Tensor:
-        ctx.state, out, table = call
+        ctx.state, out = call
+        if ctx.state.leaf is not None:
+            accumulator_of(table).add_use(ctx)
         if ctx.needs_input_grad[2]:
             assert isinstance(ctx.state.lookup, BagLookup)
             bags = ctx.state.lookup.bags
@@ -237,11 +245,8 @@ class _LookupFunction(torch.autograd.Function):
         ctx: _LookupContext, given: torch.Tensor
     ) -> tuple[None, torch.Tensor | None, torch.Tensor | None]:
         if torch.is_grad_enabled() and (given.requires_grad or ctx.needs_input_grad[2]):
-            raise RuntimeError(
-                "rowsparse.torch's modules have no second derivative (create_graph=True); "
-                "call rs.embedding or rs.embedding_bag on the weight instead"
-            )
-        lookup, segments, accumulator = ctx.state.lookup, ctx.state.segments, ctx.state.accumulator
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
+        lookup, segments, leaf = ctx.state.lookup, ctx.state.segments, ctx.state.leaf
         table_grad = weights_grad = None
         with running_on(ctx.state.backend):
             head = view_of(given.to_dense().contiguous())
@@ -250,8 +255,8 @@ class _LookupFunction(torch.autograd.Function):
                 if ctx.state.by_frequency:
                     scales = mean_weights(segments.starts).reshape((-1, 1))
                     g = (g * row_sparse(scales, g._pattern, g.shape[0])).astype(g.dtype)
-                if accumulator:
-                    accumulator.add(g)
+                if leaf is not None:
+                    table_grad = accumulator_of(leaf).gradient(ctx, leaf, [g])
                 else:
                     table_grad = tensor_of(asarray(g, "dense"))
             if ctx.needs_input_grad[2]:

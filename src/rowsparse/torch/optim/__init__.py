@@ -10,11 +10,31 @@ from inspect import Parameter
 from typing import Any, ClassVar
 
 from rowsparse import old_pickles as _old_pickles
-from rowsparse.optim.algorithms import adagrad, adam, adamw, rowwise_adagrad, sgd, sparse_adam
+from rowsparse.optim.algorithms import (
+    adagrad,
+    adam,
+    adamw,
+    lamb,
+    lars,
+    rmsprop,
+    rowwise_adagrad,
+    sgd,
+    sparse_adam,
+)
 from rowsparse.optim.constructor import keyword
 from rowsparse.torch.optim.base import USUAL_ARGUMENTS, Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lamb",
+    "Lars",
+    "RMSprop",
+    "RowwiseAdagrad",
+    "SparseAdam",
+]
 
 
 def _positional(name: str, default: bool | None) -> Parameter:
@@ -24,6 +44,10 @@ def _positional(name: str, default: bool | None) -> Parameter:
 
 _ADAGRAD = [_positional("foreach", None), *(p for p in USUAL_ARGUMENTS if p.name != "foreach")]
 _ADAM = [*USUAL_ARGUMENTS, keyword("capturable", False)]
+_RMSPROP = [
+    *(_positional("capturable", False), _positional("foreach", None)),
+    *(_positional("maximize", False), _positional("differentiable", False), keyword("lazy", False)),
+]
 
 
 # Each class takes its arguments and its docstring from its algorithm. `added` and `hidden` are
@@ -47,6 +71,15 @@ class AdamW(Adam, algorithm=adamw.AdamW, added=_ADAM, hidden=["decoupled_weight_
         super().__setstate__(state)
         for group in self.param_groups:  # also after loading the state of an `Adam`
             group.update(self._fixed_options)
+
+
+class RMSprop(Optimizer, algorithm=rmsprop.RMSprop, added=_RMSPROP, hidden=["maximize"]): ...
+
+
+class Lamb(Optimizer, algorithm=lamb.Lamb): ...
+
+
+class Lars(Optimizer, algorithm=lars.Lars): ...
 
 
 class SparseAdam(

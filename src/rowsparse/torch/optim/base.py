@@ -1,7 +1,6 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from inspect import Parameter
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -9,20 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import Shape
-from rowsparse.backends import backend, running_on
-from rowsparse.backends.gpu.conversions import torch_type
-from rowsparse.backends.interrupts import complete
-from rowsparse.dtypes import as_dtype, compute_type
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.optim.algorithm import Algorithm, check_flag
 from rowsparse.optim.constructor import keyword, set_constructor
-from rowsparse.optim.transition import UNCHANGED, NoClosedForm, Transition, Unchanged, ZeroGradient
 from rowsparse.torch import internals, shards
-from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.table.state import Step, TableState, flush, state_of, warn
-from rowsparse.torch.views import backend_for, tensor_of, view_of
-from rowsparse.transforms.writable import WritableArray
+from rowsparse.torch.optim.state import state_table, step_tensor
+from rowsparse.torch.optim.step import OptimizerStep
+from rowsparse.torch.table.state import flush
 
 # The arguments that an optimizer has beside its algorithm's options.
 USUAL_ARGUMENTS = (
@@ -103,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         check_flag(options.get("lazy", False), "lazy")
         return self._algorithm_class.from_options(options)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. All are checked before any changes.
 
@@ -137,82 +129,22 @@ class Optimizer(torch.optim.Optimizer):
     @internals.without_subclass_hooks
     def _update_all(self) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
-        updates, number = [], 0
+        step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
         for group in self.param_groups:
             algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
-            for p in group["params"]:
-                if p.grad is not None:
-                    with running_on(backend_for(p, "a parameter")):
-                        updates.append((backend(), self._prepare(p, algorithm, lazy, number)))
-                number += 1
-        for device, update in updates:
-            with running_on(device):
-                update()
+            step.add_group(group["params"], number, algorithm, bool(lazy))
+            number += len(group["params"])
+        step.take()
 
-    def _prepare(
-        self, p: torch.Tensor, algorithm: Algorithm, lazy: bool | None, number: int
-    ) -> Callable[[], None]:
-        """Check one step of `p`, which is parameter `number`, and return a function that takes it.
-
-        Pending steps are flushed first, unless this step can be added to their history.
-        """
-        if p.layout != torch.strided or not p.is_floating_point():
-            raise TypeError(f"parameter {number} must be dense and real, not {p.layout} {p.dtype}")
-        assert p.grad is not None
-        g = gradient_view(p.grad)
-        if g.shape != p.shape:
-            raise ValueError(
-                f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
-            )
-        old, layout = self.state.get(p, {}), algorithm.state_shapes(g.shape)
-        step, table = int(old.get("step", 0)) + 1, state_of(p)
-        others = _other_rows(algorithm) if isinstance(g, RowSparseArray) and not lazy else UNCHANGED
-        if any(old.get(name) is None for name in algorithm.optional_state):
-            algorithm = algorithm.for_new_state()
-        given = [p, *(old.get(name) for name in layout)]
-        if not (table and table.continues_with(others, step, given)):
-            for x in [p, *old.values()]:
-                flush(x)
-        state = {
-            name: _state_table(p, old.get(name), name, layout[name], algorithm) for name in layout
-        }
-        tensors = [p, *state.values()]
-        reason = _why_every_row(others, table, tensors)
-        if reason:
-            flush(p)
-            self._warn_once(number, reason)
-        arrays = [
-            WritableArray(view_of(x), name) for name, x in (("a parameter", p), *state.items())
-        ]
-        launch = algorithm.prepare(step, number, g, arrays, every_row=bool(reason))
-
-        def update() -> None:
-            launch()
-            self.state[p].update(state, step=_step_tensor(step))
-            torch.autograd.graph.increment_version(p)
-
-        if reason or not isinstance(others, Transition):
-            return partial(complete, update)
-        assert table and isinstance(g, RowSparseArray)
-        arguments, seed = algorithm.rule(step)[1], (algorithm.seed, number)
-        deferred = Step(step, others, arguments, seed, g._pattern.indices, update)
-        return partial(table.take, deferred, tensors)
-
-    def _warn_once(self, number: int, reason: str) -> None:
-        """Say why every row of parameter `number` moves at each step, unless that was said."""
-        warned = vars(self).setdefault("_warned_about", set())  # which is not pickled
-        if number not in warned:
-            warned.add(number)
-            warn(
-                f"every row of parameter {number} takes each step at once, which costs about as "
-                f"much as a dense step, because {reason}. Or pass lazy=True, which leaves alone "
-                "the rows that a gradient lacks, and so gives another result"
-            )
-
+    @uncompiled
     @internals.without_subclass_hooks
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, as PyTorch's optimizers do."""
-        super().zero_grad(set_to_none)
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.grad = None
 
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.
@@ -276,10 +208,9 @@ class Optimizer(torch.optim.Optimizer):
                 if p.requires_grad and not self.state.get(p):
                     layout = algorithm.state_shapes(tuple(p.shape)).items()
                     tables = {
-                        name: _state_table(p, None, name, shape, algorithm)
-                        for name, shape in layout
+                        name: state_table(p, None, name, shape, algorithm) for name, shape in layout
                     }
-                    self.state[p] = {**tables, "step": _step_tensor(0)}
+                    self.state[p] = {**tables, "step": step_tensor(0)}
 
     def __getstate__(self) -> dict[str, Any]:
         self.sync()
@@ -339,68 +270,8 @@ class Optimizer(torch.optim.Optimizer):
         state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
         for name, shape in algorithm.state_shapes(tuple(p.shape)).items():
             if entry.get(name) is not None:
-                state[name] = _state_table(p, entry[name], name, shape, algorithm, copy=True)
+                state[name] = state_table(p, entry[name], name, shape, algorithm, copy=True)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
-        state["step"] = _step_tensor(int(entry.get("step", 1)))
+        state["step"] = step_tensor(int(entry.get("step", 1)))
         return state
-
-
-def _step_tensor(step: int) -> torch.Tensor:
-    """Return a step count as the floating-point tensor that PyTorch's optimizers need.
-
-    It is float64, because their float32 stops counting at 2**24.
-    """
-    return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
-
-
-def _other_rows(algorithm: Algorithm) -> ZeroGradient:
-    """Return what a step does to the rows that a sparse gradient lacks."""
-    answer = algorithm.zero_gradient()
-    if not isinstance(answer, Unchanged | Transition | NoClosedForm):
-        raise TypeError(
-            f"zero_gradient must return UNCHANGED, a Transition or NoClosedForm: {answer!r}"
-        )
-    return answer
-
-
-def _why_every_row(
-    others: ZeroGradient, table: TableState | None, tensors: Sequence[torch.Tensor]
-) -> str | None:
-    """Return why the rows without a gradient have to take the step now, or None if they need not.
-
-    `others` is what the step does to those rows, and `tensors` are the weight and its state.
-    """
-    if isinstance(others, Unchanged):
-        return None
-    if isinstance(others, NoClosedForm):
-        return f"missed steps could not be caught up: {others.reason}"
-    if table is None or tensors[0].ndim != 2:
-        return "it belongs to no rowsparse module; call rowsparse.torch.convert(model)"
-    return table.why_not_defer(tensors)
-
-
-def _state_table(
-    p: torch.Tensor,
-    x: torch.Tensor | None,
-    name: str,
-    shape: Shape,
-    algorithm: Algorithm,
-    copy: bool = False,
-) -> torch.Tensor:
-    """Return the table of state `name` for `p`, in the type and on the device that `p` needs.
-
-    It is `x` itself if that fits and `copy` is false, and otherwise a converted copy. If `x` is
-    None, it is a new table of the algorithm's initial value.
-    """
-    dtype = compute_type(as_dtype(p.dtype))
-    if x is not None and x.shape != shape:
-        raise ValueError(f"the state's {name!r} must have shape {shape}, not {tuple(x.shape)}")
-    if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
-        return x
-    with running_on(backend_for(p, "a parameter")), torch.inference_mode(False):
-        table = tensor_of(backend().zeros(shape, dtype))
-        if x is not None:
-            return table.copy_(x.detach().to_dense())
-        start = algorithm.initial_state
-        return table.fill_(start) if start else table

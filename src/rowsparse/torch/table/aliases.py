@@ -41,7 +41,7 @@ class Aliases:
             if kind is not torch.Tensor and internals.has_own_hook(kind):
                 return f"{what} is a {kind.__name__}, which has its own __torch_function__"
             storage = x.untyped_storage
-            if x.is_cpu and storage().is_shared() and not storage().filename:  # type: ignore[no-untyped-call]
+            if x.is_cpu and storage().is_shared() and not storage().filename:
                 return f"{what} is in shared memory, which other processes can read"
             if (internals.other_holders(x) - ours if k else self.count_views(x, ours)) > 0:
                 return (

@@ -1,10 +1,10 @@
-"""What a table's parameter owns: its pending steps, its gradient accumulator and its shard."""
+"""What a table's parameter owns: its pending steps, and what is known of its memory and rows."""
 
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -12,8 +12,11 @@ from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.engine.fallback import warn_at_caller
+from rowsparse.optim.closed_form import ClosedFormHistory
+from rowsparse.optim.plans import RuleCall
+from rowsparse.optim.replay import Replay, ReplayHistory
 from rowsparse.optim.step_history import StepHistory
-from rowsparse.optim.transition import Scalars, Transition
+from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
@@ -28,15 +31,18 @@ def warn(message: str) -> None:
     warn_at_caller(message, UserWarning, _LIBRARIES)
 
 
-class Step(NamedTuple):
-    """One checked step of an optimizer, which moves the rows without a gradient too."""
+Method: TypeAlias = Transition | Replay  # by which missed steps are caught up
+
+
+class DeferredStep(NamedTuple):
+    """One checked step of an optimizer, which is left pending for the rows without a gradient."""
 
     number: int  # which counts from 1
-    transition: Transition
-    arguments: Scalars  # of the update rule
-    seed: tuple[int, ...]  # for stochastic rounding
+    method: Method
+    call: RuleCall
+    seed: int | None  # for stochastic rounding
     rows: DenseArray  # that the gradient stores
-    update: Launch  # changes those rows, and counts the step in the optimizer's state
+    tensors: Sequence[torch.Tensor]  # the weight and then its state
 
 
 class _Held(NamedTuple):
@@ -64,15 +70,14 @@ class TableState:
     """The state of one table, which is an attribute of its parameter.
 
     So modules that are tied share it, and it outlives any optimizer, since pending steps count as
-    taken. An interrupt between any two lines leaves it valid: rows move in the same kernel that
+    taken. An interrupt between any two lines leaves it valid: rows move in the same launch that
     marks them as current, and a step that has begun is completed before the exception goes on.
 
     Attributes:
         lock: Is held while rows are caught up and read, and while a step is taken.
         history: The recent steps, or None before the first one that could be deferred.
         aliases: Counts the other holders of the table's memory.
-        accumulator: A weak reference to the gradient accumulator. That one refers to the parameter
-            through autograd's graph, where the garbage collector could not break a cycle.
+        sections: The bounds of the tables whose rows the parameter holds, if there are several.
         shard: How the table is split over ranks, if the parameter holds only this rank's rows.
     """
 
@@ -80,7 +85,7 @@ class TableState:
         self.lock = threading.RLock()
         self.history: StepHistory | None = None
         self.aliases = Aliases()
-        self.accumulator: Callable[[], object] = type(None)
+        self.sections: Sequence[int] = ()
         self.shard: object = None
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
@@ -89,6 +94,11 @@ class TableState:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
         return OrderedDict, ()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the weight goes through the hook, as it does while any step is pending."""
+        return bool(self._held)
 
     # Reads
 
@@ -173,13 +183,13 @@ class TableState:
             hook.watch(x)
 
     def continues_with(
-        self, transition: object, number: int, tensors: Sequence[torch.Tensor | None]
+        self, method: object, number: int, tensors: Sequence[torch.Tensor | None]
     ) -> bool:
         """Return whether step `number` can join the pending ones."""
         history = self.history
         return (
             history is not None
-            and (transition, number) == (history.transition, history.step + 1)
+            and (method, number) == (history.method, history.step + 1)
             and history.behind
             and self._backend is backend()
             and len(tensors) == len(self._held)
@@ -196,18 +206,20 @@ class TableState:
         """
         return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
 
-    def take(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
-        """Take `step` on its rows, and leave it pending for the others."""
-        with self.lock:
-            history, height = self.history, len(tensors[0])
-            if not history or not self.continues_with(step.transition, step.number, tensors):
-                self.flush()
-                if not history or history.made_for != (step.transition, height, backend()):
-                    history = self.history = StepHistory(step.transition, height)
-                history.step = step.number - 1
-                complete(lambda: self._watch(tensors))
-            history.seed = step.seed
-            complete(history.prepare_step(self._views(), step.rows, step.arguments, step.update))
+    def prepare(self, step: DeferredStep) -> tuple[list[Launch], Callable[[], None]]:
+        """Return `StepHistory.prepare_step` for `step`. Hold the lock until all of that has run."""
+        history, method, height = self.history, step.method, len(step.tensors[0])
+        if not history or not self.continues_with(method, step.number, step.tensors):
+            self.flush()
+            if not history or history.made_for != (method, height, backend()):
+                history = self.history = (
+                    ReplayHistory(method, height)
+                    if isinstance(method, Replay)
+                    else ClosedFormHistory(method, height)
+                )
+            history.step = step.number - 1
+            complete(lambda: self._watch(step.tensors))
+        return history.prepare_step(self._views(), step.rows, step.call, step.seed)
 
 
 def state_of(x: torch.Tensor) -> TableState | None:

@@ -1,0 +1,153 @@
+"""Ordinary models, whose kernels are so small that the time spent in Python decides."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from harness import Workload
+from inputs import rng, skewed_ids
+from torch import nn
+from training import batches, fbgemm, many_tables_step
+
+import rowsparse as rs
+import rowsparse.torch as rst
+
+
+def modules() -> Iterator[Workload]:
+    for name, batch, target in [("Adagrad", 128, 2), ("Adagrad", 2048, 3), ("SGD", 128, 0.7)]:
+        ours, theirs = (
+            many_tables_step(kind, getattr(library, name), batch=batch)
+            for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
+        )
+        title = f"26 modules of 100,000 x 16, batch {batch:,}, {name}"
+        yield Workload(title, target, ours, {"torch sparse": theirs})
+
+
+def collection(tables: int, height: int, width: int, batch: int, length: int) -> list[Any]:
+    """Our step and FBGEMM's, on the same ids in FBGEMM's layout."""
+    ids = batches((tables, batch * length), height, "cpu")
+    offsets, head = torch.arange(tables * batch + 1) * length, torch.randn(batch, tables * width)
+    ours = rst.EmbeddingCollection(
+        [nn.EmbeddingBag(height, width, mode="sum") for _ in range(tables)]
+    )
+    update = rst.optim.RowwiseAdagrad(ours.parameters(), lr=0.01)
+    theirs = fbgemm("EXACT_ROWWISE_ADAGRAD", height, width, tables)
+
+    def step() -> None:
+        update.zero_grad()
+        ours(next(ids).view(-1), offsets).backward(head)
+        update.step()
+
+    return [step, {"FBGEMM": lambda: theirs(next(ids).view(-1), offsets).backward(head)}]
+
+
+def collections() -> Iterator[Workload]:
+    for batch, target in [(128, 1.5), (2048, 3)]:
+        title = f"A collection of those 26, batch {batch:,}, row-wise Adagrad"
+        yield Workload(title, target, *collection(26, 100_000, 16, batch, 1))
+    title = "A collection of 100 bags of 20,000 x 32, batch 512, 3 ids each"
+    yield Workload(title, 2, *collection(100, 20_000, 32, 512, 3))
+
+
+def one_table() -> Iterator[Workload]:
+    height, ids, head = 10**6, batches((1, 256), 10**6, "cpu"), torch.randn(256, 64)
+    theirs, offsets = fbgemm("EXACT_ADAGRAD", height, 64), torch.arange(257)
+    ours, sparse = (
+        many_tables_step(kind, library.Adagrad, tables=1, shape=(height, 64), batch=256)
+        for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
+    )
+    peers = {"torch sparse": sparse, "FBGEMM": lambda: theirs(next(ids)[0], offsets).backward(head)}
+    yield Workload("One table of 1,000,000 x 64, 256 ids, Adagrad", 1.5, ours, peers)
+
+
+def small_tables() -> Iterator[Workload]:
+    sizes = {"tables": 2, "shape": (2000, 64), "batch": 256}
+    yield Workload(
+        "Two tables of 2,000 x 64, 256 ids, Adam",
+        1,
+        many_tables_step(rst.Embedding, rst.optim.Adam, **sizes),
+        {"dense fused": many_tables_step(nn.Embedding, torch.optim.Adam, fused=True, **sizes)},
+    )
+
+
+def dense_layers() -> Iterator[Workload]:
+    def step(optimizer: Any) -> Callable[[], None]:
+        parameters = list(nn.Sequential(*(nn.Linear(128, 128) for _ in range(50))).parameters())
+        for p in parameters:
+            p.grad = torch.randn_like(p)
+        return optimizer(parameters, fused=True).step
+
+    title = "`AdamW.step` on 50 dense layers of 128 x 128"
+    yield Workload(title, 1, step(rst.optim.AdamW), {"fused `AdamW`": step(torch.optim.AdamW)})
+
+
+def inference() -> Iterator[Workload]:
+    theirs = nn.EmbeddingBag(10**6, 64, mode="sum").eval()
+    ours = rst.convert(nn.EmbeddingBag(10**6, 64, mode="sum")).eval()
+
+    def call(module: nn.Module, bags: int) -> Callable[[], None]:
+        ids = batches((bags, 20), 10**6, "cpu")
+        return lambda: module(next(ids))
+
+    with torch.no_grad():
+        for bags, target in [(1, 0.8), (4096, 1)]:
+            title = f"Inference, {bags:,} x 20 ids in 1,000,000 x 64"
+            yield Workload(
+                title, target, call(ours, bags), {"`nn.EmbeddingBag`": call(theirs, bags)}
+            )
+
+
+def factorization_machine() -> Iterator[Workload]:
+    features, rank, rows, stored = 10_000, 16, 256, 7
+    data = []
+    for _ in range(16):
+        entries = np.repeat(np.arange(rows), stored), skewed_ids(rows * stored, features)
+        x = scipy.sparse.csr_array((np.ones(rows * stored, "float32"), entries), (rows, features))
+        data.append((x, rs.asarray(x), rng.standard_normal((rows, 1), "float32")))
+    start = np.zeros((features, 1), "float32"), 0.01 * rng.standard_normal((features, rank), "f")
+    params, turns = [x.copy() for x in start], itertools.cycle(data)
+    optimizer = rs.optim.Adagrad(params, lr=0.01)
+
+    @rs.fuse
+    @rs.grad
+    def gradients(params: Any, x: Any, y: Any) -> Any:
+        w, v = params
+        squares = rs.square_sum(rs.retain(v, x.indices), axis=1, keepdims=True)
+        pairs = rs.square_sum(x @ v, axis=1, keepdims=True) - rs.square(x) @ squares
+        return 0.5 * rs.square_sum(x @ w + 0.5 * pairs - y)
+
+    def ours() -> None:
+        _, x, y = next(turns)
+        optimizer.step(gradients(params, x, y))
+
+    sums = [np.zeros_like(x) for x in start]
+
+    def by_hand() -> None:
+        x, _, y = next(turns)
+        columns, places = np.unique(x.indices, return_inverse=True)
+        x = scipy.sparse.csr_array((x.data, places, x.indptr), (rows, len(columns)))
+        (w, v), squared = (table[columns] for table in start), x.power(2)
+        xv = x @ v
+        pairs = (xv * xv).sum(1, keepdims=True) - squared @ (v * v).sum(1, keepdims=True)
+        error, transposed = x @ w + 0.5 * pairs - y, x.T
+        grads = transposed @ error, transposed @ (error * xv) - (squared.T @ error) * v
+        for table, total, old, g in zip(start, sums, (w, v), grads, strict=True):
+            total[columns] = new = total[columns] + g * g
+            table[columns] = old - 0.01 * g / (np.sqrt(new) + 1e-10)
+
+    title = "A factorization machine in NumPy: 256 x 7 of 10,000 features, rank 16"
+    yield Workload(title, 2, ours, {"SciPy by hand": by_hand})
+
+
+ALL = [
+    modules,
+    collections,
+    one_table,
+    small_tables,
+    dense_layers,
+    inference,
+    factorization_machine,
+]

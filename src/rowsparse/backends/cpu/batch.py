@@ -1,0 +1,109 @@
+"""Kernel calls that are ready to be made, and the native loop that makes many of them in one.
+
+Every block of arguments starts with `BLOCK_HEADER`: the counter from which threads claim tasks,
+the address of the kernel, and the block's size in bytes. So blocks can be joined end to end.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from rowsparse.backends.cpu import native, threads
+from rowsparse.backends.cpu.assembler import Assembler
+from rowsparse.backends.interrupts import Launch, in_turn
+
+BLOCK_HEADER = ("next", "function", "size")
+PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
+
+_END = bytes(8 * len(BLOCK_HEADER))
+_MOST_ARGUMENTS = 12  # of a function that `single_task` calls
+_SINGLE_TASK = struct.Struct(f"{len(BLOCK_HEADER) + 1 + _MOST_ARGUMENTS}q")
+
+
+class NativeKernel(NamedTuple):
+    """The machine code of a function `void kernel(int64 *block)`."""
+
+    address: int
+    call: Callable[[bytes], None]
+
+    @classmethod
+    def compile(cls, text: str) -> "NativeKernel":
+        """Compile LLVM IR whose function is called `kernel`."""
+        address = native.function_address(text, lambda: (text, "kernel"))
+        return cls(address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address))
+
+
+class KernelLaunch:
+    """A `Launch` of one kernel. A second call finds that all its tasks have been claimed.
+
+    Attributes:
+        work: About how many elements the kernel goes through.
+        tasks: The number of threads that it can keep busy.
+        memory: Whatever has to stay alive until the call, since the block holds only addresses.
+    """
+
+    __slots__ = ("block", "kernel", "memory", "tasks", "work")
+
+    def __init__(self, kernel: NativeKernel, block: bytes, work: int, tasks: int, memory: object):
+        self.kernel, self.block, self.memory = kernel, block, memory
+        self.work, self.tasks = work, tasks
+
+    def __call__(self) -> None:
+        if self.tasks == 1 or self.work < 2 * PER_THREAD:
+            return self.kernel.call(self.block)
+        workers = min(threads.get_num_threads(), self.work // PER_THREAD, self.tasks)
+        return threads.in_parallel(self.kernel.call, self.block, workers)
+
+
+def together(launches: Sequence[Launch]) -> Launch:
+    """Join the launches' blocks. Each thread goes through all, and takes what tasks are left."""
+    if len(launches) == 1:
+        return launches[0]
+    blocks, work, tasks, others = [], 0, 0, []
+    for launch in launches:
+        if type(launch) is KernelLaunch:
+            blocks.append(launch.block)
+            work, tasks = work + launch.work, tasks + launch.tasks
+        else:
+            others.append(launch)
+    joined = KernelLaunch(_block_loop(), b"".join([*blocks, _END]), work, tasks, launches)
+    return in_turn([joined, *others]) if others else joined
+
+
+def single_task(function: int, arguments: Sequence[int], work: int) -> KernelLaunch:
+    """Return a launch that calls the native function at that address once, with int64 arguments."""
+    kernel, unused = _caller(), [0] * (_MOST_ARGUMENTS - len(arguments))
+    block = _SINGLE_TASK.pack(0, kernel.address, _SINGLE_TASK.size, function, *arguments, *unused)
+    return KernelLaunch(kernel, block, work, 1, None)
+
+
+@cache
+def _block_loop() -> NativeKernel:
+    """Return the kernel that calls the kernel of each block, up to the block `_END`."""
+    asm = Assembler()
+    cursor = asm.variable("ptr")
+    asm.do(f"store ptr %block, ptr {cursor}")
+    with asm.forever() as label:
+        block = asm.let(f"load ptr, ptr {cursor}")
+        function = asm.let(f"load ptr, ptr {asm.offset(block, BLOCK_HEADER.index('function'), 8)}")
+        asm.leave_unless(label, asm.let(f"icmp ne ptr {function}, null"))
+        asm.do(f"call void {function}(ptr {block})")
+        size = asm.let(f"load i64, ptr {asm.offset(block, BLOCK_HEADER.index('size'), 8)}")
+        asm.do(f"store ptr {asm.offset(block, size, 1)}, ptr {cursor}")
+    return NativeKernel.compile(asm.finish())
+
+
+@cache
+def _caller() -> NativeKernel:
+    """Return the kernel of `single_task`. In C, a function ignores the arguments that it lacks."""
+    asm = Assembler()
+    task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
+    with asm.when(asm.let(f"icmp eq i64 {task}, 0")):
+        first, *rest = (
+            asm.offset("%block", len(BLOCK_HEADER) + k, 8) for k in range(1 + _MOST_ARGUMENTS)
+        )
+        arguments = ", ".join("i64 " + asm.let(f"load i64, ptr {place}") for place in rest)
+        asm.let(f"call i64 {asm.let(f'load ptr, ptr {first}')}({arguments})")
+    return NativeKernel.compile(asm.finish())

@@ -1,0 +1,120 @@
+"""Catches rows up by running the update rule with a zero gradient, once for each missed step.
+
+The arithmetic is that of dense training, but a row is read from memory once for many steps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.arrays.types import Shape
+from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.interrupts import Launch
+from rowsparse.backends.protocol import KernelOperand
+from rowsparse.dtypes import FLOAT64, INT64, DType
+from rowsparse.optim.plans import RuleCall, RuleVariant
+from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
+from rowsparse.program.program import EACH, PER_STEP, SCALAR, Buffer, Instruction, Program
+
+_SWEEP_STEPS = 64  # in which every row is caught up once; more would save little memory traffic
+_SMALLEST_EPS = 1e-12  # beside which the root of a subnormal float32 is lost in rounding
+
+
+class Replay(NamedTuple):
+    """What the steps of a `ReplayHistory` have in common."""
+
+    variant: RuleVariant
+    may_flush_subnormals: bool  # which idle rows decay into, and which are slow
+
+    @classmethod
+    def of(cls, call: RuleCall) -> "Replay":
+        """Return how to replay `call`. Subnormals count only if a tiny `eps` lets them divide."""
+        return cls(call.variant, call.scalars.get("eps", 1.0) >= _SMALLEST_EPS)
+
+
+class ReplayHistory(StepHistory):
+    """A history that holds the numbers that the rule was given at each recent step."""
+
+    def __init__(self, replay: Replay, height: int):
+        super().__init__(replay, height, _SWEEP_STEPS, 1)
+        self._replay = replay
+        # A row for the seed, if there is one, and for each number. The last step comes first.
+        self._numbers = np.zeros((0, self._ring_size))
+        self._on_device = backend().from_host(self._numbers)
+
+    def _prepare_catch_up(
+        self, tables: Sequence[DenseArray], rows: DenseArray, slots: DenseArray
+    ) -> Launch:
+        shapes, device = tuple(x.shape for x in tables), backend()
+        program, sources, constants = _replay_program(self._replay, tables[0].dtype, shapes)
+        numbers = [self._on_device[k] for k in range(len(self._numbers))]
+        values: list[KernelOperand] = [0, *[(x, rows) for x in tables], *numbers, *constants]
+        missed = (slots * -1 + (self._now + self._ring_size)) % self._ring_size
+        operands = [*[values[source or 0] for source in sources], missed]
+        replay = device.prepare(program, operands, len(rows), tables[0].shape[1])
+        return device.together([replay, self._prepare_marking(rows, self._now)])
+
+    def _prepare_record(
+        self, call: RuleCall, seed: int | None, slot: int
+    ) -> tuple[list[Launch], Callable[[], None]]:
+        newest = call.numbers if seed is None else (seed, *call.numbers)
+        numbers = np.zeros((len(newest), self._ring_size), FLOAT64)
+        numbers[:, 0] = newest
+        if self.behind:
+            numbers[:, 1:] = self._numbers[:, :-1]
+        on_device = backend().from_host(numbers)
+
+        def finish() -> None:
+            self._numbers, self._on_device = numbers, on_device
+
+        return [], finish
+
+
+@lru_cache(maxsize=256)
+def _replay_program(
+    replay: Replay, dtype: DType, shapes: tuple[Shape, ...]
+) -> tuple[Program, list[int | None], list[float]]:
+    """Turn the program of a sparse step into one that repeats it with a gradient of zero.
+
+    Returns the program, its buffers' sources as in `RowUpdate._layout`, and the constants. After
+    those buffers comes one more, for the number of steps that each row has missed.
+    """
+    found = replay.variant.layout(dtype, shapes, sparse=True)
+    if found is None:
+        raise TypeError("an update rule can be replayed only if it reads no array but its own")
+    (program, sources, *_), constants = found
+    count, inputs = len(sources), replay.variant.input_count(dtype, len(shapes))
+    buffers = list(program.buffers)
+    for slot, source in enumerate(sources):
+        if source == 0:
+            buffers[slot] = INTEGER_SCALAR
+        elif source is not None and source < inputs and buffers[slot].rows == SCALAR:
+            buffers[slot] = Buffer(FLOAT64, PER_STEP, wide=False)
+    buffers.insert(count, Buffer(INT64, EACH, wide=False))
+
+    code: list[Instruction] = []
+    moved: list[int] = []  # the new position of each old instruction
+    for op, kind, args, attr in program.code:
+        step = Instruction(op, kind, tuple(moved[a] for a in args), attr)
+        if op in ("load", "present", "position") and attr >= count:
+            step = step._replace(attr=attr + 1)
+        elif op in ("load", "present") and sources[attr] == 0:
+            step = Instruction("const", kind, (), 0 if op == "load" else True)
+        elif op == "load" and buffers[attr].rows == PER_STEP and kind != FLOAT64:
+            code.append(step._replace(dtype=FLOAT64))
+            step = Instruction("cast", kind, (len(code) - 1,), None)
+        moved.append(len(code))
+        code.append(step)
+    repeating = replace(
+        program,
+        buffers=tuple(buffers),
+        code=tuple(code),
+        stores=tuple((slot, moved[i]) for slot, i in program.stores),
+        repeats=count,
+        may_flush_subnormals=replay.may_flush_subnormals,
+    )
+    return repeating, sources, constants

@@ -1,0 +1,233 @@
+"""Many tables in one module, which stacks those that are alike into one parameter."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.kernels.cpu_lookup import StackedTable
+from rowsparse.ops.embedding import MODES
+from rowsparse.torch import internals
+from rowsparse.torch.nn.collection_input import Batch
+from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
+from rowsparse.torch.nn.stack import Stack, StackedLookup
+
+Table: TypeAlias = nn.Embedding | nn.EmbeddingBag
+
+
+class _Place(NamedTuple):
+    """Where the rows of one table are."""
+
+    stack: int
+    first: int
+    stop: int
+
+
+class EmbeddingCollection(nn.Module):
+    """Many `Embedding` and `EmbeddingBag` tables that are looked up and trained together.
+
+    Tables of one width, mode and type are stacked into one parameter, so the number of launches
+    does not grow with the number of tables. The result and the training are those of the separate
+    tables. Freezing, `padding_idx`, `max_norm` and the norms of `Lamb` and `Lars` stay per table.
+    The `state_dict` has the keys of the container that the collection replaces.
+
+    Args:
+        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours. Their values
+            are copied, so initialize and freeze them first. Tables that share a weight go on
+            sharing it, but a tie to a module outside the collection ends.
+
+    Raises:
+        TypeError: If an item is not a plain `Embedding` or `EmbeddingBag`.
+        ValueError: If there is no table, if they are on several devices, or if tables that share a
+            weight differ in `max_norm`.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> tables = {"user": torch.nn.Embedding(1000, 8), "item": torch.nn.Embedding(50, 4)}
+        >>> collection = rst.EmbeddingCollection(tables)
+        >>> collection(torch.tensor([[999, 3], [7, 49]])).shape
+        torch.Size([2, 12])
+        >>> list(collection.state_dict())
+        ['user.weight', 'item.weight']
+    """
+
+    def __init__(
+        self, tables: Sequence[Table] | Mapping[str, Table] | nn.ModuleList | nn.ModuleDict
+    ):
+        super().__init__()
+        named = _checked(tables)
+        self._names, modules = list(named), list(named.values())
+        self._stacks, self._places = _stack(modules)
+        self._lookups = _group(modules, self._places)
+        self._widths, self._order = _runs(self._lookups, [m.weight.shape[1] for m in modules])
+        self.register_state_dict_post_hook(_save_tables)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_load_tables)  # type: ignore[no-untyped-call]
+
+    @uncompiled
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Look up a batch in every table.
+
+        Args:
+            input: The integer ids, of shape `(batch, tables)` or `(batch, tables, length)`. Or a
+                vector that holds the bags of the first table, then those of the second, and so on.
+                An `Embedding` takes one id for each example.
+            offsets: For a vector, the position where each of the `tables * batch` bags starts,
+                followed by the number of ids. That is the layout of FBGEMM and TorchRec.
+            per_sample_weights: A floating-point factor for each id, in the shape of `input`.
+
+        Returns:
+            The tables' results side by side, in a tensor of shape `(batch, sum of widths)`.
+
+        Raises:
+            IndexError: If an id is out of its own table's range. Nothing has changed by then.
+            NotImplementedError: If there are `per_sample_weights` and a mode is not "sum".
+            TypeError: If an argument has the wrong layout or element type.
+            ValueError: If the shapes, devices or offsets do not fit the tables.
+        """
+        stacks: Any = tuple(self._stacks)
+        batch = Batch(input, offsets, per_sample_weights, self._names, self._lookups)
+        if not all(lookup.is_usual for lookup in self._lookups):  # `max_norm` changes rows.
+            batch.check(stacks[0].weight.device)
+        results = [lookup.run(stacks[lookup.stack], batch) for lookup in self._lookups]
+        if len(results) == 1:
+            return results[0]
+        runs = [
+            x.split(n, 1) if len(n) > 1 else [x] for x, n in zip(results, self._widths, strict=True)
+        ]
+        return torch.cat([runs[lookup][run] for lookup, run in self._order], 1)
+
+    def extra_repr(self) -> str:
+        return ", ".join(self._names)
+
+
+def _checked(tables: Any) -> dict[str, Table]:
+    """Return the tables by their names in a `state_dict`, or raise if they cannot be stacked."""
+    if isinstance(tables, Mapping | nn.ModuleDict):
+        named = {str(name): module for name, module in tables.items()}
+    elif isinstance(tables, Sequence | nn.ModuleList):
+        named = {str(k): module for k, module in enumerate(tables)}
+    else:
+        raise TypeError(f"tables must be a list or dict of modules, not {type(tables).__name__}")
+    for name, module in named.items():
+        kinds = nn.Embedding, nn.EmbeddingBag, Embedding, EmbeddingBag
+        forward = getattr(getattr(module, "forward", None), "__func__", None)
+        if (
+            not any(forward is kind.forward for kind in kinds)
+            or internals.own_weight(module) is None
+        ):
+            raise TypeError(
+                f"table {name!r} must be an Embedding or EmbeddingBag with its usual forward and "
+                f"weight, not {type(module).__name__}"
+            )
+        if getattr(module, "mode", "sum") not in MODES:
+            raise ValueError(f"the mode of table {name!r} must be one of {MODES}")
+        if getattr(module, "mode", None) == "max" and module.scale_grad_by_freq:
+            raise ValueError(f'table {name!r}: mode="max" does not go with scale_grad_by_freq')
+    if len(devices := {module.weight.device for module in named.values()}) != 1:
+        raise ValueError(
+            f"there must be tables, all on one device, but their devices are {devices}"
+        )
+    return named
+
+
+def _stack(modules: Sequence[Table]) -> tuple[nn.ModuleList, list[_Place]]:
+    """Copy the weights of tables that are alike into one stack each, and say where each went."""
+    alike: dict[object, list[Table]] = {}
+    first_user: dict[torch.Tensor, Table] = {}
+    for module in modules:
+        weight, limit = module.weight, (module.max_norm, module.norm_type)
+        if (first := first_user.setdefault(weight, module)) is module:
+            kind = (
+                weight.shape[1],
+                weight.dtype,
+                weight.requires_grad,
+                getattr(module, "mode", None),
+            )
+            group = alike.setdefault((kind, limit, module.scale_grad_by_freq), [])
+            group += [] if module in group else [module]
+        elif limit != (first.max_norm, first.norm_type):
+            raise ValueError("tables that share a weight must have one max_norm and norm_type")
+    stacks, places = [Stack.of(group) for group in alike.values()], {}
+    for k, (stack, group) in enumerate(zip(stacks, alike.values(), strict=True)):
+        for module, bounds in zip(group, pairwise(stack.sections), strict=True):
+            places[module.weight] = _Place(k, *bounds)
+    return nn.ModuleList(stacks), [places[module.weight] for module in modules]
+
+
+def _group(modules: Sequence[Table], places: Sequence[_Place]) -> list[StackedLookup]:
+    """Return a lookup for each set of tables that have one stack and one way of pooling."""
+    groups: dict[tuple[int, str | None, bool, int], list[StackedTable]] = {}
+    for k, (module, place) in enumerate(zip(modules, places, strict=True)):
+        by_frequency = bool(module.scale_grad_by_freq)
+        # Tables that share their rows count their ids separately.
+        turn = places[:k].count(place) if by_frequency else 0
+        padding = -1 if module.padding_idx is None else module.padding_idx
+        groups.setdefault(
+            (place.stack, getattr(module, "mode", None), by_frequency, turn), []
+        ).append(StackedTable(k, place.stop - place.first, place.first, padding))
+    return [
+        StackedLookup(stack, mode, by_frequency, modules[tables[0].place].max_norm is None, tables)
+        for (stack, mode, by_frequency, _), tables in groups.items()
+    ]
+
+
+def _runs(
+    lookups: Sequence[StackedLookup], widths: Sequence[int]
+) -> tuple[list[list[int]], list[tuple[int, int]]]:
+    """Cut the lookups' results into runs of neighbouring tables.
+
+    Returns the widths of each lookup's runs, and the lookup and number of each run in the result.
+    """
+    lookup_of = {table.place: k for k, lookup in enumerate(lookups) for table in lookup.tables}
+    runs: list[list[int]] = [[] for _ in lookups]
+    order = []
+    for k, places in groupby(range(len(widths)), lookup_of.__getitem__):
+        order.append((k, len(runs[k])))
+        runs[k].append(sum(widths[place] for place in places))
+    return runs, order
+
+
+def _save_tables(
+    module: EmbeddingCollection, state: dict[str, Any], prefix: str, _: object
+) -> None:
+    """Replace the stacks in a `state_dict` by a view for each table."""
+    stacks = [state.pop(f"{prefix}_stacks.{k}.weight") for k in range(len(module._stacks))]
+    for name, (k, first, stop) in zip(module._names, module._places, strict=True):
+        state[f"{prefix}{name}.weight"] = stacks[k][first:stop]
+
+
+@torch.no_grad()
+def _load_tables(
+    module: EmbeddingCollection,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: Mapping[str, Any],
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    errors: list[str],
+) -> None:
+    """Load the tables of a `state_dict` into the stacks, and put those there in their place."""
+    stacks: list[Any] = [stack.weight for stack in module._stacks]
+    assigned: dict[int, torch.Tensor] = {}
+    for name, (k, first, stop) in zip(module._names, module._places, strict=True):
+        key, shape = f"{prefix}{name}.weight", (stop - first, stacks[k].shape[1])
+        if (values := state.pop(key, None)) is None:
+            missing.append(key)
+        elif getattr(values, "shape", None) != shape:
+            found = tuple(values.shape) if hasattr(values, "shape") else type(values).__name__
+            errors.append(f"size mismatch for {key}: the checkpoint has {found}, not {shape}")
+        else:
+            if metadata.get("assign_to_params_buffers") and k not in assigned:
+                old, new = stacks[k], values.new_zeros(stacks[k].shape)
+                stacks[k] = assigned[k] = new if old.is_meta else new.copy_(old)
+            stacks[k][first:stop] = values
+    state.update({f"{prefix}_stacks.{k}.weight": x for k, x in enumerate(stacks)})

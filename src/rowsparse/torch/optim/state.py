@@ -1,0 +1,44 @@
+"""Makes the tensors of an optimizer's state."""
+
+import torch
+
+from rowsparse.arrays.types import Shape
+from rowsparse.backends import backend, running_on
+from rowsparse.backends.gpu.conversions import torch_type
+from rowsparse.dtypes import as_dtype, compute_type
+from rowsparse.optim.algorithm import Algorithm
+from rowsparse.torch.views import backend_for, tensor_of
+
+
+def step_tensor(step: int) -> torch.Tensor:
+    """Return a step count as the floating-point tensor that PyTorch's optimizers need.
+
+    It is float64, because their float32 stops counting at 2**24.
+    """
+    return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
+
+
+def state_table(
+    p: torch.Tensor,
+    x: torch.Tensor | None,
+    name: str,
+    shape: Shape,
+    algorithm: Algorithm,
+    copy: bool = False,
+) -> torch.Tensor:
+    """Return the table of state `name` for `p`, in the type and on the device that `p` needs.
+
+    It is `x` itself if that fits and `copy` is false, and otherwise a converted copy. If `x` is
+    None, it is a new table of the algorithm's initial value.
+    """
+    dtype = compute_type(as_dtype(p.dtype))
+    if x is not None and x.shape != shape:
+        raise ValueError(f"the state's {name!r} must have shape {shape}, not {tuple(x.shape)}")
+    if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
+        return x
+    with running_on(backend_for(p, "a parameter")), torch.inference_mode(False):
+        table = tensor_of(backend().zeros(shape, dtype))
+        if x is not None:
+            return table.copy_(x.detach().to_dense())
+        start = algorithm.initial_state
+        return table.fill_(start) if start else table
