@@ -64,7 +64,7 @@ def factorization(path, scale):
 
 def long_run(steps):
     """The relative error of a float32 row that only decays."""
-    module = rst.Embedding.from_pretrained(torch.ones(1000, 1), freeze=False)
+    module = rst.Embedding.from_pretrained(torch.ones(200_000, 1), freeze=False)
     optimizer = rst.optim.AdamW(module.parameters(), lr=1e-3, weight_decay=1e-3)
     module(torch.tensor([0])).sum().backward()
     for _ in range(steps):
@@ -78,6 +78,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for scale in (1, 1e-4) if options.ratings else ():
         print(f"ratings, loss times {scale}: {factorization(options.ratings, scale):.1e}")
-    for betas in ((0.9, 0.999), (0.9, 0.95), (0.99, 0.999), (0.9, 0.9), (0.99, 0.99)):
+    for betas in ((0.9, 0.999), (0.9, 0.9999), (0.8, 0.999), (0.5, 0.999), (0.99, 0.99)):
         print(f"worst single gap, betas {betas}: {worst_gap(betas):.1e}", flush=True)
     print(f"a million steps: {long_run(10**6):.1e}")

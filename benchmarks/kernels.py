@@ -49,7 +49,7 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     v, t, ids, size = x.data, sparse.values(), x.indices, x.data.nbytes
     yield Workload(
         "`square_sum`, axis 1",
-        1.3,
+        1,
         lambda: rs.square_sum(x, 1, keepdims=True),
         inputs.with_numpy(
             {
@@ -155,7 +155,7 @@ def small(inputs: Inputs) -> Iterator[Workload]:
     x, sparse = inputs.sparse(uniform_rows(200))
     yield Workload(
         "`square_sum`, axis 1, 200 rows",
-        2,
+        3,
         lambda: rs.square_sum(x, 1, keepdims=True),
         {"torch sparse": lambda: torch.sparse.sum(sparse.pow(2), 1)},
     )
@@ -163,7 +163,7 @@ def small(inputs: Inputs) -> Iterator[Workload]:
 
 def norms(inputs: Inputs) -> Iterator[Workload]:
     for name, target, shapes in [
-        ("BERT-base", 1.2, bert_shapes()),
+        ("BERT-base", 1, bert_shapes()),
         ("1,000 x 256", 1.5, [(256,)] * 1000),
     ]:
         arrays = [values(*shape).astype(inputs.dtype) for shape in shapes]

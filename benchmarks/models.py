@@ -115,8 +115,7 @@ def factorization_machine() -> Iterator[Workload]:
     @rs.grad
     def gradients(params: Any, x: Any, y: Any) -> Any:
         w, v = params
-        squares = rs.square_sum(rs.retain(v, x.indices), axis=1, keepdims=True)
-        pairs = rs.square_sum(x @ v, axis=1, keepdims=True) - rs.square(x) @ squares
+        pairs = rs.sum(rs.square(x @ v) - rs.square(x) @ rs.square(v), axis=1, keepdims=True)
         return 0.5 * rs.square_sum(x @ w + 0.5 * pairs - y)
 
     def ours() -> None:

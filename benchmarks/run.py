@@ -101,10 +101,9 @@ def ordinary_models(options: argparse.Namespace) -> None:
 
 
 def steps(options: argparse.Namespace) -> None:
-    publish(
-        "steps",
-        f"{machine()}\n\n{table(HEADER, (row(measure(w, rounds=35)) for w in training.steps()))}",
-    )
+    results = [measure(w, rounds=35) for w in training.steps()]
+    results += [*map(measure, training.whole_reads()), *training.replay()]
+    publish("steps", f"{machine()}\n\n{table(HEADER, map(row, results))}")
 
 
 def heights(options: argparse.Namespace) -> None:
@@ -151,6 +150,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}")
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
+    warnings.filterwarnings("ignore", "this line reads a whole table")
     if len(options.sections) == 1:
         return SECTIONS[options.sections[0]](options)
     for name in options.sections or SECTIONS:  # apart, so that none inherits a warm heap

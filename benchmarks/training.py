@@ -1,11 +1,13 @@
 """Whole training steps in PyTorch: forward, backward and update."""
 
 import itertools
+import statistics
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from harness import Workload
+from harness import Result, Workload
 from inputs import HEIGHT, WIDTH, skewed_ids
 from torch import nn
 
@@ -119,6 +121,42 @@ def steps() -> Iterator[Workload]:
         adamw_step(HEIGHT),
         {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
     )
+
+
+def whole_reads() -> Iterator[Workload]:
+    def reading(module: Any, optimizer: Any) -> Callable[[], None]:
+        step = bag_step(module, optimizer, fused=True)
+        return lambda: (step(), module.weight.detach().sum())
+
+    yield Workload(
+        "AdamW, with the whole table read at every step",
+        0.67,
+        reading(bag(rst.EmbeddingBag), rst.optim.AdamW),
+        {"dense fused `AdamW`": reading(bag(nn.EmbeddingBag), torch.optim.AdamW)},
+    )
+
+
+def replay() -> Iterator[Result]:
+    """Mean times over whole sweeps, so that no deferred work is hidden."""
+
+    def times(step: Callable[[], None], count: int) -> list[float]:
+        return timeit.repeat(step, number=1, repeat=count)
+
+    ours = bag_step(bag(rst.EmbeddingBag), rst.optim.Adam, weight_decay=1e-5)
+    dense = bag_step(bag(nn.EmbeddingBag), torch.optim.Adam, weight_decay=1e-5, fused=True)
+    times(dense, 2)
+    peers: dict[str, float] = {}
+    for title, skipped in [
+        ("`Adam(weight_decay=1e-5)`", 128),
+        ("The same after 3,000 steps", 2744),
+    ]:
+        times(ours, skipped)
+        sweeps = []
+        for _ in range(2):
+            sweeps += times(ours, 64)
+            peers["dense fused `Adam`"] = statistics.median(times(dense, 5))
+        yield Result(title, 8, statistics.mean(sweeps), dict(peers), 0)
+        yield Result("Its slowest single step", None, max(sweeps), dict(peers), 0)
 
 
 def dense_adamw_step(height: int, device: str = "cpu") -> Callable[[], None]:

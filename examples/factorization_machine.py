@@ -18,14 +18,16 @@ FLIGHTS = Path(__file__).with_name("nycflights13.csv.gz")
 
 def score(params, x):
     """The linear terms plus every pairwise one, and the squared norm of the factors in use."""
-    squares = rs.square_sum(rs.retain(params["factors"], x.indices), axis=1, keepdims=True)
+    squares = rs.square_sum(rs.retain(params["factors"], x), axis=1, keepdims=True)
     self_terms = rs.square(x) @ squares
     pairs = rs.square_sum(x @ params["factors"], axis=1, keepdims=True) - self_terms
     return x @ params["weights"] + 0.5 * pairs, self_terms
 
 
 @rs.fuse
-def batch_loss(scores, self_terms, y, intercept, penalty, logistic):
+@rs.value_and_grad
+def loss(params, x, y, intercept, penalty, logistic):
+    scores, self_terms = score(params, x)
     z = scores + intercept
     errors = rs.softplus(-y * z) if logistic else 0.5 * rs.square(z - y)
     return rs.sum(errors + 0.5 * penalty * self_terms)
@@ -39,17 +41,14 @@ def train(x, y, intercept, logistic, options):
     }
     optimizer = rs.optim.Adagrad(params, lr=options.lr)
 
-    @rs.value_and_grad
-    def loss(params, x, y):
-        return batch_loss(*score(params, x), y, intercept, options.penalty, logistic)
-
     started, seen = time.perf_counter(), options.epochs * len(y)
     with tqdm(total=seen, unit=" examples", unit_scale=True) as progress:
         for _ in range(options.epochs):
             order = rng.permutation(len(y))
             for start in range(0, len(y), options.batch):
                 chosen = order[start : start + options.batch]
-                value, grads = loss(params, rs.asarray(x[chosen]), y[chosen, None])
+                batch = rs.asarray(x[chosen]), y[chosen, None]
+                value, grads = loss(params, *batch, intercept, options.penalty, logistic)
                 grads, _ = rs.clip_by_global_norm(grads, options.max_norm)
                 optimizer.step(grads)
                 progress.set_postfix(loss=f"{value / len(chosen):.3f}", refresh=False)

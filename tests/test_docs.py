@@ -86,6 +86,13 @@ def test_recommender_learns_the_same_both_ways(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size
 
 
+def test_the_click_model_learns_the_same_three_ways():
+    command = [sys.executable, ROOT / "examples" / "click_model.py", "--batch", "1024"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    plain, *ours = (float(line.split()[-1]) for line in lines)
+    assert plain > 0.75 and ours == pytest.approx([plain] * 2, abs=0.003)
+
+
 def test_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src" / "rowsparse", source / "src" / "rowsparse")

@@ -97,6 +97,20 @@ def training():
             assert_same_weights(ours, theirs)
 
 
+def collection():
+    torch.manual_seed(0)
+    tables = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 3), nn.Embedding(7, 2)])
+    ours = rsd.DistributedDataParallel(rst.EmbeddingCollection(tables))
+    optimizers = rst.optim.AdamW(ours.parameters()), torch.optim.AdamW(tables.parameters())
+    for ids in torch.randint(5, (6, SIZE, 3)):
+        ours(ids[RANK, None]).sin().sum().backward()
+        (sum(t(x).sin().sum() for t, x in zip(tables, ids.T, strict=True)) / SIZE).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(ours, tables)
+
+
 class OnlyTables(nn.Module):
     def __init__(self):
         super().__init__()

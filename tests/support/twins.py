@@ -16,6 +16,16 @@ RULES = [
     ("SGD", {"lr": 0.05, "weight_decay": 0.05}),
 ]
 
+# Settings whose pending steps have no closed form.
+REPLAYED = [
+    ("Adam", {"weight_decay": 0.1, "eps": 1e-3}),
+    ("AdamW", {"amsgrad": True}),
+    ("Adam", {"betas": (0.99, 0.9), "maximize": True, "eps": 1e-2}),
+    ("Adagrad", {"weight_decay": 0.1, "lr_decay": 0.01}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "eps": 1e-2}),
+]
+
 
 class Model(nn.Module):
     """The model has two tables, and with `tied` its optional output layer shares one of them."""

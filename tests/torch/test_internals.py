@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rowsparse.torch import internals
 from tests.support.paths import ROOT
@@ -142,3 +143,41 @@ def test_distributed_data_parallel():
         assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
     finally:
         dist.destroy_process_group()
+
+
+def test_the_nodes_and_hooks_of_a_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    used, unused = 2 * x, 3 * x
+    (y := used + 1).register_hook(
+        lambda _: seen.extend(internals.will_run(z.grad_fn) for z in (used, unused))
+    )
+    x.register_post_accumulate_grad_hook(hook := lambda _: None)
+    y.backward()
+    assert (seen, list(internals.hooks_after_accumulation(x))) == ([True, False], [hook])
+
+
+def test_the_compiler_is_noticed():
+    compiled = torch.compile(lambda x: x + internals.compiler_is_on(), backend="eager")
+    assert compiled(torch.zeros(())) == 1 and not internals.compiler_is_on()
+
+
+def test_step_hooks_run_once():
+    class Ours(torch.optim.Optimizer):
+        @internals.with_step_hooks
+        def step(self):
+            seen.append("step")
+
+    class Subclass(Ours):
+        def step(self):
+            super().step()
+
+    for kind in (Ours, Subclass):
+        optimizer, seen = kind([torch.ones(1)], {}), []
+        with optimizer.register_step_pre_hook(lambda *_: seen.append("before")):  # noqa: B023
+            optimizer.step()
+        with register_optimizer_step_post_hook(lambda *_: seen.append("after")):  # noqa: B023
+            optimizer.step()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        assert seen == ["before", "step", "step", "after", "step"]
+        assert f"Optimizer.step#{kind.__name__}.step" in [e.name for e in profile.events()]

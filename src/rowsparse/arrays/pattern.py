@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+
+
+class ByColumn(NamedTuple):
+    """The entries of a CSR pattern, sorted into a segment for each column that is in use."""
+
+    columns: Pattern
+    starts: DenseArray
+    order: DenseArray  # each entry's position in the CSR pattern
+    rows: DenseArray  # each entry's row
 
 
 class Pattern:
@@ -28,7 +38,7 @@ class Pattern:
         self.indices = indices
         self.indptr = indptr
         self.count = len(indices)
-        self._column_segments: tuple[DenseArray, DenseArray, DenseArray] | None = None
+        self._by_column: ByColumn | None = None
 
     def map_parts(self, convert: Callable[[DenseArray], DenseArray]) -> Pattern:
         """Return the pattern with `convert` applied to its arrays, or itself if none changes."""
@@ -55,15 +65,12 @@ class Pattern:
         assert self.indptr is not None
         return backend().segment_ids(self.indptr, self.count)
 
-    def column_segments(self, width: int) -> tuple[DenseArray, DenseArray, DenseArray]:
-        """Sort the entries of a CSR pattern into a segment for each column, and cache the result.
-
-        Returns the columns in use, the segments' starts, and the entries' positions in sorted
-        order. `width` is the matrix's number of columns.
-        """
-        if self._column_segments is None:
-            self._column_segments = backend().sort_into_segments(self.indices, width)
-        return self._column_segments
+    def by_column(self, width: int) -> ByColumn:
+        """Sort the entries of a CSR pattern of `width` columns by column, and cache the result."""
+        if self._by_column is None:
+            columns, starts, order = backend().sort_into_segments(self.indices, width)
+            self._by_column = ByColumn(Pattern(columns), starts, order, self.entry_rows[order])
+        return self._by_column
 
     def merge(
         self, other: Pattern, union: bool

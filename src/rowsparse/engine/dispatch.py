@@ -47,7 +47,9 @@ def operand(x: Any, name: str, transposed: bool = False) -> Result:
     transpose of a CSR matrix is written out as CSR, unless `transposed` allows it as it is.
     """
     kind = type(x)
-    plain = kind is RowSparseArray or (kind is np.ndarray and x.dtype in NUMBERS)
+    plain = (
+        kind is RowSparseArray or kind is CSRArray or (kind is np.ndarray and x.dtype in NUMBERS)
+    )
     if kind is float or (plain and backend() is CPU):
         return x
     if holds_tensors(x):

@@ -93,21 +93,28 @@ class Schedule:
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]):
         self.launches = _plan_launches(set(inputs), outputs)
-        self._inputs, self._outputs = inputs, outputs
         last_reader = {leaf: k for k, launch in enumerate(self.launches) for leaf in launch.leaves}
         self.reads = {*last_reader, *outputs}  # the nodes whose values are used
-        # For each launch, the nodes that it is the last to read, which can then be freed.
-        self._freed_after: list[list[Node]] = [[] for _ in self.launches]
-        for node, k in last_reader.items():
-            if node not in outputs:
-                self._freed_after[k].append(node)
+        # While it runs, the values are in a list: the inputs, and then each launch's results.
+        nodes = [*inputs, *(root for launch in self.launches for root in launch.roots)]
+        place = {node: k for k, node in enumerate(nodes)}
+        self._outputs = [place[node] for node in outputs]
+        # For each launch, the places of its leaves, and of those that it is the last to read.
+        self._steps = [
+            (
+                launch.run,
+                [place[leaf] for leaf in launch.leaves],
+                [place[x] for x in launch.leaves if last_reader[x] == k and x not in outputs],
+            )
+            for k, launch in enumerate(self.launches)
+        ]
 
     def __call__(self, values: Sequence[Operand]) -> list[Operand]:
         """Run the launches on the values of the inputs, and return those of the outputs."""
-        known = dict(zip(self._inputs, values, strict=True))
-        for launch, freed in zip(self.launches, self._freed_after, strict=True):
-            results = launch.run([known[leaf] for leaf in launch.leaves])
-            known.update(zip(launch.roots, results, strict=True))
-            for node in freed:
-                del known[node]
-        return [known[node] for node in self._outputs]
+        known = list(values)
+        value_at = known.__getitem__
+        for run, leaves, finished in self._steps:
+            known += run(list(map(value_at, leaves)))
+            for k in finished:
+                known[k] = 0  # which frees the array
+        return list(map(value_at, self._outputs))

@@ -51,6 +51,12 @@ class Entries:
         """The rows of the stack that the lookup reads."""
         return self.scratch[2 : 2 + self.count]
 
+    @property
+    def rows(self) -> np.ndarray:
+        """The distinct rows that get a gradient, once the entries have been sorted."""
+        first = 3 + 2 * self.capacity + self.bags
+        return self.scratch[first : first + self.scratch.item(0)]
+
 
 class LookupPlan:
     """The kernels of a lookup in some tables of a stack, whose bags are pooled by `mode`.
@@ -59,11 +65,12 @@ class LookupPlan:
     """
 
     def __init__(self, dtype: DType, width: int, mode: str | None, *tables: StackedTable):
-        self.dtype, self.width, self._mode, self._pools = dtype, width, mode, mode is not None
+        self.dtype, self.width, self._mode = dtype, width, mode
         self._tables = np.array(tables, INT64)
-        self._table_words = address(self._tables), len(tables)
+        self._table_words = address(self._tables), len(tables), mode is not None
         self._bits = max(max(t.first_row + t.height for t in tables) - 1, 1).bit_length()
-        self._collect = index.index_kernel("collect_bags", 12)
+        self._collect = index.index_kernel("collect_bags", 13)
+        self._sort = index.index_kernel("radix_sort", 11)
         rows = Buffer(dtype, INDEXED)
         self._gather_program = move_program(rows, Buffer(dtype), False)
         self._sum_program = self._pool_program = segment_sum_program(rows, dtype, None)
@@ -91,9 +98,8 @@ class LookupPlan:
         scratch = empty((size,), INT64)
         base = address(scratch)
         found = self._collect(
-            *(ids, count, offsets, offset_count, examples, bags_per_example),
-            *self._table_words,
-            *(self._pools, base + 16, base + 16 + 8 * capacity, base + 16 + 16 * capacity),
+            *(ids, count, offsets, offset_count, examples, bags_per_example, *self._table_words),
+            *(trains, base + 16, base + 16 + 8 * capacity, base + 16 + 16 * capacity),
         )
         return None if found < 0 else Entries(scratch, base, capacity, bags, found)
 
@@ -118,8 +124,12 @@ class LookupPlan:
             *(ids, ids + step, count, self._bits, -(-self._bits // passes), distinct + 4 * step),
             *(distinct + 2 * step, distinct + 3 * step, distinct, distinct + step, entries.base),
         )
-        sort = single_task(index.kernel_address("radix_sort"), arguments, _SORT_COST * count)
-        together([sort, read])()
+        if read.tasks == 1:
+            self._sort(*arguments)
+            read()
+        else:
+            sort = single_task(index.kernel_address("radix_sort"), arguments, _SORT_COST * count)
+            together([sort, read])()
         return out
 
     def backward(self, entries: Entries, head: int) -> tuple[np.ndarray, np.ndarray]:
@@ -132,7 +142,7 @@ class LookupPlan:
         if self._mode == "mean" and not entries.single:
             program = self._mean_program
             weights = mean_weights(scratch[2 + 2 * capacity : distinct])
-            words += address(weights), bags
+            words += address(np.asarray(weights)), bags
         starts = entries.base + 8 * (distinct + capacity)
         compiled(program, self.width, True).prepare(kept, words, weights, count, starts)()
         return scratch[None, distinct : distinct + count].copy(), values

@@ -14,6 +14,8 @@ from rowsparse.kernels.rows import IndexedRows, rows_at
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import EACH, INDEXED, OPTIONAL, Buffer, Program, build
 
+_buffer = cache(Buffer)  # which is quicker than making one
+
 
 @cache
 def segment_sum_program(source: Buffer, dtype: DType, weights: Buffer | None) -> Program:
@@ -43,9 +45,9 @@ def segment_sum(
     operands: list[KernelOperand] = [rows.operand, out]
     weighting = None
     if weights is not None:
-        weighting = Buffer(weights.dtype, EACH if weight_index is None else INDEXED, wide=False)
+        weighting = _buffer(weights.dtype, EACH if weight_index is None else INDEXED, False)
         operands.append(weights if weight_index is None else (weights, weight_index))
-    program = segment_sum_program(rows.buffer, dtype, weighting)
+    program = segment_sum_program(_buffer(rows.dtype, rows.kind), dtype, weighting)
     backend().run(program, operands, len(rows.index), rows.width, starts)
     return out
 

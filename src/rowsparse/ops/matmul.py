@@ -64,17 +64,18 @@ class TransposedProduct(Operator):
 
     def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> RowSparseArray:
         height, pattern = a.shape[1], a._pattern
-        rows = rows_at(b, pattern.entry_rows)
-        if type_of(b).stype == DENSE:
-            columns, starts, order = pattern.column_segments(height)
+        if not isinstance(b, RowSparseArray):
+            used, starts, order, entry_rows = pattern.by_column(height)
+            rows = rows_at(b, entry_rows)
         else:
+            rows = rows_at(b, pattern.entry_rows)
             stored = np.flatnonzero(rows.index >= 0)
             columns, starts, order = backend().sort_into_segments(
                 pattern.indices[stored], height, stored
             )
-        rows = rows._replace(index=rows.index[order])
+            used, rows = Pattern(columns), rows._replace(index=rows.index[order])
         data = segment_sum(rows, starts, promote(a.dtype, b.dtype), a._data, order)
-        return row_sparse(data, Pattern(columns), height)
+        return row_sparse(data, used, height)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         a, b = call.args

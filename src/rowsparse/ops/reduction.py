@@ -86,9 +86,9 @@ class Reduction(RowReduction):
             program, operands = _segment_program(self, given, EACH, EACH), [x._data, out]
             starts = pattern.indptr
         else:
-            columns, starts, order = pattern.column_segments(given.shape[1])
+            columns, starts, order, _ = pattern.by_column(given.shape[1])
             program = _segment_program(self, given, INDEXED, INDEXED)
-            operands = [(x._data, order), (out, columns)]
+            operands = [(x._data, order), (out, columns.indices)]
         backend().run(program, operands, pattern.count, 1, starts)
         return out
 

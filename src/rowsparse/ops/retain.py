@@ -43,7 +43,7 @@ class SelectRows(Operator):
 
     def run(self, rows: DenseArray | CSRArray) -> RowSparseArray:
         if isinstance(rows, CSRArray):
-            ids = rows._pattern.column_segments(self.height)[0]
+            pattern = rows._pattern.by_column(self.height).columns
         else:
             ids = as_ids(rows, self.height, "rows").ravel()
             ids = (
@@ -51,8 +51,9 @@ class SelectRows(Operator):
                 if (ids[1:] > ids[:-1]).all()
                 else backend().sort_into_segments(ids, self.height)[0]
             )
-        data = backend().empty((len(ids), *[1] * (self.ndim - 1)), BOOL)
-        return row_sparse(data, Pattern(ids), self.height)
+            pattern = Pattern(ids)
+        data = backend().empty((pattern.count, *[1] * (self.ndim - 1)), BOOL)
+        return row_sparse(data, pattern, self.height)
 
 
 def table_operand(table: ArrayLike, name: str, ids: ArrayLike | None = None) -> Array:
@@ -84,15 +85,18 @@ def retain(x: ArrayLike, rows: ArrayLike) -> Result:
 
     Args:
         x: An array of any storage type, with at least one dimension.
-        rows: The ids of the rows to keep, which may repeat and come in any order.
+        rows: The ids of the rows to keep, which may repeat and come in any order. Or a CSR matrix,
+            to keep the rows that `rows @ x` reads. Unlike its `indices`, it can be passed to a
+            fused function without compiling that again for each number of stored entries.
 
     Returns:
         A row-sparse array of the shape of `x`. A row that a sparse `x` lacks is stored as zeros.
 
     Raises:
         IndexError: If an id is negative, or not below the number of rows.
-        ValueError: If `x` has no dimensions, or an id is not a whole number.
-        TypeError: If `rows` is sparse or bool.
+        ValueError: If `x` has no dimensions, an id is not a whole number, or a CSR matrix does not
+            have a column for each row of `x`.
+        TypeError: If `rows` is row-sparse or bool.
 
     Example:
         >>> import numpy as np, rowsparse as rs
@@ -102,8 +106,12 @@ def retain(x: ArrayLike, rows: ArrayLike) -> Result:
         (array([0, 2]), [[0.0, 1.0], [4.0, 5.0]])
     """
     table = table_operand(x, "x", rows)
-    selected = apply(SelectRows(table.shape[0], table.ndim), dense_operand(rows, "rows"))
-    return apply(RESTRICT, table, selected)
+    ids = array_operand(rows, "rows")
+    if type_of(ids).stype != CSR:
+        ids = dense_operand(ids, "rows")
+    elif ids.shape[1] != table.shape[0]:
+        raise ValueError(f"rows has {ids.shape[1]} columns, but x has {table.shape[0]} rows")
+    return apply(RESTRICT, table, apply(SelectRows(table.shape[0], table.ndim), ids))
 
 
 def table_head(g: Array, table: Array, ids: Array) -> Array:

@@ -99,7 +99,7 @@ class Algorithm(ABC):
                 type(x) is tuple and _IMMUTABLE.issuperset(map(type, x))
             ):
                 return cls(**given)  # A tensor or a list can change in place.
-        return _remembered(cls, **given)  # type: ignore[return-value, arg-type]
+        return _remembered(cls, **given)  # type: ignore[return-value]
 
 
 @lru_cache(maxsize=256, typed=True)

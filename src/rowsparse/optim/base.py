@@ -152,7 +152,9 @@ class Optimizer:
             array([1., 0., 1.])
         """
         algorithm = self._algorithm()
-        self._allocate_state(algorithm)
+        names = tuple(algorithm.state_shapes(()))
+        if not all((len(self._params) - 1, name) in self._state for name in names):
+            self._allocate_state(algorithm)
         gradients = tree.leaves_like(self._structure, grads, "grads")
         steps, tables = [], self._tables()
         owners = {memory_owner(table.array) for table in tables}
@@ -164,9 +166,7 @@ class Optimizer:
             g = g.copy() if memory_owner(g) in owners else g  # another update might change it
             if g.shape != table.shape:
                 raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
-            state = [
-                WritableArray(self._state[k, key], key) for key in algorithm.state_shapes(g.shape)
-            ]
+            state = [WritableArray(self._state[k, key], key) for key in names]
             g = asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
             steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, [table, *state]))
         update = backend().together(driver.prepare(steps))

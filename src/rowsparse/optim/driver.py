@@ -44,14 +44,17 @@ class ParameterStep(NamedTuple):
 
 def prepare(steps: Sequence[ParameterStep]) -> list[Launch]:
     """Return launches that take the steps, and change nothing until they are called."""
-    launches, scaled = [], []
+    launches: list[Launch] = []
+    scaled: list[tuple[int, ParameterStep]] = []
     for step in steps:
         if isinstance(step.algorithm, ScaledByNorms):
             scaled += enumerate(_sections(step))
         else:
             call = step.algorithm.call_at(step.step)
             launches.append(call.prepare(step.gradient, step.arrays, step.seed(), step.every_row))
-    ratios = _ratios([part for _, part in scaled]) if scaled else []
+    if not scaled:
+        return launches
+    ratios = _ratios([part for _, part in scaled])
     for (section, part), ratio in zip(scaled, ratios, strict=True):
         rule, scalars = part.algorithm.rule(part.step)
         call = RuleCall.of(rule, {**scalars, "ratio": ratio})

@@ -6,7 +6,7 @@ A plan holds no array and no address, so it cannot go stale, and keeps no model 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from operator import itemgetter
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class RuleVariant:
 
     def __init__(self, rule: Rule, *arguments: tuple[str, Hashable]):
         self.rule = rule
-        self._example = {name: x(1) if x in (int, float) else x for name, x in arguments}  # type: ignore[operator]
+        self._example = {name: x(1) if x in (int, float) else x for name, x in arguments}
 
     def input_count(self, dtype: DType, tables: int) -> int:
         """Return how many of a layout's values come before its constants."""
@@ -69,7 +69,9 @@ class RuleCall(NamedTuple):
     @classmethod
     def of(cls, rule: Rule, scalars: Scalars) -> "RuleCall":
         """Take the arguments of `rule` apart into those that select code and the numbers."""
-        kinds = [(name, type(x) if type(x) in (int, float) else x) for name, x in scalars.items()]
+        kinds: list[Any] = [
+            (name, type(x) if type(x) in (int, float) else x) for name, x in scalars.items()
+        ]
         numbers = tuple(x for x in scalars.values() if type(x) in (int, float))
         return cls(_variant(rule, *kinds), scalars, numbers)
 
@@ -115,7 +117,7 @@ class UpdatePlan:
     ):
         program, sources, self._rows_per_row, width = layout
         self._kernel, self._constants = compiled(program, width), (*constants, 0)
-        self._height, self._sparse, self._every_row = height, sparse, every_row
+        self.height, self.sparse, self._every_row = height, sparse, every_row
         # The words are picked from the index, followed by the values that the sources count.
         picks: list[int] = []
         for source, buffer in zip(sources, program.buffers, strict=False):
@@ -139,11 +141,11 @@ class UpdatePlan:
             numbers: The seed if the weight has a half type, and then the numbers of a `RuleCall`.
             memory: The owners of the addresses.
         """
-        if self._sparse and self._every_row:
-            places = empty((self._height,), INT64)
-            index_kernel("places_of_rows", 4)(ids, count, self._height, ids := address(places))
+        if self.sparse and self._every_row:
+            places = empty((self.height,), INT64)
+            index_kernel("places_of_rows", 4)(ids, count, self.height, ids := address(places))
             memory = memory, places
-        rows = count if self._sparse and not self._every_row else self._height
+        rows = count if self.sparse and not self._every_row else self.height
         words = self._pick((ids, *addresses, *numbers, *self._constants))
         return self._kernel.prepare(rows * self._rows_per_row, words, memory)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import INT32, INT64
@@ -57,10 +57,17 @@ class StepHistory(ABC):
 
     def catch_up(self, tables: Sequence[DenseArray], ids: DenseArray) -> None:
         """Apply the pending steps of the rows `ids`, which on a GPU must be distinct."""
-        if self.behind and ids is not self._current_rows:
+        if self.behind and not self._are_remembered(ids):
             rows, slots = backend().outdated(self._slots, ids, self._now)
             if len(rows):
                 complete(self._prepare_catch_up(tables, rows, slots))
+
+    def _are_remembered(self, ids: DenseArray) -> bool:
+        """Return whether `ids` are the remembered rows. Only on the CPU are they compared."""
+        known = self._current_rows
+        if known is None or ids is known or backend() is not CPU:
+            return ids is known
+        return len(ids) == len(known) and bool((ids == known).all())
 
     def remember(self, rows: DenseArray) -> None:
         """Note that `rows` are up to date, so that catching them up again can be skipped.

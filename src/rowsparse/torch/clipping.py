@@ -9,6 +9,7 @@ import torch.distributed as dist
 from rowsparse.backends import running_on
 from rowsparse.dtypes import compute_type
 from rowsparse.engine.dispatch import apply
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
@@ -26,7 +27,7 @@ def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     """Return `x` with any repeated rows summed, and the values that the result stores."""
     if x.is_complex():
         raise TypeError(f"gradients must be real, not {x.dtype}")
-    if x.is_sparse:
+    if x.is_sparse and not (x.is_coalesced() and internals.coo_count(x) > 1):
         with running_on(backend_for(x, "a gradient")):
             x = coalesced(x)
     return x, stored_values(x)
@@ -39,9 +40,9 @@ def _gradient_values(parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
     """
     values = {}
     for p in dict.fromkeys(_as_list(parameters)):
-        if p.grad is not None:
-            g, values[p] = _coalesced_with_values(p.grad)
-            if g is not p.grad:
+        if (given := p.grad) is not None:
+            g, values[p] = _coalesced_with_values(given)
+            if g is not given:
                 p.grad = g
     return values
 
@@ -101,7 +102,7 @@ def _total_norm(
     return total
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
 @torch.no_grad()
 def get_total_norm(
     tensors: Tensors,
@@ -140,7 +141,8 @@ def get_total_norm(
     )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
+@internals.without_subclass_hooks
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensors,
@@ -184,13 +186,14 @@ def clip_grad_norm_(
     total = _total_norm(values.items(), norm_type, error_if_nonfinite)
     with running_on(backend_for(total, "the norm")):
         factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
-    if not (factor.is_cpu and factor == 1):  # on a GPU, reading it costs more than scaling
+    if not (factor.is_cpu and factor.item() == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
             internals.multiply_all(group, factor.to(group[0].device))
     return total
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
+@internals.without_subclass_hooks
 @torch.no_grad()
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp dense and sparse gradients in place to the range from `-clip_value` to `clip_value`.

@@ -5,6 +5,7 @@ and checks that no other module uses one.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from rowsparse.engine.tensor_support import uncompiled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -128,6 +132,32 @@ def has_own_hook(kind: type[torch.Tensor]) -> bool:
 def is_parameter_constructor(frame: FrameType | None) -> bool:
     """Return whether `frame` is `nn.Parameter(x)`, which wants `x.detach()` to keep the class."""
     return frame is not None and frame.f_code is nn.Parameter.__new__.__code__
+
+
+# Optimizers
+
+
+def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
+    """Wrap an optimizer's `step` as PyTorch would, but at no cost while nothing observes it."""
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+
+    @uncompiled
+    @functools.wraps(step)
+    def entry(self: torch.optim.Optimizer, *args: Any, **options: Any) -> T:
+        is_observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch._C._autograd._profiler_enabled()
+        )
+        # PyTorch wraps the `step` of a subclass by itself, and the hooks must run only once.
+        if is_observed and inspect.unwrap(type(self).step) is step:
+            return observed(self, *args, **options)
+        return step(self, *args, **options)
+
+    entry.hooked = True  # type: ignore[attr-defined]
+    return entry
 
 
 # Modules

@@ -7,9 +7,9 @@ import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Operand
 from rowsparse.arrays.types import Shape
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
-from rowsparse.dtypes import DType, is_number
+from rowsparse.dtypes import NUMBERS, DType, is_number
 from rowsparse.engine.calls import writable
 from rowsparse.ops.unary import identity
 
@@ -25,11 +25,13 @@ class WritableArray:
     def __init__(self, x: ArrayLike, name: str):
         if isinstance(x, np.ndarray) and not x.flags.writeable:
             raise ValueError(f"{name} is read-only")
-        x = writable(x, name)
-        if not isinstance(x, DENSE_ARRAYS) or not is_number(x.dtype):
-            found = x.dtype if isinstance(x, DENSE_ARRAYS) else type(x).__name__
-            raise TypeError(f"{name} must be a dense array of numbers, not {found}")
-        self.array: DenseArray = backend().as_native(x, name)
+        if not (type(x) is np.ndarray and x.dtype in NUMBERS and backend() is CPU):
+            x = writable(x, name)
+            if not isinstance(x, DENSE_ARRAYS) or not is_number(x.dtype):
+                found = x.dtype if isinstance(x, DENSE_ARRAYS) else type(x).__name__
+                raise TypeError(f"{name} must be a dense array of numbers, not {found}")
+            x = backend().as_native(x, name)
+        self.array: DenseArray = x
         self.name, self.shape, self.dtype = name, x.shape, x.dtype
 
     def new(self, shape: Shape, dtype: DType, values: Operand = 0) -> DenseArray:

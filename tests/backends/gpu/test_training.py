@@ -6,12 +6,12 @@ from torch import nn
 
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
-from tests.support.twins import RULES, Model, distance, train, twins
+from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
 
 pytestmark = pytest.mark.triton
 
 
-@pytest.mark.parametrize(("name", "options"), [*RULES[::2], ("Adagrad", {"lr": 0.05})])
+@pytest.mark.parametrize(("name", "options"), [*RULES[::2], REPLAYED[0], ("Adagrad", {"lr": 0.05})])
 def test_training_equals_the_dense_twin(name, options, device):
     models = twins(Model().to(device))
     for model, library in zip(models, (rst.optim, torch.optim), strict=True):
@@ -59,3 +59,20 @@ def test_a_bad_id_is_an_error_before_any_row_is_met(kind, options, training, dev
         with pytest.raises(ValueError, match="offsets"):
             module(*(torch.tensor(x, device=device) for x in ([1, 2], [0, 2**40, 2])))
     assert torch.equal(module.weight, before)
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Lamb"])
+@pytest.mark.filterwarnings("ignore:every row")
+def test_a_collection_trains_as_its_tables_do(name, device):
+    tables = nn.ModuleList(
+        [nn.Embedding(9, 2, 1), nn.EmbeddingBag(5, 3, padding_idx=2), nn.Embedding(4, 2)]
+    ).to(device)
+    ours, ids = rst.EmbeddingCollection(tables), torch.tensor([[1, 2, 3], [8, 4, 3]], device=device)
+    ours(ids).sin().sum().backward()
+    for k, table in enumerate(tables):
+        table(ids[:, k, None]).sin().sum().backward()
+    for model in (ours, tables):
+        getattr(rst.optim, name)(model.parameters(), lr=0.1, eps=0.1).step()
+    assert distance(ours, tables) < 1e-5
+    with pytest.raises(IndexError, match="table '2'"):
+        ours(ids + torch.tensor([0, 0, 1], device=device))

@@ -78,7 +78,10 @@ def test_state_whose_memory_is_moved():
 def test_shared_memory_and_forked_children():
     code = """
         import os, warnings
+        from rowsparse.torch.optim import step
         from tests.support.momentum import build, train
+
+        step.SMALL_FOR_CLOSED_FORM = 0
 
         def in_child(work):
             if not (child := os.fork()):

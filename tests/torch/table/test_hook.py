@@ -218,3 +218,11 @@ def test_checkpoints_load_without_rowsparse(tmp_path):
         print(*(round(x["weight"][500].item(), 6) for x in saved[:2]))
     """
     assert output_of(start_python(code)).split() == [str(ROW_500)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("read", [torch.tensor, torch.ones(1).double().new_tensor])
+def test_a_read_that_skips_the_hook_is_current_after_sync(read):
+    model, optimizer = train(*build())
+    optimizer.sync()
+    assert read(model.weight)[500].item() == pytest.approx(ROW_500)

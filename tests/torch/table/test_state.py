@@ -85,6 +85,7 @@ OPTIMIZERS = [
     ("Adam", {"amsgrad": True}),
     ("Adagrad", {"weight_decay": 0.1, "eps": 1e-3}),
     ("Adagrad", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "eps": 1e-2}),
 ]
 ids = st.lists(st.integers(0, HEIGHT - 1), max_size=4).map(lambda x: torch.tensor(x).long())
 moments = st.none() | st.integers(0, 300)

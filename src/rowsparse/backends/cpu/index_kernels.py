@@ -165,6 +165,7 @@ def collect_bags(
     tables: Int64Pointer,
     table_count: int,
     pools: int,
+    labelled: int,
     ids: Int64Pointer,
     labels: Int64Pointer,
     starts: Int64Pointer,
@@ -175,17 +176,56 @@ def collect_bags(
     Without, they have one length and lie example after example. `tables` has four words for each
     table: its place in an example, its height, its first row in the stack and its padding id.
 
-    `labels` gets each id's bag. Padding is dropped if `pools` is set, and otherwise labelled -1.
-    The result is -1 for bad input, or else twice the number of ids, plus 1 if each bag has one.
+    If `labelled` is 1, `labels` gets each id's bag. Padding is dropped if `pools` is set, and
+    otherwise labelled -1. The result is -1 for bad input, or else twice the number of ids, plus 1
+    if each bag has one.
     """
     bags = examples * bags_per_example
     length, bad = n // bags, False
+    regular = length * bags == n  # whether every bag has that length, and keeps all its ids
     if offset_count:
         bad = offsets[0] != 0 or offsets[offset_count - 1] > n
         for k in range(1, offset_count):
             bad |= offsets[k] < offsets[k - 1]
+            regular &= offsets[k] - offsets[k - 1] == length
         if bad or (offset_count > bags and offsets[bags] != n):
             return -1
+    for t in range(table_count):
+        regular &= tables[4 * t + 3] < 0
+    if regular:
+        for bag in range(examples * table_count + 1):
+            starts[bag] = bag * length
+        if bags_per_example == 1:
+            height, first_row = tables[1], tables[2]
+            for k in range(n):
+                bad |= (given[k] < 0) | (given[k] >= height)
+                ids[k] = first_row + given[k]
+        else:  # in blocks of examples, since both sides of a transposition cannot be in order
+            for block in range((examples + 31) // 32):
+                for t in range(table_count):
+                    place, height, first_row = tables[4 * t], tables[4 * t + 1], tables[4 * t + 2]
+                    origin, stride = (
+                        (place * examples, 1) if offset_count else (place, bags_per_example)
+                    )
+                    for example in range(32 * block, min(32 * block + 32, examples)):
+                        source, bag = origin + example * stride, example * table_count + t
+                        if length == 1:
+                            bad |= (given[source] < 0) | (given[source] >= height)
+                            ids[bag] = first_row + given[source]
+                            continue
+                        for k in range(length):
+                            row = given[source * length + k]
+                            bad |= (row < 0) | (row >= height)
+                            ids[bag * length + k] = first_row + row
+        count = examples * table_count * length
+        if length == 1:
+            for k in range(count * labelled):
+                labels[k] = k
+        else:
+            for bag in range(examples * table_count * labelled):
+                for k in range(length):
+                    labels[bag * length + k] = bag
+        return -1 if bad or not (pools or length == 1) else 2 * count + (length == 1)
     count, bag, single = 0, 0, True
     for example in range(examples):
         for t in range(0, 4 * table_count, 4):

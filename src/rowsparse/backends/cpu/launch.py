@@ -155,20 +155,16 @@ def prepare(
     for kind, operand in zip(kernel.kinds, operands):  # noqa: B905
         if kind == SCALAR:
             words.append(operand)
-            continue
-        index = None
-        if kind in WITH_INDEX:
-            operand, index = operand
-        if kind in (ADDRESS, PIECE):
-            words.append(0)
-        elif operand.flags.c_contiguous:
+        elif kind not in WITH_INDEX and operand.flags.c_contiguous:
             words.append(address(operand))
+        elif kind in (ADDRESS, PIECE):
+            words += 0, address(operand[1])
+        elif kind in WITH_INDEX and operand[0].flags.c_contiguous:
+            words += address(operand[0]), address(operand[1])
         else:
             return once(
                 partial(run_on_copies, run, np.arange, program, operands, rows, width, groups)
             )
-        if index is not None:
-            words.append(address(index))
     if isinstance(groups, np.ndarray):
         return kernel.prepare(rows, words, (operands, groups), len(groups) - 1, address(groups))
     return kernel.prepare(rows, words, operands, groups or 0)

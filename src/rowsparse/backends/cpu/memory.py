@@ -45,8 +45,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
     NumPy asks the system for huge pages, so that is not done here.
     """
-    size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGN_FROM:
+    if (size := math.prod(shape) * dtype.itemsize) < _ALIGN_FROM:
         return np.empty(shape, dtype)
     return _aligned(recycling.allocate(size + CACHE_LINE), shape, dtype)
 

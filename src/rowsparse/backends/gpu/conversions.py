@@ -23,6 +23,6 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 
 def from_numpy(x: np.ndarray) -> torch.Tensor:
     """Return a tensor that views `x`, which must be writeable and have no negative strides."""
-    if is_bfloat16(x.dtype):
+    if x.itemsize == 2 and is_bfloat16(x.dtype):
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(x)

@@ -60,7 +60,7 @@ class EmbeddingCollection(nn.Module):
         super().__init__()
         named = _checked(tables)
         self._names, modules = list(named), list(named.values())
-        self._stacks, self._places = _stack(modules)
+        self._stacks, self._places = _stacked(modules)
         self._lookups = _group(modules, self._places)
         self._widths, self._order = _runs(self._lookups, [m.weight.shape[1] for m in modules])
         self.register_state_dict_post_hook(_save_tables)  # type: ignore[no-untyped-call]
@@ -100,7 +100,8 @@ class EmbeddingCollection(nn.Module):
         if len(results) == 1:
             return results[0]
         runs = [
-            x.split(n, 1) if len(n) > 1 else [x] for x, n in zip(results, self._widths, strict=True)
+            x.split_with_sizes(n, 1) if len(n) > 1 else [x]
+            for x, n in zip(results, self._widths, strict=True)
         ]
         return torch.cat([runs[lookup][run] for lookup, run in self._order], 1)
 
@@ -110,6 +111,7 @@ class EmbeddingCollection(nn.Module):
 
 def _checked(tables: Any) -> dict[str, Table]:
     """Return the tables by their names in a `state_dict`, or raise if they cannot be stacked."""
+    named: dict[str, Any]
     if isinstance(tables, Mapping | nn.ModuleDict):
         named = {str(name): module for name, module in tables.items()}
     elif isinstance(tables, Sequence | nn.ModuleList):
@@ -138,7 +140,7 @@ def _checked(tables: Any) -> dict[str, Table]:
     return named
 
 
-def _stack(modules: Sequence[Table]) -> tuple[nn.ModuleList, list[_Place]]:
+def _stacked(modules: Sequence[Table]) -> tuple[nn.ModuleList, list[_Place]]:
     """Copy the weights of tables that are alike into one stack each, and say where each went."""
     alike: dict[object, list[Table]] = {}
     first_user: dict[torch.Tensor, Table] = {}

@@ -4,16 +4,15 @@ Each function returns None if the call is not such a lookup, or if its input is 
 takes the general way of `lookup.py`, which also has the error messages.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
 import torch
 
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.backends import CPU, backend, requested_backend, running_on
-from rowsparse.backends.cpu.memory import address
-from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
+from rowsparse.backends.gpu.conversions import from_numpy
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.cpu_lookup import LIMIT, Entries, LookupPlan, plan_for_table
 from rowsparse.torch import internals
@@ -95,9 +94,11 @@ def run(
     if entries is None or state is None:
         return None
     with state.lock:
-        if state.is_watched:
+        if behind := state.is_watched:
             state.catch_up(entries.ids)
         out = from_numpy(plan.forward(entries, stack.data_ptr(), shape, trains))
+        if behind and trains and state.history:
+            state.history.remember(entries.rows)
     return _apply((plan, entries, out), stack) if trains else out
 
 
@@ -126,8 +127,13 @@ class _PlannedLookupFunction(torch.autograd.Function):
         if given.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(NO_SECOND_DERIVATIVE)
         plan, entries, stack, shape, accumulator = ctx.call
-        head = np.ascontiguousarray(to_numpy(given.to_dense()))
-        rows, values = plan.backward(entries, address(head))
+        head = given
+        if type(head) is not torch.Tensor or head.layout is not torch.strided or head.is_neg():
+            head = head.to_dense().resolve_neg().as_subclass(torch.Tensor)
+        head = head.contiguous()
+        if not head.data_ptr():  # Autograd's zero tensors have no memory.
+            head = head.clone()
+        rows, values = plan.backward(entries, head.data_ptr())
         if not accumulator.has_one_use():
             with running_on(CPU):
                 part = row_sparse(values, Pattern(rows[0]), shape[0])
@@ -140,4 +146,4 @@ class _PlannedLookupFunction(torch.autograd.Function):
 
 
 # `Function.apply` spends microseconds on `torch.func`, which `can_plan` has ruled out.
-_apply = super(torch.autograd.Function, _PlannedLookupFunction).apply  # type: ignore[misc]
+_apply: Callable[..., torch.Tensor] = super(torch.autograd.Function, _PlannedLookupFunction).apply

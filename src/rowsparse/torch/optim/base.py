@@ -95,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         check_flag(options.get("lazy", False), "lazy")
         return self._algorithm_class.from_options(options)
 
-    @uncompiled
+    @internals.with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. All are checked before any changes.
 

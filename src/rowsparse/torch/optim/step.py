@@ -1,7 +1,7 @@
 """One step of a PyTorch optimizer: every parameter is checked, and then all change in one launch.
 
-A parameter on the CPU whose tensors are as its plan expects is launched from their addresses. Any
-other takes the general way, which also creates its state and has the error messages.
+The usual parameter on the CPU goes through `planned_update`. Any other takes the general way, which
+also creates its state and has the error messages.
 """
 
 import ctypes
@@ -10,59 +10,36 @@ from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import Shape
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, running_on
-from rowsparse.backends.cpu.index import index_kernel
-from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.interrupts import Launch, complete, in_turn
-from rowsparse.dtypes import HALVES, compute_type
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm, ScaledByNorms
-from rowsparse.optim.plans import RuleVariant, UpdatePlan, plan_update
 from rowsparse.optim.replay import Replay
 from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
 from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals, shards
 from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.optim import planned_update
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.table.hook import Watched
 from rowsparse.torch.table.state import DeferredStep, Method, TableState, flush, state_of, warn
-from rowsparse.torch.views import FLOAT_TYPES, backend_for, view_of
+from rowsparse.torch.views import backend_for, view_of
 from rowsparse.transforms.writable import WritableArray
 
 # The numbers of elements up to which moving every row costs less than catching rows up later.
 SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = 1 << 17, 1 << 18
 
 _counter_at = ctypes.c_double.from_address
-
-
-class _Expected(NamedTuple):
-    """What the tensors of a parameter have to be like for a planned update."""
-
-    plan: UpdatePlan
-    types: list[tuple[torch.dtype, tuple[int, ...]]]  # of the weight and of each table of state
-    seeded: bool
-
-
-@lru_cache(maxsize=2048)
-def _expectations(
-    variant: RuleVariant,
-    dtype: torch.dtype,
-    shapes: tuple[Shape, ...],
-    sparse: bool,
-    every_row: bool,
-) -> _Expected | None:
-    """Return what `plan_update` with these arguments expects, or None if there is no plan."""
-    ours = FLOAT_TYPES[dtype]
-    plan = plan_update(variant, ours, tuple(map(tuple, shapes)), sparse, every_row)
-    types = [(torch_type(compute_type(ours)) if k else dtype, x) for k, x in enumerate(shapes)]
-    return plan and _Expected(plan, types, ours in HALVES)
+_describe = attrgetter("dtype", "ndim", "is_cpu")
+_HALVES = frozenset([torch.float16, torch.bfloat16])
+_UNWATCHED = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 class OptimizerStep:
@@ -78,7 +55,7 @@ class OptimizerStep:
         self._can_plan = (
             backend() is CPU and requested_backend() != "triton" and not internals.is_transformed()
         )
-        self._parameters: list[torch.Tensor] = []
+        self._updated: list[torch.Tensor] = []
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
         self._deferred: list[tuple[TableState, CurrentBackend, DeferredStep]] = []
@@ -90,7 +67,7 @@ class OptimizerStep:
         self, parameters: Sequence[torch.Tensor], first: int, algorithm: Algorithm, lazy: bool
     ) -> None:
         """Check the steps of those parameters that have a gradient. They count from `first`."""
-        names = tuple(algorithm.state_shapes(()))
+        names, launches = tuple(algorithm.state_shapes(())), self._launches[CPU]
         can_plan = self._can_plan and not isinstance(algorithm, ScaledByNorms)
         moves_others = not lazy and (
             isinstance(algorithm, ScaledByNorms) or algorithm.zero_gradient() is not UNCHANGED
@@ -98,28 +75,33 @@ class OptimizerStep:
         for number, p in enumerate(parameters, first):
             if (g := p.grad) is None:
                 continue
-            self._parameters.append(p)
+            self._updated.append(p)
             state = self._states.get(p) or {}
-            count, tensors = state.get("step", 0), [p, *map(state.get, names)]
-            counter = None
-            if type(count) is torch.Tensor and count.dtype is torch.float64 and count.is_cpu:
-                counter = _counter_at(count.data_ptr()) if count.numel() == 1 else None
+            tensors: list[Any] = [p, *map(state.get, names)]
+            count, counter = state.get("step", 0), None
+            if type(count) is torch.Tensor and _describe(count) == (torch.float64, 0, True):
+                counter = _counter_at(count.data_ptr())
             step = int(count if counter is None else counter.value) + 1
             method, every_row = None, False
             if moves_others and g.layout is not torch.strided:
                 method = self._method(tensors, number, algorithm, step)
                 every_row = method is None
-            else:
+            elif not _UNWATCHED.issuperset(map(type, tensors)):
                 _flush_all(tensors)
-            if (
-                can_plan
-                and counter is not None
-                and self._add_planned(g, tensors, number, algorithm, step, method, every_row)
-            ):
-                self._counts.append((counter, step))
-            else:
-                with running_on(backend_for(p, "a parameter")):
-                    self._add_general(g, p, number, algorithm, step, method, every_row)
+            if can_plan and counter is not None:
+                call = algorithm.call_at(step)
+                seed = rounding_seed(algorithm.seed, step, number) if p.dtype in _HALVES else None
+                if planned := planned_update.prepare(algorithm, call, g, tensors, every_row, seed):
+                    launch, first, ids = planned
+                    launches.append(launch)
+                    self._spans.append((first, p.nbytes))
+                    self._counts.append((counter, step))
+                    if method and ids is not None and (table := state_of(p)):
+                        deferred = DeferredStep(step, method, call, seed, ids.numpy()[0], tensors)
+                        self._deferred.append((table, CPU, deferred))
+                    continue
+            with running_on(backend_for(p, "a parameter")):
+                self._add_general(g, p, number, algorithm, step, method, every_row)
 
     def _method(
         self, tensors: list[Any], number: int, algorithm: Algorithm, step: int
@@ -128,8 +110,8 @@ class OptimizerStep:
 
         Pending steps are flushed, unless this one can be added to their history.
         """
-        p, method, reason = tensors[0], None, None
-        table = state_of(p)
+        p, table, reason = tensors[0], state_of(tensors[0]), None
+        method: Method | None = None
         if isinstance(algorithm, ScaledByNorms):
             reason = f"{type(algorithm).__name__} needs the norm of the whole table"
         elif table is None or p.ndim != 2:
@@ -158,56 +140,6 @@ class OptimizerStep:
                 "the rows that a gradient lacks, and so gives another result"
             )
         return None
-
-    def _add_planned(
-        self,
-        g: torch.Tensor,
-        tensors: list[Any],
-        number: int,
-        algorithm: Algorithm,
-        step: int,
-        method: Method | None,
-        every_row: bool,
-    ) -> bool:
-        """Add a step by its plan and return True, if the tensors are just as that expects."""
-        p, sparse, call = tensors[0], g.is_sparse, algorithm.call_at(step)
-        dtype, shape = p.dtype, p.shape
-        if type(g) is not torch.Tensor or dtype not in FLOAT_TYPES or not p.is_cpu:
-            return False
-        shapes = (shape, *algorithm.state_shapes(shape).values())
-        expected = _expectations(call.variant, dtype, shapes, sparse, every_row)
-        if not expected or g.shape != shape or g.dtype is not dtype or not g.is_cpu:
-            return False
-        values, ids, rows = g, None, (0, 0)
-        if sparse:
-            values, ids = internals.coo_values(g), internals.coo_indices(g)
-            (dimensions, count), start = ids.shape, ids.data_ptr()
-            rows = start, count
-            if dimensions != 1 or not ids.is_contiguous():
-                return False
-            if not index_kernel("are_rows", 3)(start, count, shape[0]):
-                return False
-        if values.layout is not torch.strided or values.is_neg() or not values.is_contiguous():
-            return False
-        addresses = [values.data_ptr()]
-        for x, (kind, wanted) in zip(tensors, expected.types, strict=True):
-            if x is None or x.dtype is not kind or x.shape != wanted or not x.is_cpu:
-                return False
-            if x.layout is not torch.strided or not x.is_contiguous():
-                return False
-            addresses.append(x.data_ptr())
-        first, size = addresses[1], p.nbytes
-        if 0 in addresses or first - values.nbytes < addresses[0] < first + size:
-            return False
-        seed = rounding_seed(algorithm.seed, step, number) if expected.seeded else None
-        numbers = call.numbers if seed is None else (seed, *call.numbers)
-        launch = expected.plan.prepare(*rows, addresses, numbers, (values, ids, tensors))
-        self._launches[CPU].append(launch)
-        self._spans.append((first, size))
-        if method and ids is not None and (table := state_of(p)):
-            deferred = DeferredStep(step, method, call, seed, ids.numpy()[0], tensors)
-            self._deferred.append((table, CPU, deferred))
-        return True
 
     def _add_general(
         self,
@@ -277,8 +209,9 @@ class OptimizerStep:
         updates = [
             in_turn(launches) if in_order else device.together(launches)
             for device, launches in self._launches.items()
+            if launches
         ]
-        torch.autograd.graph.increment_version(self._parameters)
+        torch.autograd.graph.increment_version(self._updated)
         complete(partial(self._change, updates))
 
     def _change(self, updates: list[Launch]) -> None:

@@ -1,0 +1,152 @@
+"""Tests `EmbeddingCollection` against its separate dense tables."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import rowsparse.torch as rst
+from rowsparse.backends.cpu.batch import KernelLaunch
+
+
+def mixed():
+    torch.manual_seed(0)
+    tables = {
+        "a": nn.Embedding(9, 3, padding_idx=1),
+        "b": nn.EmbeddingBag(20, 4, mode="sum"),
+        "c": nn.Embedding(5, 3),
+        "d": nn.EmbeddingBag(7, 4, mode="mean", padding_idx=2),
+        "e": nn.EmbeddingBag(11, 4, mode="sum", padding_idx=0),
+        "f": nn.EmbeddingBag(6, 2, mode="max"),
+        "g": nn.Embedding(6, 3, max_norm=1.0),
+        "h": nn.Embedding(6, 3).requires_grad_(False),
+        "i": nn.Embedding(5, 3, scale_grad_by_freq=True),
+        "tied": nn.EmbeddingBag(20, 4, mode="mean"),
+    }
+    tables["tied"].weight = tables["b"].weight
+    return nn.ModuleDict(tables).double()
+
+
+def ragged(tables, examples=5):
+    """Return each table's ids and offsets, and the same as a collection's flat input."""
+    lengths = [
+        torch.randint(4, (examples,)) if hasattr(m, "mode") else torch.ones(examples).long()
+        for m in tables
+    ]
+    ids = [
+        torch.randint(len(m.weight), (int(n.sum()),)) for m, n in zip(tables, lengths, strict=True)
+    ]
+    own = [(x, n.cumsum(0) - n) for x, n in zip(ids, lengths, strict=True)]
+    return own, (torch.cat(ids), torch.cat([torch.zeros(1).long(), *lengths]).cumsum(0))
+
+
+def separately(tables, inputs):
+    pairs = zip(tables, inputs, strict=True)
+    return torch.cat([m(*x) if hasattr(m, "mode") else m(x[0]) for m, x in pairs], 1)
+
+
+OPTIMIZERS = [
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ("Adam", {"weight_decay": 0.1}),
+    ("AdamW", {}),
+    ("Adagrad", {}),
+    ("RMSprop", {"eps": 1e-3}),
+    ("RowwiseAdagrad", {}),
+    ("Lamb", {"weight_decay": 0.1}),
+    ("Lars", {"trust_coefficient": 0.5}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
+def test_training_equals_that_of_the_separate_tables(name, options):
+    tables = mixed()
+    ours = rst.EmbeddingCollection(tables)
+    library = torch.optim if hasattr(torch.optim, name) else rst.optim
+    optimizers = [
+        getattr(source, name)(model.parameters(), lr=0.05, **options)
+        for model, source in ((ours, rst.optim), (tables, library))
+    ]
+    for _ in range(8):
+        for _ in range(2):
+            own, flat = ragged(tables.values())
+            results = ours(*flat), separately(tables.values(), own)
+            assert_close(*results, rtol=1e-5, atol=1e-5)
+            for out in results:
+                out.sin().sum().backward()
+        rst.clip_grad_norm_(ours.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(tables.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(ours.state_dict(), tables.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("length", "weighted"), [(1, False), (3, False), (3, True), (0, False)])
+@pytest.mark.parametrize("flat", [False, True])
+def test_layouts_types_and_weights(dtype, length, weighted, flat):
+    torch.manual_seed(0)
+    tables = [nn.EmbeddingBag(30 + k, 2 + k % 2, mode="sum") for k in range(5)]
+    ours, ids = rst.EmbeddingCollection(tables).to(dtype), torch.randint(30, (70, 5, length))
+    weights = torch.rand(ids.shape, requires_grad=True) if weighted else None
+    if flat:
+        given = [x if x is None else x.transpose(0, 1).reshape(-1) for x in (ids, weights)]
+        out = ours(given[0], torch.arange(351) * length, given[1])
+    else:
+        out = ours(ids, None, weights)
+    starts = torch.arange(70) * length
+    inputs = [
+        (ids[:, k].ravel(), starts, weights[:, k].ravel() if weighted else None) for k in range(5)
+    ]
+    results, head = (out.float(), separately(tables, inputs)), torch.rand(out.shape)
+    close = {} if dtype is torch.float32 else {"rtol": 0.03, "atol": 0.06}
+    assert_close(*results, **close)
+    if weighted:
+        assert_close(*(torch.autograd.grad(y, weights, head, True) for y in results), **close)
+    for y, model in zip(results, (ours, nn.ModuleList(tables)), strict=True):
+        y.backward(head)
+        rst.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_close(ours.float().state_dict(), nn.ModuleList(tables).state_dict(), **close)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_checkpoints_load_both_ways(assign):
+    tables, ours = mixed(), rst.EmbeddingCollection(mixed())
+    nn.init.normal_(tables["c"].weight)
+    ours.load_state_dict(tables.state_dict(), assign=assign)
+    for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        (other := mixed()).load_state_dict(clone.state_dict())
+        own, flat = ragged(tables.values())
+        assert_close(clone(*flat), separately(other.values(), own))
+        assert_close(other["c"].weight, tables["c"].weight)
+    with pytest.raises(RuntimeError, match=r"Missing.*c\.weight"):
+        ours.load_state_dict({k: x for k, x in tables.state_dict().items() if k != "c.weight"})
+
+
+def test_bad_input_names_its_table_and_changes_nothing():
+    tables = {"first": nn.Embedding(9, 2, max_norm=0.1), "second": nn.Embedding(3, 2)}
+    for ours in (
+        rst.EmbeddingCollection(tables),
+        rst.EmbeddingCollection({"x": nn.Embedding(9, 2), "second": tables["second"]}),
+    ):
+        before = copy.deepcopy(ours.state_dict())
+        for bad in (3, -1, 2**40):
+            with pytest.raises(IndexError, match="'second' of 3 rows"):
+                ours(torch.tensor([[8, bad]]))
+        for offsets in ([0, 2, 2], [1, 1, 2], [0, 1, 3], [0, 3, 2], [0, 1]):
+            with pytest.raises(ValueError, match=r"offsets|one id"):
+                ours(torch.tensor([1, 1]), torch.tensor(offsets))
+        assert_close(ours.state_dict(), before)
+
+
+def test_the_number_of_launches_does_not_grow_with_the_tables(monkeypatch):
+    counts, launch = [], KernelLaunch.__call__
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda x: counts.append(tables) or launch(x))
+    for tables in (4, 40):
+        ours = rst.EmbeddingCollection([nn.Embedding(9 + k, 2 + k % 2) for k in range(tables)])
+        ours(torch.ones(3, tables).long()).sum().backward()
+        rst.optim.Adagrad(ours.parameters()).step()
+    assert 0 < counts.count(4) == counts.count(40)

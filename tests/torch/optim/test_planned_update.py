@@ -1,0 +1,93 @@
+"""Tests that planned lookups and updates notice whatever changes between two steps."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import rowsparse.torch as rst
+from tests.support.embeddings import is_behind
+from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
+
+
+def rebind(convert):
+    def change(module, optimizer):
+        state = optimizer.state[module.weight]
+        state.update({k: convert(x) for k, x in state.items() if k != "step"})
+        module.weight.data = convert(module.weight.data)
+
+    return change
+
+
+CHANGES = {
+    "storage": rebind(torch.clone),
+    "dtype": rebind(torch.Tensor.double),
+    "taller": rebind(lambda x: torch.cat([x, x])),
+    "wider": rebind(lambda x: torch.cat([x, x], 1)),
+    "strides": rebind(lambda x: x.T.contiguous().T),
+    "rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=0.3),
+    "flag": lambda _, optimizer: optimizer.param_groups[0].update(maximize=True),
+    "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
+    "count": lambda module, optimizer: optimizer.state[module.weight]["step"].add_(7),
+    "state": lambda _, optimizer: optimizer.state.clear(),
+    "padding": lambda module, _: setattr(module, "padding_idx", 3),
+    "mode": lambda module, _: setattr(module, "mode", "sum"),
+    "max_norm": lambda module, _: setattr(module, "max_norm", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["Adagrad", "Adam"])
+def test_a_change_between_steps(change, name):
+    torch.manual_seed(0)
+    models = twins(nn.EmbeddingBag(20, 4))
+    for module, library in zip(models, (rst.optim, torch.optim), strict=True):
+        optimizer = getattr(library, name)(module.parameters(), lr=0.1)
+        for step in range(6):
+            optimizer.zero_grad()
+            if step == 3:
+                CHANGES[change](module, optimizer)
+            if (change, name, step) == ("state", "Adagrad", 3):  # PyTorch's would have no state.
+                optimizer = library.Adagrad(module.parameters(), lr=0.1)
+            module(torch.tensor([[step, 3], [len(module.weight) - 1, 0]])).sin().sum().backward()
+            optimizer.step()
+    assert_close(models[0].weight, models[1].weight, rtol=1e-4, atol=1e-5)
+
+
+def test_a_table_that_shrank_refuses_its_old_ids_and_state():
+    module = rst.Embedding(20, 2)
+    optimizer = rst.optim.Adagrad(module.parameters())
+    for _ in range(2):
+        module(torch.tensor([19])).sum().backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    module.weight.data = torch.ones(5, 2)
+    with pytest.raises(IndexError, match="19"):
+        module(torch.tensor([19]))
+    module(torch.tensor([1])).sum().backward()
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step()
+    assert module.weight.eq(1).all()
+
+
+@pytest.mark.usual_sizes
+@pytest.mark.parametrize(("name", "options"), [*RULES[:3], REPLAYED[0]])
+def test_small_tables_move_every_row_and_keep_sparse_gradients(name, options):
+    models = twins(Model())
+    with warnings.catch_warnings(action="error"):
+        for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+            train(model, getattr(library, name)(model.parameters(), **options), range(20))
+    assert models[0].users.weight.grad.is_sparse and not is_behind(models[0].users.weight)
+    assert distance(*models) < 1e-5
+
+
+@pytest.mark.usual_sizes
+def test_a_lazy_rule_stays_lazy_on_a_small_table():
+    module = rst.Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
+    optimizer = rst.optim.AdamW(module.parameters(), lazy=True)
+    for _ in range(2):
+        module(torch.tensor([0])).sum().backward()
+        optimizer.step()
+    assert (module.weight.ravel() == 1).tolist() == [False, True, True]
