@@ -40,11 +40,12 @@ class Entries:
     bags' starts. If there is to be a gradient, the arrays of the sort follow.
     """
 
-    __slots__ = ("bags", "base", "capacity", "count", "scratch", "single")
+    __slots__ = ("bags", "base", "capacity", "count", "length", "scratch", "single")
 
     def __init__(self, scratch: np.ndarray, base: int, capacity: int, bags: int, found: int):
         self.scratch, self.base, self.capacity, self.bags = scratch, base, capacity, bags
-        self.count, self.single = found >> 1, found & 1
+        self.count, self.single = found >> 2, found & 1
+        self.length = self.count // bags if found & 2 else 0  # of every bag, if it is known
 
     @property
     def ids(self) -> np.ndarray:
@@ -69,8 +70,8 @@ class LookupPlan:
         self._tables = np.array(tables, INT64)
         self._table_words = address(self._tables), len(tables), mode is not None
         self._bits = max(max(t.first_row + t.height for t in tables) - 1, 1).bit_length()
-        self._collect = index.index_kernel("collect_bags", 13)
-        self._sort = index.index_kernel("radix_sort", 11)
+        self._collect = index.index_kernel("collect_bags", 12)
+        self._sort = index.index_kernel("radix_sort", 12)
         rows = Buffer(dtype, INDEXED)
         self._gather_program = move_program(rows, Buffer(dtype), False)
         self._sum_program = self._pool_program = segment_sum_program(rows, dtype, None)
@@ -94,12 +95,12 @@ class LookupPlan:
         """
         bags = examples * len(self._tables)
         capacity = (count if offset_count else count * len(self._tables) // bags_per_example) + 1
-        size = 3 + 2 * capacity + bags + (trains and 4 * capacity + (1 << _LONGEST_DIGIT))
+        size = 3 + 2 * capacity + bags + (trains and 4 * capacity + (2 << _LONGEST_DIGIT))
         scratch = empty((size,), INT64)
         base = address(scratch)
         found = self._collect(
             *(ids, count, offsets, offset_count, examples, bags_per_example, *self._table_words),
-            *(trains, base + 16, base + 16 + 8 * capacity, base + 16 + 16 * capacity),
+            *(base + 16, base + 16 + 8 * capacity, base + 16 + 16 * capacity),
         )
         return None if found < 0 else Entries(scratch, base, capacity, bags, found)
 
@@ -121,7 +122,8 @@ class LookupPlan:
         passes = -(-self._bits // min(count.bit_length() + 1, _LONGEST_DIGIT))
         distinct = ids + 2 * step + 8 * (entries.bags + 1)
         arguments = (
-            *(ids, ids + step, count, self._bits, -(-self._bits // passes), distinct + 4 * step),
+            *(ids, ids + step, entries.length, count),
+            *(self._bits, -(-self._bits // passes), distinct + 4 * step),
             *(distinct + 2 * step, distinct + 3 * step, distinct, distinct + step, entries.base),
         )
         if read.tasks == 1:

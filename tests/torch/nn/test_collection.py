@@ -90,14 +90,14 @@ def test_training_equals_that_of_the_separate_tables(name, options):
 def test_layouts_types_and_weights(dtype, length, weighted, flat):
     torch.manual_seed(0)
     tables = [nn.EmbeddingBag(30 + k, 2 + k % 2, mode="sum") for k in range(5)]
-    ours, ids = rst.EmbeddingCollection(tables).to(dtype), torch.randint(30, (70, 5, length))
+    ours, ids = rst.EmbeddingCollection(tables).to(dtype), torch.randint(30, (300, 5, length))
     weights = torch.rand(ids.shape, requires_grad=True) if weighted else None
     if flat:
         given = [x if x is None else x.transpose(0, 1).reshape(-1) for x in (ids, weights)]
-        out = ours(given[0], torch.arange(351) * length, given[1])
+        out = ours(given[0], torch.arange(1501) * length, given[1])
     else:
         out = ours(ids, None, weights)
-    starts = torch.arange(70) * length
+    starts = torch.arange(300) * length
     inputs = [
         (ids[:, k].ravel(), starts, weights[:, k].ravel() if weighted else None) for k in range(5)
     ]

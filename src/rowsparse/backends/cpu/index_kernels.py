@@ -111,6 +111,7 @@ def counting_sort(
 def radix_sort(
     ids: Int64Pointer,
     labels: Int64Pointer,
+    length: int,
     n: int,
     bits: int,
     digit: int,
@@ -123,27 +124,32 @@ def radix_sort(
 ) -> int:
     """Sort `labels` stably by their ids of `bits` bits, `digit` bits at a time, into segments.
 
-    Ids and labels must be below 2**31, and entries with a negative label are left out. `counts` has
-    `2**digit` words, and the other arrays `n + 1`. `found` gets the counts of segments and entries.
+    Ids and labels must be below 2**31, and entries with a negative label are left out. Unless
+    `length` is 0, the labels are not read, and entry `k` has `k // length`. `counts` has
+    `2 * 2**digit` words, and the others `n + 1`. `found` gets the counts of segments and entries.
     """
-    kept, mask = 0, (1 << digit) - 1
+    kept, mask, size = 0, (1 << digit) - 1, 1 << digit
+    for value in range(size):
+        counts[size + value] = 0
+    bag, left = 0, length
     for k in range(n):
-        keys[kept] = ids[k] << 32 | labels[k]
-        kept += labels[k] >= 0
+        label = bag if length else labels[k]
+        keys[kept] = ids[k] << 32 | label
+        counts[size + (ids[k] & mask)] += label >= 0
+        kept, left = kept + (label >= 0), left - 1
+        bag, left = bag + (left == 0), left if left else length
     for turn in range((bits + digit - 1) // digit):
-        shift = 32 + turn * digit
-        for value in range(mask + 1):
-            counts[value] = 0
-        for k in range(kept):
-            counts[keys[k] >> shift & mask] += 1
-        total = 0
-        for value in range(mask + 1):
-            counts[value], total = total, total + counts[value]
+        shift, total = 32 + turn * digit, 0
+        for value in range(size):
+            counts[value], total, counts[size + value] = total, total + counts[size + value], 0
+        is_last = (turn + 1) * digit >= bits
         for k in range(kept):
             key = keys[k]
             place = counts[key >> shift & mask]
             counts[key >> shift & mask] = place + 1
             spare[place] = key
+            if not is_last:  # The next digit is counted on the way.
+                counts[size + (key >> shift + digit & mask)] += 1
         keys, spare = spare, keys
     count, previous = 0, -1
     for k in range(kept):
@@ -165,7 +171,6 @@ def collect_bags(
     tables: Int64Pointer,
     table_count: int,
     pools: int,
-    labelled: int,
     ids: Int64Pointer,
     labels: Int64Pointer,
     starts: Int64Pointer,
@@ -176,9 +181,9 @@ def collect_bags(
     Without, they have one length and lie example after example. `tables` has four words for each
     table: its place in an example, its height, its first row in the stack and its padding id.
 
-    If `labelled` is 1, `labels` gets each id's bag. Padding is dropped if `pools` is set, and
-    otherwise labelled -1. The result is -1 for bad input, or else twice the number of ids, plus 1
-    if each bag has one.
+    `labels` gets each id's bag. Padding is dropped if `pools` is set, and otherwise labelled -1.
+    The result is -1 for bad input. Otherwise it is 4 times the number of ids, plus 1 if each bag
+    has one, plus 2 if all have one length and no labels were written.
     """
     bags = examples * bags_per_example
     length, bad = n // bags, False
@@ -193,7 +198,7 @@ def collect_bags(
     for t in range(table_count):
         regular &= tables[4 * t + 3] < 0
     if regular:
-        for bag in range(examples * table_count + 1):
+        for bag in range(examples * table_count + 1 if length != 1 else 0):
             starts[bag] = bag * length
         if bags_per_example == 1:
             height, first_row = tables[1], tables[2]
@@ -201,13 +206,13 @@ def collect_bags(
                 bad |= (given[k] < 0) | (given[k] >= height)
                 ids[k] = first_row + given[k]
         else:  # in blocks of examples, since both sides of a transposition cannot be in order
-            for block in range((examples + 31) // 32):
+            for block in range((examples + 255) // 256):
                 for t in range(table_count):
                     place, height, first_row = tables[4 * t], tables[4 * t + 1], tables[4 * t + 2]
                     origin, stride = (
                         (place * examples, 1) if offset_count else (place, bags_per_example)
                     )
-                    for example in range(32 * block, min(32 * block + 32, examples)):
+                    for example in range(256 * block, min(256 * block + 256, examples)):
                         source, bag = origin + example * stride, example * table_count + t
                         if length == 1:
                             bad |= (given[source] < 0) | (given[source] >= height)
@@ -218,14 +223,7 @@ def collect_bags(
                             bad |= (row < 0) | (row >= height)
                             ids[bag * length + k] = first_row + row
         count = examples * table_count * length
-        if length == 1:
-            for k in range(count * labelled):
-                labels[k] = k
-        else:
-            for bag in range(examples * table_count * labelled):
-                for k in range(length):
-                    labels[bag * length + k] = bag
-        return -1 if bad or not (pools or length == 1) else 2 * count + (length == 1)
+        return -1 if bad or not (pools or length == 1) else 4 * count + 2 + (length == 1)
     count, bag, single = 0, 0, True
     for example in range(examples):
         for t in range(0, 4 * table_count, 4):
@@ -251,7 +249,7 @@ def collect_bags(
             single &= count == before + 1
             bag += 1
     starts[bag] = count
-    return 2 * count + single if single or pools else -1
+    return 4 * count + single if single or pools else -1
 
 
 def are_rows(ids: Int64Pointer, n: int, height: int) -> int:
