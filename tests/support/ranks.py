@@ -97,6 +97,32 @@ def training():
             assert_same_weights(ours, theirs)
 
 
+def pytorchs_own_wrapper():
+    for tied, head_first in [(False, False), (True, False), (True, True)]:
+        ours, theirs = rst.convert(Model(tied)), Model(tied)
+        ours.head.requires_grad_(tied)
+        if head_first:  # PyTorch asks the first module that holds a weight whether it is sparse.
+            items = ours.items
+            del ours.items
+            ours.items = items
+        ours = nn.parallel.DistributedDataParallel(ours)
+        for model, library in ((ours, rst.optim), (theirs, torch.optim)):
+            optimizer = library.AdamW(model.parameters(), **RULES["AdamW"])
+            for step in range(30 if tied else 150):
+                optimizer.zero_grad()
+                for rank in [RANK] if model is ours else range(SIZE):
+                    users, items, y = (x[rank::SIZE] for x in batch(step))
+                    out = model(users, items, with_head=tied and step % 3 == rank)
+                    ((out - y).square().mean() / (1 if model is ours else SIZE)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+        assert_same_weights(ours, theirs)
+    sharded = rsd.ShardedEmbedding(9, 2)
+    sharded(torch.tensor([1])).sum().backward()
+    with pytest.raises(NotImplementedError, match="sharded"):
+        nn.utils.clip_grad_norm_(sharded.parameters(), 1.0)
+
+
 def collection():
     torch.manual_seed(0)
     tables = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 3), nn.Embedding(7, 2)])

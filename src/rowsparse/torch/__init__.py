@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rowsparse import old_pickles as _old_pickles
-from rowsparse.torch import interop  # noqa: F401
+from rowsparse.torch import interop, sparse_kernels  # noqa: F401
 
 if TYPE_CHECKING:
     from rowsparse.torch import distributed, optim
     from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
     from rowsparse.torch.nn.collection import EmbeddingCollection
-    from rowsparse.torch.nn.conversion import convert
+    from rowsparse.torch.nn.conversion import convert, revert
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "distributed",
     "get_total_norm",
     "optim",
+    "revert",
 ]
 
 # The public names are imported on first use. They import PyTorch's compiler, which takes seconds
@@ -31,7 +32,8 @@ _MODULE_OF = {
     **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
     **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
     "EmbeddingCollection": "nn.collection",
-    **{"convert": "nn.conversion", "distributed": "distributed", "optim": "optim"},
+    **dict.fromkeys(["convert", "revert"], "nn.conversion"),
+    **{"distributed": "distributed", "optim": "optim"},
 }
 
 
@@ -48,4 +50,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+sparse_kernels.register()
 _old_pickles.allow_old_names()  # for the classes of `rs.optim`, which are loaded already

@@ -25,8 +25,9 @@ def _as_list(tensors: Tensors) -> list[torch.Tensor]:
 
 def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `x` with any repeated rows summed, and the values that the result stores."""
-    if x.is_complex():
-        raise TypeError(f"gradients must be real, not {x.dtype}")
+    if x.is_complex() and x.layout != torch.strided:
+        raise TypeError(f"a sparse gradient must be real, not {x.dtype}")
+    x = x.resolve_conj() if x.is_complex() else x
     if x.is_sparse and not (x.is_coalesced() and internals.coo_count(x) > 1):
         with running_on(backend_for(x, "a gradient")):
             x = coalesced(x)
@@ -62,7 +63,7 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
         parts = [_norm(group, p).to(values[0].device) for group in groups]
         return _norm(parts, p) if parts else torch.tensor(0.0)
     with running_on(backend_for(values[0], "a gradient")):
-        views = list(map(view_of, values))
+        views = [view_of(x.abs() if x.is_complex() else x) for x in values]
         if p == 2:
             return tensor_of(MultiSumSq(as_norm=True).run(1.0, *views))
         parts = [tensor_of(norm(with_type(x, compute_type(x.dtype)), p)) for x in views]
@@ -126,7 +127,7 @@ def get_total_norm(
 
     Raises:
         ValueError: If `norm_type` is not positive.
-        TypeError: If a tensor is complex.
+        TypeError: If a sparse tensor is complex.
         RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
 
     Example:
@@ -168,7 +169,7 @@ def clip_grad_norm_(
 
     Raises:
         ValueError: If `max_norm` is negative or `norm_type` is not positive.
-        TypeError: If a gradient is complex.
+        TypeError: If a sparse gradient is complex.
         RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
 
     Example:
@@ -220,5 +221,8 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     limit = float(clip_value)
     if not limit >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
-    for values in _gradient_values(parameters).values():
+    gradients = _gradient_values(parameters).values()
+    if any(values.is_complex() for values in gradients):
+        raise TypeError("complex gradients cannot be clamped")
+    for values in gradients:
         values.clamp_(-limit, limit)

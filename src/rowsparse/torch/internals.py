@@ -7,8 +7,8 @@ and checks that no other module uses one.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from types import FrameType
 from typing import Any, ParamSpec, Self, TypeVar
@@ -30,6 +30,7 @@ coo_values = torch.Tensor._values
 coo_count = torch.Tensor._nnz
 set_coalesced = torch.Tensor._coalesced_
 
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
 assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
 multiply_all = torch._foreach_mul_  # multiplies a list of tensors in place
 
@@ -40,10 +41,11 @@ current_backward_pass = torch._C._current_graph_task_id  # a number that no othe
 is_jit_tracing = torch._C._get_tracing_state
 in_func_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.vmap`
 
-
+outside_transforms = torch._C._DisableFuncTorch  # a context in which those do not apply
 will_run = torch._C._will_engine_execute_node  # whether the running backward pass reaches a node
 
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
@@ -54,7 +56,27 @@ def compiler_is_on() -> bool:
 
 def is_transformed() -> bool:
     """Return whether a tracer or a transform has to see every operator on a tensor."""
+    if _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return True  # as in `make_fx`
     return forward_ad._current_level >= 0 or in_func_transform() or bool(is_jit_tracing())
+
+
+@contextmanager
+def autograd_inside_an_operator() -> Iterator[None]:
+    """Let autograd record the calls in this block, which is in the body of a custom operator."""
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield
+
+
+def keeping_version(x: torch.Tensor) -> AbstractContextManager[None]:
+    """Return a context in which a write to `x` does not count as one for autograd."""
+    if x.is_inference():
+        return nullcontext()
+    return torch.autograd._unsafe_preserve_version_counter(x)
 
 
 def in_forward_mode() -> bool:
@@ -74,10 +96,19 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 # Memory
 
+is_view = torch.Tensor._is_view
+
 
 def base_of(x: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor that `x` is a view of, if autograd knows of one."""
     return x._base
+
+
+def without_transforms(x: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that `torch.func` has wrapped as `x`, or `x` if it is no wrapper."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
 
 
 def was_written(x: torch.Tensor) -> bool:
@@ -117,11 +148,32 @@ def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def call_without_subclass_hooks(
+    f: Callable[..., T], args: Sequence[object], options: Mapping[str, object]
+) -> T:
+    """Call `f` as `without_subclass_hooks` would, in a way that `torch.compile` can trace."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return f(*args, **options)
+
+
 @without_subclass_hooks
 def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
     """Return the hooks that `register_post_accumulate_grad_hook` has put on `leaf`."""
     hooks = leaf._post_accumulate_grad_hooks
     return hooks.values() if hooks else ()
+
+
+@without_subclass_hooks
+def remove_hooks_after_accumulation(leaf: torch.Tensor, kind: type) -> None:
+    """Take the hooks of class `kind` off `leaf`."""
+    hooks = leaf._post_accumulate_grad_hooks or {}
+    for key in [key for key, hook in hooks.items() if type(hook) is kind]:
+        del hooks[key]
+
+
+def has_own_dispatch(x: torch.Tensor) -> bool:
+    """Return whether the class of `x` has its own kernels, as a fake or quantized one has."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_own_hook(kind: type[torch.Tensor]) -> bool:
@@ -166,6 +218,18 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
 def own_weight(module: nn.Module) -> nn.Parameter | None:
     """Return a module's parameter `weight`, or None if it has none or computes it."""
     return module._parameters.get("weight")
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's children, which takes any name and any repeats."""
+    return module._modules
+
+
+def remove_state_dict_hooks(module: nn.Module, ours: Collection[object]) -> None:
+    """Take `ours` off the hooks that run when a module's `state_dict` is made or loaded."""
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in ours]:
+            del hooks[key]
 
 
 class ModuleWithWeightHooks(nn.Module):
@@ -213,6 +277,17 @@ def tensors_in(result: object) -> Iterator[torch.Tensor]:
 def running_ddp() -> nn.Module | None:
     """Return the `DistributedDataParallel` whose forward pass is running, if any."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def ddp_expects_sparse(wrapper: Any, parameter: torch.Tensor) -> bool | None:
+    """Return whether `DistributedDataParallel` needs a sparse gradient, or None if it needs none.
+
+    It asks the first module that holds the parameter.
+    """
+    if hasattr(wrapper, "reducer"):
+        parameters, expected = wrapper._build_params_for_reducer()
+        return next((x for p, x in zip(parameters, expected, strict=True) if p is parameter), None)
+    return None
 
 
 def ignored_by_ddp(module: nn.Module) -> set[str]:

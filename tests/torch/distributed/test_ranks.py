@@ -32,6 +32,10 @@ def test_ranks_together_equal_one_process(size, tmp_path):
     run(tmp_path, size, *checks.split())
 
 
+def test_pytorchs_own_wrapper(tmp_path):
+    run(tmp_path, 3, "pytorchs_own_wrapper")
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_all_reduce_by_other_routes(size, tmp_path):
     run(tmp_path, size, "all_reduce" if size > 1 else "training")

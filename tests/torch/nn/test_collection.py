@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from safetensors.torch import load_model, save_model
 from torch import nn
 from torch.testing import assert_close
 
@@ -150,3 +151,18 @@ def test_the_number_of_launches_does_not_grow_with_the_tables(monkeypatch):
         ours(torch.ones(3, tables).long()).sum().backward()
         rst.optim.Adagrad(ours.parameters()).step()
     assert 0 < counts.count(4) == counts.count(40)
+
+
+def test_safetensors_saves_and_loads_a_collection(tmp_path):
+    tables = nn.ModuleList([nn.Embedding(5, 2), nn.Embedding(6, 2)])
+    ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)])
+    save_model(rst.EmbeddingCollection(tables), tmp_path / "file")
+    load_model(ours, tmp_path / "file")
+    assert_close(ours.state_dict(), tables.state_dict())
+
+
+def test_a_negative_padding_index_counts_from_the_end():
+    table, ids = nn.EmbeddingBag(10, 2), torch.tensor([[9, 1]])
+    table.padding_idx = -1
+    assert_close(rst.EmbeddingCollection([table])(ids[None]), table.weight[1:2])
+    assert_close(rst.convert(table)(ids), table.weight[1:2])

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -67,3 +68,27 @@ def test_other_ways_to_run_a_model(way):
         ours, theirs = (getattr(model, name).weight.grad for model in models)
         assert ours.is_coalesced()
         assert_close(ours.to_dense(), theirs)
+
+
+def test_convert_names_the_tables_that_it_leaves_alone():
+    class Scaled(nn.Embedding):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2))
+    with pytest.warns(UserWarning, match=r"a \(Scaled has a forward.*b \(.* computed weight"):
+        rst.convert(nn.ModuleDict({"a": Scaled(3, 2), "b": normed}))
+
+
+@pytest.mark.parametrize("looked_up", [False, True])
+def test_a_dense_gradient_warns_once(looked_up):
+    module = rst.convert(nn.Embedding(9, 2))
+    optimizer = rst.optim.Adam(module.parameters())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = module(torch.tensor([1])).sum() if looked_up else 0
+            (loss + module.weight.square().sum()).backward()
+            optimizer.step()
+    ((message, file),) = [(str(w.message), w.filename) for w in caught]
+    assert "weight_decay" in message and file == __file__

@@ -135,3 +135,34 @@ def test_a_bad_gradient_changes_nothing():
     for options in ({"lr": -1}, {"betas": (1, 0.5)}, {"capturable": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             rst.optim.Adam([good], **options)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "RMSprop"])
+def test_a_complex_parameter_and_a_tensor_as_the_rate(name):
+    results = []
+    for library, utils in ((rst.optim, rst), (torch.optim, nn.utils)):
+        p = nn.Parameter(torch.tensor([1 + 2j, -1j]))
+        optimizer = getattr(library, name)([p], lr=torch.tensor([0.1]), weight_decay=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (p * 2j - 1).abs().sum().backward()
+            utils.clip_grad_norm_([p], 1.0)
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        results.append((p, {k: x for k, x in optimizer.state[p].items() if k != "step"}))
+    torch.testing.assert_close(*results)
+
+
+def test_adagrad_shares_its_state():
+    module = rst.Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
+    optimizer = rst.optim.Adagrad(module.parameters(), initial_accumulator_value=3)
+    optimizer.share_memory()
+    module(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    total = optimizer.state[module.weight]["sum"]
+    assert total.is_shared() and total.ravel().tolist() == [3, 4, 3]
+
+
+def test_libraries_that_list_optimizers_by_name_pass_ours_by():
+    """PyKEEN's `class_resolver` skips the classes of private modules."""
+    assert all("._" in getattr(rst.optim, name).__module__ for name in rst.optim.__all__)

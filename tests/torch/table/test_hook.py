@@ -220,6 +220,11 @@ def test_checkpoints_load_without_rowsparse(tmp_path):
     assert output_of(start_python(code)).split() == [str(ROW_500)] * 2
 
 
+def test_as_subclass_is_current():
+    model, _ = train(*build())
+    assert model.weight.as_subclass(torch.Tensor)[500].item() == pytest.approx(ROW_500)
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("read", [torch.tensor, torch.ones(1).double().new_tensor])
 def test_a_read_that_skips_the_hook_is_current_after_sync(read):

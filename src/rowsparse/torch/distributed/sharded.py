@@ -72,7 +72,7 @@ class _Sharded(internals.ModuleWithWeightHooks, TableModule):
     def _is_usual(self) -> bool:
         return False
 
-    def _height(self) -> int:
+    def _height(self, table: torch.Tensor) -> int:
         return self.num_embeddings
 
     def _local_padding(self) -> int | None:

@@ -8,7 +8,7 @@ Hooks take over the accumulation across backward passes too.
 import weakref
 from collections.abc import MutableMapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,6 +24,9 @@ from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.interop.sparse import to_torch, values_of
 from rowsparse.torch.views import backend_for, tensor_of, view_of
+from rowsparse.torch.warning import warn
+
+T = TypeVar("T")
 
 Node: TypeAlias = Any  # of autograd's graph; the `ctx` of an autograd function is one
 _NodeGradients: TypeAlias = tuple[torch.Tensor | None, ...]  # what autograd gives a node's hooks
@@ -43,32 +46,54 @@ class GradientAccumulator:
     def __init__(self) -> None:
         self._uses: set[weakref.ref[Node]] = set()
         self._sent_ids: torch.Tensor | None = None  # of the gradient that is on its way to `.grad`
+        self.warns_if_dense = False  # as it does, once, for the parameter of a table
+        self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
+        self._wrapper_needs_sparse: bool | None = None
 
-    def add_use(self, node: Node) -> None:
+    def note_wrapper(self, leaf: torch.Tensor) -> None:
+        """Find out which layout a running `DistributedDataParallel` needs for the gradient."""
+        wrapper = internals.running_ddp()
+        if wrapper is not None and not (self._wrapper and self._wrapper() is wrapper):
+            self._wrapper_needs_sparse = internals.ddp_expects_sparse(wrapper, leaf)
+            self._wrapper = weakref.ref(wrapper)
+
+    def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
+        """See to the storing of the coalesced gradient `g`, which a compiled graph returns."""
+        self._sent_ids = internals.coo_indices(g).detach()
+        if leaf.grad is not None:
+            _add_before_storing(torch.autograd.graph.get_gradient_edge(leaf).node, leaf)
+
+    def add_use(self, node: Node, leaf: torch.Tensor) -> None:
         """Expect a contribution from `node` in any backward pass that reaches it."""
         self._uses.add(weakref.ref(node, self._uses.discard))
+        self.note_wrapper(leaf)
 
     def has_one_use(self) -> bool:
         """Return whether only one node is alive, which may then call `hand_over` by itself."""
         return len(self._uses) == 1
 
+    def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
+        """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
+        if self.has_one_use():
+            return contributions
+        # The pool is kept on the nodes, so that it is freed with them if the pass fails.
+        key = id(self), internals.current_backward_pass()
+        if key not in node.metadata:
+            alive = (use for reference in self._uses.copy() if (use := reference()))
+            nodes = [use for use in alive if use is node or internals.will_run(use)]
+            pool: tuple[list[None], list[T]] = [None] * len(nodes), []
+            for use in nodes:
+                use.metadata[key] = pool
+        waiting, pooled = node.metadata.pop(key)
+        waiting.pop()
+        pooled += contributions
+        return [] if waiting else pooled
+
     def gradient(
         self, node: Node, leaf: torch.Tensor, contributions: Sequence[Array]
     ) -> torch.Tensor | None:
         """Add a node's contributions. Return the sum of all if it is the last, or else None."""
-        if not self.has_one_use():
-            # The pool is kept on the nodes, so that it is freed with them if the pass fails.
-            key = id(self), internals.current_backward_pass()
-            if key not in node.metadata:
-                alive = (use for reference in self._uses.copy() if (use := reference()))
-                nodes = [use for use in alive if use is node or internals.will_run(use)]
-                pool: tuple[list[None], list[Array]] = [None] * len(nodes), []
-                for use in nodes:
-                    use.metadata[key] = pool
-            waiting, pooled = node.metadata.pop(key)
-            waiting.pop()
-            pooled += contributions
-            contributions = [] if waiting else pooled
+        contributions = self.pool(node, contributions)
         if not contributions:
             return None
         total = as_gradient(add_n(contributions) if len(contributions) > 1 else contributions[0])
@@ -84,21 +109,33 @@ class GradientAccumulator:
         self._sent_ids = ids
         if leaf.grad is not None:
             for target, _ in node.next_functions:
-                if getattr(target, "variable", None) is leaf and "rowsparse" not in target.metadata:
-                    target.metadata["rowsparse"] = True
-                    target.register_prehook(partial(_add_to_old_gradient, leaf))
+                if getattr(target, "variable", None) is leaf:
+                    _add_before_storing(target, leaf)
         return g
 
     @internals.without_subclass_hooks
     def __call__(self, leaf: torch.Tensor) -> None:
-        """Restore the coalesced flag, which PyTorch drops when it stores a gradient in `.grad`."""
+        """Put a gradient that PyTorch has just stored in order. It drops the coalesced flag."""
         ids, self._sent_ids, g = self._sent_ids, None, leaf.grad
-        if ids is None or not _is_plain_rows(g):
-            return
-        if internals.coo_indices(g).data_ptr() == ids.data_ptr():
-            internals.set_coalesced(g, True)
-        elif not g.is_coalesced():  # PyTorch has added another sparse gradient to ours.
-            leaf.grad = _sum_of(g)
+        if ids is not None and _is_plain_rows(g):
+            if internals.coo_indices(g).data_ptr() == ids.data_ptr():
+                internals.set_coalesced(g, True)
+            elif not g.is_coalesced():  # PyTorch has added another sparse gradient to ours.
+                leaf.grad = sum_of(g)
+        elif g is not None and not g.is_sparse and self.warns_if_dense:
+            self.warns_if_dense = False
+            warn(
+                f"the gradient of a table of shape {tuple(leaf.shape)} is dense, so its step costs "
+                "as much as in plain PyTorch. The weight is used outside its module, as by a tied "
+                "output layer or a penalty on the whole table. In place of such a penalty, use the "
+                "optimizer's weight_decay; in place of weight[ids], call the module"
+            )
+        # `DistributedDataParallel` has settled on one layout, whatever uses a step makes.
+        if self._wrapper and self._wrapper() and (g := leaf.grad) is not None:
+            if self._wrapper_needs_sparse is True and not g.is_sparse:
+                leaf.grad = g.to_sparse(1)
+            elif self._wrapper_needs_sparse is False and g.is_sparse:
+                leaf.grad = g.to_dense()
 
 
 def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
@@ -148,10 +185,17 @@ def _is_plain_rows(g: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
 
 
 @uncompiled
-def _sum_of(*gradients: torch.Tensor) -> torch.Tensor:
+def sum_of(*gradients: torch.Tensor) -> torch.Tensor:
     """Return the coalesced sum of COO tensors of rows, in memory of its own."""
     with running_on(backend_for(gradients[0], "a gradient")):
         return as_gradient(add_n([rows_of(g) for g in gradients]))
+
+
+def _add_before_storing(node: Node, leaf: torch.Tensor) -> None:
+    """Hook `_add_to_old_gradient` into the node that stores the leaf's gradient, only once."""
+    if "rowsparse" not in node.metadata:
+        node.metadata["rowsparse"] = True
+        node.register_prehook(partial(_add_to_old_gradient, leaf))
 
 
 @internals.without_subclass_hooks
@@ -161,7 +205,7 @@ def _add_to_old_gradient(leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeG
     if not (_is_plain_rows(new) and _is_plain_rows(old)):
         return None
     if internals.coo_count(old):
-        new = _sum_of(old, new)
+        new = sum_of(old, new)
         accumulator_of(leaf)._sent_ids = internals.coo_indices(new).detach()
     leaf.grad = None
     return (new,)

@@ -238,7 +238,7 @@ class _GraphFunction(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.passes, args, results, ctx.leaves = call
         for leaf in ctx.leaves.values():
-            accumulator_of(leaf).add_use(ctx)
+            accumulator_of(leaf).add_use(ctx, leaf)
         passes, everything = ctx.passes, [*args, *results]
         outputs = {
             len(args) + k: tensor_of(values_of(results[k])) for k in passes.differentiable_results

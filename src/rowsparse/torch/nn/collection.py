@@ -1,6 +1,7 @@
 """Many tables in one module, which stacks those that are alike into one parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.cpu_lookup import StackedTable
 from rowsparse.ops.embedding import MODES
 from rowsparse.torch import internals
+from rowsparse.torch.nn import operator, plain
 from rowsparse.torch.nn.collection_input import Batch
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 from rowsparse.torch.nn.stack import Stack, StackedLookup
@@ -63,10 +65,11 @@ class EmbeddingCollection(nn.Module):
         self._stacks, self._places = _stacked(modules)
         self._lookups = _group(modules, self._places)
         self._widths, self._order = _runs(self._lookups, [m.weight.shape[1] for m in modules])
+        self._was_sparse = [getattr(m, "_was_sparse", m.sparse) for m in modules]
+        self._descriptions = [self._describe(k) for k in range(len(self._lookups))]
         self.register_state_dict_post_hook(_save_tables)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_load_tables)  # type: ignore[no-untyped-call]
 
-    @uncompiled
     def forward(
         self,
         input: torch.Tensor,
@@ -92,11 +95,17 @@ class EmbeddingCollection(nn.Module):
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
-        stacks: Any = tuple(self._stacks)
-        batch = Batch(input, offsets, per_sample_weights, self._names, self._lookups)
-        if not all(lookup.is_usual for lookup in self._lookups):  # `max_norm` changes rows.
-            batch.check(stacks[0].weight.device)
-        results = [lookup.run(stacks[lookup.stack], batch) for lookup in self._lookups]
+        arguments, stacks = (input, offsets, per_sample_weights), self._stack_list()
+        is_symbolic = isinstance(input, torch.fx.Proxy)
+        if not is_symbolic and plain.is_needed(*[stack._table() for stack in stacks]):
+            return plain.look_up_separately(self._plain_lookups(), self._pools(), *arguments)
+        if is_symbolic or torch.compiler.is_dynamo_compiling():
+            results = [
+                operator.lookup(stacks[lookup.stack].weight, *arguments, description)
+                for lookup, description in zip(self._lookups, self._descriptions, strict=True)
+            ]
+        else:
+            results = self._run(stacks, *arguments)
         if len(results) == 1:
             return results[0]
         runs = [
@@ -107,6 +116,104 @@ class EmbeddingCollection(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(self._names)
+
+    def _stack_list(self) -> list[Stack]:
+        return list(internals.children_of(self._stacks).values())
+
+    @uncompiled
+    def _run(self, stacks: Sequence[Stack], *arguments: Any) -> list[torch.Tensor]:
+        """Return the result of each stacked lookup."""
+        batch = _batch(self._names, self._lookups, stacks[0]._table(), *arguments)
+        return [x.run(stacks[x.stack], stacks[x.stack]._table(), batch) for x in self._lookups]
+
+    def _describe(self, number: int) -> str:
+        """Return the description by which `operator.lookup` does one stacked lookup."""
+        lookups = [
+            (x.stack, x.mode, x.by_frequency, self._stacks[x.stack].max_norm is None, x.tables)
+            for x in self._lookups
+        ]
+        stack = self._stacks[self._lookups[number].stack]
+        return operator.describe(
+            "EmbeddingCollection",
+            names=self._names,
+            lookups=lookups,
+            number=number,
+            count=len(self._lookups[number].tables),
+            sections=stack.sections,
+            max_norm=stack.max_norm,
+            norm_type=stack.norm_type,
+        )
+
+    def _options(self) -> list[dict[str, Any]]:
+        """Return the options of each table, by PyTorch's names. Only a bag has a mode."""
+        found: dict[int, dict[str, Any]] = {}
+        for lookup in self._lookups:
+            stack = self._stacks[lookup.stack]
+            for table in lookup.tables:
+                found[table.place] = {
+                    "padding_idx": None if table.padding < 0 else table.padding,
+                    "max_norm": stack.max_norm,
+                    "norm_type": stack.norm_type,
+                    "scale_grad_by_freq": lookup.by_frequency,
+                    **({"mode": lookup.mode} if lookup.mode else {}),
+                }
+        return [found[k] for k in range(len(found))]
+
+    def _pools(self) -> list[bool]:
+        """Return whether each table is an `EmbeddingBag`."""
+        return ["mode" in options for options in self._options()]
+
+    def _plain_lookups(self) -> list[Callable[..., torch.Tensor]]:
+        """Return a function for each table, which looks it up with PyTorch's own operator."""
+        return [
+            partial(plain.look_up, self._stack_list()[k].weight[first:stop], options)
+            for (k, first, stop), options in zip(self._places, self._options(), strict=True)
+        ]
+
+    def _revert(self) -> None:
+        """Become a `PlainCollection`, whose tables have parameters of their own."""
+        weights, tables = {}, {}
+        for name, place, options, sparse in zip(
+            self._names, self._places, self._options(), self._was_sparse, strict=True
+        ):
+            if place not in weights:
+                stack = self._stack_list()[place.stack].weight
+                rows = stack.detach()[place.first : place.stop].clone()
+                weights[place] = nn.Parameter(rows, stack.requires_grad)
+            kind = nn.EmbeddingBag if "mode" in options else nn.Embedding
+            tables[name] = kind(*weights[place].shape, sparse=sparse, device="meta", **options)
+            tables[name].train(self.training).weight = weights[place]
+        pools = self._pools()
+        internals.remove_state_dict_hooks(self, [_save_tables, _load_tables])
+        del self._stacks, self._names, self._places, self._lookups, self._widths, self._order
+        del self._was_sparse, self._descriptions
+        internals.children_of(self).update(tables)
+        vars(self)["_pools"] = pools
+        self.__class__ = plain.PlainCollection  # type: ignore[assignment]
+
+
+def _batch(
+    names: Sequence[str], lookups: Sequence[StackedLookup], stack: torch.Tensor, *arguments: Any
+) -> Batch:
+    """Return the arguments as a batch, which is checked at once if `max_norm` may change rows."""
+    input, offsets, weights = arguments
+    batch = Batch(input, offsets, weights, names, lookups)
+    if not all(lookup.is_usual for lookup in lookups):
+        batch.check(stack.device)
+    return batch
+
+
+def _eager_lookup(
+    names: list[str], lookups: list[Any], number: int, count: int, **options: Any
+) -> operator.EagerLookup:
+    """Return the stacked lookup that `EmbeddingCollection._describe` has described."""
+    module = Stack(1, 1, device="meta")
+    vars(module).update(options)
+    built = [StackedLookup(*rest, [StackedTable(*x) for x in tables]) for *rest, tables in lookups]  # type: ignore[call-arg]
+    return lambda stack, *rest: built[number].run(module, stack, _batch(names, built, stack, *rest))
+
+
+operator.BUILDERS["EmbeddingCollection"] = _eager_lookup
 
 
 def _checked(tables: Any) -> dict[str, Table]:
@@ -171,10 +278,11 @@ def _group(modules: Sequence[Table], places: Sequence[_Place]) -> list[StackedLo
         by_frequency = bool(module.scale_grad_by_freq)
         # Tables that share their rows count their ids separately.
         turn = places[:k].count(place) if by_frequency else 0
-        padding = -1 if module.padding_idx is None else module.padding_idx
+        height = place.stop - place.first
+        padding = -1 if module.padding_idx is None else module.padding_idx % height
         groups.setdefault(
             (place.stack, getattr(module, "mode", None), by_frequency, turn), []
-        ).append(StackedTable(k, place.stop - place.first, place.first, padding))
+        ).append(StackedTable(k, height, place.first, padding))
     return [
         StackedLookup(stack, mode, by_frequency, modules[tables[0].place].max_norm is None, tables)
         for (stack, mode, by_frequency, _), tables in groups.items()
@@ -202,8 +310,13 @@ def _save_tables(
 ) -> None:
     """Replace the stacks in a `state_dict` by a view for each table."""
     stacks = [state.pop(f"{prefix}_stacks.{k}.weight") for k in range(len(module._stacks))]
-    for name, (k, first, stop) in zip(module._names, module._places, strict=True):
-        state[f"{prefix}{name}.weight"] = stacks[k][first:stop]
+    views = {place: stacks[place.stack][place.first : place.stop] for place in module._places}
+    for place, x in views.items():
+        # A view by DLPack has a storage of its own size, without which safetensors refuses it.
+        if not (x.requires_grad or plain.is_special(x)) and x.numel():
+            views[place] = torch.from_dlpack(x)  # type: ignore[attr-defined]
+    for name, place in zip(module._names, module._places, strict=True):
+        state[f"{prefix}{name}.weight"] = views[place]
 
 
 @torch.no_grad()

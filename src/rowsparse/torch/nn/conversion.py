@@ -1,4 +1,4 @@
-"""Turns the embedding modules of an existing model into ours, in place."""
+"""Turns the embedding modules of an existing model into ours, in place, and back."""
 
 from collections import Counter
 from functools import cache
@@ -9,8 +9,14 @@ import torch
 from torch import nn
 
 from rowsparse.torch import internals
+from rowsparse.torch.interop.accumulation import GradientAccumulator
+from rowsparse.torch.nn.collection import EmbeddingCollection
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
-from rowsparse.torch.table.state import own_state, state_of
+from rowsparse.torch.nn.plain import PlainCollection
+from rowsparse.torch.nn.stack import Stack
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.state import flush, own_state, state_of
+from rowsparse.torch.warning import warn
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -46,7 +52,8 @@ def convert(model: M) -> M:
     """Turn a model's `nn.Embedding` and `nn.EmbeddingBag` modules into ours, in place.
 
     The modules stay the same objects, so their parameters, ties and hooks are kept. Those with a
-    `forward` of their own, or with a computed weight such as a parametrized one, are left alone.
+    `forward` of their own, or with a computed weight such as a parametrized one, are left alone
+    with a warning. `revert` undoes the conversion.
 
     Args:
         model: The module to convert, with all its submodules. It may itself be a table.
@@ -66,7 +73,8 @@ def convert(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
-    for module in model.modules():
+    left_alone = []
+    for name, module in model.named_modules():
         forward = getattr(module.forward, "__func__", None)
         plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
         if plain and (weight := internals.own_weight(module)) is not None:
@@ -74,12 +82,72 @@ def convert(model: M) -> M:
             original: type = type(module)
             module.__class__ = _converted_class(original)
             assert isinstance(module, TableModule)
+            module._was_sparse = module.sparse
             module._register()
             # A weight that was not initialized in place comes from `from_pretrained`.
             pretrained = is_new and not internals.was_written(weight)
             if pretrained and addresses[_storage_address(weight)] == 1 and state_of(weight):
                 own_state(weight).built_from_unknown(weight)
+        elif isinstance(module, tuple(_OUR_CLASSES)) and not isinstance(module, TableModule):
+            cause = "a computed weight" if plain else "a forward of its own"
+            left_alone.append(f"{name or 'the model'} ({type(module).__name__} has {cause})")
+    if left_alone:
+        warn(
+            f"convert left these tables as they are: {', '.join(left_alone)}. To give one sparse "
+            "gradients, keep a plain table inside a module that does the rest"
+        )
     return model
+
+
+def revert(model: M) -> M:
+    """Turn our tables back into PyTorch's own, in place, for serving or quantization.
+
+    Every row is brought up to date, and `sparse` is as it was before `convert`. The modules and
+    their parameters stay the same objects. An `EmbeddingCollection` keeps its call and the keys of
+    its `state_dict`, but gets a plain table with a new parameter for each of its tables.
+
+    Args:
+        model: The module to revert, with all its submodules. It may itself be a table.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        TypeError: If `model` is not a `torch.nn.Module`, or has a table for which PyTorch has no
+            class, such as a sharded one or your own subclass of ours. Nothing has changed by then.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.convert(torch.nn.Embedding(100, 4))
+        >>> type(rst.revert(table)) is torch.nn.Embedding, table.sparse
+        (True, False)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    ours = [m for m in model.modules() if isinstance(m, TableModule | EmbeddingCollection)]
+    originals = {m: _original_class(type(m)) for m in ours if type(m) is not Stack}
+    for module, original in originals.items():
+        if isinstance(module, EmbeddingCollection):
+            module._revert()
+            continue
+        if (weight := internals.own_weight(module)) is not None:
+            flush(weight)
+            vars(weight).pop(hook.ATTRIBUTE, None)
+            internals.remove_hooks_after_accumulation(weight, GradientAccumulator)
+        module.sparse = vars(module).pop("_was_sparse", False)
+        module.__class__ = original
+    return model
+
+
+def _original_class(kind: type) -> type:
+    """Return the class that `revert` gives a module of class `kind`, or raise if there is none."""
+    if kind is EmbeddingCollection:
+        return PlainCollection
+    for base in kind.__bases__:
+        is_plain = issubclass(base, tuple(_OUR_CLASSES)) and not issubclass(base, TableModule)
+        if is_plain and _converted_class(base) is kind:
+            return base
+    raise TypeError(f"PyTorch has no class to revert a {kind.__name__} to")
 
 
 @internals.without_subclass_hooks

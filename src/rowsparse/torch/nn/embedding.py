@@ -1,6 +1,7 @@
 """Subclasses of PyTorch's `Embedding` and `EmbeddingBag` that have row-sparse gradients."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,8 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.pooling import Bags
 from rowsparse.ops.embedding import MODES
 from rowsparse.torch import internals
-from rowsparse.torch.nn import planned_lookup
+from rowsparse.torch.interop.accumulation import accumulator_of
+from rowsparse.torch.nn import operator, plain, planned_lookup
 from rowsparse.torch.nn.lookup import BagLookup, Lookup, LookupState, renorm
 from rowsparse.torch.table.state import TableState, flush, own_state, state_of
 from rowsparse.torch.views import backend_for, unhooked_view_of, use_huge_pages, view_of
@@ -23,7 +25,7 @@ from rowsparse.torch.views import backend_for, unhooked_view_of, use_huge_pages,
 class TableModule(nn.Module):
     """The base class of `Embedding` and `EmbeddingBag`, whose weight is a table's parameter.
 
-    It has no state but that of PyTorch's own modules, so `convert` need only change their class.
+    It needs no state but that of PyTorch's own modules, so `convert` need only change their class.
     """
 
     weight: torch.Tensor
@@ -31,9 +33,12 @@ class TableModule(nn.Module):
     max_norm: float | None
     norm_type: float
     scale_grad_by_freq: bool
+    sparse: bool
+    _was_sparse = False  # the value of `sparse` that `revert` restores
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
+        self._was_sparse = self.sparse
         self._register()
         given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
         if state := state_of(self._table()):
@@ -53,13 +58,60 @@ class TableModule(nn.Module):
     def _state(self, table: torch.Tensor) -> TableState | None:
         """Return the state of `table`, which gets one if it is a parameter that has values."""
         state = state_of(table)
-        if state is None and isinstance(table, nn.Parameter) and not table.is_meta:
-            return own_state(table)
+        if state is None and isinstance(table, nn.Parameter) and not plain.is_special(table):
+            state = own_state(table)
+        if state and table.requires_grad and not state.has_accumulator:
+            state.has_accumulator = accumulator_of(table).warns_if_dense = True
         return state
 
-    def _height(self) -> int:
+    def _height(self, table: torch.Tensor) -> int:
         """Return the number of rows that ids may refer to."""
-        return len(self._table())
+        return len(table)
+
+    def _padding(self, table: torch.Tensor) -> int | None:
+        """Return `padding_idx`, counted from the end if it was set to a negative number."""
+        padding = self.padding_idx
+        return padding if padding is None or padding >= 0 else padding + self._height(table)
+
+    def _route(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
+        """Run a lookup in the way that suits whatever is following the call."""
+        table = self._table()
+        if not torch.compiler.is_dynamo_compiling():
+            if (out := self._run_planned(table, input, offsets, weights)) is not None:
+                return out
+            if isinstance(input, torch.fx.Proxy):
+                return operator.lookup(self.weight, input, offsets, weights, self._description())
+        if plain.is_needed(table):
+            return plain.look_up(table, self._options(), input, offsets, weights)
+        if torch.compiler.is_dynamo_compiling() and not input.is_nested:
+            if not isinstance(table, nn.Parameter):  # Its gradient has to be dense.
+                return plain.look_up(table, self._options(), input, offsets, weights)
+            return operator.lookup(table, input, offsets, weights, self._description())
+        return self._run(table, input, offsets, weights)
+
+    def _options(self) -> dict[str, Any]:
+        """Return the options of a lookup, by PyTorch's names."""
+        return {
+            "padding_idx": self.padding_idx,
+            "max_norm": self.max_norm,
+            "norm_type": self.norm_type,
+            "scale_grad_by_freq": self.scale_grad_by_freq,
+        }
+
+    def _description(self) -> str:
+        """Return the description by which `operator.lookup` does this module's lookup."""
+        options = self._options()
+        return operator.describe("EmbeddingBag" if "mode" in options else "Embedding", **options)
+
+    def _run_planned(
+        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
+    ) -> torch.Tensor | None:
+        """Do the lookup by a plan, or return None as the functions of `planned_lookup` do."""
+        raise NotImplementedError
+
+    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
+        """Check the arguments, and do the lookup in the general way."""
+        raise NotImplementedError
 
     def _is_usual(self) -> bool:
         """Return whether the module's options allow a planned lookup."""
@@ -169,7 +221,6 @@ class Embedding(TableModule, nn.Embedding):
                 [2., 2.]])
     """
 
-    @uncompiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Look up a row for each id.
 
@@ -185,17 +236,24 @@ class Embedding(TableModule, nn.Embedding):
                 complex.
             ValueError: If `input` is on another device than the weight.
         """
-        table = self._table()
-        if (
-            self._is_usual()
-            and (out := planned_lookup.look_up(table, input, self.padding_idx)) is not None
-        ):
-            return out
+        return self._route(input)
+
+    @uncompiled
+    def _run_planned(
+        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
+    ) -> torch.Tensor | None:
+        return (
+            planned_lookup.look_up(table, input, self._padding(table)) if self._is_usual() else None
+        )
+
+    @uncompiled
+    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
         if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
-            values, offsets = Embedding.forward(self, input.values()), input.offsets()  # type: ignore[attr-defined]
+            values, offsets = self._route(input.values()), input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
         with on_backend_of(table), backend().deferred_checks():
-            lookup = Lookup(_checked_view(input, "input", table), self._height(), self.padding_idx)
+            ids = _checked_view(input, "input", table)
+            lookup = Lookup(ids, self._height(table), self._padding(table))
             return self._look_up(table, lookup, None, self.scale_grad_by_freq)
 
 
@@ -229,7 +287,6 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
         tensor([[3, 7]])
     """
 
-    @uncompiled
     def forward(
         self,
         input: torch.Tensor,
@@ -254,24 +311,36 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
             ValueError: If the shapes or devices do not fit, if `offsets` does not start at 0, falls
                 or exceeds `len(input)`, or if `mode` is unknown or "max" with `scale_grad_by_freq`.
         """
-        table, weights = self._table(), per_sample_weights
+        return self._route(input, offsets, per_sample_weights)
+
+    def _options(self) -> dict[str, Any]:
+        pooling = {"mode": self.mode, "include_last_offset": self.include_last_offset}
+        return {**super()._options(), **pooling}
+
+    @uncompiled
+    def _run_planned(
+        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
+    ) -> torch.Tensor | None:
         mode, has_end = self.mode, self.include_last_offset
-        if weights is None and mode in ("sum", "mean") and self._is_usual():
-            out = planned_lookup.look_up(table, input, self.padding_idx, mode, offsets, has_end)
-            if out is not None:
-                return out
+        if weights is not None or mode not in ("sum", "mean") or not self._is_usual():
+            return None
+        return planned_lookup.look_up(table, input, self._padding(table), mode, offsets, has_end)
+
+    @uncompiled
+    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
+        has_end = self.include_last_offset
         self._check_mode(input, weights)
         if getattr(input, "layout", None) == torch.jagged and input.ndim == 2:
             input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
             weights = None if weights is None else weights.values()
         with on_backend_of(table), backend().deferred_checks():
             ids = _checked_view(input, "input", table)
-            bags = _checked_bags(ids, offsets, has_end, table, self._height())
+            bags = _checked_bags(ids, offsets, has_end, table, self._height(table))
             factors = None
             if weights is not None:
                 weights = weights.reshape(-1)
                 factors = _checked_view(weights, "per_sample_weights", table, integers=False)
-            lookup = BagLookup(bags, self.padding_idx, self.mode, factors)
+            lookup = BagLookup(bags, self._padding(table), self.mode, factors)
             return self._look_up(table, lookup, weights, self.scale_grad_by_freq)
 
     def _check_mode(self, input: torch.Tensor, weights: torch.Tensor | None) -> None:
@@ -308,3 +377,20 @@ def _checked_bags(
     if len(bags.starts) < 2:
         raise ValueError("with include_last_offset, offsets needs at least one entry")
     return bags.without_last()
+
+
+def _eager_lookup(kind: type[TableModule], **options: Any) -> operator.EagerLookup:
+    """Return the lookup of a module of class `kind` with these options, in any table."""
+    module = kind(1, 1, device="meta")
+    vars(module).update(options)
+
+    def run(*arguments: Any) -> torch.Tensor:
+        out = module._run_planned(*arguments)
+        return module._run(*arguments) if out is None else out
+
+    return run
+
+
+operator.BUILDERS.update(
+    Embedding=partial(_eager_lookup, Embedding), EmbeddingBag=partial(_eager_lookup, EmbeddingBag)
+)

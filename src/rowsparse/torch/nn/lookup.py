@@ -230,7 +230,7 @@ class _LookupFunction(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.state, out = call
         if ctx.state.leaf is not None:
-            accumulator_of(table).add_use(ctx)
+            accumulator_of(table).add_use(ctx, table)
         if ctx.needs_input_grad[2]:
             assert isinstance(ctx.state.lookup, BagLookup)
             bags = ctx.state.lookup.bags

@@ -117,7 +117,7 @@ class _PlannedLookupFunction(torch.autograd.Function):
     ) -> torch.Tensor:
         plan, entries, out = call
         accumulator = accumulator_of(stack)
-        accumulator.add_use(ctx)
+        accumulator.add_use(ctx, stack)
         ctx.call = plan, entries, stack, stack.shape, accumulator
         return out
 

@@ -54,6 +54,7 @@ class StackedLookup:
     Attributes:
         stack: The number of the stack in its collection.
         mode: How the bags are pooled, or None if the tables are `Embedding`s.
+        by_frequency: Whether the tables have `scale_grad_by_freq`.
         is_usual: Whether the options allow a planned lookup.
         tables: The tables, in their order in the collection.
     """
@@ -67,7 +68,7 @@ class StackedLookup:
         tables: Sequence[StackedTable],
     ):
         self.stack, self.mode, self.tables = stack, mode, tables
-        self._by_frequency = by_frequency
+        self.by_frequency = by_frequency
         self._rows = max(table.first_row + table.height for table in tables)
         self.is_usual = unlimited and not by_frequency and mode != "max" and self._rows < LIMIT
         self._plan: LookupPlan | None = None
@@ -75,9 +76,8 @@ class StackedLookup:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plan": None}
 
-    def run(self, module: Stack, batch: Batch) -> torch.Tensor:
+    def run(self, module: Stack, stack: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return the results of the tables side by side, with a row for each example."""
-        stack = module._table()
         module._state(stack)
         out = self._run_planned(stack, batch) if self.is_usual and batch.weights is None else None
         if out is not None:
@@ -92,13 +92,13 @@ class StackedLookup:
             no_gradient = None if padding is None else view_of(padding)
             if self.mode is None:
                 lookup = Lookup(view_of(ids), len(stack), no_gradient, checked=True)
-                out = module._look_up(stack, lookup, None, self._by_frequency)
+                out = module._look_up(stack, lookup, None, self.by_frequency)
                 out = out if weights is None else out * weights[:, None].to(out.dtype)
             else:
                 bags = Bags(view_of(ids), view_of(starts), len(stack))
                 factors = None if weights is None else view_of(weights)
                 lookup = BagLookup(bags, no_gradient, self.mode, factors)
-                out = module._look_up(stack, lookup, weights, self._by_frequency)
+                out = module._look_up(stack, lookup, weights, self.by_frequency)
         return out.reshape(batch.examples, len(self.tables) * stack.shape[1])
 
     @internals.without_subclass_hooks

@@ -89,6 +89,8 @@ class Optimizer(torch.optim.Optimizer):
     def _algorithm(self, group: _ParamGroup) -> Algorithm:
         """Return the algorithm for a parameter group's present options, after checking them."""
         options = {name: group.get(name, default) for name, default in self.defaults.items()}
+        if isinstance(rate := options.get("lr"), torch.Tensor) and rate.numel() == 1:
+            options["lr"] = rate.item()
         for name in ("capturable", "differentiable"):
             if options.get(name):
                 raise ValueError(f"{name}=True is not supported by rowsparse's optimizers")
@@ -108,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         Raises:
             ValueError: If an option is out of its range, or a gradient or state has the wrong
                 shape.
-            TypeError: If a parameter is not a dense tensor of real floating-point numbers.
+            TypeError: If a parameter is not a dense tensor of floating-point or complex numbers.
 
         Example:
             >>> import torch, rowsparse.torch as rst

@@ -18,6 +18,11 @@ def step_tensor(step: int) -> torch.Tensor:
     return torch.scalar_tensor(step, dtype=torch.float64, device="cpu")
 
 
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """View complex numbers as pairs of real ones, as PyTorch's optimizers do."""
+    return torch.view_as_real(x.detach()) if x.is_complex() else x
+
+
 def state_table(
     p: torch.Tensor,
     x: torch.Tensor | None,
@@ -31,9 +36,17 @@ def state_table(
     It is `x` itself if that fits and `copy` is false, and otherwise a converted copy. If `x` is
     None, it is a new table of the algorithm's initial value.
     """
-    dtype = compute_type(as_dtype(p.dtype))
     if x is not None and x.shape != shape:
         raise ValueError(f"the state's {name!r} must have shape {shape}, not {tuple(x.shape)}")
+    if p.is_complex():
+        pairs = None if x is None else as_real(x.to(p.dtype))
+        table = state_table(as_real(p), pairs, name, (*shape, 2), algorithm, copy)
+        return (
+            x
+            if x is not None and table is pairs and x.dtype == p.dtype
+            else torch.view_as_complex(table)
+        )
+    dtype = compute_type(as_dtype(p.dtype))
     if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
         return x
     with running_on(backend_for(p, "a parameter")), torch.inference_mode(False):

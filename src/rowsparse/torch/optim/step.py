@@ -27,10 +27,11 @@ from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals, shards
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.optim import planned_update
-from rowsparse.torch.optim.state import state_table, step_tensor
+from rowsparse.torch.optim.state import as_real, state_table, step_tensor
 from rowsparse.torch.table.hook import Watched
-from rowsparse.torch.table.state import DeferredStep, Method, TableState, flush, state_of, warn
+from rowsparse.torch.table.state import DeferredStep, Method, TableState, flush, state_of
 from rowsparse.torch.views import backend_for, view_of
+from rowsparse.torch.warning import warn
 from rowsparse.transforms.writable import WritableArray
 
 # The numbers of elements up to which moving every row costs less than catching rows up later.
@@ -152,10 +153,19 @@ class OptimizerStep:
         every_row: bool,
     ) -> None:
         """Add the step of any parameter, on the current backend, or raise if it cannot be taken."""
-        if p.layout != torch.strided or not p.is_floating_point():
-            raise TypeError(f"parameter {number} must be dense and real, not {p.layout} {p.dtype}")
+        if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
+            raise TypeError(
+                f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
+            )
+        if p.is_complex():
+            if gradient.is_sparse or set(algorithm.state_shapes((2, 3)).values()) - {(2, 3)}:
+                raise TypeError(
+                    f"parameter {number} is complex, and so needs a dense gradient and an "
+                    "optimizer whose state has a value for each element"
+                )
+            gradient = as_real(gradient.resolve_conj())
         g = gradient_view(gradient)
-        if g.shape != p.shape:
+        if g.shape != as_real(p).shape:
             raise ValueError(
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
@@ -164,10 +174,11 @@ class OptimizerStep:
             algorithm = algorithm.for_new_state()
         state = {
             name: state_table(p, old.get(name), name, shape, algorithm)
-            for name, shape in algorithm.state_shapes(g.shape).items()
+            for name, shape in algorithm.state_shapes(tuple(p.shape)).items()
         }
         arrays = [
-            WritableArray(view_of(x), name) for name, x in (("a parameter", p), *state.items())
+            WritableArray(view_of(as_real(x)), name)
+            for name, x in (("a parameter", p), *state.items())
         ]
         shard = shards.of(p)
         checked = driver.ParameterStep(

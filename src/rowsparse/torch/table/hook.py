@@ -41,19 +41,20 @@ class PendingSteps(Protocol):
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
     *("grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "is_cpu", "is_cuda", "is_meta"),
-    *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
+    *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn", "grad_dtype"),
 )
 _METHODS = (
     *("size", "dim", "numel", "nelement", "stride", "storage_offset", "element_size", "__len__"),
     *("is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_shared", "is_neg"),
     *("get_device", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
-    *("new_empty", "new_zeros", "new_ones"),
+    *("new_empty", "new_zeros", "new_ones", "is_conj"),
 )
-# The functions that never read or write a tensor's values. Any other is assumed to do both.
-_METADATA: set[Callable[..., object]] = {
-    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+# The functions that never read or write a tensor's values, or that catch rows up by themselves.
+UNWATCHED_FUNCTIONS: set[Callable[..., object]] = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES if hasattr(torch.Tensor, name)),
     *(getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")),
     *(getattr(torch.Tensor, name) for name in _METHODS),
+    internals.is_view,
     *(torch.numel, torch.is_floating_point, torch.is_complex, torch.autograd.grad),
     *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.rand_like, torch.randn_like),
 }
@@ -77,7 +78,6 @@ class Watched:
     unwatched_class: ClassVar[type[torch.Tensor]]
 
     @classmethod
-    @uncompiled
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -85,9 +85,24 @@ class Watched:
         args: Sequence[Any] = (),
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        options = options or {}
+        if torch.compiler.is_dynamo_compiling() and function in UNWATCHED_FUNCTIONS:
+            return internals.call_without_subclass_hooks(function, args, options or {})
+        return cls._intercept(function, types, args, options or {})
+
+    @staticmethod
+    @uncompiled
+    def _intercept(
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> Any:
+        """Bring the rows that `function` may reach up to date, and call it."""
         only_ours = all(kind is torch.Tensor or issubclass(kind, Watched) for kind in types)
-        if only_ours and function in _METADATA:
+        if only_ours and function in UNWATCHED_FUNCTIONS:
+            return _call_directly(function, args, options)
+        # The compiler looks at the storage of its inputs, and a flush would make it compile again.
+        if function is torch.Tensor.untyped_storage and _is_compiling_for_training():
             return _call_directly(function, args, options)
         watched = [x for x in tree.flatten((args, options))[0] if isinstance(x, Watched)]
         if not watched:  # another thread has just flushed
@@ -105,7 +120,10 @@ class Watched:
             flush(x)
         return function(*args, **options)
 
-    # These three look at the class before they call a function that is intercepted.
+    # These skip the hook, or look at the class before they call a function that is intercepted.
+
+    def as_subclass(self, cls: type[T]) -> T:
+        return flush(self).as_subclass(cls)  # type: ignore[type-var]
 
     def detach(self) -> torch.Tensor:
         return detach_for(sys._getframe(1), flush(self))
@@ -122,6 +140,10 @@ def _call_directly(
     function: Callable[..., T], args: Sequence[object], options: Mapping[str, object]
 ) -> T:
     return function(*args, **options)
+
+
+def _is_compiling_for_training() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
 
 
 def detach_for(caller: FrameType | None, x: torch.Tensor) -> torch.Tensor:

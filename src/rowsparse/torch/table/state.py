@@ -11,7 +11,6 @@ import torch
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch, complete
-from rowsparse.engine.fallback import warn_at_caller
 from rowsparse.optim.closed_form import ClosedFormHistory
 from rowsparse.optim.plans import RuleCall
 from rowsparse.optim.replay import Replay, ReplayHistory
@@ -21,15 +20,9 @@ from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
 from rowsparse.torch.views import backend_for, view_of
+from rowsparse.torch.warning import warn
 
 _READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps
-_LIBRARIES = ("rowsparse.", "torch.", "copy.", "copyreg.")  # between a user's line and a warning
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line that called into rowsparse or PyTorch."""
-    warn_at_caller(message, UserWarning, _LIBRARIES)
-
 
 Method: TypeAlias = Transition | Replay  # by which missed steps are caught up
 
@@ -79,6 +72,7 @@ class TableState:
         aliases: Counts the other holders of the table's memory.
         sections: The bounds of the tables whose rows the parameter holds, if there are several.
         shard: How the table is split over ranks, if the parameter holds only this rank's rows.
+        has_accumulator: Whether the parameter has been given its `GradientAccumulator`.
     """
 
     def __init__(self) -> None:
@@ -87,6 +81,7 @@ class TableState:
         self.aliases = Aliases()
         self.sections: Sequence[int] = ()
         self.shard: object = None
+        self.has_accumulator = False
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
         self._last_read, self._reads_in_a_row = 0, 0

@@ -1,0 +1,76 @@
+"""Gives PyTorch the kernels for COO tensors that its own gradient clipping lacks.
+
+Each fills in a call that would raise, and is left out if PyTorch has a kernel of its own.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rowsparse.torch import internals, shards
+
+_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+
+
+def _coalesced(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` if it has no repeated entries, and otherwise a copy in which they are summed."""
+    if not x.is_coalesced() and x.sparse_dim() == 1 and x.is_cpu:
+        ids = internals.coo_indices(x)[0]
+        if (ids[1:] > ids[:-1]).all():  # Scaling a gradient has only cleared its flag.
+            return x
+    return x.coalesce()
+
+
+def _vector_norm(
+    x: torch.Tensor,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Return the norm of all elements of `x`, as `torch.linalg.vector_norm` does."""
+    if dim and sorted(a + x.ndim * (a < 0) for a in dim) != list(range(x.ndim)):
+        raise NotImplementedError("the norm of a sparse tensor must be over all its dimensions")
+    if shards.of(x):
+        raise NotImplementedError(
+            "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
+            "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
+        )
+    values = internals.coo_values(_coalesced(x)).reshape(-1)
+    if len(values) < math.prod(x.shape) and (ord < 0 or not len(values)):
+        values = torch.cat([values, values.new_zeros(1)])  # One zero stands for the absent ones.
+    norm = torch.linalg.vector_norm(values, ord, dtype=dtype)
+    return norm.reshape([1] * x.ndim) if keepdim else norm
+
+
+def _clamp_(x: torch.Tensor, min: float | None = None, max: float | None = None) -> torch.Tensor:
+    """Clamp the elements of `x` in place, to a range that has to hold zero."""
+    if not ((min is None or min <= 0) and (max is None or max >= 0)):
+        raise NotImplementedError(
+            f"clamping to the range from {min} to {max} would change the zeros of a sparse tensor"
+        )
+    summed = _coalesced(x)
+    # The values of PyTorch's own gradients may be shared, so they are replaced and not written to.
+    values = internals.coo_values(summed).clamp(min, max)
+    result = torch.sparse_coo_tensor(
+        internals.coo_indices(summed), values, x.shape, is_coalesced=True, check_invariants=False
+    )
+    return x.copy_(result)
+
+
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "linalg_vector_norm": _vector_norm,
+    "clamp_": _clamp_,
+    "clamp_min_": _clamp_,
+    "clamp_max_": lambda x, max: _clamp_(x, None, max),
+}
+
+
+def register() -> None:
+    """Register each kernel for each device on which PyTorch has none."""
+    for name, kernel in _KERNELS.items():
+        for key in ("SparseCPU", "SparseCUDA"):
+            if not internals.has_kernel(f"aten::{name}", key):
+                _library.impl(name, kernel, key)  # type: ignore[no-untyped-call]

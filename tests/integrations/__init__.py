@@ -1,0 +1,1 @@
+"""Tests rowsparse inside other people's trainers, each against its dense twin."""
