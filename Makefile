@@ -2,13 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-integrations lint docs bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/factorization_machine.py $(ARGS)
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+test-integrations: .venv/has-integrations
+	$(BIN)/python -m pytest -q -n auto tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
+
+docs: .venv/has-docs
+	$(BIN)/sphinx-build -q -E -W --keep-going -c docs . build/site
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

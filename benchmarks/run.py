@@ -16,6 +16,7 @@ import ml_dtypes
 import models
 import numpy as np
 import torch
+import trainers
 import training
 from harness import DOCS, HEADER, Result, measure, publish, row, seconds, table
 from matplotlib.figure import Figure
@@ -103,7 +104,13 @@ def ordinary_models(options: argparse.Namespace) -> None:
 def steps(options: argparse.Namespace) -> None:
     results = [measure(w, rounds=35) for w in training.steps()]
     results += [*map(measure, training.whole_reads()), *training.replay()]
+    results += [trainers.through_lightning(), *map(measure, trainers.compiled())]
     publish("steps", f"{machine()}\n\n{table(HEADER, map(row, results))}")
+
+
+def limits(options: argparse.Namespace) -> None:
+    rows = [row(measure(w)) for w in trainers.limits()]
+    publish("limits", table(HEADER, rows), "when-it-helps.md")
 
 
 def heights(options: argparse.Namespace) -> None:
@@ -135,6 +142,7 @@ SECTIONS = {
     "distributed": distributed,
     "models": ordinary_models,
     "steps": steps,
+    "limits": limits,
     "heights": heights,
     "operators": operators,
     "variants": variants,
@@ -150,7 +158,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}")
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
-    warnings.filterwarnings("ignore", "this line reads a whole table")
+    warnings.filterwarnings("ignore", "this line reads a whole table|the gradient of a table")
     if len(options.sections) == 1:
         return SECTIONS[options.sections[0]](options)
     for name in options.sections or SECTIONS:  # apart, so that none inherits a warm heap

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +34,14 @@ def marks_of(page):
 )
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYSTOW_HOME", str(tmp_path))  # where PyKEEN writes
     names = {"__name__": "__main__"}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
     for language, code in BLOCK.findall(page.read_text()):
+        if any(
+            name in code and not find_spec(name) for name in ("sentence_transformers", "pykeen")
+        ):
+            continue  # `make test-integrations` installs these.
         if language == "python":
             exec(code, names)
         else:

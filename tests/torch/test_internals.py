@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rowsparse.torch import internals
@@ -139,6 +140,10 @@ def test_distributed_data_parallel():
         with internals.ddp_ignores(module, ["bias"]):
             wrapped = nn.parallel.DistributedDataParallel(module)
         assert wrapped.parameters_to_ignore == {"bias"} and not internals.ignored_by_ddp(module)
+        assert [internals.ddp_expects_sparse(wrapped, p) for p in module.parameters()] == [
+            False,
+            None,
+        ]
         out = wrapped(torch.ones(1))
         assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
     finally:
@@ -181,3 +186,39 @@ def test_step_hooks_run_once():
             optimizer.step()
         assert seen == ["before", "step", "step", "after", "step"]
         assert f"Optimizer.step#{kind.__name__}.step" in [e.name for e in profile.events()]
+
+
+def test_what_custom_operators_need():
+    assert internals.has_kernel("aten::mul_.Tensor", "SparseCPU")
+    assert not internals.has_kernel("aten::cumsum", "SparseCPU")
+    x = torch.ones(1)
+    with internals.keeping_version(x):
+        x.neg_()
+    assert not internals.was_written(x) and internals.is_view(x[:])
+
+    @torch.library.custom_op("rowsparse_tests::slope", mutates_args=())
+    def slope(x: torch.Tensor) -> torch.Tensor:
+        with internals.autograd_inside_an_operator():
+            return torch.autograd.grad(3 * (leaf := x.clone().requires_grad_()), leaf)[0]
+
+    assert slope(x) == 3
+
+
+def test_wrappers_and_fake_tensors():
+    x, seen = torch.ones(2), []
+    torch.vmap(lambda y: seen.append(internals.without_transforms(y) is x) or y)(x)
+    make_fx(lambda y: seen.append(internals.is_transformed()) or y)(x)
+    make_fx(lambda y: seen.append(internals.has_own_dispatch(y)) or y, tracing_mode="fake")(x)
+    assert seen == [True] * 3 and not internals.has_own_dispatch(nn.Parameter(x))
+
+
+def test_hooks_can_be_removed():
+    module, x = nn.Sequential(nn.ReLU()), torch.ones((), requires_grad=True)
+    module.register_state_dict_post_hook(hook := lambda *_: pytest.fail("it ran"))
+    module.register_load_state_dict_pre_hook(hook)
+    x.register_post_accumulate_grad_hook(hook)
+    internals.remove_state_dict_hooks(module, [hook])
+    internals.remove_hooks_after_accumulation(x, type(hook))
+    module.load_state_dict(module.state_dict())
+    x.backward()
+    assert list(internals.children_of(module)) == ["0"]

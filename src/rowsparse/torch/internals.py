@@ -76,7 +76,7 @@ def keeping_version(x: torch.Tensor) -> AbstractContextManager[None]:
     """Return a context in which a write to `x` does not count as one for autograd."""
     if x.is_inference():
         return nullcontext()
-    return torch.autograd._unsafe_preserve_version_counter(x)
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(x)
 
 
 def in_forward_mode() -> bool:

@@ -331,7 +331,7 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):
         has_end = self.include_last_offset
         self._check_mode(input, weights)
         if getattr(input, "layout", None) == torch.jagged and input.ndim == 2:
-            input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+            input, offsets, has_end = input.values(), input.offsets(), True
             weights = None if weights is None else weights.values()
         with on_backend_of(table), backend().deferred_checks():
             ids = _checked_view(input, "input", table)
