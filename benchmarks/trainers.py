@@ -30,7 +30,10 @@ def lightning_seconds(kind: Any, optimizer: Any, steps: int) -> float:
         def configure_optimizers(self) -> Any:
             return optimizer(self.parameters(), lr=0.01, fused=True)
 
-    task, quiet = Task(), ["logger", "enable_checkpointing", "enable_progress_bar"]
+    task, quiet = (
+        Task(),
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"],
+    )
     task.table = bag(kind)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     lightning.Trainer(
