@@ -23,7 +23,7 @@ lint: .venv/has-test
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/has-bench
-	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # In your own environment, which has the PyTorch build for your GPU.

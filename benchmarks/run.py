@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import costs
+import dynamic
 import kernels
 import ml_dtypes
 import models
@@ -113,6 +114,12 @@ def limits(options: argparse.Namespace) -> None:
     publish("limits", table(HEADER, rows), "when-it-helps.md")
 
 
+def dynamic_tables(options: argparse.Namespace) -> None:
+    growth = table(dynamic.GROWTH_HEADER, dynamic.growth_rows())
+    rows = [row(measure(w, rounds=21)) for w in dynamic.steps()]
+    publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}")
+
+
 def heights(options: argparse.Namespace) -> None:
     def times(height: int) -> list[float]:  # one side at a time: the dense one alone needs 10 GB
         sides = [
@@ -143,6 +150,7 @@ SECTIONS = {
     "models": ordinary_models,
     "steps": steps,
     "limits": limits,
+    "dynamic": dynamic_tables,
     "heights": heights,
     "operators": operators,
     "variants": variants,

@@ -99,6 +99,11 @@ def test_the_click_model_learns_the_same_three_ways():
     assert plain > 0.75 and ours == pytest.approx([plain] * 2, abs=0.003)
 
 
+def test_a_dynamic_table_learns_from_raw_keys():
+    name, figure = last_figure("dynamic_keys.py", "--batch", "256")
+    assert name == "dynamic with 4,000 rows: AUC" and figure > 0.74
+
+
 def test_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src" / "rowsparse", source / "src" / "rowsparse")

@@ -123,6 +123,12 @@ def pytorchs_own_wrapper():
         nn.utils.clip_grad_norm_(sharded.parameters(), 1.0)
 
 
+def dynamic_tables_refuse():
+    for wrap in (lambda m: m, nn.parallel.DistributedDataParallel, rsd.DistributedDataParallel):
+        with pytest.raises(NotImplementedError, match="several ranks"):
+            wrap(rst.DynamicEmbedding(2))(torch.tensor([RANK]))
+
+
 def collection():
     torch.manual_seed(0)
     tables = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 3), nn.Embedding(7, 2)])

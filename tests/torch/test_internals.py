@@ -57,8 +57,10 @@ def test_multiply_all():
 
 def test_backward_passes():
     x, passes, accumulating, ends = torch.ones((), requires_grad=True), set(), [], []
+    keeping = []
 
     def look(_):
+        keeping.append(internals.keeps_graph())
         passes.add(internals.current_backward_pass())
         accumulating.append(internals.accumulates_gradients())
         internals.after_backward_pass(lambda: ends.append(x.grad is not None))
@@ -67,6 +69,7 @@ def test_backward_passes():
     torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
     assert (len(passes), accumulating, ends) == (2, [False, True], [False, True])
+    assert keeping == [True, False] and internals.current_backward_pass() < 0
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -89,6 +92,7 @@ def test_memory():
     holders = [x[1:], x.detach(), x.untyped_storage()]
     assert internals.other_holders(x) == 3
     assert internals.base_of(holders[0]) is x and internals.was_written(x.neg_())
+    assert internals.version(x) == 1
 
 
 def test_subclass_hooks():

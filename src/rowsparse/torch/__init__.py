@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
     from rowsparse.torch.nn.collection import EmbeddingCollection
     from rowsparse.torch.nn.conversion import convert, revert
+    from rowsparse.torch.nn.dynamic import DynamicEmbedding, DynamicEmbeddingBag
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 
 __all__ = [
+    "DynamicEmbedding",
+    "DynamicEmbeddingBag",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
@@ -31,6 +34,7 @@ __all__ = [
 _MODULE_OF = {
     **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
     **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
+    **dict.fromkeys(["DynamicEmbedding", "DynamicEmbeddingBag"], "nn.dynamic"),
     "EmbeddingCollection": "nn.collection",
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
     **{"distributed": "distributed", "optim": "optim"},

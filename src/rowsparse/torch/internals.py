@@ -89,6 +89,9 @@ def accumulates_gradients() -> bool:
     return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
 
 
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # as under `retain_graph`
+
+
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """Have autograd call `callback` at the end of the running backward pass."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -109,6 +112,11 @@ def without_transforms(x: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(x):
         x = torch._C._functorch.get_unwrapped(x)
     return x
+
+
+def version(x: torch.Tensor) -> int:
+    """Return a number that every in-place operator on `x` raises."""
+    return x._version
 
 
 def was_written(x: torch.Tensor) -> bool:

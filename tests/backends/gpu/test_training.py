@@ -76,3 +76,14 @@ def test_a_collection_trains_as_its_tables_do(name, device):
     assert distance(ours, tables) < 1e-5
     with pytest.raises(IndexError, match="table '2'"):
         ours(ids + torch.tensor([0, 0, 1], device=device))
+
+
+def test_a_dynamic_table_grows_and_evicts(device):
+    table = rst.DynamicEmbeddingBag(2, mode="sum", capacity=3, min_count=2, std=0, device=device)
+    optimizer = rst.optim.SGD(table.parameters(), lr=1, momentum=0.5)
+    for keys in ([5, 5, 6], [7, 7, 6], [8, 8, 7]):
+        optimizer.zero_grad()
+        table(torch.tensor([keys], device=device)).sum().backward()
+        optimizer.step()
+    rows = table.eval()(torch.tensor([[5], [6], [7], [8]], device=device))
+    assert rows[:, 0].tolist() == [0, -1.5, -4, -2]

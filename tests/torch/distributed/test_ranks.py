@@ -33,7 +33,7 @@ def test_ranks_together_equal_one_process(size, tmp_path):
 
 
 def test_pytorchs_own_wrapper(tmp_path):
-    run(tmp_path, 3, "pytorchs_own_wrapper")
+    run(tmp_path, 3, "pytorchs_own_wrapper", "dynamic_tables_refuse")
 
 
 @pytest.mark.parametrize("size", [1, 4])

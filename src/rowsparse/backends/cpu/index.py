@@ -21,21 +21,21 @@ _MOST_WORDS = 1 << 18
 
 
 @cache
-def kernel_address(name: str) -> int:
+def kernel_address(name: str, module: str = "index_kernels") -> int:
     """Return where the named kernel is, importing Numba only if it is not cached on disk."""
 
     def generate() -> tuple[str, str]:
-        index_kernels = importlib.import_module(f"{__package__}.index_kernels")
-        return index_kernels.to_llvm(getattr(index_kernels, name))
+        kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        return importlib.import_module(f"{__package__}.index_kernels").to_llvm(kernel)
 
-    source = name + files(__package__).joinpath("index_kernels.py").read_text("utf-8")
+    source = name + files(__package__).joinpath(f"{module}.py").read_text("utf-8")
     return native.function_address(source, generate)
 
 
 @cache
-def index_kernel(name: str, arguments: int) -> Callable[..., int]:
+def index_kernel(name: str, arguments: int, module: str = "index_kernels") -> Callable[..., int]:
     """Return the named kernel as a function of that many integers and addresses."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))(kernel_address(name))
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))(kernel_address(name, module))
 
 
 def _call(name: str, *args: np.ndarray | int) -> int:

@@ -17,7 +17,7 @@ from numba.core.types import Type
 from numba.core.typing import Context, Signature
 
 # What a Numba intrinsic returns: its signature, and the function that emits its instructions.
-_Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
 
 
 class _Pointer(Protocol):
@@ -46,13 +46,13 @@ def to_llvm(kernel: Callable[..., int]) -> tuple[str, str]:
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _popcount(context: Context, word: Type) -> _Intrinsic:
+def _popcount(context: Context, word: Type) -> Intrinsic:
     """Count the bits that are set in `word`."""
     return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(context: Context, array: Type, index: Type) -> _Intrinsic:
+def prefetch(context: Context, array: Type, index: Type) -> Intrinsic:
     """Start loading `array[index]` into the cache."""
 
     def generate(
@@ -302,7 +302,7 @@ def outdated(
     """
     count = 0
     for k in range(n):
-        _prefetch(stamps, ids[k + 96 if k + 96 < n else k])
+        prefetch(stamps, ids[k + 96 if k + 96 < n else k])
         row = ids[k]
         old = stamps[row]
         stamps[row] = now

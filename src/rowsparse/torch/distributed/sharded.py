@@ -15,14 +15,14 @@ from rowsparse.ops.arithmetic import divide
 from rowsparse.torch import internals, shards
 from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
-from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
+from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
 from rowsparse.torch.nn.lookup import Lookup, LookupState
 from rowsparse.torch.views import tensor_of, view_of
 
 _RANDOM_BLOCK = 1 << 18  # the initial values are drawn in blocks of this many, each with a seed
 
 
-class _Sharded(internals.ModuleWithWeightHooks, TableModule):
+class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
     """The part of both sharded modules that holds one rank's rows and fetches the others'."""
 
     _torch_class: ClassVar[type[nn.Module]]  # PyTorch's class with the same arguments

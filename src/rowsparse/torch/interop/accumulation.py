@@ -63,6 +63,15 @@ class GradientAccumulator:
         if leaf.grad is not None:
             _add_before_storing(torch.autograd.graph.get_gradient_edge(leaf).node, leaf)
 
+    @internals.without_subclass_hooks
+    def store(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
+        """Add the coalesced gradient `g` to `.grad` by a backward pass of its own."""
+        self._sent_ids = internals.coo_indices(g).detach()
+        with torch.enable_grad():
+            edge = torch.autograd.graph.get_gradient_edge(leaf)
+        _add_before_storing(edge.node, leaf)
+        torch.autograd.backward(leaf, g)
+
     def add_use(self, node: Node, leaf: torch.Tensor) -> None:
         """Expect a contribution from `node` in any backward pass that reaches it."""
         self._uses.add(weakref.ref(node, self._uses.discard))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from rowsparse.arrays.validation import as_starts
 from rowsparse.backends import backend, running_on
 from rowsparse.kernels.cpu_lookup import StackedTable
-from rowsparse.torch.nn.embedding import check_argument
+from rowsparse.torch.nn.arguments import check_argument
 from rowsparse.torch.views import backend_for, view_of
 
 

@@ -11,9 +11,10 @@ from torch import nn
 from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import GradientAccumulator
 from rowsparse.torch.nn.collection import EmbeddingCollection
-from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, TableModule
+from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
 from rowsparse.torch.nn.plain import PlainCollection
 from rowsparse.torch.nn.stack import Stack
+from rowsparse.torch.nn.table_module import TableModule
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.state import flush, own_state, state_of
 from rowsparse.torch.warning import warn
@@ -81,7 +82,7 @@ def convert(model: M) -> M:
             is_new = state_of(weight) is None
             original: type = type(module)
             module.__class__ = _converted_class(original)
-            assert isinstance(module, TableModule)
+            assert isinstance(module, FixedTable)
             module._was_sparse = module.sparse
             module._register()
             # A weight that was not initialized in place comes from `from_pretrained`.
@@ -114,7 +115,8 @@ def revert(model: M) -> M:
 
     Raises:
         TypeError: If `model` is not a `torch.nn.Module`, or has a table for which PyTorch has no
-            class, such as a sharded one or your own subclass of ours. Nothing has changed by then.
+            class, such as a sharded or dynamic one, or your own subclass of ours. Nothing has
+            changed by then.
 
     Example:
         >>> import torch, rowsparse.torch as rst

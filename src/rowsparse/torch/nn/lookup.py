@@ -6,6 +6,7 @@ table's gradient reads neither them nor the table, and both may be changed befor
 """
 
 import copy
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Protocol, TypeAlias
 
@@ -51,7 +52,10 @@ class Lookup:
         shape: The shape in which the ids were given.
         height: The number of rows in the table.
         padding: The id that gets no gradient, if there is one.
+        adjust: For a dynamic table, a function that fits the gradient to the rows that it has now.
     """
+
+    adjust: Callable[[RowSparseArray], RowSparseArray] | None = None
 
     def __init__(self, ids: DenseArray, height: int, padding: Padding, checked: bool = False):
         self.shape = ids.shape
@@ -255,8 +259,13 @@ class _LookupFunction(torch.autograd.Function):
                 if ctx.state.by_frequency:
                     scales = mean_weights(segments.starts).reshape((-1, 1))
                     g = (g * row_sparse(scales, g._pattern, g.shape[0])).astype(g.dtype)
+                g = lookup.adjust(g) if lookup.adjust else g
                 if leaf is not None:
                     table_grad = accumulator_of(leaf).gradient(ctx, leaf, [g])
+                    if table_grad is not None and len(table_grad) != segments.height:
+                        # The table has grown since, and this node leads to one of the old shape.
+                        accumulator_of(leaf).store(leaf, table_grad)
+                        table_grad = None
                 else:
                     table_grad = tensor_of(asarray(g, "dense"))
             if ctx.needs_input_grad[2]:

@@ -12,8 +12,9 @@ from rowsparse.kernels.cpu_lookup import LIMIT, LookupPlan, StackedTable
 from rowsparse.kernels.pooling import Bags
 from rowsparse.torch import internals
 from rowsparse.torch.nn import planned_lookup
+from rowsparse.torch.nn.arguments import on_backend_of
 from rowsparse.torch.nn.collection_input import Batch
-from rowsparse.torch.nn.embedding import Embedding, on_backend_of
+from rowsparse.torch.nn.embedding import Embedding
 from rowsparse.torch.nn.lookup import BagLookup, Lookup
 from rowsparse.torch.table.state import TableState, flush
 from rowsparse.torch.views import FLOAT_TYPES, view_of

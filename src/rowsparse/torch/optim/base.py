@@ -14,7 +14,8 @@ from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import OptimizerStep
-from rowsparse.torch.table.state import flush
+from rowsparse.torch.table.resizing import with_height
+from rowsparse.torch.table.state import flush, own_state, state_of
 
 # The arguments that an optimizer has beside its algorithm's options.
 USUAL_ARGUMENTS = (
@@ -50,6 +51,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _algorithm_class: ClassVar[type[Algorithm]]
     _fixed_options: ClassVar[dict[str, bool]] = {}  # options that are set, and not arguments
+    _dynamic: tuple[torch.Tensor, ...] = ()  # the parameters that are dynamic tables
 
     def __init_subclass__(
         cls,
@@ -85,6 +87,26 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._algorithm(param_group)
         super().add_param_group(param_group)
+        self._follow([p for p in param_group["params"] if _is_dynamic(p)])
+
+    def _follow(self, tables: list[torch.Tensor]) -> None:
+        """Have these dynamic tables call `_fit_state` whenever their rows change."""
+        self._dynamic = (*self._dynamic, *tables)
+        for p in tables:
+            own_state(p).make_dynamic().add(self)
+
+    def _fit_state(self, p: torch.Tensor, new_rows: torch.Tensor | None = None) -> None:
+        """Give a dynamic table's state the table's height, and reset it in `new_rows`."""
+        state = self.state.get(p, {})
+        for name, x in state.items():
+            if name != "step" and x is not None and (len(x) != len(p) or new_rows is not None):
+                groups = (g for g in self.param_groups if any(q is p for q in g["params"]))
+                start = self._algorithm(next(groups, {})).initial_state
+                if len(x) != len(p):
+                    flush(x)
+                    x = state[name] = with_height(x, len(p), start)
+                if new_rows is not None:
+                    x.data[new_rows] = start
 
     def _algorithm(self, group: _ParamGroup) -> Algorithm:
         """Return the algorithm for a parameter group's present options, after checking them."""
@@ -131,6 +153,8 @@ class Optimizer(torch.optim.Optimizer):
     @internals.without_subclass_hooks
     def _update_all(self) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
+        for p in self._dynamic:
+            self._fit_state(p)
         step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
         for group in self.param_groups:
             algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
@@ -216,7 +240,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.sync()
-        return super().__getstate__()
+        return {**super().__getstate__(), **({"_dynamic": self._dynamic} if self._dynamic else {})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: x for key, x in state.items() if key != "_dynamic"})
+        self._follow(list(state.get("_dynamic", ())))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from a saved state. That of half-precision parameters stays float32.
@@ -255,6 +283,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def put_back(_: torch.optim.Optimizer) -> None:
             self.state.update(loaded)
+            for p in self._dynamic:
+                own_state(p).optimizer_was_loaded = True
             for ours, group in zip(before, self.param_groups, strict=True):
                 group.update({k: ours[k] for k in self.defaults if k in ours and k not in group})
 
@@ -270,10 +300,19 @@ class Optimizer(torch.optim.Optimizer):
         """Return the state for `p` from its saved `entry`, whose tables are checked and copied."""
         shard = shards.of(p)
         state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
-        for name, shape in algorithm.state_shapes(tuple(p.shape)).items():
+        size = tuple(p.shape)
+        if _is_dynamic(p):  # The table may be loaded, and so get its height, after this.
+            heights = (len(x) for name, x in entry.items() if name != "step" and x is not None)
+            size = next(heights, len(p)), *size[1:]
+        for name, shape in algorithm.state_shapes(size).items():
             if entry.get(name) is not None:
                 state[name] = state_table(p, entry[name], name, shape, algorithm, copy=True)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
         state["step"] = step_tensor(int(entry.get("step", 1)))
         return state
+
+
+def _is_dynamic(p: torch.Tensor) -> bool:
+    state = state_of(p)
+    return state is not None and state.optimizers is not None

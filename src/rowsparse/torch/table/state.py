@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -73,6 +73,8 @@ class TableState:
         sections: The bounds of the tables whose rows the parameter holds, if there are several.
         shard: How the table is split over ranks, if the parameter holds only this rank's rows.
         has_accumulator: Whether the parameter has been given its `GradientAccumulator`.
+        optimizers: For a dynamic table, those whose state has to follow its rows. Otherwise None.
+        optimizer_was_loaded: Whether one of those has loaded a state since the last lookup.
     """
 
     def __init__(self) -> None:
@@ -82,6 +84,8 @@ class TableState:
         self.sections: Sequence[int] = ()
         self.shard: object = None
         self.has_accumulator = False
+        self.optimizers: weakref.WeakSet[Any] | None = None
+        self.optimizer_was_loaded = False
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
         self._last_read, self._reads_in_a_row = 0, 0
@@ -94,6 +98,12 @@ class TableState:
     def is_watched(self) -> bool:
         """Whether the weight goes through the hook, as it does while any step is pending."""
         return bool(self._held)
+
+    def make_dynamic(self) -> weakref.WeakSet[Any]:
+        """Mark the table as dynamic, and return `optimizers`."""
+        if self.optimizers is None:
+            self.optimizers = weakref.WeakSet()
+        return self.optimizers
 
     # Reads
 

@@ -1,0 +1,39 @@
+"""Tests the hash map of dynamic tables against a dict."""
+
+import numpy as np
+import pytest
+
+from rowsparse.kernels.admission import first_rows
+from rowsparse.kernels.key_map import KeyMap, larger_height
+
+
+@pytest.mark.parametrize("spread", [1, 2**44, 0x9E3779B97F4A7C1])
+def test_against_a_dict(spread, rng):
+    ours, expected, time = KeyMap(), {}, 0
+    for size in rng.integers(60_000, size=12):  # enough keys for some to share a tag
+        keys = np.unique(rng.integers(-150_000, 150_000, size)) * spread
+        rows, missing = ours.find(keys)
+        assert rows.tolist() == [expected.get(key, 0) for key in keys.tolist()]
+        new, total = keys[rows == 0], ours.count + missing
+        ours.reserve(total, larger_height(ours.height, total + 1))
+        rows[rows == 0] = given = ours.insert(new, np.zeros(missing, np.int64))
+        expected.update(zip(new.tolist(), given.tolist(), strict=True))
+        ours.touch(rows, time)
+        time += len(rows)
+        assert ours.nbytes < 48 * len(expected)
+        used = np.setdiff1d(list(expected.values()), rows[::2])
+        oldest = ours.least_recent(3000, rows[::2])
+        assert oldest.tolist() == used[np.argsort(ours.times[used])[:3000]].tolist()
+        for key in ours.keys[oldest].tolist():
+            del expected[key]
+        ours.erase(oldest)
+    assert len(set(expected.values())) == ours.count
+
+
+def test_first_rows_are_independent_standard_normals():
+    keys = np.arange(-10_000, 10_000)
+    rows = first_rows(keys, 0, 5)
+    both = np.hstack([rows[1:], rows[:-1], first_rows(keys, 1, 5)[1:]])
+    assert abs(np.cov(both.T) - np.eye(15)).max() < 0.04 and abs(rows.mean()) < 0.01
+    assert (rows**4).mean() == pytest.approx(3, abs=0.1)
+    assert (first_rows(keys[777:778], 0, 5) == rows[777]).all()

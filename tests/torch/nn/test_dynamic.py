@@ -1,0 +1,247 @@
+"""Tests the dynamic tables, against a dict of keys and a dense table with a row for each."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import rowsparse.torch as rst
+
+pytestmark = pytest.mark.filterwarnings("ignore:this line reads", "error:the gradient")
+
+KEYS = torch.tensor([0, -1, 1, 2**63 - 1, -(2**63), *(k << 50 for k in range(1, 36))])
+OPTIMIZERS = [
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ("Adam", {"weight_decay": 0.1, "eps": 1e-2}),
+    ("AdamW", {"eps": 1e-12}),
+    ("Adagrad", {"initial_accumulator_value": 0.5}),
+]
+batches = st.lists(st.integers(0, len(KEYS) - 1), max_size=9)
+
+
+class Twins(RuleBasedStateMachine):
+    """The dense twin has a row for each of `KEYS`, which is reset when that key is admitted."""
+
+    @initialize(
+        capacity=st.sampled_from([None, 8, 20]),
+        min_count=st.integers(1, 3),
+        choice=st.sampled_from(OPTIMIZERS),
+    )
+    def start(self, capacity, min_count, choice):
+        self.capacity, self.min_count, self.choice = capacity, min_count, choice
+        self.ours, self.optimizer = self.build()
+        self.first = rst.DynamicEmbedding(3, dtype=torch.float64)(KEYS).detach()
+        self.weight = nn.Parameter(torch.zeros_like(self.first))
+        self.reference = getattr(torch.optim, choice[0])([self.weight], lr=0.05, **choice[1])
+        self.known, self.counts = {}, {}  # `known` is in the order of last use.
+
+    def build(self):
+        limits = {"capacity": self.capacity, "min_count": self.min_count}
+        table, (name, options) = rst.DynamicEmbedding(3, dtype=torch.float64, **limits), self.choice
+        return table, getattr(rst.optim, name)(table.parameters(), lr=0.05, **options)
+
+    def admit(self, batch, needed):
+        """Do to the twin what a training lookup does, or return False if there is no room."""
+        counts = {k: self.counts.get(k, 0) + batch.count(k) for k in batch if k not in self.known}
+        new = [k for k in counts if counts[k] >= self.min_count]
+        surplus = max(len(self.known) + len(new) - (self.capacity or len(KEYS)), 0)
+        evicted = [k for k in self.known if k not in needed and k not in batch][:surplus]
+        if len(evicted) < surplus:
+            return False
+        self.counts.update(counts)
+        self.forget([*evicted, *new])
+        for k in batch:
+            if k in new or self.known.pop(k, False):
+                self.known.pop(k, None)
+                self.known[k] = True
+        self.weight.data[new] = self.first[new]
+        for name, x in self.reference.state[self.weight].items():
+            if name != "step":
+                x[new] = self.choice[1].get("initial_accumulator_value", 0)
+        return True
+
+    def forget(self, gone):
+        for k in gone:
+            self.known.pop(k, None), self.counts.pop(k, None)
+
+    def expected(self, batch):
+        return self.weight[batch] * torch.tensor([k in self.known for k in batch]).view(-1, 1)
+
+    @rule(passes=st.lists(st.lists(batches, min_size=1, max_size=2), min_size=1, max_size=2))
+    def step(self, passes):
+        needed, self.weight.grad = set(), torch.zeros_like(self.weight)
+        for number, lookups in enumerate(passes):
+            results = [(self.ours(KEYS[:0]), self.expected([]))]
+            for batch in lookups:
+                if self.admit(batch, needed):
+                    results.append((self.ours(KEYS[batch]), self.expected(batch)))
+                    needed |= self.known.keys() & set(batch)
+                else:
+                    with pytest.raises(RuntimeError, match="capacity"):
+                        self.ours(KEYS[batch])
+            if not number:  # The last step's gradient was still there during the lookups.
+                self.optimizer.zero_grad()
+            self.outputs = [torch.cat(side) for side in zip(*results, strict=True)]
+            assert_close(*self.outputs, rtol=1e-5, atol=1e-5)
+            for out in self.outputs:
+                out.sin().sum().backward()
+        rst.clip_grad_norm_(self.ours.parameters(), 2.0)
+        nn.utils.clip_grad_norm_(self.weight, 2.0)
+        self.optimizer.step(), self.reference.step()
+
+    @rule(batch=batches)
+    def remove(self, batch):
+        self.ours.remove(KEYS[batch]), self.forget(batch)
+
+    @rule()
+    def evaluate(self):
+        assert sorted(self.ours.keys().tolist()) == sorted(KEYS[list(self.known)].tolist())
+        assert_close(self.ours.eval()(KEYS), self.expected(range(len(KEYS))), rtol=1e-5, atol=1e-5)
+        self.ours.train()
+
+    @rule(order=st.sampled_from([1, -1]), used=batches)
+    def resume(self, order, used):
+        torch.save([self.ours.state_dict(), self.optimizer.state_dict()], file := io.BytesIO())
+        self.ours, self.optimizer = parts = self.build()
+        self.ours(KEYS[used[:8] * 3]).sum().backward()
+        self.optimizer.step()
+        saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        for part, state in list(zip(parts, saved, strict=True))[::order]:
+            part.load_state_dict(state)
+
+    @rule(clone=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
+    def go_on_with_a_copy(self, clone):
+        self.optimizer, self.ours = clone((self.optimizer, self.ours))
+
+    def teardown(self):
+        if hasattr(self, "known"):
+            self.evaluate()
+
+
+TestTwins = Twins.TestCase
+TestTwins.settings = settings(
+    max_examples=80, stateful_step_count=30, deadline=None, derandomize=True, database=None
+)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("has_end", [False, True])
+def test_bags_count_a_key_without_a_row_as_zeros(mode, has_end):
+    ours = rst.DynamicEmbeddingBag(3, mode=mode, include_last_offset=has_end, min_count=2)
+    ids, offsets = torch.tensor([0, 1, 0, 2, 2, 3]), torch.tensor([0, 2, 2, 6][: 3 + has_end])
+    weights = torch.rand(6, requires_grad=True) if mode == "sum" else None
+    out = ours(KEYS[ids], offsets, weights)
+    rows = rst.DynamicEmbedding(3)(KEYS[:4]).detach() * torch.tensor([[1], [0], [1], [0]])
+    theirs = nn.EmbeddingBag.from_pretrained(rows, False, mode=mode, include_last_offset=has_end)
+    assert_close(out, expected := theirs(ids, offsets, weights))
+    found, wanted = (
+        torch.autograd.grad(y.sin().sum(), [m.weight, *[weights] * (mode == "sum")])
+        for y, m in ((out, ours), (expected, theirs))
+    )
+    assert_close([found[0].values(), *found[1:]], [wanted[0][[0, 2]], *wanted[1:]])
+
+
+@pytest.mark.parametrize("name", rst.optim.__all__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_optimizer_follows_growth_and_eviction(name, dtype):
+    table = rst.DynamicEmbedding(2, capacity=30, dtype=dtype)
+    optimizer = getattr(rst.optim, name)(table.parameters(), lr=0.1)
+    with pytest.warns() if name in ("Lamb", "Lars") else torch.enable_grad():
+        for keys in torch.cat([KEYS, KEYS[:5]]).split(5):
+            optimizer.zero_grad()
+            (out := table(keys)).sum().backward()
+            optimizer.step()
+    assert_close(out, rst.DynamicEmbedding(2, dtype=dtype)(KEYS[:5]))
+    assert len(table.keys()) == 30 and len(table.weight) == 31
+
+
+def test_a_retained_graph_keeps_its_rows_and_a_removed_key_its_gradient_away():
+    table = rst.DynamicEmbedding(1, capacity=2)
+    optimizer, loss = rst.optim.SGD(table.parameters(), lr=1), table(KEYS[:2]).sum()
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="capacity=2"):
+        table(KEYS[2:3])
+    table.remove([0])
+    before = table(KEYS[1:3]).detach()
+    loss.backward()
+    optimizer.step()
+    assert_close(before - table(KEYS[1:3]), torch.tensor([[2.0], [0.0]]))
+
+
+def test_counts_are_bounded_and_the_oldest_are_forgotten():
+    table = rst.DynamicEmbedding(1, capacity=10, min_count=2)
+    for keys in torch.arange(20_000).split(500):
+        table(keys)
+    assert table.state_dict()["candidate_keys"].tolist() == list(range(20_000 - 1024, 20_000))
+    assert table._rows.candidates.map.nbytes < 100_000
+    assert table(torch.tensor([0, 19_999])).ravel().bool().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_lookup_counts_nothing(reentrant):
+    table, x = rst.DynamicEmbedding(1, min_count=2), torch.ones((), requires_grad=True)
+    checkpoint(lambda x: (table(KEYS[[0, 0, 1]]) * x).sum(), x, use_reentrant=reentrant).backward()
+    assert table.keys().tolist() == [0] and table.weight.grad.values().tolist() == [[2]]
+
+
+DAMAGE = {
+    "version": lambda x: x + 1,
+    "weight": lambda x: x[:-1],
+    "keys": lambda x: x * 0,
+    "last_used": lambda x: x.abs(),
+    "candidate_keys": lambda x: x * 0,
+    "candidate_counts": lambda x: -x,
+    "candidate_last_seen": lambda x: x.float(),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_state_changes_nothing(name):
+    saved, table = rst.DynamicEmbedding(2, min_count=2), rst.DynamicEmbedding(2)
+    saved(KEYS[[0, 0, 1, 1, 2]]), table(KEYS[5:])
+    state, before = saved.state_dict(), copy.deepcopy(table.state_dict())
+    for damaged in (
+        {**state, name: DAMAGE[name](state[name])},
+        {k: x for k, x in state.items() if k != name},
+    ):
+        with pytest.raises(RuntimeError, match="refused"):
+            table.load_state_dict(damaged, strict=False)
+    assert_close(table.state_dict(), before)
+
+
+def test_bad_input_changes_nothing():
+    table = rst.DynamicEmbeddingBag(2, mode="sum")
+    for error, arguments in [
+        (TypeError, [torch.ones(1, 2)]),
+        (TypeError, [torch.ones(1, 2).bool()]),
+        (TypeError, [[[1]]]),
+        (TypeError, [KEYS[None], None, KEYS[None]]),
+        (ValueError, [KEYS, torch.tensor([0, 99])]),
+    ]:
+        with pytest.raises(error):
+            table(*arguments)
+    with pytest.raises(TypeError):
+        table.remove([0.5])
+    assert not len(table.keys())
+    for options in ({"capacity": 0}, {"min_count": 0}, {"std": -1}, {"mode": "min"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            rst.DynamicEmbeddingBag(2, **options)
+
+
+def test_what_is_not_supported_raises():
+    table = rst.DynamicEmbedding(2)
+    with pytest.raises(NotImplementedError, match="exported"):
+        torch.export.export(table, (KEYS,))
+    with pytest.raises(TypeError, match="DynamicEmbedding"):
+        rst.revert(table)
+    with pytest.raises(NotImplementedError, match="shared memory"):
+        table.share_memory()(KEYS)
