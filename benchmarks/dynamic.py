@@ -1,4 +1,4 @@
-"""Dynamic tables: a step beside that of a fixed table, and how time and memory grow with the keys."""
+"""Dynamic tables: a step beside a fixed table's, and how time and memory grow with the keys."""
 
 import itertools
 import resource

@@ -98,8 +98,10 @@ def training():
 
 
 def pytorchs_own_wrapper():
-    for tied, head_first in [(False, False), (True, False), (True, True)]:
-        ours, theirs = rst.convert(Model(tied)), Model(tied)
+    for tied, late, head_first in [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1)]:
+        ours, theirs, tied = rst.convert(Model(tied and not late)), Model(tied), bool(tied)
+        if late:
+            ours.head.weight = ours.items.weight
         ours.head.requires_grad_(tied)
         if head_first:  # PyTorch asks the first module that holds a weight whether it is sparse.
             items = ours.items

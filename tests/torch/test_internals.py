@@ -144,10 +144,8 @@ def test_distributed_data_parallel():
         with internals.ddp_ignores(module, ["bias"]):
             wrapped = nn.parallel.DistributedDataParallel(module)
         assert wrapped.parameters_to_ignore == {"bias"} and not internals.ignored_by_ddp(module)
-        assert [internals.ddp_expects_sparse(wrapped, p) for p in module.parameters()] == [
-            False,
-            None,
-        ]
+        assert internals.ddp_expects_sparse(wrapped, module.weight) is False
+        assert internals.ddp_expects_sparse(wrapped, torch.ones(1)) is None
         out = wrapped(torch.ones(1))
         assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
     finally:

@@ -65,3 +65,25 @@ def test_pytorchs_clipping_under_a_grad_scaler(clip, foreach):
             scaler.update()
     assert models[0].users.weight.grad.is_sparse
     assert_close(*(model.state_dict() for model in models))
+
+
+@pytest.mark.parametrize("count", [1, 60])
+def test_clamping_an_alias_changes_the_gradient(count):
+    module = rst.Embedding(9, 2)
+    (100 * module(torch.arange(count) % 9)).sum().backward()
+    for x in (module.weight.grad, uncoalesced(1, count).clone()):
+        expected = x.to_dense().clamp(-0.1, 0.1)
+        x.data.clamp_(-0.1, 0.1)
+        assert_close(x.to_dense(), expected)
+
+
+def test_gradients_that_share_their_values():
+    tables = nn.ModuleList(nn.Embedding(3, 1, sparse=True) for _ in range(2))
+    (tables[0](torch.tensor([0, 1])) + tables[1](torch.tensor([2, 2]))).backward(
+        torch.tensor([[5.0], [-3.0]])
+    )
+    nn.utils.clip_grad_value_(tables.parameters(), 2.5)
+    assert [m.weight.grad.to_dense().ravel().tolist() for m in tables] == [
+        [2.5, -2.5, 0],
+        [0, 0, 2],
+    ]

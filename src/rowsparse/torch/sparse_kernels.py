@@ -51,13 +51,27 @@ def _clamp_(x: torch.Tensor, min: float | None = None, max: float | None = None)
         raise NotImplementedError(
             f"clamping to the range from {min} to {max} would change the zeros of a sparse tensor"
         )
-    summed = _coalesced(x)
-    # The values of PyTorch's own gradients may be shared, so they are replaced and not written to.
-    values = internals.coo_values(summed).clamp(min, max)
-    result = torch.sparse_coo_tensor(
-        internals.coo_indices(summed), values, x.shape, is_coalesced=True, check_invariants=False
+    ids, values, summed = internals.coo_indices(x).detach(), internals.coo_values(x), x.coalesce()
+    clamped = internals.coo_values(summed).clamp(min, max)
+    if x.is_coalesced() and values.is_contiguous():
+        values.copy_(clamped)
+        return x
+    # PyTorch's own gradients can share their values, so those are replaced and not written to.
+    distinct = internals.coo_indices(summed).clone()
+    holders = internals.other_holders(ids)
+    x.copy_(
+        torch.sparse_coo_tensor(
+            distinct, clamped, x.shape, is_coalesced=True, check_invariants=False
+        )
     )
-    return x.copy_(result)
+    if internals.other_holders(ids) == holders and values.is_contiguous():
+        # The old parts are still in use, so `x` was an alias such as `grad.data`. There, one of the
+        # entries with each index takes the result, and the others become zero.
+        which = ids.unique(dim=1, return_inverse=True)[1]  # type: ignore[no-untyped-call]
+        chosen = which.new_empty(len(clamped))
+        chosen[which] = torch.arange(len(which), device=which.device)
+        values.zero_()[chosen] = clamped
+    return x
 
 
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {

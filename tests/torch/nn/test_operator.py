@@ -69,3 +69,23 @@ def test_a_tied_output_layer(backend):
             optimizer.step()
         results.append(model.state_dict())
     assert_close(*results)
+
+
+def test_inductor_rewrites_around_a_lookup_with_dynamic_shapes():
+    table = rst.Embedding(9, 2, padding_idx=0, max_norm=99.0)
+    loss = torch.compile(lambda ids: table(ids)[:, 0].sum(), fullgraph=True, dynamic=True)
+    for count in (2, 3):
+        loss(torch.full((count, 4), count)).backward()
+    assert table.weight.grad.values().tolist() == [[2, 2], [3, 3]]
+
+
+def test_fx_records_a_lookup_of_constant_ids():
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + self.table(self.ids) + self.both(self.ids[None])
+
+    model = Positions()
+    model.table, model.both = rst.Embedding(3, 2), rst.EmbeddingCollection([nn.Embedding(3, 1)] * 2)
+    model.register_buffer("ids", torch.arange(2))
+    torch.fx.symbolic_trace(model)(0).sum().backward()
+    assert all(p.grad.is_sparse for p in model.parameters())

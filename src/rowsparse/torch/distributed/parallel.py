@@ -21,9 +21,16 @@ from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.nn.embedding import FixedTable
 from rowsparse.torch.views import backend_for, tensor_of
 
 _NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or a dense one
+
+
+def _is_table(module: nn.Module) -> bool:
+    """Return whether `module` is one of our tables, or one of PyTorch's with `sparse=True`."""
+    is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    return is_sparse or isinstance(module, FixedTable)
 
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
@@ -61,11 +68,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
         given = inspect.signature(super().__init__).bind(module, *args, **options).arguments
         ignored = internals.ignored_by_ddp(module)
-        sparse = {
-            internals.own_weight(m)
-            for m in module.modules()
-            if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
+        sparse = {internals.own_weight(m) for m in module.modules() if _is_table(m)}
         named = [
             (n, p) for n, p in module.named_parameters(remove_duplicate=False) if n not in ignored
         ]
@@ -84,9 +87,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
         self._limited = [  # the table modules that have a `max_norm`
-            m
-            for m in module.modules()
-            if getattr(m, "sparse", False) and getattr(m, "max_norm", None) is not None
+            m for m in module.modules() if _is_table(m) and m.max_norm is not None
         ]
         self._watched: dict[torch.Tensor, RemovableHandle] = {}
         # Whether the next backward pass must average the tables, and has queued that already.

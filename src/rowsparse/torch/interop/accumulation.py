@@ -135,14 +135,17 @@ class GradientAccumulator:
             self.warns_if_dense = False
             warn(
                 f"the gradient of a table of shape {tuple(leaf.shape)} is dense, so its step costs "
-                "as much as in plain PyTorch. The weight is used outside its module, as by a tied "
-                "output layer or a penalty on the whole table. In place of such a penalty, use the "
-                "optimizer's weight_decay; in place of weight[ids], call the module"
+                "at least as much as in plain PyTorch. The weight is used outside its module, as "
+                "by a tied output layer or a penalty on the whole table. In place of such a "
+                "penalty, use the optimizer's weight_decay; in place of weight[ids], look ids up"
             )
         # `DistributedDataParallel` has settled on one layout, whatever uses a step makes.
         if self._wrapper and self._wrapper() and (g := leaf.grad) is not None:
             if self._wrapper_needs_sparse is True and not g.is_sparse:
-                leaf.grad = g.to_sparse(1)
+                every_row = torch.arange(len(g), device=g.device)[None]
+                leaf.grad = torch.sparse_coo_tensor(
+                    every_row, g, g.shape, is_coalesced=True, check_invariants=False
+                )
             elif self._wrapper_needs_sparse is False and g.is_sparse:
                 leaf.grad = g.to_dense()
 

@@ -90,7 +90,7 @@ class EmbeddingCollection(nn.Module):
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
         arguments, stacks = (input, offsets, per_sample_weights), self._stack_list()
-        is_symbolic = isinstance(input, torch.fx.Proxy)
+        is_symbolic = not torch.compiler.is_dynamo_compiling() and stacks[0]._is_traced_by_fx(input)
         if not is_symbolic and plain.is_needed(*[stack._table() for stack in stacks]):
             return plain.look_up_separately(self._plain_lookups(), self._pools(), *arguments)
         if is_symbolic or torch.compiler.is_dynamo_compiling():

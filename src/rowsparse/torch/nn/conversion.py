@@ -74,7 +74,8 @@ def convert(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
-    left_alone = []
+    others = (m for m in model.modules() if not isinstance(m, tuple(_OUR_CLASSES)))
+    tied, left_alone = {p for m in others for p in m.parameters(recurse=False)}, []
     for name, module in model.named_modules():
         forward = getattr(module.forward, "__func__", None)
         plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
@@ -83,7 +84,8 @@ def convert(model: M) -> M:
             original: type = type(module)
             module.__class__ = _converted_class(original)
             assert isinstance(module, FixedTable)
-            module._was_sparse = module.sparse
+            # PyTorch's `DistributedDataParallel` expects the layout that `sparse` names.
+            module._was_sparse, module.sparse = module.sparse, weight not in tied
             module._register()
             # A weight that was not initialized in place comes from `from_pretrained`.
             pretrained = is_new and not internals.was_written(weight)

@@ -123,7 +123,7 @@ class DynamicTable(TableModule):
     def _checked_weight(self) -> torch.Tensor:
         """Return the weight, or raise if it is used in a way that a dynamic table cannot be."""
         weight, name = self._table(), type(self).__name__
-        if torch.compiler.is_exporting() or plain.is_needed(weight):
+        if torch.compiler.is_exporting() or self._is_traced_by_fx(None) or plain.is_needed(weight):
             raise NotImplementedError(
                 f"a {name} cannot be exported, traced or run on the meta device, since its keys "
                 "are not tensors; copy the rows of table.eval()(table.keys()) to a fixed table"
@@ -134,7 +134,7 @@ class DynamicTable(TableModule):
                 f"a {name} cannot be trained on several ranks, which would number its rows "
                 "differently"
             )
-        if self.training and weight.is_cpu and weight.is_shared():
+        if self.training and weight.is_cpu and weight.untyped_storage().is_shared():
             raise NotImplementedError(
                 f"a {name} cannot be trained in shared memory, since each process has its own keys"
             )

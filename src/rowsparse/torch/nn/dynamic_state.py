@@ -56,8 +56,8 @@ def _checked(module: Any, given: Mapping[str, torch.Tensor]) -> DynamicRows:
     """Return the keys of a saved state, or raise `ValueError` if it does not fit the module."""
     if any(x.layout != torch.strided or x.is_meta for x in given.values()):
         raise ValueError("its tensors must be dense, and have values")
-    if (version := given["version"].tolist()) != VERSION:
-        raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+    if given["version"].reshape(-1).tolist() != [VERSION]:
+        raise ValueError(f"it has version {given['version']}, and this release reads {VERSION}")
     for name in _VECTORS:
         if given[name].dtype is not torch.int64 or given[name].ndim != 1:
             raise ValueError(f"{name} must be a vector of int64")

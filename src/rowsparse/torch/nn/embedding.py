@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from rowsparse.backends import backend
 from rowsparse.engine.tensor_support import uncompiled
@@ -26,11 +27,13 @@ class FixedTable(TableModule):
 
     padding_idx: int | None
     scale_grad_by_freq: bool
+    sparse: bool
     _was_sparse = False  # the value of `sparse` that `revert` restores
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self._was_sparse = self.sparse
+        self.sparse = True  # DistributedDataParallel expects a sparse gradient only if this is set
         self._register()
         given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
         if state := state_of(self._table()):
@@ -45,10 +48,10 @@ class FixedTable(TableModule):
         """Run a lookup in the way that suits whatever is following the call."""
         table = self._table()
         if not torch.compiler.is_dynamo_compiling():
+            if self._is_traced_by_fx(input):
+                return operator.lookup(self.weight, input, offsets, weights, self._description())
             if (out := self._run_planned(table, input, offsets, weights)) is not None:
                 return out
-            if isinstance(input, torch.fx.Proxy):
-                return operator.lookup(self.weight, input, offsets, weights, self._description())
         if plain.is_needed(table):
             return plain.look_up(table, self._options(), input, offsets, weights)
         if torch.compiler.is_dynamo_compiling() and not input.is_nested:
@@ -68,7 +71,10 @@ class FixedTable(TableModule):
 
     def _description(self) -> str:
         """Return the description by which `operator.lookup` does this module's lookup."""
-        options = self._options()
+        options = {  # The compiler may have made a number symbolic.
+            name: guard_scalar(x) if isinstance(x, int | float) else x
+            for name, x in self._options().items()
+        }
         return operator.describe("EmbeddingBag" if "mode" in options else "Embedding", **options)
 
     def _run_planned(
@@ -99,7 +105,7 @@ class Embedding(FixedTable, nn.Embedding):
         max_norm: If given, a row with a larger norm is scaled down to it, in place, when looked up.
         norm_type: The `p` of the p-norm for `max_norm`, which must be positive.
         scale_grad_by_freq: Whether to divide a row's gradient by the count of its id in the input.
-        sparse: Ignored. The attribute is always true.
+        sparse: Ignored, except by `revert`. The attribute is set to true.
         device: The device of the weight, which must be the CPU or CUDA at a lookup.
         dtype: The element type of the weight.
 
@@ -163,7 +169,7 @@ class EmbeddingBag(FixedTable, nn.EmbeddingBag):
         norm_type: The `p` of the p-norm for `max_norm`, which must be positive.
         scale_grad_by_freq: Whether to divide a row's gradient by the count of its id in the input.
         mode: How a bag's rows are pooled: "sum", "mean" or "max".
-        sparse: Ignored. The attribute is always true.
+        sparse: Ignored, except by `revert`. The attribute is set to true.
         include_last_offset: Whether `offsets` has one more entry, where the last bag ends.
         padding_idx: An id that is left out of every bag, and so gets no gradient.
         device: The device of the weight, which must be the CPU or CUDA at a lookup.

@@ -5,6 +5,7 @@ the module's options travel as a JSON *description*, from which that code is set
 """
 
 import json
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -30,6 +31,7 @@ EagerLookup: TypeAlias = Callable[[torch.Tensor, torch.Tensor, Any, Any], torch.
 
 # For each kind of module, the function that takes its options and returns its eager lookup.
 BUILDERS: dict[str, Callable[..., EagerLookup]] = {}
+_TAGS = [torch.Tag.cudagraph_unsafe]  # A lookup waits for the device.
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -44,7 +46,7 @@ def _eager(description: str, renormalizes: bool) -> EagerLookup:
     return BUILDERS[kind](**options if renormalizes else {**options, "max_norm": None})
 
 
-@torch.library.custom_op("rowsparse::lookup", mutates_args=())
+@torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)
 @internals.without_subclass_hooks
 def _lookup(
     table: torch.Tensor,
@@ -73,7 +75,7 @@ def _(table: torch.Tensor, input: torch.Tensor, offsets: Any, _: Any, descriptio
     return table.new_empty((examples, options["count"] * width))
 
 
-@torch.library.custom_op("rowsparse::lookup_gradient", mutates_args=())
+@torch.library.custom_op("rowsparse::lookup_gradient", mutates_args=(), tags=_TAGS)
 @internals.without_subclass_hooks
 def _gradient(
     head: torch.Tensor,
@@ -84,7 +86,7 @@ def _gradient(
     description: str,
     of_weights: bool,
 ) -> torch.Tensor:
-    """Return the gradient of the table or of the weights, by differentiating an eager lookup."""
+    """Return the gradient of the weights or of the table, by differentiating an eager lookup."""
     with internals.autograd_inside_an_operator():
         alias = torch.Tensor.detach(table).requires_grad_(not of_weights)
         own_state(alias)  # The forward pass has brought the rows that it reads up to date.
@@ -104,7 +106,7 @@ def _(
     return weights.new_empty(weights.shape) if of_weights else _fake_gradient(table, [])
 
 
-@torch.library.custom_op("rowsparse::sum_gradients", mutates_args=())
+@torch.library.custom_op("rowsparse::sum_gradients", mutates_args=(), tags=_TAGS)
 @internals.without_subclass_hooks
 def _sum(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
     """Return the sum of a table's gradients. Inductor cannot add sparse tensors by itself."""
@@ -118,7 +120,11 @@ def _sum(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
 @_sum.register_fake
 def _fake_gradient(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
     ids, values = table.new_empty((1, 0), dtype=torch.int64), table.new_empty((0, table.shape[1]))
-    return torch.sparse_coo_tensor(ids, values, table.shape, check_invariants=False)
+    fake = torch.sparse_coo_tensor(ids, values, table.shape, check_invariants=False)
+    # Inductor compares a node's new result with its old one by offset and then by storage, which a
+    # sparse tensor lacks. An offset that equals nothing ends that comparison in time.
+    vars(fake)["storage_offset"] = lambda: math.nan
+    return fake
 
 
 @internals.without_subclass_hooks

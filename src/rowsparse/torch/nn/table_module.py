@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.fx import Proxy
 
 from rowsparse.backends import CPU, backend
 from rowsparse.torch import internals
@@ -13,6 +14,8 @@ from rowsparse.torch.nn import plain
 from rowsparse.torch.nn.lookup import Lookup, LookupState, renorm
 from rowsparse.torch.table.state import TableState, flush, own_state, state_of
 from rowsparse.torch.views import unhooked_view_of, use_huge_pages
+
+_USUAL_GETATTR = nn.Module.__getattr__
 
 
 class TableModule(nn.Module):
@@ -24,11 +27,9 @@ class TableModule(nn.Module):
     weight: torch.Tensor
     max_norm: float | None
     norm_type: float
-    sparse: bool
 
     def _register(self) -> None:
         """Set up a module that has just been built, converted or unpickled."""
-        self.sparse = True  # DistributedDataParallel expects a sparse gradient only if this is set
         if self._state(table := self._table()):
             use_huge_pages(table)
 
@@ -45,6 +46,12 @@ class TableModule(nn.Module):
         if state and table.requires_grad and not state.has_accumulator:
             state.has_accumulator = accumulator_of(table).warns_if_dense = True
         return state
+
+    def _is_traced_by_fx(self, input: object) -> bool:
+        """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
+        # It replaces `__getattr__` meanwhile, which is much quicker to test than the weight.
+        may_be = nn.Module.__getattr__ is not _USUAL_GETATTR
+        return isinstance(input, Proxy) or (may_be and isinstance(self.weight, Proxy))
 
     def _height(self, table: torch.Tensor) -> int:
         """Return the number of rows that ids may refer to."""

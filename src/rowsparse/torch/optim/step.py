@@ -84,7 +84,9 @@ class OptimizerStep:
                 counter = _counter_at(count.data_ptr())
             step = int(count if counter is None else counter.value) + 1
             method, every_row = None, False
-            if moves_others and g.layout is not torch.strided:
+            if moves_others and g.is_sparse and _stores_every_row(g):
+                _flush_all(tensors)
+            elif moves_others and g.layout is not torch.strided:
                 method = self._method(tensors, number, algorithm, step)
                 every_row = method is None
             elif not _UNWATCHED.issuperset(map(type, tensors)):
@@ -232,6 +234,11 @@ class OptimizerStep:
             counter.value = step
         for finish in self._afterwards:
             finish()
+
+
+def _stores_every_row(g: torch.Tensor) -> bool:
+    """Return whether a COO gradient leaves no row whose step could be deferred."""
+    return g.sparse_dim() == 1 and internals.coo_count(g) == len(g) and g.is_coalesced()
 
 
 def _flush_all(tensors: Sequence[object]) -> None:
