@@ -45,3 +45,10 @@ def test_constructor_sorts_merges_and_checks():
     assert_close(rs.square_sum(repeated, 0), [9])
     with pytest.raises(IndexError, match="5"):
         rs.RowSparseArray([[1.0]], [5], (3, 1))
+
+
+def test_many_ids_in_a_tall_array(rng):
+    ids = rng.integers(10_000, size=40_000) * 99_991
+    x = rs.RowSparseArray(np.arange(40_000.0), ids, 2**30)
+    distinct, which = np.unique(ids, return_inverse=True)
+    assert (x.indices == distinct).all() and (x.data == np.bincount(which, np.arange(40_000))).all()

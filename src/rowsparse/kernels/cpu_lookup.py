@@ -20,7 +20,6 @@ from rowsparse.kernels.segments import mean_weights, segment_sum_program
 from rowsparse.program.program import INDEXED, Buffer
 
 LIMIT = 1 << 31  # of the rows in a stack and of the bags in a batch, which are sorted as one word
-_LONGEST_DIGIT = 11  # bits; the counters of a longer one do not fit the L1 cache
 _SORT_COST = 8  # of one id, in elements that a row program goes through in the same time
 
 
@@ -95,7 +94,7 @@ class LookupPlan:
         """
         bags = examples * len(self._tables)
         capacity = (count if offset_count else count * len(self._tables) // bags_per_example) + 1
-        size = 3 + 2 * capacity + bags + (trains and 4 * capacity + (2 << _LONGEST_DIGIT))
+        size = 3 + 2 * capacity + bags + (trains and 4 * capacity + (2 << index.LONGEST_DIGIT))
         scratch = empty((size,), INT64)
         base = address(scratch)
         found = self._collect(
@@ -119,7 +118,7 @@ class LookupPlan:
         if not trains:
             read()
             return out
-        passes = -(-self._bits // min(count.bit_length() + 1, _LONGEST_DIGIT))
+        passes = -(-self._bits // min(count.bit_length() + 1, index.LONGEST_DIGIT))
         distinct = ids + 2 * step + 8 * (entries.bags + 1)
         arguments = (
             *(ids, ids + step, entries.length, count),

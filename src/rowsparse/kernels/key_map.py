@@ -4,12 +4,15 @@ from typing import Self
 
 import numpy as np
 
-from rowsparse.backends.cpu.index import index_kernel
+from rowsparse.backends.cpu.batch import single_task, together
+from rowsparse.backends.cpu.index import index_kernel, kernel_address
 from rowsparse.backends.cpu.memory import address
 
 MOST_ROWS = 1 << 30
 UNUSED = -1  # the time of last use of a row that has no key
 
+_KEYS_PER_TASK = 1 << 12  # whose slots and entries stay in the L2 cache between the passes
+_FIND_COST = 32  # of one key, in elements that a row program goes through in the same time
 _NONE = np.zeros(0, np.int64)
 
 
@@ -81,8 +84,14 @@ class KeyMap:
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         """Return each key's row, or 0, and the number of zeros."""
         rows = np.empty(len(keys), np.int64)
-        slots = self._slots, len(self._slots)
-        return rows, _call("find_keys", *slots, self._entries, keys, len(keys), rows)
+        kernel = kernel_address("find_keys", "map_kernels")
+        words, tasks = (address(self._slots), len(self._slots), address(self._entries)), []
+        for first in range(0, len(keys), _KEYS_PER_TASK):
+            count = min(len(keys) - first, _KEYS_PER_TASK)
+            part = address(keys) + 8 * first, count, address(rows) + 8 * first
+            tasks.append(single_task(kernel, (*words, *part), _FIND_COST * count))
+        together(tasks)()
+        return rows, len(rows) - int(np.count_nonzero(rows))
 
     def touch(self, rows: np.ndarray, time: int) -> None:
         """Record that `rows` were used one after another, from `time` on."""

@@ -18,6 +18,8 @@ from rowsparse.backends.cpu.memory import address
 # A bitmap of all ids beats sorting while it is not much longer than the ids, and stays in cache.
 _WORDS_PER_ID = 2
 _MOST_WORDS = 1 << 18
+_FEWEST_FOR_RADIX = 1 << 14  # ids; NumPy's vectorized sort is as fast on fewer
+LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not fit the L1 cache
 
 
 @cache
@@ -69,7 +71,7 @@ def compact(mask: np.ndarray) -> tuple[np.ndarray, int]:
 def sort_into_segments(
     ids: np.ndarray, limit: int, labels: np.ndarray | None = None, end: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sort by counting if a bitmap of all ids is small, and otherwise with NumPy's sort."""
+    """Sort by counting if a bitmap of all ids is small, and otherwise by radix or with NumPy."""
     ids = ids[:end]
     n, words = len(ids), -(-limit // 64)
     if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
@@ -79,6 +81,15 @@ def sort_into_segments(
         count = _call(
             "counting_sort", ids, *given, n, marks, words, _empty(n), distinct, starts, out
         )
+        return _truncate(distinct, count), starts[: count + 1], out
+    if n >= _FEWEST_FOR_RADIX and max(n, limit) < 1 << 31:
+        bits = max(limit - 1, 1).bit_length()
+        digit, found = -(-bits // -(-bits // LONGEST_DIGIT)), _empty(2)
+        order, distinct, starts = _empty(n), _empty(n + 1), _empty(n + 1)
+        scratch = _empty(2 << digit), _empty(n + 1), _empty(n + 1)
+        _call("radix_sort", ids, order, 1, n, bits, digit, *scratch, distinct, starts, found)
+        count = found.item(0)
+        out = order if labels is None else labels[order]
         return _truncate(distinct, count), starts[: count + 1], out
     shift = n.bit_length()
     if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort

@@ -39,8 +39,7 @@ def find_keys(
     n: int,
     rows: Int64Pointer,
 ) -> int:
-    """Write each key's row to `rows`, or 0 if it has none, and return how many have none."""
-    missing = 0
+    """Write each key's row to `rows`, or 0 if it has none."""
     for k in range(n):
         prefetch(slots, _tag(keys[min(k + 32, n - 1)]) * size >> 31)
         tag = _tag(keys[k])
@@ -55,8 +54,7 @@ def find_keys(
             while slots[place] and entries[2 * (slots[place] & 0xFFFFFFFF)] != keys[k]:
                 place = place + 1 if place + 1 < size else 0
             rows[k] = slots[place] & 0xFFFFFFFF
-        missing += rows[k] == 0
-    return missing
+    return 0
 
 
 def insert_keys(
