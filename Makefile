@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/python examples/factorization_machine.py $(ARGS)
 
+# Idle OpenMP threads would otherwise spin, and take the cores from the other test processes.
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto $(ARGS)
 
 test-integrations: .venv/has-integrations
 	$(BIN)/python -m pytest -q -n auto tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)

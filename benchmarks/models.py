@@ -1,7 +1,9 @@
 """Ordinary models, whose kernels are so small that the time spent in Python decides."""
 
 import itertools
+import runpy
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -141,6 +143,32 @@ def factorization_machine() -> Iterator[Workload]:
     yield Workload(title, 2, ours, {"SciPy by hand": by_hand})
 
 
+def two_towers() -> Iterator[Workload]:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "two_towers.py"))
+    sizes, batch = {"aircraft": 4037, "dates": 365, "flights": 5706}, 256
+    params, shares = example["initial"](sizes, 32, rng), rng.standard_normal(batch, "float32")
+    data = [np.stack([skewed_ids(batch, n) for n in sizes.values()]) for _ in range(16)]
+    turns, diagonal = itertools.cycle(data), torch.arange(batch)
+    optimizer, gradients = rs.optim.Adagrad(params, lr=0.1), rs.fuse(rs.grad(example["loss"]))
+    weights = [torch.tensor(x, requires_grad=True) for x in params.values()]
+    update = torch.optim.Adagrad(weights, lr=0.1)
+
+    def sparse() -> None:
+        update.zero_grad()
+        pairs = zip(torch.from_numpy(next(turns)), weights, strict=False)
+        *inputs, flights = (nn.functional.embedding(ids, x, sparse=True) for ids, x in pairs)
+        scores = (torch.cat(inputs, 1) @ weights[3]).tanh() @ flights.T - torch.from_numpy(shares)
+        nn.functional.cross_entropy(scores, diagonal).backward()
+        update.step()
+
+    yield Workload(
+        "The two-tower example in NumPy, batch 256",
+        1,
+        lambda: optimizer.step(gradients(params, *next(turns), shares)),
+        {"torch sparse": sparse},
+    )
+
+
 ALL = [
     modules,
     collections,
@@ -149,4 +177,5 @@ ALL = [
     dense_layers,
     inference,
     factorization_machine,
+    two_towers,
 ]

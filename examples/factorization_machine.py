@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from sklearn.datasets import load_svmlight_files
 from sklearn.metrics import roc_auc_score
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, maxabs_scale
 from tqdm import tqdm
 
 import rowsparse as rs
@@ -59,15 +60,23 @@ def train(x, y, intercept, logistic, options):
 
 def read(options):
     """The training features and labels, then those of the test."""
-    if options.test:
-        return load_svmlight_files([options.train, options.test], dtype=np.float32)
     if options.train:
-        x, y = load_svmlight_files([options.train], dtype=np.float32)
+        files = [options.train, *filter(None, [options.test])]
+        parts = load_svmlight_files(files, dtype=np.float32)
+        x, y = scipy.sparse.vstack(parts[::2], "csr"), np.concatenate(parts[1::2])
+        if not (np.isfinite(x.data).all() and np.isfinite(y).all()):
+            raise ValueError("it holds a NaN or an infinity")
+        used, columns = np.unique(x.indices, return_inverse=True)  # Feature numbers can be huge.
+        x = scipy.sparse.csr_array((x.data, columns, x.indptr), (len(y), len(used)))
+        x = maxabs_scale(x)  # One feature of large values would drown the others.
     else:
         flights = pd.read_csv(FLIGHTS)
         y = flights.pop("arr_delay").to_numpy()
         x = OneHotEncoder(dtype=np.float32).fit_transform(flights)
-    first, rest = np.split(np.random.default_rng(0).permutation(len(y)), [int(0.8 * len(y))])
+    if options.test:
+        first, rest = np.split(np.arange(len(y)), [len(parts[1])])
+    else:
+        first, rest = np.split(np.random.default_rng(0).permutation(len(y)), [int(0.8 * len(y))])
     return x[first], y[first], x[rest], y[rest]
 
 
@@ -87,6 +96,8 @@ def main():
         parser.error("--batch and --epochs must be positive, and --rank not negative")
     try:
         x, y, test_x, test_y = read(options)
+    except OverflowError:
+        parser.error("cannot read the data: a feature number is above 2,147,483,647")
     except (OSError, EOFError, ValueError) as error:
         parser.error(f"cannot read the data: {error}")
     if not (len(y) and len(test_y)):
@@ -95,6 +106,10 @@ def main():
 
     labels = np.unique(y)
     if len(labels) == 2:
+        if set(test_y) != set(labels):
+            parser.error(
+                f"the labels are {labels} in training, but {np.unique(test_y)} in the test"
+            )
         share = np.mean(y == labels[1])
         signs = np.where(y == labels[1], 1, -1).astype(np.float32)
         predict = train(x, signs, float(np.log(share / (1 - share))), True, options)

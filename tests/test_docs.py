@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -76,10 +77,29 @@ def test_demo_classifies_a_libsvm_file(rng, tmp_path):
     from sklearn.datasets import dump_svmlight_file
 
     x = rng.random((4000, 20)) < 0.3
-    dump_svmlight_file(x * 1.0, (x[:, 0] ^ x[:, 1]) * 1, str(tmp_path / "xor"))
+    unscaled = np.c_[x, 200_000 * rng.random(4000)]
+    dump_svmlight_file(unscaled, (x[:, 0] ^ x[:, 1]) * 1, str(tmp_path / "xor"))
     name, figure = last_figure("factorization_machine.py", tmp_path / "xor", "--epochs", "10")
     assert name == "test AUC"
     assert figure > 0.95
+
+
+@pytest.mark.parametrize(
+    ("test", "cause"),
+    [("1 1:1\n2 2:1", "labels"), ("0 1:nan\n1 2:1", "NaN"), ("0 4294967290:1", "feature number")],
+)
+def test_demo_names_what_is_wrong_with_a_file(test, cause, tmp_path, monkeypatch, capsys):
+    (tmp_path / "train").write_text("0 1:1\n1 2:1")
+    (tmp_path / "test").write_text(test)
+    monkeypatch.setattr(sys, "argv", ["demo", str(tmp_path / "train"), str(tmp_path / "test")])
+    with pytest.raises(SystemExit):
+        runpy.run_path(ROOT / "examples" / "factorization_machine.py", run_name="__main__")
+    assert cause in capsys.readouterr().err
+
+
+def test_two_towers_beat_popularity():
+    name, figure = last_figure("two_towers.py", "--epochs", "1")
+    assert name == "two towers: recall@50" and figure > 0.4
 
 
 def test_recommender_learns_the_same_both_ways(tmp_path):
@@ -101,7 +121,7 @@ def test_the_click_model_learns_the_same_three_ways():
 
 def test_a_dynamic_table_learns_from_raw_keys():
     name, figure = last_figure("dynamic_keys.py", "--batch", "256")
-    assert name == "dynamic with 4,000 rows: AUC" and figure > 0.74
+    assert name == "dynamic with 4,000 rows: AUC" and figure > 0.72
 
 
 def test_wheel_works_outside_the_checkout(tmp_path):

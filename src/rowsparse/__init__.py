@@ -13,11 +13,25 @@ from rowsparse.io.checkpoint import load, save
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add, divide, multiply, power, subtract
 from rowsparse.ops.embedding import embedding, embedding_bag
+from rowsparse.ops.extremes import log_softmax, logsumexp, max, min, softmax
+from rowsparse.ops.joining import concatenate, stack
 from rowsparse.ops.matmul import matmul
 from rowsparse.ops.norms import clip_by_global_norm, global_norm, multi_sum_sq, norm
 from rowsparse.ops.retain import retain
 from rowsparse.ops.scatter import scatter_elemwise_div, scatter_minus_scalar, scatter_plus_scalar
-from rowsparse.ops.shape import reshape, stop_gradient
+from rowsparse.ops.selection import (
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    not_equal,
+    where,
+)
+from rowsparse.ops.shape import reshape, stop_gradient, transpose
 from rowsparse.ops.storage import asarray, zeros
 from rowsparse.ops.sums import mean, square_sum, sum
 from rowsparse.ops.unary import (
@@ -58,9 +72,11 @@ __all__ = [
     "ceil",
     "clip",
     "clip_by_global_norm",
+    "concatenate",
     "divide",
     "embedding",
     "embedding_bag",
+    "equal",
     "exp",
     "explain",
     "expm1",
@@ -69,16 +85,28 @@ __all__ = [
     "get_num_threads",
     "global_norm",
     "grad",
+    "greater",
+    "greater_equal",
     "identity",
+    "isfinite",
+    "less",
+    "less_equal",
     "load",
     "log",
     "log1p",
+    "log_softmax",
+    "logsumexp",
     "matmul",
+    "max",
+    "maximum",
     "mean",
+    "min",
+    "minimum",
     "multi_sum_sq",
     "multiply",
     "negative",
     "norm",
+    "not_equal",
     "optim",
     "power",
     "relu",
@@ -93,18 +121,22 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "softmax",
     "softplus",
     "sqrt",
     "square",
     "square_sum",
+    "stack",
     "stop_gradient",
     "subtract",
     "sum",
     "tanh",
+    "transpose",
     "trunc",
     "use_backend",
     "value_and_grad",
     "vjp",
+    "where",
     "zeros",
 ]
 

@@ -1,5 +1,7 @@
 """Tests the construction and transposition of `CSRArray`."""
 
+import numpy as np
+import pytest
 import scipy.sparse
 
 import rowsparse as rs
@@ -14,3 +16,16 @@ def test_csr_is_made_canonical(rng):
     assert_close(x.T, expected.T, "csr")
     assert_close(x.T.T, expected, "csr")
     assert rs.CSRArray([1, 2], [2**62, 5], [0, 2, 2, 2], (3, 2**63 - 1)).data.tolist() == [2, 1]
+
+
+def test_scipys_bools_indices_and_operators():
+    a, w = scipy.sparse.csr_array(np.array([[False, True], [True, True]])), np.array([1.0, 2.0])
+    assert rs.matmul(a, w).tolist() == [2, 3] and (rs.asarray(a).T @ w).todense().tolist() == [2, 3]
+    ours = rs.asarray(a).astype(float)
+    assert (
+        ours.to_scipy().indices.dtype == rs.asarray(ours, "row_sparse").to_scipy().row.dtype == "i4"
+    )
+    assert rs.zeros((2, 2**40), stype="csr").to_scipy().indices.dtype == "i8"
+    for call in (lambda: a @ ours, lambda: a * ours, lambda: rs.grad(lambda w: rs.sum(a @ w))(w)):
+        with pytest.raises(TypeError, match=r"rs\.matmul.*rs\.asarray"):
+            call()

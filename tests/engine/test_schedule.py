@@ -5,6 +5,9 @@ import pytest
 
 import rowsparse as rs
 from rowsparse.backends.cpu import launch
+from rowsparse.engine import loop_plan
+from rowsparse.transforms.fusion import Fused
+from rowsparse.transforms.symbolic import Signatures
 from tests.support.arrays import random_array, stype, wide
 from tests.support.assertions import assert_close
 from tests.support.memory import peak_bytes
@@ -68,3 +71,26 @@ def test_a_fused_reduction_has_no_temporaries(rng):
     f = rs.fuse(lambda x, y: rs.sum(rs.square(x - 0.5 * y) + rs.abs(x), axis=0))
     assert peak_bytes(lambda: f(x, y)) < x.nbytes / 100
     assert peak_bytes(lambda: f(x, other)) < (x.nbytes + other.nbytes) / 10
+
+
+def test_long_formulas_are_split_into_kernels_of_bounded_length():
+    def chain(x, library=rs):
+        for _ in range(400):
+            x = library.tanh(x)
+        return x
+
+    def total(x, library=rs):
+        return sum(library.sin(x * k) for k in range(500))
+
+    x = np.linspace(-1, 1, 7)
+    for f in (chain, total):
+        np.testing.assert_allclose(rs.fuse(f)(x), f(x, np), atol=1e-9)
+        traced = Signatures(f, Fused)((x,), {})[0]
+        assert max(len(launch.steps) for launch in traced.compiled.schedule.launches) <= 128
+
+
+@pytest.mark.filterwarnings("ignore::rowsparse.StorageFallbackWarning")
+def test_a_result_that_cannot_fit_is_refused_at_once(monkeypatch):
+    monkeypatch.delattr(loop_plan, "_places_of_all_rows")  # which would fill 800 MB
+    with pytest.raises(MemoryError):
+        rs.RowSparseArray(np.ones((1, 2**20)), [5], (10**8, 2**20)) + 1

@@ -8,8 +8,10 @@ import safetensors
 import safetensors.numpy
 
 import rowsparse as rs
+from rowsparse.io import checkpoint
 from tests.support.arrays import FLOATS, INTEGERS, STORAGES, random_array, rows
 from tests.support.assertions import assert_same_bits
+from tests.support.processes import output_of, start_python
 
 
 def test_every_storage_and_type(rng, tmp_path):
@@ -63,7 +65,7 @@ def test_every_truncation_is_an_error(tmp_path):
         ({"x/data": None}, {}, "missing"),
         ({"y": np.ones(1)}, {}, "'y'"),
         ({}, {"rowsparse.version": "2"}, "version 2"),
-        ({}, {"rowsparse.version": None}, "did not write it"),
+        ({}, {"rowsparse.version": None}, "no format version"),
         ({}, {"rowsparse.layout": "{"}, "cannot be loaded"),
         ({}, {"rowsparse.layout": json.dumps({"dict": {"x": {"stype": "coo"}}})}, "coo"),
         ({}, {"rowsparse.layout": json.dumps({"dict": 3})}, "cannot be loaded"),
@@ -89,3 +91,54 @@ def test_nested_lists_keep_their_structure(tmp_path):
         assert [(a.dtype, a.shape) for a in pair] == [(a.dtype, a.shape) for a in saved]
     assert loaded["sparse"][0][0].indices.tolist() == [1]
     assert (loaded["none"], loaded["numbers"].shape) == ([], (1, 2))
+
+
+def test_another_programs_file_and_a_memory_map(tmp_path):
+    arrays = {"a": np.arange(6.0).reshape(2, 3), "empty": np.zeros((0, 2), "int8")}
+    safetensors.numpy.save_file(arrays, path := tmp_path / "file")
+    for mmap in (True, False):
+        np.testing.assert_equal(loaded := rs.load(path, mmap=mmap), arrays)
+        loaded["a"][0] = 9
+    rs.save(path, {"x": rs.asarray(arrays["a"], "csr") > 3})
+    assert rs.load(path, mmap=True)["x"].todense().sum() == 2
+
+
+def test_a_header_that_would_not_load_is_refused(tmp_path, monkeypatch):
+    rs.save(path := tmp_path / "file", {"x": 1})
+    monkeypatch.setattr(checkpoint, "MOST_HEADER_BYTES", 1000)
+    with pytest.raises(OSError, match="header"):
+        rs.save(path, {"x" * 1000: 1})
+    assert list(rs.load(path)) == ["x"]
+
+
+def test_large_files_take_only_the_memory_that_is_used(tmp_path):
+    code = f"""
+        import resource, numpy as np, torch, rowsparse as rs, rowsparse.torch as rst
+
+        def peak():
+            with open("/proc/self/status") as status:
+                return next(int(line.split()[1]) >> 10 for line in status if "VmHWM" in line)
+
+        def train(table):
+            ids = np.arange(0, len(table), 20_000)
+            rs.optim.Adagrad([table]).step([rs.retain(table, ids)])
+            module = rst.convert(torch.nn.Embedding.from_pretrained(torch.from_numpy(table), False))
+            module(torch.from_numpy(ids)).sum().backward()
+            rst.optim.Adagrad(module.parameters()).step()
+
+        train(np.ones((1, 64), "float32"))
+        before = peak()
+        train(rs.load({str(tmp_path / "file")!r}, mmap=True)["table"])
+        mapped = peak()
+        rs.load({str(tmp_path / "file")!r})
+        print(mapped - before, peak() - before)
+        rs.backends.cpu.recycling.idle.clear()
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 20, -1))
+        try:
+            rs.load({str(tmp_path / "file")!r})
+        except MemoryError:
+            print(1)
+    """
+    rs.save(tmp_path / "file", {"table": np.ones((500_000, 64), "float32")})  # 122 MiB
+    mapped, read, refused = map(int, output_of(start_python(code)).split())
+    assert mapped < 70 and read < 160 and refused

@@ -5,12 +5,14 @@ import os
 import struct
 import subprocess
 
+import numpy as np
 import pytest
 
 import rowsparse as rs
 import rowsparse.mxnet as mx
 from tests.support.assertions import assert_same_bits
 from tests.support.conformance import FILES, array
+from tests.support.spellings import RECORDED
 
 
 def contents(loaded):
@@ -83,3 +85,12 @@ arrays = mxnet.nd.load(sys.argv[1])
 print(json.dumps({k: [x.stype, x.asnumpy().tolist()] for k, x in arrays.items()}))"""
     seen = subprocess.check_output([os.environ["MXNET_PYTHON"], "-c", code, tmp_path / "ours"])
     assert json.loads(seen) == {k: [x.stype, x.asnumpy().tolist()] for k, x in arrays.items()}
+
+
+def test_zeros_without_an_indptr_and_mxnet_2(tmp_path):
+    path = RECORDED.with_name("square_of_zeros.params")
+    for mmap in (False, True):
+        assert rs.load(path, mmap=mmap)["0"].todense().tolist() == [[0, 0, 0]] * 2
+    np.savez(tmp_path / "new.npz", x=np.ones(2))
+    with pytest.raises(ValueError, match="npz archive, as MXNet 2"):
+        rs.load(tmp_path / "new.npz")

@@ -23,6 +23,8 @@ UNARY = [
     (rs.sin, torch.sin),
     (rs.identity, torch.clone),
     (rs.sigmoid, torch.sigmoid),
+    (rs.softmax, lambda x: (x - x.reshape(-1).logsumexp(0)).exp()),
+    (lambda x: rs.minimum(x, 0.7), lambda x: x.clamp(max=0.7)),
     (rs.stop_gradient, torch.detach),
     (lambda x: rs.clip(x, -0.75, 1.25), lambda x: x.clamp(-0.75, 1.25)),
     (lambda x: rs.log1p(x * x), lambda x: torch.log1p(x * x)),
@@ -31,12 +33,16 @@ UNARY = [
 ]
 BINARY = [
     *[(f, f) for f in (lambda x, y: x + y, lambda x, y: x - y, *[lambda x, y: x * y] * 2)],
+    (rs.maximum, torch.maximum),
+    (lambda x, y: rs.where(x > 0.3, y, 0), lambda x, y: torch.where(x > 0.3, y, 0)),
     (lambda x, y: x / (y * y + 1), lambda x, y: x / (y * y + 1)),
 ]
 REDUCTIONS = [
     (rs.sum, torch.sum),
     (rs.mean, torch.mean),
     (rs.square_sum, lambda x, **axes: torch.sum(x * x, **axes)),
+    (rs.max, torch.amax),
+    (rs.min, torch.amin),
     (rs.norm, torch.linalg.vector_norm),
 ]
 
@@ -91,7 +97,9 @@ class Formula:
             shape = [(len(x), -1), (*x.shape, 1), (1, *x.shape), (-1,)][rng.integers(4)]
             return (lambda x: rs.reshape(x, shape), lambda x: x.reshape(shape)), []
         axis = [None, 0, -1, -1, -1, int(rng.integers(x.ndim))][rng.integers(6)]
-        return _reduction(*REDUCTIONS[rng.integers(4)], axis, bool(rng.integers(2))), []
+        return _reduction(
+            *REDUCTIONS[rng.integers(len(REDUCTIONS))], axis, bool(rng.integers(2))
+        ), []
 
     def _evaluate(self, side, args):
         values = list(args)

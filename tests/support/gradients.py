@@ -46,6 +46,23 @@ CASES = {
         [(TABLE, D), ((), D)],
         D,
     ),
+    "choices": (
+        lambda x, y: (
+            rs.where(x > y, rs.maximum(x, 0.1) * y, rs.minimum(x, y)) * rs.max(x, 0) - rs.min(y)
+        ),
+        [(TABLE, D), ((3,), D)],
+        D,
+    ),
+    "softmax": (
+        lambda x: rs.softmax(x, 1) * rs.log_softmax(x, 0) + rs.logsumexp(x),
+        [(TABLE, D)],
+        D,
+    ),
+    "subscripts": (
+        lambda t: rs.stack([t[IDS, IDS % 3], rs.concatenate([t[IDS[:2]], t[-IDS[:4]]])[:, 1]]),
+        [(TABLE, D)],
+        R,
+    ),
     "views": (lambda x: x[1:5:2, None].T.reshape(-1)[::-1].mean() * x[0], [(TABLE, D)], D),
 }
 

@@ -13,6 +13,11 @@ from rowsparse.arrays.types import ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import DType, DTypeLike
 
+# SciPy's operators call `np.asarray` on the other operand, so its error has to serve them too.
+SCIPY_ADVICE = (
+    "With a SciPy matrix `a` on the left, write rs.matmul(a, x), or convert it by rs.asarray(a)"
+)
+
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 
 
@@ -21,6 +26,16 @@ def _overload(name: str, reflected: bool = False) -> Callable[..., Result]:
     if reflected:
         return lambda self, other: OVERLOADS[name](other, self)
     return lambda self, *other: OVERLOADS[name](self, *other)
+
+
+def _comparison(name: str) -> Callable[..., Result]:
+    """Return a method that calls the operator `name`, unless the other side is no array."""
+
+    def compare(self: BaseArray, other: object) -> Result:
+        is_array = isinstance(other, int | float | list | tuple) or hasattr(other, "shape")
+        return OVERLOADS[name](self, other) if is_array else NotImplemented
+
+    return compare
 
 
 class BaseArray:
@@ -145,6 +160,14 @@ class BaseArray:
         """
         return OVERLOADS["mean"](self, axis, keepdims)
 
+    def max(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+        """Take the largest element over the given axes, as `rowsparse.max` does."""
+        return OVERLOADS["max"](self, axis, keepdims)
+
+    def min(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
+        """Take the smallest element over the given axes, as `rowsparse.min` does."""
+        return OVERLOADS["min"](self, axis, keepdims)
+
     def reshape(self, *shape: ShapeLike) -> Result:
         """Return the same elements in another shape, as a view if possible.
 
@@ -173,6 +196,13 @@ class BaseArray:
     __matmul__, __rmatmul__ = _overload("matmul"), _overload("matmul", True)
     __neg__, __pos__, __abs__ = _overload("negative"), _overload("positive"), _overload("absolute")
 
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
+    __lt__, __le__ = _comparison("less"), _comparison("less_equal")
+    __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
+    __and__ = __rand__ = _overload("bitwise_and")
+    __or__ = __ror__ = _overload("bitwise_or")
+    __invert__, __hash__ = _overload("invert"), object.__hash__
+
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any
     ) -> Result:
@@ -195,7 +225,7 @@ class BaseArray:
         if name not in OVERLOADS:
             raise self._unsupported(name)
         options = {_NUMPY_KEYWORDS.get(k, k): v for k, v in options.items() if v is not None}
-        if name in ("sum", "mean") and len(args) > 2:  # NumPy's third argument is a dtype
+        if name in ("sum", "mean", "max", "min") and len(args) > 2:  # NumPy's third differs
             raise TypeError(f"np.{name} of a rowsparse array takes only axis and keepdims")
         return OVERLOADS[name](*args, **options)
 

@@ -60,7 +60,7 @@ class CSRArray(SparseArray):
         shape = as_shape(shape)
         check_storage(CSR, shape)
         columns = as_id_vector(indices, shape[1], "indices")
-        data = as_dense(data, "data")
+        data = as_dense(data, "data", masks=True)
         if data.shape != columns.shape:
             raise ValueError(
                 f"data must have the shape of indices, {columns.shape}, not {data.shape}"
@@ -107,7 +107,7 @@ class CSRArray(SparseArray):
 
         pattern = self._pattern
         assert pattern.indptr is not None
-        parts = self._scipy_data(), pattern.indices.copy(), pattern.indptr.copy()
+        parts = self._scipy_data(), *self._scipy_indices(pattern.indices, pattern.indptr)
         return csr_array(parts, self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -48,7 +48,7 @@ class RowSparseArray(SparseArray):
         with device.deferred_checks():
             ids = as_id_vector(indices, shape[0], "indices")
             unsorted = device.promise(device.descents(ids, True))
-        data = as_dense(data, "data")
+        data = as_dense(data, "data", masks=True)
         expected = (len(ids), *shape[1:])
         if data.shape == (0,) and not len(ids):
             data = data.reshape(expected)
@@ -79,7 +79,7 @@ class RowSparseArray(SparseArray):
         from scipy.sparse import coo_array
 
         rows, *others = np.indices(self._data.shape).reshape(self.ndim, self._data.size)
-        coordinates = (self._pattern.indices[rows], *others)
+        coordinates = tuple(self._scipy_indices(self._pattern.indices[rows], *others))
         return coo_array((self._scipy_data().ravel(), coordinates), self.shape)
 
     def __reduce__(self) -> tuple[type["RowSparseArray"], tuple[ArrayLike, ArrayLike, Shape]]:

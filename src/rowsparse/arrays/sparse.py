@@ -3,11 +3,11 @@
 from typing import Any, NoReturn, Self, TypeAlias
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import ArrayLike, BaseArray, Result
+from rowsparse.arrays.base import SCIPY_ADVICE, ArrayLike, BaseArray, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import ArrayType, ShapeLike
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOAT32, HALVES, DTypeLike
+from rowsparse.dtypes import FLOAT32, HALVES, INT32, INT64, DTypeLike
 
 
 class SparseArray(BaseArray):
@@ -49,6 +49,15 @@ class SparseArray(BaseArray):
         return self._data.device
 
     @property
+    def nnz(self) -> int:
+        """The number of stored values, stored zeros included."""
+        return self._data.size
+
+    def __getitem__(self, key: Any) -> Result:
+        """Index as NumPy does. Rows that a slice or a vector of ids picks keep the storage."""
+        return hooks.OVERLOADS["getitem"](self, key)
+
+    @property
     def nbytes(self) -> int:
         """The number of bytes that the stored values and their indices take."""
         parts = self._data, self._pattern.indices, self._pattern.indptr
@@ -58,12 +67,19 @@ class SparseArray(BaseArray):
         """Return a copy of the values in an element type that SciPy supports."""
         return self._data.astype(FLOAT32 if self.dtype in HALVES else self.dtype)
 
+    def _scipy_indices(self, *parts: DenseArray) -> list[Any]:
+        """Return copies of index arrays, in int32 if that holds every size of this array."""
+        fits = max(self._data.size, *self.shape) < 2**31
+        return [part.astype(INT32 if fits else INT64) for part in parts]
+
     def __repr__(self) -> str:
         name = "RowSparseArray" if self.stype == "row_sparse" else "CSRArray"
         return f"{name}(shape={self.shape}, dtype={self.dtype}, stored={len(self._data)})"
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(f"{self!r} does not become dense implicitly; call .todense()")
+        raise TypeError(
+            f"{self!r} does not become dense implicitly; call .todense(). {SCIPY_ADVICE}"
+        )
 
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")

@@ -73,10 +73,11 @@ class Elementwise(RowFormula):
     shape: Shape = ()  # a shape that the result is broadcast to
 
     broadcasts = True
+    allows_bool = False  # whether the result may be bool
 
     def infer(self, *types: ArrayType) -> ArrayType:
         shape, dtype = self._shape(types), self.dtype(*types)
-        if dtype == BOOL:
+        if dtype == BOOL and not self.allows_bool:
             raise TypeError(
                 f"{self.name} does not compute in bool; convert an argument with astype"
             )

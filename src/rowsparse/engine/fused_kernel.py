@@ -55,6 +55,8 @@ class FusedKernel:
             for k, (type, _, finish) in enumerate(self._results)
             if finish or type.stype == NUMBER
         ]
+        dense = (root.type for root in roots if root.type.stype == DENSE and not domain.support)
+        self._huge = [type for type in dense if type.size >= 1 << 31]
         stores = dict(enumerate(values, len(lowering.reads)))
         self.loop_plan = LoopPlan(lowering, stores, [buffer for _, buffer, _ in self._results])
         self.leaves, self.steps = self.loop_plan.leaves, {*lowering.steps, *roots}
@@ -66,6 +68,8 @@ class FusedKernel:
 
         A single result goes to `into`, if it can be written there directly.
         """
+        for type in self._huge if into is None else ():
+            backend().empty(type.shape, type.dtype)  # to fail before binding fills an index
         bound = self.loop_plan.bind(values)
         program, operands, pattern, rows, width = bound
         device, group_size = backend(), None

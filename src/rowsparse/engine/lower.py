@@ -199,6 +199,9 @@ class Lowering:
             total = self._reduce("row", node, *args)
             if node.support and (stored := self._in_support(node.support)):
                 total = expr.skip_unless(stored, total)
+                if op.combine == "max":  # A row that is skipped has the lowest value, and not zero.
+                    value = op.finish(total, op.count(*node.types))
+                    return expr.where(stored, value, 0).cast(node.type.dtype)
             return op.finish(total, op.count(*node.types)).cast(node.type.dtype)
         assert isinstance(op, RowFormula)
         if node.type.dtype in INTEGERS:

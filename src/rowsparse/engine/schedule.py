@@ -9,6 +9,7 @@ from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import domain_of
 
+_MOST_STEPS = 64  # in one kernel, whose time to compile grows faster than its length
 _MOST_STREAMS = 24  # arrays that a kernel may read and write before unrelated results stay out
 
 
@@ -65,13 +66,15 @@ def _plan_launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Lau
         roots = [first]
         if _can_share(waiting[first]):
             domain, streams = domain_of(first, ready), {first, *waiting[first].leaves}
+            steps = set(waiting[first].steps)
             for node in sorted(runnable, key=lambda n: n.number):
                 more = streams | {node, *waiting[node].leaves}
                 fits = sum(bool(n.type.shape) for n in more) <= _MOST_STREAMS
+                fits &= len(steps.union(waiting[node].steps)) <= 2 * _MOST_STEPS
                 alike = _can_share(waiting[node]) and domain_of(node, ready) == domain
                 if node is not first and fits and alike:
                     roots.append(node)
-                    streams = more
+                    streams, steps = more, steps.union(waiting[node].steps)
         launch = _fused_launch(roots, ready) if len(roots) > 1 else _launch_for(first, ready)
         missing = [leaf for leaf in launch.leaves if leaf not in ready]
         if missing:  # what has been stored since changed the kernel's domain, and so its reads
@@ -83,6 +86,23 @@ def _plan_launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Lau
     return launches
 
 
+def _cuts(given: Collection[Node], outputs: Sequence[Node]) -> list[Node]:
+    """Return the nodes to store, in order, so that no kernel has far more than `_MOST_STEPS`."""
+    steps, stack = set(), list(outputs)
+    while stack:
+        if (node := stack.pop()) not in steps and node not in given:
+            steps.add(node)
+            stack.extend(node.args)
+    cuts, inlined = [], dict[Node, set[Node]]()
+    for node in sorted(steps, key=lambda n: n.number):
+        below = {node}.union(*(inlined.get(arg, ()) for arg in node.args))
+        if node.fuses and len(below) >= _MOST_STEPS:
+            cuts.append(node)
+        elif node.fuses:
+            inlined[node] = below
+    return cuts
+
+
 def _can_share(launch: Launch) -> bool:
     """Return whether the launch is a row program that could compute further results as well."""
     return launch.roots[0].fuses and launch.passes > 0
@@ -92,7 +112,11 @@ class Schedule:
     """The launches that compute `outputs` from `inputs`, which may be results of earlier steps."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]):
-        self.launches = _plan_launches(set(inputs), outputs)
+        self.launches: list[Launch] = []
+        ready = set(inputs)
+        for wanted in [*([node] for node in _cuts(ready, outputs)), outputs]:
+            self.launches += (launches := _plan_launches(ready, wanted))
+            ready.update(root for launch in launches for root in launch.roots)
         last_reader = {leaf: k for k, launch in enumerate(self.launches) for leaf in launch.leaves}
         self.reads = {*last_reader, *outputs}  # the nodes whose values are used
         # While it runs, the values are in a list: the inputs, and then each launch's results.

@@ -1,10 +1,10 @@
 """Traces, which intercept operator calls, and the tracers that stand for arrays inside them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from rowsparse.arrays.base import BaseArray, Operand, Result
+from rowsparse.arrays.base import SCIPY_ADVICE, BaseArray, Operand, Result
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends.dense import Index
@@ -36,11 +36,6 @@ class Trace:
         `graph` is a `transforms.compiled_graph.CompiledGraph`, which this layer cannot import.
         """
         return graph.replay(args)
-
-
-def _comparison(name: str) -> Callable[..., Result]:
-    """Return the comparison method `name`, which compares the values behind tracers."""
-    return lambda self, other: getattr(self._concrete("compare"), name)(concrete(other, "compare"))
 
 
 class Tracer(BaseArray):
@@ -94,11 +89,6 @@ class Tracer(BaseArray):
     def __bool__(self) -> bool:
         return bool(self._concrete("branch on"))
 
-    __lt__, __le__ = _comparison("__lt__"), _comparison("__le__")
-    __gt__, __ge__ = _comparison("__gt__"), _comparison("__ge__")
-    __eq__, __ne__ = _comparison("__eq__"), _comparison("__ne__")
-    __hash__ = object.__hash__
-
     def __float__(self) -> NoReturn:
         raise TypeError(
             f"{self!r} cannot become a Python number, which the trace could not follow; "
@@ -108,7 +98,7 @@ class Tracer(BaseArray):
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(
             f"{self!r} cannot become a NumPy array, which the trace could not follow; "
-            "use rowsparse's operators on it"
+            f"use rowsparse's operators on it. {SCIPY_ADVICE}"
         )
 
     def _unsupported(self, name: str) -> TypeError:

@@ -14,15 +14,13 @@ from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.construction import CLASSES, map_parts
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
-from rowsparse.arrays.validation import as_dense
-from rowsparse.backends import cpu
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import bfloat16
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.tracing import concrete
 from rowsparse.io import params
 from rowsparse.io.atomic import replacing
+from rowsparse.io.tensors import MOST_HEADER_BYTES, TensorFile, header_size
 
 _VERSION = "1"
 _PARTS = {ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
@@ -104,22 +102,28 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
             safetensors.numpy.save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
+        with draft.open("rb") as file:
+            if (size := header_size(file)) > MOST_HEADER_BYTES:
+                raise OSError(f"cannot write {path}: a header of {size:,} bytes would not load")
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Result]:
-    """Read a file that `save` wrote, or one of MXNet's `.params` files.
+def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
+    """Read a file that `save` wrote, any other safetensors file, or one of MXNet's `.params`.
 
     Args:
         path: The file to read. Its format is recognized by its content.
+        mmap: Whether values stay on disk until they are read. Writing to them then leaves the file
+            alone. The file must not be changed in place meanwhile; `save` replaces it safely.
 
     Returns:
         The saved dict, with NumPy arrays for dense arrays and tensors, rowsparse arrays for sparse
         ones, and lists for tuples. If the arrays in an MXNet file have no names, the keys are "0",
-        "1" and so on.
+        "1" and so on. Another program's safetensors file gives its tensors by name.
 
     Raises:
         ValueError: If the file is truncated or inconsistent, or has another format or version.
         OSError: If the file cannot be opened.
+        MemoryError: If the arrays do not fit in memory.
 
     Example:
         >>> import tempfile, numpy as np, rowsparse as rs
@@ -129,12 +133,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, Result]:
         {'layers': [array([1., 1.])], 'epoch': array(3)}
     """
     with open(path, "rb") as start:
-        if start.read(len(params.MAGIC)) == params.MAGIC:
-            arrays = params.read(path)
+        if start.read(len(params.MAGIC)).startswith((params.MAGIC, params.ZIP_MAGIC)):
+            arrays = params.read(path, mmap)
             return arrays if isinstance(arrays, dict) else {str(k): x for k, x in enumerate(arrays)}
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return _read(file)
+        with open(path, "rb") as file:
+            return _read(TensorFile(file, path, mmap))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
     except KeyError as error:
@@ -143,26 +147,23 @@ def load(path: str | os.PathLike[str]) -> dict[str, Result]:
         raise ValueError(f"{path} cannot be loaded: {error}") from None
 
 
-def _read(file: Any) -> dict[str, _Loaded]:
-    """Rebuild the saved dict from a `safe_open` file, and check its layout against its tensors."""
-    metadata = file.metadata() or {}
+def _read(file: TensorFile) -> dict[str, _Loaded]:
+    """Rebuild the saved dict from a file, and check its layout against its tensors."""
+    metadata = file.metadata
     version = metadata.get("rowsparse.version")
     if version is None:
-        raise ValueError("it has no rowsparse format version, so rs.save did not write it")
+        if "rowsparse.layout" in metadata:
+            raise ValueError("it has a layout, but no format version")
+        return {name: file.read(name) for name in file.entries}
     if version != _VERSION:
         raise ValueError(f"it has format version {version}, and this release reads {_VERSION}")
-    unread = set(file.keys())
+    unread = set(file.entries)
 
     def tensor(name: str) -> np.ndarray:
         if name not in unread:
             raise ValueError(f"the tensor {name!r} is missing")
         unread.remove(name)
-        if file.get_slice(name).get_dtype() == "BF16":
-            bfloat16()  # registers the type with NumPy
-        stored = as_dense(file.get_tensor(name), repr(name), masks=True)
-        aligned = cpu.empty(stored.shape, stored.dtype)
-        aligned[...] = stored
-        return aligned
+        return file.read(name)
 
     def build(entry: _LayoutEntry) -> _Loaded:
         if "dict" in entry:

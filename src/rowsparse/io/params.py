@@ -14,10 +14,12 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, STORAGE_TYPES, Shape
 from rowsparse.backends import cpu
+from rowsparse.backends.cpu.mapping import map_file
 from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
 from rowsparse.io.atomic import replacing
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
+ZIP_MAGIC = b"PK\x03\x04"  # with which MXNet 2's files start
 # The numbers that start an array in each version. Before version 1, its rank came first.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = (  # in the order of their codes
@@ -35,7 +37,8 @@ class _Reader:
     argument `what` names a field in error messages.
     """
 
-    def __init__(self, file: BufferedReader):
+    def __init__(self, file: BufferedReader, mmap: bool):
+        self._map = map_file(file) if mmap else None
         self._file, self.left = file, os.fstat(file.fileno()).st_size
 
     def _claim(self, size: int, what: str) -> None:
@@ -84,6 +87,13 @@ class _Reader:
     def values(self, dtype: DType, shape: Shape) -> np.ndarray:
         """Read the elements of a dense array. Any byte but zero is a true bool."""
         self._claim(math.prod(shape) * dtype.itemsize, f"{dtype} of shape {shape}")
+        if (
+            self._map is not None
+            and dtype != BOOL
+            and not (first := self._file.tell()) % dtype.itemsize
+        ):
+            stop = self._file.seek(first + math.prod(shape) * dtype.itemsize)
+            return self._map[first:stop].view(dtype).reshape(shape)
         out = cpu.empty(shape, dtype)
         self._file.readinto(out.reshape(-1).view(np.uint8).data)
         return np.asarray(out.view(np.uint8) != 0) if dtype == BOOL else out
@@ -107,19 +117,22 @@ class _Reader:
         if not data.ndim == indptr.ndim == columns.ndim == 1:
             raise ValueError("the parts of a csr array must have one dimension")
         used = slice(int(indptr[-1]) if indptr.size else 0)  # MXNet can leave room to spare
+        indptr = indptr if indptr.size else np.zeros(shape[0] + 1, INT64)  # as for some zeros
         return CSRArray(data[used], columns[used], indptr, shape)
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str], mmap: bool = False
 ) -> list[ConcreteArray | None] | dict[str, ConcreteArray | None]:
     """Return the arrays of a file, as a dict if they have names and as a list otherwise.
 
     A placeholder for no array is None. A damaged file raises `ValueError`.
     """
     with open(path, "rb") as file:
-        reader, place = _Reader(file), ""
+        reader, place = _Reader(file, mmap), ""
         try:
+            if file.peek(len(ZIP_MAGIC)).startswith(ZIP_MAGIC):
+                raise ValueError("it is an npz archive, as MXNet 2 writes; open it with numpy.load")
             if reader.raw(len(MAGIC), "the header") != MAGIC:
                 raise ValueError("it does not start as MXNet's files do")
             arrays = []

@@ -12,11 +12,21 @@ from types import ModuleType
 from typing import NoReturn, TypeAlias
 
 from rowsparse.mxnet import arrays, autograd, creation, symbols, test_utils
-from rowsparse.mxnet.arrays import Context
+from rowsparse.mxnet.arrays import Context, current_context
 from rowsparse.mxnet.operators import OPERATORS
-from rowsparse.mxnet.overloads import not_covered
+from rowsparse.mxnet.overloads import function_of_two, not_covered
 
-__all__ = ["autograd", "cpu", "nd", "ndarray", "random", "sym", "symbol", "test_utils"]
+__all__ = [
+    "autograd",
+    "cpu",
+    "current_context",
+    "nd",
+    "ndarray",
+    "random",
+    "sym",
+    "symbol",
+    "test_utils",
+]
 
 _Function: TypeAlias = Callable[..., arrays.NDArray | symbols.Symbol | None]
 _Member: TypeAlias = _Function | ModuleType
@@ -88,7 +98,17 @@ _INFIX = {
     "divide": operator.truediv,
 }
 
-random = _module("random", "nd.random", "ndarray.random", **_members_of(creation, "seed uniform"))
+_REFLECTED = {
+    **{name: name for name in ("maximum", "minimum", "hypot", "equal", "not_equal")},
+    **{"greater": "lesser", "greater_equal": "lesser_equal", "power": "rpower", "mod": "rmod"},
+    **{"lesser": "greater", "lesser_equal": "greater_equal"},
+}
+_OF_TWO = {name: function_of_two(name, reflected) for name, reflected in _REFLECTED.items()}
+_OF_TWO |= {"modulo": _OF_TWO.pop("mod"), "pow": _OF_TWO["power"]}
+
+random = _module(
+    "random", "nd.random", "ndarray.random", **_members_of(creation, "normal seed uniform")
+)
 nd = ndarray = _operator_namespace(
     arrays.invoke,
     ("nd", "ndarray"),
@@ -100,6 +120,7 @@ nd = ndarray = _operator_namespace(
     },
     **_members_of(creation, "array load ones save waitall zeros"),
     **_INFIX,
+    **_OF_TWO,
     empty=creation.zeros,
     NDArray=arrays.NDArray,
     random=random,
@@ -109,6 +130,7 @@ sym = symbol = _operator_namespace(
     ("sym", "symbol"),
     {},
     **_members_of(symbols, "Symbol Variable"),
+    **_OF_TWO,
     var=symbols.Variable,
 )
 

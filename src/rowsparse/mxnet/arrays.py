@@ -48,10 +48,19 @@ class Context:
         return f"cpu({self.device_id})"
 
     def __enter__(self) -> "Context":
+        _contexts.set((*_contexts.get(), self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Do nothing, since there is no other device to return to."""
+        _contexts.set(_contexts.get()[:-1])
+
+
+_contexts: ContextVar[tuple[Context, ...]] = ContextVar("contexts", default=(Context(),))
+
+
+def current_context() -> Context:
+    """Return the context of the innermost `with` block, or else `cpu(0)`."""
+    return _contexts.get()[-1]
 
 
 def check_context(ctx: Context | None) -> None:
@@ -70,7 +79,7 @@ class NDArray(OperatorOverloads):
 
     This class is dense, and its subclasses are sparse. Make one with `mx.nd.array`, `mx.nd.zeros`
     or the functions of `mx.nd.sparse`. Arithmetic and methods such as `sum` and `sqrt` call the
-    operators of `mx.nd`. Comparisons raise `TypeError`.
+    operators of `mx.nd`. Comparisons give 0 and 1.
 
     Args:
         value: The array to hold, which is not copied.
@@ -88,12 +97,11 @@ class NDArray(OperatorOverloads):
         [0.0, 14.0]
     """
 
-    __slots__ = ("_grad_req", "_origin", "_value", "_version", "grad")
+    __slots__ = ("_context", "_grad_req", "_origin", "_value", "_version", "grad")
     stype = "default"
-    context = ctx = Context()
 
-    def __init__(self, value: Value):
-        self._value = value
+    def __init__(self, value: Value, ctx: Context | None = None):
+        self._value, self._context = value, ctx or current_context()
         self._origin: _Recorded | None = None  # the recorded call that made this array
         self._grad_req = "null"
         self._version = 0  # counts writes, so that `backward` can tell that an input has changed
@@ -131,10 +139,10 @@ class NDArray(OperatorOverloads):
 
     def __repr__(self) -> str:
         values = f"{self._value}\n" if self.stype == "default" else ""
-        return f"\n{values}<{type(self).__name__} {'x'.join(map(str, self.shape))} @cpu(0)>"
+        return f"\n{values}<{type(self).__name__} {'x'.join(map(str, self.shape))} @{self.context}>"
 
-    def __reduce__(self) -> tuple[Callable[[Array], "NDArray"], tuple[Array]]:
-        return wrap, (self._value.copy(),)
+    def __reduce__(self) -> tuple[Callable[..., "NDArray"], tuple[Array, Context]]:
+        return wrap, (self._value.copy(), self._context)
 
     def asnumpy(self) -> np.ndarray:
         """Copy the values into a NumPy array.
@@ -171,10 +179,17 @@ class NDArray(OperatorOverloads):
     def __bool__(self) -> bool:
         return bool(self.asscalar())
 
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("rowsparse.mxnet has no comparisons; compare the results of asnumpy()")
+    @property
+    def T(self) -> "NDArray":
+        """A dense copy with the axes reversed."""
+        return self._call("transpose", self)
 
-    __hash__ = object.__hash__
+    @property
+    def context(self) -> Context:
+        """The context that the array was made on."""
+        return self._context
+
+    ctx = context
 
     def wait_to_read(self) -> None:
         """Do nothing, since every call has finished by the time that it returns."""
@@ -241,12 +256,15 @@ class NDArray(OperatorOverloads):
             >>> mx.nd.array([[0, 3]]).copyto(mx.nd.sparse.zeros("csr", (1, 2))).data.asnumpy()
             array([3.], dtype=float32)
         """
-        return self._call("_copy", self, out=None if isinstance(other, Context) else other)
+        if not isinstance(other, Context):
+            return self._call("_copy", self, out=other)
+        (copy := self.copy())._context = other
+        return copy
 
     def as_in_context(self, context: Context) -> "NDArray":
-        """Return the array itself, since every context is the same CPU."""
+        """Return the array itself if it is on `context`, and otherwise a copy that is."""
         check_context(context)
-        return self
+        return self if context == self._context else self.copyto(context)
 
     def __getitem__(self, key: Key) -> "NDArray":
         """Return a view of a contiguous part of a dense array, or a copy of any other part.
@@ -266,7 +284,7 @@ class NDArray(OperatorOverloads):
         ):
             raise ValueError(f"a {self.stype} array cannot be indexed by {key!r} here; see retain")
         rows = np.atleast_1d(np.arange(len(self))[key])
-        return wrap(rs.asarray(value.to_scipy()[rows]).astype(self.dtype))
+        return wrap(rs.asarray(value.to_scipy()[rows]).astype(self.dtype), self._context)
 
     def __setitem__(self, key: Key, value: "NDArray | ArrayLike") -> None:
         """Write `value` into part of the array. A sparse array takes only `x[:] = value`."""
@@ -290,8 +308,8 @@ class NDArray(OperatorOverloads):
         else:
             write(target, np.broadcast_to(rs.asarray(new, DENSE), self.shape))
 
-    __iadd__, __isub__, __imul__, __itruediv__ = (
-        _in_place(f"__{name}__") for name in ("add", "sub", "mul", "truediv")
+    __iadd__, __isub__, __imul__, __itruediv__, __imod__ = (
+        _in_place(f"__{name}__") for name in ("add", "sub", "mul", "truediv", "mod")
     )
 
     def _recorded(self) -> _Recorded | None:
@@ -331,11 +349,15 @@ class NDArray(OperatorOverloads):
             'row_sparse'
         """
         zeros = rs.zeros(self.shape, self.dtype, storage(stype or self.stype))
-        self._grad_req, self.grad, self._origin = check_request(grad_req), wrap(zeros), None
+        self._grad_req, self.grad, self._origin = (
+            check_request(grad_req),
+            wrap(zeros, self._context),
+            None,
+        )
 
     def detach(self) -> "NDArray":
         """Return an array that shares these values, but that autograd treats as a constant."""
-        return wrap(self._value)
+        return wrap(self._value, self._context)
 
     def backward(
         self, out_grad: "NDArray | None" = None, retain_graph: bool = False, train_mode: bool = True
@@ -373,12 +395,12 @@ class BaseSparseNDArray(NDArray):
     @property
     def data(self) -> NDArray:
         """A copy of the stored values."""
-        return wrap(self._value.data.copy())
+        return wrap(self._value.data.copy(), self._context)
 
     @property
     def indices(self) -> NDArray:
         """A copy of the ids of the stored rows, or of a CSR array's column for each value."""
-        return wrap(self._value.indices.copy())
+        return wrap(self._value.indices.copy(), self._context)
 
     def check_format(self, full_check: bool = True) -> None:
         """Do nothing, since every array is checked when it is made."""
@@ -419,7 +441,7 @@ class CSRNDArray(BaseSparseNDArray):
     @property
     def indptr(self) -> NDArray:
         """A copy of the position in `data` where each row starts, followed by the value count."""
-        return wrap(self._value.indptr.copy())
+        return wrap(self._value.indptr.copy(), self._context)
 
     def asscipy(self) -> Any:
         """Return the matrix in SciPy's CSR format."""
@@ -433,9 +455,9 @@ _CLASSES: dict[str, Callable[..., NDArray]] = {
 }
 
 
-def wrap(value: Array) -> NDArray:
+def wrap(value: Array, ctx: Context | None = None) -> NDArray:
     """Return an `NDArray` that holds `value` without a copy, of the class for its storage type."""
-    return _CLASSES[type_of(value).stype](value)
+    return _CLASSES[type_of(value).stype](value, ctx)
 
 
 def unwrap(x: NDArray | None, name: str) -> Value:
@@ -500,7 +522,7 @@ def invoke(
         origin = Call(None, op, sources, options) if any(x._is_tracked() for x in inputs) else None
     result = run(op, values, options)
     if out is None:
-        out = wrap(result)
+        out = wrap(result, inputs[0]._context if inputs else options.get("ctx"))
     else:
         write(target, result)
     out._origin = origin

@@ -13,7 +13,6 @@ from rowsparse.dtypes import number_type
 from rowsparse.engine.dispatch import is_scipy
 from rowsparse.io import params
 from rowsparse.mxnet.arrays import Context, NDArray, check_context, unwrap, wrap
-from rowsparse.mxnet.graph import write
 from rowsparse.mxnet.operators import storage
 
 Source: TypeAlias = "NDArray | ArrayLike"  # what an array's values can be copied from
@@ -70,7 +69,8 @@ def array(
     return wrap(
         _copy_values(
             source_array, dtype, isinstance(source_array, NDArray) or is_scipy(source_array)
-        )
+        ),
+        ctx,
     )
 
 
@@ -79,6 +79,7 @@ def zeros(
     ctx: Context | None = None,
     dtype: DTypeLike | None = None,
     stype: str | None = None,
+    out: NDArray | None = None,
 ) -> NDArray:
     """Make an array of zeros. `mx.nd.empty` is the same function.
 
@@ -101,11 +102,19 @@ def zeros(
         [[0.0, 0.0]]
     """
     check_context(ctx)
-    return wrap(rs.zeros(as_shape(shape) or 1, dtype or "float32", storage(stype or "default")))
+    if out is not None:
+        return _filled(out, shape, 0)
+    return wrap(
+        rs.zeros(as_shape(shape) or 1, dtype or "float32", storage(stype or "default")), ctx
+    )
 
 
 def sparse_zeros(
-    stype: str, shape: ShapeLike, ctx: Context | None = None, dtype: DTypeLike | None = None
+    stype: str,
+    shape: ShapeLike,
+    ctx: Context | None = None,
+    dtype: DTypeLike | None = None,
+    out: NDArray | None = None,
 ) -> NDArray:
     """Make an array of zeros in a given storage type, as `mx.nd.sparse.zeros` or `empty`.
 
@@ -127,10 +136,15 @@ def sparse_zeros(
         >>> mx.nd.sparse.zeros("row_sparse", (1000, 2)).data.shape
         (0, 2)
     """
-    return zeros(shape, ctx, dtype, stype)
+    return zeros(shape, ctx, dtype, stype, out)
 
 
-def ones(shape: ShapeLike, ctx: Context | None = None, dtype: DTypeLike | None = None) -> NDArray:
+def ones(
+    shape: ShapeLike,
+    ctx: Context | None = None,
+    dtype: DTypeLike | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
     """Make an array of ones.
 
     Args:
@@ -150,8 +164,14 @@ def ones(shape: ShapeLike, ctx: Context | None = None, dtype: DTypeLike | None =
         >>> mx.nd.ones(2).asnumpy().tolist()
         [1.0, 1.0]
     """
-    out = zeros(shape, ctx, dtype)
-    out[:] = 1
+    return _filled(zeros(shape, ctx, dtype) if out is None else out, shape, 1)
+
+
+def _filled(out: NDArray, shape: ShapeLike | None, values: np.ndarray | float) -> NDArray:
+    """Write `values` to all of `out`, which must have `shape` if that is given, and return it."""
+    if unwrap(out, "out").shape != (_optional_shape(shape) or out.shape):
+        raise ValueError(f"out has shape {out.shape}, not {shape}")
+    out[:] = values
     return out
 
 
@@ -166,7 +186,7 @@ def _sparse_from(
     if isinstance(source, tuple):
         out = zeros(source, ctx, dtype, stype)
     else:
-        out = wrap(rs.asarray(_copy_values(source, dtype), stype))
+        out = wrap(rs.asarray(_copy_values(source, dtype), stype), ctx)
     if shape is not None and as_shape(shape) != out.shape:
         raise ValueError(f"shape is {shape}, but the array's is {out.shape}")
     return out
@@ -217,7 +237,7 @@ def row_sparse_array(
         return _sparse_from(ROW_SPARSE, arg1, shape, ctx, dtype)
     data, indices, shape = _copy_values(arg1[0], dtype), _ids(arg1[1]), _optional_shape(shape)
     return wrap(
-        rs.RowSparseArray(data, indices, shape or (_size_to_hold(indices), *data.shape[1:]))
+        rs.RowSparseArray(data, indices, shape or (_size_to_hold(indices), *data.shape[1:])), ctx
     )
 
 
@@ -256,7 +276,8 @@ def csr_matrix(
     if len(arg1) == 3:
         indices, indptr = map(_ids, arg1[1:])
         return wrap(
-            rs.CSRArray(data, indices, indptr, shape or (len(indptr) - 1, _size_to_hold(indices)))
+            rs.CSRArray(data, indices, indptr, shape or (len(indptr) - 1, _size_to_hold(indices))),
+            ctx,
         )
     rows, columns = map(_ids, arg1[1])
     if not data.shape == rows.shape == columns.shape:
@@ -268,7 +289,7 @@ def csr_matrix(
         rows.argsort(kind="stable"),
     )
     counts = rs.RowSparseArray(np.ones(len(rows), int), rows, shape[0]).todense()
-    return wrap(rs.CSRArray(data[order], columns[order], np.append(0, counts.cumsum()), shape))
+    return wrap(rs.CSRArray(data[order], columns[order], np.append(0, counts.cumsum()), shape), ctx)
 
 
 def seed(seed_state: int, ctx: Context | str = "all") -> None:
@@ -323,8 +344,20 @@ def uniform(
     """
     shape = _optional_shape(shape)
     out = zeros(shape or 1, ctx, dtype) if out is None else out
-    write(unwrap(out, "out"), _generator[0].uniform(float(low), float(high), shape or out.shape))
-    return out
+    return _filled(out, shape, _generator[0].uniform(float(low), float(high), out.shape))
+
+
+def normal(
+    loc: float = 0,
+    scale: float = 1,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    ctx: Context | None = None,
+    out: NDArray | None = None,
+) -> NDArray:
+    """Draw values from a normal distribution, with the other arguments of `uniform`."""
+    out = zeros(_optional_shape(shape) or 1, ctx, dtype) if out is None else out
+    return _filled(out, shape, _generator[0].normal(float(loc), float(scale), out.shape))
 
 
 def waitall() -> None:

@@ -79,6 +79,7 @@ def dense_gradients(root: Call[Named], values: Mapping[str, Array]) -> set[str]:
             sparse = {
                 "dot": k == 1 and first == CSR and not call.options.get("transpose_a"),
                 "Embedding": k == 1 and call.options.get("sparse_grad"),
+                "_contrib_SparseEmbedding": k == 1,
                 "_sparse_retain": k == 0,
                 "_square_sum": first == ROW_SPARSE,
             }.get(call.op.name, call.op.name in _KEEP_GRADIENT_STORAGE and call not in dense)
@@ -129,7 +130,7 @@ class Executor:
                 if buffer.shape != (shape := self._values[name].shape):
                     raise ValueError(f"args_grad[{name!r}] has shape {buffer.shape}, not {shape}")
                 self._buffers[name] = buffer, request == "add"
-        self.outputs = [wrap(rs.zeros(*types_of(root, self._values)[root]))]
+        self.outputs = [wrap(rs.zeros(*types_of(root, self._values)[root]), ctx)]
         self.output_dict = {output_name(root): self.outputs[0]}
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -1,7 +1,9 @@
 """The table of MXNet's operators, written as functions of rowsparse's arrays or of tracers."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +15,7 @@ from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
-from rowsparse.mxnet import updates
+from rowsparse.mxnet import functions, layout, updates
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import transpose
@@ -173,6 +175,17 @@ def _embedding(
     return rs.embedding(weight, data)
 
 
+def _sparse_embedding(
+    data: Array,
+    weight: Array,
+    input_dim: int,
+    output_dim: int,
+    dtype: DTypeLike | None = None,
+    deterministic: bool = False,
+) -> Array:
+    return _embedding(data, weight, input_dim, output_dim)
+
+
 def _retain(data: Array, indices: Array) -> Array:
     out = rs.retain(data, indices)
     if isinstance(data, rs.RowSparseArray) and isinstance(out, rs.RowSparseArray):  # not traced
@@ -217,7 +230,26 @@ _WITH_SCALAR: dict[str, Callable[..., Array]] = {
     "power": rs.power,
     "scatter_plus": rs.scatter_plus_scalar,
     "scatter_minus": rs.scatter_minus_scalar,
+    **{name: functions.BINARY[name] for name in ("maximum", "minimum", "hypot", "mod")},
+    "rmod": lambda x, scalar: functions.BINARY["mod"](scalar, x),
+    "rpower": lambda x, scalar: rs.power(scalar, x),
 }
+COMPARISONS = {
+    name: getattr(rs, name.replace("lesser", "less"))
+    for name in ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal")
+}
+
+
+def _between_arrays(compare: Callable[..., Array]) -> Callable[..., Array]:
+    """Return the comparison of two arrays as MXNet has it: dense, and in their element type."""
+    return lambda x, y: astype(compare(layout.dense(x), layout.dense(y)), x.dtype)
+
+
+_DENSE_BINARY = {
+    **functions.BINARY,
+    **{name: _between_arrays(f) for name, f in COMPARISONS.items()},
+}
+_WITH_SCALAR |= COMPARISONS
 _ALL = 2**31  # as a value of `alike`, more inputs than any call has
 
 # Each row holds an operator's name, its function, its number of arrays, and `OperatorSpec.alike`.
@@ -226,6 +258,23 @@ _TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
     *((f"elemwise_{name}", _binary(f), 2, 2) for name, f in _ARITHMETIC.items()),
     *((f"broadcast_{name}", _binary(f, True), 2, 0) for name, f in _ARITHMETIC.items()),
     *((f"_{name}_scalar", _with_scalar(f), 1, 1) for name, f in _WITH_SCALAR.items()),
+    *((name, _unary(f), 1, 1) for name, f in functions.UNARY.items()),
+    *((f"_{name}", _binary(f), 2, 2) for name, f in _DENSE_BINARY.items()),
+    *((f"broadcast_{name}", _binary(f, True), 2, 0) for name, f in _DENSE_BINARY.items()),
+    ("max", _reduction(partial(functions.extreme, False)), 1, 0),
+    ("min", _reduction(partial(functions.extreme, True)), 1, 0),
+    *(
+        (name, getattr(layout, name), 1, 0)
+        for name in ("reshape", "transpose", "broadcast_to", "slice")
+    ),
+    *((name, getattr(layout, name), 1, 1) for name in ("zeros_like", "ones_like", "softmax")),
+    ("concat", layout.concat, None, 0),
+    ("take", layout.take, 2, 0),
+    ("where", layout.where, 3, 0),
+    ("arange", layout.arange, 0, 0),
+    ("FullyConnected", layout.fully_connected, 3, 0),
+    ("_contrib_getnnz", layout.getnnz, 1, 0),
+    ("_contrib_SparseEmbedding", _sparse_embedding, 2, 0),
     ("_scatter_elemwise_div", _binary(rs.scatter_elemwise_div), 2, 2),
     ("_square_sum", _reduction(rs.square_sum), 1, 0),
     ("sum", _reduction(rs.sum), 1, 0),
@@ -247,7 +296,12 @@ _TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
     *((name, f, count, count - ("group" in name)) for name, (f, count) in updates.TABLE.items()),
 ]
 OPERATORS = {entry[0]: _operator_spec(*entry) for entry in _TABLE}
-OPERATORS |= {"Cast": OPERATORS["cast"], "BlockGrad": OPERATORS["stop_gradient"]}
+_ALIASES = {
+    **{"Cast": "cast", "BlockGrad": "stop_gradient", "Concat": "concat", "Reshape": "reshape"},
+    **{"crop": "slice", "max_axis": "max", "min_axis": "min"},
+    **{"broadcast_plus": "broadcast_add", "broadcast_minus": "broadcast_sub"},
+}
+OPERATORS |= {alias: OPERATORS[name] for alias, name in _ALIASES.items()}
 
 
 def split_arguments(
@@ -259,9 +313,17 @@ def split_arguments(
     options that were passed by position.
     """
     if op.inputs is None:
-        return tuple(args[0]) if len(args) == 1 and isinstance(args[0], list | tuple) else args
+        given = tuple(args[0]) if len(args) == 1 and isinstance(args[0], list | tuple) else args
+        names = (re.fullmatch(r"(?:arg|array_)(\d+)", name) for name in list(options))
+        named = {int(match[1]): options.pop(match[0]) for match in names if match}
+        count = options.get("num_args") or options.get("num_arrays") or 0
+        count = max(count, len(given), max(named, default=-1) + 1)
+        if min(named, default=count) < len(given):
+            raise TypeError(f"{op.name} got input {min(named)} both by position and by name")
+        return *given, *map(named.get, range(len(given), count))
     count = len(op.inputs)
     if len(args) > count + len(op.options):
         raise TypeError(f"{op.name} takes {op.inputs + op.options}, but got {len(args)} arguments")
     options.update(zip(op.options, args[count:], strict=False))
-    return (*args[:count], *(options.pop(name, None) for name in op.inputs[len(args) :]))
+    inputs = *args[:count], *(options.pop(name, None) for name in op.inputs[len(args) :])
+    return inputs[:2] if options.get("no_bias") else inputs

@@ -4,6 +4,10 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NoReturn, Self, TypeVar
 
+import numpy as np
+
+from rowsparse.mxnet.operators import OPERATORS
+
 T = TypeVar("T", bound="OperatorOverloads")
 
 
@@ -30,7 +34,10 @@ def _overload(binary: str | None, scalar: str) -> Callable[[T, T | float], T]:
             or other._call is not self._call
         ):
             return NotImplemented
-        return self._call(f"{self._binary_prefix(other)}_{binary}", self, other, **out)
+        prefix = self._binary_prefix(other)
+        if prefix == "elemwise" and binary not in ("add", "sub", "mul", "div"):
+            prefix = ""
+        return self._call(f"{prefix}_{binary}", self, other, **out)
 
     return method
 
@@ -50,11 +57,18 @@ class OperatorOverloads:
     __mul__ = __rmul__ = _overload("mul", "mul")
     __sub__, __rsub__ = _overload("sub", "minus"), _overload(None, "rminus")
     __truediv__, __rtruediv__ = _overload("div", "div"), _overload(None, "rdiv")
-    __pow__, __neg__, __abs__ = _overload(None, "power"), _method("negative"), _method("abs")
-    sum, mean, norm, clip = map(_method, ("sum", "mean", "norm", "clip"))
-    square, sqrt, abs, sign = map(_method, ("square", "sqrt", "abs", "sign"))
-    relu, tanh, exp, log, sigmoid = map(_method, ("relu", "tanh", "exp", "log", "sigmoid"))
+    __pow__, __rpow__ = _overload("power", "power"), _overload(None, "rpower")
+    __mod__, __rmod__ = _overload("mod", "mod"), _overload(None, "rmod")
+    __eq__, __ne__ = _overload("equal", "equal"), _overload("not_equal", "not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _overload("lesser", "lesser"), _overload("lesser_equal", "lesser_equal")
+    __gt__, __ge__ = _overload("greater", "greater"), _overload("greater_equal", "greater_equal")
+    __neg__, __abs__, __hash__ = _method("negative"), _method("abs"), object.__hash__
     retain = _method("_sparse_retain")
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        """Apply the operator `reshape`. The shape is a sequence, or several integers."""
+        given = [shape[0] if len(shape) == 1 else shape] if shape else []
+        return self._call("reshape", self, *given, **options)
 
     @staticmethod
     def _call(name: str, /, *args: Any, **options: Any) -> Any:
@@ -69,3 +83,30 @@ class OperatorOverloads:
         if name in ("data", "indices", "indptr"):
             raise AttributeError(f"a {type(self).__name__} has no {name}; see its storage type")
         raise not_covered(type(self).__name__, name)
+
+
+# Every public operator of one array is also a method.
+for _name, _op in OPERATORS.items():
+    if _op.inputs in (("data",), ("a", "indices")) and _name[0].islower() and _name != "reshape":
+        setattr(OperatorOverloads, _name, _method(_name))
+
+
+def function_of_two(name: str, reflected: str) -> Callable[[Any, Any], Any]:
+    """Return a function such as `mx.nd.maximum`, either of whose arguments may be a number.
+
+    `reflected` is the stem of the operator that takes the number first.
+    """
+    forward, backward = _overload(name, name), _overload(None, reflected)
+
+    def function(lhs: Any, rhs: Any) -> Any:
+        if isinstance(lhs, OperatorOverloads):
+            result = forward(lhs, rhs)
+        elif isinstance(rhs, OperatorOverloads):
+            result = backward(rhs, lhs)
+        else:
+            return getattr(np, name.replace("lesser", "less"))(lhs, rhs).item()
+        if result is NotImplemented:
+            raise TypeError(f"{name} cannot take a {type(lhs).__name__} and a {type(rhs).__name__}")
+        return result
+
+    return function

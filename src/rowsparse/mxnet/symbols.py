@@ -2,10 +2,11 @@
 
 import inspect
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -79,6 +80,9 @@ class Symbol(OperatorOverloads):
         if stem := _INFIX_NAMES.get(name, name.replace("_scalar", "scalar") * ("_scalar" in name)):
             options["name"] = f"{stem}{next(_counters[stem])}"
         return compose(OPERATORS[name], *args, **options)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a symbol has no truth value")
 
     def _binary_prefix(self, other: "Symbol") -> str:
         return "elemwise"
@@ -340,12 +344,18 @@ def _propagate_shapes(call: _Node, known: dict[_Key, Shape]) -> None:
     if op is None:
         return
     _unify(call, "shape", known, [call, *inputs[: 1 if op.name == "cast" else op.alike]])
-    if op.name == "Embedding":
+    if op.name == "FullyConnected" and inputs[0] in known:
+        shape, hidden = known[inputs[0]], options["num_hidden"]
+        width = math.prod(shape[1:]) if options.get("flatten", True) else shape[-1]
+        for key, wanted in zip(inputs[1:], [(hidden, width), (hidden,)], strict=False):
+            known.setdefault(key, wanted)
+    elif op.name.endswith("Embedding"):
         _unify(call, "shape", known, inputs[1:], (options["input_dim"], options["output_dim"]))
     elif op.name == "_contrib_group_adagrad_update" and call in known:
         known.setdefault(inputs[2], (known[call][0], 1))
     if all(key in known for key in inputs):
-        result = call.result_type([rs.ArrayType(known[key]) for key in inputs])
+        stype = "csr" if op.name == "_contrib_getnnz" else "dense"
+        result = call.result_type([rs.ArrayType(known[key], stype=stype) for key in inputs])
         _unify(call, "shape", known, [call], result.shape)
 
 
@@ -355,7 +365,11 @@ def _propagate_dtypes(call: _Node, known: dict[_Key, DType]) -> None:
     if op is None:
         return
     _unify(call, "dtype", known, [call, *inputs[: op.alike]])
-    if op.name == "Embedding":
+    if op.name in ("arange", "_contrib_getnnz"):
+        known[call] = np.dtype(options.get("dtype") or ("f4" if op.name == "arange" else "i8"))
+    elif op.name == "where":
+        _unify(call, "dtype", known, [call, *inputs[1:]])
+    elif op.name.endswith("Embedding"):
         known.setdefault(inputs[1], np.dtype(options.get("dtype", "float32")))
         _unify(call, "dtype", known, [call, inputs[1]])
     elif op.name == "multi_sum_sq":
@@ -365,7 +379,12 @@ def _propagate_dtypes(call: _Node, known: dict[_Key, DType]) -> None:
     elif dtype := options.get("dtype") or options.get("out_dtype"):
         _unify(call, "dtype", known, [call], np.dtype(dtype))
     else:
-        _unify(call, "dtype", known, [call, *inputs[: 1 if op.name == "_sparse_retain" else None]])
+        _unify(
+            call,
+            "dtype",
+            known,
+            [call, *inputs[: 1 if op.name in ("_sparse_retain", "take") else None]],
+        )
 
 
 def Variable(
@@ -430,7 +449,8 @@ def compose(
         raise TypeError(f"{op.name}: {error}") from None
     stem = op.name.lower().removeprefix("_sparse_").removeprefix("_contrib_")
     name = name or f"{stem}{next(_counters[stem])}"
-    roles = op.inputs or [f"arg{k}" for k in range(len(inputs))]
+    prefix = "array_" if op.name == "multi_sum_sq" else "arg"
+    roles = op.inputs[: len(inputs)] if op.inputs else [f"{prefix}{k}" for k in range(len(inputs))]
     symbols = [
         Variable(f"{name}_{role}") if x is None else x
         for role, x in zip(roles, inputs, strict=True)

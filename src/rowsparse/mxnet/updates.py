@@ -14,7 +14,7 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import DENSE
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.tracing import Tracer
-from rowsparse.ops.unary import maximum
+from rowsparse.ops.selection import maximum
 from rowsparse.optim.algorithms.adam import adam as adam_rule
 from rowsparse.optim.algorithms.ftrl import ftrl as ftrl_rule
 from rowsparse.optim.algorithms.sgd import sgd as sgd_rule

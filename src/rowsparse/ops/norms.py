@@ -25,9 +25,10 @@ from rowsparse.kernels.squares import root_of_sum, sums_of_squares
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.constants import as_axes, constant_number
+from rowsparse.ops.indexing import getitem
 from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.reduction import Reduction
-from rowsparse.ops.shape import dense_head, getitem
+from rowsparse.ops.shape import dense_head
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, sign, where
 

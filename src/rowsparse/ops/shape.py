@@ -1,13 +1,10 @@
-"""Operators that give views: reshaping, transposing, slicing and stopping a gradient."""
+"""Operators that give views: reshaping, transposing and stopping a gradient."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from types import EllipsisType
-from typing import SupportsIndex, TypeAlias, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
@@ -26,10 +23,9 @@ from rowsparse.arrays.types import (
     as_integers,
     as_shape,
 )
-from rowsparse.backends import backend
-from rowsparse.backends.dense import DenseArray, Index
+from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.calls import implements, public
-from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
+from rowsparse.engine.dispatch import apply, array_operand, operand
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import RowFormula, Storage
@@ -39,11 +35,6 @@ from rowsparse.ops.storage import asarray
 from rowsparse.program.expr import Expr
 
 A = TypeVar("A", bound=Operand)
-
-# A basic index as a user writes it, and as an operator holds it: with each slice as a tuple of its
-# start, stop and step, which can be hashed.
-_BasicIndex: TypeAlias = SupportsIndex | slice | EllipsisType | None
-_Key: TypeAlias = tuple[int | tuple[int | None, ...] | EllipsisType | None, ...]
 
 
 @lru_cache(maxsize=1024)
@@ -223,84 +214,60 @@ class Transpose(Operator):
         return local[0]
 
 
-@implements("transpose")
-def transpose(x: Array) -> Result:
-    """Return `x` with its axes reversed. This implements `.T` for CSR and traced arrays."""
-    x = operand(x, "x", transposed=True)
-    return x if x.ndim < 2 else apply(Transpose(x.ndim), x)
-
-
-def _numpy_key(key: _Key) -> Index:
-    """Return `key` as a NumPy index. It always has an ellipsis, so that it gives a view."""
-    parts = tuple(slice(*k) if isinstance(k, tuple) else k for k in key)
-    return parts if Ellipsis in key else (*parts, Ellipsis)
-
-
 @dataclass(frozen=True)
-class Slice(Operator):
-    """The operator that takes the view `x[key]` of a dense array, by basic indexing."""
+class Permute(Operator):
+    """The operator that puts the axes of its argument in the order `axes`."""
 
-    key: _Key
-    name = "slice"
+    axes: tuple[int, ...]
+    name = "transpose"
     passes = 0
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        stand_in = np.broadcast_to(np.int8(0), types[0].shape)
-        return array_type(stand_in[_numpy_key(self.key)].shape, types[0].dtype)
+        shape, dtype, stype = types[0]
+        stype = DENSE if self.axes[0] else stype
+        return array_type(tuple(shape[a] for a in self.axes), dtype, stype)
 
-    def run(self, x: DenseArray) -> DenseArray:
-        return x[_numpy_key(self.key)]
+    def why_dense(self, *types: ArrayType) -> str | None:
+        return "its first axis moves" if types[0].stype == ROW_SPARSE and self.axes[0] else None
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        return apply(Unslice(self.key, call.args[0].shape), dense_head(g, call))
-
-
-@dataclass(frozen=True)
-class Unslice(Operator):
-    """The gradient of `Slice`, which puts its argument at `key` in dense zeros of `shape`."""
-
-    key: _Key
-    shape: Shape
-    name = "slice_gradient"
-
-    def infer(self, *types: ArrayType) -> ArrayType:
-        return array_type(self.shape, types[0].dtype)
-
-    def run(self, g: DenseArray) -> DenseArray:
-        out = backend().zeros(self.shape, g.dtype)
-        out[_numpy_key(self.key)] = g
-        return out
+    def run(self, x: ConcreteArray) -> DenseArray | RowSparseArray:
+        if isinstance(x, RowSparseArray) and not self.axes[0]:
+            return row_sparse(x._data.transpose(list(self.axes)), x._pattern, x.shape[0])
+        return to_dense(x).transpose(list(self.axes))
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        return apply(Slice(self.key), dense_head(g, call))
+        return transpose(g, [self.axes.index(a) for a in range(len(self.axes))])
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return local[0]
 
 
-@implements("getitem")
-def getitem(x: Array, key: _BasicIndex | tuple[_BasicIndex, ...]) -> Result:
-    """Return `x[key]` by basic indexing. This implements subscripts of traced arrays.
+@implements("transpose")
+def transpose(x: ArrayLike, axes: Sequence[int] | None = None) -> Result:
+    """Return `x` with its axes in another order, as a view if possible.
 
-    A sparse `x` takes only keys that keep every element, such as `[:, None]`.
+    Args:
+        x: An array of any storage type.
+        axes: The old number of each new axis. The default reverses the axes.
+
+    Returns:
+        An array that is CSR if `x` is, and row-sparse if `x` is and its first axis stays. Otherwise
+        it is dense, with a `StorageFallbackWarning` for a row-sparse `x`.
+
+    Raises:
+        ValueError: If `axes` does not name each axis once.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> rs.transpose(np.ones((1, 2, 3)), (0, 2, 1)).shape
+        (1, 3, 2)
     """
-
-    def index(given: SupportsIndex | None) -> int | None:
-        k = constant(given, "an index")
-        if k is not None and (np.ndim(k) or isinstance(k, bool) or not hasattr(k, "__index__")):
-            raise TypeError(f"only basic slicing can be traced, not {k!r}; see rs.embedding")
-        return None if k is None else int(k)
-
-    op = Slice(
-        tuple(
-            k
-            if k is Ellipsis
-            else tuple(map(index, (k.start, k.stop, k.step)))
-            if isinstance(k, slice)
-            else index(k)
-            for k in (key if isinstance(key, tuple) else (key,))
-        )
-    )
-    array: Array = array_operand(x, "x")
-    if all(k in (None, Ellipsis, (None, None, None)) for k in op.key):
-        return reshape(array, op.infer(type_of(array)).shape)
-    if type_of(array).stype != DENSE:
-        raise TypeError(f"only dense values can be sliced, not {array!r}; see rs.retain")
-    return apply(op, array)
+    array: Array = array_operand(x, "x", transposed=True)
+    usual = tuple(range(array.ndim))
+    given = usual[::-1] if axes is None else as_integers(constant(axes, "axes"), "axes")
+    order = tuple(a + array.ndim * (a < 0) for a in given)
+    if tuple(sorted(order)) != usual:
+        raise ValueError(f"axes must name each of the {array.ndim} axes once, but is {given}")
+    if order == usual:
+        return array
+    return apply(Transpose(array.ndim) if order == usual[::-1] else Permute(order), array)

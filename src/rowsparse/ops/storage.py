@@ -8,7 +8,7 @@ from typing import TypeVar
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import from_scipy, zeros_of
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, ShapeLike, as_shape, check_storage
+from rowsparse.arrays.types import ROW_SPARSE, ArrayType, ShapeLike, as_shape, check_storage
 from rowsparse.backends import CPU, running_on
 from rowsparse.dtypes import DType, DTypeLike, number_type
 from rowsparse.engine.calls import implements, tensor_arguments
@@ -30,8 +30,6 @@ class Convert(Operator):
 
     def infer(self, *types: ArrayType) -> ArrayType:
         check_storage(self.stype, types[0].shape)
-        if self.stype != DENSE:
-            number_type(types[0].dtype, "the type of x")
         return types[0]._replace(stype=self.stype)
 
     def run(self, x: ConcreteArray) -> ConcreteArray:

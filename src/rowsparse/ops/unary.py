@@ -9,11 +9,11 @@ from typing import Protocol
 
 import numpy as np
 
-from rowsparse.arrays.base import ArrayLike, Operand, Result
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, array_type
 from rowsparse.dtypes import FLOAT64, FLOATS, DType
 from rowsparse.engine.calls import implements
-from rowsparse.engine.dispatch import apply, operand, type_of
+from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import Output, apply_with_out
@@ -181,14 +181,6 @@ softplus = _unary(
     "Return `log(1 + exp(x))`, elementwise, without overflow.",
     ([1000.0], "array([1000.])"),
 )
-
-
-_MAXIMUM = Elementwise("maximum", expr.maximum)
-
-
-def maximum(x: Operand, y: Operand) -> Result:
-    """Return the elementwise maximum of two operands, for use in update rules."""
-    return apply(_MAXIMUM, x, y)
 
 
 @lru_cache(maxsize=1024, typed=True)

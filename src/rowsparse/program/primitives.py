@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rowsparse.program import elementary
-from rowsparse.program.expr import Expr, call, sign, where
+from rowsparse.program.expr import Expr, call, maximum, minimum, sign, where
 
 # A rule takes the head gradient, the primitive's result and its arguments, and returns the gradient
 # of one argument. None says that the result is piecewise constant in that argument.
@@ -51,6 +51,11 @@ def _power_by_base(g: Expr, out: Expr, x: Expr, p: Expr) -> Expr:
 def _power_by_exponent(g: Expr, out: Expr, x: Expr, p: Expr) -> Expr:
     """Return the gradient of `x ** p` with respect to `p`, which is zero if `x == 0 <= p`."""
     return g * where(x.equals(0) & (p >= 0), 0, out * call("log", x))
+
+
+def _share(g: Expr, a: Expr, b: Expr) -> Expr:
+    """Return `g` where `a > b`, half of it where they tie, and zero elsewhere."""
+    return where(a > b, g, where(a.equals(b), 0.5 * g, 0))
 
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -107,6 +112,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "eq": Primitive(np.equal, (None, None)),
     "and": Primitive(np.logical_and, (None, None)),
     "or": Primitive(np.logical_or, (None, None)),
+    "maximum": Primitive(
+        np.maximum,
+        (lambda g, out, x, y: _share(g, x, y), lambda g, out, x, y: _share(g, y, x)),
+        expansion=maximum,
+    ),
+    "minimum": Primitive(
+        np.minimum,
+        (lambda g, out, x, y: _share(g, y, x), lambda g, out, x, y: _share(g, x, y)),
+        expansion=minimum,
+    ),
     "where": Primitive(
         lambda condition, a, b: a if condition else b,
         (None, lambda g, out, c, a, b: where(c, g, 0), lambda g, out, c, a, b: where(c, 0, g)),

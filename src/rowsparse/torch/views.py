@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, triton_on
+from rowsparse.backends.cpu.mapping import is_in_a_file
 from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
@@ -88,6 +89,8 @@ def tensor_of(x: DenseArray) -> torch.Tensor:
 def use_huge_pages(x: torch.Tensor) -> None:
     """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
     if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:
+        if is_in_a_file(x.data_ptr(), x.nbytes):  # which this would read whole
+            return
         storage = x.untyped_storage()
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             advise(storage.data_ptr(), storage.nbytes(), advice)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from rowsparse.engine import tree
 from rowsparse.engine.calls import bind_to_current_call, current_call, public
 from rowsparse.engine.dispatch import array_operand, operand, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.engine.tracing import Tracer
 from rowsparse.engine.tree import ArrayTree
 from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.symbolic import Argument
 from rowsparse.transforms.tape import Tape, TapeTracer
+
+_NO_HEAD: Any = object()  # stands for the zero head gradient of an auxiliary result
 
 
 @public
@@ -64,7 +68,10 @@ def vjp(
 
     def pullback(head: ArrayTree) -> tuple[Result, ...]:
         given = tree.leaves_like(out_structure, head, "head")
-        heads = [_checked_head(g, type_of(y)) for g, y in zip(given, values, strict=True)]
+        heads = [
+            None if g is _NO_HEAD else _checked_head(g, type_of(y))
+            for g, y in zip(given, values, strict=True)
+        ]
         found = tape.pull_back(outputs, heads, inputs)
         with no_fallback_warnings():
             gradients = [_like_argument(g, x._type) for g, x in zip(found, inputs, strict=True)]
@@ -94,7 +101,7 @@ def _like_argument(g: Array | None, x: ArrayType) -> Array:
 
 
 def value_and_grad(
-    f: Callable[..., ArrayLike], argnums: int | Sequence[int] = 0
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Result, Result]]:
     """Return a function that computes both the value and the gradient of the scalar function `f`.
 
@@ -102,6 +109,8 @@ def value_and_grad(
         f: A function that is written with rowsparse's operators and returns a scalar.
         argnums: The position of the argument to differentiate by, or a tuple of positions. Such an
             argument is a floating-point array, or a list, tuple or dict of them.
+        has_aux: Whether `f` returns a pair of the scalar and anything else, which is passed on. The
+            value is then that pair.
 
     Returns:
         A function that takes the arguments of `f` and returns `(value, gradient)`. The gradient has
@@ -124,20 +133,30 @@ def value_and_grad(
     def differentiated(*args: ArrayTree, **options: Argument) -> tuple[ArrayLike, ArrayTree]:
         chosen = _positions(numbers, len(args))
 
-        def of_chosen(*variables: ArrayTree) -> ArrayLike:
+        aux: list[Any] = []  # the leaves of the auxiliary result, and then its structure
+
+        def of_chosen(*variables: ArrayTree) -> tuple[ArrayLike, list[Tracer]]:
             for x in tree.flatten(variables)[0]:
                 if x.dtype not in FLOATS:
                     raise TypeError(f"grad needs floating-point arguments, but got {x.dtype}")
             replaced = dict(zip(chosen, variables, strict=True))
             out: Result = f(*(replaced.get(k, x) for k, x in enumerate(args)), **options)
+            if has_aux and not (isinstance(out, list | tuple) and len(out) == 2):
+                raise TypeError(f"with has_aux, f must return a pair, not {out!r}")
+            out, others = out if has_aux else (out, None)
+            leaves, structure = tree.flatten(others)
+            aux[:] = *leaves, structure
             if out is None or isinstance(out, list | tuple | dict):
                 raise TypeError(f"f must return a scalar, not {type(out).__name__}")
             if shape := tuple(np.shape(out)):
                 raise ValueError(f"f must return a scalar, but its result has shape {shape}")
-            return out
+            return out, [x for x in leaves if isinstance(x, Tracer)]
 
-        value, pullback = vjp(of_chosen, *(args[k] for k in chosen))
-        gradients = pullback(1.0)
+        (value, traced), pullback = vjp(of_chosen, *(args[k] for k in chosen))
+        gradients, values = pullback((1.0, [_NO_HEAD] * len(traced))), iter(traced)
+        if has_aux:
+            leaves = [next(values) if isinstance(x, Tracer) else x for x in aux[:-1]]
+            value = value, tree.unflatten(aux[-1], leaves)
         return value, gradients if np.ndim(argnums) else gradients[0]
 
     return differentiated
@@ -153,12 +172,16 @@ def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
     return chosen
 
 
-def grad(f: Callable[..., ArrayLike], argnums: int | Sequence[int] = 0) -> Callable[..., Result]:
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Result]:
     """Return a function that computes the gradient of the scalar function `f`.
 
     Args:
         f: A function that is written with rowsparse's operators and returns a scalar.
         argnums: The position of the argument to differentiate by, or a tuple of positions.
+        has_aux: Whether `f` returns a pair of the scalar and anything else. The function then
+            returns a pair of the gradient and that other result.
 
     Returns:
         A function that takes the arguments of `f` and returns the gradient, as described for
@@ -173,10 +196,11 @@ def grad(f: Callable[..., ArrayLike], argnums: int | Sequence[int] = 0) -> Calla
         >>> g.indices, g.data.ravel()
         (array([3, 7]), array([2., 1.]))
     """
-    both = value_and_grad(f, argnums)
+    both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
     def gradient(*args: Argument, **options: Argument) -> ArrayTree:
-        return both(*args, **options)[1]
+        value, found = both(*args, **options)
+        return (found, value[1]) if has_aux else found
 
     return gradient

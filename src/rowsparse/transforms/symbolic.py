@@ -49,7 +49,7 @@ class GraphTracer(Tracer):
     def _concrete(self, purpose: str) -> NoReturn:
         raise TypeError(
             f"cannot {purpose} {self!r}: the function is traced once, without values. Write the "
-            "choice with operators such as clip, relu and sign, or pass it in as a bool"
+            "choice with operators such as where and maximum, or pass it in as a bool"
         )
 
     def _constant(self, name: str, *others: Tracer) -> NoReturn:

@@ -8,6 +8,7 @@ import numpy as np
 from rowsparse.arrays.base import ArrayLike, Operand
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu.mapping import is_in_a_file, zeros_on_demand
 from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
 from rowsparse.dtypes import NUMBERS, DType, is_number
 from rowsparse.engine.calls import writable
@@ -36,7 +37,9 @@ class WritableArray:
 
     def new(self, shape: Shape, dtype: DType, values: Operand = 0) -> DenseArray:
         """Return a new array on the current backend, filled with a number or an array's values."""
-        out = backend().zeros(shape, dtype)
+        x = self.array
+        is_mapped = isinstance(x, np.ndarray) and is_in_a_file(x.ctypes.data, x.nbytes)
+        out = (zeros_on_demand if is_mapped else backend().zeros)(shape, dtype)
         if not isinstance(values, int | float):
             identity(values, out=out)
         elif values:

@@ -240,6 +240,7 @@ def _shares_memory(a: GpuArray, b: GpuArray) -> bool:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "append": _on_tensors(_append),
     "broadcast_to": lambda x, shape: GpuArray(x.tensor.expand(shape)),
+    "cumsum": _on_tensors(lambda x: x.cumsum(0)),
     "flatnonzero": _on_tensors(lambda x: x.reshape(-1).nonzero()[:, 0].contiguous()),
     "may_share_memory": _may_share_memory,
     "nonzero": _on_tensors(lambda x: [axis.contiguous() for axis in x.nonzero(as_tuple=True)]),

@@ -8,7 +8,8 @@ from rowsparse.arrays.types import Shape
 from rowsparse.dtypes import FLOAT64
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
-from rowsparse.ops.unary import maximum, sqrt
+from rowsparse.ops.selection import maximum
+from rowsparse.ops.unary import sqrt
 from rowsparse.optim.algorithm import Algorithm, Rule
 from rowsparse.optim.algorithms.sgd import descent_gradient
 from rowsparse.optim.transition import REPLAY, Scalars, Transition, ZeroGradient

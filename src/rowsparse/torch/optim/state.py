@@ -3,7 +3,8 @@
 import torch
 
 from rowsparse.arrays.types import Shape
-from rowsparse.backends import backend, running_on
+from rowsparse.backends import CPU, backend, running_on
+from rowsparse.backends.cpu.mapping import is_in_a_file, zeros_on_demand
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.dtypes import as_dtype, compute_type
 from rowsparse.optim.algorithm import Algorithm
@@ -50,7 +51,8 @@ def state_table(
     if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
         return x
     with running_on(backend_for(p, "a parameter")), torch.inference_mode(False):
-        table = tensor_of(backend().zeros(shape, dtype))
+        is_mapped = backend() is CPU and is_in_a_file(p.data_ptr(), p.nbytes)
+        table = tensor_of((zeros_on_demand if is_mapped else backend().zeros)(shape, dtype))
         if x is not None:
             return table.copy_(x.detach().to_dense())
         start = algorithm.initial_state
