@@ -20,5 +20,10 @@ def require_a_docstring(app, kind, name, thing, options, lines):
         getLogger(__name__).warning(f"the public name {name} has no docstring")
 
 
+def skip_tuple_fields(app, kind, name, thing, skip, options):
+    return True if str(thing.__doc__).startswith("Alias for field") else None
+
+
 def setup(app):
+    app.connect("autodoc-skip-member", skip_tuple_fields)
     app.connect("autodoc-process-docstring", require_a_docstring)

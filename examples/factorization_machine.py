@@ -64,6 +64,8 @@ def read(options):
         files = [options.train, *filter(None, [options.test])]
         parts = load_svmlight_files(files, dtype=np.float32)
         x, y = scipy.sparse.vstack(parts[::2], "csr"), np.concatenate(parts[1::2])
+        if not x.nnz:
+            raise ValueError("it holds no features")
         if not (np.isfinite(x.data).all() and np.isfinite(y).all()):
             raise ValueError("it holds a NaN or an infinity")
         used, columns = np.unique(x.indices, return_inverse=True)  # Feature numbers can be huge.
@@ -99,7 +101,7 @@ def main():
     except OverflowError:
         parser.error("cannot read the data: a feature number is above 2,147,483,647")
     except (OSError, EOFError, ValueError) as error:
-        parser.error(f"cannot read the data: {error}")
+        parser.error(f"cannot read the data as lines of `label feature:value ...`: {error}")
     if not (len(y) and len(test_y)):
         parser.error("the data has too few rows to train and test on")
     print(f"{len(y):,} training rows, {len(test_y):,} test rows, {x.shape[1]:,} features")

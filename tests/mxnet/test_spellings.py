@@ -67,3 +67,10 @@ def test_creation_functions_write_to_out():
     assert not mx.nd.zeros(4000, out=out).asnumpy().any()
     with pytest.raises(ValueError, match="shape"):
         mx.nd.ones(3, out=out)
+
+
+def test_only_the_method_reshape_gives_a_view():
+    x = mx.nd.zeros((2, 3))
+    mx.nd.reshape(x, (6,))[:] = 1
+    x.reshape(6)[:1] = 2
+    assert x.sum().asscalar() == 2

@@ -40,7 +40,8 @@ def check(f, *args):
 @pytest.mark.parametrize("key", KEYS, ids=str)
 @pytest.mark.parametrize(("stype", "values"), [(D, X), (R, X), (R, X[..., 0]), (C, X[..., 0])])
 def test_subscripts(key, stype, values):
-    check(lambda x: x[key], rs.asarray(values, stype))
+    check(lambda x: x[key], x := rs.asarray(values, stype))
+    assert_array_equal(rs.asarray(x[key], D), values[key], strict=True)
 
 
 @pytest.mark.both_backends
@@ -110,3 +111,9 @@ def test_a_model_of_looked_up_rows_allocates_nothing_the_size_of_the_table():
         assert g.indices.tolist() == [7, 9, 499_999] and type(aux["scores"]) is np.ndarray
         assert peak_bytes(lambda f=f: f(table, ids)) < 300_000
         assert_allclose(g.data, tensor.grad[g.indices.tolist()])
+
+
+def test_a_wide_matrix_costs_what_it_stores():
+    x = rs.CSRArray([1.0, -2.0], [5, 10**11], [0, 2], (1, 10**12))
+    assert x[0, 5] == 1 and x[[0, 0], [10**11, 6]].tolist() == [-2, 0] and x[x < 0].tolist() == [-2]
+    assert x[:, 7:3:-1].todense().tolist() == [[0, 0, 1, 0]]

@@ -136,3 +136,12 @@ def test_going_dense_warns():
         for f in (lambda x: x == 0, rs.softmax, lambda x: rs.maximum(x, 1), rs.isfinite):
             with pytest.raises(rs.StorageFallbackWarning):
                 f(rs.asarray(X, R))
+
+
+def test_large_unsigned_keys_and_numpy_scalars():
+    keys, signed = np.array([2**63 + 5, 2**63 + 6, 2**62 + 1, 0], "u8"), np.array([-1, 0, 2**62, 0])
+    for x in (keys, rs.asarray(keys, R), signed):
+        for y, sign in itertools.product([2**63 + 5, 2**63, signed, keys], [np.equal, np.less]):
+            assert dense(getattr(rs, sign.__name__)(x, y)).tolist() == sign(dense(x), y).tolist()
+    assert rs.maximum(keys, 2**63 + 5).tolist() == [2**63 + 5 + (k == 1) for k in range(4)]
+    assert (rs.asarray(X, R) > np.float32(0.5)).stype == R

@@ -57,11 +57,16 @@ def _new_shape(old: Shape, codes: Sequence[int]) -> list[int]:
     return new
 
 
-def reshape(data: Array, shape: Sequence[int], reverse: bool = False) -> Array:
-    """Return `data` in a shape that may hold MXNet's codes, which `reverse` reads from the right."""
+def reshaped_view(data: Array, shape: Sequence[int], reverse: bool = False) -> Array:
+    """Return `data` in a shape that may hold MXNet's codes, read from the right if `reverse`."""
     step = -1 if reverse else 1
     sizes = _new_shape(data.shape[::step], as_integers(shape, "shape")[::step])
     return rs.reshape(dense(data), sizes[::step])
+
+
+def reshape(data: Array, shape: Sequence[int], reverse: bool = False) -> Array:
+    """Return a copy of `reshaped_view`. Only the method of that name gives a view."""
+    return _owned(reshaped_view(data, shape, reverse))
 
 
 def transpose(data: Array, axes: Sequence[int] | None = None) -> Array:
@@ -79,7 +84,7 @@ def broadcast_to(data: Array, shape: Sequence[int]) -> Array:
 
 
 def slice(data: Array, begin: Any, end: Any, step: Any = ()) -> Array:
-    """Return a copy of a range along each of the first axes. CSR stays CSR if there is no step."""
+    """Return a copy of a range along each of the first axes. CSR stays so if there is no step."""
     begin, end, step = ([n] if np.isscalar(n) else list(n or ()) for n in (begin, end, step))
     if len(begin) != len(end) or len(step) not in (0, len(begin)):
         raise ValueError(f"begin, end and step differ in length: {begin}, {end}, {step}")

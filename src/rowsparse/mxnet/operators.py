@@ -268,6 +268,7 @@ _TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
         for name in ("reshape", "transpose", "broadcast_to", "slice")
     ),
     *((name, getattr(layout, name), 1, 1) for name in ("zeros_like", "ones_like", "softmax")),
+    ("_reshaped_view", layout.reshaped_view, 1, 0),
     ("concat", layout.concat, None, 0),
     ("take", layout.take, 2, 0),
     ("where", layout.where, 3, 0),

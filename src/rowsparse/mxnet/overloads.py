@@ -66,9 +66,9 @@ class OperatorOverloads:
     retain = _method("_sparse_retain")
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        """Apply the operator `reshape`. The shape is a sequence, or several integers."""
+        """Return a view in another shape, which is a sequence or several integers."""
         given = [shape[0] if len(shape) == 1 else shape] if shape else []
-        return self._call("reshape", self, *given, **options)
+        return self._call("_reshaped_view", self, *given, **options)
 
     @staticmethod
     def _call(name: str, /, *args: Any, **options: Any) -> Any:

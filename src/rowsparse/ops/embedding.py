@@ -77,7 +77,7 @@ def embedding(table: ArrayLike, ids: ArrayLike) -> Result:
         ids: Row ids, in a dense array of any shape. They may be floats if they are whole.
 
     Returns:
-        A dense array of shape `ids.shape + table.shape[1:]`.
+        A dense array in the shape of `ids`, followed by that of a row.
 
     Raises:
         IndexError: If an id is negative, or not below the number of rows.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
@@ -16,6 +17,7 @@ from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tracing import Tracer, concrete
+from rowsparse.kernels.entries import nonzero, slice_columns, take_entries
 from rowsparse.ops.arithmetic import add, multiply
 from rowsparse.ops.constants import constant
 from rowsparse.ops.embedding import embedding
@@ -81,8 +83,8 @@ def _parts(key: Any) -> list[Any]:
             ids = array_operand(
                 np.zeros(0, INT64) if isinstance(k, list) and not k else k, "the index"
             )
-            if ids.dtype in FLOATS or type_of(ids).stype != DENSE:
-                raise TypeError(f"an array index must be dense integers or bools, not {ids!r}")
+            if ids.dtype in FLOATS or (type_of(ids).stype != DENSE and ids.dtype != BOOL):
+                raise TypeError(f"an array index must be dense integers, or bools, not {ids!r}")
             parts.append(ids)
     return parts
 
@@ -105,7 +107,7 @@ def _for_each_axis(parts: list[Any], x: Array) -> list[Any]:
         elif _is_mask(k):
             if not k.ndim or k.shape != x.shape[axis : axis + k.ndim]:
                 raise IndexError(f"a mask of shape {k.shape} does not fit axis {axis} of {x.shape}")
-            key += np.nonzero(concrete(k, "index by the mask"))
+            key += nonzero(concrete(k, "index by the mask"))
         elif isinstance(k, int) and not -x.shape[axis] <= k < x.shape[axis]:
             raise _out_of_range(k, axis, x.shape[axis])
         else:
@@ -117,6 +119,11 @@ def _is_array(k: Any) -> bool:
     return not (k is None or isinstance(k, int | tuple))
 
 
+def _as_range(k: Any, size: int) -> range:
+    """Return the positions that an integer or a slice picks along an axis."""
+    return range(size)[slice(k, k + 1 or None) if isinstance(k, int) else slice(*k)]
+
+
 def _sliced(x: Array, key: list[Any]) -> Array:
     """Return `x[key]` for an index that has no arrays."""
     op = Slice(tuple(key))
@@ -124,12 +131,17 @@ def _sliced(x: Array, key: list[Any]) -> Array:
         return reshape(x, op.infer(type_of(x)).shape)
     if type_of(x).stype == DENSE:
         return apply(op, x)
+    if isinstance(x, CSRArray) and len(key) == 2 and key[1] != WHOLE:
+        ranges = [_as_range(k, n) for k, n in zip(key, x.shape, strict=True)]
+        part = slice_columns(apply(SliceRows(ranges[0]), x), ranges[1])
+        is_matrix = all(isinstance(k, tuple) for k in key)
+        return part if is_matrix else reshape(asarray(part, DENSE), op.infer(x._type).shape)
     first = next(place for place, k in enumerate(key) if k is not None)
     if isinstance(row := key[first], int):
-        x = asarray(apply(SliceRows(range(x.shape[0])[row : row + 1 or None]), x), DENSE)
+        x = asarray(apply(SliceRows(_as_range(row, x.shape[0])), x), DENSE)
         return _sliced(x, [*key[:first], 0, *key[first + 1 :]])
     if row != WHOLE:
-        x = apply(SliceRows(range(x.shape[0])[slice(*row)]), x)
+        x = apply(SliceRows(_as_range(row, x.shape[0])), x)
         return _sliced(x, [*key[:first], WHOLE, *key[first + 1 :]])
     if first:
         return reshape(part := _sliced(x, key[first:]), (1,) * first + part.shape)
@@ -146,6 +158,8 @@ def _gathered(x: Array, indices: list[Array]) -> Array:
     is_sparse = type_of(x).stype != DENSE
     if is_sparse and rows.ndim == 1 and not others:
         return apply(TakeRows(), x, rows)
+    if isinstance(x, CSRArray) and others and not any(isinstance(k, Tracer) for k in indices):
+        return take_entries(x, *indices)  # type: ignore[arg-type]
     if is_sparse:  # Only the rows that are wanted become dense.
         taken = apply(TakeRows(), x, reshape(rows, -1) if rows.size else reshape(rows, 0))
         x, rows = asarray(taken, DENSE), apply(Count(), rows)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Operand, Result
 from rowsparse.arrays.types import NUMBER, SPARSE, ArrayType
+from rowsparse.backends.dense import DeviceArray
 from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, operand, type_of
@@ -21,6 +22,7 @@ from rowsparse.program.expr import Expr
 
 T = TypeVar("T")
 
+UINT64 = np.dtype(np.uint64)
 _TRUE, _FALSE = expr.const(1, BOOL), expr.const(0, BOOL)
 
 
@@ -41,32 +43,43 @@ class _Choice(Elementwise):
     allows_bool = True
 
 
+class _Constant(NamedTuple):
+    """An argument that is fixed in an operator."""
+
+    position: int
+    value: float
+    type: ArrayType
+
+
+def _operand(x: ArrayLike, name: str) -> Result:
+    """Convert an argument as `operand` does, but keep an integer that only uint64 can hold."""
+    return operand(np.uint64(x) if type(x) is int and 2**63 <= x < 2**64 else x, name)
+
+
 def _merged(
-    constants: tuple[tuple[int, float], ...], args: tuple[T, ...], make: Callable[[float], T]
+    constants: tuple[_Constant, ...], args: tuple[T, ...], make: Callable[[_Constant], T]
 ) -> list[T]:
     """Return `args` with each of `constants` made and put at its position."""
     merged = list(args)
-    for position, value in constants:
-        merged.insert(position, make(value))
+    for constant in constants:
+        merged.insert(constant.position, make(constant))
     return merged
 
 
 @lru_cache(maxsize=1024)
-def _with_constants(
-    op: Elementwise, constants: tuple[tuple[int, float], ...], _: str
-) -> Elementwise:
-    """Return `op` with some arguments fixed. The last argument tells 1 from 1.0 in the cache."""
+def _with_constants(op: Elementwise, constants: tuple[_Constant, ...]) -> Elementwise:
+    """Return `op` with some arguments fixed."""
 
     def formula(*args: Expr) -> Expr:
-        def make(value: float) -> Expr:
-            number = expr.runtime_constant(value, args[0].dtype)
+        def make(constant: _Constant) -> Expr:
+            number = expr.runtime_constant(constant.value, args[0].dtype)
             return number.rounded(op.compared_as) if isinstance(op, _Test) else number
 
         return op.formula(*_merged(constants, args, make))
 
     def dtype(*types: ArrayType) -> DType:
-        result = op.dtype(*_merged(constants, types, type_of))
-        for _, value in constants if result.kind in "iu" else ():
+        result = op.dtype(*_merged(constants, types, lambda constant: constant.type))
+        for _, value, _ in constants if result.kind in "iu" else ():
             if not np.iinfo(result).min <= value <= np.iinfo(result).max:
                 raise ValueError(f"the Python integer {value} does not fit {result}")
         return result
@@ -79,18 +92,19 @@ def _apply(op: Elementwise, *args: Operand) -> Result:
     if not any(type_of(x).stype in SPARSE for x in args):
         return apply(op, *args)
     constants = tuple(
-        (k, constant_number(x, "a number beside a sparse array"))
+        _Constant(k, constant_number(x, "a number beside a sparse array"), type_of(x))
         for k, x in enumerate(args)
         if _is_fixed(x)
     )
-    if constants:
-        op = _with_constants(op, constants, repr(constants))
+    op = _with_constants(op, constants) if constants else op
     return apply(op, *(x for x in args if not _is_fixed(x)))
 
 
 def _is_fixed(x: Operand) -> bool:
-    """Return whether `x` is a Python number whose value can be known."""
-    return type_of(x).stype == NUMBER and (not isinstance(x, Tracer) or x._trace.has_constants)
+    """Return whether `x` is a Python or NumPy number whose value can be known."""
+    if isinstance(x, Tracer):
+        return x._type.stype == NUMBER and x._trace.has_constants
+    return not type_of(x).shape and type_of(x).dtype != BOOL and not isinstance(x, DeviceArray)
 
 
 @lru_cache(maxsize=256)
@@ -102,7 +116,14 @@ def _compare(name: str, formula: Callable[..., Expr], *args: Operand) -> Result:
     """Apply a test, in a type that holds all its arguments."""
     types = list(map(type_of, args))
     dtype, numbers = common_type(*types), [x for x in args if type_of(x).stype == NUMBER]
-    if dtype == "uint64":
+    if dtype in FLOATS and not any(t.dtype in FLOATS for t in types):
+        # uint64 meets a signed type. float64 is exact enough only where that one is negative.
+        signed = next(x for x, t in zip(args, types, strict=True) if t.dtype.kind == "i")
+        rough, exact = (_apply(_test(name, formula, x), *args) for x in (dtype, UINT64))
+        if _is_fixed(signed):
+            return rough if constant_number(signed, "an integer") < 0 else exact
+        return where(less(signed, 0), rough, exact)
+    if dtype == UINT64:
         dtype = FLOAT64 if any(constant_number(x, "an integer") < 0 for x in numbers) else dtype
     elif dtype == BOOL or (numbers and dtype not in FLOATS):
         dtype = INT64
@@ -141,7 +162,7 @@ def _comparison(name: str, sign: str, expected: str, formula: Callable[..., Expr
     """Build a public comparison and its docstring."""
 
     def function(x: ArrayLike, y: ArrayLike) -> Result:
-        return _compare(name, formula, operand(x, "x"), operand(y, "y"))
+        return _compare(name, formula, _operand(x, "x"), _operand(y, "y"))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _DOCSTRING.format(name=name, sign=sign, expected=expected)
@@ -162,7 +183,7 @@ def _on_bools(name: str, formula: Callable[..., Expr]) -> None:
     """Register the operator behind `&`, `|` or `~`, which takes only arrays of bools."""
 
     def function(*given: ArrayLike) -> Result:
-        args = [operand(x, "an operand") for x in given]
+        args = [_operand(x, "an operand") for x in given]
         if any(type_of(x).dtype != BOOL for x in args):
             raise TypeError(f"{name} takes arrays of bools, such as the results of comparisons")
         return _compare(name, formula, *args)
@@ -197,7 +218,7 @@ def isfinite(x: ArrayLike) -> Result:
         >>> rs.isfinite(np.array([1, np.inf, np.nan]))
         array([ True, False, False])
     """
-    return _compare("isfinite", _is_finite, operand(x, "x"))
+    return _compare("isfinite", _is_finite, _operand(x, "x"))
 
 
 _MAXIMUM = Elementwise("maximum", partial(expr.call, "maximum"), additive=True)
@@ -225,7 +246,7 @@ def maximum(x: ArrayLike, y: ArrayLike) -> Result:
         >>> rs.maximum(np.array([1, 5]), 3)
         array([3, 5])
     """
-    return _apply(_MAXIMUM, operand(x, "x"), operand(y, "y"))
+    return _apply(_MAXIMUM, _operand(x, "x"), _operand(y, "y"))
 
 
 @implements("minimum")
@@ -249,7 +270,7 @@ def minimum(x: ArrayLike, y: ArrayLike) -> Result:
         >>> rs.minimum(np.array([1, 5]), 3)
         array([1, 3])
     """
-    return _apply(_MINIMUM, operand(x, "x"), operand(y, "y"))
+    return _apply(_MINIMUM, _operand(x, "x"), _operand(y, "y"))
 
 
 _WHERE = _Choice(
@@ -282,6 +303,6 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Result:
         >>> rs.where(np.array([True, False]), 1.0, np.array([5.0, 7.0]))
         array([1., 7.])
     """
-    test = operand(condition, "condition")
+    test = _operand(condition, "condition")
     test = test if type_of(test).dtype == BOOL else not_equal(test, 0)
-    return _apply(_WHERE, test, operand(x, "x"), operand(y, "y"))
+    return _apply(_WHERE, test, _operand(x, "x"), _operand(y, "y"))

@@ -20,6 +20,7 @@ from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray, Index
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.kernels.entries import take_rows
 from rowsparse.kernels.rows import gather, rows_at
 from rowsparse.ops.embedding import EmbeddingGradient
 from rowsparse.ops.shape import dense_head, expand
@@ -99,22 +100,6 @@ class Unslice(Operator):
         return apply(Slice(self.key), _full_head(self.key, g, call))
 
 
-def _take_rows(x: RowSparseArray | CSRArray, ids: DenseArray) -> RowSparseArray | CSRArray:
-    """Return the rows `ids` of a sparse array, in its storage. The ids must be in range."""
-    device, pattern = backend(), x._pattern
-    if isinstance(x, RowSparseArray):
-        places = device.find(ids, None, pattern.indices, None)
-        stored = np.flatnonzero(places >= 0)
-        return row_sparse(gather(rows_at(x._data, places[stored])), Pattern(stored), len(ids))
-    assert pattern.indptr is not None
-    firsts, starts = pattern.indptr[ids], device.zeros((len(ids) + 1,), ids.dtype)
-    starts[1:] = np.cumsum(pattern.indptr[ids + 1] - firsts)
-    count = int(starts[-1])
-    entries = device.arange(count) + (firsts - starts[:-1])[device.segment_ids(starts, count)]
-    taken = Pattern(pattern.indices[entries], starts)
-    return CSRArray._of(x._data[entries], taken, x._type._replace(shape=(len(ids), x.shape[1])))
-
-
 @dataclass(frozen=True)
 class TakeRows(Operator):
     """The operator that takes the rows of a sparse array at a vector of ids, in its storage."""
@@ -126,7 +111,7 @@ class TakeRows(Operator):
         return x._replace(shape=ids.shape + x.shape[1:])
 
     def run(self, x: RowSparseArray | CSRArray, ids: DenseArray) -> RowSparseArray | CSRArray:
-        return _take_rows(x, as_ids(ids, x.shape[0], "the index"))
+        return take_rows(x, as_ids(ids, x.shape[0], "the index"))
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         x, ids = call.args
@@ -146,7 +131,7 @@ class SliceRows(Operator):
     def run(self, x: RowSparseArray | CSRArray) -> RowSparseArray | CSRArray:
         first, step, count = self.rows.start, self.rows.step, len(self.rows)
         if isinstance(x, CSRArray):
-            return _take_rows(x, backend().arange(count) * step + first)
+            return take_rows(x, backend().arange(count) * step + first)
         offsets = x._pattern.indices - first
         ids = offsets // step
         kept = np.flatnonzero((offsets % step == 0) & (ids >= 0) & (ids < count))

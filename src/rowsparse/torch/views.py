@@ -1,6 +1,5 @@
 """Converts between dense tensors and a backend's arrays without a copy, and picks the backend."""
 
-import mmap
 import sys
 
 import numpy as np
@@ -19,7 +18,7 @@ FLOAT_TYPES = {
     kind: as_dtype(kind) for kind in (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 }
 
-_MADV_COLLAPSE = 25  # Linux's advice to move memory into huge pages now, which `mmap` lacks
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # Linux's advice to use huge pages, and to move to them now
 
 
 def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
@@ -92,5 +91,5 @@ def use_huge_pages(x: torch.Tensor) -> None:
         if is_in_a_file(x.data_ptr(), x.nbytes):  # which this would read whole
             return
         storage = x.untyped_storage()
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+        for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):
             advise(storage.data_ptr(), storage.nbytes(), advice)

@@ -110,7 +110,7 @@ def value_and_grad(
         argnums: The position of the argument to differentiate by, or a tuple of positions. Such an
             argument is a floating-point array, or a list, tuple or dict of them.
         has_aux: Whether `f` returns a pair of the scalar and anything else, which is passed on. The
-            value is then that pair.
+            value is then that pair. Traced arrays in it must be held by lists, tuples or dicts.
 
     Returns:
         A function that takes the arguments of `f` and returns `(value, gradient)`. The gradient has

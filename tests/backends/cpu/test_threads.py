@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
+from rowsparse.backends.cpu import threads
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_same_bits
 from tests.support.processes import ANSWER, WORK, output_of, start_python
@@ -64,3 +65,37 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 def test_omp_num_threads_is_honoured():
     code = "import rowsparse; print(rowsparse.get_num_threads())"
     assert output_of(start_python(code, os.environ | {"OMP_NUM_THREADS": "1"})) == "1"
+
+
+def test_no_thread_is_started_again_beside_pytorchs():
+    code = """
+        import os, numpy as np, torch, rowsparse as rs
+        torch.set_num_threads(16)
+        rs.set_num_threads(16)
+        x, y, seen = np.ones((4096, 64), "float32"), torch.ones(1 << 20), set()
+        for _ in range(20):
+            assert rs.square(x).all() and y.sin().all()
+            seen.add(frozenset(os.listdir("/proc/self/task")))
+        print(len(seen))
+    """
+    assert output_of(start_python(code)) == "1"
+
+
+def test_bound_threads_and_a_quota(tmp_path):
+    code = "import torch, rowsparse as rs; print(rs.get_num_threads() - torch.get_num_threads())"
+    assert output_of(start_python(code, os.environ | {"OMP_PROC_BIND": "close"})) == "0"
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    assert threads._default_count(tmp_path) == 1
+
+
+def test_a_python_without_madv_free_and_a_disabled_jit(tmp_path):
+    code = """
+        import mmap, sys
+        del mmap.MADV_FREE
+        sys.unraisablehook = sys.excepthook = lambda *error: print(error)
+        import numpy as np, rowsparse as rs
+        rs.square(np.ones(1 << 24))
+        print((rs.RowSparseArray([1.0], [0], 3) + rs.RowSparseArray([1.0], [2], 3)).indices)
+    """
+    env = os.environ | {"NUMBA_DISABLE_JIT": "1", "ROWSPARSE_CACHE_DIR": str(tmp_path)}
+    assert output_of(start_python(code, env)) == "[0 2]"

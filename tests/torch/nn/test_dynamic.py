@@ -245,3 +245,39 @@ def test_what_is_not_supported_raises():
         rst.revert(table)
     with pytest.raises(NotImplementedError, match="shared memory"):
         table.share_memory()(KEYS)
+
+
+def trained(keys, **options):
+    table = rst.DynamicEmbedding(1, **options)
+    optimizer = rst.optim.Adagrad(table.parameters())
+    table(torch.tensor(keys)).sum().backward()
+    optimizer.step()
+    return table, optimizer
+
+
+def test_an_optimizers_state_goes_only_with_its_own_keys():
+    (table, optimizer), (other, its_optimizer) = trained([1, 2]), trained(list(range(7, 99)))
+    saved = [part.state_dict() for part in (table, optimizer)]
+    its_optimizer.load_state_dict(saved[1])
+    other.eval()(torch.tensor([0]))
+    with pytest.raises(ValueError, match="other keys"):
+        other.train()(torch.tensor([0]))
+    other.load_state_dict(saved[0])
+    assert its_optimizer.state[other.weight]["sum"].sum() == 2
+    other.load_state_dict(trained([1, 8])[0].state_dict())
+    assert its_optimizer.state[other.weight]["sum"].sum() == 1
+    saved[1]["state"][0]["sum"] = saved[1]["state"][0]["sum"][:3]
+    with pytest.raises(ValueError, match="shape"):
+        its_optimizer.load_state_dict(saved[1])
+
+
+def test_neither_a_kept_state_nor_a_write_mixes_rows_up():
+    table, optimizer = trained([1, 2], capacity=2)
+    state, before = table.state_dict(), table.weight.detach().clone()
+    optimizer.zero_grad()
+    table(torch.tensor([3, 4])).sum().backward()
+    assert_close(state["weight"], before)
+    with torch.no_grad():
+        table.weight.clamp_(-9, 9)
+    with pytest.raises(RuntimeError, match="capacity"):
+        table(torch.tensor([5]))

@@ -54,7 +54,11 @@ class KernelLaunch:
         if self.tasks == 1 or self.work < 2 * PER_THREAD:
             return self.kernel.call(self.block)
         workers = min(threads.get_num_threads(), self.work // PER_THREAD, self.tasks)
-        return threads.in_parallel(self.kernel.call, self.block, workers)
+        if workers == 1 or workers >= (team := threads.team_size()):
+            return threads.in_parallel(self.kernel.call, self.block, workers)
+        start = ctypes.cast(self.block, ctypes.c_void_p).value  # type: ignore[arg-type]
+        block = _call_block(self.kernel.address, [start or 0], workers)
+        return threads.in_parallel(_caller().call, block, team)
 
 
 def together(launches: Sequence[Launch]) -> Launch:
@@ -74,9 +78,13 @@ def together(launches: Sequence[Launch]) -> Launch:
 
 def single_task(function: int, arguments: Sequence[int], work: int) -> KernelLaunch:
     """Return a launch that calls the native function at that address once, with int64 arguments."""
-    kernel, unused = _caller(), [0] * (_MOST_ARGUMENTS - len(arguments))
-    block = _SINGLE_TASK.pack(0, kernel.address, _SINGLE_TASK.size, function, *arguments, *unused)
-    return KernelLaunch(kernel, block, work, 1, None)
+    return KernelLaunch(_caller(), _call_block(function, arguments), work, 1, None)
+
+
+def _call_block(function: int, arguments: Sequence[int], callers: int = 1) -> bytes:
+    """Return the block for `_caller`, by which at most `callers` threads call `function`."""
+    words = function, *arguments, *[0] * (_MOST_ARGUMENTS - len(arguments))
+    return _SINGLE_TASK.pack(1 - callers, _caller().address, _SINGLE_TASK.size, *words)
 
 
 @cache
@@ -97,10 +105,10 @@ def _block_loop() -> NativeKernel:
 
 @cache
 def _caller() -> NativeKernel:
-    """Return the kernel of `single_task`. In C, a function ignores the arguments that it lacks."""
+    """Return the kernel for `_call_block`. In C, a function ignores the arguments that it lacks."""
     asm = Assembler()
     task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
-    with asm.when(asm.let(f"icmp eq i64 {task}, 0")):
+    with asm.when(asm.let(f"icmp sle i64 {task}, 0")):
         first, *rest = (
             asm.offset("%block", len(BLOCK_HEADER) + k, 8) for k in range(1 + _MOST_ARGUMENTS)
         )

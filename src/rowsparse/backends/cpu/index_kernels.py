@@ -41,7 +41,12 @@ def to_llvm(kernel: Callable[..., int]) -> tuple[str, str]:
     pointer = numba.types.CPointer
     kinds = {int: int64, Int64Pointer: pointer(int64), Int32Pointer: pointer(numba.types.int32)}
     types = [kinds[kernel.__annotations__[name]] for name in names]
-    compiled = numba.cfunc(int64(*types), error_model="numpy", boundscheck=False)(kernel)
+    # `NUMBA_DISABLE_JIT` is for debugging a user's code. These loops cannot run in Python.
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+    try:
+        compiled = numba.cfunc(int64(*types), error_model="numpy", boundscheck=False)(kernel)
+    finally:
+        numba.config.DISABLE_JIT = disabled
     return compiled.inspect_llvm(), compiled.native_name
 
 

@@ -15,6 +15,7 @@ _RECLAIMABLE = 1 << 26  # from this size, Linux may take an idle block's pages w
 if sys.platform == "linux":
     _MOST_IDLE = max(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 10, _MOST_IDLE)
 
+_MADV_FREE = 8  # Linux's number, which `mmap` lacks in some builds of Python
 HUGE_PAGE = 1 << 21
 
 # The blocks that wait to be reused, by id and oldest first. A finalizer can run in any thread and
@@ -46,7 +47,7 @@ def allocate(size: int) -> np.ndarray:
 def _take_back(memory: np.ndarray) -> None:
     """Add a block to the idle ones, and free the oldest of them that exceed the limits."""
     if len(memory) >= _RECLAIMABLE and sys.platform == "linux":
-        advise(memory.ctypes.data, len(memory), mmap.MADV_FREE)
+        advise(memory.ctypes.data, len(memory), _MADV_FREE)
     idle[id(memory)] = memory
     total = held = 0
     for key, other in reversed(idle.copy().items()):

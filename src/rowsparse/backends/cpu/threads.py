@@ -23,11 +23,22 @@ T = TypeVar("T")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
 
 
-def _default_count() -> int:
-    """Return the number of cores that the process may run on, or `OMP_NUM_THREADS` if lower."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def _quota(root: Path) -> int | None:
+    """Return the cores that a container's CPU quota amounts to, given its cgroup folder."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, then v1
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / x).read_text() for x in names).split())
+            return -(-quota // period) if quota > 0 else None
+    return None
+
+
+def _default_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Return the cores that the process may use, or its quota or `OMP_NUM_THREADS` if lower."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if "torch" in sys.modules and os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES"}:
+        cores = os.cpu_count()  # OpenMP has bound this thread to one, and PyTorch knows the rest.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
+    return min(filter(None, [cores or 1, _quota(cgroup), asked.isdecimal() and int(asked)]))
 
 
 _DEFAULT = _default_count()
@@ -99,6 +110,15 @@ def _openmp() -> ctypes.CDLL | None:
     library.GOMP_parallel.argtypes = [*library.GOMP_parallel_start.argtypes, ctypes.c_uint]
     library.GOMP_parallel.restype = None
     return None if flags & _FORKED_WITHOUT_EXEC else library
+
+
+def team_size() -> int:
+    """Return how many OpenMP threads to start, however few have work, or 0 without OpenMP.
+
+    libgomp ends the surplus threads whenever a smaller team starts, and PyTorch's are the same.
+    """
+    torch = sys.modules.get("torch")
+    return max(get_num_threads(), torch.get_num_threads() if torch else 0) if _openmp() else 0
 
 
 @cache

@@ -25,7 +25,6 @@ from rowsparse.torch.nn.arguments import (
 from rowsparse.torch.nn.dynamic_rows import DynamicRows, PendingLookup
 from rowsparse.torch.nn.lookup import BagLookup, Lookup
 from rowsparse.torch.nn.table_module import TableModule
-from rowsparse.torch.table import resizing
 from rowsparse.torch.table.state import TableState, own_state
 from rowsparse.torch.views import FLOAT_TYPES, view_of
 
@@ -79,7 +78,7 @@ class DynamicTable(TableModule):
 
     def _state(self, table: torch.Tensor) -> TableState | None:
         if state := super()._state(table):
-            state.make_dynamic()
+            state.make_dynamic().keys = self._rows.map
         return state
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
@@ -108,10 +107,14 @@ class DynamicTable(TableModule):
         Raises:
             TypeError: If `keys` does not hold integers.
         """
-        is_empty_list = isinstance(keys, Sequence) and not keys
-        given = torch.as_tensor(keys, dtype=torch.int64 if is_empty_list else None)
+        if not isinstance(given := keys, torch.Tensor):
+            listed = np.array(keys)
+            if listed.size and listed.dtype.kind not in "iu":
+                raise TypeError(f"keys must hold integers, not {listed.dtype}")
+            given = torch.from_numpy(listed.astype(np.int64))
         check_argument(given, "keys", given.device)
         weight = self._checked_weight()
+        own_state(weight).make_dynamic().confirm()
         with own_state(weight).lock, torch.inference_mode(False):
             self._rows.remove(weight, _on_host(given))
 
@@ -162,20 +165,18 @@ class DynamicTable(TableModule):
         """Run `lookup_of(rows, height)` on the rows of `keys`, admitting them if that is due."""
         state, known = own_state(weight), self._rows
         with state.lock:
-            state.optimizer_was_loaded = False
             if not self.training:
                 rows = known.map.find(keys)[0]
             elif internals.current_backward_pass() >= 0:
                 rows = self._rows_as_before(keys)
             else:
+                state.make_dynamic().confirm()
                 with torch.inference_mode(False):
                     rows = known.use(weight, keys, self.capacity, self.min_count, self._first_rows)
             missing = keys[:0] if rows.all() else keys[rows == 0]
             if len(missing):  # An initializer may have written to row 0.
-                with torch.inference_mode(False):
-                    resizing.reset_rows(
-                        weight, torch.zeros(1, dtype=torch.int64, device=weight.device), 0
-                    )
+                state.catch_up_any(torch.zeros(1, dtype=torch.int64, device=weight.device))
+                weight.data[0] = 0
             lookup = lookup_of(view_of(torch.from_numpy(rows).to(weight.device)), len(weight))
             lookup.adjust = pending = PendingLookup(known, weight, rows, missing)
             pending.reads_rows_again = weights is not None and weights.requires_grad

@@ -14,6 +14,7 @@ from rowsparse.kernels.admission import Candidates
 from rowsparse.kernels.key_map import UNUSED, KeyMap, larger_height
 from rowsparse.torch import internals
 from rowsparse.torch.table import resizing
+from rowsparse.torch.table.state import own_state
 from rowsparse.torch.views import view_of
 
 _CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024  # whose counts a table with a capacity keeps
@@ -50,6 +51,7 @@ class PendingLookup:
                 )
         else:
             owner.version_of_gradient = internals.version(self._weight)
+            own_state(self._weight).make_dynamic().is_applied = False
         if not internals.keeps_graph():
             owner.pending.discard(self)
         ids, values = g._pattern.indices, g._data
@@ -69,8 +71,8 @@ class DynamicRows:
         map: The keys that have rows. It has as many rows as the weight.
         candidates: The keys that have none yet.
         pending: The lookups whose rows must keep their keys.
-        version_of_gradient: The weight's version at the last backward pass. Once that has changed,
-            the gradient counts as applied.
+        version_of_gradient: The weight's version at the last backward pass. Under an optimizer that
+            is not ours, the gradient counts as applied once that has changed.
     """
 
     def __init__(self, keys: KeyMap | None = None, candidates: Candidates | None = None):
@@ -153,10 +155,9 @@ class DynamicRows:
     ) -> np.ndarray:
         """Return the `count` least recently used rows that nothing needs, or raise if too few."""
         kept = [batch, *(lookup.rows for lookup in self.pending)]
-        if weight.grad is not None and self.version_of_gradient in (
-            None,
-            internals.version(weight),
-        ):
+        link = own_state(weight).make_dynamic()
+        was_written = self.version_of_gradient not in (None, internals.version(weight))
+        if weight.grad is not None and not (link.is_applied if link.optimizers else was_written):
             kept.append(resizing.rows_with_gradient(weight.grad).cpu().numpy())
         rows = self.map.least_recent(count, np.concatenate(kept))
         if len(rows) < count:

@@ -13,6 +13,7 @@ from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
 from rowsparse.torch.nn.dynamic_rows import DynamicRows
 from rowsparse.torch.table import resizing
+from rowsparse.torch.table.dynamic import digest_of
 from rowsparse.torch.table.state import state_of
 
 VERSION = 1
@@ -20,7 +21,12 @@ _VECTORS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candi
 
 
 def save(module: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    """Add the version and the keys to a `state_dict` that holds the weight."""
+    """Add the version and the keys to a `state_dict` that holds the weight.
+
+    The weight becomes a copy, since later evictions would give a view's rows to other keys.
+    """
+    if not isinstance(weight := state[f"{prefix}weight"], torch.nn.Parameter):
+        state[f"{prefix}weight"] = weight.clone()
     state[f"{prefix}version"] = torch.tensor(VERSION, device="cpu")
     state.update({prefix + name: torch.from_numpy(x) for name, x in module._rows.arrays().items()})
 
@@ -82,11 +88,17 @@ def _replace_rows(module: Any, rows: DynamicRows) -> None:
         return
     with state.lock:
         state.flush()
-        if not state.optimizer_was_loaded:
+        link = state.make_dynamic()
+        if link.awaited is None or link.awaited == digest_of(
+            old.map
+        ):  # The state is the old keys'.
+            link.awaited = None
             both = min(old.map.height, new.height)
-            changed = (old.map.keys[:both] != new.keys[:both]) | (new.times[:both] < 0)
+            was_used, is_used = (keys.times[:both] >= 0 for keys in (old.map, new))
+            changed = (old.map.keys[:both] != new.keys[:both]) | (was_used != is_used)
             resizing.reset_rows(
                 weight, torch.from_numpy(np.flatnonzero(changed)).to(weight.device), 0
             )
+        link.keys = new
         if len(weight) != new.height:
             resizing.resize(weight, new.height)

@@ -14,6 +14,7 @@ from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import OptimizerStep
+from rowsparse.torch.table.dynamic import digest_of
 from rowsparse.torch.table.resizing import with_height
 from rowsparse.torch.table.state import flush, own_state, state_of
 
@@ -38,6 +39,8 @@ _ARGUMENT_DOCS = {
     "differentiable": "Must be False. Autograd cannot follow a step.",
     "decoupled_weight_decay": "Whether weight decay shrinks the weights directly, as in `AdamW`.",
 }
+
+_DIGEST = "keys_digest"  # in the saved state of a dynamic table
 
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
@@ -93,7 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         """Have these dynamic tables call `_fit_state` whenever their rows change."""
         self._dynamic = (*self._dynamic, *tables)
         for p in tables:
-            own_state(p).make_dynamic().add(self)
+            own_state(p).make_dynamic().optimizers.add(self)
 
     def _fit_state(self, p: torch.Tensor, new_rows: torch.Tensor | None = None) -> None:
         """Give a dynamic table's state the table's height, and reset it in `new_rows`."""
@@ -154,13 +157,15 @@ class Optimizer(torch.optim.Optimizer):
     def _update_all(self) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
         for p in self._dynamic:
-            self._fit_state(p)
+            own_state(p).make_dynamic().confirm()
         step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
         for group in self.param_groups:
             algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
             step.add_group(group["params"], number, algorithm, bool(lazy))
             number += len(group["params"])
         step.take()
+        for p in self._dynamic:
+            own_state(p).make_dynamic().is_applied = True
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -210,20 +215,20 @@ class Optimizer(torch.optim.Optimizer):
             ['exp_avg', 'exp_avg_sq', 'step']
         """
         self.sync()
-        sharded = {
-            p: s for group in self.param_groups for p in group["params"] if (s := shards.of(p))
-        }
-        if not shards.in_use():
-            return super().state_dict()
-        self._fill_state()  # a checkpoint is loaded only into the tensors that are there
+        if shards.in_use():
+            self._fill_state()  # a checkpoint is loaded only into the tensors that are there
         saved = super().state_dict()
         for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             for p, key in zip(ours["params"], theirs["params"], strict=True):
-                if p in sharded and key in saved["state"]:
-                    entry = saved["state"][key].items()
+                entry = saved["state"].get(key)
+                if entry and shards.in_use() and (shard := shards.of(p)):
                     saved["state"][key] = {
-                        k: x if k == "step" else sharded[p].whole(x) for k, x in entry
+                        k: x if k == "step" else shard.whole(x) for k, x in entry.items()
                     }
+                elif entry and _is_dynamic(p):
+                    link = own_state(p).make_dynamic()
+                    digest = torch.tensor(link.awaited or digest_of(link.keys), device="cpu")
+                    saved["state"][key] = {**entry, _DIGEST: digest}
         return saved
 
     def _fill_state(self) -> None:
@@ -282,9 +287,10 @@ class Optimizer(torch.optim.Optimizer):
             return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in known}}
 
         def put_back(_: torch.optim.Optimizer) -> None:
-            self.state.update(loaded)
             for p in self._dynamic:
-                own_state(p).optimizer_was_loaded = True
+                digest = loaded.get(p, {}).pop(_DIGEST, None)
+                own_state(p).make_dynamic().awaited = None if digest is None else digest.tolist()
+            self.state.update(loaded)
             for ours, group in zip(before, self.param_groups, strict=True):
                 group.update({k: ours[k] for k in self.defaults if k in ours and k not in group})
 
@@ -302,8 +308,9 @@ class Optimizer(torch.optim.Optimizer):
         state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
         size = tuple(p.shape)
         if _is_dynamic(p):  # The table may be loaded, and so get its height, after this.
-            heights = (len(x) for name, x in entry.items() if name != "step" and x is not None)
-            size = next(heights, len(p)), *size[1:]
+            if getattr(entry.get(_DIGEST), "shape", None) != (2,):
+                raise ValueError(f"the state lacks {_DIGEST!r}: it is not a dynamic table's")
+            size = int(entry[_DIGEST][0]), *size[1:]
         for name, shape in algorithm.state_shapes(size).items():
             if entry.get(name) is not None:
                 state[name] = state_table(p, entry[name], name, shape, algorithm, copy=True)
@@ -315,4 +322,4 @@ class Optimizer(torch.optim.Optimizer):
 
 def _is_dynamic(p: torch.Tensor) -> bool:
     state = state_of(p)
-    return state is not None and state.optimizers is not None
+    return state is not None and state.dynamic is not None

@@ -37,7 +37,7 @@ def resize(weight: torch.Tensor, height: int) -> None:
     weight.data = values.new_empty(0, dtype=other_type)
     weight.data = values
     weight.grad = g
-    for optimizer in state.optimizers or ():
+    for optimizer in state.make_dynamic().optimizers:
         optimizer._fit_state(weight)
 
 
@@ -46,7 +46,7 @@ def reset_rows(weight: torch.Tensor, rows: torch.Tensor, values: torch.Tensor | 
     state = own_state(weight)
     state.catch_up_any(rows)
     weight.data[rows] = values
-    for optimizer in state.optimizers or ():
+    for optimizer in state.make_dynamic().optimizers:
         optimizer._fit_state(weight, rows)
 
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -19,6 +19,7 @@ from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
+from rowsparse.torch.table.dynamic import DynamicLink
 from rowsparse.torch.views import backend_for, view_of
 from rowsparse.torch.warning import warn
 
@@ -73,8 +74,7 @@ class TableState:
         sections: The bounds of the tables whose rows the parameter holds, if there are several.
         shard: How the table is split over ranks, if the parameter holds only this rank's rows.
         has_accumulator: Whether the parameter has been given its `GradientAccumulator`.
-        optimizers: For a dynamic table, those whose state has to follow its rows. Otherwise None.
-        optimizer_was_loaded: Whether one of those has loaded a state since the last lookup.
+        dynamic: The link to its optimizers, if it is a dynamic table.
     """
 
     def __init__(self) -> None:
@@ -84,8 +84,7 @@ class TableState:
         self.sections: Sequence[int] = ()
         self.shard: object = None
         self.has_accumulator = False
-        self.optimizers: weakref.WeakSet[Any] | None = None
-        self.optimizer_was_loaded = False
+        self.dynamic: DynamicLink | None = None
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
         self._last_read, self._reads_in_a_row = 0, 0
@@ -99,11 +98,10 @@ class TableState:
         """Whether the weight goes through the hook, as it does while any step is pending."""
         return bool(self._held)
 
-    def make_dynamic(self) -> weakref.WeakSet[Any]:
-        """Mark the table as dynamic, and return `optimizers`."""
-        if self.optimizers is None:
-            self.optimizers = weakref.WeakSet()
-        return self.optimizers
+    def make_dynamic(self) -> DynamicLink:
+        """Mark the table as dynamic, and return `dynamic`."""
+        self.dynamic = self.dynamic or DynamicLink()
+        return self.dynamic
 
     # Reads
 
