@@ -133,7 +133,7 @@ def _sliced(x: Array, key: list[Any]) -> Array:
         return apply(op, x)
     if isinstance(x, CSRArray) and len(key) == 2 and key[1] != WHOLE:
         ranges = [_as_range(k, n) for k, n in zip(key, x.shape, strict=True)]
-        part = slice_columns(apply(SliceRows(ranges[0]), x), ranges[1])
+        part: Array = slice_columns(apply(SliceRows(ranges[0]), x), ranges[1])
         is_matrix = all(isinstance(k, tuple) for k in key)
         return part if is_matrix else reshape(asarray(part, DENSE), op.infer(x._type).shape)
     first = next(place for place, k in enumerate(key) if k is not None)
@@ -163,7 +163,7 @@ def _gathered(x: Array, indices: list[Array]) -> Array:
     if is_sparse:  # Only the rows that are wanted become dense.
         taken = apply(TakeRows(), x, reshape(rows, -1) if rows.size else reshape(rows, 0))
         x, rows = asarray(taken, DENSE), apply(Count(), rows)
-    elif others and rows.size <= x.shape[0]:  # Whole rows first, for a row-sparse gradient.
+    elif others and rows.size < x.shape[0]:  # Whole rows first, for a row-sparse gradient.
         x, rows = reshape(embedding(x, rows), (rows.size, *x.shape[1:])), apply(Count(), rows)
     for size, ids in zip(x.shape[1:], others, strict=False):
         rows = add(multiply(rows, size), ids)
