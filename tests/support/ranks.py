@@ -131,6 +131,20 @@ def dynamic_tables_refuse():
             wrap(rst.DynamicEmbedding(2))(torch.tensor([RANK]))
 
 
+def norms_of_a_sharded_table():
+    start = torch.arange(1.0, 19).view(9, 2)
+    for name in ("Lamb", "Lars"):
+        ours, whole = (
+            kind.from_pretrained(start.clone(), freeze=False)
+            for kind in (rsd.ShardedEmbedding, nn.Embedding)
+        )
+        ours(torch.tensor([RANK])).sin().sum().backward()
+        (whole(torch.arange(SIZE)).sin().sum() / SIZE).backward()
+        for module in (ours, whole):
+            getattr(rst.optim, name)(module.parameters(), lr=0.5, weight_decay=0.1).step()
+        torch.testing.assert_close(ours.weight, whole.weight[list(ours.local_rows)])
+
+
 def collection():
     torch.manual_seed(0)
     tables = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 3), nn.Embedding(7, 2)])

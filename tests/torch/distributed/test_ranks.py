@@ -29,7 +29,7 @@ def run(folder, size, *checks, killed=False):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_together_equal_one_process(size, tmp_path):
     checks = "all_reduce training collection tables_only sharded_options unusual_models bad_input"
-    run(tmp_path, size, *checks.split())
+    run(tmp_path, size, *checks.split(), "norms_of_a_sharded_table")
 
 
 def test_pytorchs_own_wrapper(tmp_path):
