@@ -28,13 +28,20 @@ def take_rows(x: RowSparseArray | CSRArray, ids: DenseArray) -> RowSparseArray |
     return CSRArray._of(x._data[entries], taken, x._type._replace(shape=(len(ids), x.shape[1])))
 
 
+def find_in_range(indices: DenseArray, span: range) -> tuple[DenseArray, DenseArray]:
+    """Return the positions of the indices that are in `span`, and their positions in `span`."""
+    offsets = indices - span.start
+    ids = offsets // span.step
+    kept = np.flatnonzero((offsets % span.step == 0) & (ids >= 0) & (ids < len(span)))
+    return kept, ids[kept]
+
+
 def slice_columns(x: CSRArray, columns: range) -> CSRArray:
     """Return a range of the columns of a CSR matrix."""
-    offsets, shape = x._pattern.indices - columns.start, (x.shape[0], len(columns))
-    ids = offsets // columns.step
-    kept = np.flatnonzero((offsets % columns.step == 0) & (ids >= 0) & (ids < len(columns)))
+    kept, ids = find_in_range(x._pattern.indices, columns)
+    shape = (x.shape[0], len(columns))
     assert x._pattern.indptr is not None
-    return CSRArray(x._data[kept], ids[kept], kept.searchsorted(x._pattern.indptr), shape)
+    return CSRArray(x._data[kept], ids, kept.searchsorted(x._pattern.indptr), shape)
 
 
 def take_entries(x: CSRArray, rows: DenseArray, columns: DenseArray) -> DenseArray:

@@ -10,22 +10,21 @@ import numpy as np
 
 import rowsparse as rs
 from rowsparse.arrays.base import Array
-from rowsparse.arrays.types import CSR, DENSE, SPARSE, ArrayType, Shape, as_integers
+from rowsparse.arrays.types import CSR, DENSE, ArrayType, Shape, as_integers
 from rowsparse.dtypes import INT64
 from rowsparse.engine.dispatch import apply, type_of
-from rowsparse.engine.elementwise import Elementwise, first_type
+from rowsparse.engine.elementwise import Elementwise
 from rowsparse.engine.operator import Operator
 from rowsparse.mxnet.functions import BINARY
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.indexing import getitem
 from rowsparse.ops.shape import expand
-
-_AS_DENSE = Elementwise("the operator", lambda x: x, first_type, sparse=())
+from rowsparse.ops.storage import dense_fallback
 
 
 def dense(x: Array) -> Any:
     """Return `x` as a dense array, with the fallback's warning if it is sparse."""
-    return apply(_AS_DENSE, x) if type_of(x).stype in SPARSE else x
+    return dense_fallback(x, "the operator")
 
 
 def _is_csr(x: Array) -> bool:

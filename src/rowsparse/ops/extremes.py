@@ -9,13 +9,13 @@ import numpy as np
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import DENSE, ArrayType, ShapeLike
+from rowsparse.arrays.types import ArrayType, ShapeLike
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, INT64, DType, compute_type, number_type
 from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
-from rowsparse.engine.elementwise import Elementwise, first_type, quotient_type
+from rowsparse.engine.elementwise import Elementwise, quotient_type
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import divide, subtract
@@ -24,7 +24,7 @@ from rowsparse.ops.out import ADD
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.selection import isfinite, maximum, minimum, where
 from rowsparse.ops.shape import reshape, stop_gradient
-from rowsparse.ops.storage import with_type
+from rowsparse.ops.storage import dense_fallback, with_type
 from rowsparse.ops.unary import exp, log
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
@@ -182,15 +182,11 @@ def min(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> 
     return _extreme(x, axis, keepdims, True)
 
 
-_AS_DENSE = Elementwise("softmax", lambda x: x, first_type, sparse=())
-
-
 def _shifted(x: ArrayLike, axis: ShapeLike | None) -> tuple[Array, Array, tuple[int, ...], DType]:
     """Return `x` less its largest elements, those elements, the axes and the result's type."""
     array: Array = array_operand(x, "x")
     axes, dtype = as_axes(axis, array.ndim), quotient_type(type_of(array))
-    array = with_type(array, compute_type(dtype))
-    array = array if type_of(array).stype == DENSE else apply(_AS_DENSE, array)
+    array = dense_fallback(with_type(array, compute_type(dtype)), "softmax")
     constant = stop_gradient(array)
     if not math.prod(array.shape[a] for a in axes):
         return array, sums.sum(constant, axes, True), axes, dtype

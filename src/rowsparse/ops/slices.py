@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.pattern import Pattern
@@ -20,7 +18,7 @@ from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray, Index
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.kernels.entries import take_rows
+from rowsparse.kernels.entries import find_in_range, take_rows
 from rowsparse.kernels.rows import gather, rows_at
 from rowsparse.ops.embedding import EmbeddingGradient
 from rowsparse.ops.shape import dense_head, expand
@@ -132,11 +130,10 @@ class SliceRows(Operator):
         first, step, count = self.rows.start, self.rows.step, len(self.rows)
         if isinstance(x, CSRArray):
             return take_rows(x, backend().arange(count) * step + first)
-        offsets = x._pattern.indices - first
-        ids = offsets // step
-        kept = np.flatnonzero((offsets % step == 0) & (ids >= 0) & (ids < count))
-        kept = kept if step > 0 else kept[::-1].copy()
-        return row_sparse(gather(rows_at(x._data, kept)), Pattern(ids[kept]), count)
+        kept, ids = find_in_range(x._pattern.indices, self.rows)
+        if step < 0:
+            kept, ids = kept[::-1].copy(), ids[::-1].copy()
+        return row_sparse(gather(rows_at(x._data, kept)), Pattern(ids), count)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         rows = asarray(expand(g, call.out.shape), ROW_SPARSE)

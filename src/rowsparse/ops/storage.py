@@ -8,12 +8,12 @@ from typing import TypeVar
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import from_scipy, zeros_of
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import ROW_SPARSE, ArrayType, ShapeLike, as_shape, check_storage
+from rowsparse.arrays.types import ROW_SPARSE, SPARSE, ArrayType, ShapeLike, as_shape, check_storage
 from rowsparse.backends import CPU, running_on
 from rowsparse.dtypes import DType, DTypeLike, number_type
 from rowsparse.engine.calls import implements, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
-from rowsparse.engine.elementwise import Elementwise
+from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.kernels.storage import CONVERTERS
@@ -126,3 +126,13 @@ def astype(x: ArrayLike, dtype: DTypeLike) -> Result:
 def with_type(x: A, dtype: DType) -> A:
     """Return `x` itself if its element type is `dtype`, and a converted copy otherwise."""
     return x if x.dtype == dtype else astype(x, dtype)
+
+
+@cache
+def _dense_identity(name: str) -> Elementwise:
+    return Elementwise(name, lambda x: x, first_type, sparse=())
+
+
+def dense_fallback(x: Array, name: str) -> Array:
+    """Return `x` as a dense array. If it is sparse, warn that the operator `name` made it dense."""
+    return apply(_dense_identity(name), x) if type_of(x).stype in SPARSE else x
