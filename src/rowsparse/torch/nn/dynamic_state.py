@@ -89,9 +89,8 @@ def _replace_rows(module: Any, rows: DynamicRows) -> None:
     with state.lock:
         state.flush()
         link = state.make_dynamic()
-        if link.awaited is None or link.awaited == digest_of(
-            old.map
-        ):  # The state is the old keys'.
+        state_is_for_old_keys = link.awaited is None or link.awaited == digest_of(old.map)
+        if state_is_for_old_keys:
             link.awaited = None
             both = min(old.map.height, new.height)
             was_used, is_used = (keys.times[:both] >= 0 for keys in (old.map, new))

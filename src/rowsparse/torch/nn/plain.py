@@ -12,7 +12,10 @@ from rowsparse.torch.table.state import flush
 
 
 def is_needed(*tables: torch.Tensor) -> bool:
-    """Return whether a lookup cannot run our kernels, as when it is exported or has no values."""
+    """Return whether a lookup cannot run our kernels, as when it is exported or has no values.
+
+    Under a transformation or an export outside Dynamo, it also applies the tables' pending steps.
+    """
     if torch.compiler.is_dynamo_compiling():
         if torch.compiler.is_exporting() or internals.in_func_transform():
             return True

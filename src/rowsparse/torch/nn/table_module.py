@@ -21,7 +21,8 @@ _USUAL_GETATTR = nn.Module.__getattr__
 class TableModule(nn.Module):
     """The base class of the modules whose weight is a table's parameter.
 
-    It needs no state but that of PyTorch's own modules, so `convert` need only change their class.
+    It needs no attributes beyond those of `nn.Embedding` and `nn.EmbeddingBag`, so `convert` can
+    turn those modules into its subclasses by changing only their class.
     """
 
     weight: torch.Tensor
