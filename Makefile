@@ -1,18 +1,34 @@
-# Each target but the last installs what it needs into .venv.
+# Each target but `gpu` installs what it needs into a folder .venv*, or says what is missing.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
+PYTEST := -m pytest -q -n auto
 
-.PHONY: demo test test-integrations lint docs bench gpu
+.PHONY: demo test test-integrations test-versions test-oldest test-newest test-arm lint docs bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/factorization_machine.py $(ARGS)
 
 # Idle OpenMP threads would otherwise spin, and take the cores from the other test processes.
+test test-integrations test-oldest test-newest test-arm: export OMP_WAIT_POLICY = passive
+
 test: .venv/has-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-integrations: .venv/has-integrations
-	$(BIN)/python -m pytest -q -n auto tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
+	$(BIN)/python $(PYTEST) tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python $(PYTEST) $(ARGS)
+
+test-arm: .venv-arm/ready
+	PYTHONPATH=$(CURDIR)/src .venv-arm/bin/python $(PYTEST) $(or $(ARGS),tests)
 
 docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -E -W --keep-going -c docs . build/site
@@ -27,15 +43,37 @@ bench: .venv/has-bench
 	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# In your own environment, which has the PyTorch build for your GPU.
-# The benchmark runs even if a test fails, and the target then fails.
+# In your own environment, which has the PyTorch build for your GPU. The tests are interrupted after
+# four minutes and the benchmark after five. It runs even if they fail, and the target then fails.
+gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q -n auto -m triton; status=$$?; \
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py && exit $$status
+	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device')"
+	OMP_WAIT_POLICY=passive timeout -s INT -k 15 240 $(PYTHON) $(PYTEST) --tb=short -m triton; status=$$?; \
+	$(PYTHON) benchmarks/gpu.py --seconds 300 && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install -q uv
+
+# uv finds the interpreter that is asked for, or downloads it, or says that it is missing.
+.venv-oldest/ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv -q --clear --seed -p $(OLDEST_PYTHON) $(@D)
+	$(BIN)/uv pip compile -q -p $(@D) --resolution lowest-direct --no-deps --extra gpu $< -o $(@D)/pins
+	$(BIN)/uv pip install -q -p $(@D) -c $(@D)/pins -e '.[gpu,test-tools]'
+	touch $@
+
+.venv-newest/ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv -q --clear --seed -p $(NEWEST_PYTHON) $(@D)
+	$(BIN)/uv pip install -q -p $(@D) -e '.[gpu,test-tools]'
+	touch $@
+
+.venv-arm/ready: pyproject.toml scripts/make_arm_venv.sh | $(BIN)/uv
+	scripts/make_arm_venv.sh $(@D)
+	$(BIN)/uv pip install -q -p $(@D) --only-binary :all: -r $< pytest pytest-xdist hypothesis
 	touch $@

@@ -1,24 +1,38 @@
-"""Times the GPU workloads beside PyTorch, and writes the table into docs/gpu.md."""
+"""Times the GPU workloads beside PyTorch, and writes the table into docs/gpu.md.
 
+Each group of workloads has a process of its own, since a CUDA error spoils all later calls in one.
+"""
+
+import argparse
+import json
+import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial, reduce
 
 import numpy as np
 import torch
 import training
 import triton
-from harness import HEADER, Workload, measure, publish, row, seconds, table
+from harness import HEADER, ROUNDS, Workload, measure, publish, row, rows_printed_by, seconds, table
 from inputs import HEIGHT, STORED, WIDTH, bert_shapes, skewed_ids, uniform_rows
 from torch import nn
 
 import rowsparse as rs
 import rowsparse.torch as rst
 
-DEVICE = "cuda"
+REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"  # runs tiny workloads, to check this script
+DEVICE = "cpu" if REHEARSAL else "cuda"
 TALL = 20_000_000  # rows of the table for the large workloads
 SHARE_OF_A_COPY = 0.8  # the target for the streaming workloads
+LONGEST_GROUP = 90  # seconds, so that one group that hangs leaves time for the others
+
+
+def size(n: int) -> int:
+    return min(n, 40) if REHEARSAL else n
 
 
 def both(ids: np.ndarray, height: int) -> tuple[rs.RowSparseArray, torch.Tensor]:
@@ -107,42 +121,82 @@ def steps(bags: int, height: int) -> Iterator[Workload]:
     yield Workload(f"Clipped AdamW step, {bags:,} bags", None, ours, {"dense fused `AdamW`": dense})
 
 
-def many_tables() -> Iterator[Workload]:
-    ours = training.many_tables_step(rst.Embedding, rst.optim.Adagrad, DEVICE)
-    peer = {"torch sparse": training.many_tables_step(nn.Embedding, torch.optim.Adagrad, DEVICE)}
-    yield Workload("Adagrad step, 26 tables of 100,000 x 16, batch 2,048", 3, ours, peer)
+def many_tables(batch: int) -> Iterator[Workload]:
+    tables, shape = 26, (size(100_000), 16)
+    modules, sparse = (
+        training.many_tables_step(kind, library.Adagrad, DEVICE, tables, shape, batch)
+        for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
+    )
+    name = f"26 modules of {shape[0]:,} x 16, batch {batch:,}, Adagrad"
+    yield Workload(name, 3, modules, {"torch sparse": sparse})
+    collection = rst.EmbeddingCollection([nn.Embedding(*shape, device=DEVICE) for _ in range(26)])
+    optimizer = rst.optim.Adagrad(collection.parameters(), lr=0.01)
+    ids = training.batches((batch, tables), shape[0], DEVICE)
+    head = torch.randn(batch, tables * shape[1], device=DEVICE)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        collection(next(ids)).backward(head)
+        optimizer.step()
+
+    yield Workload(f"A collection of those 26, batch {batch:,}", 5, step, {"our modules": modules})
 
 
-GROUPS: list[Callable[[], Iterator[Workload]]] = [
-    partial(streams, 8_000_000, TALL),
-    partial(norms, "64 x 4,096 x 4,096", [(4096, 4096)] * 64),
-    partial(merges, 4_000_000, TALL),
-    partial(steps, 65_536, TALL),
-    partial(streams, STORED, HEIGHT),
-    partial(norms, "BERT-base", bert_shapes()),
-    partial(merges, 100_000, HEIGHT),
-    partial(steps, training.BAGS, HEIGHT),
-    many_tables,
-]
+GROUPS: dict[str, Callable[[], Iterator[Workload]]] = {
+    "large streams": partial(streams, size(8_000_000), size(TALL)),
+    "large norms": partial(norms, "64 x 4,096 x 4,096", [(size(4096), size(4096))] * 64),
+    "large merges": partial(merges, size(4_000_000), size(TALL)),
+    "large steps": partial(steps, size(65_536), size(TALL)),
+    "many tables": partial(many_tables, size(2048)),
+    "steps": partial(steps, size(training.BAGS), size(HEIGHT)),
+    "merges": partial(merges, size(100_000), size(HEIGHT)),
+    "norms": partial(norms, "BERT-base", [tuple(map(size, shape)) for shape in bert_shapes()]),
+    "streams": partial(streams, size(STORED), size(HEIGHT)),
+}
 
 
-def measured(wait: Callable[[], None]) -> str:
-    x, y = (torch.rand(2**29, device=DEVICE) for _ in range(2))
-    (copy,) = seconds([lambda: y.copy_(x)], wait)
-    bandwidth, rows = 2 * x.nbytes / copy, []
-    for result in (measure(workload, wait) for group in GROUPS for workload in group()):
+def print_rows(group: str) -> None:
+    """Measure one group, and print each row of the table as JSON as soon as it is known."""
+    wait, rounds = (lambda: None, 1) if REHEARSAL else (torch.cuda.synchronize, ROUNDS)
+    x, y = (torch.rand(size(2**29), device=DEVICE) for _ in range(2))
+    (copy,) = seconds([lambda: y.copy_(x)], wait, rounds)
+    bandwidth = 2 * x.nbytes / copy
+    for workload in GROUPS[group]():
+        result = measure(workload, wait, rounds)
         share = result.traffic / result.ours / bandwidth
-        verdict = f"{share:.0%}{' (missed)' * (share < SHARE_OF_A_COPY)}"
-        rows.append([*row(result), verdict if share else ""])
-    text = table([*HEADER, "Of a copy"], rows)
-    return f"A device copy moved {bandwidth / 1e9:.0f} GB/s, counting both directions.\n\n{text}"
+        verdict = f"{share:.0%} of {bandwidth / 1e9:.0f}{' (missed)' * (share < SHARE_OF_A_COPY)}"
+        print(json.dumps([*row(result), verdict if result.traffic else ""]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=300, help="the time for all groups")
+    parser.add_argument("--group", choices=GROUPS, help="measure only this, and publish nothing")
+    options = parser.parse_args()
+    if not (REHEARSAL or torch.cuda.is_available()):
+        sys.exit("PyTorch finds no CUDA device")
+    if options.group:
+        warnings.filterwarnings("ignore", "Sparse invariant checks")
+        with rs.use_backend("triton") if REHEARSAL else nullcontext():
+            return print_rows(options.group)
+    rows, failures, end = [], [], time.monotonic() + options.seconds
+    for group in GROUPS:
+        limit = min(end - time.monotonic(), LONGEST_GROUP)
+        found, failure = rows_printed_by([sys.executable, __file__, "--group", group], limit)
+        rows += found
+        failures += [f'- The group "{group}" {failure}.'] if failure else []
+        print(f"{group}: {failure or 'measured'}", flush=True)
+    device = "Triton's interpreter" if REHEARSAL else torch.cuda.get_device_name()
+    parts = [
+        f"{device}, PyTorch {torch.__version__}, Triton {triton.__version__}.",
+        table([*HEADER, "Of a copy's GB/s"], rows),
+        "\n".join(failures),
+    ]
+    print(text := "\n\n".join(parts).strip())
+    if rows and not REHEARSAL:
+        publish("figures", text, "gpu.md")
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch finds no CUDA device")
-    warnings.filterwarnings("ignore", "Sparse invariant checks")
-    versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
-    text = f"{torch.cuda.get_device_name()}, {versions}. {measured(torch.cuda.synchronize)}"
-    print(text)
-    publish("figures", text, "gpu.md")
+    main()

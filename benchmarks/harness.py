@@ -1,7 +1,9 @@
 """Times the sides of a workload in turns, and writes the results into the docs."""
 
+import json
 import re
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,6 +89,19 @@ def row(result: Result) -> list[str]:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def rows_printed_by(command: Sequence[str], limit: float) -> tuple[list[list[str]], str]:
+    """Return the rows that a process prints as JSON within `limit` seconds, and how it failed."""
+    try:
+        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=max(limit, 0))
+        output, failure = (
+            done.stdout,
+            f"failed with status {done.returncode}" * bool(done.returncode),
+        )
+    except subprocess.TimeoutExpired as error:
+        output, failure = error.stdout or b"", "ran out of time"
+    return [json.loads(line) for line in output.splitlines() if line.startswith(b'["')], failure
 
 
 def publish(section: str, text: str, page: str = "benchmarks.md") -> None:

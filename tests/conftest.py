@@ -1,23 +1,34 @@
 """Provides the fixtures that all tests share, and implements the `both_backends` mark."""
 
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import torch
 
 import rowsparse as rs
-from rowsparse.torch.optim import step
 
 pytest.register_assert_rewrite("tests.support")
 
-if not torch.cuda.is_available():  # before Triton is imported
-    os.environ["TRITON_INTERPRET"] = "1"
+HAS_TORCH = find_spec("torch") is not None
+
+if HAS_TORCH:
+    import torch
+
+    from rowsparse.torch.optim import step
+
+    if not torch.cuda.is_available():  # before Triton is imported
+        os.environ["TRITON_INTERPRET"] = "1"
+else:  # The NumPy side is then tested alone, as by `make test-arm`.
+    collect_ignore = [
+        *("backends/gpu", "integrations", "releases", "support", "torch", "test_docs.py"),
+        *("optim/test_algorithm.py", "transforms/test_random_formulas.py"),
+    ]
 
 
 def pytest_generate_tests(metafunc):
     """Give each test that is marked `both_backends` a Numba run and a Triton run."""
-    if metafunc.definition.get_closest_marker("both_backends"):
+    if HAS_TORCH and metafunc.definition.get_closest_marker("both_backends"):
         backends = ["numba", pytest.param("triton", marks=pytest.mark.triton)]
         metafunc.parametrize("_backend", backends, indirect=True)
 
@@ -38,7 +49,7 @@ def _backend(request):
 @pytest.fixture(autouse=True)
 def _defer_on_small_tables(request, monkeypatch):
     """Let the tests' tiny tables have pending steps, unless a test is marked `usual_sizes`."""
-    if not request.node.get_closest_marker("usual_sizes"):
+    if HAS_TORCH and not request.node.get_closest_marker("usual_sizes"):
         monkeypatch.setattr(step, "SMALL_FOR_CLOSED_FORM", 0)
         monkeypatch.setattr(step, "SMALL_FOR_REPLAY", 0)
 

@@ -18,6 +18,8 @@ from tests.support.processes import output_of, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
+# `make test-integrations` installs the first two. The last has no wheel for the newest Python.
+OPTIONAL = ("sentence_transformers", "pykeen", "onnxruntime")
 
 
 def marks_of(page):
@@ -39,10 +41,8 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
     for language, code in BLOCK.findall(page.read_text()):
-        if any(
-            name in code and not find_spec(name) for name in ("sentence_transformers", "pykeen")
-        ):
-            continue  # `make test-integrations` installs these.
+        if any(name in code and not find_spec(name) for name in OPTIONAL):
+            continue
         if language == "python":
             exec(code, names)
         else:

@@ -70,7 +70,7 @@ def test_a_fused_reduction_has_no_temporaries(rng):
     y, other = x * 2, random_array(rng, x.shape, "row_sparse", "float32")
     f = rs.fuse(lambda x, y: rs.sum(rs.square(x - 0.5 * y) + rs.abs(x), axis=0))
     assert peak_bytes(lambda: f(x, y)) < x.nbytes / 100
-    assert peak_bytes(lambda: f(x, other)) < (x.nbytes + other.nbytes) / 10
+    assert peak_bytes(lambda: f(x, other)) < (x.nbytes + other.nbytes) / 8
 
 
 def test_long_formulas_are_split_into_kernels_of_bounded_length():

@@ -15,6 +15,7 @@ from tests.support.processes import output_of, start_python
     ids=["operator", "constructor", "in place"],
 )
 def test_the_first_tensor_loads_its_support_and_no_more(use):
+    pytest.importorskip("torch")
     code = f"""
         import sys
         import rowsparse as rs

@@ -112,6 +112,7 @@ def test_a_header_that_would_not_load_is_refused(tmp_path, monkeypatch):
 
 
 def test_large_files_take_only_the_memory_that_is_used(tmp_path):
+    pytest.importorskip("torch")
     code = f"""
         import resource, numpy as np, torch, rowsparse as rs, rowsparse.torch as rst
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from numpy import s_
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -99,6 +98,8 @@ def test_transpose(axes, stype):
 
 
 def test_a_model_of_looked_up_rows_allocates_nothing_the_size_of_the_table():
+    torch = pytest.importorskip("torch")
+
     def loss(table, ids, library=rs):
         rows = library.concatenate([table[ids], table[ids, 1:], table[ids, ids * 0][:, None]], 1)
         scores = library.log_softmax(rows @ rows.T, 1)

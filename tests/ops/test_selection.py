@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rowsparse as rs
@@ -96,6 +95,8 @@ def test_extremes_count_absent_rows_inside_a_kernel(stype):
 @pytest.mark.parametrize("stype", [D, R, C])
 @pytest.mark.parametrize("axis", [(0,), (1,), (0, 1)])
 def test_ties_share_the_gradient(stype, axis):
+    torch = pytest.importorskip("torch")
+
     def loss(x, library=np):
         extremes = library.amax(x, axis) - 2 * library.amin(x, axis)
         return extremes.sum() + library.maximum(x, x * x).sum() + library.minimum(x, 0 * x).sum()
@@ -124,6 +125,7 @@ def test_an_update_rule_can_choose():
 
 
 def test_tensors():
+    torch = pytest.importorskip("torch")
     x = torch.tensor(X * 1.0, requires_grad=True)
     ours = rs.concatenate([rs.where(rs.greater(x, 0), x, 0.5), rs.max(x, 1, True)], 1)
     theirs = torch.cat([torch.where(x > 0, x, 0.5), x.amax(1, True)], 1)

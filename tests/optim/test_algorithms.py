@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import rowsparse as rs
 from tests.support.arrays import BF16, random_array, rows, wide
@@ -31,6 +30,7 @@ def make(name, params, options):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("name", "options"), LIKE_TORCH)
 def test_full_gradients_match_pytorch(name, options, dtype, rng):
+    torch = pytest.importorskip("torch")
     params = [random_array(rng, shape, dtype=dtype) for shape in [*SHAPES, ()]]
     twins = [torch.tensor(p) for p in params]
     ours, theirs = make(name, params, options), getattr(torch.optim, name)(twins, **options)

@@ -55,18 +55,15 @@ def pretend_to_have_an_h100():
     return launches
 
 
-def compile_all(path):
-    """Compile the kernels pickled at `path` with Triton's launcher, and print their number.
-
-    The file holds each kernel's description, with whether it must keep all values in registers.
-    """
+def compile_all(path, must_not_spill):
+    """Compile the kernels that are described in the pickle at `path`, and print their number."""
     pretend_to_have_an_h100()
     kernels = pickle.loads(Path(path).read_bytes())
-    for (text, warps, args), must_not_spill in kernels.items():
+    for text, warps, args in kernels:
         kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, warps)
         compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
-        spilled = spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin"))
-        assert not (must_not_spill and spilled), text
+        if must_not_spill:
+            assert not spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin")), text
         assert "atomic" not in compiled.asm["ttir"]
         assert "i32" not in compiled.src.signature.values()
     print(len(kernels))

@@ -3,10 +3,14 @@
 import copy
 import datetime
 import os
+import pickle
 import signal
+import subprocess
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import rowsparse as rs
@@ -121,8 +126,14 @@ def pytorchs_own_wrapper():
         assert_same_weights(ours, theirs)
     sharded = rsd.ShardedEmbedding(9, 2)
     sharded(torch.tensor([1])).sum().backward()
-    with pytest.raises(NotImplementedError, match="sharded"):
-        nn.utils.clip_grad_norm_(sharded.parameters(), 1.0)
+    for _ in ("sparse", "dense"):
+        for foreach in (None, False):
+            with pytest.raises(NotImplementedError, match="sharded"):
+                nn.utils.clip_grad_norm_(sharded.parameters(), 1.0, foreach=foreach)
+        g = sharded.weight.grad
+        for plain in (copy.deepcopy(g), pickle.loads(pickle.dumps(g)), g * 1):
+            assert type(plain) is torch.Tensor and torch.equal(plain.to_dense(), g.to_dense())
+        sharded.weight.square().sum().backward()
 
 
 def dynamic_tables_refuse():
@@ -275,6 +286,37 @@ def bad_input():
     assert table(torch.tensor([8])).shape == (1, 2)
 
 
+def tables_in_different_orders():
+    first, second, ids = rsd.ShardedEmbedding(9, 2), rsd.ShardedEmbedding(9, 2), torch.tensor([8])
+    copies, step = [copy.deepcopy(first) for _ in range(2)], -1 if RANK else 1
+    for tables in ([first, second], copies, [first, copies[0]]):
+        for table in tables[::step]:
+            with pytest.raises(ValueError, match="same order"):
+                table(ids)
+    for tables in ([first, second], [first, first]):
+        for out in [table(ids) for table in tables][::step]:
+            with pytest.raises(ValueError, match="same order"):
+                out.sum().backward()
+    assert first.weight.grad is second.weight.grad is None
+    if RANK:
+        copy.deepcopy(first)
+    assert rsd.ShardedEmbedding(9, 2)(ids).shape == (1, 2)
+
+
+def collectives_have_one_order_across_groups():
+    model = rsd.DistributedDataParallel(Uneven(), find_unused_parameters=True)
+    log, exchange = [], dist.all_to_all_single
+    model.register_comm_hook(
+        None, lambda _, bucket: log.append("dense") or allreduce_hook(_, bucket)
+    )
+    model.module.shards.weight.register_post_accumulate_grad_hook(lambda _: log.append("stored"))
+    with mock.patch.object(
+        dist, "all_to_all_single", lambda *a: log.append("rows") or exchange(*a)
+    ):
+        model(torch.tensor([RANK])).sum().backward()
+    assert from_all(log) == [log] * SIZE and log.count("stored") == log.count("dense") == 1
+
+
 def sharded_run():
     model = model_of("sharded")
     return model, rst.optim.AdamW(model.parameters(), **RULES["AdamW"])
@@ -327,10 +369,25 @@ def a_rank_that_stops_answering():
     dist.barrier()
 
 
+def a_host_that_vanishes():
+    """Rank 0 loses its link before it dies, so that nothing tells the other."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+    table = rsd.ShardedEmbedding(4, 1, group=group)
+    dist.barrier()
+    if RANK == 0:
+        time.sleep(1)  # for the barrier's last message to arrive
+        subprocess.run(["ip", "link", "set", os.environ["GLOO_SOCKET_IFNAME"], "down"], check=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="Timed out"):
+        table(torch.tensor([0]))
+    os._exit(0)
+
+
 if __name__ == "__main__":
     FOLDER, RANK, SIZE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    store = f"file://{FOLDER}/store-{SIZE}"
-    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), SIZE, RANK)
+    store = os.environ.get("RENDEZVOUS", f"file://{FOLDER}/store-{SIZE}")
+    backend = None if SIZE == 2 and not torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store, datetime.timedelta(seconds=60), SIZE, RANK)
     for check in sys.argv[4:]:
         globals()[check]()
     dist.barrier()

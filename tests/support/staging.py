@@ -1,7 +1,10 @@
 """Runs tests that are written for NumPy on Triton, by copying their arrays there and back."""
 
+import gc
+
 import numpy as np
 import torch
+import triton
 
 from rowsparse.arrays.construction import on_current_backend
 from rowsparse.backends.gpu.backend import Gpu
@@ -19,6 +22,12 @@ class Staged(Gpu):
         return (
             self.from_host(x.copy("K")) if isinstance(x, np.ndarray) else super().as_native(x, name)
         )
+
+
+def free_interpreter_views():
+    """Free the views that later Triton interpreters leave in cycles, or no step is deferred."""
+    if DEVICE.type == "cpu" and not triton.__version__.startswith(("3.6", "3.7")):
+        gc.collect()
 
 
 def stage_numpy_arrays(monkeypatch):

@@ -50,6 +50,21 @@ def test_assert_on_device():
         internals.assert_on_device(torch.tensor(False), "the message")
 
 
+def test_run_last():
+    internals.make_first_node()
+    x, order = torch.ones((), requires_grad=True), []
+    results = [x * k for k in range(3)]
+    for k, y in enumerate(results):
+        y.grad_fn.register_prehook(lambda _, k=k: order.append(k))
+    internals.run_last(results[2].grad_fn)
+    sum(results).backward()
+    assert order == [1, 0, 2]
+
+
+def test_norm_of_each():
+    assert internals.norm_of_each([torch.ones(4), torch.ones(9)]) == (2, 3)
+
+
 def test_multiply_all():
     internals.multiply_all(xs := [torch.ones(1), torch.ones(1)], torch.tensor(2.0))
     assert torch.cat(xs).tolist() == [2, 2]
@@ -79,11 +94,13 @@ def test_modes():
         return [bool(test()) for test in tests]
 
     seen = [modes()]
-    torch.jit.trace(lambda x: seen.append(modes()) or x + 1, torch.ones(1), check_trace=False)
     torch.func.vmap(lambda x: seen.append(modes()) or x)(torch.ones(1))
     with forward_ad.dual_level():
         seen.append(modes())
-    assert seen == [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    assert seen == [[0, 0, 0], [0, 1, 0], [0, 0, 1]]
+    if hasattr(torch.jit, "trace"):  # which later releases of PyTorch lack
+        torch.jit.trace(lambda x: seen.append(modes()) or x + 1, torch.ones(1), check_trace=False)
+        assert seen[-1] == [1, 0, 0]
 
 
 def test_memory():

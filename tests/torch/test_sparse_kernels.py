@@ -12,6 +12,9 @@ import rowsparse.torch as rst
 from rowsparse.torch import sparse_kernels
 from tests.support.twins import Model, loss_of, twins
 
+# Later releases of PyTorch have a norm of their own, which leaves out the zeros at negative orders.
+NORM_IS_OURS = any("linalg_vector_norm" in name for name in sparse_kernels._library._op_impls)
+
 
 def uncoalesced(dimensions, count):
     torch.manual_seed(0)
@@ -24,7 +27,7 @@ def uncoalesced(dimensions, count):
 @pytest.mark.parametrize("count", [0, 1, 4, 60])
 def test_any_coo_tensor_gives_the_dense_result(dimensions, count):
     x = uncoalesced(dimensions, count)
-    for order in (2, 1, 0, 0.5, -1, math.inf, -math.inf):
+    for order in (2, 1, 0, 0.5, math.inf, *[-1, -math.inf] * NORM_IS_OURS):
         for options in ({}, {"dim": (1, -2), "keepdim": True, "dtype": torch.float64}):
             assert_close(
                 *(torch.linalg.vector_norm(y, order, **options) for y in (x, x.to_dense()))
@@ -40,7 +43,7 @@ def test_what_cannot_stay_sparse_still_raises():
         lambda: x.clamp_max_(-1),
         lambda: torch.linalg.vector_norm(x, dim=1),
     ):
-        with pytest.raises(NotImplementedError):
+        with pytest.raises(NotImplementedError if NORM_IS_OURS else RuntimeError):
             call()
 
 

@@ -32,6 +32,7 @@ set_coalesced = torch.Tensor._coalesced_
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
 assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
+norm_of_each = torch._foreach_norm  # of a list of tensors, as PyTorch's clipping takes them
 multiply_all = torch._foreach_mul_  # multiplies a list of tensors in place
 
 
@@ -90,6 +91,20 @@ def accumulates_gradients() -> bool:
 
 
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # as under `retain_graph`
+
+
+def run_last(node: Any) -> None:
+    """Have autograd run `node` only when no other node is ready.
+
+    It takes the newest ready node first, so this makes `node` as old as any can be.
+    """
+    node._set_sequence_nr(0)
+
+
+@torch.enable_grad()
+def make_first_node() -> None:
+    """Make a node of autograd, so that no later one of this thread is as old as in `run_last`."""
+    torch.ones((), device="cpu", requires_grad=True).clone()
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

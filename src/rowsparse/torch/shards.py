@@ -1,13 +1,15 @@
 """Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.state import own_state, state_of
 
@@ -71,6 +73,36 @@ class Shard(NamedTuple):
         return x[self.rows.start : self.rows.stop] if is_whole else x
 
 
+class ShardGradient(torch.Tensor):
+    """The gradient of one rank's rows, which refuses the norms that PyTorch's clipping takes.
+
+    Each rank would clip by another factor. In all else it acts as a plain tensor.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Iterable[type],
+        args: Sequence[Any] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function in (torch.linalg.vector_norm, internals.norm_of_each):
+            raise NotImplementedError(
+                "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
+                "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
+            )
+        if not all(kind in (cls, torch.Tensor) for kind in types):
+            return NotImplemented  # A table with pending steps has to see the call first.
+        return internals.call_without_subclass_hooks(function, args, options or {})
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
 class ShardParameter(nn.Parameter):
     """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
@@ -82,6 +114,8 @@ class ShardParameter(nn.Parameter):
         g = _GRAD.__get__(self)
         if g is not None:
             vars(g)[hook.ATTRIBUTE] = state_of(self)
+            if type(g) is torch.Tensor:
+                g.__class__ = ShardGradient
         return g
 
     @grad.setter

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rowsparse.torch import internals, shards
+from rowsparse.torch import internals
 
 _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
@@ -33,11 +33,6 @@ def _vector_norm(
     """Return the norm of all elements of `x`, as `torch.linalg.vector_norm` does."""
     if dim and sorted(a + x.ndim * (a < 0) for a in dim) != list(range(x.ndim)):
         raise NotImplementedError("the norm of a sparse tensor must be over all its dimensions")
-    if shards.of(x):
-        raise NotImplementedError(
-            "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
-            "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
-        )
     values = internals.coo_values(_coalesced(x)).reshape(-1)
     if len(values) < math.prod(x.shape) and (ord < 0 or not len(values)):
         values = torch.cat([values, values.new_zeros(1)])  # One zero stands for the absent ones.

@@ -1,6 +1,7 @@
 """Converts between dense tensors and a backend's arrays without a copy, and picks the backend."""
 
 import sys
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -48,6 +49,16 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
     if requested_backend() == "numba":
         raise ValueError(f'{name} is on {x.device}, but the backend "numba" is for the CPU')
     return triton_on(x.device)
+
+
+def current_device() -> torch.device:
+    """Return the device that the running call has its arrays on."""
+    return torch.device("cpu") if backend() is CPU else cast(torch.device, backend().device)
+
+
+def current_stream() -> Any:
+    """Return the CUDA stream that the running call queues its kernels on, or None on the CPU."""
+    return torch.cuda.current_stream(current_device()) if backend().device.type == "cuda" else None
 
 
 # Every backend but the CPU's is a `Gpu`, which knows tensors. The protocol leaves that part out.

@@ -52,6 +52,8 @@ def test_calls_from_several_threads(rng):
 
 @pytest.mark.parametrize("before", ["work()", "import torch; torch.ones(10**7).sum()"])
 def test_a_forked_child(before):
+    if "torch" in before:
+        pytest.importorskip("torch")
     code = f"""{WORK}
 import multiprocessing
 rs.set_num_threads(2)
@@ -68,6 +70,7 @@ def test_omp_num_threads_is_honoured():
 
 
 def test_no_thread_is_started_again_beside_pytorchs():
+    pytest.importorskip("torch")
     code = """
         import os, numpy as np, torch, rowsparse as rs
         torch.set_num_threads(16)
@@ -81,9 +84,13 @@ def test_no_thread_is_started_again_beside_pytorchs():
     assert output_of(start_python(code)) == "1"
 
 
-def test_bound_threads_and_a_quota(tmp_path):
+def test_bound_threads():
+    pytest.importorskip("torch")
     code = "import torch, rowsparse as rs; print(rs.get_num_threads() - torch.get_num_threads())"
     assert output_of(start_python(code, os.environ | {"OMP_PROC_BIND": "close"})) == "0"
+
+
+def test_a_quota(tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000")
     assert threads._default_count(tmp_path) == 1
 
@@ -91,7 +98,7 @@ def test_bound_threads_and_a_quota(tmp_path):
 def test_a_python_without_madv_free_and_a_disabled_jit(tmp_path):
     code = """
         import mmap, sys
-        del mmap.MADV_FREE
+        vars(mmap).pop("MADV_FREE", None)
         sys.unraisablehook = sys.excepthook = lambda *error: print(error)
         import numpy as np, rowsparse as rs
         rs.square(np.ones(1 << 24))

@@ -4,6 +4,7 @@ import pytest
 
 import rowsparse as rs
 from rowsparse.backends.gpu.kernel import Kernel
+from tests.support.gpu_compilation import describe
 from tests.support.staging import DEVICE
 
 
@@ -15,11 +16,11 @@ def device():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Return a list that collects the kernel and arguments of every launch."""
+    """Return a list that collects a description of every launch, which holds no tensor."""
     seen, launch = [], Kernel.launch
 
     def record(kernel, device, blocks, *args):
-        seen.append((kernel, args))
+        seen.append(describe(kernel, args))
         launch(kernel, device, blocks, *args)
 
     monkeypatch.setattr(Kernel, "launch", record)

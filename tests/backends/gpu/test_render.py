@@ -7,14 +7,16 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import rowsparse as rs
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import tiling
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
-from tests.support.gpu_compilation import describe
+from tests.support.embeddings import is_behind
 from tests.support.processes import output_of, start_python
+from tests.support.staging import free_interpreter_views
 from tests.support.tensors import to_numpy, to_torch
 
 pytestmark = pytest.mark.triton
@@ -105,25 +107,53 @@ def test_offsets_beyond_2_to_the_31(device):
     assert table[-1].sum().item() == rs.sum(rs.embedding(table, [2**21, 0])).item() == 1024
 
 
-def test_every_kernel_family_compiles_for_sm_90(device, rng, launches, tmp_path, monkeypatch):
-    for width, dtype in ((1, "float32"), (48, "bfloat16"), (1100, "float64")):
-        workload(device, rng, width, dtype)
-    kernels = dict.fromkeys((describe(*call) for call in launches), False)
-    launches.clear()
-    monkeypatch.setattr(tiling, "LARGE", 0)
-    for name, dtype in (("AdamW", torch.float16), ("RowwiseAdagrad", torch.bfloat16)):
-        module = rst.Embedding(9, 64, max_norm=1.0, dtype=dtype, device=device)
-        optimizer = getattr(rst.optim, name)(module.parameters())
-        for k in range(2):
-            module(torch.tensor([k], device=device)).sum().backward()
-            optimizer.step()
-    kernels |= dict.fromkeys((describe(*call) for call in launches), True)  # these must not spill
-    (tmp_path / "kernels").write_bytes(pickle.dumps(kernels))
+def compile_for_sm_90(kernels, folder, must_not_spill):
+    (folder / "kernels").write_bytes(pickle.dumps(set(kernels)))
     code = f"""
         from tests.support.gpu_compilation import compile_all
-        compile_all({str(tmp_path / "kernels")!r})
+        compile_all({str(folder / "kernels")!r}, {must_not_spill})
     """
-    assert int(without_the_interpreter(code)) == len(kernels) > 50
+    return int(without_the_interpreter(code))
+
+
+def test_every_family_of_operators_compiles_for_sm_90(device, rng, launches, tmp_path):
+    for width, dtype in ((1, "float32"), (48, "bfloat16"), (1100, "float64")):
+        workload(device, rng, width, dtype)
+    assert compile_for_sm_90(launches, tmp_path, must_not_spill=False) > 50
+
+
+# Closed forms, replay, updates of every row, and the widths and types that need most registers.
+TRAINING = [
+    ("AdamW", {}, 1, torch.float16),
+    ("AdamW", {}, 64, torch.float32),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True}, 1, torch.float16),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True}, 64, torch.bfloat16),
+    ("RMSprop", {"momentum": 0.5, "centered": True}, 64, torch.float32),
+    ("SGD", {"momentum": 0.9}, 1, torch.float16),
+    ("Adagrad", {}, 64, torch.float32),
+    ("RowwiseAdagrad", {}, 64, torch.bfloat16),
+    ("RowwiseAdagrad", {}, 5, torch.float64),
+    ("Lamb", {"lazy": True}, 64, torch.float32),
+    ("Lars", {"lr": 0.1, "lazy": True}, 64, torch.float32),
+]
+
+
+def test_training_kernels_compile_for_sm_90_without_spills(device, launches, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiling, "LARGE", 0)
+    for name, options, width, dtype in TRAINING:
+        place = {"dtype": dtype, "device": device}
+        tables = [nn.EmbeddingBag(9, width, **place), nn.Embedding(9, width, max_norm=1, **place)]
+        model = nn.Sequential(rst.EmbeddingCollection(tables), nn.Linear(2 * width, 8, **place))
+        optimizer = getattr(rst.optim, name)(model.parameters(), **options)
+        for k in range(2):
+            optimizer.zero_grad()
+            model(torch.tensor([[k, k]], device=device)).sum().backward()
+            rst.clip_grad_norm_(model.parameters(), 1.0)
+            free_interpreter_views()
+            optimizer.step()
+        assert is_behind(next(model.parameters())) == (name in ("AdamW", "Adam", "RMSprop", "SGD"))
+        optimizer.sync()
+    assert compile_for_sm_90(launches, tmp_path, must_not_spill=True) > 50
 
 
 def test_a_direct_launch_passes_what_tritons_launcher_does():

@@ -1,11 +1,18 @@
 """Tests the PyTorch modules and optimizers on a device."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
+from rowsparse.torch.interop import accumulation
+from tests.support.embeddings import is_behind
+from tests.support.staging import free_interpreter_views
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
 
 pytestmark = pytest.mark.triton
@@ -87,3 +94,76 @@ def test_a_dynamic_table_grows_and_evicts(device):
         optimizer.step()
     rows = table.eval()(torch.tensor([[5], [6], [7], [8]], device=device))
     assert rows[:, 0].tolist() == [0, -1.5, -4, -2]
+
+
+@pytest.mark.parametrize(("name", "options"), [RULES[2], REPLAYED[-1]])
+@pytest.mark.filterwarnings("ignore:this line reads")
+def test_reads_and_writes_see_pending_steps(name, options, device):
+    found = []
+    for module, library in zip(
+        twins(nn.Embedding(300, 2, device=device)), (rst.optim, torch.optim), strict=True
+    ):
+        optimizer = getattr(library, name)(module.parameters(), **options)
+        p, reads = module.weight, []
+        for step in range(8):
+            optimizer.zero_grad()
+            module(torch.tensor([step % 5, 7, 7], device=device)).sin().sum().backward()
+            (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_)[step % 2](p, 0.5)
+            free_interpreter_views()
+            optimizer.step()
+            assert library is torch.optim or is_behind(p)
+            with torch.no_grad():
+                p[step] += 1
+                reads.append(p[1].clone() if step % 4 < 3 else p.sum(0))
+        found.append((reads, optimizer.state[p]["momentum_buffer"], rst.revert(module).weight))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_model_trains_as_the_dense_twin(device, launches):
+    ours, theirs = twins(Model().to(device))
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    train(compiled, rst.optim.AdamW(ours.parameters()), range(2))
+    train(theirs, torch.optim.AdamW(theirs.parameters()), range(2))
+    assert launches and distance(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("backend", [None, "cuda:nccl" if torch.cuda.is_available() else "gloo"])
+def test_collectives_use_the_tables_device(backend, device, monkeypatch):
+    devices, gather = set(), dist.all_gather
+    monkeypatch.setattr(dist, "all_gather", lambda *a: devices.add(a[1].device) or gather(*a))
+    theirs = Model().to(device)
+    ours = copy.deepcopy(theirs)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ours.items = rst.distributed.ShardedEmbeddingBag.from_pretrained(ours.items.weight, False)
+        ours.head.requires_grad_(False)
+        wrapped = rst.distributed.DistributedDataParallel(rst.convert(ours))
+        train(wrapped, rst.optim.Adagrad(ours.parameters()), range(2))
+    finally:
+        dist.destroy_process_group()
+    train(theirs, torch.optim.Adagrad(theirs.parameters()), range(2))
+    torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
+    assert devices == {device}
+
+
+def test_the_uses_of_a_table_on_two_streams_wait_for_each_other(device, monkeypatch):
+    first, second = streams = [mock.Mock(), mock.Mock()]
+    monkeypatch.setattr(accumulation, "current_stream", iter(streams).__next__)
+    table, ids = rst.Embedding(3, 1, device=device), torch.tensor([1], device=device)
+    (table(ids) + table(ids)).sum().backward()
+    second.wait_stream.assert_called_once_with(first)
+    first.wait_stream.assert_called_once_with(second)
+    assert table.weight.grad.values().item() == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_use_on_a_slow_stream_reaches_the_gradient(device):
+    table, ids = rst.Embedding(3, 1, device=device), torch.tensor([1], device=device)
+    near, side = table(ids), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        far = table(ids)
+        far.register_hook(lambda g: torch.cuda._sleep(10**8) or g * 5)
+    torch.cuda.current_stream().wait_stream(side)
+    (near + far).sum().backward()
+    assert table.weight.grad.values().item() == 6

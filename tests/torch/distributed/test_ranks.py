@@ -1,6 +1,7 @@
-"""Runs the checks of `tests.support.ranks` in real processes, over gloo on loopback."""
+"""Runs the checks of `tests.support.ranks` in real processes, over gloo."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,11 @@ from tests.support.paths import ROOT
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def run(folder, size, *checks, killed=False):
+def run(folder, size, *checks, killed=False, hosts=None):
     command = [sys.executable, "-m", "tests.support.ranks", folder]
     ranks = [
-        subprocess.Popen([*command, str(k), str(size), *checks], cwd=ROOT, env=ENV)
-        for k in range(size)
+        subprocess.Popen([*host, *command, str(k), str(size), *checks], cwd=ROOT, env=ENV)
+        for k, host in enumerate(hosts or [[]] * size)
     ]
     try:
         codes = [rank.wait(timeout=240) for rank in ranks]
@@ -29,7 +30,8 @@ def run(folder, size, *checks, killed=False):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_together_equal_one_process(size, tmp_path):
     checks = "all_reduce training collection tables_only sharded_options unusual_models bad_input"
-    run(tmp_path, size, *checks.split(), "norms_of_a_sharded_table")
+    orders = "tables_in_different_orders", "collectives_have_one_order_across_groups"
+    run(tmp_path, size, *checks.split(), "norms_of_a_sharded_table", *orders)
 
 
 def test_pytorchs_own_wrapper(tmp_path):
@@ -44,6 +46,35 @@ def test_all_reduce_by_other_routes(size, tmp_path):
 def test_a_killed_run_resumes_under_another_number_of_ranks(tmp_path):
     run(tmp_path, 3, "save_and_die", killed=True)
     run(tmp_path, 2, "resume", "a_rank_that_stops_answering")
+
+
+@pytest.fixture
+def hosts():
+    """Join two network namespaces by a veth pair, and return the command prefix for each."""
+
+    def ip(command, check=True):
+        return subprocess.run(["ip", *command.split()], check=check).returncode
+
+    names = [f"rowsparse-{os.getpid()}-{k}" for k in range(2)]
+    if not shutil.which("ip") or ip(f"netns add {names[0]}", check=False):
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    try:
+        ip(f"netns add {names[1]}")
+        ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+        for k, name in enumerate(names):
+            ip(f"-n {name} address add 192.0.2.{k + 1}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        settings = "GLOO_SOCKET_IFNAME=wire", "RENDEZVOUS=tcp://192.0.2.1:29500"
+        yield [["ip", "netns", "exec", name, "env", *settings] for name in names]
+    finally:
+        for name in names:
+            ip(f"netns delete {name}", check=False)
+
+
+def test_two_hosts(hosts, tmp_path):
+    run(tmp_path, 2, "training", "save_and_die", killed=True, hosts=hosts)
+    run(tmp_path, 2, "resume", "a_host_that_vanishes", killed=True, hosts=hosts)
 
 
 def test_the_torchrun_example(tmp_path):

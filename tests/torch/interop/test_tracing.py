@@ -22,7 +22,8 @@ def test_operators_inside_a_compiled_function(caplog):
 
 @pytest.mark.filterwarnings("ignore")
 def test_tracers_that_cannot_follow_are_refused():
-    with pytest.raises(RuntimeError, match="cannot follow"):
-        torch.jit.trace(lambda x: rs.square(x), torch.ones(2))
+    if hasattr(torch.jit, "trace"):  # which later releases of PyTorch lack
+        with pytest.raises(RuntimeError, match="cannot follow"):
+            torch.jit.trace(lambda x: rs.square(x), torch.ones(2))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="cannot follow"):
         rs.square(forward_ad.make_dual(torch.ones(2), torch.ones(2)))

@@ -41,8 +41,7 @@ def test_an_exported_model_runs_without_rowsparse(strict, tmp_path):
 
 
 def test_onnx(tmp_path):
-    import onnxruntime
-
+    onnxruntime = pytest.importorskip("onnxruntime")  # It has no wheel for the newest Python.
     (ours, theirs), path = trained_pair(), tmp_path / "model.onnx"
     torch.onnx.export(ours, inputs(0), path, dynamic_shapes=dynamic_shapes(), verbose=False)
     session, given = onnxruntime.InferenceSession(path), inputs(1, 9)
@@ -64,8 +63,10 @@ def test_torch_func_sees_current_rows():
     assert_close(torch.vmap(ours.users)(ids), theirs.users(ids))
 
 
-@pytest.mark.parametrize("trace", [lambda m, x: torch.jit.trace(m, x), lambda m, x: make_fx(m)(x)])
+@pytest.mark.parametrize("trace", [getattr(torch.jit, "trace", None), lambda m, x: make_fx(m)(x)])
 def test_tracers_record_a_lookup_and_not_its_result(trace):
+    if trace is None:
+        pytest.skip("this release of PyTorch has no torch.jit.trace")
     ours, theirs = trained_pair()
     traced = trace(ours.users, inputs(0)[0])
     assert_close(traced(inputs(1)[0]), theirs.users(inputs(1)[0]))

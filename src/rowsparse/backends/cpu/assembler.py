@@ -17,6 +17,7 @@ Word: TypeAlias = str | int  # an i64 operand: a register's name or a literal
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
 _FLUSH_SUBNORMALS = 0x8040  # the bits of the MXCSR register for results and for operands
+_BIAS_DIFFERENCE = (127 - 15) << 23  # of the exponents of float32 and float16, in float32's bits
 _FLOAT_NAMES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
 
 # Each primitive's instruction for floats, signed integers and unsigned integers.
@@ -60,7 +61,9 @@ def type_name(dtype: DType, lanes: int) -> str:
 
 def _in_memory(dtype: DType) -> DType:
     """Return the type that kernels load and store for `dtype`."""
-    return _UINT16 if is_bfloat16(dtype) else _UINT8 if dtype == BOOL else dtype
+    if is_bfloat16(dtype) or (dtype == FLOAT16 and not native.converts_float16()):
+        return _UINT16
+    return _UINT8 if dtype == BOOL else dtype
 
 
 def _suffix(x: Value) -> str:
@@ -195,7 +198,7 @@ class Assembler:
 
         This is only for x86, where arithmetic on them can be a hundred times slower.
         """
-        if not wanted or not native.host()[0].startswith("x86_64"):
+        if not wanted or not native.is_x86():
             yield
             return
         old, new = self.variable("i32"), self.variable("i32")
@@ -221,7 +224,9 @@ class Assembler:
         """Convert `x` from the form that `dtype` has in memory to its compute type."""
         if is_bfloat16(dtype):
             return self.view(self.apply("shl", self.cast(x, UINT32), 16), FLOAT32)
-        return self.cast(x, FLOAT32 if dtype == FLOAT16 else dtype)
+        if dtype == FLOAT16:
+            return self.cast(x, FLOAT32) if x.dtype == FLOAT16 else self._from_float16_bits(x)
+        return self.cast(x, dtype)
 
     def narrow(self, x: Value, dtype: DType) -> Value:
         """Convert `x` from its compute type to the form that `dtype` has in memory."""
@@ -231,7 +236,34 @@ class Assembler:
             rounded = self.apply("add", self.apply("add", bits, 0x7FFF), odd)
             kept = self.apply("where", self.apply("eq", x, x), rounded, 0x7FC00000)
             x = self.apply("shr", kept, 16)
+        elif dtype == FLOAT16 and not native.converts_float16():
+            x = self._to_float16_bits(x)
         return self.cast(x, _in_memory(dtype))
+
+    # Without instructions for the next two, LLVM would call a library that a process may not have.
+
+    def _from_float16_bits(self, x: Value) -> Value:
+        """Return the float32 value of the float16 whose bits are the integer `x`."""
+        apply, bits = self.apply, self.cast(x, UINT32)
+        size, sign = apply("and", bits, 0x7FFF), apply("shl", apply("and", bits, 0x8000), 16)
+        subnormal = self.view(apply("mul", self.cast(size, FLOAT32), 2.0**-24), UINT32)
+        normal = apply("add", apply("shl", size, 13), _BIAS_DIFFERENCE)
+        finite = apply("where", apply("lt", size, 0x0400), subnormal, normal)
+        size = apply("where", apply("lt", size, 0x7C00), finite, apply("or", normal, 0x7F800000))
+        return self.view(apply("or", size, sign), FLOAT32)
+
+    def _to_float16_bits(self, x: Value) -> Value:
+        """Round the float32 `x` to the nearest float16, ties to even, and return its bits."""
+        apply, size = self.apply, self.apply("abs", x)
+        bits = self.view(size, UINT32)
+        rounded = apply("add", apply("add", bits, 0x0FFF), apply("and", apply("shr", bits, 13), 1))
+        normal = apply("shr", apply("sub", rounded, _BIAS_DIFFERENCE), 13)
+        # Just above 0.5, float32 has the spacing of subnormal float16, so this addition rounds.
+        subnormal = apply("and", self.view(apply("add", size, 0.5), UINT32), 0x07FF)
+        bits = apply("where", apply("lt", size, 2.0**-14), subnormal, normal)
+        bits = apply("where", apply("lt", size, 2.0**16), bits, 0x7C00)
+        sign = apply("and", apply("shr", self.view(x, UINT32), 16), 0x8000)
+        return apply("or", apply("where", apply("eq", x, x), bits, 0x7E00), sign)
 
     def store(self, pointer: str, dtype: DType, x: Value, mask: Value | None = None) -> None:
         """Write `x` to memory as `dtype`. Lanes outside `mask` are not touched."""

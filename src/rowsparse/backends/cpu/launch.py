@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.backends.cpu import native, threads
+from rowsparse.backends.cpu import threads
 from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
@@ -48,12 +48,7 @@ class CompiledProgram:
     def __init__(self, program: Program, width: int, ragged: bool, streams: tuple[int, ...]):
         key = program.key, _compiled_width(width), ragged, streams
         if key not in _kernels:
-            text = render(program, *key[1:])
-            if "-f16c" in native.host()[2] and "half" in text:
-                raise TypeError(
-                    "float16 needs a processor with F16C instructions; convert to float32"
-                )
-            _kernels[key] = NativeKernel.compile(text)
+            _kernels[key] = NativeKernel.compile(render(program, *key[1:]))
         self._kernel, self._width, self._constants = _kernels[key], width, program.runtime_constants
         self.kinds = tuple(buffer.rows for buffer in program.buffers)
         words = "".join(

@@ -24,11 +24,22 @@ if sys.platform != "win32":  # a child must not inherit a half-finished compilat
 @cache
 def host() -> tuple[str, str, str]:
     """Return this machine's target triple, processor name and processor features."""
-    return (
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    )
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot read them on every system, and then goes by the name.
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def is_x86() -> bool:
+    """Return whether this machine is x86-64."""
+    return host()[0].startswith("x86_64")
+
+
+def converts_float16() -> bool:
+    """Return whether the processor has instructions that convert between float16 and float32."""
+    triple, _, features = host()
+    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
 
 
 def _machine() -> llvm.TargetMachine:

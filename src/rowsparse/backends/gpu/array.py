@@ -230,8 +230,9 @@ def _shares_memory(a: GpuArray, b: GpuArray) -> bool:
             self.__array_interface__ = {
                 "shape": tuple(x.shape),
                 "strides": tuple(step * x.itemsize for step in x.stride()),
-                "typestr": f"|V{x.itemsize}",
+                "typestr": f"<u{x.itemsize}",
                 "data": (x.data_ptr(), True),
+                "version": 3,
             }
 
     return np.shares_memory(np.asarray(StandIn(a.tensor)), np.asarray(StandIn(b.tensor)))

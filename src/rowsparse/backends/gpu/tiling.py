@@ -6,7 +6,7 @@ The constants come from the compiler's reports for sm_90, and have not been tune
 import math
 from typing import NamedTuple
 
-from rowsparse.program.program import SAME, SCALAR, Program
+from rowsparse.program.program import PER_STEP, SAME, SCALAR, WITH_INDEX, Program
 
 # What one thread block of a kernel does.
 ROWS = "rows"  # a tile of rows
@@ -22,6 +22,7 @@ _WARPS = 4
 _MOST_COLUMNS = 1024
 _MOST_PER_THREAD = 8  # elements
 _BYTES_PER_THREAD = 128  # over all of a program's arrays; with more, registers spill
+_INDEX_BYTES = 8
 _SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
 _SEGMENT_PER_THREAD = 4
 _SEGMENT_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
@@ -48,6 +49,17 @@ def splits_columns(program: Program) -> bool:
     return not narrow and all(step.op not in ("row", "total") for step in program.code)
 
 
+def _bytes_per_element(program: Program, width: int) -> int:
+    """Return what a thread holds in registers for each element of a tile that it has.
+
+    In rows too short for a wide load, each element also needs its row's index and narrow values.
+    """
+    arrays = [b for b in program.buffers if b.rows not in (SAME, SCALAR, PER_STEP)]
+    if width >= VECTOR:
+        return sum(b.dtype.itemsize for b in arrays if b.wide)
+    return sum(b.dtype.itemsize + _INDEX_BYTES * (b.rows in WITH_INDEX) for b in arrays)
+
+
 def choose_tiling(
     program: Program, mode: str, width: int, large: bool, aligned: bool, one_group: bool
 ) -> Tiling:
@@ -57,8 +69,7 @@ def choose_tiling(
     all rows make a single group, which is taller than it is wide.
     """
     columns = min(1 << max(width - 1, 0).bit_length(), _MOST_COLUMNS)
-    arrays = [b for b in program.buffers if b.wide and b.rows not in (SAME, SCALAR)]
-    fitting = _BYTES_PER_THREAD // max(sum(b.dtype.itemsize for b in arrays), 1)
+    fitting = _BYTES_PER_THREAD // max(_bytes_per_element(program, width), 1)
     per_thread, warps = min(1 << max(fitting.bit_length() - 1, 0), _MOST_PER_THREAD), _WARPS
     if mode == SEGMENTS:
         per_thread, warps = min(per_thread, _SEGMENT_PER_THREAD, columns), _SEGMENT_WARPS

@@ -16,7 +16,7 @@ _FAILED = -1  # sent in place of a checksum, which is never negative
 
 
 def all_gather_counts(
-    numbers: Sequence[int], subject: str | None, group: Group, failed: bool = False
+    numbers: Sequence[int], subject: str | None, group: Group, device: torch.device
 ) -> list[list[int]]:
     """Return every rank's `numbers`, after checking that the ranks are ready and agree.
 
@@ -25,15 +25,16 @@ def all_gather_counts(
     Args:
         numbers: This rank's counts. Every rank must give equally many.
         subject: A description of what is about to be exchanged, which must be the same on all.
-        group: The ranks that take part.
-        failed: Whether this rank was given bad input. It then only tells the others, and its
+            None says that this rank was given bad input. It then only tells the others, and its
             caller raises its own error.
+        group: The ranks that take part.
+        device: Where this rank has the rows, and so where the group can communicate.
 
     Raises:
         RuntimeError: If another rank has failed.
         ValueError: If another rank has a different `subject`.
     """
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    failed = subject is None
     checksum = _FAILED if failed else zlib.crc32(repr(subject).encode())
     mine = torch.tensor([checksum, *numbers], device=device)
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
@@ -43,7 +44,10 @@ def all_gather_counts(
         if theirs == _FAILED:
             raise RuntimeError(f"rank {rank} was given bad input; its own error names the cause")
         if theirs != checksum:
-            raise ValueError(f"this rank has {subject}, but rank {rank} has something else")
+            raise ValueError(
+                f"this rank has {subject}, but rank {rank} has something else; all ranks must "
+                "build and use the same tables in the same order"
+            )
     return [row[1:] for row in rows]
 
 

@@ -94,9 +94,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reduction_due = self._queued = False
         self._give_shards_their_own_group()
         copied = [*self._tables, *others]
-        all_gather_counts(
-            [], f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}", self.process_group
-        )
+        if first := [*copied, *module.parameters()][:1]:
+            subject = f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}"
+            all_gather_counts([], subject, self.process_group, first[0].device)
         for x in copied if given.get("init_sync", True) else ():
             values = x.detach().contiguous()
             dist.broadcast(values.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
@@ -105,8 +105,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _give_shards_their_own_group(self) -> None:
         """Move the lookups of sharded tables to a new process group of the same ranks.
 
-        Ranks that use different parameters start PyTorch's reductions and the lookups' collectives
-        in different orders, so the two cannot share a group.
+        Activation checkpointing repeats lookups in the backward pass. Ranks that use different
+        parameters then start those and PyTorch's reductions in different orders, which gloo allows
+        only in different groups.
         """
         sharded: list[Any] = [m for m in self.module.modules() if "_shard" in vars(m)]
         ranks = dist.get_process_group_ranks(self.process_group)
@@ -117,11 +118,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             lookup_group = dist.new_group(
                 ranks,
                 internals.timeout_of(self.process_group, sharded[0].weight.device),
-                dist.get_backend(self.process_group),
+                dist.get_backend_config(self.process_group),
                 use_local_synchronization=len(ranks) < dist.get_world_size(),
             )
             for module in sharded:
                 module._lookup_group = lookup_group
+            internals.make_first_node()
 
     def __getstate__(self) -> Any:
         if "reducer" in vars(self):
@@ -188,9 +190,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             len(sparse[p]._data) if p in sparse else _NONE if p.grad is None else _DENSE
             for p in self._tables
         ]
-        for p, *counts in zip(
-            self._tables, *all_gather_counts(mine, "gradients", group), strict=True
-        ):
+        everyone = all_gather_counts(mine, "gradients", group, self._tables[0].device)
+        for p, *counts in zip(self._tables, *everyone, strict=True):
             if _DENSE in counts:
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
                 dist.all_reduce(p.grad.div_(len(counts)), group=group)

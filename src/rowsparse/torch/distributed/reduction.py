@@ -21,7 +21,7 @@ from rowsparse.ops.arithmetic import divide
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
 from rowsparse.torch.shards import Group
-from rowsparse.torch.views import tensor_of, view_of
+from rowsparse.torch.views import current_device, tensor_of, view_of
 
 # Up to this many ranks send their rows to all. With more, it pays to sum each row on one first.
 _MAX_DIRECT_RANKS = 3
@@ -60,7 +60,8 @@ def _scatter_by_id(x: RowSparseArray, size: int, group: Group) -> list[RowSparse
     ids = x._pattern.indices
     chosen = [np.flatnonzero(ids % size == k) for k in range(size)]
     order, sent = view_of(torch.cat(list(map(tensor_of, chosen)))), list(map(len, chosen))
-    received = [row[dist.get_rank(group)] for row in all_gather_counts(sent, "rows", group)]
+    everyone = all_gather_counts(sent, "rows", group, current_device())
+    received = [row[dist.get_rank(group)] for row in everyone]
     ids, data = (
         all_to_all_rows(gather(rows_at(p, order)), sent, received, group) for p in (ids, x._data)
     )
@@ -86,7 +87,7 @@ def reduce_rows(
     if len(counts) <= _MAX_DIRECT_RANKS:
         return _sum_in_order(_all_gather_rows(x, counts, group), average)
     owned = _sum_in_order(_scatter_by_id(x, len(counts), group), average)
-    counts = [n for (n,) in all_gather_counts([len(owned._data)], "sums", group)]
+    counts = [n for (n,) in all_gather_counts([len(owned._data)], "sums", group, current_device())]
     return add_n(_all_gather_rows(owned, counts, group))
 
 
@@ -126,8 +127,11 @@ def all_reduce(x: ArrayLike, group: Group = None, average: bool = False) -> Resu
             raise TypeError(f"average=True needs a floating-point type, not {given.dtype}")
         rows: RowSparseArray = asarray(given, ROW_SPARSE)
     except (TypeError, ValueError, IndexError):
-        all_gather_counts([0], None, group, failed=True)
+        device = current_device()
+        if device.type not in dist.get_backend_config(group):  # `x` may have had no device at all.
+            device = torch.device("cuda")
+        all_gather_counts([0], None, group, device)
         raise
     subject = f"{rows.dtype} of shape {rows.shape} with average={bool(average)}"
-    counts = [n for (n,) in all_gather_counts([len(rows._data)], subject, group)]
+    counts = [n for (n,) in all_gather_counts([len(rows._data)], subject, group, current_device())]
     return reduce_rows(rows, counts, group, average)

@@ -1,7 +1,6 @@
 """Embedding modules whose rows are split over the ranks."""
 
 import inspect
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -9,12 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rowsparse.backends import backend, running_on
-from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.ops.arithmetic import divide
 from rowsparse.torch import internals, shards
 from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
+from rowsparse.torch.distributed.naming import TableName, names_of
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
+from rowsparse.torch.distributed.routing import Route, send_rows
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
 from rowsparse.torch.nn.lookup import Lookup, LookupState
 from rowsparse.torch.views import tensor_of, view_of
@@ -40,6 +38,7 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         if whole is not None and whole.shape != self._table().shape:
             raise ValueError(f"the weight must have shape {self._table().shape}, not {whole.shape}")
         self._shard = shards.Shard(self.num_embeddings, group)
+        self._table_name = names_of(group).next_table((self.num_embeddings, self.embedding_dim))
         shape, template = (len(self.local_rows), self.embedding_dim), self._table()
         if whole is None:
             values = torch.empty(shape, dtype=template.dtype, device=device)
@@ -108,7 +107,8 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         Raises:
             IndexError: If one of this rank's ids is out of range.
             RuntimeError: If another rank was given bad input.
-            ValueError: If the ranks differ in the table's shape, type or need for a gradient.
+            ValueError: If the ranks are calling different tables, or differ in the table's shape,
+                type or need for a gradient.
             TypeError: If the module is inside PyTorch's own `DistributedDataParallel`.
         """
         wrapper = internals.running_ddp()
@@ -123,7 +123,8 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         except Exception:
             if not self._counts_were_sent:  # the others are waiting to hear what this rank needs
                 group = self._lookup_group or self._shard.group
-                all_gather_counts([0] * dist.get_world_size(group), None, group, failed=True)
+                nothing = [0] * dist.get_world_size(group)
+                all_gather_counts(nothing, None, group, self._table().device)
             raise
 
     def _look_up(
@@ -136,23 +137,29 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         starts = torch.tensor([shard.start(k) for k in range(size + 1)], device=table.device)
         wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
         trains = table.requires_grad and torch.is_grad_enabled()
-        subject = f"a {table.dtype} table of {shard.height} x {table.shape[1]}, gradient {trains}"
+        subject = f"a lookup in {self._table_name.text} ({table.dtype}, gradient {trains})"
         self._counts_were_sent = True
-        asked = [row[me] for row in all_gather_counts(wanted, subject, group)]
+        asked = [row[me] for row in all_gather_counts(wanted, subject, group, table.device)]
+        route = Route(asked, wanted, group, names_of(shard.group).next_lookup())
         own = Lookup(
             all_to_all_rows(ids, wanted, asked, group) - shard.start(me),
             len(table),
             self._local_padding(),
         )
-        rows = _AllToAllRows.apply(
-            super()._look_up(table, own, None, by_frequency), asked, wanted, group
-        )  # type: ignore[no-untyped-call]
+        rows = send_rows(super()._look_up(table, own, None, by_frequency), route)
         state = LookupState(lookup, rows, weights, by_frequency=False)
         state.prepare()
         return state.attach(lookup.forward(view_of(rows)))
 
     def __getstate__(self) -> Any:
         return {**super().__getstate__(), "_lookup_group": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_table_name" not in state:  # Release 0.1.0 pickled none.
+            self._table_name = TableName(
+                f"a table of shape {self.num_embeddings, self.embedding_dim}"
+            )
 
     def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
         return self._shard.whole(weight)
@@ -161,34 +168,12 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         return self._shard.part(saved)
 
 
-class _AllToAllRows(torch.autograd.Function):
-    """Sends rows to the ranks that asked for them, and brings their gradients back averaged."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        rows: torch.Tensor,
-        sent: Sequence[int],
-        received: Sequence[int],
-        group: shards.Group,
-    ) -> torch.Tensor:
-        ctx.reverse, ctx.backend = (received, sent, group), backend()
-        return tensor_of(all_to_all_rows(view_of(rows), sent, received, group))
-
-    @staticmethod
-    @uncompiled
-    def backward(ctx: Any, head_gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        with running_on(ctx.backend):
-            g = all_to_all_rows(view_of(head_gradient), *ctx.reverse)
-            return tensor_of(divide(g, len(ctx.reverse[0]), out=g)), None, None, None
-
-
 class ShardedEmbedding(_Sharded, Embedding):
     """An `Embedding` whose rows are split over the ranks of a process group.
 
     `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
-    call each table in the same order and use its result in their loss, if need be with no ids.
-    Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+    build and call the tables in the same order and use each result in their loss, if need be with
+    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
 
     Args:
         *args: The arguments of `torch.nn.Embedding`, which describe the whole table.
@@ -215,8 +200,8 @@ class ShardedEmbeddingBag(_Sharded, EmbeddingBag):
     """An `EmbeddingBag` whose rows are split over the ranks of a process group.
 
     `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
-    call each table in the same order and use its result in their loss, if need be with no ids.
-    Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+    build and call the tables in the same order and use each result in their loss, if need be with
+    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
 
     Args:
         *args: The arguments of `torch.nn.EmbeddingBag`, which describe the whole table.

@@ -23,7 +23,7 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.interop.sparse import to_torch, values_of
-from rowsparse.torch.views import backend_for, tensor_of, view_of
+from rowsparse.torch.views import backend_for, current_stream, tensor_of, view_of
 from rowsparse.torch.warning import warn
 
 T = TypeVar("T")
@@ -102,10 +102,18 @@ class GradientAccumulator:
         self, node: Node, leaf: torch.Tensor, contributions: Sequence[Array]
     ) -> torch.Tensor | None:
         """Add a node's contributions. Return the sum of all if it is the last, or else None."""
-        contributions = self.pool(node, contributions)
-        if not contributions:
+        stream = current_stream()
+        pooled = self.pool(node, [(part, stream) for part in contributions])
+        if not pooled:
             return None
-        total = as_gradient(add_n(contributions) if len(contributions) > 1 else contributions[0])
+        parts, streams = zip(*pooled, strict=True)
+        # Autograd orders CUDA streams only for the gradients that pass through it.
+        others = set(streams) - {stream}
+        for other in others:
+            stream.wait_stream(other)
+        total = as_gradient(add_n(parts) if len(parts) > 1 or others else parts[0])
+        for other in others:  # It may reuse the memory of its part as soon as that is freed.
+            other.wait_stream(stream)
         if not _is_plain_rows(total):
             return total
         return self.hand_over(node, leaf, total, internals.coo_indices(total).detach())
