@@ -2,7 +2,7 @@
 
 Run it once for each release, with that release's code installed:
 
-    python tests/releases/recording.py tests/releases/VERSION
+    TRITON_INTERPRET=1 python tests/releases/recording.py tests/releases/VERSION
 
 The files are never written again. The tests beside this script open them with today's code, and
 take the remaining steps with the functions defined here.
@@ -27,6 +27,7 @@ from torch import nn
 import rowsparse as rs
 import rowsparse.mxnet as mx
 import rowsparse.torch as rst
+from rowsparse.torch.optim import step as stepping
 
 STEPS_BEFORE, STEPS_AFTER = range(5), range(5, 10)
 HEIGHT, WIDTH = 24, 3
@@ -38,6 +39,9 @@ NUMPY_OPTIMIZERS = {
     "Adam": {"amsgrad": True, "weight_decay": 0.01},
     "AdamW": {"betas": (0.8, 0.99), "seed": 7},
     "Ftrl": {"l1": 0.01, "l2": 0.1},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "Lamb": {"weight_decay": 0.1},
+    "Lars": {"weight_decay": 0.1},
 }
 TORCH_OPTIMIZERS = {
     "momentum": ("SGD", {"momentum": 0.9, "dampening": 0.1}),
@@ -48,7 +52,12 @@ TORCH_OPTIMIZERS = {
     "AdamW": ("AdamW", {"weight_decay": 0.1}),
     "lazy": ("Adam", {"amsgrad": True, "lazy": True}),
     "SparseAdam": ("SparseAdam", {}),
+    "replay": ("Adam", {"weight_decay": 0.1}),
+    "RMSprop": ("RMSprop", {"momentum": 0.5}),
+    "Lamb": ("Lamb", {"lazy": True}),
+    "Lars": ("Lars", {"lazy": True}),
 }
+NOT_IN_0_1 = {"replay", "RMSprop", "Lamb", "Lars"}
 PUBLIC_MODULES = [
     *("rowsparse", "rowsparse.optim", "rowsparse.torch", "rowsparse.torch.optim"),
     *("rowsparse.torch.distributed", "rowsparse.mxnet", "rowsparse.mxnet.autograd"),
@@ -101,6 +110,26 @@ def train_torch(model, optimizer, steps):
         optimizer.zero_grad()
         hidden = model["users"](ids[:, 0]) * model["goods"](ids[:, 1:])
         (model["head"](hidden) - 1).square().mean().backward()
+        optimizer.step()
+
+
+def other_tables():
+    """Return a collection and a dynamic table that evicts keys, and their optimizer."""
+    torch.manual_seed(0)
+    tables = [nn.Embedding(HEIGHT, WIDTH, padding_idx=0), nn.EmbeddingBag(HEIGHT, WIDTH)]
+    modules = {
+        "collection": rst.EmbeddingCollection(tables),
+        "dynamic": rst.DynamicEmbeddingBag(2 * WIDTH, capacity=6, min_count=2),
+    }
+    model = nn.ModuleDict(modules).double()
+    return model, rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def train_other_tables(model, optimizer, steps):
+    for step in steps:
+        ids = torch.tensor(np.random.default_rng(step).integers(12, size=(3, 2)))
+        optimizer.zero_grad()
+        (model["collection"](ids) + model["dynamic"](ids << 58)).sin().sum().backward()
         optimizer.step()
 
 
@@ -227,10 +256,22 @@ def record_torch(folder):
     torch.save(objects, folder / "objects.pt")
 
 
+def record_other_tables(folder):
+    model, optimizer = other_tables()
+    train_other_tables(model, optimizer, STEPS_BEFORE)
+    torch.save((model, optimizer), folder / "tables.pt")
+    state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    train_other_tables(model, optimizer, STEPS_AFTER)
+    torch.save({"state": state, "result": model.state_dict()}, folder / "table_states.pt")
+
+
 def record(folder):
+    # Tables this small would otherwise have no pending steps.
+    stepping.SMALL_FOR_CLOSED_FORM = stepping.SMALL_FOR_REPLAY = 0
     folder.mkdir(exist_ok=True)
     record_numpy(folder)
     record_torch(folder)
+    record_other_tables(folder)
     lines = (
         f"{json.dumps(path)}: {json.dumps(None if path.endswith('__') else arguments_of(x))}"
         for path, x in public_objects().items()

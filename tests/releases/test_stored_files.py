@@ -15,6 +15,7 @@ import rowsparse.torch as rst
 from rowsparse import old_pickles
 from tests.releases import recording
 from tests.releases.recording import (
+    NOT_IN_0_1,
     NUMPY_OPTIMIZERS,
     STEPS_AFTER,
     STEPS_BEFORE,
@@ -30,118 +31,133 @@ from tests.support.paths import VERSION_1
 from tests.support.processes import output_of, start_python
 from tests.support.tensors import to_numpy
 
-FOLDER = Path(__file__).parent / "0.1.0"
+FIRST, *LATER = RELEASES = sorted(Path(__file__).parent.glob("*.*.*/"))
 VALUES, ARRAYS = recording.sparse_arrays()
 
 
-def numpy_pickle(key):
-    return pickle.loads((FOLDER / "numpy.pickle").read_bytes())[key]
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
-def torch_pickle(name):
-    return torch.load(FOLDER / name, weights_only=False)
+def recorded(names):
+    """Return a test case for each release and each of the optimizers `names` that it had."""
+    return [
+        pytest.param(folder, name, id=f"{folder.name}-{name}")
+        for folder in RELEASES
+        for name in names
+        if folder != FIRST or name not in NOT_IN_0_1
+    ]
 
 
-def assert_same_training(params, name):
-    expected = rs.load(FOLDER / "training.safetensors")[name]["result"]
+def numpy_pickle(release, key):
+    return pickle.loads((release / "numpy.pickle").read_bytes())[key]
+
+
+def torch_pickle(release, name):
+    return torch.load(release / name, weights_only=False)
+
+
+def assert_same_training(release, params, name):
+    expected = rs.load(release / "training.safetensors")[name]["result"]
     assert_close(params["table"], expected["table"], dtype=np.float64)
     assert_close(params["layers"][0], expected["layers"][0], dtype=np.float32)
     assert_same_bits(params["half"], expected["half"])  # which needs the same random rounding
 
 
-@pytest.mark.parametrize("name", NUMPY_OPTIMIZERS)
-def test_a_checkpoint_resumes(name):
-    saved = rs.load(FOLDER / "training.safetensors")[name]
+@pytest.mark.parametrize(("release", "name"), recorded(NUMPY_OPTIMIZERS))
+def test_a_checkpoint_resumes(release, name):
+    saved = rs.load(release / "training.safetensors")[name]
     params = {**saved["params"], "layers": [*saved["params"]["layers"], None]}
-    optimizer = getattr(rs.optim, name)(params)
+    optimizer = getattr(rs.optim, name)(params, lr=1)
     optimizer.load_state_dict(saved["state"])
     train_numpy(optimizer, STEPS_AFTER)
-    assert_same_training(params, name)
+    assert_same_training(release, params, name)
 
 
-@pytest.mark.parametrize("name", NUMPY_OPTIMIZERS)
-def test_a_pickled_numpy_optimizer_resumes(name):
-    params, optimizer = numpy_pickle("optimizers")[name]
+@pytest.mark.parametrize(("release", "name"), recorded(NUMPY_OPTIMIZERS))
+def test_a_pickled_numpy_optimizer_resumes(release, name):
+    params, optimizer = numpy_pickle(release, "optimizers")[name]
     assert type(optimizer) is getattr(rs.optim, name)
     train_numpy(optimizer, STEPS_AFTER)
-    assert_same_training(params, name)
+    assert_same_training(release, params, name)
 
 
 @pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.triton)])
-def test_a_pickled_optimizer_of_tensors_resumes(backend):
+def test_a_pickled_optimizer_of_tensors_resumes(release, backend):
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the file's tensors are on the CPU, where Triton needs its interpreter")
-    weight, optimizer = torch_pickle("objects.pt")[f"{backend} optimizer"]
+    weight, optimizer = torch_pickle(release, "objects.pt")[f"{backend} optimizer"]
     with rs.use_backend(backend):
         optimizer.step([rs.asarray(torch.tensor(VALUES).float(), "row_sparse")])
     assert_close(weight.numpy(), 1 - (VALUES != 0) * (0.5 + 0.5 / np.sqrt(2)))
 
 
-def test_pickled_arrays():
-    loaded = numpy_pickle("arrays")
+def test_pickled_arrays(release):
+    loaded = numpy_pickle(release, "arrays")
     assert loaded.keys() == ARRAYS.keys()
     for name, x in loaded.items():
         assert_same_bits(x, ARRAYS[name])
         assert_close(rs.square_sum(x), np.sum(VALUES**2))
-    for stype, x in torch_pickle("objects.pt")["arrays"].items():
+    for stype, x in torch_pickle(release, "objects.pt")["arrays"].items():
         assert_close(to_numpy(x * 2), 2 * VALUES, stype, np.float32)
 
 
-def test_pickled_mxnet_objects():
-    for stype, x in numpy_pickle("mx arrays").items():
+def test_pickled_mxnet_objects(release):
+    for stype, x in numpy_pickle(release, "mx arrays").items():
         assert ((x * 2).stype, (x * 2).asnumpy().tolist()) == (stype, (2 * VALUES).tolist())
-    assert numpy_pickle("mx context") == mx.cpu(1)
-    assert (numpy_pickle("mx variable") * 2).infer_shape() == ([(2,)], [(2,)], [])
+    assert numpy_pickle(release, "mx context") == mx.cpu(1)
+    assert (numpy_pickle(release, "mx variable") * 2).infer_shape() == ([(2,)], [(2,)], [])
 
 
-def test_other_pickled_objects():
-    assert numpy_pickle("type") == rs.ArrayType((4, 3), "float16", "csr")
-    assert numpy_pickle("explanation") == rs.explain(rs.square, ARRAYS["csr float32"])
+def test_other_pickled_objects(release):
+    assert numpy_pickle(release, "type") == rs.ArrayType((4, 3), "float16", "csr")
+    assert numpy_pickle(release, "explanation") == rs.explain(rs.square, ARRAYS["csr float32"])
     weight = np.zeros((4, 3))
-    numpy_pickle("row update")(ARRAYS["row_sparse float32"], weight)
+    numpy_pickle(release, "row update")(ARRAYS["row_sparse float32"], weight)
     assert_close(weight, -VALUES / 2)
 
 
-def test_functions_and_classes_that_were_pickled_by_name():
-    loaded, today = torch_pickle("objects.pt")["by name"], recording.public_objects()
+def test_functions_and_classes_that_were_pickled_by_name(release):
+    loaded, today = torch_pickle(release, "objects.pt")["by name"], recording.public_objects()
     assert "rowsparse.relu" in loaded
     assert [path for path, x in loaded.items() if x is not today[path]] == []
 
 
 @pytest.mark.parametrize("form", ["pickle", "state_dict"])
-@pytest.mark.parametrize("key", TORCH_OPTIMIZERS)
-def test_a_model_that_was_stored_with_steps_pending_resumes(key, form):
+@pytest.mark.parametrize(("release", "key"), recorded(TORCH_OPTIMIZERS))
+def test_a_model_that_was_stored_with_steps_pending_resumes(release, key, form):
     name, options = TORCH_OPTIMIZERS[key]
-    saved = torch.load(FOLDER / "states.pt", weights_only=True)[key]
+    saved = torch.load(release / "states.pt", weights_only=True)[key]
     if form == "pickle":
-        model, optimizer = torch_pickle("models.pt")[key]
+        model, optimizer = torch_pickle(release, "models.pt")[key]
     else:
         model = rst.convert(dense_model())
-        optimizer = getattr(rst.optim, name)(model.parameters())
+        optimizer = getattr(rst.optim, name)(model.parameters(), lr=1)
         model.load_state_dict(saved["state"][0])
         optimizer.load_state_dict(saved["state"][1])
     assert (type(model["users"]), type(optimizer)) == (rst.Embedding, getattr(rst.optim, name))
     train_torch(model, optimizer, STEPS_AFTER)
     # Adam's closed form is not exact, and its error depends on when rows were caught up.
     torch.testing.assert_close(model.state_dict(), saved["result"], rtol=0, atol=1e-6)
-    if key not in ("RowwiseAdagrad", "lazy", "SparseAdam"):  # which PyTorch has no dense form of
+    if key not in ("RowwiseAdagrad", "lazy", "SparseAdam", "Lamb", "Lars"):  # no dense twin
         twin = dense_model()
         dense = getattr(torch.optim, name)(twin.parameters(), lr=0.1, **options)
         train_torch(twin, dense, [*STEPS_BEFORE, *STEPS_AFTER])
         torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
 
 
-def test_a_pickled_subclass():
-    module = torch_pickle("objects.pt")["subclass"]
+def test_a_pickled_subclass(release):
+    module = torch_pickle(release, "objects.pt")["subclass"]
     assert isinstance(module, recording.UserTable)
     assert isinstance(module, rst.Embedding)
     assert module(torch.tensor(1)).tolist() == [1, 0, 2]
 
 
-def test_pickled_distributed_models_resume(tmp_path):
+def test_pickled_distributed_models_resume(release, tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        for model in torch_pickle("distributed.pt"):
+        for model in torch_pickle(release, "distributed.pt"):
             table = model.module[0]
             optimizer = rst.optim.SGD(table.parameters(), lr=1)
             model(torch.tensor([3])).sum().backward()
@@ -152,6 +168,20 @@ def test_pickled_distributed_models_resume(tmp_path):
             torch.testing.assert_close(table.weight.detach(), expected)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("form", ["pickle", "state_dict"])
+@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+def test_a_collection_and_a_dynamic_table_resume(release, form):
+    saved = torch.load(release / "table_states.pt", weights_only=True)
+    if form == "pickle":
+        model, optimizer = torch_pickle(release, "tables.pt")
+    else:
+        model, optimizer = recording.other_tables()
+        model.load_state_dict(saved["state"][0])
+        optimizer.load_state_dict(saved["state"][1])
+    recording.train_other_tables(model, optimizer, STEPS_AFTER)
+    torch.testing.assert_close(model.state_dict(), saved["result"])
 
 
 def test_a_version_1_file_opens_and_resumes():
@@ -176,7 +206,7 @@ def test_a_version_1_file_opens_and_resumes():
 
 
 def test_the_first_releases_module_and_state_still_load():
-    saved = torch.load(FOLDER / "torch-1.pt", weights_only=False)
+    saved = torch.load(FIRST / "torch-1.pt", weights_only=False)
     optimizer = rst.optim.AdamW(saved["model"].parameters())
     optimizer.load_state_dict(saved["optimizer"])
     backward(saved["model"], [(1, 1)])
@@ -188,7 +218,7 @@ def test_the_first_releases_module_and_state_still_load():
 def test_a_pickle_loads_before_rowsparse_is_imported():
     code = f"""
         import torch
-        model, optimizer = torch.load({str(FOLDER / "models.pt")!r}, weights_only=False)["Adam"]
+        model, optimizer = torch.load({str(FIRST / "models.pt")!r}, weights_only=False)["Adam"]
         print(type(model["users"]).__name__, type(optimizer).__name__)
     """
     assert output_of(start_python(code)) == "Embedding Adam"
@@ -198,7 +228,7 @@ def test_an_allowed_module_loads_with_weights_only():
     code = f"""
         import torch, rowsparse.torch as rst
         with torch.serialization.safe_globals([rst.Embedding]):
-            saved = torch.load({str(FOLDER / "torch-1.pt")!r}, weights_only=True)
+            saved = torch.load({str(FIRST / "torch-1.pt")!r}, weights_only=True)
         print(type(saved["model"]) is rst.Embedding)
     """
     assert output_of(start_python(code)) == "True"
@@ -219,7 +249,7 @@ def test_weights_only_allows_the_moved_public_classes_and_nothing_else():
             (rs.optim, NUMPY_OPTIMIZERS),
             (rst.optim, [name for name, _ in TORCH_OPTIMIZERS.values()]),
         ]
-        for name in names
+        for name in set(names) - NOT_IN_0_1
     }
     assert set(output_of(start_python(code)).split()) == tables | optimizers
 

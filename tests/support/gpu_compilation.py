@@ -18,12 +18,12 @@ STREAM = 7
 
 
 def describe(kernel, args):
-    """Return an index kernel's name or a rendered one's source, its warps and dummy arguments."""
+    """Return an index kernel's name or a rendered one's source, its limits and dummy arguments."""
     name = kernel.function.fn.__name__
     stand_ins = tuple(x.dtype if isinstance(x, torch.Tensor) else x and 16 for x in args)
     return (
         inspect.getsource(kernel.function.fn) if name == "kernel" else name,
-        kernel.options["num_warps"],
+        (kernel.options["num_warps"], kernel.options["maxnreg"]),
         stand_ins,
     )
 
@@ -59,8 +59,8 @@ def compile_all(path, must_not_spill):
     """Compile the kernels that are described in the pickle at `path`, and print their number."""
     pretend_to_have_an_h100()
     kernels = pickle.loads(Path(path).read_bytes())
-    for text, warps, args in kernels:
-        kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, warps)
+    for text, limits, args in kernels:
+        kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, *limits)
         compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
         if must_not_spill:
             assert not spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin")), text

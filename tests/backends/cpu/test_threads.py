@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
-from rowsparse.backends.cpu import threads
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_same_bits
 from tests.support.processes import ANSWER, WORK, output_of, start_python
@@ -90,9 +89,34 @@ def test_bound_threads():
     assert output_of(start_python(code, os.environ | {"OMP_PROC_BIND": "close"})) == "0"
 
 
-def test_a_quota(tmp_path):
-    (tmp_path / "cpu.max").write_text("50000 100000")
-    assert threads._default_count(tmp_path) == 1
+@pytest.mark.parametrize(
+    ("cgroup", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/pod/job", {"pod/cpu.max": "400000 100000", "pod/job/cpu.max": "max 100000"}, 4),
+        (
+            "5:pids:/\n2:cpu,cpuacct:/a",
+            {"cpu/cpu.cfs_quota_us": "5", "cpu/cpu.cfs_period_us": "9"},
+            1,
+        ),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+    ids=["container", "parent", "version 1", "none"],
+)
+def test_a_cpu_quota_on_64_cores(cgroup, files, expected):
+    files = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}
+    code = f"""
+        import os, pathlib, numpy
+        files, read = {files | {"/proc/self/cgroup": cgroup}!r}, pathlib.Path.read_text
+        pathlib.Path.read_text = lambda path, *args: (
+            files.get(str(path), "") if "cgroup" in path.parts else read(path, *args)
+        )
+        os.sched_getaffinity = lambda _: range(64)
+        os.environ.pop("OMP_NUM_THREADS", None)
+        import rowsparse
+        print(rowsparse.get_num_threads())
+    """
+    assert output_of(start_python(code)) == str(expected)
 
 
 def test_a_python_without_madv_free_and_a_disabled_jit(tmp_path):

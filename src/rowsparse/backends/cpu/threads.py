@@ -9,7 +9,7 @@ import ctypes
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial
@@ -23,22 +23,34 @@ T = TypeVar("T")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among a Linux process's flags
 
 
-def _quota(root: Path) -> int | None:
-    """Return the cores that a container's CPU quota amounts to, given its cgroup folder."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, then v1
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / x).read_text() for x in names).split())
-            return -(-quota // period) if quota > 0 else None
-    return None
+def _quotas() -> Iterator[int]:
+    """Yield, as numbers of cores, the CPU quotas of the process's cgroup and of those above it."""
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:  # version 2
+            root, names = Path("/sys/fs/cgroup"), ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, names = Path("/sys/fs/cgroup/cpu"), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for folder in (own := Path(path.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # No quota is "max", or -1, or no file.
+                words = " ".join((root / folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    yield -(-quota // period)
 
 
-def _default_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def _default_count() -> int:
     """Return the cores that the process may use, or its quota or `OMP_NUM_THREADS` if lower."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if "torch" in sys.modules and os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES"}:
         cores = os.cpu_count()  # OpenMP has bound this thread to one, and PyTorch knows the rest.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(filter(None, [cores or 1, _quota(cgroup), asked.isdecimal() and int(asked)]))
+    quotas = _quotas() if sys.platform == "linux" else ()
+    return min(filter(None, [cores or 1, *quotas, asked.isdecimal() and int(asked)]))
 
 
 _DEFAULT = _default_count()
@@ -51,7 +63,7 @@ def get_num_threads() -> int:
 
     Returns:
         The number given to `set_num_threads`. By default it is the number of cores that the process
-        may run on, or `OMP_NUM_THREADS` or PyTorch's limit if either is lower.
+        may run on, or the lowest of its CPU quota, `OMP_NUM_THREADS` and PyTorch's limit.
 
     Example:
         >>> import rowsparse as rs
@@ -67,7 +79,7 @@ def set_num_threads(n: int) -> None:
     """Let each operator use up to `n` CPU threads.
 
     Results are the same, bit for bit, for any `n`. The default is the number of cores that the
-    process may run on, or `OMP_NUM_THREADS` or PyTorch's limit if either is lower.
+    process may run on, or the lowest of its CPU quota, `OMP_NUM_THREADS` and PyTorch's limit.
 
     Args:
         n: The number of threads, from 1 to 1024.

@@ -27,21 +27,21 @@ class Kernel:
     and alignment of the tensors are enough to find it.
     """
 
-    def __init__(self, function: Callable[..., None], warps: int = 4):
+    def __init__(self, function: Callable[..., None], warps: int = 4, registers: int | None = None):
         self.function = triton.jit(function, do_not_specialize=list(function.__annotations__))
         # Without fused multiply-adds, a formula rounds as it does on the CPU.
-        self.options = {"num_warps": warps, "enable_fp_fusion": False}
+        self.options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": False}
         self._variants: dict[Hashable, Any] = {}
 
     @classmethod
-    def from_source(cls, source: str, warps: int) -> "Kernel":
+    def from_source(cls, source: str, warps: int, registers: int | None) -> "Kernel":
         """Return the kernel for the text of a function that is called `kernel`."""
         name = f"rowsparse_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
         # Triton reads a function's source back by its file name.
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
         names = dict(vars(functions))
         exec(compile(source, name, "exec", dont_inherit=True), names)
-        return cls(names["kernel"], warps)
+        return cls(names["kernel"], warps, registers)
 
     def launch(self, device: torch.device, blocks: int, *args: torch.Tensor | int | None) -> None:
         """Queue `blocks` thread blocks of the kernel, without waiting for them."""

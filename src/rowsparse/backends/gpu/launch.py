@@ -29,7 +29,8 @@ def _kernel(program: Program, mode: str, width: int, *flags: bool) -> tuple[Kern
     tile = tiling.choose_tiling(program, mode, width, *flags)
     key = program.key, tile
     if key not in _kernels:
-        _kernels[key] = Kernel.from_source(render(program, tile), tile.warps)
+        registers = tiling.register_limit(program)
+        _kernels[key] = Kernel.from_source(render(program, tile), tile.warps, registers)
     across = max(-(-width // tile.columns), 1) if tiling.splits_columns(program) else 1
     return _kernels[key], tile.height, across
 

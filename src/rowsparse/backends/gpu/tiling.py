@@ -6,6 +6,7 @@ The constants come from the compiler's reports for sm_90, and have not been tune
 import math
 from typing import NamedTuple
 
+from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import PER_STEP, SAME, SCALAR, WITH_INDEX, Program
 
 # What one thread block of a kernel does.
@@ -23,6 +24,7 @@ _MOST_COLUMNS = 1024
 _MOST_PER_THREAD = 8  # elements
 _BYTES_PER_THREAD = 128  # over all of a program's arrays; with more, registers spill
 _INDEX_BYTES = 8
+_MOST_REGISTERS = 255  # that the hardware allows
 _SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
 _SEGMENT_PER_THREAD = 4
 _SEGMENT_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
@@ -85,6 +87,16 @@ def choose_tiling(
         _SEGMENT_UNROLL if mode == SEGMENTS and large else 1,
         aligned and (width > columns or (width == 1 and large and mode in (ROWS, GROUP))),
     )
+
+
+def register_limit(program: Program) -> int | None:
+    """Return the registers to offer each thread, or None to leave that to the assembler.
+
+    Left alone, it saves a few by spilling around its subroutines for float64 quotients and roots.
+    """
+    on_float64 = any(b.wide and b.dtype == FLOAT64 for b in program.buffers)
+    calls = any(step.op in ("div", "sqrt") and step.dtype == FLOAT64 for step in program.code)
+    return _MOST_REGISTERS if on_float64 and calls else None
 
 
 def block_rows(rows: int, width: int) -> int:
