@@ -28,7 +28,7 @@ test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 test-arm: .venv-arm/ready
-	PYTHONPATH=$(CURDIR)/src .venv-arm/bin/python $(PYTEST) $(or $(ARGS),tests)
+	PYTHONPATH=$(CURDIR)/src .venv-arm/bin/python $(PYTEST) -o testpaths=tests $(ARGS)
 
 docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -E -W --keep-going -c docs . build/site
@@ -48,7 +48,8 @@ bench: .venv/has-bench
 gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
 gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device')"
-	OMP_WAIT_POLICY=passive timeout -s INT -k 15 240 $(PYTHON) $(PYTEST) --tb=short -m triton; status=$$?; \
+	OMP_WAIT_POLICY=passive timeout -s INT -k 15 240 $(PYTHON) $(PYTEST) --maxprocesses 12 --tb=short \
+		-m triton --ignore tests/integrations --ignore tests/torch $(ARGS); status=$$?; \
 	$(PYTHON) benchmarks/gpu.py --seconds 300 && exit $$status
 
 $(BIN)/python:

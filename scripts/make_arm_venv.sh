@@ -24,6 +24,8 @@ for package in "$venv"/apt/archives/*.deb; do
     dpkg --extract "$package" "$root"
 done
 
+[ -e "$root/lib" ] || ln -s usr/lib "$root/lib"  # From Debian 13 on, the loader is in /usr.
+
 # `-0` makes `sys.executable` this wrapper, so that the tests' subprocesses are emulated too.
 echo "home = $root/usr/bin" > "$venv/pyvenv.cfg"
 cat > "$venv/bin/python" << END

@@ -133,7 +133,13 @@ def pytorchs_own_wrapper():
         g = sharded.weight.grad
         for plain in (copy.deepcopy(g), pickle.loads(pickle.dumps(g)), g * 1):
             assert type(plain) is torch.Tensor and torch.equal(plain.to_dense(), g.to_dense())
+        if g.is_sparse:
+            with pytest.raises(NotImplementedError, match="sharded"):
+                nn.utils.get_total_norm([g])
         sharded.weight.square().sum().backward()
+    assert type(sharded.weight.grad) is torch.Tensor
+    doubled = torch.compile(lambda p: 2 * p.grad, backend="eager")(sharded.weight)
+    assert torch.equal(doubled, 2 * sharded.weight.grad)
 
 
 def dynamic_tables_refuse():
@@ -289,18 +295,25 @@ def bad_input():
 def tables_in_different_orders():
     first, second, ids = rsd.ShardedEmbedding(9, 2), rsd.ShardedEmbedding(9, 2), torch.tensor([8])
     copies, step = [copy.deepcopy(first) for _ in range(2)], -1 if RANK else 1
-    for tables in ([first, second], copies, [first, copies[0]]):
-        for table in tables[::step]:
-            with pytest.raises(ValueError, match="same order"):
-                table(ids)
+    loaded = [pickle.loads(saved) for saved in [pickle.dumps(first)] * 2]
+    for tables in ([first, second], copies, loaded, [first, loaded[0]]):
+        for _ in ("new", "looked up before"):
+            for table in tables[::step]:
+                with pytest.raises(ValueError, match="same order"):
+                    table(ids)
+            assert [table(ids).shape for table in tables] == [(1, 2)] * 2
     for tables in ([first, second], [first, first]):
         for out in [table(ids) for table in tables][::step]:
             with pytest.raises(ValueError, match="same order"):
                 out.sum().backward()
     assert first.weight.grad is second.weight.grad is None
-    if RANK:
-        copy.deepcopy(first)
-    assert rsd.ShardedEmbedding(9, 2)(ids).shape == (1, 2)
+
+
+def one_rank_makes_extra_tables():
+    first, ids = rsd.ShardedEmbedding(9, 2), torch.tensor([8])
+    for make in (lambda: rsd.ShardedEmbedding(9, 2), lambda: copy.deepcopy(first)):
+        for place in (0, -1):
+            assert [make() for _ in range(1 + RANK)][place](ids).shape == (1, 2)
 
 
 def collectives_have_one_order_across_groups():

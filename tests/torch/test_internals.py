@@ -4,6 +4,7 @@ import ast
 import datetime
 import inspect
 import re
+import sys
 
 import pytest
 import torch
@@ -59,6 +60,26 @@ def test_run_last():
     internals.run_last(results[2].grad_fn)
     sum(results).backward()
     assert order == [1, 0, 2]
+
+
+def test_is_exporting():
+    class Probe(nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    x = torch.zeros(())
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
+    assert torch.export.export(Probe(), (x,), strict=True).module()(x) == 1
+
+
+def test_is_norm_clipping():
+    class Probe(nn.Parameter):
+        grad = property(lambda _: seen.add(internals.is_norm_clipping(sys._getframe(1))))
+
+    seen = set()
+    assert Probe(torch.ones(1)).grad is None and seen == {False}
+    nn.utils.clip_grad_norm_(Probe(torch.ones(1)), 1.0)
+    assert seen == {False, True}
 
 
 def test_norm_of_each():

@@ -7,6 +7,7 @@ and checks that no other module uses one.
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -29,6 +30,10 @@ coo_indices = torch.Tensor._indices
 coo_values = torch.Tensor._values
 coo_count = torch.Tensor._nnz
 set_coalesced = torch.Tensor._coalesced_
+
+# PyTorch 2.11 warns once that checks are "implicitly disabled", even if they are explicitly.
+with warnings.catch_warnings(action="ignore"):
+    torch.sparse_coo_tensor([[0]], [0], (1,), device="cpu", check_invariants=False)
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
 assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
@@ -53,6 +58,11 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 def compiler_is_on() -> bool:
     """Return whether `torch.compile` is tracing this call, or would trace those that it makes."""
     return _is_dynamo_tracing() or _frame_callback() is not None
+
+
+def is_exporting() -> bool:
+    """Return whether an export runs. In PyTorch 2.11, the public function says so in any trace."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:
@@ -207,6 +217,12 @@ def has_own_hook(kind: type[torch.Tensor]) -> bool:
 def is_parameter_constructor(frame: FrameType | None) -> bool:
     """Return whether `frame` is `nn.Parameter(x)`, which wants `x.detach()` to keep the class."""
     return frame is not None and frame.f_code is nn.Parameter.__new__.__code__
+
+
+def is_norm_clipping(frame: FrameType) -> bool:
+    """Return whether `frame` is in PyTorch's own `clip_grad_norm_`."""
+    in_module = frame.f_globals is vars(nn.utils.clip_grad)
+    return in_module and frame.f_code.co_qualname.startswith("clip_grad_norm_")
 
 
 # Optimizers

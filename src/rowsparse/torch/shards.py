@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.state import own_state, state_of
@@ -16,6 +17,10 @@ from rowsparse.torch.table.state import own_state, state_of
 Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor
+_NO_NORM = (
+    "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
+    "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
+)
 _any_was_marked = False
 
 
@@ -74,9 +79,9 @@ class Shard(NamedTuple):
 
 
 class ShardGradient(torch.Tensor):
-    """The gradient of one rank's rows, which refuses the norms that PyTorch's clipping takes.
+    """The sparse gradient of one rank's rows, which refuses PyTorch's norms and nothing else.
 
-    Each rank would clip by another factor. In all else it acts as a plain tensor.
+    Clipping by one of them would scale each rank's rows by another factor.
     """
 
     @classmethod
@@ -87,12 +92,9 @@ class ShardGradient(torch.Tensor):
         args: Sequence[Any] = (),
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        if function in (torch.linalg.vector_norm, internals.norm_of_each):
-            raise NotImplementedError(
-                "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
-                "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
-            )
-        if not all(kind in (cls, torch.Tensor) for kind in types):
+        if function in (torch.linalg.vector_norm, torch.linalg.norm, internals.norm_of_each):
+            raise NotImplementedError(_NO_NORM)
+        if any(issubclass(kind, hook.Watched) for kind in types):
             return NotImplemented  # A table with pending steps has to see the call first.
         return internals.call_without_subclass_hooks(function, args, options or {})
 
@@ -103,6 +105,17 @@ class ShardGradient(torch.Tensor):
         return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
+@uncompiled
+def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
+    """Return the gradient of a shard, from which `of` then finds that shard."""
+    g = _GRAD.__get__(weight)
+    if g is not None:
+        vars(g)[hook.ATTRIBUTE] = state_of(weight)
+        if g.is_sparse:
+            g.__class__ = ShardGradient
+    return g
+
+
 class ShardParameter(nn.Parameter):
     """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
@@ -111,12 +124,14 @@ class ShardParameter(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        g = _GRAD.__get__(self)
-        if g is not None:
-            vars(g)[hook.ATTRIBUTE] = state_of(self)
-            if type(g) is torch.Tensor:
-                g.__class__ = ShardGradient
-        return g
+        # A dense gradient stays a plain tensor, so PyTorch's clipping is stopped here.
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and internals.is_norm_clipping(sys._getframe(1))
+            and _GRAD.__get__(self) is not None
+        ):
+            raise NotImplementedError(_NO_NORM)
+        return _marked_gradient(self)
 
     @grad.setter
     def grad(self, g: torch.Tensor | None) -> None:

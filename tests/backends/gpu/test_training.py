@@ -11,6 +11,7 @@ from torch import nn
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
 from rowsparse.torch.interop import accumulation
+from rowsparse.torch.table import state
 from tests.support.embeddings import is_behind
 from tests.support.staging import free_interpreter_views
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
@@ -167,3 +168,16 @@ def test_a_use_on_a_slow_stream_reaches_the_gradient(device):
     torch.cuda.current_stream().wait_stream(side)
     (near + far).sum().backward()
     assert table.weight.grad.values().item() == 6
+
+
+def test_a_read_waits_for_rows_that_another_stream_catches_up(device, monkeypatch):
+    table, ids = rst.Embedding(300, 1, device=device), torch.tensor([1], device=device)
+    table(ids + 1).sum().backward()
+    free_interpreter_views()
+    rst.optim.SGD(table.parameters(), weight_decay=0.1).step()
+    first, second, third = (mock.Mock() for _ in range(3))
+    for stream, read in ((first, table), (second, lambda _: table.eval()), (third, table)):
+        monkeypatch.setattr(state, "current_stream", lambda stream=stream: stream)
+        read(ids)
+    second.wait_stream.assert_called_once_with(first)
+    third.wait_stream.assert_called_once_with(second)

@@ -46,7 +46,7 @@ def all_gather_counts(
         if theirs != checksum:
             raise ValueError(
                 f"this rank has {subject}, but rank {rank} has something else; all ranks must "
-                "build and use the same tables in the same order"
+                "make the same calls, forward and backward, in the same order"
             )
     return [row[1:] for row in rows]
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
 from rowsparse.backends import backend, running_on
 from rowsparse.engine.tensor_support import uncompiled
@@ -28,7 +29,18 @@ class Route(NamedTuple):
     sent: Sequence[int]
     received: Sequence[int]
     group: Group
-    name: str  # of the lookup, which is the same on every rank
+    number: int  # of the lookup, which is the same on every rank
+
+
+def announce(
+    subject: str | None, group: Group, device: torch.device, numbers: Sequence[int] = ()
+) -> list[list[int]]:
+    """Do `all_gather_counts` with room for a count for each rank and for a table's fingerprint.
+
+    So ranks that are at different stages send messages of one length, and get a clear error.
+    """
+    padding = [0] * (dist.get_world_size(group) + 2 - len(numbers))
+    return all_gather_counts([*numbers, *padding], subject, group, device)
 
 
 class _ReturnTrip:
@@ -41,11 +53,10 @@ class _ReturnTrip:
 
     def travel(self) -> None:
         """Send each row's gradient to the rank that holds the row, divided by the ranks' number."""
-        incoming, outgoing, group, name = self._route
+        incoming, outgoing, group, number = self._route
         on_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with running_on(self._backend), on_stream:
-            # The counts are known. They make this message as long as that of a forward pass.
-            all_gather_counts(outgoing, f"the gradient of {name}", group, self.gradient.device)
+            announce(f"the backward pass of lookup {number}", group, self.gradient.device)
             g = all_to_all_rows(view_of(self.gradient), outgoing, incoming, group)
             self.gradient = tensor_of(divide(g, len(outgoing), out=g))
 

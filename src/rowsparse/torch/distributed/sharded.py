@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from rowsparse.torch import internals, shards
-from rowsparse.torch.distributed.exchange import all_gather_counts, all_to_all_rows
-from rowsparse.torch.distributed.naming import TableName, names_of
+from rowsparse.torch.distributed.exchange import all_to_all_rows
+from rowsparse.torch.distributed.identity import TableIdentity
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
-from rowsparse.torch.distributed.routing import Route, send_rows
+from rowsparse.torch.distributed.routing import Route, announce, send_rows
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
 from rowsparse.torch.nn.lookup import Lookup, LookupState
 from rowsparse.torch.views import tensor_of, view_of
@@ -38,7 +38,7 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         if whole is not None and whole.shape != self._table().shape:
             raise ValueError(f"the weight must have shape {self._table().shape}, not {whole.shape}")
         self._shard = shards.Shard(self.num_embeddings, group)
-        self._table_name = names_of(group).next_table((self.num_embeddings, self.embedding_dim))
+        self._identity = TableIdentity((self.num_embeddings, self.embedding_dim))
         shape, template = (len(self.local_rows), self.embedding_dim), self._table()
         if whole is None:
             values = torch.empty(shape, dtype=template.dtype, device=device)
@@ -123,8 +123,7 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         except Exception:
             if not self._counts_were_sent:  # the others are waiting to hear what this rank needs
                 group = self._lookup_group or self._shard.group
-                nothing = [0] * dist.get_world_size(group)
-                all_gather_counts(nothing, None, group, self._table().device)
+                announce(None, group, self._table().device)
             raise
 
     def _look_up(
@@ -137,29 +136,29 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
         starts = torch.tensor([shard.start(k) for k in range(size + 1)], device=table.device)
         wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
         trains = table.requires_grad and torch.is_grad_enabled()
-        subject = f"a lookup in {self._table_name.text} ({table.dtype}, gradient {trains})"
+        subject = f"a {table.dtype} table of {shard.height} x {table.shape[1]}, gradient {trains}"
         self._counts_were_sent = True
-        asked = [row[me] for row in all_gather_counts(wanted, subject, group, table.device)]
-        route = Route(asked, wanted, group, names_of(shard.group).next_lookup())
+        everyone = announce(subject, group, table.device, [*wanted, *self._identity.fingerprint()])
+        number = self._identity.agree([row[size:] for row in everyone], shard.group)
+        asked = [row[me] for row in everyone]
         own = Lookup(
             all_to_all_rows(ids, wanted, asked, group) - shard.start(me),
             len(table),
             self._local_padding(),
         )
-        rows = send_rows(super()._look_up(table, own, None, by_frequency), route)
+        rows = send_rows(
+            super()._look_up(table, own, None, by_frequency), Route(asked, wanted, group, number)
+        )
         state = LookupState(lookup, rows, weights, by_frequency=False)
         state.prepare()
         return state.attach(lookup.forward(view_of(rows)))
 
     def __getstate__(self) -> Any:
-        return {**super().__getstate__(), "_lookup_group": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_lookup_group": None, "_identity": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_table_name" not in state:  # Release 0.1.0 pickled none.
-            self._table_name = TableName(
-                f"a table of shape {self.num_embeddings, self.embedding_dim}"
-            )
+        self._identity = TableIdentity((self.num_embeddings, self.embedding_dim))
 
     def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
         return self._shard.whole(weight)

@@ -124,6 +124,8 @@ def _fake_gradient(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tens
     # Inductor compares a node's new result with its old one by offset and then by storage, which a
     # sparse tensor lacks. An offset that equals nothing ends that comparison in time.
     vars(fake)["storage_offset"] = lambda: math.nan
+    if torch.__version__ < "2.12":  # which also asks for the storage to rule out aliases
+        vars(fake)["untyped_storage"] = values.untyped_storage
     return fake
 
 

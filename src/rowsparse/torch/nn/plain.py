@@ -17,7 +17,7 @@ def is_needed(*tables: torch.Tensor) -> bool:
     Under a transformation or an export outside Dynamo, it also applies the tables' pending steps.
     """
     if torch.compiler.is_dynamo_compiling():
-        if torch.compiler.is_exporting() or internals.in_func_transform():
+        if internals.is_exporting() or internals.in_func_transform():
             return True
     elif internals.is_transformed() or torch.compiler.is_exporting():
         with internals.outside_transforms():

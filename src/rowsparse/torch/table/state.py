@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -20,7 +20,7 @@ from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
 from rowsparse.torch.table.dynamic import DynamicLink
-from rowsparse.torch.views import backend_for, view_of
+from rowsparse.torch.views import backend_for, current_stream, view_of
 from rowsparse.torch.warning import warn
 
 _READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps
@@ -87,6 +87,7 @@ class TableState:
         self.dynamic: DynamicLink | None = None
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
+        self._stream: Any = None  # the CUDA stream on which a read has last caught rows up
         self._last_read, self._reads_in_a_row = 0, 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -109,7 +110,21 @@ class TableState:
         """Return the history if any row may be behind, having flushed another backend's steps."""
         if self._held and self._backend is not backend():
             self.flush()
-        return self.history if self.history and self.history.behind else None
+        behind = self.history is not None and self.history.behind
+        if self._backend is not CPU:
+            self._order_streams(behind)
+        return self.history if behind else None
+
+    def _order_streams(self, writes: bool) -> None:
+        """Make this CUDA stream wait for any other that has caught rows up.
+
+        Catching up writes to the table, but to the user it is a read, and needs no such order.
+        """
+        stream = current_stream()
+        if stream and self._stream and stream != self._stream:
+            stream.wait_stream(self._stream)
+        if writes:
+            self._stream = stream
 
     def _views(self) -> list[DenseArray]:
         """Return views of the weight and its state, made anew if the memory has moved."""
@@ -140,6 +155,7 @@ class TableState:
                 return
             if self.history and self.history.behind:
                 with running_on(self._backend):
+                    self._order_streams(writes=True)
                     self.history.flush(self._views())
             # The caller may be about to make a view, which must not pass for a source that is gone.
             self.aliases.count_views(self._held[0].alias, _HOLDERS_WHILE_HELD)
