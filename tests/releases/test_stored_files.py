@@ -166,6 +166,7 @@ def test_pickled_distributed_models_resume(release, tmp_path):
             expected = torch.tensor(VALUES).float()
             expected[3] -= slope.detach()
             torch.testing.assert_close(table.weight.detach(), expected)
+        del model  # PyTorch can hang if its wrapper is the last to hold a group that was just used.
     finally:
         dist.destroy_process_group()
 

@@ -324,7 +324,7 @@ def collectives_have_one_order_across_groups():
     )
     model.module.shards.weight.register_post_accumulate_grad_hook(lambda _: log.append("stored"))
     with mock.patch.object(
-        dist, "all_to_all_single", lambda *a: log.append("rows") or exchange(*a)
+        dist, "all_to_all_single", lambda *a, **k: log.append("rows") or exchange(*a, **k)
     ):
         model(torch.tensor([RANK])).sum().backward()
     assert from_all(log) == [log] * SIZE and log.count("stored") == log.count("dense") == 1

@@ -186,6 +186,7 @@ def test_distributed_data_parallel():
         assert internals.ddp_expects_sparse(wrapped, torch.ones(1)) is None
         out = wrapped(torch.ones(1))
         assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
+        del wrapped, seen[:]  # PyTorch can hang if its wrapper is the last to hold a group.
     finally:
         dist.destroy_process_group()
 

@@ -74,7 +74,7 @@ def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: shards.Grou
     """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
     norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(norms, mine, group)
+    shards.collective(dist.all_gather, norms, mine, group)
     return torch.stack(norms)
 
 

@@ -33,7 +33,8 @@ set_coalesced = torch.Tensor._coalesced_
 
 # PyTorch 2.11 warns once that checks are "implicitly disabled", even if they are explicitly.
 with warnings.catch_warnings(action="ignore"):
-    torch.sparse_coo_tensor([[0]], [0], (1,), device="cpu", check_invariants=False)
+    _ids = torch.zeros((1, 0), dtype=torch.int64, device="cpu")
+    torch.sparse_coo_tensor(_ids, _ids[0], (1,), device="cpu", check_invariants=False)
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
 assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it

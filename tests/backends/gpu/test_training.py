@@ -131,7 +131,9 @@ def test_a_compiled_model_trains_as_the_dense_twin(device, launches):
 @pytest.mark.parametrize("backend", [None, "cuda:nccl" if torch.cuda.is_available() else "gloo"])
 def test_collectives_use_the_tables_device(backend, device, monkeypatch):
     devices, gather = set(), dist.all_gather
-    monkeypatch.setattr(dist, "all_gather", lambda *a: devices.add(a[1].device) or gather(*a))
+    monkeypatch.setattr(
+        dist, "all_gather", lambda *a, **k: devices.add(a[1].device) or gather(*a, **k)
+    )
     theirs = Model().to(device)
     ours = copy.deepcopy(theirs)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -140,6 +142,7 @@ def test_collectives_use_the_tables_device(backend, device, monkeypatch):
         ours.head.requires_grad_(False)
         wrapped = rst.distributed.DistributedDataParallel(rst.convert(ours))
         train(wrapped, rst.optim.Adagrad(ours.parameters()), range(2))
+        del wrapped  # PyTorch can hang if this is the last to hold a group that was just used.
     finally:
         dist.destroy_process_group()
     train(theirs, torch.optim.Adagrad(theirs.parameters()), range(2))

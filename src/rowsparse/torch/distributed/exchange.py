@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.torch.shards import Group
+from rowsparse.torch.shards import Group, collective
 from rowsparse.torch.views import tensor_of
 
 _FAILED = -1  # sent in place of a checksum, which is never negative
@@ -38,7 +38,7 @@ def all_gather_counts(
     checksum = _FAILED if failed else zlib.crc32(repr(subject).encode())
     mine = torch.tensor([checksum, *numbers], device=device)
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, mine, group)
+    collective(dist.all_gather, gathered, mine, group)
     rows = torch.stack(gathered).tolist()
     for rank, (theirs, *_) in enumerate(() if failed else rows):
         if theirs == _FAILED:
@@ -67,5 +67,5 @@ def all_to_all_rows(
     out = backend().empty((sum(received), *rows.shape[1:]), rows.dtype)
     size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
     incoming, outgoing = ([n * size for n in counts] for counts in (received, sent))
-    dist.all_to_all_single(_as_bytes(out), _as_bytes(rows), incoming, outgoing, group)
+    collective(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), incoming, outgoing, group)
     return out

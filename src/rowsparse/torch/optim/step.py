@@ -256,5 +256,6 @@ def _any_overlap(spans: tuple[tuple[int, int], ...]) -> bool:
 
 def _sum_over_ranks(group: shards.Group, device: torch.device, values: list[float]) -> list[float]:
     """Return the sum of each of `values` over the ranks of `group`. This is a collective."""
-    dist.all_reduce(total := torch.tensor(values, dtype=torch.float64, device=device), group=group)
+    total = torch.tensor(values, dtype=torch.float64, device=device)
+    shards.collective(dist.all_reduce, total, dist.ReduceOp.SUM, group)
     return total.tolist()
