@@ -13,6 +13,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
+from rowsparse.torch.collectives import collective
 from rowsparse.torch.interop.gradients import coalesced, stored_values
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
@@ -74,7 +75,7 @@ def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: shards.Grou
     """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
     norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
-    shards.collective(dist.all_gather, norms, mine, group)
+    collective(dist.all_gather, norms, mine, group)
     return torch.stack(norms)
 
 

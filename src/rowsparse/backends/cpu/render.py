@@ -34,7 +34,9 @@ HEADER = (*BLOCK_HEADER, "tasks", "rows", "width", "group_size", "groups", "star
 LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than the registers
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
-_ROWS_AHEAD = 16  # how far ahead scattered rows are prefetched
+# How far ahead scattered rows are prefetched. Rows that are only read pass sooner; at the shorter
+# distance, a sum over bags of width 64 takes a third longer.
+_READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 32, 16
 _LINES_AHEAD = 8  # cache lines that are prefetched of each; the hardware follows on from there
 _STREAM_AHEAD = 4096  # how many bytes ahead consecutive rows are prefetched
 
@@ -204,8 +206,9 @@ class _LLVMRenderer(Renderer):
         elif self.repeats is not None:
             self._repeated_rows(top, slots, first, stop, self.base[self.repeats])
         else:
+            updates = any(self.buffers[slot].rows != EACH for slot, _ in self.row_stores)
             with asm.loop(first, stop) as row:
-                self._prefetch(slots, row, _ROWS_AHEAD)
+                self._prefetch(slots, row, _UPDATED_ROWS_AHEAD if updates else _READ_ROWS_AHEAD)
                 self._row(self._enter(top, slots, row, group), self.row_stores, self.sums)
         if self.group_stores:
             scope = self._enter(top, dict(self.group_stores), group, group)

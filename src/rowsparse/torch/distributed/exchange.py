@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.torch.shards import Group, collective
+from rowsparse.torch.collectives import collective
+from rowsparse.torch.shards import Group
 from rowsparse.torch.views import tensor_of
 
 _FAILED = -1  # sent in place of a checksum, which is never negative

@@ -25,6 +25,7 @@ from rowsparse.optim.replay import Replay
 from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
 from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals, shards
+from rowsparse.torch.collectives import collective
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.optim import planned_update
 from rowsparse.torch.optim.state import as_real, state_table, step_tensor
@@ -257,5 +258,5 @@ def _any_overlap(spans: tuple[tuple[int, int], ...]) -> bool:
 def _sum_over_ranks(group: shards.Group, device: torch.device, values: list[float]) -> list[float]:
     """Return the sum of each of `values` over the ranks of `group`. This is a collective."""
     total = torch.tensor(values, dtype=torch.float64, device=device)
-    shards.collective(dist.all_reduce, total, dist.ReduceOp.SUM, group)
+    collective(dist.all_reduce, total, dist.ReduceOp.SUM, group)
     return total.tolist()
