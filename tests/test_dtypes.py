@@ -30,3 +30,16 @@ def test_promotion_follows_numpy(a, rng):
 )
 def test_bfloat16_enters_a_fresh_process(x):
     assert output_of(start_python(f"{WORK}print(rs.sqrt({x}).dtype)")) == "bfloat16"
+
+
+def test_bfloat16_from_a_pickle_of_another_ml_dtypes():
+    code = """
+        import ml_dtypes, numpy as np, rowsparse as rs
+        x = np.full(2, 3, "float32").astype(ml_dtypes.bfloat16)
+        rs.square(x)
+        *state, flags = x.dtype.__reduce__()[2]
+        x.dtype.__setstate__((*state, flags ^ 16))  # Releases 0.5 and 0.7 differ in this flag.
+        rs.optim.SGD([x], lr=1).step([rs.square(x)])
+        print(*x)
+    """
+    assert output_of(start_python(code)) == "-6 -6"

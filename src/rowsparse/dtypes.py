@@ -35,13 +35,20 @@ INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 
 NUMBERS = FLOATS | INTEGERS
 
 
-@cache
 def bfloat16() -> DType:
-    """Return the bfloat16 dtype. The first call imports it and adds it to the sets of types."""
-    dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
-    for family in (HALVES, FLOATS, NUMBERS):
-        family.add(dtype)
+    """Return the bfloat16 dtype, after importing it and adding it to the sets of types if need be.
+
+    Loading a pickle from another release of ml_dtypes changes its hash, and it is then added again.
+    """
+    if (dtype := _import_bfloat16()) not in HALVES:
+        for family in (NUMBERS, FLOATS, HALVES):
+            family.add(dtype)
     return dtype
+
+
+@cache
+def _import_bfloat16() -> DType:
+    return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
 
 
 def is_bfloat16(dtype: DType) -> bool:

@@ -51,6 +51,7 @@ def recorded(names):
 
 
 def numpy_pickle(release, key):
+    pytest.importorskip("ml_dtypes", "0.7")  # An earlier one can crash after loading its pickles.
     return pickle.loads((release / "numpy.pickle").read_bytes())[key]
 
 
@@ -154,6 +155,7 @@ def test_a_pickled_subclass(release):
     assert module(torch.tensor(1)).tolist() == [1, 0, 2]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch cannot load its own later pickles")
 def test_pickled_distributed_models_resume(release, tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:

@@ -12,7 +12,7 @@ import rowsparse.torch as rst
 from rowsparse.torch import sparse_kernels
 from tests.support.twins import Model, loss_of, twins
 
-# Later releases of PyTorch have a norm of their own, which leaves out the zeros at negative orders.
+# Later releases of PyTorch have a norm of their own, which sees only the stored entries.
 NORM_IS_OURS = any("linalg_vector_norm" in name for name in sparse_kernels._library._op_impls)
 
 
@@ -27,7 +27,7 @@ def uncoalesced(dimensions, count):
 @pytest.mark.parametrize("count", [0, 1, 4, 60])
 def test_any_coo_tensor_gives_the_dense_result(dimensions, count):
     x = uncoalesced(dimensions, count)
-    for order in (2, 1, 0, 0.5, math.inf, *[-1, -math.inf] * NORM_IS_OURS):
+    for order in (2, 1, 0, 0.5, *[math.inf, -1, -math.inf] * NORM_IS_OURS):
         for options in ({}, {"dim": (1, -2), "keepdim": True, "dtype": torch.float64}):
             assert_close(
                 *(torch.linalg.vector_norm(y, order, **options) for y in (x, x.to_dense()))

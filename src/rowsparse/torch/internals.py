@@ -61,9 +61,13 @@ def compiler_is_on() -> bool:
     return _is_dynamo_tracing() or _frame_callback() is not None
 
 
-def is_exporting() -> bool:
-    """Return whether an export runs. In PyTorch 2.11, the public function says so in any trace."""
+def _exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
+
+
+# In PyTorch 2.11, the public function is true whenever Dynamo traces it.
+_has_flag = hasattr(torch.compiler, "_is_exporting_flag")
+is_exporting = _exporting_flag if _has_flag else torch.compiler.is_exporting
 
 
 def is_transformed() -> bool:

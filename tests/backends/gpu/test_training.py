@@ -22,8 +22,9 @@ pytestmark = pytest.mark.triton
 @pytest.mark.parametrize(("name", "options"), [*RULES[::2], REPLAYED[0], ("Adagrad", {"lr": 0.05})])
 def test_training_equals_the_dense_twin(name, options, device):
     models = twins(Model().to(device))
+    steps = range(17 if name == "AdamW" else 4)  # A closed form's sweep comes every 16 steps.
     for model, library in zip(models, (rst.optim, torch.optim), strict=True):
-        train(model, getattr(library, name)(model.parameters(), **options), range(17))
+        train(model, getattr(library, name)(model.parameters(), **options), steps)
     assert distance(*models) < 1e-5
 
 
