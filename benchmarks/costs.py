@@ -34,8 +34,8 @@ def start_up() -> Iterator[list[str]]:
             cold.append(timed(call, cache))
             warm.append(min(timed(call, cache) for _ in range(3)))
     what = "Python, the import and a first result; slowest of `square_sum`, `add_n`, `tanh`"
-    yield [f"{what}; warm cache", f"{max(warm):.2f} s", "1 s"]
-    yield ["The same, cold cache", f"{max(cold):.2f} s", "2 s"]
+    yield [f"{what}; warm cache", f"{max(warm):.2f} s", "1 s" + " (missed)" * (max(warm) > 1)]
+    yield ["The same, cold cache", f"{max(cold):.2f} s", "2 s" + " (missed)" * (max(cold) > 2)]
 
 
 def peak(f: Callable[[], Any]) -> int:
