@@ -17,6 +17,7 @@ if HAS_TORCH:
 
     from rowsparse.torch.optim import step
 
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported
         os.environ["TRITON_INTERPRET"] = "1"
 else:  # The NumPy side is then tested alone, as by `make test-arm`.
@@ -64,3 +65,12 @@ def _restore_threads():
     count = rs.get_num_threads()
     yield
     rs.set_num_threads(count)
+
+
+@pytest.fixture
+def one_rank():
+    """Run the test in a process group of this process alone."""
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

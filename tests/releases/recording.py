@@ -133,6 +133,42 @@ def train_other_tables(model, optimizer, steps):
         optimizer.step()
 
 
+def tables_with_options():
+    """Return modules whose pickles hold the most: ties, limits, and descriptions in graphs."""
+    torch.manual_seed(0)
+    tables = {
+        "a": nn.Embedding(HEIGHT, WIDTH, padding_idx=-1, scale_grad_by_freq=True),
+        "b": nn.EmbeddingBag(HEIGHT, 2, mode="sum", sparse=True),
+        "c": nn.Embedding(HEIGHT + 1, WIDTH, max_norm=1.0, norm_type=1.0),
+        "d": nn.EmbeddingBag(HEIGHT + 2, 2, mode="sum", padding_idx=3),
+        "frozen": nn.Embedding(HEIGHT, WIDTH).requires_grad_(False),
+        "tied": nn.EmbeddingBag(HEIGHT, 2, mode="max"),
+    }
+    tables["tied"].weight = tables["b"].weight
+    modules = {
+        "collection": rst.EmbeddingCollection(tables),
+        "reverted": rst.revert(rst.EmbeddingCollection(tables)),
+        "bag": rst.EmbeddingBag(HEIGHT, WIDTH, padding_idx=2),
+        "limited": rst.Embedding(HEIGHT, WIDTH, max_norm=1.0),
+    }
+    traced = ("collection", "bag", "limited")
+    return modules | {
+        f"traced {name}": torch.fx.symbolic_trace(nn.Sequential(copy.deepcopy(modules[name])))
+        for name in traced
+    }
+
+
+def train_alone(module):
+    """Take some steps on one of `tables_with_options`, and return its result after them."""
+    optimizer = rst.optim.SGD(module.parameters(), lr=0.1, momentum=0.9)
+    for step in STEPS_AFTER:
+        optimizer.zero_grad()
+        out = module(torch.tensor(np.random.default_rng(step).integers(HEIGHT, size=(9, 6))))
+        out.sin().sum().backward()
+        optimizer.step()
+    return out.detach()
+
+
 class UserTable(nn.Embedding):
     """A user's own subclass, for which `convert` makes a class at run time."""
 
@@ -265,6 +301,11 @@ def record_other_tables(folder):
     torch.save({"state": state, "result": model.state_dict()}, folder / "table_states.pt")
 
 
+def record_options(folder):
+    results = {name: train_alone(module) for name, module in tables_with_options().items()}
+    torch.save((tables_with_options(), results), folder / "options.pt")
+
+
 def record(folder):
     # Tables this small would otherwise have no pending steps.
     stepping.SMALL_FOR_CLOSED_FORM = stepping.SMALL_FOR_REPLAY = 0
@@ -272,6 +313,7 @@ def record(folder):
     record_numpy(folder)
     record_torch(folder)
     record_other_tables(folder)
+    record_options(folder)
     lines = (
         f"{json.dumps(path)}: {json.dumps(None if path.endswith('__') else arguments_of(x))}"
         for path, x in public_objects().items()

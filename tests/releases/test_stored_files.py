@@ -187,6 +187,14 @@ def test_a_collection_and_a_dynamic_table_resume(release, form):
     torch.testing.assert_close(model.state_dict(), saved["result"])
 
 
+@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+def test_tables_with_options_and_traced_graphs_resume(release):
+    modules, results = torch_pickle(release, "options.pt")
+    for name, module in modules.items():
+        assert list(module.state_dict()) == list(recording.tables_with_options()[name].state_dict())
+        torch.testing.assert_close(recording.train_alone(module), results[name], msg=name)
+
+
 def test_a_version_1_file_opens_and_resumes():
     saved = rs.load(VERSION_1)
     assert_same_bits(saved["rows"], rows({0: [1, 2], 2: [3, 4]}, (3, 2), BF16))

@@ -1,0 +1,113 @@
+"""Tables of every kind, held apart or in a collection, and their twin of PyTorch's dense tables."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rowsparse.torch as rst
+
+HEIGHT = 12
+KEYS = (torch.arange(HEIGHT) - 5) * (2**60 + 7)  # which stand for the ids of a dynamic table
+
+
+class Feature(NamedTuple):
+    kind: str  # "fixed", "dynamic" or "sharded"
+    mode: str | None  # None for an `Embedding`
+    width: int = 2
+
+
+def dense_table(feature, seed):
+    """Return the twin of a table. That of a dynamic one has each key's first row."""
+    values = rst.DynamicEmbedding(feature.width, seed=seed, dtype=torch.float64)(KEYS).detach()
+    if feature.mode is None:
+        return nn.Embedding.from_pretrained(values, freeze=False)
+    return nn.EmbeddingBag.from_pretrained(values, freeze=False, mode=feature.mode)
+
+
+def our_table(feature, seed):
+    name = "Embedding" if feature.mode is None else "EmbeddingBag"
+    options = {} if feature.mode is None else {"mode": feature.mode}
+    if feature.kind == "dynamic":
+        kind = getattr(rst, f"Dynamic{name}")
+        return kind(feature.width, seed=seed, dtype=torch.float64, **options)
+    if feature.kind == "sharded":
+        weight = dense_table(feature, seed).weight
+        return getattr(rst.distributed, f"Sharded{name}").from_pretrained(weight, False, **options)
+    return rst.convert(dense_table(feature, seed))
+
+
+def build(features, holder):
+    """Return our tables, named "t0", "t1" and so on, "apart", "stacked" or "unstacked"."""
+    tables = {f"t{k}": our_table(feature, k) for k, feature in enumerate(features)}
+    if holder == "apart":
+        return nn.ModuleDict(tables)
+    return rst.EmbeddingCollection(tables, **{"stack": False} if holder == "unstacked" else {})
+
+
+class Bags(NamedTuple):
+    """One table's input."""
+
+    ids: torch.Tensor
+    lengths: torch.Tensor
+    weights: torch.Tensor | None
+
+    def as_keys(self, feature):
+        return self._replace(ids=KEYS[self.ids]) if feature.kind == "dynamic" else self
+
+
+def random_batch(features, examples, ragged=True, weighted=False):
+    """Return `Bags` for each table, from PyTorch's generator. Unless `ragged`, each has one id."""
+    batch = []
+    for feature in features:
+        varies = ragged and feature.mode is not None
+        lengths = torch.randint(4, (examples,)) if varies else torch.ones(examples).long()
+        ids = (HEIGHT * torch.rand(int(lengths.sum())) ** 2).long()
+        batch.append(Bags(ids, lengths, torch.rand(len(ids)).double() if weighted else None))
+    return batch
+
+
+def call_table(table, bags):
+    if hasattr(table, "mode"):
+        return table(bags.ids, bags.lengths.cumsum(0) - bags.lengths, bags.weights)
+    return table(bags.ids) if bags.weights is None else table(bags.ids) * bags.weights[:, None]
+
+
+def call(model, features, batch, as_matrix=False):
+    """Return the results of our tables side by side."""
+    batch = [bags.as_keys(feature) for feature, bags in zip(features, batch, strict=True)]
+    if isinstance(model, nn.ModuleDict):
+        return torch.cat(list(map(call_table, model.values(), batch)), 1)
+    ids, lengths, weights = zip(*batch, strict=True)
+    join = (lambda parts: torch.stack(parts, 1)) if as_matrix else torch.cat
+    offsets = None if as_matrix else F.pad(torch.cat(lengths).cumsum(0), (1, 0))
+    return model(join(ids), offsets, None if weights[0] is None else join(weights))
+
+
+class Twin(nn.ModuleDict):
+    """The dense tables. The row of a dynamic one reads as zeros until its key is admitted."""
+
+    def __init__(self, features):
+        super().__init__({f"t{k}": dense_table(x, k) for k, x in enumerate(features)})
+        self.first_rows = [table.weight.detach().clone() for table in self.values()]
+        self.known = [torch.full((HEIGHT,), x.kind != "dynamic") for x in features]
+
+    def look_up(self, k, bags, optimizer):
+        table, known = self[f"t{k}"], self.known[k]
+        if self.training:
+            new = bags.ids[~known[bags.ids]]
+            known[new], table.weight.data[new] = True, self.first_rows[k][new]
+            for name, x in optimizer.state[table.weight].items():
+                if name != "step" and x is not None:
+                    x[new] = 0
+        weight, options = table.weight * known[:, None].clone(), {"padding_idx": table.padding_idx}
+        if hasattr(table, "mode"):
+            starts = bags.lengths.cumsum(0) - bags.lengths
+            options |= {"mode": table.mode, "per_sample_weights": bags.weights}
+            return F.embedding_bag(bags.ids, weight, starts, **options)
+        rows = F.embedding(bags.ids, weight, **options)
+        return rows if bags.weights is None else rows * bags.weights[:, None]
+
+    def forward(self, batch, optimizer):
+        return torch.cat([self.look_up(k, bags, optimizer) for k, bags in enumerate(batch)], 1)
