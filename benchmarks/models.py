@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
+from dynamic import random_keys
 from harness import Workload
 from inputs import rng, skewed_ids
 from torch import nn
@@ -28,10 +29,13 @@ def modules() -> Iterator[Workload]:
         yield Workload(title, target, ours, {"torch sparse": theirs})
 
 
-def collection(tables: int, height: int, width: int, batch: int, length: int) -> list[Any]:
+def collection(
+    tables: int, height: int, width: int, batch: int, length: int, weighted: bool = False
+) -> list[Any]:
     """Our step and FBGEMM's, on the same ids in FBGEMM's layout."""
     ids = batches((tables, batch * length), height, "cpu")
     offsets, head = torch.arange(tables * batch + 1) * length, torch.randn(batch, tables * width)
+    weights = torch.rand(tables * batch * length) if weighted else None
     ours = rst.EmbeddingCollection(
         [nn.EmbeddingBag(height, width, mode="sum") for _ in range(tables)]
     )
@@ -40,18 +44,47 @@ def collection(tables: int, height: int, width: int, batch: int, length: int) ->
 
     def step() -> None:
         update.zero_grad()
-        ours(next(ids).view(-1), offsets).backward(head)
+        ours(next(ids).view(-1), offsets, weights).backward(head)
         update.step()
 
-    return [step, {"FBGEMM": lambda: theirs(next(ids).view(-1), offsets).backward(head)}]
+    return [step, {"FBGEMM": lambda: theirs(next(ids).view(-1), offsets, weights).backward(head)}]
 
 
 def collections() -> Iterator[Workload]:
     for batch, target in [(128, 1.5), (2048, 3)]:
         title = f"A collection of those 26, batch {batch:,}, row-wise Adagrad"
         yield Workload(title, target, *collection(26, 100_000, 16, batch, 1))
+    title = "The same at batch 128, as bags of 3 ids with per-sample weights"
+    yield Workload(title, 2, *collection(26, 100_000, 16, 128, 3, weighted=True))
     title = "A collection of 100 bags of 20,000 x 32, batch 512, 3 ids each"
     yield Workload(title, 2, *collection(100, 20_000, 32, 512, 3))
+
+
+def unstacked_step(tables: list[nn.Module], keys: torch.Tensor) -> Callable[[], None]:
+    """The Adagrad step of a collection at batch 128. Id `k` of a table is `keys[k]`."""
+    ours = rst.EmbeddingCollection(tables, stack=False)
+    update = rst.optim.Adagrad(ours.parameters(), lr=0.01)
+    ids = itertools.islice(batches((128, len(tables)), len(keys), "cpu"), 16)
+    given, head = itertools.cycle([keys[x] for x in ids]), torch.randn(128, 16 * len(tables))
+    with torch.no_grad():  # A dynamic table admits all its keys here.
+        ours(keys[:, None].expand(-1, len(tables)))
+
+    def step() -> None:
+        update.zero_grad()
+        ours(next(given)).backward(head)
+        update.step()
+
+    return step
+
+
+def unstacked_collections() -> Iterator[Workload]:
+    peer = {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad, batch=128)}
+    fixed = [nn.Embedding(100_000, 16) for _ in range(26)]
+    title = "A collection of the 26 with `stack=False`, batch 128, Adagrad"
+    yield Workload(title, 2, unstacked_step(fixed, torch.arange(100_000)), peer)
+    dynamic = [rst.DynamicEmbedding(16) for _ in range(26)]
+    title = "The same with dynamic tables of 100,000 keys; the peer is given row numbers"
+    yield Workload(title, 2, unstacked_step(dynamic, random_keys(100_000)), peer)
 
 
 def one_table() -> Iterator[Workload]:
@@ -172,6 +205,7 @@ def two_towers() -> Iterator[Workload]:
 ALL = [
     modules,
     collections,
+    unstacked_collections,
     one_table,
     small_tables,
     dense_layers,

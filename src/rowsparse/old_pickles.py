@@ -13,7 +13,13 @@ from types import ModuleType
 from typing import Any
 
 # For each module that no longer exists: where its pickled names are today, and those names.
+# "Old=New" is for a name that has changed as well.
 _MOVED = {
+    "rowsparse.kernels.cpu_lookup": (__name__, "StackedTable=Fields"),
+    "rowsparse.torch.nn.collection_layout": (__name__, "Place=Fields"),
+    "rowsparse.torch.nn.dynamic_rows": (__name__, "DynamicRows"),
+    "rowsparse.torch.nn.dynamic_state": (__name__, "save=hook load=hook"),
+    "rowsparse.torch.nn.stack": (__name__, "Stack StackedLookup=Attributes"),
     "rowsparse.optim.optimizers": ("rowsparse.optim", "SGD Adagrad RowwiseAdagrad Adam AdamW Ftrl"),
     "rowsparse.tensors": ("", ""),  # the package of the next one
     "rowsparse.tensors.sparse": (
@@ -37,10 +43,42 @@ _PUBLIC = (
 _RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
 
 
+# What stands in for the private objects that 0.2.0 has pickled. Modules upgrade their own state.
+
+
+class Fields(tuple[Any, ...]):
+    """Stands in for a named tuple."""
+
+    def __new__(cls, *fields: Any) -> "Fields":
+        return super().__new__(cls, fields)
+
+
+class Attributes:
+    """Stands in for an object that is only read."""
+
+
+class DynamicRows:
+    """Stands in for the keys of a dynamic table, which were pickled as a dict of arrays."""
+
+    from_arrays = dict
+
+
+class Stack:
+    """Stands in for a subclass of `Embedding` that added nothing to its state but `sections`."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(importlib.import_module("rowsparse.torch").Embedding)
+
+
+def hook(*args: object) -> None:
+    """Stand in for a hook on a module's `state_dict`, which the upgrade then removes."""
+
+
 def _look_up(module: str, names: list[str], name: str) -> Any:
-    if name not in names:  # tools that scan all modules must not make us import PyTorch
+    today = {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in names}
+    if name not in today:  # tools that scan all modules must not make us import PyTorch
         raise AttributeError(name)
-    found = getattr(importlib.import_module(module), name)
+    found = getattr(importlib.import_module(module), today[name])
     allow_old_names()
     return found
 

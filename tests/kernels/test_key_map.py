@@ -3,30 +3,32 @@
 import numpy as np
 import pytest
 
+from rowsparse.backends.interrupts import complete_in_turn
 from rowsparse.kernels.admission import first_rows
-from rowsparse.kernels.key_map import KeyMap, larger_height
+from rowsparse.kernels.key_map import KeyMap, record_uses
 
 
 @pytest.mark.parametrize("spread", [1, 2**44, 0x9E3779B97F4A7C1])
 def test_against_a_dict(spread, rng):
-    ours, expected, time = KeyMap(), {}, 0
+    ours, expected, nothing = KeyMap(), {}, np.zeros(0, np.int64)
     for size in rng.integers(60_000, size=12):  # enough keys for some to share a tag
         keys = np.unique(rng.integers(-150_000, 150_000, size)) * spread
-        rows, missing = ours.find(keys)
+        rows = ours.find(keys)
         assert rows.tolist() == [expected.get(key, 0) for key in keys.tolist()]
-        new, total = keys[rows == 0], ours.count + missing
-        ours.reserve(total, larger_height(ours.height, total + 1))
-        rows[rows == 0] = given = ours.insert(new, np.zeros(missing, np.int64))
+        new = keys[rows == 0]
+        given, _, steps = ours.prepare_change(nothing, new, np.zeros_like(new))
+        complete_in_turn([step for step in steps for _ in ("once", "again")])
+        rows[rows == 0] = given
         expected.update(zip(new.tolist(), given.tolist(), strict=True))
-        ours.touch(rows, time)
-        time += len(rows)
+        record_uses([ours.header], None, rows)
         assert ours.nbytes < 48 * len(expected)
         used = np.setdiff1d(list(expected.values()), rows[::2])
         oldest = ours.least_recent(3000, rows[::2])
         assert oldest.tolist() == used[np.argsort(ours.times[used])[:3000]].tolist()
         for key in ours.keys[oldest].tolist():
             del expected[key]
-        ours.erase(oldest)
+        steps = ours.prepare_change(oldest, nothing, nothing)[2]
+        complete_in_turn([step for step in steps for _ in ("once", "again")])
     assert len(set(expected.values())) == ours.count
 
 

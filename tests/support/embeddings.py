@@ -3,7 +3,7 @@
 import torch
 
 import rowsparse.torch as rst
-from rowsparse.torch.table.state import state_of
+from rowsparse.torch.table.store import store_of
 
 
 def table(height=2, start=0.0, dtype=torch.float32, width=1):
@@ -32,5 +32,5 @@ def after(steps, name, module=None, **options):
 
 def is_behind(weight):
     """Return whether some rows of a table's parameter have pending steps."""
-    history = state_of(weight).history
+    history = store_of(weight).history
     return bool(history and history.behind)

@@ -43,7 +43,7 @@ def build(features, holder):
     tables = {f"t{k}": our_table(feature, k) for k, feature in enumerate(features)}
     if holder == "apart":
         return nn.ModuleDict(tables)
-    return rst.EmbeddingCollection(tables, **{"stack": False} if holder == "unstacked" else {})
+    return rst.EmbeddingCollection(tables, stack=holder == "stacked")
 
 
 class Bags(NamedTuple):

@@ -52,7 +52,7 @@ def test_assert_on_device():
 
 
 def test_run_last():
-    internals.make_first_node()
+    internals.reserve_last_place()
     x, order = torch.ones((), requires_grad=True), []
     results = [x * k for k in range(3)]
     for k, y in enumerate(results):
@@ -156,20 +156,21 @@ def test_the_constructor_of_a_parameter_calls_detach():
 
 
 def test_the_weight_of_a_module():
-    class Doubled(internals.ModuleWithWeightHooks, nn.Embedding):
-        def _saved_weight(self, weight):
-            return 2 * weight
+    class Doubled(internals.ModuleWithState, nn.Embedding):
+        def _after_saving(self, state, prefix):
+            state[f"{prefix}weight"] = 2 * state[f"{prefix}weight"]
 
-        def _loaded_weight(self, saved):
-            return saved + 1
+        def _before_loading(self, loading):
+            loading.state[f"{loading.prefix}weight"] += 1 + loading.assigns
 
-        def _weight_was_converted(self):
+        def _after_conversion(self):
             self.converted = True
 
     module = Doubled.from_pretrained(torch.ones(1, 1))
     module.load_state_dict(module.state_dict())
     assert internals.own_weight(module).item() == 3 and module.double().converted
-    assert internals.own_weight(nn.ReLU()) is None
+    module.load_state_dict(module.state_dict(), assign=True)
+    assert module.weight.item() == 8 and internals.own_weight(nn.ReLU()) is None
 
 
 def test_distributed_data_parallel():
@@ -258,8 +259,27 @@ def test_hooks_can_be_removed():
     module.register_state_dict_post_hook(hook := lambda *_: pytest.fail("it ran"))
     module.register_load_state_dict_pre_hook(hook)
     x.register_post_accumulate_grad_hook(hook)
-    internals.remove_state_dict_hooks(module, [hook])
+    module.register_load_state_dict_post_hook(hook)
+    vars(module).update(internals.without_state_hooks(vars(module), [hook]))
     internals.remove_hooks_after_accumulation(x, type(hook))
     module.load_state_dict(module.state_dict())
     x.backward()
     assert list(internals.children_of(module)) == ["0"]
+
+
+def test_our_saving_hook_runs_first():
+    module, order = nn.ReLU(), []
+    module.register_state_dict_post_hook(lambda *_: order.append("theirs"))
+    internals.add_first_saving_hook(module, lambda *_: order.append("ours"))
+    module.state_dict()
+    assert order == ["ours", "theirs"]
+
+
+def test_a_leafs_hooks_run_although_its_node_is_given_nothing():
+    x, seen = torch.ones((), requires_grad=True), []
+    assert not internals.has_gradient_hooks(x)
+    x.register_hook(lambda g: seen.append(g.item()))
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad))
+    (y := 2 * x).grad_fn.next_functions[0][0].register_prehook(lambda _: (None,))
+    y.backward()
+    assert seen == [2, None] and internals.has_gradient_hooks(x)

@@ -20,6 +20,7 @@ from tests.support.features import (
     call_table,
     random_batch,
 )
+from tests.support.interrupts import interrupted
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:every row", "ignore:this line reads", "error:the gradient"),
@@ -60,7 +61,7 @@ class Program:
     def _pick(self, *kinds):
         """Return a list with the number and name of one table of these kinds, if there is any."""
         found = [(k, f"t{k}") for k, x in enumerate(self._features) if x.kind in kinds]
-        return self._random.sample(found, min(len(found), 1)) if self._holder == "apart" else []
+        return self._random.sample(found, min(len(found), 1))
 
     def _results(self):
         ragged = self._random.random() < 0.7
@@ -77,6 +78,9 @@ class Program:
             theirs = torch.cat([theirs, self._twin.look_up(k, bags, self._reference)], 1)
         assert_same(ours, theirs)
         return ours, theirs
+
+    def _interrupted(self, work):
+        return interrupted(work, self._random.randrange(400))
 
     def step(self):
         for optimizer in (self._optimizer, self._reference):
@@ -141,6 +145,14 @@ class Program:
         self._results()
         self._ours.train(), self._twin.train()
 
+    def interrupt_a_read(self):
+        batch = random_batch(self._features, 3)
+        self._ours.eval()
+        if "sharded" not in {x.kind for x in self._features}:  # which needs all ranks to go on
+            self._interrupted(lambda: call(self._ours, self._features, batch))
+        self._ours.train()
+        self._interrupted(self._optimizer.state_dict)
+
     def compare_the_state(self):
         state = self._ours.state_dict()
         for k, (name, table) in enumerate(self._twin.items()):
@@ -170,7 +182,7 @@ class Program:
         for part, state in self._random.sample(pairs, 2):
             part.load_state_dict(state)
         for name, table in self._twin.items():  # A checkpoint holds no options.
-            for option in ("padding_idx", "mode") if self._holder == "apart" else ():
+            for option in ("padding_idx", "mode"):
                 if hasattr(self._ours[name], option):
                     setattr(self._ours[name], option, getattr(table, option))
 
@@ -196,7 +208,11 @@ ACTIONS = [*(name for name in vars(Program) if not name.startswith("_")), *["ste
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize(
     ("kinds", "holder"),
-    [("fixed", "apart"), ("dynamic", "apart"), ("sharded", "apart"), ("fixed", "stacked")],
+    [
+        *((kind, "apart") for kind in ("fixed", "dynamic", "sharded")),
+        *(("fixed", "stacked"), ("dynamic", "unstacked")),
+        *(("fixed dynamic sharded", holder) for holder in ("stacked", "unstacked")),
+    ],
 )
 def test_a_random_program_equals_its_dense_twin(kinds, holder, seed):
     program = Program(kinds.split(), holder, seed)

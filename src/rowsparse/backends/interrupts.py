@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TypeAlias
@@ -32,6 +33,18 @@ def without_ctrl_c(change: Callable[[], None]) -> None:
         signal.signal(signal.SIGINT, handler)
     if arrived:
         handler(signal.SIGINT, arrived.pop())
+
+
+def complete_in_turn(steps: Sequence[Launch]) -> None:
+    """Take all the steps or none. One that is interrupted is begun again, but no earlier one is."""
+    waiting = deque(steps)
+
+    def take_the_rest() -> None:
+        while waiting:
+            waiting[0]()
+            waiting.popleft()
+
+    without_ctrl_c(lambda: complete(take_the_rest))
 
 
 def once(change: Callable[[], None]) -> Launch:

@@ -10,10 +10,11 @@ segment, followed by the number of entries.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, SupportsIndex, TypeAlias, TypeVar
+from typing import NoReturn, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
+from rowsparse.backends.bags import BagLayout, Entries
 from rowsparse.backends.dense import DenseArray, Device
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import DType
@@ -98,19 +99,35 @@ class Backend(Protocol[A, Flag, Count]):
         each array, and the number of elements. The elements of an array may come in any order.
         """
 
-    def overlap(self, main: Callable[[], T], serial_work: Callable[[], None]) -> T:
+    def overlap(self, main: Callable[[], T], serial_work: Callable[[], object]) -> T:
         """Return `main()`, and do the independent `serial_work` while its kernel runs."""
 
     # Index kernels
 
+    def collect_bags(
+        self,
+        ids: A,
+        offsets: A | None,
+        examples: int,
+        layout: BagLayout,
+        with_origins: bool,
+        refuse: Callable[[], NoReturn],
+    ) -> Entries:
+        """Check the bags that `layout` names, and copy them out. For bad input, call `refuse`.
+
+        Without `offsets`, the given bags have one length and lie example after example. With them,
+        they lie table after table, and the end of the last may be left out. The result has `tables`
+        and `positions` if `with_origins` is set and the batch is for several tables.
+        """
+
     def sort_into_segments(
-        self, ids: A, limit: int, labels: A | None = None, end: Count | None = None
+        self, ids: A, limit: int, labels: A | int = 1, end: Count | None = None
     ) -> tuple[A, A, A]:
         """Sort `ids`, which are below `limit`, stably into a segment for each distinct id.
 
         Returns the distinct ids, the segments' starts, and the label of each entry in sorted order.
-        The labels are the entries' positions unless given. The entries from `end` on are left out,
-        where `end` is a result of `compact` or `promise`.
+        If `labels` is a number, entry `k` has the label `k // labels`. The entries from `end` on
+        are left out, where `end` is a result of `compact` or `promise`.
         """
 
     def segment_ids(self, starts: A, count: int) -> A:

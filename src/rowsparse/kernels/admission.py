@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rowsparse.kernels.key_map import KeyMap, larger_height
+from rowsparse.backends.interrupts import Launch
+from rowsparse.kernels.key_map import KeyMap
 
 _VALUES_AT_ONCE = 1 << 14  # in `first_rows`, whose temporaries then stay in cache
 
@@ -16,26 +17,35 @@ class Candidates:
 
     def counts_of(self, keys: np.ndarray) -> np.ndarray:
         """Return how often each key has been seen."""
-        return self.counts[self.map.find(keys)[0]]
+        return self.counts[self.map.find(keys)]
 
-    def forget(self, keys: np.ndarray) -> None:
-        """Drop the counts of the distinct `keys`."""
-        rows = self.map.find(keys)[0]
-        self.map.erase(rows[rows > 0])
-
-    def record(
+    def prepare_change(
         self, keys: np.ndarray, counts: np.ndarray, times: np.ndarray, limit: int | None
-    ) -> None:
-        """Set the counts of distinct keys. Beyond `limit`, forget the least recently seen keys."""
-        rows, missing = self.map.find(keys)
-        total, is_new = self.map.count + missing, rows == 0
-        self.map.reserve(total, larger_height(self.map.height, total + 1))
-        if len(self.counts) < self.map.height:
-            self.counts = np.pad(self.counts, (0, self.map.height - len(self.counts)))
-        rows[is_new] = self.map.insert(keys[is_new], times[is_new])
-        self.counts[rows], self.map.times[rows] = counts, times
+    ) -> list[Launch]:
+        """Return the steps that set the counts of distinct keys, and forget those whose count is 0.
+
+        If more than `limit` keys would remain, the least recently seen ones are forgotten too.
+        """
+        kept = counts > 0
+        if limit is not None and kept.sum() > limit:
+            kept &= times >= np.sort(times[kept])[-limit]
+        if not (self.map.count or kept.any()):
+            return []
+        rows = self.map.find(keys)
+        is_new, erased = kept & (rows == 0), rows[~kept & (rows > 0)]
+        total = self.map.count - len(erased) + int(is_new.sum())
         if limit is not None and total > limit:
-            self.map.erase(self.map.least_recent(total - limit))
+            erased = np.concatenate([erased, self.map.least_recent(total - limit, rows)])
+        rows[is_new], height, steps = self.map.prepare_change(erased, keys[is_new], times[is_new])
+        missing = height - len(self.counts)
+        all_counts = np.pad(self.counts, (0, missing)) if missing else self.counts
+        rows, counts, times = rows[kept], counts[kept], times[kept]
+
+        def record() -> None:
+            self.counts = all_counts
+            self.counts[rows], self.map.times[rows] = counts, times
+
+        return [*steps, record]
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Kernels that pool a table's rows over bags of ids, and that compute the gradients of pooling."""
 
-from functools import cache, cached_property
+from functools import cache
 from typing import SupportsIndex
 
 import numpy as np
@@ -12,7 +12,7 @@ from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
-from rowsparse.kernels.rows import dot_rows, rows_at
+from rowsparse.kernels.rows import IndexedRows, dot_rows, rows_at
 from rowsparse.kernels.segments import Segments, segment_sum
 from rowsparse.program.expr import const, load, reduce, where
 from rowsparse.program.program import EACH, Buffer, Program, build
@@ -21,7 +21,8 @@ from rowsparse.program.program import EACH, Buffer, Program, build
 class Bags:
     """The ids of a pooled lookup, divided into consecutive bags.
 
-    The constructor trusts its arguments. `Bags.checked` validates those of a user.
+    The constructor trusts its arguments. `Bags.checked` validates those of a user. Methods take the
+    table as `rows`, which has the row of each id, as `rows_at(table, bags.ids)` does.
 
     Args:
         ids: The ids of all bags, each of which is in range.
@@ -29,30 +30,21 @@ class Bags:
         height: The number of rows in the table.
         end: If unused ids follow the last bag, the position where they begin. It is a promise from
             the backend, because reading it may wait for the device.
+        length: The length of every bag, or 0 if that is not known.
     """
 
+    __slots__ = ("end", "height", "length", "padded_ids", "starts")
+
     def __init__(
-        self, ids: DenseArray, starts: DenseArray, height: int, end: SupportsIndex | None = None
+        self,
+        ids: DenseArray,
+        starts: DenseArray,
+        height: int,
+        end: SupportsIndex | None = None,
+        length: int = 0,
     ):
-        self._ids, self.starts, self.height, self._end = ids, starts, height, end
-
-    @cached_property
-    def ids(self) -> DenseArray:
-        """The ids that lie in a bag."""
-        return self._ids[: self._end]
-
-    def without(self, padding: int | DenseArray) -> tuple["Bags", DenseArray]:
-        """Return the bags without the id `padding`, and the former positions of the other ids."""
-        mask, count = self._ids != padding, len(self._ids)
-        if self._end is not None:
-            mask = mask & (backend().arange(count) < self.starts[-1])
-        places, end = backend().compact(mask)
-        ids = self._ids[places.clip(0, count - 1)]
-        return Bags(ids, places.searchsorted(self.starts), self.height, end), places
-
-    def without_last(self) -> "Bags":
-        """Return all bags but the last, whose ids are then unused."""
-        return Bags(self._ids, self.starts[:-1], self.height, backend().promise(self.starts[-2]))
+        self.padded_ids, self.starts, self.height = ids, starts, height
+        self.end, self.length = end, length
 
     @classmethod
     def checked(cls, ids: ArrayLike, offsets: ArrayLike, height: int) -> "Bags":
@@ -63,47 +55,63 @@ class Bags:
             raise ValueError(f"offsets is empty, so the {len(ids)} ids are in no bag")
         return cls(ids, np.append(starts, len(ids)), height)
 
-    @cached_property
-    def segment_ids(self) -> DenseArray:
-        """The number of the bag that each id lies in."""
-        return backend().segment_ids(self.starts, len(self._ids))
+    @property
+    def ids(self) -> DenseArray:
+        """The ids that lie in a bag."""
+        return self.padded_ids if self.end is None else self.padded_ids[: self.end]
 
-    def segments(self, with_order: bool) -> Segments:
-        """Sort the entries by id. With `with_order`, also record each one's former position."""
-        if not with_order:
-            return Segments(
-                self.height,
-                *backend().sort_into_segments(self._ids, self.height, self.segment_ids, self._end),
-            )
-        rows, starts, order = backend().sort_into_segments(self._ids, self.height, None, self._end)
-        return Segments(self.height, rows, starts, self.segment_ids[order], order)
+    def _places_of(self, kept: DenseArray) -> tuple[DenseArray, SupportsIndex]:
+        """Return what `Backend.compact` does, for the ids that are `kept` and lie in a bag."""
+        if self.end is not None:
+            kept = kept & (backend().arange(len(kept)) < self.starts[-1])
+        return backend().compact(kept)
+
+    def only(self, kept: DenseArray) -> tuple["Bags", DenseArray]:
+        """Return the bags with only the ids where `kept` is set, and where those ids were."""
+        places, end = self._places_of(kept)
+        starts, places = places.searchsorted(self.starts), places.clip(0, len(kept) - 1)
+        return Bags(self.padded_ids[places], starts, self.height, end), places
+
+    def bag_numbers(self) -> DenseArray:
+        """Return the number of the bag that each of `padded_ids` lies in."""
+        return backend().segment_ids(self.starts, len(self.padded_ids))
+
+    def segments(self, with_order: bool, kept: DenseArray | None = None) -> Segments:
+        """Sort the entries by id, or only those where `kept` is set.
+
+        With `with_order`, the result also has each entry's former position.
+        """
+        sort, ids, height = backend().sort_into_segments, self.padded_ids, self.height
+        if kept is not None:
+            places, end = self._places_of(kept)
+            rows, starts, order = sort(ids[places.clip(0, len(ids) - 1)], height, places, end)
+        elif with_order:
+            rows, starts, order = sort(ids, height, 1, self.end)
+        else:
+            return Segments(height, *sort(ids, height, self.length or self.bag_numbers(), self.end))
+        bags = order // self.length if self.length else self.bag_numbers()[order]
+        return Segments(height, rows, starts, bags, order)
 
     def pool(
-        self,
-        table: DenseArray | RowSparseArray,
-        mode: str,
-        dtype: DType,
-        weights: DenseArray | None = None,
+        self, rows: IndexedRows, mode: str, dtype: DType, weights: DenseArray | None = None
     ) -> DenseArray:
-        """Reduce each bag's rows of `table` to one row, by `mode` "sum", "mean" or "max".
+        """Reduce each bag's rows to one row, by `mode` "sum", "mean" or "max".
 
         An empty bag gives zeros. `weights` holds a factor for each id, and applies only to "sum".
         """
-        rows = rows_at(table, self.ids)
         if mode == "sum":
             return segment_sum(rows, self.starts, dtype, weights)
         out = backend().empty((len(self.starts) - 1, *rows.shape), dtype)
         program = pool_program(rows.buffer, dtype, mode)
-        backend().run(program, [rows.operand, out], len(self.ids), rows.width, self.starts)
+        backend().run(program, [rows.operand, out], len(rows.index), rows.width, self.starts)
         return out
 
-    def argmax(self, table: DenseArray | RowSparseArray, largest: DenseArray) -> DenseArray:
+    def argmax(self, rows: IndexedRows, largest: DenseArray) -> DenseArray:
         """Return the position of the first id that attains the maximum, for each bag and column.
 
-        `largest` is the result of pooling `table` by "max".
+        `largest` is the result of pooling `rows` by "max".
         """
-        count = len(self.ids)
-        rows, pooled = rows_at(table, self.ids), rows_at(largest, self.segment_ids)
+        count, pooled = len(rows.index), rows_at(largest, self.bag_numbers())
         argmax = backend().empty(largest.shape, INT64)
         positions = backend().arange(count)
         operands: list[KernelOperand] = [rows.operand, pooled.operand, positions, argmax]
@@ -112,12 +120,10 @@ class Bags:
         return argmax
 
     def weights_gradient(
-        self, head: DenseArray | RowSparseArray, table: DenseArray | RowSparseArray, dtype: DType
+        self, head: DenseArray | RowSparseArray, rows: IndexedRows, dtype: DType
     ) -> DenseArray:
         """Return the gradient of each id's weight, given the head gradient of a weighted sum."""
-        return dot_rows(
-            rows_at(head, self.segment_ids[: self._end]), rows_at(table, self.ids), dtype
-        )
+        return dot_rows(rows_at(head, self.bag_numbers()[: self.end]), rows, dtype)
 
 
 @cache

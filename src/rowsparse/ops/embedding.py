@@ -126,7 +126,8 @@ class EmbeddingBag(Operator):
         *weights: DenseArray,
     ) -> DenseArray:
         dtype = self.infer(*map(type_of, (table, ids, offsets, *weights))).dtype
-        return Bags.checked(ids, offsets, table.shape[0]).pool(table, self.mode, dtype, *weights)
+        bags = Bags.checked(ids, offsets, table.shape[0])
+        return bags.pool(rows_at(table, bags.ids), self.mode, dtype, *weights)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         table, ids, offsets, *weights = call.args
@@ -161,7 +162,8 @@ class BagGradient(Operator):
         bags, dtype = Bags.checked(ids, offsets, self.height), quotient_type(type_of(g))
         segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
-            return segments.sum_at_argmax(g, dtype, bags.argmax(*extra))
+            table, largest = extra
+            return segments.sum_at_argmax(g, dtype, bags.argmax(rows_at(table, bags.ids), largest))
         if self.mode == "mean":
             return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
         return segments.sum(g, dtype, *extra, segments.order)
@@ -198,7 +200,8 @@ class BagWeightsGradient(Operator):
         table: DenseArray | RowSparseArray,
     ) -> DenseArray:
         dtype = self.infer(*map(type_of, (g, ids, offsets, table))).dtype
-        return Bags.checked(ids, offsets, table.shape[0]).weights_gradient(g, table, dtype)
+        bags = Bags.checked(ids, offsets, table.shape[0])
+        return bags.weights_gradient(g, rows_at(table, bags.ids), dtype)
 
 
 @public

@@ -15,6 +15,7 @@ from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
 from rowsparse.torch.collectives import collective
 from rowsparse.torch.interop.gradients import coalesced, stored_values
+from rowsparse.torch.table.store import store_of, with_locks
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
@@ -35,13 +36,13 @@ def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     return x, stored_values(x)
 
 
-def _gradient_values(parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
+def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     """Return the stored values of each parameter's gradient, which may be changed in place.
 
     A gradient that may have repeated rows is first replaced by its coalesced form.
     """
     values = {}
-    for p in dict.fromkeys(_as_list(parameters)):
+    for p in dict.fromkeys(parameters):
         if (given := p.grad) is not None:
             g, values[p] = _coalesced_with_values(given)
             if g is not given:
@@ -184,10 +185,18 @@ def clip_grad_norm_(
     """
     if not float(max_norm) >= 0:
         raise ValueError(f"max_norm must not be negative, but is {max_norm}")
+    listed = _as_list(parameters)
+    options = float(max_norm), norm_type, error_if_nonfinite
+    return with_locks(map(store_of, listed), _clip_by_norm, listed, *options)
+
+
+def _clip_by_norm(
+    parameters: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
+) -> torch.Tensor:
     values = _gradient_values(parameters)
     total = _total_norm(values.items(), norm_type, error_if_nonfinite)
     with running_on(backend_for(total, "the norm")):
-        factor = tensor_of(apply(CLIP_FACTOR, view_of(total), float(max_norm)))
+        factor = tensor_of(apply(CLIP_FACTOR, view_of(total), max_norm))
     if not (factor.is_cpu and factor.item() == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
             internals.multiply_all(group, factor.to(group[0].device))
@@ -222,6 +231,11 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     limit = float(clip_value)
     if not limit >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
+    listed = _as_list(parameters)
+    with_locks(map(store_of, listed), _clamp, listed, limit)
+
+
+def _clamp(parameters: list[torch.Tensor], limit: float) -> None:
     gradients = _gradient_values(parameters).values()
     if any(values.is_complex() for values in gradients):
         raise TypeError("complex gradients cannot be clamped")

@@ -6,13 +6,15 @@ and checks that no other module uses one.
 
 import functools
 import inspect
+import math
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from types import FrameType
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,10 +33,32 @@ coo_values = torch.Tensor._values
 coo_count = torch.Tensor._nnz
 set_coalesced = torch.Tensor._coalesced_
 
+
+def coo_tensor(
+    ids: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...], is_coalesced: bool = True
+) -> torch.Tensor:
+    """Return a COO tensor that holds these very parts, on their device, and check nothing."""
+    return torch.sparse_coo_tensor(
+        ids, values, shape, device=values.device, is_coalesced=is_coalesced, check_invariants=False
+    )
+
+
+def fake_coo_like(x: torch.Tensor) -> torch.Tensor:
+    """Return the row-sparse result of a custom operator while it is traced, in the shape of `x`."""
+    values = x.new_empty((0, *x.shape[1:]))
+    fake = coo_tensor(x.new_empty((1, 0), dtype=torch.int64), values, x.shape, is_coalesced=False)
+    # Inductor compares a node's new result with its old one by offset and then by storage, which a
+    # sparse tensor lacks. An offset that equals nothing ends that comparison in time.
+    vars(fake)["storage_offset"] = lambda: math.nan
+    if torch.__version__ < "2.12":  # which also asks for the storage to rule out aliases
+        vars(fake)["untyped_storage"] = values.untyped_storage
+    return fake
+
+
 # PyTorch 2.11 warns once that checks are "implicitly disabled", even if they are explicitly.
 with warnings.catch_warnings(action="ignore"):
     _ids = torch.zeros((1, 0), dtype=torch.int64, device="cpu")
-    torch.sparse_coo_tensor(_ids, _ids[0], (1,), device="cpu", check_invariants=False)
+    coo_tensor(_ids, _ids[0], (1,))
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
 assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
@@ -117,8 +141,8 @@ def run_last(node: Any) -> None:
 
 
 @torch.enable_grad()
-def make_first_node() -> None:
-    """Make a node of autograd, so that no later one of this thread is as old as in `run_last`."""
+def reserve_last_place() -> None:
+    """Use up this thread's oldest node of autograd, which would tie with those of `run_last`."""
     torch.ones((), device="cpu", requires_grad=True).clone()
 
 
@@ -194,11 +218,15 @@ def call_without_subclass_hooks(
         return f(*args, **options)
 
 
-@without_subclass_hooks
 def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
-    """Return the hooks that `register_post_accumulate_grad_hook` has put on `leaf`."""
+    """Return the hooks of `register_post_accumulate_grad_hook`. Subclass hooks must be off."""
     hooks = leaf._post_accumulate_grad_hooks
     return hooks.values() if hooks else ()
+
+
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    """Return whether `register_hook` has been used on `leaf`. Subclass hooks must be off."""
+    return bool(leaf._backward_hooks)
 
 
 @without_subclass_hooks
@@ -269,45 +297,64 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def remove_state_dict_hooks(module: nn.Module, ours: Collection[object]) -> None:
-    """Take `ours` off the hooks that run when a module's `state_dict` is made or loaded."""
-    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in ours]:
-            del hooks[key]
+_STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
-class ModuleWithWeightHooks(nn.Module):
-    """A module that sees its `weight` being saved, loaded and converted.
+def without_state_hooks(attributes: Mapping[str, Any], ours: Collection[object]) -> dict[str, Any]:
+    """Return a module's attributes, without `ours` among its hooks on saving and loading."""
+    kept = dict(attributes)
+    for name in _STATE_HOOKS:
+        hooks = attributes[name].items()
+        kept[name] = OrderedDict((k, x) for k, x in hooks if getattr(x, "hook", x) not in ours)
+    return kept
 
-    PyTorch's public hooks would do, but a model that was pickled without them would not get them.
+
+def add_first_saving_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Register a hook that changes the module's `state_dict` before any other hook sees it."""
+    hooks: Any = module._state_dict_hooks
+    hooks["rowsparse"] = hook  # PyTorch's own keys are numbers, which an unpickled hook may have.
+    hooks.move_to_end("rowsparse", last=False)
+
+
+class Loading(NamedTuple):
+    """One module's turn in `load_state_dict`."""
+
+    state: dict[str, Any]  # which may be changed
+    prefix: str
+    assigns: bool  # whether the given tensors become the parameters, and are not copied
+    missing: list[str]
+    errors: list[str]
+
+
+class ModuleWithState(nn.Module):
+    """A module that takes part when it is saved, loaded and converted.
+
+    PyTorch's public hooks would do, but a pickle would then name their functions.
     """
 
-    def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        """Return what a `state_dict` holds for `weight`."""
-        raise NotImplementedError
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        """Change a `state_dict` to which the module's own parameters have just been added."""
 
-    def _loaded_weight(self, saved: torch.Tensor) -> torch.Tensor:
-        """Return the values for `weight`, given what a `state_dict` holds for it."""
-        raise NotImplementedError
+    def _before_loading(self, loading: Loading) -> None:
+        """Take from a `state_dict` what PyTorch could not load by itself."""
 
-    def _weight_was_converted(self) -> None:
-        """React to `to` or one of its like, which may have put a new parameter in place."""
-        raise NotImplementedError
+    def _after_conversion(self) -> None:
+        """React to `to` or one of its like, which may have put new parameters in place."""
 
     def _apply(self, *args: Any, **options: Any) -> Self:
         super()._apply(*args, **options)  # type: ignore[no-untyped-call]
-        self._weight_was_converted()
+        self._after_conversion()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self._saved_weight(destination[f"{prefix}weight"])
+        self._after_saving(destination, prefix)
 
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        state, prefix, *rest = args
-        if (key := f"{prefix}weight") in state:
-            state = {**state, key: self._loaded_weight(state[key])}
-        super()._load_from_state_dict(state, prefix, *rest, **options)
+        state, prefix, metadata, _, missing, _, errors = args
+        assigns = bool(metadata.get("assign_to_params_buffers"))
+        self._before_loading(Loading(state, prefix, assigns, missing, errors))
+        super()._load_from_state_dict(*args, **options)
 
 
 # Distributed training

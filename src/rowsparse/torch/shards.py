@@ -2,19 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
+from rowsparse import old_pickles
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
-from rowsparse.torch.table.state import own_state, state_of
+from rowsparse.torch.table.store import Placement, own_store, store_of
 
 Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
+Shard = old_pickles.Fields  # the height and the group, in a pickle of version 1
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor
 _NO_NORM = (
@@ -22,60 +23,6 @@ _NO_NORM = (
     "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
 )
 _any_was_marked = False
-
-
-class Shard(NamedTuple):
-    """The way a table's rows are split over the ranks of `group`.
-
-    Each rank holds a block of consecutive rows. As in a `DTensor`, the blocks have equal size,
-    except that the last ones may be shorter or empty.
-    """
-
-    height: int  # the number of rows in the whole table
-    group: Group
-
-    def start(self, rank: int) -> int:
-        """Return the first row that `rank` holds, or `height` if it lies past the last row."""
-        return min(-(-self.height // dist.get_world_size(self.group)) * rank, self.height)
-
-    @property
-    def rows(self) -> range:
-        """The rows that this rank holds."""
-        rank = dist.get_rank(self.group)
-        return range(self.start(rank), self.start(rank + 1))
-
-    def whole(self, x: torch.Tensor) -> torch.Tensor:
-        """Return a `DTensor` view of this rank's rows `x`.
-
-        `torch.distributed.checkpoint` takes it for the whole table.
-        """
-        from torch.distributed import tensor  # imported late, since that takes a second
-
-        group: Any = self.group or dist.group.WORLD
-        mesh = DeviceMesh.from_group(group, x.device.type)
-        like = torch.empty((self.height, *x.shape[1:]), device="meta")
-        return tensor.DTensor.from_local(
-            x.detach(), mesh, [tensor.Shard(0)], shape=like.shape, stride=like.stride()
-        )
-
-    def part(self, x: Any) -> Any:
-        """Return this rank's rows of a `DTensor` from `whole`, or of a plain tensor of all rows.
-
-        Any other value, such as a step count, is returned as it is.
-
-        Raises:
-            ValueError: If `x` is a `DTensor` of another rank, or of another number of ranks.
-        """
-        if hasattr(x, "to_local"):
-            place = dist.get_world_size(self.group), [dist.get_rank(self.group)]
-            if (x.device_mesh.size(), list(x.device_mesh.get_coordinate() or ())) != place:
-                raise ValueError(
-                    "the state holds another rank's share of a sharded table; save and load it "
-                    "with torch.distributed.checkpoint"
-                )
-            return x.to_local()
-        is_whole = isinstance(x, torch.Tensor) and x.shape[:1] == (self.height,)
-        return x[self.rows.start : self.rows.stop] if is_whole else x
 
 
 class ShardGradient(torch.Tensor):
@@ -110,7 +57,7 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     """Return the gradient of a shard, from which `of` then finds that shard."""
     g = _GRAD.__get__(weight)
     if g is not None:
-        vars(g)[hook.ATTRIBUTE] = state_of(weight)
+        vars(g)[hook.ATTRIBUTE] = store_of(weight)
         if g.is_sparse:
             g.__class__ = ShardGradient
     return g
@@ -145,10 +92,10 @@ class ShardParameter(nn.Parameter):
         return hook.detach_for(sys._getframe(1), self)
 
 
-def mark(weight: nn.Parameter, shard: Shard) -> None:
-    """Record that `weight` holds this rank's rows of a table that is split as `shard` says."""
+def mark(weight: torch.Tensor, placement: Placement) -> None:
+    """Record that `weight` holds this rank's rows of a table that is split by `placement`."""
     global _any_was_marked
-    _any_was_marked, own_state(weight).shard = True, shard
+    _any_was_marked, own_store(weight).placement = True, placement
     if type(weight) is nn.Parameter:
         weight.__class__ = ShardParameter
 
@@ -158,7 +105,7 @@ def in_use() -> bool:
     return _any_was_marked and dist.is_initialized()
 
 
-def of(x: torch.Tensor) -> Shard | None:
-    """Return the shard whose weight or weight's gradient is `x`, or None if there is none."""
-    state = state_of(x)
-    return state.shard if state and isinstance(state.shard, Shard) else None
+def of(x: torch.Tensor) -> Placement | None:
+    """Return how the table whose weight or gradient is `x` is split, or None if it is not."""
+    store = store_of(x)
+    return store.placement if store else None

@@ -54,11 +54,7 @@ def _clamp_(x: torch.Tensor, min: float | None = None, max: float | None = None)
     # PyTorch's own gradients can share their values, so those are replaced and not written to.
     distinct = internals.coo_indices(summed).clone()
     holders = internals.other_holders(ids)
-    x.copy_(
-        torch.sparse_coo_tensor(
-            distinct, clamped, x.shape, is_coalesced=True, check_invariants=False
-        )
-    )
+    x.copy_(internals.coo_tensor(distinct, clamped, x.shape))
     if internals.other_holders(ids) == holders and values.is_contiguous():
         # The old parts are still in use, so `x` was an alias such as `grad.data`. There, one of the
         # entries with each index takes the result, and the others become zero.

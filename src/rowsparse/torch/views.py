@@ -1,6 +1,5 @@
 """Converts between dense tensors and a backend's arrays without a copy, and picks the backend."""
 
-import sys
 from typing import Any, cast
 
 import numpy as np
@@ -8,8 +7,6 @@ import torch
 from torch.autograd import forward_ad
 
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, triton_on
-from rowsparse.backends.cpu.mapping import is_in_a_file
-from rowsparse.backends.cpu.recycling import HUGE_PAGE, advise
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
 from rowsparse.dtypes import as_dtype
@@ -18,8 +15,6 @@ from rowsparse.torch import internals
 FLOAT_TYPES = {
     kind: as_dtype(kind) for kind in (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 }
-
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # Linux's advice to use huge pages, and to move to them now
 
 
 def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
@@ -93,14 +88,3 @@ def tensor_of(x: DenseArray) -> torch.Tensor:
     if not isinstance(x, np.ndarray):
         return x.tensor.detach()  # type: ignore[attr-defined]
     return from_numpy(x if can_share_memory(x) else x.copy())
-
-
-@internals.without_subclass_hooks
-def use_huge_pages(x: torch.Tensor) -> None:
-    """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
-    if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:
-        if is_in_a_file(x.data_ptr(), x.nbytes):  # which this would read whole
-            return
-        storage = x.untyped_storage()
-        for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):
-            advise(storage.data_ptr(), storage.nbytes(), advice)

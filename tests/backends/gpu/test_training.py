@@ -11,7 +11,7 @@ from torch import nn
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
 from rowsparse.torch.interop import accumulation
-from rowsparse.torch.table import state
+from rowsparse.torch.table import pending
 from tests.support.embeddings import is_behind
 from tests.support.staging import free_interpreter_views
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
@@ -181,7 +181,7 @@ def test_a_read_waits_for_rows_that_another_stream_catches_up(device, monkeypatc
     rst.optim.SGD(table.parameters(), weight_decay=0.1).step()
     first, second, third = (mock.Mock() for _ in range(3))
     for stream, read in ((first, table), (second, lambda _: table.eval()), (third, table)):
-        monkeypatch.setattr(state, "current_stream", lambda stream=stream: stream)
+        monkeypatch.setattr(pending, "current_stream", lambda stream=stream: stream)
         read(ids)
     second.wait_stream.assert_called_once_with(first)
     third.wait_stream.assert_called_once_with(second)

@@ -182,7 +182,7 @@ def test_counts_are_bounded_and_the_oldest_are_forgotten():
     for keys in torch.arange(20_000).split(500):
         table(keys)
     assert table.state_dict()["candidate_keys"].tolist() == list(range(20_000 - 1024, 20_000))
-    assert table._rows.candidates.map.nbytes < 100_000
+    assert table._index.candidates.map.nbytes < 100_000
     assert table(torch.tensor([0, 19_999])).ravel().bool().tolist() == [False, True]
 
 

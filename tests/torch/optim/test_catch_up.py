@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from rowsparse.torch.table.state import state_of
+from rowsparse.torch.table.store import store_of
 from tests.support.embeddings import after, backward, is_behind, table
 from tests.support.twins import RULES, Model, distance, train, twins
 
@@ -202,7 +202,7 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
     for _ in range(2):
         for _ in range(2500):
             optimizer.step()
-        history = state_of(module.weight).history
+        history = store_of(module.weight).history
         sizes.append(len(pickle.dumps((history._ring, history._slots))))
     assert sizes[1] <= sizes[0] + 8
     assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from rowsparse.torch.table.state import state_of
+from rowsparse.torch.table.store import store_of
 from tests.support.embeddings import is_behind
 from tests.support.twins import REPLAYED, twins
 
@@ -67,6 +67,6 @@ def test_the_history_does_not_grow_and_subnormals_work_afterwards():
     optimizer, sizes = rst.optim.Adam(module.parameters(), weight_decay=0.1), set()
     for first in (0, 200):
         run(module, optimizer, range(first, first + 200))
-        sizes.add(state_of(module.weight).history._numbers.shape)
+        sizes.add(store_of(module.weight).history._numbers.shape)
     assert len(sizes) == 1
     assert np.float32(1e-38) / 10 > 0

@@ -7,6 +7,7 @@ from rowsparse.backends.cpu.batch import together
 from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
 from rowsparse.backends.cpu.index import (
     arange,
+    collect_bags,
     compact,
     find,
     merge,
@@ -23,6 +24,7 @@ __all__ = [
     "arange",
     "as_native",
     "block_rows",
+    "collect_bags",
     "compact",
     "deferred_checks",
     "descents",

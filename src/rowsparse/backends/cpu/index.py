@@ -9,17 +9,18 @@ import importlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
+from typing import NoReturn
 
 import numpy as np
 
+from rowsparse.backends.bags import BagLayout, Entries
 from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import address
 
 # A bitmap of all ids beats sorting while it is not much longer than the ids, and stays in cache.
 _WORDS_PER_ID = 2
 _MOST_WORDS = 1 << 18
-_FEWEST_FOR_RADIX = 1 << 14  # ids; NumPy's vectorized sort is as fast on fewer
-LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not fit the L1 cache
+_LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not fit the L1 cache
 
 
 @cache
@@ -40,9 +41,10 @@ def index_kernel(name: str, arguments: int, module: str = "index_kernels") -> Ca
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))(kernel_address(name, module))
 
 
-def _call(name: str, *args: np.ndarray | int) -> int:
+def call(name: str, *args: np.ndarray | int, module: str = "index_kernels") -> int:
     """Call the named index kernel, passing arrays by their addresses."""
-    return index_kernel(name, len(args))(*[a if isinstance(a, int) else address(a) for a in args])
+    words = [a if isinstance(a, int) else address(a) for a in args]
+    return index_kernel(name, len(args), module)(*words)
 
 
 def _empty(n: int) -> np.ndarray:
@@ -58,7 +60,7 @@ def _truncate(array: np.ndarray, n: int) -> np.ndarray:
 def _unpack(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split sorted keys, each `id << shift | label`, into distinct ids, starts and labels."""
     distinct, starts = _empty(len(keys) + 1), _empty(len(keys) + 1)
-    count = _call("unpack", keys, len(keys), shift, distinct, starts)
+    count = call("unpack", keys, len(keys), shift, distinct, starts)
     return _truncate(distinct, count), starts[: count + 1], keys
 
 
@@ -68,29 +70,73 @@ def compact(mask: np.ndarray) -> tuple[np.ndarray, int]:
     return places, len(places)
 
 
+def collect_bags(
+    given: np.ndarray,
+    offsets: np.ndarray | None,
+    examples: int,
+    layout: BagLayout,
+    with_origins: bool,
+    refuse: Callable[[], NoReturn],
+) -> Entries:
+    """Check each id while it is copied. Bags of one length take a faster loop than ragged ones."""
+    n, count, batch_tables = len(given), len(layout.tables), layout.batch_tables
+    bags, with_origins = examples * batch_tables, with_origins and batch_tables > 1
+    if offsets is None or not len(offsets):
+        offsets, length = None, n // bags if bags else 0
+        steps = batch_tables * length, length
+    else:
+        length = call("bag_length", offsets, len(offsets), bags, n, layout.allows_unused)
+        steps = length, examples * length
+    if length < 0:
+        refuse()
+    is_ragged = offsets is not None and not length
+    size = n if is_ragged else examples * count * length
+    ids, starts = _empty(size), _empty(examples * count + 1)
+    tables, positions = (_empty(size), _empty(size)) if with_origins else (None, None)
+    outputs = (
+        ids,
+        starts,
+        *((0, 0, 0) if tables is None or positions is None else (1, tables, positions)),
+    )
+    if offsets is None or length:
+        bad = call(
+            "collect_regular_bags", given, length, examples, *steps, layout.tables, count, *outputs
+        )
+        if bad or (length != 1 and bags and not layout.pools):
+            refuse()
+        return Entries(ids, starts, length, None, tables, positions)
+    batch = given, n, offsets, len(offsets), examples
+    if call("collect_ragged_bags", *batch, layout.tables, count, layout.pools, *outputs):
+        refuse()
+    used = starts.item(-1)
+    if tables is not None and positions is not None:
+        tables, positions = tables[:used], positions[:used]
+    return Entries(ids[:used], starts, int(not layout.pools), None, tables, positions)
+
+
 def sort_into_segments(
-    ids: np.ndarray, limit: int, labels: np.ndarray | None = None, end: int | None = None
+    ids: np.ndarray, limit: int, labels: np.ndarray | int = 1, end: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sort by counting if a bitmap of all ids is small, and otherwise by radix or with NumPy."""
     ids = ids[:end]
     n, words = len(ids), -(-limit // 64)
-    if words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
+    given, run = (None, labels) if isinstance(labels, int) else (labels, 1)
+    if run == 1 and words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
         marks = np.zeros(2 * words, np.int64)
         distinct, starts, out = _empty(n), _empty(n + 2), _empty(n)
-        given = (0, False) if labels is None else (labels, True)
-        count = _call(
-            "counting_sort", ids, *given, n, marks, words, _empty(n), distinct, starts, out
+        named = (0, False) if given is None else (given, True)
+        count = call(
+            "counting_sort", ids, *named, n, marks, words, _empty(n), distinct, starts, out
         )
         return _truncate(distinct, count), starts[: count + 1], out
-    if n >= _FEWEST_FOR_RADIX and max(n, limit) < 1 << 31:
-        bits = max(limit - 1, 1).bit_length()
-        digit, found = -(-bits // -(-bits // LONGEST_DIGIT)), _empty(2)
-        order, distinct, starts = _empty(n), _empty(n + 1), _empty(n + 1)
-        scratch = _empty(2 << digit), _empty(n + 1), _empty(n + 1)
-        _call("radix_sort", ids, order, 1, n, bits, digit, *scratch, distinct, starts, found)
-        count = found.item(0)
-        out = order if labels is None else labels[order]
-        return _truncate(distinct, count), starts[: count + 1], out
+    if n < 1 << 31 and limit < 1 << 31:
+        bits = (limit - 1).bit_length() or 1
+        passes = -(-bits // min(n.bit_length() + 1, _LONGEST_DIGIT))
+        digit = -(-bits // passes)
+        distinct, starts, out = _empty(n + 1), _empty(n + 1), _empty(n)
+        scratch = _empty(n + (2 << digit))
+        count = call("radix_sort", ids, n, run, bits, digit, scratch, distinct, starts, out)
+        return _truncate(distinct, count), starts[: count + 1], out if given is None else given[out]
     shift = n.bit_length()
     if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort
         order = ids.argsort(kind="stable")
@@ -100,7 +146,7 @@ def sort_into_segments(
         keys |= np.arange(n)
         keys.sort()
         distinct, starts, order = _unpack(keys, shift)
-    return distinct, starts, order if labels is None else labels[order]
+    return distinct, starts, order // run if given is None else given[order]
 
 
 def merge_rows(
@@ -119,7 +165,7 @@ def merge_rows(
 def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
     """Take `ids` that may repeat, and leave out all those whose stamp is `now`."""
     rows, found = _empty(len(ids)), _empty(len(ids))
-    count = _call("outdated", stamps, ids, len(ids), now, rows, found)
+    count = call("outdated", stamps, ids, len(ids), now, rows, found)
     return rows[:count], found[:count]
 
 
@@ -132,7 +178,7 @@ def segment_ids(starts: np.ndarray, count: int) -> np.ndarray:
     """Number the entries by their segment. Those after the last segment get 0."""
     out = _empty(count)
     out[starts[-1] :] = 0
-    _call("segment_ids", starts, len(starts) - 1, out)
+    call("segment_ids", starts, len(starts) - 1, out)
     return out
 
 
@@ -152,7 +198,7 @@ def merge(
     a_starts, b_starts = _starts_or_whole(a, a_starts), _starts_or_whole(b, b_starts)
     most = len(a) + len(b) if union else min(len(a), len(b)) + 1
     out, starts, in_a, in_b = _empty(most), _empty(len(a_starts)), _empty(most), _empty(most)
-    n = _call("merge", a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
+    n = call("merge", a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
     return _truncate(out, n), starts, in_a[:n], in_b[:n]
 
 
@@ -165,5 +211,5 @@ def find(
         _starts_or_whole(among, starts),
         _empty(len(ids)),
     )
-    _call("find", ids, id_starts, among, starts, len(starts) - 1, out)
+    call("find", ids, id_starts, among, starts, len(starts) - 1, out)
     return out

@@ -115,146 +115,155 @@ def counting_sort(
 
 def radix_sort(
     ids: Int64Pointer,
-    labels: Int64Pointer,
-    length: int,
     n: int,
+    run: int,
     bits: int,
     digit: int,
-    counts: Int64Pointer,
-    keys: Int64Pointer,
-    spare: Int64Pointer,
+    scratch: Int64Pointer,
     distinct: Int64Pointer,
     starts: Int64Pointer,
-    found: Int64Pointer,
+    labels: Int64Pointer,
 ) -> int:
-    """Sort `labels` stably by their ids of `bits` bits, `digit` bits at a time, into segments.
+    """Sort ids of `bits` bits stably into segments, `digit` bits at a time, and count those.
 
-    Ids and labels must be below 2**31, and entries with a negative label are left out. Unless
-    `length` is 0, the labels are not read, and entry `k` has `k // length`. `counts` has
-    `2 * 2**digit` words, and the others `n + 1`. `found` gets the counts of segments and entries.
+    `labels` gets `k // run` for each entry `k`, in sorted order. Ids and `n` must be below 2**31.
+    `scratch` has `n + 2 * 2**digit` words, and `distinct` and `starts` have `n + 1`.
     """
-    kept, mask, size = 0, (1 << digit) - 1, 1 << digit
+    mask, size = (1 << digit) - 1, 1 << digit
+    places, counts = n, n + size  # in `scratch`: for the present digit, and for the next
     for value in range(size):
-        counts[size + value] = 0
-    bag, left = 0, length
+        scratch[counts + value] = 0
+    keys, spare = labels, scratch
+    label, left = 0, run
     for k in range(n):
-        label = bag if length else labels[k]
-        keys[kept] = ids[k] << 32 | label
-        counts[size + (ids[k] & mask)] += label >= 0
-        kept, left = kept + (label >= 0), left - 1
-        bag, left = bag + (left == 0), left if left else length
+        keys[k] = ids[k] << 32 | label
+        scratch[counts + (ids[k] & mask)] += 1
+        left -= 1
+        label, left = label + (left == 0), left if left else run
     for turn in range((bits + digit - 1) // digit):
         shift, total = 32 + turn * digit, 0
         for value in range(size):
-            counts[value], total, counts[size + value] = total, total + counts[size + value], 0
+            scratch[places + value], total = total, total + scratch[counts + value]
+            scratch[counts + value] = 0
         is_last = (turn + 1) * digit >= bits
-        for k in range(kept):
+        for k in range(n):
             key = keys[k]
-            place = counts[key >> shift & mask]
-            counts[key >> shift & mask] = place + 1
+            place = scratch[places + (key >> shift & mask)]
+            scratch[places + (key >> shift & mask)] = place + 1
             spare[place] = key
             if not is_last:  # The next digit is counted on the way.
-                counts[size + (key >> shift + digit & mask)] += 1
+                scratch[counts + (key >> shift + digit & mask)] += 1
         keys, spare = spare, keys
     count, previous = 0, -1
-    for k in range(kept):
+    for k in range(n):
         row = keys[k] >> 32
         labels[k], distinct[count], starts[count] = keys[k] & 0xFFFFFFFF, row, k
         count += row != previous
         previous = row
-    starts[count], found[0], found[1] = kept, count, kept
-    return 0
+    starts[count] = n
+    return count
 
 
-def collect_bags(
+def bag_length(offsets: Int64Pointer, count: int, bags: int, n: int, allows_unused: int) -> int:
+    """Return the length of every bag, 0 if they differ, or -1 if the `count` offsets are bad."""
+    length = n // bags if bags else 0
+    bad = offsets[0] != 0 or offsets[count - 1] > n
+    bad |= count > bags and offsets[bags] != n and not allows_unused
+    regular = length * bags == n
+    for k in range(1, count):
+        bad |= offsets[k] < offsets[k - 1]
+        regular &= offsets[k] - offsets[k - 1] == length
+    return -1 if bad else length * regular
+
+
+def collect_regular_bags(
+    given: Int64Pointer,
+    length: int,
+    examples: int,
+    example_step: int,
+    table_step: int,
+    layout: Int64Pointer,
+    count: int,
+    ids: Int64Pointer,
+    starts: Int64Pointer,
+    with_origins: int,
+    tables: Int64Pointer,
+    positions: Int64Pointer,
+) -> int:
+    """Fill in `Entries` from bags of one length, and return whether any id is out of range.
+
+    `layout` is `BagLayout.tables`, for `count` tables. The steps are the distances in `given`
+    between the bags of neighbouring examples and tables.
+    """
+    for bag in range(examples * count + 1):
+        starts[bag] = bag * length
+    bad = False
+    if count == 1 and example_step == length and not with_origins:
+        origin, height, shift = layout[0] * table_step, layout[1], layout[2]
+        for k in range(examples * length):
+            row = given[origin + k]
+            bad |= (row < 0) | (row >= height)
+            ids[k] = shift + row
+        return bad and height >= 0
+    for block in range((examples + 63) // 64):  # since a transposition cannot go in order
+        for t in range(count):
+            place, height, shift, outside = (
+                layout[3 * t],
+                layout[3 * t + 1],
+                layout[3 * t + 2],
+                False,
+            )
+            for k in range(length):
+                for example in range(64 * block, min(64 * block + 64, examples)):
+                    source = example * example_step + place * table_step + k
+                    row, target = given[source], (example * count + t) * length + k
+                    outside |= (row < 0) | (row >= height)
+                    ids[target] = shift + row
+                    if with_origins:
+                        tables[target], positions[target] = t, source
+            bad |= outside and height >= 0
+    return bad
+
+
+def collect_ragged_bags(
     given: Int64Pointer,
     n: int,
     offsets: Int64Pointer,
     offset_count: int,
     examples: int,
-    bags_per_example: int,
-    tables: Int64Pointer,
-    table_count: int,
+    layout: Int64Pointer,
+    count: int,
     pools: int,
     ids: Int64Pointer,
-    labels: Int64Pointer,
     starts: Int64Pointer,
+    with_origins: int,
+    tables: Int64Pointer,
+    positions: Int64Pointer,
 ) -> int:
-    """Check the bags of some tables that are stacked, and copy them out, example after example.
+    """Do what `collect_regular_bags` does, for offsets that `bag_length` has accepted.
 
-    With offsets, the given bags lie table after table, and the end of the last may be left out.
-    Without, they have one length and lie example after example. `tables` has four words for each
-    table: its place in an example, its height, its first row in the stack and its padding id.
-
-    `labels` gets each id's bag. Padding is dropped if `pools` is set, and otherwise labelled -1.
-    The result is -1 for bad input. Otherwise it is 4 times the number of ids, plus 1 if each bag
-    has one, plus 2 if all have one length and no labels were written.
+    Unless `pools` is set, a bag that does not hold one id is bad too.
     """
-    bags = examples * bags_per_example
-    length, bad = n // bags, False
-    regular = length * bags == n  # whether every bag has that length, and keeps all its ids
-    if offset_count:
-        bad = offsets[0] != 0 or offsets[offset_count - 1] > n
-        for k in range(1, offset_count):
-            bad |= offsets[k] < offsets[k - 1]
-            regular &= offsets[k] - offsets[k - 1] == length
-        if bad or (offset_count > bags and offsets[bags] != n):
-            return -1
-    for t in range(table_count):
-        regular &= tables[4 * t + 3] < 0
-    if regular:
-        for bag in range(examples * table_count + 1 if length != 1 else 0):
-            starts[bag] = bag * length
-        if bags_per_example == 1:
-            height, first_row = tables[1], tables[2]
-            for k in range(n):
-                bad |= (given[k] < 0) | (given[k] >= height)
-                ids[k] = first_row + given[k]
-        else:  # in blocks of examples, since both sides of a transposition cannot be in order
-            for block in range((examples + 255) // 256):
-                for t in range(table_count):
-                    place, height, first_row = tables[4 * t], tables[4 * t + 1], tables[4 * t + 2]
-                    origin, stride = (
-                        (place * examples, 1) if offset_count else (place, bags_per_example)
-                    )
-                    for example in range(256 * block, min(256 * block + 256, examples)):
-                        source, bag = origin + example * stride, example * table_count + t
-                        if length == 1:
-                            bad |= (given[source] < 0) | (given[source] >= height)
-                            ids[bag] = first_row + given[source]
-                            continue
-                        for k in range(length):
-                            row = given[source * length + k]
-                            bad |= (row < 0) | (row >= height)
-                            ids[bag * length + k] = first_row + row
-        count = examples * table_count * length
-        return -1 if bad or not (pools or length == 1) else 4 * count + 2 + (length == 1)
-    count, bag, single = 0, 0, True
+    target, bad = 0, False
     for example in range(examples):
-        for t in range(0, 4 * table_count, 4):
-            place, height, first_row, padding = (
-                tables[t],
-                tables[t + 1],
-                tables[t + 2],
-                tables[t + 3],
+        for t in range(count):
+            bag, height, shift = (
+                layout[3 * t] * examples + example,
+                layout[3 * t + 1],
+                layout[3 * t + 2],
             )
-            if offset_count:
-                source = place * examples + example
-                first, stop = offsets[source], offsets[source + 1] if source + 1 < bags else n
-            else:
-                first = (example * bags_per_example + place) * length
-                stop = first + length
-            starts[bag] = before = count
-            for k in range(first, stop):
-                row = given[k]
-                if row < 0 or row >= height:
-                    return -1
-                ids[count], labels[count] = first_row + row, bag if row != padding else -1
-                count += row != padding or not pools
-            single &= count == before + 1
-            bag += 1
-    starts[bag] = count
-    return 4 * count + single if single or pools else -1
+            first, stop = offsets[bag], offsets[bag + 1] if bag + 1 < offset_count else n
+            starts[example * count + t] = target
+            bad |= stop - first != 1 and not pools
+            for source in range(first, stop):
+                row = given[source]
+                bad |= (height >= 0) & ((row < 0) | (row >= height))
+                ids[target] = shift + row
+                if with_origins:
+                    tables[target], positions[target] = t, source
+                target += 1
+    starts[examples * count] = target
+    return bad
 
 
 def are_rows(ids: Int64Pointer, n: int, height: int) -> int:

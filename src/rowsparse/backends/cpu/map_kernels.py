@@ -3,6 +3,10 @@
 The map uses linear probing. A slot is 0 if it is empty. Otherwise it has 31 bits of its key's
 hash, the *tag*, above a row number of 32 bits. The key itself is `entries[2 * row]`. The tag alone
 gives the slot at which probing starts, so slots can be moved without reading any key.
+
+A map's *header* has four words: the address of its slots, their number, the address of its entries,
+and the time of the next use. The kernels that serve several maps at once take `headers`, which has
+the address of each header. Key `k` belongs to the map `owners[k * step]`.
 """
 
 from collections.abc import Sequence
@@ -31,24 +35,40 @@ def _tag(context: Context, key: Type) -> Intrinsic:
     return key(key), generate
 
 
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _words_at(context: Context, address: Type) -> Intrinsic:
+    """Return an address as a pointer to int64."""
+    return numba.types.CPointer(address)(
+        address
+    ), lambda context, builder, signature, args: builder.inttoptr(
+        args[0], context.get_value_type(signature.return_type)
+    )
+
+
 def find_keys(
-    slots: Int64Pointer,
-    size: int,
-    entries: Int64Pointer,
+    headers: Int64Pointer,
+    owners: Int64Pointer,
+    step: int,
     keys: Int64Pointer,
     n: int,
     rows: Int64Pointer,
 ) -> int:
     """Write each key's row to `rows`, or 0 if it has none."""
     for k in range(n):
-        prefetch(slots, _tag(keys[min(k + 32, n - 1)]) * size >> 31)
-        tag = _tag(keys[k])
+        ahead = min(k + 32, n - 1)
+        header = _words_at(headers[owners[ahead * step]])
+        prefetch(_words_at(header[0]), _tag(keys[ahead]) * header[1] >> 31)
+        header = _words_at(headers[owners[k * step]])
+        slots, size, tag = _words_at(header[0]), header[1], _tag(keys[k])
         place = tag * size >> 31
         while slots[place] and slots[place] >> 32 != tag:
             place = place + 1 if place + 1 < size else 0
         rows[k] = slots[place] & 0xFFFFFFFF
     for k in range(n):  # A second pass compares the keys, so that they can be prefetched too.
-        prefetch(entries, 2 * rows[min(k + 32, n - 1)])
+        ahead = min(k + 32, n - 1)
+        prefetch(_words_at(_words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
+        header = _words_at(headers[owners[k * step]])
+        slots, size, entries = _words_at(header[0]), header[1], _words_at(header[2])
         if rows[k] and entries[2 * rows[k]] != keys[k]:
             place = _tag(keys[k]) * size >> 31
             while slots[place] and entries[2 * (slots[place] & 0xFFFFFFFF)] != keys[k]:
@@ -60,12 +80,12 @@ def find_keys(
 def insert_keys(
     slots: Int64Pointer, size: int, keys: Int64Pointer, rows: Int64Pointer, n: int
 ) -> int:
-    """Give each key a slot that holds its row. The keys must be distinct, and new to the map."""
+    """Give each key a slot that holds its row. The keys are distinct, and have no other row."""
     for k in range(n):
         prefetch(slots, _tag(keys[min(k + 16, n - 1)]) * size >> 31)
         tag = _tag(keys[k])
         place = tag * size >> 31
-        while slots[place]:
+        while slots[place] and slots[place] != tag << 32 | rows[k]:
             place = place + 1 if place + 1 < size else 0
         slots[place] = tag << 32 | rows[k]
     return 0
@@ -77,8 +97,10 @@ def erase_rows(
     """Empty the slots of the distinct `rows`, and shift later slots back to close each gap."""
     for k in range(n):
         gap = _tag(entries[2 * rows[k]]) * size >> 31
-        while slots[gap] & 0xFFFFFFFF != rows[k]:
+        while slots[gap] and slots[gap] & 0xFFFFFFFF != rows[k]:
             gap = gap + 1 if gap + 1 < size else 0
+        if not slots[gap]:  # It has been erased already.
+            continue
         place = gap + 1 if gap + 1 < size else 0
         while slots[place]:
             start = (slots[place] >> 32) * size >> 31
@@ -100,10 +122,16 @@ def move_slots(old: Int64Pointer, old_size: int, slots: Int64Pointer, size: int)
     return 0
 
 
-def stamp_rows(entries: Int64Pointer, rows: Int64Pointer, n: int, first: int) -> int:
-    """Record the time `first + k` as the last use of `rows[k]`, unless that is row 0."""
+def stamp_rows(
+    headers: Int64Pointer, owners: Int64Pointer, step: int, rows: Int64Pointer, n: int
+) -> int:
+    """Record a use of each row but row 0, in turn. A map whose address is 0 is left out."""
     for k in range(n):
-        prefetch(entries, 2 * rows[min(k + 32, n - 1)])
-        entries[2 * rows[k] + 1] = first + k
-    entries[1] = -1
+        ahead = min(k + 32, n - 1)
+        if headers[owners[ahead * step]]:
+            prefetch(_words_at(_words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
+        if headers[owners[k * step]]:
+            header = _words_at(headers[owners[k * step]])
+            _words_at(header[2])[2 * rows[k] + 1] = header[3] if rows[k] else -1
+            header[3] += 1
     return 0

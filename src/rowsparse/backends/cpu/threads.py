@@ -139,12 +139,12 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1024, "rowsparse")  # threads start only when none is idle
 
 
-_overlapped_work: ContextVar[list[Callable[[], None]] | None] = ContextVar(
+_overlapped_work: ContextVar[list[Callable[[], object]] | None] = ContextVar(
     "overlapped_work", default=None
 )
 
 
-def overlap(main: Callable[[], T], serial_work: Callable[[], None]) -> T:
+def overlap(main: Callable[[], T], serial_work: Callable[[], object]) -> T:
     """Return `main()`, doing `serial_work` in this thread while the others start on its kernel.
 
     If `main` runs no kernel in parallel, the work is done after it.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
-from rowsparse.backends.gpu import host, index, launch, tiling
+from rowsparse.backends.gpu import bags, host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.interrupts import Launch, in_turn, once
@@ -29,6 +29,7 @@ class Gpu:
     def __init__(self, device: torch.device):
         self.device = device
         self.block_rows = tiling.block_rows
+        self.collect_bags = bags.collect_bags
         self.sort_into_segments = index.sort_into_segments
         self.segment_ids = index.segment_ids
         self.together = in_turn
@@ -107,7 +108,7 @@ class Gpu:
     def promise(self, x: GpuArray) -> host.Promise:
         return host.Promise(x.tensor)
 
-    def overlap(self, main: Callable[[], T], serial_work: Callable[[], None]) -> T:
+    def overlap(self, main: Callable[[], T], serial_work: Callable[[], object]) -> T:
         serial_work()  # first, so that its wait also serves the checks that `main` needs
         return main()
 

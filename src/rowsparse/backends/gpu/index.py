@@ -62,7 +62,7 @@ def _counts_before(flags: torch.Tensor) -> torch.Tensor:
 
 
 def sort_into_segments(
-    ids: GpuArray, limit: int, labels: GpuArray | None = None, end: host.Promise | None = None
+    ids: GpuArray, limit: int, labels: GpuArray | int = 1, end: host.Promise | None = None
 ) -> tuple[GpuArray, GpuArray, GpuArray]:
     """Sort with PyTorch and find the segments with two kernels, then wait for their number."""
     keys, count = ids.tensor, len(ids)
@@ -76,7 +76,7 @@ def sort_into_segments(
     counts, distinct, starts = (order.new_empty(n) for n in (blocks, count, count + 1))
     # Both kernels are queued before the wait, so the results have room for all ids being distinct.
     index_kernels.count_segments.launch(keys.device, blocks, count, span, keys, counts)
-    given = None if labels is None else labels.tensor
+    given = None if isinstance(labels, int) else labels.tensor
     index_kernels.unpack.launch(
         keys.device, blocks, count, span, keys, counts, distinct, starts, order, given
     )
@@ -86,6 +86,8 @@ def sort_into_segments(
     )
     if kept < count:
         segments, order = segments - 1, order[:kept]
+    if isinstance(labels, int) and labels > 1:
+        order = order // labels
     return GpuArray(distinct[:segments]), GpuArray(starts[: segments + 1]), GpuArray(order)
 
 

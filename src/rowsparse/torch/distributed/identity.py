@@ -1,9 +1,11 @@
-"""Identifies sharded tables and their lookups, so that ranks can check that they mean the same one.
+"""Lets the ranks check that they are looking up the same sharded table.
 
-Until its first lookup, a table differs from others of its shape only in when it was made.
+From its first lookup on, a table is known by that lookup's number. Before that, it differs from
+others of its shape only in when it was made. Ranks that have made equally many such tables must
+therefore call the same one of them. If one has made more, nothing can be told, and nothing is
+checked.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -12,30 +14,22 @@ import torch.distributed as dist
 from rowsparse.arrays.types import Shape
 from rowsparse.torch.shards import Group
 
-_made: Counter[Shape] = Counter()  # the tables that this process has built, copied or unpickled
-_made_since_lookup: Counter[Shape] = Counter()
-_lookups: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # their number in each group
+# For each shape, an entry for each table that was built, copied or unpickled since the last lookup.
+_recent: dict[Shape, list[None]] = {}
+_lookups: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # their number so far, by group
 
 
 class TableIdentity:
-    """Tells one sharded table from the others of its shape, in the same way on every rank."""
+    """Tells one sharded table from the others of its shape."""
 
     def __init__(self, shape: Shape):
-        _made[shape] += 1
-        _made_since_lookup[shape] += 1
-        self._shape, self._number = shape, _made[shape]
-        self._place = sum(_lookups.values()) << 24 | _made_since_lookup[shape]
-        self._first_lookup = 0
+        self._shape, self._siblings = shape, _recent.setdefault(shape, [])
+        self._position, self._first_lookup = len(self._siblings), 0
+        self._siblings.append(None)
 
     def fingerprint(self) -> list[int]:
-        """Return two numbers, of which one at least is equal on ranks that mean the same table.
-
-        Before the first lookup they count the tables made before this one, and those made after it.
-        So a rank may make extra ones on one side, as it does when it alone copies a model.
-        """
-        if self._first_lookup:
-            return [-self._first_lookup] * 2
-        return [self._place, _made[self._shape] - self._number]
+        """Return what `agree` compares: the first lookup or 0, the siblings, and the position."""
+        return [self._first_lookup, len(self._siblings), self._position]
 
     def agree(self, fingerprints: Sequence[Sequence[int]], group: Group) -> int:
         """Check all ranks' fingerprints before a lookup, and return its number within `group`.
@@ -43,8 +37,9 @@ class TableIdentity:
         Raises:
             ValueError: If the ranks mean different tables.
         """
-        _made_since_lookup.clear()
-        if all(len(set(numbers)) > 1 for numbers in zip(*fingerprints, strict=True)):
+        _recent.clear()
+        firsts, siblings, positions = (set(numbers) for numbers in zip(*fingerprints, strict=True))
+        if len(firsts) > 1 or (firsts == {0} and len(siblings) == 1 and len(positions) > 1):
             raise ValueError(
                 f"the ranks are calling different sharded tables of shape {self._shape}; all must "
                 "make their tables in the same order, and call them in the same order"

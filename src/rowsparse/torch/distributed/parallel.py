@@ -21,7 +21,7 @@ from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.nn.embedding import FixedTable
+from rowsparse.torch.nn.table_module import TableModule
 from rowsparse.torch.views import backend_for, tensor_of
 
 _NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or a dense one
@@ -30,7 +30,7 @@ _NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or 
 def _is_table(module: nn.Module) -> bool:
     """Return whether `module` is one of our tables, or one of PyTorch's with `sparse=True`."""
     is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-    return is_sparse or isinstance(module, FixedTable)
+    return is_sparse or isinstance(module, TableModule)
 
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
@@ -109,10 +109,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         parameters then start those and PyTorch's reductions in different orders, which gloo allows
         only in different groups.
         """
-        sharded: list[Any] = [m for m in self.module.modules() if "_shard" in vars(m)]
+        sharded: list[Any] = [m for m in self.module.modules() if "_placement" in vars(m)]
         ranks = dist.get_process_group_ranks(self.process_group)
         for module in sharded:
-            if dist.get_process_group_ranks(module._shard.group or dist.group.WORLD) != ranks:
+            if dist.get_process_group_ranks(module._placement.group or dist.group.WORLD) != ranks:
                 raise ValueError("a sharded table must be spread over the ranks of process_group")
         if sharded and "reducer" in vars(self):
             lookup_group = dist.new_group(
@@ -122,8 +122,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 use_local_synchronization=len(ranks) < dist.get_world_size(),
             )
             for module in sharded:
-                module._lookup_group = lookup_group
-            internals.make_first_node()
+                module._placement.lookup_group = lookup_group
+            internals.reserve_last_place()
 
     def __getstate__(self) -> Any:
         if "reducer" in vars(self):

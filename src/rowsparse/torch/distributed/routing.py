@@ -39,7 +39,7 @@ def announce(
 
     So ranks that are at different stages send messages of one length, and get a clear error.
     """
-    padding = [0] * (dist.get_world_size(group) + 2 - len(numbers))
+    padding = [0] * (dist.get_world_size(group) + 3 - len(numbers))
     return all_gather_counts([*numbers, *padding], subject, group, device)
 
 

@@ -1,7 +1,6 @@
 """Embedding modules whose rows are split over the ranks."""
 
 import inspect
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -9,25 +8,22 @@ import torch.distributed as dist
 from torch import nn
 
 from rowsparse.torch import internals, shards
-from rowsparse.torch.distributed.exchange import all_to_all_rows
-from rowsparse.torch.distributed.identity import TableIdentity
-from rowsparse.torch.distributed.parallel import DistributedDataParallel
-from rowsparse.torch.distributed.routing import Route, announce, send_rows
+from rowsparse.torch.distributed.blocks import BlockPlacement
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
-from rowsparse.torch.nn.lookup import Lookup, LookupState
-from rowsparse.torch.views import tensor_of, view_of
+from rowsparse.torch.table.store import Store
 
 _RANDOM_BLOCK = 1 << 18  # the initial values are drawn in blocks of this many, each with a seed
 
 
-class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
+class _Sharded(FixedTable):
     """The part of both sharded modules that holds one rank's rows and fetches the others'."""
 
     _torch_class: ClassVar[type[nn.Module]]  # PyTorch's class with the same arguments
-    _lookup_group: shards.Group = None  # a group of the same ranks that is used only for lookups
     weight: torch.Tensor
     num_embeddings: int
     embedding_dim: int
+    padding_idx: int | None
+    scale_grad_by_freq: bool
 
     def __init__(self, *args: Any, group: shards.Group = None, **options: Any):
         given = inspect.signature(self._torch_class).bind(*args, **options).arguments
@@ -37,47 +33,21 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
             raise ValueError("a sharded table does not take scale_grad_by_freq")
         if whole is not None and whole.shape != self._table().shape:
             raise ValueError(f"the weight must have shape {self._table().shape}, not {whole.shape}")
-        self._shard = shards.Shard(self.num_embeddings, group)
-        self._identity = TableIdentity((self.num_embeddings, self.embedding_dim))
+        self._placement = BlockPlacement(self.num_embeddings, self.embedding_dim, group)
         shape, template = (len(self.local_rows), self.embedding_dim), self._table()
         if whole is None:
             values = torch.empty(shape, dtype=template.dtype, device=device)
         else:
-            values = self._shard.part(whole).detach().clone()
+            values = self._placement.part(whole).detach().clone()
         self.weight = nn.Parameter(values, template.requires_grad)
         self._register()
         if whole is None:
             self.reset_parameters()
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Add a parameter as PyTorch does. A new weight takes over the old one's shard."""
-        super().register_parameter(name, param)
-        self._weight_was_converted()
-
-    def _register(self) -> None:
-        super()._register()
-        self._weight_was_converted()
-
-    def _weight_was_converted(self) -> None:
-        weight = internals.own_weight(self)
-        if "_shard" in vars(self) and weight is not None and not weight.is_meta:
-            shards.mark(weight, self._shard)
-
     @property
     def local_rows(self) -> range:
         """The rows of the table that `weight` holds on this rank."""
-        return self._shard.rows
-
-    def _is_usual(self) -> bool:
-        return False
-
-    def _height(self, table: torch.Tensor) -> int:
-        return self.num_embeddings
-
-    def _local_padding(self) -> int | None:
-        """Return the padding row's position in `weight`, or None if this rank does not hold one."""
-        padding, rows = self.padding_idx, self.local_rows
-        return padding - rows.start if padding is not None and padding in rows else None
+        return self._placement.rows
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -95,7 +65,7 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
             block = weight.new_empty((step, self.embedding_dim)).normal_(generator=generator)
             start, stop = max(first, rows.start), min(first + step, rows.stop)
             weight[start - rows.start : stop - rows.start] = block[start - first : stop - first]
-        if (padding := self._local_padding()) is not None:
+        if (padding := self._placement.local_row(self.padding_idx)) is not None:
             weight[padding] = 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -110,61 +80,44 @@ class _Sharded(internals.ModuleWithWeightHooks, FixedTable):
             ValueError: If the ranks are calling different tables, or differ in the table's shape,
                 type or need for a gradient.
             TypeError: If the module is inside PyTorch's own `DistributedDataParallel`.
+            NotImplementedError: If the call is exported, traced or transformed.
         """
-        wrapper = internals.running_ddp()
-        if wrapper is not None and not isinstance(wrapper, DistributedDataParallel):
-            raise TypeError(
-                "PyTorch's DistributedDataParallel overwrites every shard with rank 0's; "
-                "use the one in rowsparse.torch.distributed"
+        return super().forward(*args, **options)
+
+    def _kind(self) -> dict[str, Any]:
+        return {"placement": "block", "height": self.num_embeddings}
+
+    def _equip(self, weight: torch.Tensor, store: Store) -> None:
+        shards.mark(weight, self._placement)
+
+    def _check_plain(self, weight: torch.Tensor) -> None:
+        if not self._table().is_meta and dist.get_world_size(self._placement.group) > 1:
+            raise NotImplementedError(
+                f"a {type(self).__name__} cannot be exported, traced or transformed, since other "
+                "ranks have some of its rows; load its checkpoint into a table that is not sharded"
             )
-        self._counts_were_sent = False
-        try:
-            return super().forward(*args, **options)
-        except Exception:
-            if not self._counts_were_sent:  # the others are waiting to hear what this rank needs
-                group = self._lookup_group or self._shard.group
-                announce(None, group, self._table().device)
-            raise
 
-    def _look_up(
-        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None, by_frequency: bool
-    ) -> torch.Tensor:
-        """Fetch each distinct row from the rank that holds it, and run `lookup` on those rows."""
-        shard, group = self._shard, self._lookup_group or self._shard.group
-        ids, lookup = lookup.compacted()
-        size, me = dist.get_world_size(group), dist.get_rank(group)
-        starts = torch.tensor([shard.start(k) for k in range(size + 1)], device=table.device)
-        wanted = [b - a for a, b in pairwise(torch.searchsorted(tensor_of(ids), starts).tolist())]
-        trains = table.requires_grad and torch.is_grad_enabled()
-        subject = f"a {table.dtype} table of {shard.height} x {table.shape[1]}, gradient {trains}"
-        self._counts_were_sent = True
-        everyone = announce(subject, group, table.device, [*wanted, *self._identity.fingerprint()])
-        number = self._identity.agree([row[size:] for row in everyone], shard.group)
-        asked = [row[me] for row in everyone]
-        own = Lookup(
-            all_to_all_rows(ids, wanted, asked, group) - shard.start(me),
-            len(table),
-            self._local_padding(),
-        )
-        rows = send_rows(
-            super()._look_up(table, own, None, by_frequency), Route(asked, wanted, group, number)
-        )
-        state = LookupState(lookup, rows, weights, by_frequency=False)
-        state.prepare()
-        return state.attach(lookup.forward(view_of(rows)))
+    # Checkpoints and pickles
 
-    def __getstate__(self) -> Any:
-        return {**super().__getstate__(), "_lookup_group": None, "_identity": None}  # type: ignore[no-untyped-call]
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        state[f"{prefix}weight"] = self._placement.whole(state[f"{prefix}weight"])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._identity = TableIdentity((self.num_embeddings, self.embedding_dim))
+    def _before_loading(self, loading: internals.Loading) -> None:
+        if (key := f"{loading.prefix}weight") in loading.state:
+            loading.state[key] = self._placement.part(loading.state[key])
 
-    def _saved_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._shard.whole(weight)
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return {**super()._pickled(attributes), "_placement": {"group": self._placement.group}}
 
-    def _loaded_weight(self, saved: torch.Tensor) -> torch.Tensor:
-        return self._shard.part(saved)
+    def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
+        shape = state["num_embeddings"], state["embedding_dim"]
+        return {**state, "_placement": BlockPlacement(*shape, state["_placement"]["group"])}
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        for name in ("_lookup_group", "_identity", "_counts_were_sent"):
+            state.pop(name, None)
+        state["_placement"] = {"group": state.pop("_shard")[1]}
+        return state
 
 
 class ShardedEmbedding(_Sharded, Embedding):

@@ -1,10 +1,11 @@
 """Brings row-sparse gradients to a leaf's `.grad`, as a COO tensor of distinct sorted rows.
 
 PyTorch adds sparse tensors slowly, in their own precision, and on a GPU by concatenating them. So
-the nodes that use a leaf pool their contributions, and the last of them to run returns the sum.
-Hooks take over the accumulation across backward passes too.
+the nodes that use a leaf pool their contributions, and the last of them to run returns the sum. A
+hook on the leaf's own node then adds that to `.grad`, under a lock and by a single assignment.
 """
 
+import threading
 import weakref
 from collections.abc import MutableMapping, Sequence
 from functools import partial
@@ -18,11 +19,14 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends import CPU, backend, running_on
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.gpu.conversions import from_numpy
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.interop.sparse import to_torch, values_of
+from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import backend_for, current_stream, tensor_of, view_of
 from rowsparse.torch.warning import warn
 
@@ -36,17 +40,20 @@ _known_patterns: MutableMapping[torch.UntypedStorage, tuple[Pattern, int]] = Wea
 
 
 class GradientAccumulator:
-    """Sums the contributions that the uses of one leaf make to its gradient in a backward pass.
+    """Sums the contributions that the uses of one leaf make to its gradient.
 
     A node that uses the leaf calls `add_use` in its forward pass. In its backward pass, it returns
     the result of `gradient` for the leaf. The accumulator is also the leaf's hook, which PyTorch
-    calls when it has stored a gradient. So it lives as long as the leaf, and is in no copy of it.
+    calls after each backward pass. So it lives as long as the leaf, and is in no copy of it.
     """
 
     def __init__(self) -> None:
-        self._uses: set[weakref.ref[Node]] = set()
-        self._sent_ids: torch.Tensor | None = None  # of the gradient that is on its way to `.grad`
-        self.warns_if_dense = False  # as it does, once, for the parameter of a table
+        self._lock = threading.RLock()  # for a leaf that has no store
+        # The shape that each use saw. Autograd has a node for each shape that a table has had.
+        self._uses: dict[weakref.ref[Node], torch.Size | None] = {}
+        self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
+        self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
+        self._has_warned = False
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
         self._wrapper_needs_sparse: bool | None = None
 
@@ -57,39 +64,38 @@ class GradientAccumulator:
             self._wrapper_needs_sparse = internals.ddp_expects_sparse(wrapper, leaf)
             self._wrapper = weakref.ref(wrapper)
 
+    def add_use(self, node: Node, target: Node | None = None) -> None:
+        """Expect a contribution from `node`, for the leaf whose own node is `target`.
+
+        Subclass hooks must be off. A tensor that stands for the leaf in a trace has no `target`.
+        """
+        shape = None if target is None else self._hook_into(target).shape
+        self._uses[weakref.ref(node, self._uses.pop)] = shape
+
+    def _hook_into(self, target: Node) -> torch.Tensor:
+        """Have `_store` called with the gradients that reach `target`, and return its leaf."""
+        leaf, metadata = target.variable, target.metadata
+        if "rowsparse" not in metadata:
+            metadata["rowsparse"] = True
+            target.register_prehook(partial(self._store, leaf))
+        self.note_wrapper(leaf)
+        return leaf
+
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """See to the storing of the coalesced gradient `g`, which a compiled graph returns."""
-        self._sent_ids = internals.coo_indices(g).detach()
-        if leaf.grad is not None:
-            _add_before_storing(torch.autograd.graph.get_gradient_edge(leaf).node, leaf)
-
-    @internals.without_subclass_hooks
-    def store(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
-        """Add the coalesced gradient `g` to `.grad` by a backward pass of its own."""
-        self._sent_ids = internals.coo_indices(g).detach()
-        with torch.enable_grad():
-            edge = torch.autograd.graph.get_gradient_edge(leaf)
-        _add_before_storing(edge.node, leaf)
-        torch.autograd.backward(leaf, g)
-
-    def add_use(self, node: Node, leaf: torch.Tensor) -> None:
-        """Expect a contribution from `node` in any backward pass that reaches it."""
-        self._uses.add(weakref.ref(node, self._uses.discard))
-        self.note_wrapper(leaf)
-
-    def has_one_use(self) -> bool:
-        """Return whether only one node is alive, which may then call `hand_over` by itself."""
-        return len(self._uses) == 1
+        self._hook_into(torch.autograd.graph.get_gradient_edge(leaf).node)
+        self._sent = g
 
     def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
         """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
-        if self.has_one_use():
+        if len(self._uses) == 1:
             return contributions
         # The pool is kept on the nodes, so that it is freed with them if the pass fails.
         key = id(self), internals.current_backward_pass()
         if key not in node.metadata:
-            alive = (use for reference in self._uses.copy() if (use := reference()))
-            nodes = [use for use in alive if use is node or internals.will_run(use)]
+            uses = self._uses.copy()
+            alike = (use() for use, shape in uses.items() if shape == uses[weakref.ref(node)])
+            nodes = [use for use in alike if use is node or (use and internals.will_run(use))]
             pool: tuple[list[None], list[T]] = [None] * len(nodes), []
             for use in nodes:
                 use.metadata[key] = pool
@@ -98,49 +104,56 @@ class GradientAccumulator:
         pooled += contributions
         return [] if waiting else pooled
 
-    def gradient(
-        self, node: Node, leaf: torch.Tensor, contributions: Sequence[Array]
-    ) -> torch.Tensor | None:
-        """Add a node's contributions. Return the sum of all if it is the last, or else None."""
+    def gradient(self, node: Node, parts: Sequence[Array | torch.Tensor]) -> torch.Tensor | None:
+        """Add a node's contributions. Return the sum of all if it is the last, or else None.
+
+        A tensor among them must be a coalesced COO tensor that nothing else holds.
+        """
         stream = current_stream()
-        pooled = self.pool(node, [(part, stream) for part in contributions])
-        if not pooled:
+        if not (pooled := self.pool(node, [(part, stream) for part in parts])):
             return None
-        parts, streams = zip(*pooled, strict=True)
-        # Autograd orders CUDA streams only for the gradients that pass through it.
-        others = set(streams) - {stream}
-        for other in others:
-            stream.wait_stream(other)
-        total = as_gradient(add_n(parts) if len(parts) > 1 or others else parts[0])
-        for other in others:  # It may reuse the memory of its part as soon as that is freed.
-            other.wait_stream(stream)
-        if not _is_plain_rows(total):
-            return total
-        return self.hand_over(node, leaf, total, internals.coo_indices(total).detach())
+        total, its_stream = pooled[0]
+        if len(pooled) > 1 or its_stream != stream:
+            # Autograd orders CUDA streams only for the gradients that pass through it.
+            others = {other for _, other in pooled} - {stream}
+            for other in others:
+                stream.wait_stream(other)
+            total = add_n([rows_of(x) if isinstance(x, torch.Tensor) else x for x, _ in pooled])
+            for other in others:  # It may reuse the memory of its part as soon as that is freed.
+                other.wait_stream(stream)
+        total = total if isinstance(total, torch.Tensor) else as_gradient(total)
+        self._sent = total if _is_plain_rows(total) else None
+        return total
 
     @internals.without_subclass_hooks
-    def hand_over(
-        self, node: Node, leaf: torch.Tensor, g: torch.Tensor, ids: torch.Tensor
-    ) -> torch.Tensor:
-        """Return the coalesced gradient `g`, whose indices are `ids`, and see to its storing."""
-        self._sent_ids = ids
-        if leaf.grad is not None:
-            for target, _ in node.next_functions:
-                if getattr(target, "variable", None) is leaf:
-                    _add_before_storing(target, leaf)
-        return g
+    def _store(self, leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeGradients | None:
+        """Add a sparse gradient to `.grad`, and pass nothing on. Leave any other to PyTorch.
+
+        PyTorch does not take our lock, so `.grad` is not touched while it is at work.
+        """
+        if (new := incoming[0]) is None:
+            return None
+        store, thread = store_of(leaf), threading.get_ident()
+        with store.lock if store else self._lock:
+            is_ours, self._sent = new is self._sent and not internals.has_gradient_hooks(leaf), None
+            new = store.receive(leaf, new) if store else new
+            self._left_to_pytorch.discard(thread)
+            if self._left_to_pytorch or not _is_plain_rows(new) or not _add(leaf, new, is_ours):
+                self._left_to_pytorch.add(thread)
+                return None
+        return (None,)
 
     @internals.without_subclass_hooks
     def __call__(self, leaf: torch.Tensor) -> None:
-        """Put a gradient that PyTorch has just stored in order. It drops the coalesced flag."""
-        ids, self._sent_ids, g = self._sent_ids, None, leaf.grad
-        if ids is not None and _is_plain_rows(g):
-            if internals.coo_indices(g).data_ptr() == ids.data_ptr():
-                internals.set_coalesced(g, True)
-            elif not g.is_coalesced():  # PyTorch has added another sparse gradient to ours.
+        """Put `.grad` in order at the end of the leaf's own node."""
+        if self._left_to_pytorch and threading.get_ident() in self._left_to_pytorch:
+            if _is_plain_rows(g := leaf.grad) and not g.is_coalesced():
                 leaf.grad = sum_of(g)
-        elif g is not None and not g.is_sparse and self.warns_if_dense:
-            self.warns_if_dense = False
+            self._left_to_pytorch.discard(threading.get_ident())
+        if (g := leaf.grad) is None:
+            return
+        if not g.is_sparse and not self._has_warned and store_of(leaf):
+            self._has_warned = True
             warn(
                 f"the gradient of a table of shape {tuple(leaf.shape)} is dense, so its step costs "
                 "at least as much as in plain PyTorch. The weight is used outside its module, as "
@@ -148,23 +161,54 @@ class GradientAccumulator:
                 "penalty, use the optimizer's weight_decay; in place of weight[ids], look ids up"
             )
         # `DistributedDataParallel` has settled on one layout, whatever uses a step makes.
-        if self._wrapper and self._wrapper() and (g := leaf.grad) is not None:
+        if self._wrapper and self._wrapper():
             if self._wrapper_needs_sparse is True and not g.is_sparse:
                 every_row = torch.arange(len(g), device=g.device)[None]
-                leaf.grad = torch.sparse_coo_tensor(
-                    every_row, g, g.shape, is_coalesced=True, check_invariants=False
-                )
+                leaf.grad = internals.coo_tensor(every_row, g, g.shape)
             elif self._wrapper_needs_sparse is False and g.is_sparse:
                 leaf.grad = g.to_dense()
 
 
+def _add(leaf: torch.Tensor, new: torch.Tensor, is_ours: bool) -> bool:
+    """Add a COO tensor of rows to `.grad`, or return False if autograd follows the old gradient.
+
+    With `is_ours`, the tensor is coalesced and held by nothing else, so it can become `.grad`.
+    """
+    old = leaf.grad
+    if old is None or (_is_plain_rows(old) and not internals.coo_count(old)):
+        leaf.grad = new if is_ours else sum_of(new)
+    elif _is_plain_rows(old):
+        leaf.grad = sum_of(old, new)
+    elif old.layout is torch.strided and not old.requires_grad:
+        old.add_(new)
+    else:
+        return False
+    return True
+
+
 def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
-    """Return the accumulator of a leaf that requires a gradient."""
+    """Return the accumulator of a leaf that requires a gradient. Subclass hooks must be off."""
     for hook in internals.hooks_after_accumulation(leaf):
         if type(hook) is GradientAccumulator:
             return hook
     leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator())  # type: ignore[no-untyped-call]
     return accumulator
+
+
+@internals.without_subclass_hooks
+def add_use(node: Node, leaf: torch.Tensor) -> GradientAccumulator:
+    """Tell the accumulator of `leaf`, which is an input of `node`, of that use, and return it."""
+    targets = (x for x, _ in node.next_functions if getattr(x, "variable", None) is leaf)
+    (accumulator := accumulator_of(leaf)).add_use(node, next(targets, None))
+    return accumulator
+
+
+def rows_as_gradient(rows: DenseArray, values: DenseArray, height: int) -> torch.Tensor:
+    """Return a COO tensor that takes over distinct sorted `rows` and their `values`."""
+    if backend() is not CPU:
+        return as_gradient(row_sparse(values, Pattern(rows), height))
+    ids = torch.from_numpy(rows[None])
+    return internals.coo_tensor(ids, from_numpy(values), (height, values.shape[1]))  # type: ignore[arg-type]
 
 
 def as_gradient(g: Array) -> torch.Tensor:
@@ -209,23 +253,3 @@ def sum_of(*gradients: torch.Tensor) -> torch.Tensor:
     """Return the coalesced sum of COO tensors of rows, in memory of its own."""
     with running_on(backend_for(gradients[0], "a gradient")):
         return as_gradient(add_n([rows_of(g) for g in gradients]))
-
-
-def _add_before_storing(node: Node, leaf: torch.Tensor) -> None:
-    """Hook `_add_to_old_gradient` into the node that stores the leaf's gradient, only once."""
-    if "rowsparse" not in node.metadata:
-        node.metadata["rowsparse"] = True
-        node.register_prehook(partial(_add_to_old_gradient, leaf))
-
-
-@internals.without_subclass_hooks
-def _add_to_old_gradient(leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeGradients | None:
-    """Give PyTorch the sum of the old gradient and the new one, in place of both."""
-    (new,), old = incoming, leaf.grad
-    if not (_is_plain_rows(new) and _is_plain_rows(old)):
-        return None
-    if internals.coo_count(old):
-        new = sum_of(old, new)
-        accumulator_of(leaf)._sent_ids = internals.coo_indices(new).detach()
-    leaf.grad = None
-    return (new,)

@@ -31,7 +31,7 @@ from rowsparse.torch.interop.sparse import (
     with_values,
 )
 from rowsparse.torch.table.hook import Watched, row_ids
-from rowsparse.torch.table.state import state_of
+from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import (
     backend_for,
     can_share_memory,
@@ -105,7 +105,7 @@ class TensorArguments:
         """Catch up only the rows `ids` of a table that has pending steps, and keep its view."""
         if isinstance(x, Watched) and not current_graph_trace():
             assert isinstance(x, torch.Tensor)
-            rows, table = row_ids(x, (ids,)), state_of(x)
+            rows, table = row_ids(x, (ids,)), store_of(x)
             if table and rows is not None:
                 table.catch_up_any(rows)
                 internals.without_subclass_hooks(self.unwrap)(x, name)

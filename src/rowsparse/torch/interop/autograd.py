@@ -25,7 +25,7 @@ from rowsparse.engine.tracing import Trace, Tracer, untraced
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import expand, transpose
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.torch.interop.accumulation import accumulator_of
+from rowsparse.torch.interop.accumulation import GradientAccumulator, add_use
 from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.interop.sparse import values_of, with_values
 from rowsparse.torch.views import tensor_of, unhooked_view_of
@@ -221,6 +221,7 @@ class _GraphContext(FunctionContext, Protocol):
 
     passes: _AutogradPasses
     leaves: _Leaves
+    accumulators: dict[torch.Tensor, GradientAccumulator]
     values: list[Operand | None]  # the inputs and then the results, most of them without values
     saved_positions: list[int]  # the place in `values` of each of `saved_tensors`
     backend: CurrentBackend
@@ -237,8 +238,7 @@ class _GraphFunction(torch.autograd.Function):
         ctx: _GraphContext, call: _FinishedCall, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.passes, args, results, ctx.leaves = call
-        for leaf in ctx.leaves.values():
-            accumulator_of(leaf).add_use(ctx, leaf)
+        ctx.accumulators = {x: add_use(ctx, x) for x in dict.fromkeys(ctx.leaves.values())}
         passes, everything = ctx.passes, [*args, *results]
         outputs = {
             len(args) + k: tensor_of(values_of(results[k])) for k in passes.differentiable_results
@@ -283,10 +283,10 @@ class _GraphFunction(torch.autograd.Function):
                 for i, g in found.items()
                 if i not in ctx.leaves
             }
-            for leaf in dict.fromkeys(ctx.leaves.values()):
+            for leaf, accumulator in ctx.accumulators.items():
                 inputs = [i for i, x in ctx.leaves.items() if x is leaf]
                 parts = [g for i in inputs if (g := found[i]) is not None]
-                results[inputs[0]] = accumulator_of(leaf).gradient(ctx, leaf, parts)
+                results[inputs[0]] = accumulator.gradient(ctx, parts)
             return None, *map(results.get, found)
 
 

@@ -232,5 +232,7 @@ def to_torch(
         ids = torch.stack([tensor_of(pattern.entry_rows), ids])
     else:
         starts = tensor_of(pattern.indptr.copy())
-        return torch.sparse_csr_tensor(starts, ids, values, x.shape, check_invariants=False)
-    return torch.sparse_coo_tensor(ids, values, x.shape, is_coalesced=True, check_invariants=False)
+        return torch.sparse_csr_tensor(
+            starts, ids, values, x.shape, device=values.device, check_invariants=False
+        )
+    return internals.coo_tensor(ids, values, x.shape)

@@ -1,68 +1,97 @@
-"""Many tables in one module, which stacks those that are alike into one parameter."""
+"""Many tables of any kinds in one module, which looks them all up in one call."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+import copy
+import operator
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.kernels.cpu_lookup import StackedTable
+from rowsparse import old_pickles
 from rowsparse.torch import internals
-from rowsparse.torch.nn import operator, plain
-from rowsparse.torch.nn.collection_input import Batch
-from rowsparse.torch.nn.collection_layout import (
-    Table,
-    checked_tables,
-    group_lookups,
-    runs_of,
-    stack_weights,
-)
-from rowsparse.torch.nn.stack import Stack, StackedLookup
+from rowsparse.torch.lookup import router
+from rowsparse.torch.lookup.description import COLLECTION, Table, describe, parsed
+from rowsparse.torch.lookup.parts import check_options
+from rowsparse.torch.nn import stacking
+from rowsparse.torch.nn.conversion import convert
+from rowsparse.torch.nn.plain import PlainCollection
+from rowsparse.torch.nn.stacked import InStack
+from rowsparse.torch.nn.table_module import TableModule, VersionedModule
+
+_save_tables = _load_tables = old_pickles.hook  # which pickles of version 1 name
 
 
-class EmbeddingCollection(nn.Module):
-    """Many `Embedding` and `EmbeddingBag` tables that are looked up and trained together.
+class EmbeddingCollection(VersionedModule):
+    """Many tables that are looked up and trained together, with the result of separate ones.
 
-    Tables of one width, mode and type are stacked into one parameter, so the number of launches
-    does not grow with the number of tables. The result and the training are those of the separate
-    tables. Freezing, `padding_idx`, `max_norm` and the norms of `Lamb` and `Lars` stay per table.
-    The `state_dict` has the keys of the container that the collection replaces.
+    The tables may be any mix of fixed, dynamic and sharded ones. The number of launches grows with
+    the number of widths and modes among them, and not with the number of tables. The `state_dict`
+    has the keys of the container that the collection replaces, and `collection[name]` or
+    `collection[index]` is one table as a module.
 
     Args:
-        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours. Their values
-            are copied, so initialize and freeze them first. Tables that share a weight go on
-            sharing it, but a tie to a module outside the collection ends.
+        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours.
+        stack: Whether to copy the tables, and to join fixed ones of one width, mode and type into
+            one parameter. That is fastest. Initialize and freeze the tables first; a tie to a
+            module outside the collection ends. With False, the tables themselves become the
+            collection's children, as in a `ModuleDict`, and PyTorch's are converted in place.
 
     Raises:
-        TypeError: If an item is not a plain `Embedding` or `EmbeddingBag`.
-        ValueError: If there is no table, if they are on several devices, or if tables that share a
-            weight differ in `max_norm`.
+        TypeError: If an item is not a table with its usual `forward` and weight.
+        ValueError: If there is no table, if they are on several devices, or if tables that are
+            stacked and share a weight differ in `max_norm`.
 
     Example:
         >>> import torch, rowsparse.torch as rst
-        >>> tables = {"user": torch.nn.Embedding(1000, 8), "item": torch.nn.Embedding(50, 4)}
+        >>> tables = {"user": rst.DynamicEmbedding(8), "item": torch.nn.Embedding(50, 4)}
         >>> collection = rst.EmbeddingCollection(tables)
-        >>> collection(torch.tensor([[999, 3], [7, 49]])).shape
+        >>> collection(torch.tensor([[2**60, 3], [-7, 49]])).shape
         torch.Size([2, 12])
-        >>> list(collection.state_dict())
-        ['user.weight', 'item.weight']
+        >>> collection["item"](torch.tensor([[3, 4, 5]])).shape
+        torch.Size([1, 3, 4])
     """
 
+    _names: tuple[str, ...]
+    _stacked: dict[str, InStack]  # The other tables are children, and so are the stacks.
+    _source_numbers: tuple[
+        int, ...
+    ]  # the number of each table's parameter: the stacks, then the others
+    __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
+
     def __init__(
-        self, tables: Sequence[Table] | Mapping[str, Table] | nn.ModuleList | nn.ModuleDict
+        self,
+        tables: Sequence[nn.Module] | Mapping[str, nn.Module] | nn.ModuleList | nn.ModuleDict,
+        *,
+        stack: bool = True,
     ):
         super().__init__()
-        named = checked_tables(tables)
-        self._names, modules = list(named), list(named.values())
-        self._stacks, self._places = stack_weights(modules)
-        self._lookups = group_lookups(modules, self._places)
-        self._widths, self._order = runs_of(self._lookups, [m.weight.shape[1] for m in modules])
-        self._was_sparse = [getattr(m, "_was_sparse", m.sparse) for m in modules]
-        self._descriptions = [self._describe(k) for k in range(len(self._lookups))]
-        self.register_state_dict_post_hook(_save_tables)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_load_tables)  # type: ignore[no-untyped-call]
+        named = _checked_tables(tables)
+        fixed = {name: x for name, x in named.items() if stack and _is_fixed_and_local(x)}
+        others = {name: x for name, x in named.items() if name not in fixed}
+        if "_stacks" in others:
+            raise ValueError("a table cannot have the name '_stacks'")
+        self._names, self._stacked = tuple(named), {}
+        if fixed:
+            self._stacks, self._stacked = stacking.stack(fixed)
+        children = _copied(others) if stack else {name: convert(x) for name, x in others.items()}
+        internals.children_of(self).update(children)
+        self._register()
+
+    def _register(self) -> None:
+        stacks, others = self._stack_list(), [x for x in self._names if x not in self._stacked]
+        self._source_numbers = tuple(
+            stacks.index(self._stacked[name]._stack_module)
+            if name in self._stacked
+            else len(stacks) + others.index(name)
+            for name in self._names
+        )
+        internals.add_first_saving_hook(self, _save_by_table)
+
+    def _stack_list(self) -> list[Any]:
+        stacks = internals.children_of(self).get("_stacks")
+        return [] if stacks is None else list(internals.children_of(stacks).values())
 
     def forward(
         self,
@@ -73,9 +102,9 @@ class EmbeddingCollection(nn.Module):
         """Look up a batch in every table.
 
         Args:
-            input: The integer ids, of shape `(batch, tables)` or `(batch, tables, length)`. Or a
-                vector that holds the bags of the first table, then those of the second, and so on.
-                An `Embedding` takes one id for each example.
+            input: The integer ids or keys, of shape `(batch, tables)` or `(batch, tables, length)`.
+                Or a vector that holds the bags of the first table, then those of the second, and so
+                on. An `Embedding` takes one id for each example.
             offsets: For a vector, the position where each of the `tables * batch` bags starts,
                 followed by the number of ids. That is the layout of FBGEMM and TorchRec.
             per_sample_weights: A floating-point factor for each id, in the shape of `input`.
@@ -86,170 +115,179 @@ class EmbeddingCollection(nn.Module):
         Raises:
             IndexError: If an id is out of its own table's range. Nothing has changed by then.
             NotImplementedError: If there are `per_sample_weights` and a mode is not "sum".
+            RuntimeError: If a dynamic table has no room, or another rank was given bad input.
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
-        arguments, stacks = (input, offsets, per_sample_weights), self._stack_list()
-        is_symbolic = not torch.compiler.is_dynamo_compiling() and stacks[0]._is_traced_by_fx(input)
-        if not is_symbolic and plain.is_needed(*[stack._table() for stack in stacks]):
-            return plain.look_up_separately(self._plain_lookups(), self._pools(), *arguments)
-        if is_symbolic or torch.compiler.is_dynamo_compiling():
-            results = [
-                operator.lookup(stacks[lookup.stack].weight, *arguments, description)
-                for lookup, description in zip(self._lookups, self._descriptions, strict=True)
-            ]
-        else:
-            results = self._run(stacks, *arguments)
-        if len(results) == 1:
-            return results[0]
-        runs = [
-            x.split_with_sizes(n, 1) if len(n) > 1 else [x]
-            for x, n in zip(results, self._widths, strict=True)
-        ]
-        return torch.cat([runs[lookup][run] for lookup, run in self._order], 1)
+        children, stacked = internals.children_of(self), self._stacked
+        sources, descriptions = self._stack_list(), []
+        for name in self._names:
+            if (table := stacked.get(name)) is None:
+                sources.append(table := children[name])
+                if not isinstance(table, TableModule):
+                    raise _not_a_table(name, table)
+            descriptions.append(table._description)
+        description = _description(self._names, self._source_numbers, tuple(descriptions))
+        return router.look_up(description, sources, input, offsets, per_sample_weights)
+
+    def __getitem__(self, key: str | int) -> Any:
+        """Return one table as a module, which has its own kind's call and works on the same rows.
+
+        A stacked table has no parameter of its own. Its `weight` is a view of its rows, and it
+        cannot be frozen alone.
+
+        Args:
+            key: The table's name, or its position.
+
+        Raises:
+            KeyError: If there is no table of that name.
+            IndexError: If the position is out of range.
+        """
+        if not isinstance(key, str):
+            if not -len(self._names) <= (place := operator.index(key)) < len(self._names):
+                raise IndexError(f"there is no table {place} among {len(self._names)}")
+            key = self._names[place]
+        elif key not in self._names:
+            raise KeyError(f"there is no table {key!r} among {', '.join(self._names)}")
+        return self._stacked[key] if key in self._stacked else internals.children_of(self)[key]
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
+        stacked = self.__dict__.get("_stacked", {})
+        return stacked[name] if name in stacked else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and name in self.__dict__.get("_stacked", ()):
+            raise RuntimeError(
+                f"table {name!r} is stacked; only with stack=False can it be replaced"
+            )
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the training mode of every table, as PyTorch does."""
+        for table in self._stacked.values():
+            table.train(mode)
+        return super().train(mode)
 
     def extra_repr(self) -> str:
         """Return the names of the tables."""
         return ", ".join(self._names)
 
-    def _stack_list(self) -> list[Stack]:
-        return list(internals.children_of(self._stacks).values())
+    def _before_loading(self, loading: internals.Loading) -> None:
+        weights = stacking.load_tables(self._stacked, loading)
+        for k, stack in enumerate(self._stack_list()):
+            loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]
 
-    @uncompiled
-    def _run(self, stacks: Sequence[Stack], *arguments: Any) -> list[torch.Tensor]:
-        """Return the result of each stacked lookup."""
-        batch = _batch(self._names, self._lookups, stacks[0]._table(), *arguments)
-        return [x.run(stacks[x.stack], stacks[x.stack]._table(), batch) for x in self._lookups]
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        del attributes["_source_numbers"]
+        return internals.without_state_hooks(attributes, [_save_by_table])
 
-    def _describe(self, number: int) -> str:
-        """Return the description by which `operator.lookup` does one stacked lookup."""
-        lookups = [
-            (x.stack, x.mode, x.by_frequency, self._stacks[x.stack].max_norm is None, x.tables)
-            for x in self._lookups
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        stacks = [
+            stacking.with_sections(x, vars(x).pop("sections")) for x in state["_modules"]["_stacks"]
         ]
-        stack = self._stacks[self._lookups[number].stack]
-        return operator.describe(
-            "EmbeddingCollection",
-            names=self._names,
-            lookups=lookups,
-            number=number,
-            count=len(self._lookups[number].tables),
-            sections=stack.sections,
-            max_norm=stack.max_norm,
-            norm_type=stack.norm_type,
-        )
-
-    def _options(self) -> list[dict[str, Any]]:
-        """Return the options of each table, by PyTorch's names. Only a bag has a mode."""
-        found: dict[int, dict[str, Any]] = {}
-        for lookup in self._lookups:
-            stack = self._stacks[lookup.stack]
-            for table in lookup.tables:
-                found[table.place] = {
-                    "padding_idx": None if table.padding < 0 else table.padding,
-                    "max_norm": stack.max_norm,
-                    "norm_type": stack.norm_type,
+        names, sparse, tables = state["_names"], state["_was_sparse"], {}
+        for lookup in state["_lookups"]:
+            for place, height, first_row, padding in lookup.tables:
+                options = {
+                    "padding_idx": None if padding < 0 else padding,
                     "scale_grad_by_freq": lookup.by_frequency,
+                    "sparse": sparse[place],
                     **({"mode": lookup.mode} if lookup.mode else {}),
                 }
-        return [found[k] for k in range(len(found))]
-
-    def _pools(self) -> list[bool]:
-        """Return whether each table is an `EmbeddingBag`."""
-        return ["mode" in options for options in self._options()]
-
-    def _plain_lookups(self) -> list[Callable[..., torch.Tensor]]:
-        """Return a function for each table, which looks it up with PyTorch's own operator."""
-        return [
-            partial(plain.look_up, self._stack_list()[k].weight[first:stop], options)
-            for (k, first, stop), options in zip(self._places, self._options(), strict=True)
-        ]
+                tables[names[place]] = stacking.table_in(
+                    stacks[lookup.stack], first_row, height, options
+                )
+        gone = "_places", "_lookups", "_widths", "_order", "_was_sparse", "_descriptions"
+        kept = {name: x for name, x in state.items() if name not in gone}
+        return {**kept, "_names": tuple(names), "_stacked": tables}
 
     def _revert(self) -> None:
-        """Become a `PlainCollection`, whose tables have parameters of their own."""
-        weights, tables = {}, {}
-        for name, place, options, sparse in zip(
-            self._names, self._places, self._options(), self._was_sparse, strict=True
-        ):
-            if place not in weights:
-                stack = self._stack_list()[place.stack].weight
-                rows = stack.detach()[place.first : place.stop].clone()
-                weights[place] = nn.Parameter(rows, stack.requires_grad)
-            height, width = weights[place].shape
-            kind = nn.EmbeddingBag if "mode" in options else nn.Embedding
-            tables[name] = kind(height, width, sparse=sparse, device="meta", **options)
-            tables[name].train(self.training).weight = weights[place]
-        pools = self._pools()
-        internals.remove_state_dict_hooks(self, [_save_tables, _load_tables])
-        del self._stacks, self._names, self._places, self._lookups, self._widths, self._order
-        del self._was_sparse, self._descriptions
+        """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
+        tables = {name: self[name] for name in self._names}
+        stacking.unstack(list(self._stacked.values()))
+        attributes = vars(self)
+        attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
+        del self._names, self._stacked, self._source_numbers
+        internals.children_of(self).clear()
         internals.children_of(self).update(tables)
-        vars(self)["_pools"] = pools
-        self.__class__ = plain.PlainCollection  # type: ignore[assignment]
+        attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables.values()]
+        self.__class__ = PlainCollection  # type: ignore[assignment]
 
 
-def _batch(
-    names: Sequence[str], lookups: Sequence[StackedLookup], stack: torch.Tensor, *arguments: Any
-) -> Batch:
-    """Return the arguments as a batch, which is checked at once if `max_norm` may change rows."""
-    input, offsets, weights = arguments
-    batch = Batch(input, offsets, weights, names, lookups)
-    if not all(lookup.is_usual for lookup in lookups):
-        batch.check(stack.device)
-    return batch
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _description(names: Sequence[str], sources: Sequence[int], tables: Sequence[str]) -> str:
+    """Return the description of a collection, given that of each of its tables."""
+    return _cached_description(names, sources, tables)
 
 
-def _eager_lookup(
-    names: list[str], lookups: list[Any], number: int, count: int, **options: Any
-) -> operator.EagerLookup:
-    """Return the stacked lookup that `EmbeddingCollection._describe` has described."""
-    module = Stack(1, 1, device="meta")
-    vars(module).update(options)
-    built = [StackedLookup(*rest, [StackedTable(*x) for x in tables]) for *rest, tables in lookups]  # type: ignore[call-arg]
-    return lambda stack, *rest: built[number].run(module, stack, _batch(names, built, stack, *rest))
+@lru_cache(maxsize=1024)
+def _cached_description(names: Sequence[str], sources: Sequence[int], tables: Sequence[str]) -> str:
+    members = [
+        parsed(text).tables[0]._replace(name=name, source=source)
+        for name, source, text in zip(names, sources, tables, strict=True)
+    ]
+    return describe(COLLECTION, members)
 
 
-operator.BUILDERS["EmbeddingCollection"] = _eager_lookup
-
-
-def _save_tables(
-    module: EmbeddingCollection, state: dict[str, Any], prefix: str, _: object
-) -> None:
-    """Replace the stacks in a `state_dict` by a view for each table."""
-    stacks = [state.pop(f"{prefix}_stacks.{k}.weight") for k in range(len(module._stacks))]
-    views = {place: stacks[place.stack][place.first : place.stop] for place in module._places}
-    for place, x in views.items():
-        # A view by DLPack has a storage of its own size, without which safetensors refuses it.
-        if not (x.requires_grad or plain.is_special(x)) and x.numel():
-            views[place] = torch.from_dlpack(x)  # type: ignore[attr-defined]
-    for name, place in zip(module._names, module._places, strict=True):
-        state[f"{prefix}{name}.weight"] = views[place]
-
-
-@torch.no_grad()
-def _load_tables(
-    module: EmbeddingCollection,
-    state: dict[str, Any],
-    prefix: str,
-    metadata: Mapping[str, Any],
-    strict: bool,
-    missing: list[str],
-    unexpected: list[str],
-    errors: list[str],
-) -> None:
-    """Load the tables of a `state_dict` into the stacks, and put those there in their place."""
-    stacks: list[Any] = [stack.weight for stack in module._stacks]
-    assigned: dict[int, torch.Tensor] = {}
-    for name, (k, first, stop) in zip(module._names, module._places, strict=True):
-        key, shape = f"{prefix}{name}.weight", (stop - first, stacks[k].shape[1])
-        if (values := state.pop(key, None)) is None:
-            missing.append(key)
-        elif getattr(values, "shape", None) != shape:
-            found = tuple(values.shape) if hasattr(values, "shape") else type(values).__name__
-            errors.append(f"size mismatch for {key}: the checkpoint has {found}, not {shape}")
+def _save_by_table(module: EmbeddingCollection, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Replace the stacks in a `state_dict` by a view for each table, in the order of the tables."""
+    stacks = {
+        x: state.pop(f"{prefix}_stacks.{k}.weight") for k, x in enumerate(module._stack_list())
+    }
+    views = stacking.saved_tables(module._stacked, stacks)
+    for name in module._names if views else ():
+        if name in views:
+            state[f"{prefix}{name}.weight"] = views[name]
         else:
-            if metadata.get("assign_to_params_buffers") and k not in assigned:
-                old, new = stacks[k], values.new_zeros(stacks[k].shape)
-                stacks[k] = assigned[k] = new if old.is_meta else new.copy_(old)
-            stacks[k][first:stop] = values
-    state.update({f"{prefix}_stacks.{k}.weight": x for k, x in enumerate(stacks)})
+            state.update({k: state.pop(k) for k in list(state) if k.startswith(f"{prefix}{name}.")})
+
+
+def _checked_tables(tables: Any) -> dict[str, Any]:
+    """Return the tables by their names in a `state_dict`, or raise if they do not go together."""
+    named: dict[str, Any]
+    if isinstance(tables, Mapping | nn.ModuleDict):
+        named = {str(name): module for name, module in tables.items()}
+    elif isinstance(tables, Sequence | nn.ModuleList):
+        named = {str(k): module for k, module in enumerate(tables)}
+    else:
+        raise TypeError(f"tables must be a list or dict of modules, not {type(tables).__name__}")
+    for name, module in named.items():
+        if not _has_usual_forward(module) or internals.own_weight(module) is None:
+            raise _not_a_table(name, module)
+        by_frequency = getattr(module, "scale_grad_by_freq", False)
+        mode = None if isinstance(module, nn.Embedding) else getattr(module, "mode", None)
+        check_options(Table(mode, scale_grad_by_freq=by_frequency, name=name))
+    if len(devices := {module.weight.device for module in named.values()}) != 1:
+        raise ValueError(
+            f"there must be tables, all on one device, but their devices are {devices}"
+        )
+    return named
+
+
+def _has_usual_forward(module: object) -> bool:
+    """Return whether `module` is a table whose `forward` is PyTorch's or ours."""
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag | TableModule):
+        return False
+    forward = getattr(module.forward, "__func__", None)
+    kinds = (
+        x for x in type(module).__mro__ if x.__module__.startswith(("rowsparse.", "torch.nn."))
+    )
+    return any(forward is vars(kind).get("forward", False) for kind in kinds)
+
+
+def _not_a_table(name: str, module: object) -> TypeError:
+    return TypeError(
+        f"table {name!r} must be an Embedding or EmbeddingBag, of any kind, with its usual forward "
+        f"and weight, not {type(module).__name__}"
+    )
+
+
+def _is_fixed_and_local(module: nn.Module) -> bool:
+    return not isinstance(module, TableModule) or not module._kind()
+
+
+def _copied(tables: dict[str, Any]) -> dict[str, Any]:
+    """Return copies of dynamic and sharded tables. The latter stay in their process groups."""
+    groups = [x._placement.group for x in tables.values() if hasattr(x, "_placement")]
+    return copy.deepcopy(tables, {id(group): group for group in groups})

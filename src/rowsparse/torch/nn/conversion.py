@@ -3,20 +3,17 @@
 from collections import Counter
 from functools import cache
 from itertools import chain
-from typing import SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import nn
 
 from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import GradientAccumulator
-from rowsparse.torch.nn.collection import EmbeddingCollection
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
-from rowsparse.torch.nn.plain import PlainCollection
-from rowsparse.torch.nn.stack import Stack
-from rowsparse.torch.nn.table_module import TableModule
+from rowsparse.torch.nn.table_module import TableModule, VersionedModule
 from rowsparse.torch.table import hook
-from rowsparse.torch.table.state import flush, own_state, state_of
+from rowsparse.torch.table.store import flush, own_store, store_of
 from rowsparse.torch.warning import warn
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,7 +32,7 @@ def _converted_class(kind: type) -> type[TableModule]:
 
     # A pickle cannot import the new class by name, so it names the user's and has it made again.
     def reduce(self: TableModule, protocol: SupportsIndex) -> tuple[object, ...]:
-        return blank_module, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return blank_module, (kind,), self.__getstate__()
 
     ours = Embedding if issubclass(kind, nn.Embedding) else EmbeddingBag
     return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
@@ -80,7 +77,7 @@ def convert(model: M) -> M:
         forward = getattr(module.forward, "__func__", None)
         plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
         if plain and (weight := internals.own_weight(module)) is not None:
-            is_new = state_of(weight) is None
+            is_new = store_of(weight) is None
             original: type = type(module)
             module.__class__ = _converted_class(original)
             assert isinstance(module, FixedTable)
@@ -89,8 +86,8 @@ def convert(model: M) -> M:
             module._register()
             # A weight that was not initialized in place comes from `from_pretrained`.
             pretrained = is_new and not internals.was_written(weight)
-            if pretrained and addresses[_storage_address(weight)] == 1 and state_of(weight):
-                own_state(weight).built_from_unknown(weight)
+            if pretrained and addresses[_storage_address(weight)] == 1 and store_of(weight):
+                own_store(weight).built_from_unknown(weight)
         elif isinstance(module, tuple(_OUR_CLASSES)) and not isinstance(module, TableModule):
             cause = "a computed weight" if plain else "a forward of its own"
             left_alone.append(f"{name or 'the model'} ({type(module).__name__} has {cause})")
@@ -107,7 +104,7 @@ def revert(model: M) -> M:
 
     Every row is brought up to date, and `sparse` is as it was before `convert`. The modules and
     their parameters stay the same objects. An `EmbeddingCollection` keeps its call and the keys of
-    its `state_dict`, but gets a plain table with a new parameter for each of its tables.
+    its `state_dict`, and each of its stacked tables gets a new parameter.
 
     Args:
         model: The module to revert, with all its submodules. It may itself be a table.
@@ -128,25 +125,27 @@ def revert(model: M) -> M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    ours = [m for m in model.modules() if isinstance(m, TableModule | EmbeddingCollection)]
-    originals = {m: _original_class(type(m)) for m in ours if type(m) is not Stack}
-    for module, original in originals.items():
-        if isinstance(module, EmbeddingCollection):
-            module._revert()
-            continue
+    ours = [m for m in model.modules() if isinstance(m, VersionedModule)]
+    collections: list[Any] = [m for m in ours if "_revert" in vars(type(m))]
+    stacked = {table for m in collections for table in m._stacked.values()}
+    for module in ours:
+        if module not in collections and module not in stacked:
+            _original_class(type(module))
+    for module in collections:
+        module._revert()
+    for module in [m for m in model.modules() if isinstance(m, TableModule)]:
         if (weight := internals.own_weight(module)) is not None:
             flush(weight)
             vars(weight).pop(hook.ATTRIBUTE, None)
             internals.remove_hooks_after_accumulation(weight, GradientAccumulator)
+        vars(module).pop("_description", None)
+        module.__class__ = _original_class(type(module))
         module.sparse = vars(module).pop("_was_sparse", False)
-        module.__class__ = original
     return model
 
 
 def _original_class(kind: type) -> type:
-    """Return the class that `revert` gives a module of class `kind`, or raise if there is none."""
-    if kind is EmbeddingCollection:
-        return PlainCollection
+    """Return the class that `revert` gives a table of class `kind`, or raise if there is none."""
     for base in kind.__bases__:
         is_plain = issubclass(base, tuple(_OUR_CLASSES)) and not issubclass(base, TableModule)
         if is_plain and _converted_class(base) is kind:

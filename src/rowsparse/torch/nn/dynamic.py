@@ -1,6 +1,6 @@
 """Tables that are keyed by any int64, and that grow as new keys arrive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,25 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rowsparse.backends import backend
+from rowsparse import old_pickles
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.kernels.admission import first_rows
-from rowsparse.kernels.key_map import MOST_ROWS
-from rowsparse.kernels.pooling import Bags
+from rowsparse.kernels.key_map import MOST_ROWS, UNUSED
 from rowsparse.torch import internals
-from rowsparse.torch.nn import dynamic_state, plain
-from rowsparse.torch.nn.arguments import (
-    check_argument,
-    check_mode,
-    checked_bags,
-    on_backend_of,
-    unjagged,
-)
-from rowsparse.torch.nn.dynamic_rows import DynamicRows, PendingLookup
-from rowsparse.torch.nn.lookup import BagLookup, Lookup
+from rowsparse.torch.lookup.batch import check_tensor
+from rowsparse.torch.lookup.description import BAGS, Table
+from rowsparse.torch.lookup.parts import check_options
+from rowsparse.torch.nn import dynamic_checkpoint
 from rowsparse.torch.nn.table_module import TableModule
-from rowsparse.torch.table.state import TableState, own_state
-from rowsparse.torch.views import FLOAT_TYPES, view_of
+from rowsparse.torch.table.index import ARRAYS, Admission, KeyIndex
+from rowsparse.torch.table.store import Store, own_store, store_of, with_locks
+from rowsparse.torch.views import FLOAT_TYPES
+
+_after_loading = old_pickles.hook  # which pickles of version 1 name
 
 
 def _checked_integer(value: Any, name: str, least: int, most: int) -> int:
@@ -37,9 +32,21 @@ def _checked_integer(value: Any, name: str, least: int, most: int) -> int:
     return int(value)
 
 
-def _on_host(keys: torch.Tensor) -> np.ndarray:
-    """Return integer keys as a contiguous vector of int64. Those of uint64 keep their bits."""
-    return np.ascontiguousarray(keys.numpy(force=True).ravel().astype(np.int64, copy=False))
+def _as_keys(keys: Any) -> np.ndarray:
+    """Return integers as a vector of int64 on the host. Those from 2**63 on keep their bits."""
+    if isinstance(keys, torch.Tensor):
+        check_tensor(keys, "keys", keys.device)
+        keys = keys.numpy(force=True)
+    elif not isinstance(keys, np.ndarray):  # NumPy would take a list of both signs for floats.
+        keys = np.array(keys, object)
+    if keys.dtype == object:
+        numbers = [x.item() if hasattr(x, "item") else x for x in keys.flat]
+        keys = np.array(
+            [_checked_integer(x, "a key", -(2**63), 2**64 - 1) % 2**64 for x in numbers], np.uint64
+        )
+    if keys.size and keys.dtype.kind not in "iu":
+        raise TypeError(f"keys must hold integers, not {keys.dtype}")
+    return keys.ravel().astype(np.int64)
 
 
 class DynamicTable(TableModule):
@@ -70,21 +77,12 @@ class DynamicTable(TableModule):
         if dtype is not None and dtype not in FLOAT_TYPES:
             raise TypeError(f"dtype must be a floating-point type, not {dtype}")
         self.weight = nn.Parameter(torch.zeros(1, embedding_dim, device=device, dtype=dtype))
-        self._rows = DynamicRows()
+        self._index = KeyIndex()
         self._register()
-        self.register_state_dict_post_hook(dynamic_state.save)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(dynamic_state.load)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
-
-    def _state(self, table: torch.Tensor) -> TableState | None:
-        if state := super()._state(table):
-            state.make_dynamic().keys = self._rows.map
-        return state
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
         """Move the module as PyTorch does. Since its values are lost, so are its keys."""
         super().to_empty(*args, **options)
-        self._register()
         self.remove(self.keys())
         return self
 
@@ -93,8 +91,11 @@ class DynamicTable(TableModule):
 
         Their order is that of their rows, which is not that of their values.
         """
-        known = self._rows.map
-        return torch.from_numpy(known.keys[known.times >= 0]).to(self.weight.device)
+
+        def in_use() -> np.ndarray:
+            return self._index.map.keys[self._index.map.times != UNUSED]
+
+        return torch.from_numpy(with_locks([store_of(self.weight)], in_use)).to(self.weight.device)
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -106,98 +107,86 @@ class DynamicTable(TableModule):
 
         Raises:
             TypeError: If `keys` does not hold integers.
+            ValueError: If a key does not fit 64 bits.
         """
-        if not isinstance(given := keys, torch.Tensor):
-            listed = np.array(keys)
-            if listed.size and listed.dtype.kind not in "iu":
-                raise TypeError(f"keys must hold integers, not {listed.dtype}")
-            given = torch.from_numpy(listed.astype(np.int64))
-        check_argument(given, "keys", given.device)
-        weight = self._checked_weight()
-        own_state(weight).make_dynamic().confirm()
-        with own_state(weight).lock, torch.inference_mode(False):
-            self._rows.remove(weight, _on_host(given))
+        given, weight = _as_keys(keys), self._table()
+        if self._store(weight) is None and weight.is_meta:
+            self._check_plain(weight)
+        with own_store(weight).lock, torch.inference_mode(False):
+            index = self._checked_index(weight)
+            own_store(weight).confirm_state()
+            index.remove(weight, given)
 
     def extra_repr(self) -> str:
         """Return the width, the number of keys and the limits."""
         limits = f"capacity={self.capacity}, min_count={self.min_count}"
-        return f"{self.embedding_dim}, keys={self._rows.map.count}, {limits}"
+        return f"{self.embedding_dim}, keys={self._index.map.count}, {limits}"
 
-    def _checked_weight(self) -> torch.Tensor:
-        """Return the weight, or raise if it is used in a way that a dynamic table cannot be."""
-        weight, name = self._table(), type(self).__name__
-        if torch.compiler.is_exporting() or self._is_traced_by_fx(None) or plain.is_needed(weight):
-            raise NotImplementedError(
-                f"a {name} cannot be exported, traced or run on the meta device, since its keys "
-                "are not tensors; copy the rows of table.eval()(table.keys()) to a fixed table"
-            )
-        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if has_ranks and (self.training or internals.running_ddp()):
-            raise NotImplementedError(
-                f"a {name} cannot be trained on several ranks, which would number its rows "
-                "differently"
-            )
-        if self.training and weight.is_cpu and weight.untyped_storage().is_shared():
-            raise NotImplementedError(
-                f"a {name} cannot be trained in shared memory, since each process has its own keys"
-            )
-        if not isinstance(weight, nn.Parameter) or weight.shape != (
-            self._rows.map.height,
-            self.embedding_dim,
-        ):
-            raise ValueError(f"the weight of a {name} must not be replaced, resized or tied")
-        self._state(weight)
-        return weight
+    def _kind(self) -> dict[str, Any]:
+        return {"index_kind": "hashed"}
 
-    def _first_rows(self, keys: np.ndarray) -> torch.Tensor:
-        values = torch.from_numpy(first_rows(keys, self.seed, self.embedding_dim))
-        return (values if self.std == 1 else values * self.std).to(
-            self.weight.device, self.weight.dtype
+    def _equip(self, weight: torch.Tensor, store: Store) -> None:
+        store.index = store.index or self._index
+
+    def _admission(self) -> Admission:
+        return Admission(self.capacity, self.min_count, self.std, self.seed)
+
+    def _check_plain(self, weight: torch.Tensor) -> None:
+        raise NotImplementedError(
+            f"a {type(self).__name__} cannot be exported, traced or run on the meta device, since "
+            "its keys are not tensors; copy the rows of table.eval()(table.keys()) to a fixed table"
         )
 
-    def _look_up_keys(
-        self,
-        weight: torch.Tensor,
-        keys: np.ndarray,
-        lookup_of: Callable[[Any, int], Lookup],
-        weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Run `lookup_of(rows, height)` on the rows of `keys`, admitting them if that is due."""
-        state, known = own_state(weight), self._rows
-        with state.lock:
-            if not self.training:
-                rows = known.map.find(keys)[0]
-            elif internals.current_backward_pass() >= 0:
-                rows = self._rows_as_before(keys)
-            else:
-                state.make_dynamic().confirm()
-                with torch.inference_mode(False):
-                    rows = known.use(weight, keys, self.capacity, self.min_count, self._first_rows)
-            missing = keys[:0] if rows.all() else keys[rows == 0]
-            if len(missing):  # An initializer may have written to row 0.
-                state.catch_up_any(torch.zeros(1, dtype=torch.int64, device=weight.device))
-                weight.data[0] = 0
-            lookup = lookup_of(view_of(torch.from_numpy(rows).to(weight.device)), len(weight))
-            lookup.adjust = pending = PendingLookup(known, weight, rows, missing)
-            pending.reads_rows_again = weights is not None and weights.requires_grad
-            known.pending.add(pending)
-            return self._look_up(weight, lookup, weights, False)
-
-    def _rows_as_before(self, keys: np.ndarray) -> np.ndarray:
-        """Return the rows for a lookup that an activation checkpoint repeats, counting nothing."""
-        rows, missing = self._rows.map.find(keys)
-        admitted = (np.isin(lookup.missing, keys[rows > 0]).any() for lookup in self._rows.pending)
-        if any(admitted) or (missing and self.min_count == 1):
-            raise RuntimeError(
-                "keys have gained or lost their rows since the lookup that is being recomputed; "
-                "move the table out of the activation checkpoint"
+    def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
+        """Return the index, or raise if the weight is used in a way that it cannot be."""
+        index, store, training = self._index, store_of(weight), self.training
+        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_ranks and (training or internals.running_ddp()):
+            raise NotImplementedError(
+                f"a {type(self).__name__} cannot be trained on several ranks, which would number "
+                "its rows differently"
             )
-        return rows
+        if training and weight.is_cpu and weight.untyped_storage().is_shared():
+            raise NotImplementedError(
+                f"a {type(self).__name__} cannot be trained in shared memory, since each process "
+                "has its own keys"
+            )
+        shape = index.map.height, self.embedding_dim
+        if store is None or store.index is not index or weight.shape != shape:
+            raise ValueError(
+                f"the weight of a {type(self).__name__} must not be replaced, resized or tied"
+            )
+        if training and store.loaded_digest:
+            store.confirm_state()
+        return index
 
+    # Checkpoints and pickles
 
-def _after_loading(module: DynamicTable, _: object) -> None:
-    """Mark the weight as dynamic, since `assign=True` puts a new one in place."""
-    module._register()
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        dynamic_checkpoint.save(self, state, prefix)
+
+    def _before_loading(self, loading: internals.Loading) -> None:
+        dynamic_checkpoint.load(self, loading)
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
+        if name == "version" or name in ARRAYS:
+            return dynamic_checkpoint.saved_keys(self._index)[name]
+        return super().__getattr__(name)
+
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        saved = with_locks([store_of(self._table())], dynamic_checkpoint.saved_keys, self._index)
+        return {**super()._pickled(attributes), "_index": saved}
+
+    def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
+        weight = state["_parameters"].get("weight")
+        if weight is not None and (store := store_of(weight)) and store.index:  # in a shallow copy
+            return {**state, "_index": store.index}
+        return {**state, "_index": dynamic_checkpoint.loaded_keys(state["_index"])}
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        state["_index"] = dynamic_checkpoint.saved_keys(KeyIndex(state.pop("_rows")))
+        return state
 
 
 class DynamicEmbedding(DynamicTable):
@@ -245,22 +234,7 @@ class DynamicEmbedding(DynamicTable):
             RuntimeError: If `capacity` leaves no room for the new keys. Nothing has changed then.
             NotImplementedError: If the table is exported, or trained on several ranks.
         """
-        given: Any = input
-        if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
-            values = DynamicEmbedding.forward(self, given.values())
-            return torch.nested.nested_tensor_from_jagged(values, given.offsets(), given.lengths())
-        return self._run(input)
-
-    @internals.without_subclass_hooks
-    def _run(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self._checked_weight()
-        check_argument(input, "input", weight.device)
-
-        def lookup_of(rows: Any, height: int) -> Lookup:
-            return Lookup(rows.reshape(tuple(input.shape)), height, None, checked=True)
-
-        with on_backend_of(weight):
-            return self._look_up_keys(weight, _on_host(input), lookup_of)
+        return self._look_up(input)
 
 
 class DynamicEmbeddingBag(DynamicTable):
@@ -291,6 +265,8 @@ class DynamicEmbeddingBag(DynamicTable):
         torch.Size([2, 4])
     """
 
+    _form, mode = BAGS, "mean"
+
     def __init__(
         self,
         embedding_dim: int,
@@ -304,7 +280,7 @@ class DynamicEmbeddingBag(DynamicTable):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ):
-        check_mode(mode, False, None, None)
+        check_options(Table(str(mode)))
         super().__init__(
             embedding_dim,
             capacity=capacity,
@@ -341,22 +317,4 @@ class DynamicEmbeddingBag(DynamicTable):
             NotImplementedError: If there are `per_sample_weights` and `mode` is not "sum", or if
                 the table is exported or trained on several ranks.
         """
-        return self._run(*unjagged(input, offsets, per_sample_weights, self.include_last_offset))
-
-    @internals.without_subclass_hooks
-    def _run(self, input: torch.Tensor, offsets: Any, weights: Any, has_end: bool) -> torch.Tensor:
-        weight = self._checked_weight()
-        check_argument(input, "input", weight.device)
-        check_mode(self.mode, False, input, weights)
-        with on_backend_of(weight):
-            zeros = backend().zeros(tuple(input.shape), np.dtype(np.int64))
-            bags, factors = checked_bags(zeros, offsets, has_end, weight, 1), None
-            count = len(bags.ids)  # Keys after the last offset are in no bag.
-            if weights is not None:
-                check_argument(weights, "per_sample_weights", weight.device, integers=False)
-                factors = view_of(weights := weights.reshape(-1)[:count])
-
-            def lookup_of(rows: Any, height: int) -> Lookup:
-                return BagLookup(Bags(rows, bags.starts, height), None, self.mode, factors)
-
-            return self._look_up_keys(weight, _on_host(input)[:count], lookup_of, weights)
+        return self._look_up(input, offsets, per_sample_weights)

@@ -1,34 +1,23 @@
 """Subclasses of PyTorch's `Embedding` and `EmbeddingBag` that have row-sparse gradients."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from rowsparse.backends import backend
-from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.torch.nn import operator, plain, planned_lookup
-from rowsparse.torch.nn.arguments import (
-    check_mode,
-    checked_bags,
-    checked_view,
-    on_backend_of,
-    unjagged,
-)
-from rowsparse.torch.nn.lookup import BagLookup, Lookup
+from rowsparse.torch.lookup.description import BAGS
+from rowsparse.torch.nn.stacked import class_in_stack
 from rowsparse.torch.nn.table_module import TableModule
-from rowsparse.torch.table.state import state_of
+from rowsparse.torch.table.store import Store, store_of
 
 
 class FixedTable(TableModule):
     """The base class of `Embedding` and `EmbeddingBag`, whose ids are the numbers of rows."""
 
-    padding_idx: int | None
-    scale_grad_by_freq: bool
     sparse: bool
     _was_sparse = False  # the value of `sparse` that `revert` restores
+    _sections: Sequence[int] = ()  # if the weight is a stack, the bounds of the tables in it
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
@@ -36,60 +25,16 @@ class FixedTable(TableModule):
         self.sparse = True  # DistributedDataParallel expects a sparse gradient only if this is set
         self._register()
         given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
-        if state := state_of(self._table()):
-            state.aliases.source = next(given, None)
+        if store := store_of(self._table()):
+            store.aliases.source = next(given, None)
 
-    def _padding(self, table: torch.Tensor) -> int | None:
-        """Return `padding_idx`, counted from the end if it was set to a negative number."""
-        padding = self.padding_idx
-        return padding if padding is None or padding >= 0 else padding + self._height(table)
+    def _equip(self, weight: torch.Tensor, store: Store) -> None:
+        store.sections = self._sections or store.sections
 
-    def _route(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
-        """Run a lookup in the way that suits whatever is following the call."""
-        table = self._table()
-        if not torch.compiler.is_dynamo_compiling():
-            if self._is_traced_by_fx(input):
-                return operator.lookup(self.weight, input, offsets, weights, self._description())
-            if (out := self._run_planned(table, input, offsets, weights)) is not None:
-                return out
-        if plain.is_needed(table):
-            return plain.look_up(table, self._options(), input, offsets, weights)
-        if torch.compiler.is_dynamo_compiling() and not input.is_nested:
-            if not isinstance(table, nn.Parameter):  # Its gradient has to be dense.
-                return plain.look_up(table, self._options(), input, offsets, weights)
-            return operator.lookup(table, input, offsets, weights, self._description())
-        return self._run(table, input, offsets, weights)
-
-    def _options(self) -> dict[str, Any]:
-        """Return the options of a lookup, by PyTorch's names."""
-        return {
-            "padding_idx": self.padding_idx,
-            "max_norm": self.max_norm,
-            "norm_type": self.norm_type,
-            "scale_grad_by_freq": self.scale_grad_by_freq,
-        }
-
-    def _description(self) -> str:
-        """Return the description by which `operator.lookup` does this module's lookup."""
-        options = {  # The compiler may have made a number symbolic.
-            name: guard_scalar(x) if isinstance(x, int | float) else x
-            for name, x in self._options().items()
-        }
-        return operator.describe("EmbeddingBag" if "mode" in options else "Embedding", **options)
-
-    def _run_planned(
-        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
-    ) -> torch.Tensor | None:
-        """Do the lookup by a plan, or return None as the functions of `planned_lookup` do."""
-        raise NotImplementedError
-
-    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
-        """Check the arguments, and do the lookup in the general way."""
-        raise NotImplementedError
-
-    def _is_usual(self) -> bool:
-        """Return whether the module's options allow a planned lookup."""
-        return self.max_norm is None and not self.scale_grad_by_freq
+    def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "_stack_module" in state:
+            self.__class__ = class_in_stack(type(self))  # type: ignore[assignment,arg-type]
+        return state
 
 
 class Embedding(FixedTable, nn.Embedding):
@@ -135,25 +80,7 @@ class Embedding(FixedTable, nn.Embedding):
                 complex.
             ValueError: If `input` is on another device than the weight.
         """
-        return self._route(input)
-
-    @uncompiled
-    def _run_planned(
-        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
-    ) -> torch.Tensor | None:
-        return (
-            planned_lookup.look_up(table, input, self._padding(table)) if self._is_usual() else None
-        )
-
-    @uncompiled
-    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
-        if isinstance(input, torch.Tensor) and input.layout == torch.jagged:
-            values, offsets = self._route(input.values()), input.offsets()  # type: ignore[attr-defined]
-            return torch.nested.nested_tensor_from_jagged(values, offsets, input.lengths())  # type: ignore[attr-defined]
-        with on_backend_of(table), backend().deferred_checks():
-            ids = checked_view(input, "input", table)
-            lookup = Lookup(ids, self._height(table), self._padding(table))
-            return self._look_up(table, lookup, None, self.scale_grad_by_freq)
+        return self._look_up(input)
 
 
 class EmbeddingBag(FixedTable, nn.EmbeddingBag):
@@ -186,6 +113,8 @@ class EmbeddingBag(FixedTable, nn.EmbeddingBag):
         tensor([[3, 7]])
     """
 
+    _form = BAGS
+
     def forward(
         self,
         input: torch.Tensor,
@@ -210,50 +139,4 @@ class EmbeddingBag(FixedTable, nn.EmbeddingBag):
             ValueError: If the shapes or devices do not fit, if `offsets` does not start at 0, falls
                 or exceeds `len(input)`, or if `mode` is unknown or "max" with `scale_grad_by_freq`.
         """
-        return self._route(input, offsets, per_sample_weights)
-
-    def _options(self) -> dict[str, Any]:
-        pooling = {"mode": self.mode, "include_last_offset": self.include_last_offset}
-        return {**super()._options(), **pooling}
-
-    @uncompiled
-    def _run_planned(
-        self, table: torch.Tensor, input: Any, offsets: Any, weights: Any
-    ) -> torch.Tensor | None:
-        mode, has_end = self.mode, self.include_last_offset
-        if weights is not None or mode not in ("sum", "mean") or not self._is_usual():
-            return None
-        return planned_lookup.look_up(table, input, self._padding(table), mode, offsets, has_end)
-
-    @uncompiled
-    def _run(self, table: torch.Tensor, input: Any, offsets: Any, weights: Any) -> torch.Tensor:
-        check_mode(self.mode, self.scale_grad_by_freq, input, weights)
-        input, offsets, weights, has_end = unjagged(
-            input, offsets, weights, self.include_last_offset
-        )
-        with on_backend_of(table), backend().deferred_checks():
-            ids = checked_view(input, "input", table)
-            bags = checked_bags(ids, offsets, has_end, table, self._height(table))
-            factors = None
-            if weights is not None:
-                weights = weights.reshape(-1)
-                factors = checked_view(weights, "per_sample_weights", table, integers=False)
-            lookup = BagLookup(bags, self._padding(table), self.mode, factors)
-            return self._look_up(table, lookup, weights, self.scale_grad_by_freq)
-
-
-def _eager_lookup(kind: type[FixedTable], **options: Any) -> operator.EagerLookup:
-    """Return the lookup of a module of class `kind` with these options, in any table."""
-    module = kind(1, 1, device="meta")
-    vars(module).update(options)
-
-    def run(*arguments: Any) -> torch.Tensor:
-        out = module._run_planned(*arguments)
-        return module._run(*arguments) if out is None else out
-
-    return run
-
-
-operator.BUILDERS.update(
-    Embedding=partial(_eager_lookup, Embedding), EmbeddingBag=partial(_eager_lookup, EmbeddingBag)
-)
+        return self._look_up(input, offsets, per_sample_weights)

@@ -1,92 +1,20 @@
-"""Lookups on PyTorch's own operators, for export, for `torch.func` and for reverted models."""
+"""What `revert` makes of a collection. Pickles name this module."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from rowsparse.torch import internals
-from rowsparse.torch.table.state import flush
-
-
-def is_needed(*tables: torch.Tensor) -> bool:
-    """Return whether a lookup cannot run our kernels, as when it is exported or has no values.
-
-    Under a transformation or an export outside Dynamo, it also applies the tables' pending steps.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        if internals.is_exporting() or internals.in_func_transform():
-            return True
-    elif internals.is_transformed() or torch.compiler.is_exporting():
-        with internals.outside_transforms():
-            for table in tables:  # What is traced now may later run where reads are not seen.
-                flush(internals.without_transforms(table))
-        return True
-    return is_special(tables[0])
-
-
-def is_special(table: torch.Tensor) -> bool:
-    """Return whether `table` has no values, or has a class with kernels of its own."""
-    return table.is_meta or internals.has_own_dispatch(table)
-
-
-def look_up(
-    table: torch.Tensor,
-    options: Mapping[str, Any],
-    ids: torch.Tensor,
-    offsets: torch.Tensor | None = None,
-    weights: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Look up `ids` with PyTorch's operator for a module of these options. A bag has a mode."""
-    if "mode" in options:
-        return F.embedding_bag(ids, table, offsets, per_sample_weights=weights, **options)
-    return F.embedding(ids, table, **options)
-
-
-def look_up_separately(
-    tables: Sequence[Callable[..., torch.Tensor]],
-    pools: Sequence[bool],
-    input: torch.Tensor,
-    offsets: torch.Tensor | None,
-    weights: torch.Tensor | None,
-) -> torch.Tensor:
-    """Do the lookup of a collection by calling each table. Those that `pools` are bags."""
-    count, results = len(tables), []
-    if offsets is None:
-        if input.ndim not in (2, 3) or input.shape[1] != count:
-            raise ValueError(f"input must have {count} columns, but has shape {tuple(input.shape)}")
-        if input.ndim == 2:
-            input, weights = input[:, :, None], None if weights is None else weights[:, :, None]
-    else:
-        starts, ends = offsets[:-1].reshape(count, -1), offsets[1:].reshape(count, -1)
-    for k, table in enumerate(tables):
-        if offsets is None:
-            places, bags = (slice(None), k), None
-        else:
-            first = starts[k, :1].sum()  # which is 0 for an empty batch
-            length = (ends[k] - starts[k]).sum().item()
-            if not pools[k]:
-                one_each = ((ends[k] - starts[k]) == 1).all()
-                internals.assert_on_device(one_each, "an Embedding takes one id for each example")
-                length = starts.shape[1]
-            places, bags = first + torch.arange(length, device=input.device), starts[k] - first  # type: ignore[assignment]
-        ids, factors = input[places].contiguous(), None if weights is None else weights[places]
-        if pools[k]:
-            results.append(table(ids, bags, factors))
-        else:
-            rows = table(ids if offsets is not None else ids.reshape(input.shape[0]))
-            results.append(
-                rows if factors is None else rows * factors.reshape(-1, 1).to(rows.dtype)
-            )
-    return torch.cat(results, 1)
+from rowsparse.torch.lookup.plain import look_up_separately
 
 
 class PlainCollection(nn.Module):
-    """What `revert` makes of an `EmbeddingCollection`. Its children are PyTorch's own tables."""
+    """Has the call of an `EmbeddingCollection`, and PyTorch's own tables as its children."""
 
-    _pools: Sequence[bool]
+    _pools: Sequence[bool]  # whether each is a bag
 
     def forward(
         self,
@@ -95,5 +23,16 @@ class PlainCollection(nn.Module):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Look up a batch in every table, as `EmbeddingCollection.forward` does."""
-        tables = list(internals.children_of(self).values())
+        tables = [
+            partial(_with_last_offset, x)
+            if isinstance(x, nn.EmbeddingBag) and x.include_last_offset
+            else x
+            for x in internals.children_of(self).values()
+        ]
         return look_up_separately(tables, self._pools, input, offsets, per_sample_weights)
+
+
+def _with_last_offset(
+    table: nn.Module, ids: torch.Tensor, starts: torch.Tensor | None, weights: torch.Tensor | None
+) -> torch.Tensor:
+    return table(ids, None if starts is None else F.pad(starts, (0, 1), value=len(ids)), weights)

@@ -1,86 +1,130 @@
-"""The base class of the modules that look rows up in a table."""
+"""The base classes of our modules, which have their pickle format and their way to a lookup."""
 
-from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.fx import Proxy
 
-from rowsparse.backends import CPU, backend
+from rowsparse import old_pickles
 from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import accumulator_of
-from rowsparse.torch.nn import plain
-from rowsparse.torch.nn.lookup import Lookup, LookupState, renorm
-from rowsparse.torch.table.state import TableState, flush, own_state, state_of
-from rowsparse.torch.views import unhooked_view_of, use_huge_pages
+from rowsparse.torch.lookup import router
+from rowsparse.torch.lookup.description import ROWS, Table, describe
+from rowsparse.torch.table.memory import use_huge_pages
+from rowsparse.torch.table.store import Store, flush, store_for, store_of
 
-_USUAL_GETATTR = nn.Module.__getattr__
+PICKLE_VERSION, VERSION_KEY = 2, "_rowsparse_version"  # A pickle without one has version 1.
+
+_OPTIONS = frozenset(
+    ["mode", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "include_last_offset"]
+)
 
 
-class TableModule(nn.Module):
-    """The base class of the modules whose weight is a table's parameter.
+class VersionedModule(internals.ModuleWithState):
+    """A module whose pickle has a version, and holds only plain values, tensors and modules."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**self._pickled(dict(state)), VERSION_KEY: PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if (version := state.pop(VERSION_KEY, 1)) > PICKLE_VERSION:
+            raise ValueError(
+                f"this {type(self).__name__} was pickled by a later release of rowsparse, in "
+                f"version {version}; this release reads up to version {PICKLE_VERSION}"
+            )
+        if version == 1:
+            state = self._upgraded(internals.without_state_hooks(state, [old_pickles.hook]))
+        super().__setstate__(self._unpickled(state))  # type: ignore[no-untyped-call]
+        self._register()
+
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Return the attributes with a plain description in place of each object of ours."""
+        return attributes
+
+    def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Undo `_pickled`."""
+        return state
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return what `_pickled` would give today, for the attributes in a pickle of version 1."""
+        return state
+
+    def _register(self) -> None:
+        """Set up a module that has just been built, converted or unpickled."""
+
+
+class TableModule(VersionedModule):
+    """The base class of the modules that look rows up in one table.
 
     It needs no attributes beyond those of `nn.Embedding` and `nn.EmbeddingBag`, so `convert` can
-    turn those modules into its subclasses by changing only their class.
+    turn those modules into its subclasses by changing only their class. A subclass says in `_kind`
+    how it differs from those, and adds its parts to the store in `_equip`.
     """
 
     weight: torch.Tensor
     max_norm: float | None
-    norm_type: float
+    _form = ROWS  # of the input
+    _description: str | None = None  # which follows the options as they are set
 
     def _register(self) -> None:
-        """Set up a module that has just been built, converted or unpickled."""
-        if self._state(table := self._table()):
-            use_huge_pages(table)
+        vars(self)["_description"] = self._describe()
+        self._after_conversion()
+        if (weight := internals.own_weight(self)) is not None and store_of(weight):
+            use_huge_pages(weight)
+
+    @internals.without_subclass_hooks
+    def _after_conversion(self) -> None:
+        weight = internals.own_weight(self)
+        if self._description and weight is not None and (store := store_for(weight)):
+            self._equip(weight, store)
+            if weight.requires_grad:
+                accumulator_of(weight)  # which warns of a dense gradient
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Add a parameter as PyTorch does. A new weight becomes this table's."""
+        super().register_parameter(name, param)
+        self._after_conversion()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _OPTIONS and self._description:
+            vars(self)["_description"] = self._describe()
+
+    def _describe(self) -> str:
+        options = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
+        if self._form == ROWS:  # A user's subclass may mean something else by these.
+            options |= {"mode": None, "include_last_offset": False}
+        else:
+            options["mode"] = str(options["mode"])
+        return describe(self._form, [Table(**options, **self._kind())])
+
+    def _kind(self) -> dict[str, Any]:
+        """Return those fields of the table's description that are not options."""
+        return {}
+
+    def _equip(self, weight: torch.Tensor, store: Store) -> None:
+        """Give the weight's store the parts of this kind of table."""
+
+    def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
+        description = self._description or self._describe()
+        return router.look_up(description, (self,), input, offsets, weights)
+
+    # What the router needs
 
     def _table(self) -> torch.Tensor:
         """Return the weight, which under a parametrization is computed."""
         table = internals.own_weight(self)
         return self.weight if table is None else table
 
-    def _state(self, table: torch.Tensor) -> TableState | None:
-        """Return the state of `table`, which gets one if it is a parameter that has values."""
-        state = state_of(table)
-        if state is None and isinstance(table, nn.Parameter) and not plain.is_special(table):
-            state = own_state(table)
-        if state and table.requires_grad and not state.has_accumulator:
-            state.has_accumulator = accumulator_of(table).warns_if_dense = True
-        return state
+    def _store(self, weight: torch.Tensor) -> Store | None:
+        if (store := store_of(weight)) is None and (store := store_for(weight)):
+            self._equip(weight, store)
+        return store
 
-    def _is_traced_by_fx(self, input: object) -> bool:
-        """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
-        # It replaces `__getattr__` meanwhile, which is much quicker to test than the weight.
-        may_be = nn.Module.__getattr__ is not _USUAL_GETATTR
-        return isinstance(input, Proxy) or (may_be and isinstance(self.weight, Proxy))
-
-    def _height(self, table: torch.Tensor) -> int:
-        """Return the number of rows that ids may refer to."""
-        return len(table)
-
-    def _look_up(
-        self, table: torch.Tensor, lookup: Lookup, weights: torch.Tensor | None, by_frequency: bool
-    ) -> torch.Tensor:
-        """Run `lookup`, after applying pending steps and `max_norm` to the rows that it reads."""
-        owner = self._state(table)
-        with owner.lock if owner else nullcontext():
-            history, values = owner and owner.pending(), unhooked_view_of(table)
-            state = LookupState(lookup, table, weights, by_frequency)
-            if self.max_norm is None and not history:
-                out = backend().overlap(lambda: lookup.forward(values), state.prepare)
-                return state.attach(out)
-            if owner and history:
-                _catch_up(owner, lookup, state, len(values))
-                if state.segments:
-                    history.remember(state.segments.rows)
-            else:
-                state.prepare()
-            if self.max_norm is not None:
-                reuse = state.segments if lookup.padding is None else None
-                rows = reuse.rows if reuse else lookup.distinct_ids()
-                renorm(values, rows, self.max_norm, self.norm_type)
-                torch.autograd.graph.increment_version(table)
-            return state.attach(lookup.forward(values))
+    def _check_plain(self, weight: torch.Tensor) -> None:
+        pass
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode as PyTorch does. Leaving it brings every row up to date."""
@@ -88,19 +132,6 @@ class TableModule(nn.Module):
             flush(internals.own_weight(self))
         return super().train(mode)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._register()
-
-
-def _catch_up(table: TableState, lookup: Lookup, state: LookupState, height: int) -> None:
-    """Call `state.prepare`, and bring the rows that the lookup reads up to date."""
-    if backend() is CPU:
-        backend().overlap(lambda: table.catch_up(lookup.ids), state.prepare)
-    else:  # A GPU needs distinct ids, which `prepare` finds.
-        state.prepare()
-        table.catch_up(state.segments.rows if state.segments else lookup.distinct_ids())
-        if isinstance(lookup.padding, int):  # Its row is read, though it is in no segment.
-            table.catch_up(backend().arange(1) + lookup.padding % height)
-        elif lookup.padding is not None:
-            table.catch_up(lookup.distinct_ids())
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        attributes.pop("_description", None)
+        return attributes

@@ -1,5 +1,6 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from inspect import Parameter
 from itertools import chain
@@ -14,9 +15,15 @@ from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import OptimizerStep
-from rowsparse.torch.table.dynamic import digest_of
-from rowsparse.torch.table.resizing import with_height
-from rowsparse.torch.table.state import flush, own_state, state_of
+from rowsparse.torch.table.store import (
+    State,
+    Store,
+    flush,
+    own_store,
+    store_of,
+    unwatched_state,
+    with_locks,
+)
 
 # The arguments that an optimizer has beside its algorithm's options.
 USUAL_ARGUMENTS = (
@@ -40,8 +47,6 @@ _ARGUMENT_DOCS = {
     "decoupled_weight_decay": "Whether weight decay shrinks the weights directly, as in `AdamW`.",
 }
 
-_DIGEST = "keys_digest"  # in the saved state of a dynamic table
-
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
 
@@ -54,7 +59,6 @@ class Optimizer(torch.optim.Optimizer):
 
     _algorithm_class: ClassVar[type[Algorithm]]
     _fixed_options: ClassVar[dict[str, bool]] = {}  # options that are set, and not arguments
-    _dynamic: tuple[torch.Tensor, ...] = ()  # the parameters that are dynamic tables
 
     def __init_subclass__(
         cls,
@@ -90,26 +94,22 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._algorithm(param_group)
         super().add_param_group(param_group)
-        self._follow([p for p in param_group["params"] if _is_dynamic(p)])
+        for store in filter(None, map(store_of, param_group["params"])):
+            store.followers.add(self)
 
-    def _follow(self, tables: list[torch.Tensor]) -> None:
-        """Have these dynamic tables call `_fit_state` whenever their rows change."""
-        self._dynamic = (*self._dynamic, *tables)
-        for p in tables:
-            own_state(p).make_dynamic().optimizers.add(self)
+    def _all_parameters(self) -> list[torch.Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
 
-    def _fit_state(self, p: torch.Tensor, new_rows: torch.Tensor | None = None) -> None:
-        """Give a dynamic table's state the table's height, and reset it in `new_rows`."""
-        state = self.state.get(p, {})
-        for name, x in state.items():
-            if name != "step" and x is not None and (len(x) != len(p) or new_rows is not None):
-                groups = (g for g in self.param_groups if any(q is p for q in g["params"]))
-                start = self._algorithm(next(groups, {})).initial_state
-                if len(x) != len(p):
-                    flush(x)
-                    x = state[name] = with_height(x, len(p), start)
-                if new_rows is not None:
-                    x.data[new_rows] = start
+    def _stores(self) -> list[Store]:
+        """Return the stores of those parameters that are tables."""
+        return [*filter(None, map(store_of, self._all_parameters()))]
+
+    def _row_state(self, p: torch.Tensor) -> tuple[State, float]:
+        """Return the state of `p` and its initial value, for a store whose rows change."""
+        if not (state := self.state.get(p)):
+            return {}, 0.0
+        groups = (g for g in self.param_groups if any(q is p for q in g["params"]))
+        return state, self._algorithm(next(groups, {})).initial_state
 
     def _algorithm(self, group: _ParamGroup) -> Algorithm:
         """Return the algorithm for a parameter group's present options, after checking them."""
@@ -150,22 +150,22 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update_all()
+        stores = self._stores()
+        with_locks(stores, self._update_all, stores)
         return loss
 
     @internals.without_subclass_hooks
-    def _update_all(self) -> None:
+    def _update_all(self, stores: list[Store]) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
-        for p in self._dynamic:
-            own_state(p).make_dynamic().confirm()
+        for store in stores:
+            if store.loaded_digest:
+                store.confirm_state()
         step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
         for group in self.param_groups:
             algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
             step.add_group(group["params"], number, algorithm, bool(lazy))
             number += len(group["params"])
-        step.take()
-        for p in self._dynamic:
-            own_state(p).make_dynamic().is_applied = True
+        step.take(stores)
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -194,9 +194,8 @@ class Optimizer(torch.optim.Optimizer):
             >>> array[0]
             array([0.5])
         """
-        for group in self.param_groups:
-            for p in group["params"]:
-                flush(p)
+        for p in self._all_parameters():
+            flush(p)
 
     def state_dict(self) -> StateDict:
         """Return the state and options in PyTorch's layout, with every row brought up to date.
@@ -214,21 +213,17 @@ class Optimizer(torch.optim.Optimizer):
             >>> sorted(optimizer.state_dict()["state"][0])
             ['exp_avg', 'exp_avg_sq', 'step']
         """
+        return with_locks(self._stores(), self._saved)
+
+    def _saved(self) -> StateDict:
         self.sync()
         if shards.in_use():
-            self._fill_state()  # a checkpoint is loaded only into the tensors that are there
+            self._fill_state()  # A distributed checkpoint is loaded only into what is there.
         saved = super().state_dict()
         for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             for p, key in zip(ours["params"], theirs["params"], strict=True):
-                entry = saved["state"].get(key)
-                if entry and shards.in_use() and (shard := shards.of(p)):
-                    saved["state"][key] = {
-                        k: x if k == "step" else shard.whole(x) for k, x in entry.items()
-                    }
-                elif entry and _is_dynamic(p):
-                    link = own_state(p).make_dynamic()
-                    digest = torch.tensor(link.awaited or digest_of(link.keys), device="cpu")
-                    saved["state"][key] = {**entry, _DIGEST: digest}
+                if (entry := saved["state"].get(key)) and (store := store_of(p)):
+                    saved["state"][key] = store.saved_state(entry)
         return saved
 
     def _fill_state(self) -> None:
@@ -245,11 +240,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.sync()
-        return {**super().__getstate__(), **({"_dynamic": self._dynamic} if self._dynamic else {})}
+        state = super().__getstate__()
+        if tables := [p for p in self._all_parameters() if store_of(p)]:
+            views = {p: unwatched_state(self.state[p]) for p in tables if p in self.state}
+            state |= {"state": defaultdict(dict, {**self.state, **views}), "tables": tables}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: x for key, x in state.items() if key != "_dynamic"})
-        self._follow(list(state.get("_dynamic", ())))
+        state = dict(state)
+        # The modules may be restored after this. Release 0.2.0 listed only dynamic tables.
+        tables = [*state.pop("tables", ()), *state.pop("_dynamic", ())]
+        super().__setstate__(state)
+        for p in tables:
+            own_store(p).followers.add(self)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from a saved state. That of half-precision parameters stays float32.
@@ -270,11 +273,27 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.param_groups[0]["lr"]
             0.5
         """
+        with_locks(self._stores(), self._load_or_keep, state_dict)
+
+    def _load_or_keep(self, state_dict: StateDict) -> None:
+        """Load a state, or keep the present one whole if anything interrupts that."""
+        self.sync()
+        before = {"state": self.state, "param_groups": self.param_groups}
+        digests = {store: store.loaded_digest for store in self._stores()}
+        try:
+            self._load(state_dict)
+        except BaseException:
+            vars(self).update(before)
+            for store, digest in digests.items():
+                store.loaded_digest = digest
+            raise
+
+    def _load(self, state_dict: StateDict) -> None:
         # PyTorch would cast the state to each parameter's type, and float32 state has to survive.
         # So it is taken out after the user's pre-hooks have run, and put back before post-hooks.
-        loaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
+        loaded: dict[torch.Tensor, State] = {}
+        digests: dict[Store | None, list[int] | None] = {}
         before = [dict(group) for group in self.param_groups]
-        self.sync()
 
         def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             groups = list(zip(before, saved["param_groups"], strict=False))
@@ -282,14 +301,13 @@ class Optimizer(torch.optim.Optimizer):
                 algorithm = self._algorithm({**ours, **theirs})
                 for p, key in zip(ours["params"], theirs["params"], strict=False):
                     if entry := saved["state"].get(key):
-                        loaded[p] = self._restored_state(p, entry, algorithm)
+                        loaded[p], digests[store_of(p)] = self._restored_state(p, entry, algorithm)
             known = set(chain.from_iterable(theirs["params"] for _, theirs in groups))
             return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in known}}
 
         def put_back(_: torch.optim.Optimizer) -> None:
-            for p in self._dynamic:
-                digest = loaded.get(p, {}).pop(_DIGEST, None)
-                own_state(p).make_dynamic().awaited = None if digest is None else digest.tolist()
+            for store in self._stores():
+                store.loaded_digest = digests.get(store)
             self.state.update(loaded)
             for ours, group in zip(before, self.param_groups, strict=True):
                 group.update({k: ours[k] for k in self.defaults if k in ours and k not in group})
@@ -301,25 +319,15 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _restored_state(
-        self, p: torch.Tensor, entry: dict[str, torch.Tensor], algorithm: Algorithm
-    ) -> dict[str, torch.Tensor]:
-        """Return the state for `p` from its saved `entry`, whose tables are checked and copied."""
-        shard = shards.of(p)
-        state = entry = {name: shard.part(x) if shard else x for name, x in entry.items()}
-        size = tuple(p.shape)
-        if _is_dynamic(p):  # The table may be loaded, and so get its height, after this.
-            if getattr(entry.get(_DIGEST), "shape", None) != (2,):
-                raise ValueError(f"the state lacks {_DIGEST!r}: it is not a dynamic table's")
-            size = int(entry[_DIGEST][0]), *size[1:]
+        self, p: torch.Tensor, saved: State, algorithm: Algorithm
+    ) -> tuple[State, list[int] | None]:
+        """Return the state for `p`, with its tables checked and copied, and its digest if any."""
+        state, digest = store.loaded_state(saved) if (store := store_of(p)) else (dict(saved), None)
+        size = (digest[0], *p.shape[1:]) if digest else tuple(p.shape)
         for name, shape in algorithm.state_shapes(size).items():
-            if entry.get(name) is not None:
-                state[name] = state_table(p, entry[name], name, shape, algorithm, copy=True)
+            if state.get(name) is not None:
+                state[name] = state_table(p, state[name], name, shape, algorithm, copy=True)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
-        state["step"] = step_tensor(int(entry.get("step", 1)))
-        return state
-
-
-def _is_dynamic(p: torch.Tensor) -> bool:
-    state = state_of(p)
-    return state is not None and state.dynamic is not None
+        state["step"] = step_tensor(int(state.get("step", 1)))
+        return state, digest

@@ -44,11 +44,12 @@ def prepare(
         key = call.variant, every_row, type(g), _describe(g), *map(_describe, tensors)
     except AttributeError:  # A table of state does not exist yet.
         return None
-    if (plan := _plans.get(key)) is None:
+    if (plan := _plans.get(key, False)) is False:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        if (plan := _plans.setdefault(key, _plan(algorithm, call, g, tensors, every_row))) is None:
-            return None
+        plan = _plans[key] = _plan(algorithm, call, g, tensors, every_row)
+    if not isinstance(plan, UpdatePlan):
+        return None
     values, ids, start, count = g, None, 0, 0
     if plan.sparse:
         values, ids = internals.coo_values(g), internals.coo_indices(g)

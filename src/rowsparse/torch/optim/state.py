@@ -3,12 +3,10 @@
 import torch
 
 from rowsparse.arrays.types import Shape
-from rowsparse.backends import CPU, backend, running_on
-from rowsparse.backends.cpu.mapping import is_in_a_file, zeros_on_demand
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.dtypes import as_dtype, compute_type
 from rowsparse.optim.algorithm import Algorithm
-from rowsparse.torch.views import backend_for, tensor_of
+from rowsparse.torch.table.memory import zeros_beside
 
 
 def step_tensor(step: int) -> torch.Tensor:
@@ -50,9 +48,8 @@ def state_table(
     dtype = compute_type(as_dtype(p.dtype))
     if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
         return x
-    with running_on(backend_for(p, "a parameter")), torch.inference_mode(False):
-        is_mapped = backend() is CPU and is_in_a_file(p.data_ptr(), p.nbytes)
-        table = tensor_of((zeros_on_demand if is_mapped else backend().zeros)(shape, dtype))
+    with torch.inference_mode(False):
+        table = zeros_beside(p, shape, dtype)
         if x is not None:
             return table.copy_(x.detach().to_dense())
         start = algorithm.initial_state

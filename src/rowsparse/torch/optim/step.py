@@ -7,14 +7,12 @@ also creates its state and has the error messages.
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import ExitStack
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, running_on
@@ -24,13 +22,13 @@ from rowsparse.optim.algorithm import Algorithm, ScaledByNorms
 from rowsparse.optim.replay import Replay
 from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
 from rowsparse.program.rounding import rounding_seed
-from rowsparse.torch import internals, shards
-from rowsparse.torch.collectives import collective
+from rowsparse.torch import internals
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.optim import planned_update
 from rowsparse.torch.optim.state import as_real, state_table, step_tensor
 from rowsparse.torch.table.hook import Watched
-from rowsparse.torch.table.state import DeferredStep, Method, TableState, flush, state_of
+from rowsparse.torch.table.pending import DeferredStep, Method
+from rowsparse.torch.table.store import Store, flush, store_of
 from rowsparse.torch.views import backend_for, view_of
 from rowsparse.torch.warning import warn
 from rowsparse.transforms.writable import WritableArray
@@ -44,8 +42,39 @@ _HALVES = frozenset([torch.float16, torch.bfloat16])
 _UNWATCHED = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
+class _Update:
+    """One parameter's share of a step.
+
+    Attributes:
+        number: That of the parameter, in its optimizer.
+        tensors: The parameter, and then its tables of state, or None for those that it lacks.
+        step: The number of this step, from 1.
+        counter: The memory of the saved step count, if that can be set directly.
+        method: How the rows without a gradient will be caught up, if their step is deferred.
+        every_row: Whether those rows take the step now.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        number: int,
+        gradient: torch.Tensor,
+        p: torch.Tensor,
+        state: MutableMapping[str, Any],
+        names: Sequence[str],
+    ):
+        self.algorithm, self.number, self.gradient = algorithm, number, gradient
+        self.tensors: list[Any] = [p, *map(state.get, names)]
+        count, self.counter = state.get("step", 0), None
+        if type(count) is torch.Tensor and _describe(count) == (torch.float64, 0, True):
+            self.counter = _counter_at(count.data_ptr())
+            count = self.counter.value
+        self.step, self.every_row = int(count) + 1, False
+        self.method: Method | None = None
+
+
 class OptimizerStep:
-    """Gathers the updates of one step. Subclass hooks must be off while it is used.
+    """Gathers the updates of one step. Subclass hooks must be off, and the tables' locks held.
 
     Args:
         states: The optimizer's state of each parameter.
@@ -60,7 +89,7 @@ class OptimizerStep:
         self._updated: list[torch.Tensor] = []
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
-        self._deferred: list[tuple[TableState, CurrentBackend, DeferredStep]] = []
+        self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
         self._counts: list[tuple[ctypes.c_double, int]] = []  # each step count, and its new value
         self._afterwards: list[Callable[[], None]] = []
@@ -69,43 +98,44 @@ class OptimizerStep:
         self, parameters: Sequence[torch.Tensor], first: int, algorithm: Algorithm, lazy: bool
     ) -> None:
         """Check the steps of those parameters that have a gradient. They count from `first`."""
-        names, launches = tuple(algorithm.state_shapes(())), self._launches[CPU]
-        can_plan = self._can_plan and not isinstance(algorithm, ScaledByNorms)
-        moves_others = not lazy and (
-            isinstance(algorithm, ScaledByNorms) or algorithm.zero_gradient() is not UNCHANGED
-        )
+        names, is_scaled = tuple(algorithm.state_shapes(())), isinstance(algorithm, ScaledByNorms)
+        moves_others = not lazy and (is_scaled or algorithm.zero_gradient() is not UNCHANGED)
+        can_plan = self._can_plan and not is_scaled
         for number, p in enumerate(parameters, first):
             if (g := p.grad) is None:
                 continue
             self._updated.append(p)
-            state = self._states.get(p) or {}
-            tensors: list[Any] = [p, *map(state.get, names)]
-            count, counter = state.get("step", 0), None
-            if type(count) is torch.Tensor and _describe(count) == (torch.float64, 0, True):
-                counter = _counter_at(count.data_ptr())
-            step = int(count if counter is None else counter.value) + 1
-            method, every_row = None, False
-            if moves_others and g.is_sparse and _stores_every_row(g):
-                _flush_all(tensors)
-            elif moves_others and g.layout is not torch.strided:
-                method = self._method(tensors, number, algorithm, step)
-                every_row = method is None
-            elif not _UNWATCHED.issuperset(map(type, tensors)):
-                _flush_all(tensors)
-            if can_plan and counter is not None:
-                call = algorithm.call_at(step)
-                seed = rounding_seed(algorithm.seed, step, number) if p.dtype in _HALVES else None
-                if planned := planned_update.prepare(algorithm, call, g, tensors, every_row, seed):
-                    launch, first, ids = planned
-                    launches.append(launch)
-                    self._spans.append((first, p.nbytes))
-                    self._counts.append((counter, step))
-                    if method and ids is not None and (table := state_of(p)):
-                        deferred = DeferredStep(step, method, call, seed, ids.numpy()[0], tensors)
-                        self._deferred.append((table, CPU, deferred))
-                    continue
-            with running_on(backend_for(p, "a parameter")):
-                self._add_general(g, p, number, algorithm, step, method, every_row)
+            update = _Update(algorithm, number, g, p, self._states.get(p) or {}, names)
+            if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
+                update.method = self._method(update.tensors, number, algorithm, update.step)
+                update.every_row = update.method is None
+            elif not _UNWATCHED.issuperset(map(type, update.tensors)):
+                _flush_all(update.tensors)
+            if not (can_plan and self._add_planned(update)):
+                with running_on(backend_for(p, "a parameter")):
+                    self._add_general(update)
+
+    def _add_planned(self, update: _Update) -> bool:
+        """Add the step of a usual parameter on the CPU, or return False if this is not one."""
+        if update.counter is None:
+            return False
+        algorithm, step, tensors, seed = update.algorithm, update.step, update.tensors, None
+        if (p := tensors[0]).dtype in _HALVES:
+            seed = rounding_seed(algorithm.seed, step, update.number)
+        call = algorithm.call_at(step)
+        planned = planned_update.prepare(
+            algorithm, call, update.gradient, tensors, update.every_row, seed
+        )
+        if planned is None:
+            return False
+        launch, first, ids = planned
+        self._launches[CPU].append(launch)
+        self._spans.append((first, p.nbytes))
+        self._counts.append((update.counter, step))
+        if update.method and ids is not None and (store := store_of(p)):
+            deferred = DeferredStep(step, update.method, call, seed, ids.numpy()[0], tensors)
+            self._deferred.append((store, CPU, deferred))
+        return True
 
     def _method(
         self, tensors: list[Any], number: int, algorithm: Algorithm, step: int
@@ -114,11 +144,11 @@ class OptimizerStep:
 
         Pending steps are flushed, unless this one can be added to their history.
         """
-        p, table, reason = tensors[0], state_of(tensors[0]), None
+        p, store, reason = tensors[0], store_of(tensors[0]), None
         method: Method | None = None
         if isinstance(algorithm, ScaledByNorms):
             reason = f"{type(algorithm).__name__} needs the norm of the whole table"
-        elif table is None or p.ndim != 2:
+        elif store is None or p.ndim != 2:
             reason = "it belongs to no rowsparse module; call rowsparse.torch.convert(model)"
         elif (answer := algorithm.zero_gradient()) is REPLAY:
             method = Replay.of(algorithm.call_at(step)) if p.numel() > SMALL_FOR_REPLAY else None
@@ -128,14 +158,14 @@ class OptimizerStep:
             raise TypeError(
                 f"zero_gradient must return UNCHANGED, REPLAY or a Transition: {answer}"
             )
-        if table and method:
+        if store and method:
             with running_on(backend_for(p, "a parameter")):
-                if not table.continues_with(method, step, tensors):
+                if not store.continues_with(method, step, tensors):
                     _flush_all(tensors)
-            if not (reason := table.why_not_defer([x for x in tensors if x is not None])):
+            if not (reason := store.why_not_defer([x for x in tensors if x is not None])):
                 return method
         _flush_all(tensors)
-        is_cheap = table is not None and p.numel() <= SMALL_FOR_CLOSED_FORM
+        is_cheap = store is not None and p.numel() <= SMALL_FOR_CLOSED_FORM
         if reason and not is_cheap and number not in self._warned:
             self._warned.add(number)
             warn(
@@ -145,17 +175,10 @@ class OptimizerStep:
             )
         return None
 
-    def _add_general(
-        self,
-        gradient: torch.Tensor,
-        p: torch.Tensor,
-        number: int,
-        algorithm: Algorithm,
-        step: int,
-        method: Method | None,
-        every_row: bool,
-    ) -> None:
+    def _add_general(self, update: _Update) -> None:
         """Add the step of any parameter, on the current backend, or raise if it cannot be taken."""
+        algorithm, number, step, p = update.algorithm, update.number, update.step, update.tensors[0]
+        gradient = update.gradient
         if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
             raise TypeError(
                 f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
@@ -172,7 +195,7 @@ class OptimizerStep:
             raise ValueError(
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
-        old, table = self._states.get(p) or {}, state_of(p)
+        old, store = self._states.get(p) or {}, store_of(p)
         if any(old.get(name) is None for name in algorithm.optional_state):
             algorithm = algorithm.for_new_state()
         state = {
@@ -183,11 +206,11 @@ class OptimizerStep:
             WritableArray(view_of(as_real(x)), name)
             for name, x in (("a parameter", p), *state.items())
         ]
-        shard = shards.of(p)
+        placement = store.placement if store else None
         checked = driver.ParameterStep(
-            *(algorithm, step, number, g, arrays, every_row),
-            sections=table.sections if table else (),
-            sum_over_ranks=shard and partial(_sum_over_ranks, shard.group, p.device),
+            *(algorithm, step, number, g, arrays, update.every_row),
+            sections=store.sections if store else (),
+            sum_over_ranks=partial(placement.sum, device=p.device) if placement else None,
         )
         self._general[backend()].append(checked)
         storage = p.untyped_storage()
@@ -196,29 +219,21 @@ class OptimizerStep:
         )
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
-        if method and table and isinstance(g, RowSparseArray):
+        if (method := update.method) and store and isinstance(g, RowSparseArray):
             call, tensors = algorithm.call_at(step), [p, *state.values()]
             deferred = DeferredStep(step, method, call, checked.seed(), g._pattern.indices, tensors)
-            self._deferred.append((table, backend(), deferred))
+            self._deferred.append((store, backend(), deferred))
 
-    def take(self) -> None:
-        """Change the parameters. Once that has begun, an exception waits until it is done."""
+    def take(self, stores: Sequence[Store]) -> None:
+        """Change the parameters, and tell their stores. Once begun, that outlasts an exception."""
         for device, steps in self._general.items():
             with running_on(device):
                 self._launches[device] += driver.prepare(steps)
-        if not self._deferred:
-            return self._launch()
-        with ExitStack() as locks:
-            # In a fixed order, so that two optimizers in two threads cannot wait for each other.
-            for table, device, deferred in sorted(self._deferred, key=lambda entry: id(entry[0])):
-                locks.enter_context(table.lock)
-                with running_on(device):
-                    launches, finish = table.prepare(deferred)
-                self._launches[device] += launches
-                self._afterwards.append(finish)
-            self._launch()
-
-    def _launch(self) -> None:
+        for store, device, deferred in self._deferred:
+            with running_on(device):
+                launches, finish = store.prepare(deferred)
+            self._launches[device] += launches
+            self._afterwards.append(finish)
         in_order = len(self._spans) > 1 and _any_overlap(tuple(self._spans))
         updates = [
             in_turn(launches) if in_order else device.together(launches)
@@ -226,20 +241,23 @@ class OptimizerStep:
             if launches
         ]
         torch.autograd.graph.increment_version(self._updated)
-        complete(partial(self._change, updates))
+        complete(partial(self._change, updates, stores))
 
-    def _change(self, updates: list[Launch]) -> None:
+    def _change(self, updates: list[Launch], stores: Sequence[Store]) -> None:
         for update in updates:
             update()
         for counter, step in self._counts:
             counter.value = step
         for finish in self._afterwards:
             finish()
+        for store in stores:
+            store.has_stepped = True
 
 
 def _stores_every_row(g: torch.Tensor) -> bool:
-    """Return whether a COO gradient leaves no row whose step could be deferred."""
-    return g.sparse_dim() == 1 and internals.coo_count(g) == len(g) and g.is_coalesced()
+    """Return whether a sparse gradient leaves no row whose step could be deferred."""
+    is_full = g.is_sparse and g.sparse_dim() == 1 and internals.coo_count(g) == len(g)
+    return is_full and g.is_coalesced()
 
 
 def _flush_all(tensors: Sequence[object]) -> None:
@@ -253,10 +271,3 @@ def _flush_all(tensors: Sequence[object]) -> None:
 def _any_overlap(spans: tuple[tuple[int, int], ...]) -> bool:
     """Return whether any two weights share memory, and so cannot be updated side by side."""
     return any(a + size > b for (a, size), (b, _) in pairwise(sorted(spans)))
-
-
-def _sum_over_ranks(group: shards.Group, device: torch.device, values: list[float]) -> list[float]:
-    """Return the sum of each of `values` over the ranks of `group`. This is a collective."""
-    total = torch.tensor(values, dtype=torch.float64, device=device)
-    collective(dist.all_reduce, total, dist.ReduceOp.SUM, group)
-    return total.tolist()

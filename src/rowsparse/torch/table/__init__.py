@@ -1,7 +1,10 @@
-"""The state that a table's parameter owns, and the hook that hides its pending steps.
+"""The parts that hold a table's rows.
+
+`store.py` has all that a table's parameter owns, `memory.py` allocates it, and `index.py` maps a
+dynamic table's keys to rows.
 
 An optimizer updates only the rows that a gradient stores. For the other rows the step is *pending*:
-momentum and weight decay reach them when they are next read. `state.py` keeps those steps on the
-parameter, and `hook.py` applies them before any PyTorch function sees the values. Where
-`aliases.py` finds a reader that would get around the hook, no step is left pending.
+momentum and weight decay reach them when they are next read. `pending.py` keeps those steps, and
+`hook.py` applies them before any PyTorch function sees the values. Where `aliases.py` finds a
+reader that would get around the hook, no step is left pending.
 """

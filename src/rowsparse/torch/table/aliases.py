@@ -1,4 +1,9 @@
-"""Finds out whether a table's memory can be read in a way that the hook would not see."""
+"""Finds out whether a table's memory can be read in a way that the hook would not see.
+
+Any other tensor or array on that memory, an *alias*, would show rows that are behind. So no step is
+left pending while one is alive. The exception is the *source*: the tensor that the table was built
+from, which many programs keep and never read again.
+"""
 
 from collections.abc import Sequence
 
@@ -9,43 +14,64 @@ from rowsparse.torch.table.hook import Watched
 
 
 class Aliases:
-    """Counts the holders of one table's memory, apart from the tensor that it was built from."""
+    """Counts the aliases of one table's weight.
+
+    Attributes:
+        source: The tensor that the table was built from, if our constructor was given it.
+    """
 
     def __init__(self) -> None:
-        self.source: torch.Tensor | None = None  # that the table was built from, if it is known
-        self._unknown_sources = 0  # holders that count as such a tensor
+        self.source: torch.Tensor | None = None
+        self._presumed_sources = 0  # `convert` never sees the source, and can only count holders
 
-    def take_for_sources(self, weight: torch.Tensor) -> bool:
-        """Stop counting the present holders of the memory, and return whether there are any."""
-        self._unknown_sources = internals.other_holders(weight)
-        return self._unknown_sources > 0
+    def presume_sources(self, weight: torch.Tensor) -> bool:
+        """Take all that now holds the weight's memory for its source. Return whether any does."""
+        self._presumed_sources = internals.other_holders(weight)
+        return self._presumed_sources > 0
 
-    def count_views(self, weight: torch.Tensor, ours: int) -> int:
-        """Return how many hold the weight's memory, apart from `ours` and from its sources."""
-        source = self.source
-        if source is not None and source.untyped_storage() is not weight.untyped_storage():
-            source = self.source = None
-        known = 0 if source is None else 1 + (internals.base_of(source) is not None)
-        others = internals.other_holders(weight) - ours - known
-        self._unknown_sources = max(min(self._unknown_sources, others), 0)
-        return others - self._unknown_sources
+    def forget_dead_sources(self, weight: torch.Tensor, our_views: int) -> None:
+        """Stop excusing the sources that are gone, so that no later alias is taken for one."""
+        if (
+            self.source is not None
+            and self.source.untyped_storage() is not weight.untyped_storage()
+        ):
+            self.source = None
+        if self._presumed_sources:
+            alive = max(self._holders(weight, our_views), 0)
+            self._presumed_sources = min(self._presumed_sources, alive)
 
-    def unseen_readers(self, tensors: Sequence[torch.Tensor], ours: int) -> str | None:
+    def _holders(self, weight: torch.Tensor, our_views: int) -> int:
+        """Count what holds the weight's memory, apart from our views and the known source."""
+        count = internals.other_holders(weight) - our_views
+        if self.source is not None:  # which keeps its base alive, if it is a view
+            count -= 1 if internals.base_of(self.source) is None else 2
+        return count
+
+    def unseen_readers(self, tensors: Sequence[torch.Tensor], our_views: int) -> str | None:
         """Return why some reads of the weight or its state cannot be seen, or None if all can.
 
-        `tensors` are the weight and then its state, and we ourselves have `ours` views of each.
+        `tensors` are the weight and then its state, and we hold `our_views` views of each.
         """
-        for k, x in enumerate(tensors):
-            what = "its optimizer state" if k else "it"
-            kind = x.unwatched_class if isinstance(x, Watched) else type(x)
-            if kind is not torch.Tensor and internals.has_own_hook(kind):
-                return f"{what} is a {kind.__name__}, which has its own __torch_function__"
-            storage = x.untyped_storage
-            if x.is_cpu and storage().is_shared() and not storage().filename:
-                return f"{what} is in shared memory, which other processes can read"
-            if (internals.other_holders(x) - ours if k else self.count_views(x, ours)) > 0:
-                return (
-                    f"{what} shares its memory with a tensor or array that is still alive, such "
-                    "as a kept .data, detach() or state_dict(); drop that one, or keep a clone"
-                )
+        weight, *state = tensors
+        self.forget_dead_sources(weight, our_views)
+        if cause := _cause(weight, self._holders(weight, our_views) - self._presumed_sources):
+            return f"it {cause}"
+        for x in state:
+            if cause := _cause(x, internals.other_holders(x) - our_views):
+                return f"its optimizer state {cause}"
         return None
+
+
+def _cause(x: torch.Tensor, aliases: int) -> str | None:
+    """Return the end of a sentence that says how `x` can be read unseen, if it can."""
+    kind = x.unwatched_class if isinstance(x, Watched) else type(x)
+    if kind is not torch.Tensor and internals.has_own_hook(kind):
+        return f"is a {kind.__name__}, which has its own __torch_function__"
+    if x.is_cpu and x.untyped_storage().is_shared() and not x.untyped_storage().filename:
+        return "is in shared memory, which other processes can read"
+    if aliases > 0:
+        return (
+            "shares its memory with a tensor or array that is still alive, such as a kept .data, "
+            "detach() or state_dict(); drop that one, or keep a clone"
+        )
+    return None

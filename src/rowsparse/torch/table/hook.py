@@ -7,7 +7,7 @@ When all rows are current they get their own class back, and the hook costs noth
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from types import FrameType
 from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar
@@ -23,10 +23,10 @@ from rowsparse.torch import internals
 
 T = TypeVar("T")
 
-ATTRIBUTE = "_rowsparse"  # under which a tensor refers to its table's state
+ATTRIBUTE = "_rowsparse"  # under which a tensor refers to its table's store
 
 
-class PendingSteps(Protocol):
+class _Owner(Protocol):
     """What the hook needs of the object that a watched tensor refers to."""
 
     lock: AbstractContextManager[bool]
@@ -129,10 +129,12 @@ class Watched:
         return detach_for(sys._getframe(1), flush(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
-        return flush(self).__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        with _lock_of(self):  # Another thread's step would change the class again halfway.
+            return flush(self).__deepcopy__(memo)  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        return flush(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        with _lock_of(self):
+            return flush(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 @internals.without_subclass_hooks
@@ -180,8 +182,12 @@ def _is_list_of_integers(x: object) -> bool:
     return isinstance(x, list) and all(type(n) is int for n in x)
 
 
-def _pending_steps(x: Watched) -> PendingSteps | None:
+def _pending_steps(x: Watched) -> _Owner | None:
     return vars(x).get(ATTRIBUTE)
+
+
+def _lock_of(x: Watched) -> AbstractContextManager[object]:
+    return pending.lock if (pending := _pending_steps(x)) else nullcontext()
 
 
 def flush(x: Any) -> torch.Tensor:

@@ -1,8 +1,7 @@
-"""What a table's parameter owns: its pending steps, and what is known of its memory and rows."""
+"""Keeps the steps that a table's rows have missed, and applies them when those are read."""
 
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +18,6 @@ from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
-from rowsparse.torch.table.dynamic import DynamicLink
 from rowsparse.torch.views import backend_for, current_stream, view_of
 from rowsparse.torch.warning import warn
 
@@ -60,49 +58,32 @@ class _Held(NamedTuple):
 _HOLDERS_WHILE_HELD = 2  # the alias and the view
 
 
-class TableState:
-    """The state of one table, which is an attribute of its parameter.
+class PendingSteps:
+    """The pending steps of one table's parameter.
 
-    So modules that are tied share it, and it outlives any optimizer, since pending steps count as
-    taken. An interrupt between any two lines leaves it valid: rows move in the same launch that
-    marks them as current, and a step that has begun is completed before the exception goes on.
+    They outlive any optimizer, since they count as taken. An interrupt between any two lines leaves
+    them valid: rows move in the same launch that marks them as current, and a step that has begun
+    is completed before the exception goes on.
 
     Attributes:
-        lock: Is held while rows are caught up and read, and while a step is taken.
+        lock: Is held by whatever reads or changes the rows, their gradient or their state.
         history: The recent steps, or None before the first one that could be deferred.
         aliases: Counts the other holders of the table's memory.
-        sections: The bounds of the tables whose rows the parameter holds, if there are several.
-        shard: How the table is split over ranks, if the parameter holds only this rank's rows.
-        has_accumulator: Whether the parameter has been given its `GradientAccumulator`.
-        dynamic: The link to its optimizers, if it is a dynamic table.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.history: StepHistory | None = None
         self.aliases = Aliases()
-        self.sections: Sequence[int] = ()
-        self.shard: object = None
-        self.has_accumulator = False
-        self.dynamic: DynamicLink | None = None
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
         self._stream: Any = None  # the CUDA stream on which a read has last caught rows up
         self._last_read, self._reads_in_a_row = 0, 0
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
-        return OrderedDict, ()
-
     @property
     def is_watched(self) -> bool:
         """Whether the weight goes through the hook, as it does while any step is pending."""
         return bool(self._held)
-
-    def make_dynamic(self) -> DynamicLink:
-        """Mark the table as dynamic, and return `dynamic`."""
-        self.dynamic = self.dynamic or DynamicLink()
-        return self.dynamic
 
     # Reads
 
@@ -118,7 +99,7 @@ class TableState:
     def _order_streams(self, writes: bool) -> None:
         """Make this CUDA stream wait for any other that has caught rows up.
 
-        Catching up writes to the table, but to the user it is a read, and needs no such order.
+        Catching up writes to the table, but to the user it is a read, which nobody orders.
         """
         stream = current_stream()
         if stream and self._stream and stream != self._stream:
@@ -158,7 +139,7 @@ class TableState:
                     self._order_streams(writes=True)
                     self.history.flush(self._views())
             # The caller may be about to make a view, which must not pass for a source that is gone.
-            self.aliases.count_views(self._held[0].alias, _HOLDERS_WHILE_HELD)
+            self.aliases.forget_dead_sources(self._held[0].alias, _HOLDERS_WHILE_HELD)
             complete(self._release)
 
     def _release(self) -> None:
@@ -189,7 +170,7 @@ class TableState:
 
         The weight is watched until it is first used, to notice if that tensor has gone by then.
         """
-        if self.aliases.take_for_sources(weight) and weight.is_cpu:
+        if self.aliases.presume_sources(weight) and weight.is_cpu:
             with running_on(backend_for(weight, "weight")):
                 self._watch([weight])
 
@@ -239,22 +220,3 @@ class TableState:
             history.step = step.number - 1
             complete(lambda: self._watch(step.tensors))
         return history.prepare_step(self._views(), step.rows, step.call, step.seed)
-
-
-def state_of(x: torch.Tensor) -> TableState | None:
-    """Return the state of a table's parameter or of a watched tensor, or None for any other."""
-    state = x.__dict__.get(hook.ATTRIBUTE)
-    return state if type(state) is TableState else None
-
-
-def own_state(weight: torch.Tensor) -> TableState:
-    """Return the state of `weight`, which from now on is a table's parameter."""
-    if (state := state_of(weight)) is None:
-        state = vars(weight)[hook.ATTRIBUTE] = TableState()
-    return state
-
-
-def flush(x: object) -> None:
-    """Bring `x` up to date if it is a tensor with pending steps, and give no warning."""
-    if isinstance(x, torch.Tensor) and (state := state_of(x)):
-        state.flush()

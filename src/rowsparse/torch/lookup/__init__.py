@@ -1,0 +1,8 @@
+"""The one path that every table module's lookup takes.
+
+A module describes its tables (`description.py`) and calls `router.look_up`. Under a compiler or a
+tracer, that turns to `operator.py` or `plain.py`. Otherwise `group.py` takes the batch through
+these stages, and `node.py` has the backward pass:
+
+    check (batch.py) -> fetch from other ranks -> find the keys' rows (keys.py) -> catch up -> pool
+"""

@@ -1,0 +1,159 @@
+"""The stage of a lookup that turns the keys of dynamic tables into rows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from rowsparse.backends import backend
+from rowsparse.backends.bags import Entries
+from rowsparse.backends.interrupts import Launch, complete_in_turn
+from rowsparse.kernels.key_map import find_rows, record_uses
+from rowsparse.torch import internals
+from rowsparse.torch.table.index import Admission, KeyIndex, Pin
+from rowsparse.torch.table.store import own_store, without_rows
+
+
+class KeyedModule(Protocol):
+    """What this stage needs of a dynamic table's module."""
+
+    training: bool
+
+    def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
+        """Return the index, or raise if the table cannot be looked up as things are."""
+
+    def _admission(self) -> Admission:
+        """Return the present options."""
+
+
+class KeyLookup:
+    """The keys of some distinct dynamic tables in one batch. Making it changes nothing.
+
+    Attributes:
+        admissions: The steps that admit and count the new keys.
+    """
+
+    def __init__(
+        self, modules: Sequence[KeyedModule], weights: Sequence[torch.Tensor], entries: Entries
+    ):
+        self._weights, self._entries = weights, entries
+        self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
+        self._keys = np.asarray(entries.ids[: entries.end])
+        self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
+        headers = [index.map.header for index in self._indexes]
+        self._rows = find_rows(headers, self._tables, self._keys)
+        self._lacking = self._tables_with_missing_keys()
+        self.admissions: list[Launch] = []
+        is_repeated = internals.current_backward_pass() >= 0  # by an activation checkpoint
+        for k, module in enumerate(modules):
+            if is_repeated or not module.training:
+                headers[k] = 0
+            if module.training and is_repeated:
+                self._check_rows_are_as_before(k, module._admission())
+            elif module.training and k in self._lacking:
+                self._plan_admission(k, module._admission())
+        self._used = headers if any(headers) else None
+
+    def _tables_with_missing_keys(self) -> set[int]:
+        if np.count_nonzero(self._rows) == len(self._rows):
+            return set()
+        if self._tables is None:
+            return {0}
+        return set(np.flatnonzero(np.bincount(self._tables[self._rows == 0])).tolist())
+
+    def _of_table(self, k: int) -> Any:
+        """Return the NumPy index of the keys that belong to table `k`."""
+        return slice(None) if self._tables is None else np.flatnonzero(self._tables == k)
+
+    def _plan_admission(self, k: int, options: Admission) -> None:
+        own, weight = self._of_table(k), self._weights[k]
+        with torch.inference_mode(False):
+            self._rows[own], steps = self._indexes[k].prepare_admission(
+                weight, self._keys[own], self._rows[own], options
+            )
+        self.admissions += steps
+
+    def _check_rows_are_as_before(self, k: int, options: Admission) -> None:
+        keys, rows = self._keys[self._of_table(k)], self._rows[self._of_table(k)]
+        gained = any(np.isin(pin.missing, keys[rows > 0]).any() for pin in self._indexes[k].pins())
+        if gained or (k in self._lacking and options.min_count == 1):
+            raise RuntimeError(
+                "keys have gained or lost their rows since the lookup that is being recomputed; "
+                "move the table out of the activation checkpoint"
+            )
+
+    def record_uses(self) -> None:
+        """Make the rows the most recently used ones, in the tables that are being trained."""
+        if self._used:
+            record_uses(self._used, self._tables, self._rows)
+
+    def finish(self) -> tuple[Entries, bool, list[Pin]]:
+        """Return the entries as rows, whether any key has none, and a pin for each table."""
+        rows, tables = self._rows, self._tables
+        pins = [Pin(index, rows, tables, k) for k, index in enumerate(self._indexes)]
+        lacking = self._lacking and self._tables_with_missing_keys()
+        for k in lacking:
+            own, weight = self._of_table(k), self._weights[k]
+            pins[k].missing = self._keys[own][rows[own] == 0]
+            own_store(weight).catch_up(backend().arange(1))
+            weight.data[0] = 0  # An initializer may have written to it.
+        _, starts, length, _, *origins = self._entries
+        return (
+            Entries(backend().from_host(rows), starts, length, None, *origins),
+            bool(lacking),
+            pins,
+        )
+
+
+def admit(lookups: Sequence[KeyLookup]) -> None:
+    """Count, admit and record the keys of all the lookups, or of none if that is interrupted."""
+    steps = [step for lookup in lookups for step in lookup.admissions]
+    if steps:
+        with torch.inference_mode(False):
+            return complete_in_turn([*steps, *(lookup.record_uses for lookup in lookups)])
+    for lookup in lookups:
+        lookup.record_uses()
+
+
+@internals.without_subclass_hooks
+def for_present_keys(
+    gradients: list[torch.Tensor], pins: Sequence[Pin], weights: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return the tables' gradients without the rows that have lost their keys since the lookup.
+
+    This is called in the backward pass, at whose end the pins are released.
+    """
+    if not internals.accumulates_gradients():
+        for pin in pins:
+            if any(other.height != pin.index.map.height for other in pin.index.pins()):
+                raise RuntimeError(
+                    "the table has grown between two lookups, and only a whole backward() can "
+                    "follow that; call it without inputs, and read weight.grad"
+                )
+    removed = [pin.removed for pin in pins]
+    internals.after_backward_pass(
+        partial(_after_pass, pins, removed, weights, internals.keeps_graph())
+    )
+    return [
+        without_rows(g, rows) if len(rows) else g
+        for g, rows in zip(gradients, removed, strict=True)
+    ]
+
+
+@internals.without_subclass_hooks
+def _after_pass(
+    pins: Sequence[Pin],
+    removed: Sequence[np.ndarray],
+    weights: Sequence[torch.Tensor],
+    keeps_graph: bool,
+) -> None:
+    for pin, known, weight in zip(pins, removed, weights, strict=True):
+        if (
+            pin.removed is not known
+        ):  # Another thread removed keys while the gradient was under way.
+            with (store := own_store(weight)).lock:
+                complete_in_turn(store.prepare_forgetting(weight, np.setdiff1d(pin.removed, known)))
+        if not keeps_graph:
+            pin.release()

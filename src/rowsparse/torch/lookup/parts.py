@@ -1,0 +1,147 @@
+"""Divides the tables of a lookup into parts, each of which one launch can serve."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rowsparse.backends import backend
+from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
+from rowsparse.backends.dense import DenseArray
+from rowsparse.ops.embedding import MODES
+from rowsparse.torch.lookup.batch import title_of
+from rowsparse.torch.lookup.description import BAGS, Description, Table
+
+
+class Weight(NamedTuple):
+    """All that the division depends on of one parameter."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_plain: bool = True  # whether kernels can read its rows by their addresses
+    number: int = 0  # which is the same for parameters that are one tensor
+
+    @property
+    def kind(self) -> Hashable:
+        """What parameters have in common if one launch can read them all."""
+        return self.shape[1:], self.dtype, self.requires_grad, self.is_plain or (self.number,)
+
+
+def check_options(table: Table) -> None:
+    """Raise unless a table's options go together."""
+    if table.mode is not None and table.mode not in MODES:
+        raise ValueError(
+            f"the mode of {title_of(table)} must be one of {MODES}, not {table.mode!r}"
+        )
+    if table.mode == "max" and table.scale_grad_by_freq:
+        raise ValueError(f'{title_of(table)}: mode="max" does not go with scale_grad_by_freq')
+    if table.max_norm is not None and not table.norm_type > 0:
+        raise ValueError(f"norm_type must be positive, not {table.norm_type}")
+
+
+def height_of(table: Table, weight: Weight) -> int:
+    """Return the limit of a table's ids, or raise if the table does not fit its parameter."""
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight must have two dimensions, but has shape {tuple(weight.shape)}")
+    if weight.dtype.is_complex:
+        raise TypeError(f"weight must hold real numbers, not {weight.dtype}")
+    if table.index_kind == "hashed":
+        return ANY_KEY
+    if table.height is None:
+        return weight.shape[0]
+    if table.placement == "local" and table.first_row + table.height > weight.shape[0]:
+        raise ValueError(f"a parameter of the collection has changed its shape to {weight.shape}")
+    return table.height
+
+
+def divide(
+    description: Description, kinds: Sequence[Hashable], numbers: Sequence[int]
+) -> list[tuple[int, list[int]]]:
+    """Return the turn of each part and the places of its tables, in the order of the turns.
+
+    The tables of a part are pooled alike. They lie either all in one parameter, or each in its own
+    of one kind. Tables that would count or admit ids in the same rows take turns, as they would
+    apart.
+
+    Args:
+        description: The tables.
+        kinds: For each parameter, a value that it shares with those that one launch can read too.
+        numbers: For each parameter, a number that it shares with those that are the same tensor.
+    """
+    parts: dict[tuple[int, Hashable], list[int]] = {}
+    uses: Counter[tuple[int, int]] = Counter()
+    for place in description.chosen:
+        table, turn = description.tables[place], 0
+        has_own_parameter, rows = table.height is None, (numbers[table.source], table.first_row)
+        if has_own_parameter or table.scale_grad_by_freq:
+            turn, uses[rows] = uses[rows], uses[rows] + 1
+        storage = kinds[table.source], None if has_own_parameter else table.source
+        options = (
+            table.index_kind,
+            table.mode,
+            table.scale_grad_by_freq,
+            table.max_norm,
+            table.norm_type,
+        )
+        parts.setdefault((turn, (storage, options)), []).append(place)
+    return sorted((turn, places) for (turn, _), places in parts.items())
+
+
+class Part:
+    """Tables of one lookup that are read in one launch, and get their gradients from another.
+
+    Attributes:
+        turn: Parts of a later turn see the keys that those of an earlier one have admitted.
+        places: The places of the tables in the lookup.
+        table: The first of them, which has the options of all.
+        sources: The numbers of their parameters.
+        heights: The heights of those parameters.
+        layout: Which bags of a batch are theirs.
+        padding_rows: For each parameter, its rows that are the padding of a table.
+        needs_origins: Whether the lookup has to know the table of each id.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        turn: int,
+        places: Sequence[int],
+        limits: Sequence[int],
+        weights: Sequence[Weight],
+    ):
+        tables = [description.tables[place] for place in places]
+        self.turn, self.places, self.table = turn, tuple(places), tables[0]
+        self.sources = list(dict.fromkeys(table.source for table in tables))
+        self.heights = [weights[source].shape[0] for source in self.sources]
+        self.layout = BagLayout(
+            [(k, limits[k], table.first_row) for k, table in zip(places, tables, strict=True)],
+            len(description.tables),
+            pools=self.table.mode is not None,
+            allows_unused=description.form == BAGS,
+        )
+        padding = [_padding_row(x, limits[k]) for k, x in zip(places, tables, strict=True)]
+        self._padding = np.array(padding) if max(padding) >= 0 else None
+        self.padding_rows = [
+            np.unique([n for n, x in zip(padding, tables) if n >= 0 and x.source == k])  # noqa: B905
+            for k in self.sources
+        ]
+        self.needs_origins = len(self.sources) > 1 or self._padding is not None
+
+    def not_padding(self, entries: Entries) -> DenseArray | None:
+        """Return whether each id is not its table's padding, or None if no table has one."""
+        if self._padding is None:
+            return None
+        if entries.tables is None:
+            return entries.ids != self._padding.item(0)
+        return entries.ids != backend().from_host(self._padding)[entries.tables]
+
+
+def _padding_row(table: Table, height: int) -> int:
+    """Return the padding as a row of the table's parameter, or -1. It may count from the end."""
+    if table.padding_idx is None or not -height <= table.padding_idx < height:
+        return -1
+    return table.first_row + table.padding_idx % height

@@ -1,0 +1,139 @@
+"""Chooses how a lookup runs: by our kernels, as a custom operator, or by PyTorch's operators."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.fx import Proxy
+
+from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import group, operator, plain
+from rowsparse.torch.lookup.description import ROWS, Table, parsed
+from rowsparse.torch.table.store import Store
+
+_USUAL_GETATTR = nn.Module.__getattr__
+
+
+class Source(Protocol):
+    """A module that holds the parameter of one or more tables."""
+
+    weight: torch.Tensor
+
+    def _table(self) -> torch.Tensor:
+        """Return the parameter, in a way that no tracer sees."""
+
+    def _store(self, weight: torch.Tensor) -> Store | None:
+        """Return the store of that parameter, if it can have one."""
+
+    def _check_plain(self, weight: torch.Tensor) -> None:
+        """Raise unless ids are the numbers of rows in `weight`, as PyTorch's operators assume."""
+
+
+def look_up(
+    description: str, sources: Sequence[Source], input: Any, offsets: Any, weights: Any
+) -> torch.Tensor:
+    """Look a batch up in the tables of a description, whose parameters `sources` hold."""
+    tables, arguments = [source._table() for source in sources], (input, offsets, weights)
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)
+    if is_traced or plain.is_needed(*tables):
+        for source, table in zip(sources, tables, strict=True):
+            source._check_plain(table)
+        if not is_traced:
+            return _by_pytorch(description, tables, arguments)
+        return _by_operators(description, [source.weight for source in sources], arguments)
+    if is_compiling and not input.is_nested and _are_local_rows(description):
+        if all(isinstance(table, nn.Parameter) for table in tables):
+            return _by_operators(description, tables, arguments)
+        return _by_pytorch(description, tables, arguments)  # whose gradient is dense, as it must be
+    return _by_kernels(description, sources, tables, arguments)
+
+
+def _is_traced_by_fx(source: Source, input: object) -> bool:
+    """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
+    # It replaces `__getattr__` meanwhile, which is much quicker to test than the weight.
+    may_be = nn.Module.__getattr__ is not _USUAL_GETATTR
+    return isinstance(input, Proxy) or (may_be and isinstance(source.weight, Proxy))
+
+
+@uncompiled
+@internals.without_subclass_hooks
+def _by_kernels(
+    description: str, sources: Sequence[Source], tables: list[torch.Tensor], arguments: Any
+) -> torch.Tensor:
+    input = arguments[0]
+    if getattr(input, "layout", None) is torch.jagged and parsed(description).form == ROWS:
+        return _jagged_like(
+            input, _by_kernels(description, sources, tables, (input.values(), None, None))
+        )
+    stores = [source._store(table) for source, table in zip(sources, tables)]  # noqa: B905
+    results, places = group.run(description, sources, tables, stores, arguments)
+    return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
+
+
+def _jagged_like(input: Any, values: torch.Tensor) -> torch.Tensor:
+    return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+
+
+def _by_operators(description: str, tables: Sequence[torch.Tensor], arguments: Any) -> torch.Tensor:
+    calls, runs = _operator_calls(description)
+    results = [operator.lookup(tables[source], *arguments, text) for source, text in calls]
+    return results[0] if len(results) == 1 else _side_by_side(results, runs)
+
+
+def _by_pytorch(description: str, tables: Sequence[torch.Tensor], arguments: Any) -> torch.Tensor:
+    form, fields = _as_constants(description)
+    return plain.look_up(form, [Table(*values) for values in fields], tables, *arguments)
+
+
+# The compiler calls these three functions at once, and takes their results as constants.
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _are_local_rows(description: str) -> bool:
+    return all(
+        (x.index_kind, x.placement) == ("identity", "local") for x in parsed(description).tables
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _as_constants(description: str) -> tuple[str, tuple[tuple[Any, ...], ...]]:
+    return parsed(description).form, tuple(map(tuple, parsed(description).tables))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _operator_calls(description: str) -> tuple[tuple[tuple[int, str], ...], "_Runs"]:
+    """Return the parameter's number and the description for each call, and the results' runs."""
+    calls = operator.calls_for(parsed(description))
+    return tuple((source, text) for source, text, _ in calls), _runs(tuple(x for *_, x in calls))
+
+
+# A run is a stretch of neighbouring tables in one result. This has the number of tables in each
+# result's runs, and then the result and number of each run, in the order of the tables.
+_Runs = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, int], ...]]
+
+
+@lru_cache(maxsize=1024)
+def _runs(places: tuple[tuple[int, ...], ...]) -> _Runs:
+    """Return the runs of results that hold the tables at these places."""
+    result_of = {place: k for k, held in enumerate(places) for place in held}
+    counts: list[list[int]] = [[] for _ in places]
+    order = []
+    for k, run in groupby(result_of[place] for place in range(len(result_of))):
+        order.append((k, len(counts[k])))
+        counts[k].append(len(list(run)))
+    return tuple(map(tuple, counts)), tuple(order)
+
+
+def _side_by_side(results: Sequence[torch.Tensor], runs: _Runs) -> torch.Tensor:
+    """Join results that each hold some of the tables, in the order of the tables."""
+    counts, order = runs
+    pieces = [
+        x.split_with_sizes([x.shape[1] // sum(ns) * n for n in ns], 1) if len(ns) > 1 else [x]
+        for x, ns in zip(results, counts, strict=True)
+    ]
+    return torch.cat([pieces[k][run] for k, run in order], 1)

@@ -1,0 +1,85 @@
+"""A table in a *stack*, which is a parameter that holds several tables, one below the other."""
+
+from functools import cache
+from typing import Any, NoReturn, Self, SupportsIndex
+
+import torch
+from torch import nn
+
+from rowsparse.torch.lookup import router
+from rowsparse.torch.nn.table_module import TableModule
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"this table shares a parameter with others of its collection, so it cannot {what} alone; "
+        "do that before you build the collection, or build it with stack=False"
+    )
+
+
+class _Rows(torch.Tensor):
+    """A view of one table's rows in a stack. It is a plain tensor, but refuses to be frozen."""
+
+    __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        if mode != self.requires_grad:
+            _refuse("be frozen or unfrozen")
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        elif name == "data":  # which would change this view, and not the table
+            _refuse("get new memory")
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.detach().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+class InStack(TableModule):
+    """The first base class of a stacked table, whose other is `Embedding` or `EmbeddingBag`."""
+
+    _stack_module: TableModule  # which is not registered as a child
+    _first_row: int
+    num_embeddings: int
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """A view of this table's rows."""
+        rows = self._stack_module.weight[self._first_row : self._first_row + self.num_embeddings]
+        if not torch.compiler.is_compiling() and type(rows) is torch.Tensor:
+            rows.__class__ = _Rows
+        return rows
+
+    def _kind(self) -> dict[str, Any]:
+        return {"first_row": self._first_row, "height": self.num_embeddings}
+
+    def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
+        assert self._description
+        return router.look_up(self._description, (self._stack_module,), input, offsets, weights)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad != self._stack_module.weight.requires_grad:
+            _refuse("be frozen or unfrozen")
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "max_norm", "norm_type", "num_embeddings"):
+            _refuse(f"get another {name}")
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # A pickle names the public class, whose `__setstate__` comes back to this one.
+        return type(self).__bases__[1], (0, 0), self.__getstate__()
+
+
+@cache
+def class_in_stack(kind: type[TableModule]) -> type[InStack]:
+    """Return the class for a stacked table of class `kind`."""
+    return type(f"Stacked{kind.__name__}", (InStack, kind), {})

@@ -1,0 +1,288 @@
+"""The store, which has all that a table's parameter owns, and changes its rows as a whole."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from functools import partial
+from itertools import compress
+from operator import attrgetter, methodcaller
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from rowsparse.backends.interrupts import Launch
+from rowsparse.dtypes import as_dtype
+from rowsparse.torch import internals
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.memory import zeros_beside
+from rowsparse.torch.table.pending import PendingSteps
+
+T = TypeVar("T")
+State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
+
+DIGEST = "keys_digest"  # the entry of a saved state that says for which keys it is
+
+
+class Follower(Protocol):
+    """An optimizer, whose state has to follow the rows."""
+
+    def _row_state(self, p: torch.Tensor) -> tuple[State, float]:
+        """Return the state of `p`, and the value that its tables start from."""
+
+
+class Index(Protocol):
+    """What a store needs of an index that gives rows to keys."""
+
+    def digest(self) -> list[int]:
+        """Return the height, and a checksum of each row's key."""
+
+
+class Placement(Protocol):
+    """What a store needs of a placement that gives this rank only some of a table's rows."""
+
+    group: Any  # the ranks that share the table
+
+    def whole(self, x: torch.Tensor) -> torch.Tensor:
+        """Return this rank's rows `x` as what a checkpoint takes for all the rows."""
+
+    def part(self, x: Any) -> Any:
+        """Return this rank's rows of what `whole` gave, and any other value as it is."""
+
+    def sum(self, values: list[float], device: torch.device) -> list[float]:
+        """Return the sum of each value over the ranks. This is a collective."""
+
+
+class Store(PendingSteps):
+    """Is an attribute of a table's parameter, so modules that are tied share it.
+
+    Methods that take the weight need subclass hooks to be off, and the lock to be held.
+
+    Attributes:
+        sections: The bounds of the tables whose rows the parameter holds, if there are several.
+        index: What gives the rows to keys, or None if ids are the numbers of rows.
+        placement: How the table is split over ranks, or None if this process has all of it.
+        followers: The optimizers that have the parameter.
+        loaded_digest: That of an optimizer state that was loaded, until it has been confirmed.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sections: Sequence[int] = ()
+        self.index: Index | None = None
+        self.placement: Placement | None = None
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self.loaded_digest: list[int] | None = None
+        self.has_stepped = False  # whether a follower has, since the last gradient arrived
+        self._version_at_gradient: int | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
+        return OrderedDict, ()
+
+    # The gradient
+
+    def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+        """Note that `g` is about to be added to `.grad`, and return it at the present height."""
+        if self.index is None:
+            return g
+        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
+        if not g.is_sparse or g.shape == weight.shape:
+            return g
+        return _rows_where(g, internals.coo_indices(g)[0] < len(weight), weight.shape)
+
+    def unapplied_rows(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """Return the rows that have a gradient, unless an optimizer has used that already.
+
+        One of PyTorch's optimizers does not say so. There, any write to the weight counts.
+        """
+        was_written = self._version_at_gradient not in (None, internals.version(weight))
+        if (g := weight.grad) is None or (self.has_stepped if self.followers else was_written):
+            return None
+        return internals.coo_indices(g)[0] if g.is_sparse else g.any(1).nonzero()[:, 0]
+
+    def prepare_forgetting(self, weight: torch.Tensor, rows: np.ndarray) -> list[Launch]:
+        """Return the steps that take `rows` out of the gradient.
+
+        They work in place, since another thread may be clipping that tensor, or dropping it.
+        """
+        if (g := weight.grad) is None or not len(rows) or (rest := without_rows(g, rows)) is g:
+            return []
+        return [partial(setattr, g, "data", rest)]
+
+    # The rows
+
+    def prepare_reset(
+        self, weight: torch.Tensor, height: int, rows: np.ndarray, values: torch.Tensor | float
+    ) -> list[Launch]:
+        """Allocate all that it takes to give the table `height` rows, and then to reset `rows`.
+
+        The distinct `rows` get `values` and the optimizers' initial state, and have no pending
+        steps. The gradient must have no row from `height` on.
+
+        Returns:
+            The steps for `complete_in_turn`. Nothing has changed before those are taken. They free
+            each old array before they fill the next new one, which until then takes no memory.
+        """
+        tables = [
+            (state, name, start)
+            for state, start in (optimizer._row_state(weight) for optimizer in self.followers)
+            for name, x in state.items()
+            if name != "step" and x is not None
+        ]
+        steps: list[Launch] = []
+        if height != len(weight):
+            self.flush()
+            steps += _prepare_resizing(weight, height)
+        for state, name, start in tables:
+            if len(x := state[name]) != height:
+                self.flush()
+                new = zeros_beside(weight, (height, *x.shape[1:]), as_dtype(x.dtype))
+                steps.append(partial(_move_state, state, name, new, start))
+
+        ids = torch.from_numpy(rows).to(weight.device)
+        self.catch_up_any(ids)
+
+        def reset() -> None:
+            weight.data[ids] = values
+            for state, name, start in tables:
+                state[name].data[ids] = start
+
+        return [*steps, reset]
+
+    # The optimizers' state
+
+    def confirm_state(self) -> None:
+        """Raise if an optimizer has loaded a state for other keys than the table has now."""
+        if self.index and self.loaded_digest and self.loaded_digest != self.index.digest():
+            raise ValueError(
+                "the optimizer has loaded the state of a dynamic table with other keys than this "
+                "one has; load the table and the optimizer from one checkpoint"
+            )
+        self.loaded_digest = None
+
+    def saved_state(self, state: State) -> State:
+        """Return what an optimizer's `state_dict` holds for this parameter's `state`."""
+        saved = unwatched_state(state)
+        if self.placement:
+            saved = {k: x if k == "step" else self.placement.whole(x) for k, x in saved.items()}
+        if self.index:
+            saved[DIGEST] = torch.tensor(self.loaded_digest or self.index.digest(), device="cpu")
+        return saved
+
+    def loaded_state(self, saved: State) -> tuple[State, list[int] | None]:
+        """Undo `saved_state`. Also return the digest, which starts with the height of the state.
+
+        That may differ from the table's, which can be loaded later. There is none without an index.
+        """
+        state = {k: self.placement.part(x) if self.placement else x for k, x in saved.items()}
+        if not self.index:
+            return state, None
+        if getattr(digest := state.pop(DIGEST, None), "shape", None) != (2,):
+            raise ValueError(f"the state lacks {DIGEST!r}: it is not a dynamic table's")
+        return state, digest.tolist()
+
+
+def unwatched_state(state: State) -> State:
+    """Return `state` with views for its tables, whose class no later step will change."""
+    return {k: x if k == "step" or not torch.is_tensor(x) else x.detach() for k, x in state.items()}
+
+
+def without_rows(g: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """Return the gradient `g` with nothing for `rows`, which may be `g` itself."""
+    ids = torch.from_numpy(rows).to(g.device)
+    if not g.is_sparse:
+        return g.index_fill(0, ids, 0)
+    kept = ~torch.isin(internals.coo_indices(g)[0], ids)
+    return g if kept.all() else _rows_where(g, kept, g.shape)
+
+
+def _rows_where(g: torch.Tensor, kept: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a COO tensor of `shape` with those entries of `g` where `kept` is set."""
+    ids, values = internals.coo_indices(g)[:, kept], internals.coo_values(g)[kept]
+    return internals.coo_tensor(ids, values, shape, g.is_coalesced())
+
+
+def _copy_rows(old: torch.Tensor, new: torch.Tensor) -> None:
+    new[: len(old)] = old.detach()[: len(new)]
+
+
+def _move_state(state: State, name: str, new: torch.Tensor, start: float) -> None:
+    _copy_rows(state[name], new)
+    if start:
+        new[len(state[name]) :] = start
+    state[name] = new
+
+
+def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
+    """Return the steps that give the parameter and its gradient `height` rows."""
+    shape, g = (height, *weight.shape[1:]), weight.grad
+    new = zeros_beside(weight, shape, as_dtype(weight.dtype))
+    dense = None if g is None or g.is_sparse else zeros_beside(weight, shape, as_dtype(g.dtype))
+    # Autograd keeps the shape in the node that stores `.grad`, and drops that if the type changes.
+    other_type = torch.float64 if new.dtype is torch.float32 else torch.float32
+    placeholder = new.new_zeros((), dtype=other_type).expand(shape)
+
+    def swap() -> None:
+        weight.data = placeholder
+        weight.data = new
+        if (g := weight.grad) is not None and dense is not None:
+            _copy_rows(g, dense)
+            weight.grad = dense
+        elif g is not None:
+            parts = internals.coo_indices(g), internals.coo_values(g)
+            g.data = internals.coo_tensor(*parts, shape, g.is_coalesced())
+
+    return [partial(_copy_rows, weight, new), swap]
+
+
+def store_of(x: torch.Tensor) -> Store | None:
+    """Return the store of a table's parameter or of a watched tensor, or None for any other."""
+    store = x.__dict__.get(hook.ATTRIBUTE)
+    return store if type(store) is Store else None
+
+
+def own_store(weight: torch.Tensor) -> Store:
+    """Return the store of `weight`, which from now on is a table's parameter."""
+    if (store := store_of(weight)) is None:
+        store = vars(weight)[hook.ATTRIBUTE] = Store()
+    return store
+
+
+def store_for(weight: torch.Tensor) -> Store | None:
+    """Return the store of a table's weight, which gets one if it is a parameter that has values."""
+    store = store_of(weight)
+    if store is None and isinstance(weight, torch.nn.Parameter) and not is_special(weight):
+        return own_store(weight)
+    return store
+
+
+def is_special(weight: torch.Tensor) -> bool:
+    """Return whether `weight` has no values, or has a class with kernels of its own."""
+    return weight.is_meta or internals.has_own_dispatch(weight)
+
+
+def flush(x: object) -> None:
+    """Bring `x` up to date if it is a tensor with pending steps, and give no warning."""
+    if isinstance(x, torch.Tensor) and (store := store_of(x)):
+        store.flush()
+
+
+_lock, _acquire, _release = attrgetter("lock"), methodcaller("acquire"), methodcaller("release")
+
+
+def with_locks(stores: Iterable[Store | None], work: Callable[..., T], *args: Any) -> T:
+    """Return `work(*args)`, which holds the locks of all `stores` meanwhile."""
+    locks: list[Any] = [*map(_lock, filter(None, stores))]
+    if len(locks) == 1:
+        with locks[0]:
+            return work(*args)
+    locks.sort(key=id)  # so that two threads cannot wait for each other
+    # Each loop is a single call into C, so that no Ctrl-C can leave a lock held.
+    held: list[bool] = []
+    releasing = map(_release, compress(locks, held))
+    try:
+        held.extend(map(_acquire, locks))
+        return work(*args)
+    finally:
+        list(releasing)
