@@ -1,12 +1,15 @@
 """Tables of every kind, held apart or in a collection, and their twin of PyTorch's dense tables."""
 
+import pickle
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 import rowsparse.torch as rst
+from rowsparse.kernels.admission import first_rows
 
 HEIGHT = 12
 KEYS = (torch.arange(HEIGHT) - 5) * (2**60 + 7)  # which stand for the ids of a dynamic table
@@ -20,7 +23,7 @@ class Feature(NamedTuple):
 
 def dense_table(feature, seed):
     """Return the twin of a table. That of a dynamic one has each key's first row."""
-    values = rst.DynamicEmbedding(feature.width, seed=seed, dtype=torch.float64)(KEYS).detach()
+    values = torch.tensor(first_rows(KEYS.numpy(), seed, feature.width)).double()
     if feature.mode is None:
         return nn.Embedding.from_pretrained(values, freeze=False)
     return nn.EmbeddingBag.from_pretrained(values, freeze=False, mode=feature.mode)
@@ -54,7 +57,11 @@ class Bags(NamedTuple):
     weights: torch.Tensor | None
 
     def as_keys(self, feature):
-        return self._replace(ids=KEYS[self.ids]) if feature.kind == "dynamic" else self
+        return (
+            self._replace(ids=KEYS.to(self.ids.device)[self.ids])
+            if feature.kind == "dynamic"
+            else self
+        )
 
 
 def random_batch(features, examples, ragged=True, weighted=False):
@@ -111,3 +118,35 @@ class Twin(nn.ModuleDict):
 
     def forward(self, batch, optimizer):
         return torch.cat([self.look_up(k, bags, optimizer) for k, bags in enumerate(batch)], 1)
+
+
+EVERY_KIND = [
+    Feature(kind, mode, width)
+    for mode, width in ((None, 2), ("sum", 2), ("sum", 2), ("mean", 3), ("max", 2))
+    for kind in ("fixed", "dynamic", "sharded")
+]
+
+
+def assert_trains_as_apart(features, holder, name):
+    """Train a collection and the same tables apart, with accumulation, clipping and a pickle."""
+    options = {} if name == "SparseAdam" else {"weight_decay": 0.1}
+    options |= {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
+    options |= {"eps": 1e-12} if name == "AdamW" else {}  # where its closed form is exact
+    states = []
+    for model in (build(features, "apart"), build(features, holder)):
+        optimizer = getattr(rst.optim, name)(model.parameters(), lr=0.05, **options)
+        for step in range(5):
+            torch.manual_seed(step + 10 * dist.get_rank())
+            optimizer.zero_grad()
+            for _ in range(2):
+                batch = random_batch(features, 3)
+                (bags,), k = random_batch([features[step]], 2), f"t{step}"
+                alone = call_table(model[k], bags.as_keys(features[step]))
+                (call(model, features, batch).sin().sum() + alone.sum()).backward()
+            rst.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            if step == 2:
+                model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+        states.append({k: getattr(x, "_local_tensor", x) for k, x in model.state_dict().items()})
+    assert list(states[0]) == list(states[1])
+    torch.testing.assert_close(*states, rtol=1e-6, atol=1e-6)

@@ -20,11 +20,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
 import rowsparse.torch as rst
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
+from tests.support.features import EVERY_KIND, assert_trains_as_apart
 from tests.support.twins import Model, batch
 
 rsd = rst.distributed
@@ -162,18 +164,47 @@ def norms_of_a_sharded_table():
         torch.testing.assert_close(ours.weight, whole.weight[list(ours.local_rows)])
 
 
-def collection():
+def collections_with_shards():
+    features = [feature for feature in EVERY_KIND if feature.kind != "dynamic"]
+    for holder, name in (("stacked", "AdamW"), ("unstacked", "Lamb")):
+        assert_trains_as_apart(features, holder, name)
     torch.manual_seed(0)
-    tables = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 3), nn.Embedding(7, 2)])
+    twin = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 2), nn.Embedding(7, 2)])
+    tables = [twin[0], rsd.ShardedEmbedding.from_pretrained(twin[1].weight, False), twin[2]]
     ours = rsd.DistributedDataParallel(rst.EmbeddingCollection(tables))
-    optimizers = rst.optim.AdamW(ours.parameters()), torch.optim.AdamW(tables.parameters())
+    optimizers = rst.optim.AdamW(ours.parameters()), torch.optim.AdamW(twin.parameters())
     for ids in torch.randint(5, (6, SIZE, 3)):
         ours(ids[RANK, None]).sin().sum().backward()
-        (sum(t(x).sin().sum() for t, x in zip(tables, ids.T, strict=True)) / SIZE).backward()
+        (sum(t(x).sin().sum() for t, x in zip(twin, ids.T, strict=True)) / SIZE).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert_same_weights(ours, tables)
+    assert_same_weights(ours, twin)
+    with pytest.raises(RuntimeError if RANK else IndexError):
+        ours(torch.tensor([[0, 0, 0 if RANK else 7]]))
+
+
+def shards_refuse_pytorchs_operators():
+    table, ids = (
+        rsd.ShardedEmbedding.from_pretrained(torch.arange(10.0)[:, None], False),
+        torch.tensor([[1], [2]]),
+    )
+
+    def differentiate(module):
+        loss = torch.func.grad(lambda p: torch.func.functional_call(module, p, ids).sum())
+        return loss(dict(module.named_parameters()))
+
+    for module in (table, rst.EmbeddingCollection([table])):
+        for transformed in (
+            lambda m: torch.export.export(m, (ids,)),
+            lambda m: torch.jit.trace(m, ids) if hasattr(torch.jit, "trace") else make_fx(m)(ids),
+            lambda m: torch.vmap(m)(ids[None]),
+            differentiate,
+            lambda m: torch.fx.symbolic_trace(nn.Sequential(m)),
+        ):
+            with pytest.raises(RuntimeError, match=r"other ranks|DTensor"):
+                transformed(module)
+        assert torch.compile(module, backend="eager")(ids).ravel().tolist() == [1, 2]
 
 
 class OnlyTables(nn.Module):
@@ -312,8 +343,8 @@ def tables_in_different_orders():
 def one_rank_makes_extra_tables():
     first, ids = rsd.ShardedEmbedding(9, 2), torch.tensor([8])
     for make in (lambda: rsd.ShardedEmbedding(9, 2), lambda: copy.deepcopy(first)):
-        for place in (0, -1):
-            assert [make() for _ in range(1 + RANK)][place](ids).shape == (1, 2)
+        for place in (0, RANK, -1):
+            assert [make() for _ in range(1 + 2 * RANK)][place](ids).shape == (1, 2)
 
 
 def collectives_have_one_order_across_groups():

@@ -130,7 +130,7 @@ def run_on_copies(
         if buffer.rows in (SCALAR, ADDRESS, PIECE):
             continue
         array, index = operand if buffer.rows in WITH_INDEX else (operand, None)
-        if array.flags.c_contiguous:
+        if isinstance(array, int) or array.flags.c_contiguous:
             continue
         where: Index = ...
         if index is None:

@@ -25,9 +25,12 @@ Flag = TypeVar("Flag")  # the result of a check, which may still be on the devic
 Count = TypeVar("Count", bound=SupportsIndex)  # an integer, which may still be on the device
 T = TypeVar("T")
 
+# An array that is only read. On the CPU, the address of a contiguous one will do, which is quicker
+# to get from a tensor. The caller then keeps its memory alive.
+Source: TypeAlias = DenseArray | int
 # What a program's buffer is given: a number, an array, or an array with its index array. A buffer
 # that is read by address has a list in place of the array, which keeps the memory alive.
-KernelOperand: TypeAlias = float | DenseArray | tuple[DenseArray | Sequence[DenseArray], DenseArray]
+KernelOperand: TypeAlias = float | DenseArray | tuple[Source | Sequence[DenseArray], DenseArray]
 
 
 class Backend(Protocol[A, Flag, Count]):
@@ -106,7 +109,8 @@ class Backend(Protocol[A, Flag, Count]):
 
     def collect_bags(
         self,
-        ids: A,
+        ids: A | int,
+        count: int,
         offsets: A | None,
         examples: int,
         layout: BagLayout,
@@ -115,9 +119,10 @@ class Backend(Protocol[A, Flag, Count]):
     ) -> Entries:
         """Check the bags that `layout` names, and copy them out. For bad input, call `refuse`.
 
-        Without `offsets`, the given bags have one length and lie example after example. With them,
-        they lie table after table, and the end of the last may be left out. The result has `tables`
-        and `positions` if `with_origins` is set and the batch is for several tables.
+        `ids` is a `Source` of `count` int64. Without `offsets`, its bags have one length and lie
+        example after example. With them, they lie table after table, and the end of the last may be
+        left out. The result has `tables` and `positions` if `with_origins` is set and the batch is
+        for several tables.
         """
 
     def sort_into_segments(

@@ -1,7 +1,6 @@
 """A hash map from any int64 to the rows of a table, which knows the order of their last uses."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -17,7 +16,7 @@ UNUSED = -1  # the time of last use of a row that has no key
 _KEYS_PER_TASK = 1 << 12  # whose slots and entries stay in the L2 cache between the passes
 _FIND_COST = 32  # of one key, in elements that a row program goes through in the same time
 _NONE, _FIRST_MAP = np.zeros(0, np.int64), np.zeros(1, np.int64)
-_call = partial(index.call, module="map_kernels")
+_kernels = index.Kernels("map_kernels")
 
 
 def larger_height(height: int, needed: int) -> int:
@@ -63,7 +62,7 @@ class KeyMap:
         for name, values in (("key", np.sort(used)), ("time of last use", np.sort(times[rows]))):
             if (values[1:] == values[:-1]).any():
                 raise ValueError(f"two rows have one {name}")
-        _call("insert_keys", self._slots, len(self._slots), used, rows, len(rows))
+        _kernels.insert_keys(self._slots, len(self._slots), used, rows, len(rows))
         return self
 
     @property
@@ -123,7 +122,7 @@ class KeyMap:
             entries[: self.height], entries[self.height :] = self._entries, (0, UNUSED)
         if 4 * count > 3 * len(slots):
             slots = np.zeros(2 * count, np.int64)
-            _call("move_slots", self._slots, len(self._slots), slots, len(slots))
+            _kernels.move_slots(self._slots, len(self._slots), slots, len(slots))
         holes, end = self._holes, self.count + len(self._holes) + 1
         if len(erased):
             holes = np.sort(np.concatenate([holes, erased]), kind="stable")
@@ -131,12 +130,12 @@ class KeyMap:
 
         def erase() -> None:
             self._adopt(entries, slots)
-            _call("erase_rows", slots, len(slots), entries, erased, len(erased))
+            _kernels.erase_rows(slots, len(slots), entries, erased, len(erased))
             entries[erased] = 0, UNUSED
 
         def insert() -> None:
             self.keys[rows], self.times[rows] = keys, times
-            _call("insert_keys", slots, len(slots), keys, rows, len(rows))
+            _kernels.insert_keys(slots, len(slots), keys, rows, len(rows))
             self.count, self._holes = count, holes[len(keys) :]
 
         return rows, len(entries), [erase, insert]
@@ -175,8 +174,13 @@ def find_rows(headers: Sequence[int], owners: np.ndarray | None, keys: np.ndarra
     `headers` has the `header` of each map. `owners` has the number of each key's map among those,
     and may be None if there is only one.
     """
-    rows, maps, tasks = np.empty(len(keys), np.int64), np.array(headers), []
-    kernel, step = index.kernel_address("find_keys", "map_kernels"), int(owners is not None)
+    rows, maps, step = np.empty(len(keys), np.int64), np.array(headers), int(owners is not None)
+    if len(keys) <= _KEYS_PER_TASK:
+        _kernels.find_keys(
+            maps, _FIRST_MAP if owners is None else owners, step, keys, len(keys), rows
+        )
+        return rows
+    kernel, tasks = index.kernel_address("find_keys", "map_kernels"), []
     for first in range(0, len(keys), _KEYS_PER_TASK):
         count = min(len(keys) - first, _KEYS_PER_TASK)
         whose = _FIRST_MAP if owners is None else owners[first:]
@@ -189,4 +193,4 @@ def find_rows(headers: Sequence[int], owners: np.ndarray | None, keys: np.ndarra
 def record_uses(headers: Sequence[int], owners: np.ndarray | None, rows: np.ndarray) -> None:
     """Record that the result of `find_rows` was used, row after row. A header of 0 is skipped."""
     whose = _FIRST_MAP if owners is None else owners
-    _call("stamp_rows", np.array(headers), whose, int(owners is not None), rows, len(rows))
+    _kernels.stamp_rows(np.array(headers), whose, int(owners is not None), rows, len(rows))

@@ -2,20 +2,62 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import TypeAlias
 
 import numpy as np
 
 from rowsparse.backends import backend
 from rowsparse.backends.bags import Entries
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import KernelOperand, Source
 from rowsparse.dtypes import DType
-from rowsparse.kernels.pooling import Bags
-from rowsparse.kernels.rows import IndexedRows, gather, rows_at
-from rowsparse.kernels.segments import Segments, mean_weights, segment_sum
-from rowsparse.program.program import ADDRESS
+from rowsparse.kernels.pooling import Bags, pool_program
+from rowsparse.kernels.rows import IndexedRows, dot_rows, move_program, rows_at
+from rowsparse.kernels.segments import Segments, mean_weights, segment_sum, segment_sum_program
+from rowsparse.program.program import ADDRESS, INDEXED, Buffer
+
+Storage: TypeAlias = Source | list[int]  # one array, or the addresses of contiguous ones
+# The gradient of a lookup's result, and the distance in rows from one bag's row to the next.
+Head: TypeAlias = tuple[Source, int]
+
+_WORTH_OVERLAPPING = 1 << 16  # elements read; below this, the kernel has no other thread to use
 
 
-class Lookup:
+class Pooling:
+    """The options that many lookups have in common, with the row programs that follow from them.
+
+    Args:
+        dtype: The element type of the rows.
+        width: Their length.
+        by_address: Whether they lie in several arrays.
+        mode: How a bag is pooled: "sum", "mean" or "max".
+        by_frequency: Whether a row's gradient is divided by the number of times that its id came.
+        is_padded: Whether the ids that get no gradient are also left out of their bags.
+    """
+
+    def __init__(
+        self,
+        dtype: DType,
+        width: int,
+        by_address: bool,
+        mode: str,
+        by_frequency: bool,
+        is_padded: bool,
+    ):
+        self.dtype, self.width, self.mode = dtype, width, mode
+        self.by_frequency, self.is_padded = by_frequency, is_padded
+        self.access = ADDRESS if by_address else INDEXED
+        rows = Buffer(dtype, self.access)
+        self.gather = move_program(rows, Buffer(dtype), False)
+        self.pool = (
+            segment_sum_program(rows, dtype, None)
+            if mode == "sum"
+            else pool_program(rows, dtype, mode)
+        )
+        self.sum_heads = segment_sum_program(Buffer(dtype, INDEXED), dtype, None)
+
+
+class Lookup(Bags):
     """Pools the bags of one batch, and sums their gradients for each row.
 
     The rows of several arrays are numbered as if those lay one below the other. So one launch
@@ -23,73 +65,110 @@ class Lookup:
     caller's ids and weights, so those may change before it.
 
     Args:
+        pooling: The options.
         entries: The ids, which are rows. With several arrays, `entries.tables` says of which.
         heights: The height of each array.
-        mode: How a bag is pooled: "sum", "mean" or "max".
         weights: A factor for each id of the whole batch, if the mode is "sum".
         learns: Whether each id gets a gradient, or None if all do.
-        is_padding: Whether the ids without a gradient are also left out of their bags.
-
-    Attributes:
-        bags: The bags, whose ids are numbered through all the arrays.
     """
+
+    _arrays: DenseArray | None = None  # the number of each id's array, if there are several
+    _weights: DenseArray | None = None
+    _learns: DenseArray | None = None
+    _with_padding: Bags | None = None  # the bags as they were given, if ids get no gradient
+    _segments: Segments | None = None
+    _divided: tuple[list[DenseArray], list[slice]] | None = None
 
     def __init__(
         self,
+        pooling: Pooling,
         entries: Entries,
         heights: Sequence[int],
-        mode: str,
-        weights: DenseArray | None = None,
-        learns: DenseArray | None = None,
-        is_padding: bool = False,
+        weights: DenseArray | None,
+        learns: DenseArray | None,
     ):
-        ids, starts, length, end, tables, positions = entries
-        self._mode, self._firsts = mode, [0, *accumulate(heights)]
-        self._arrays = None  # the number of each id's array, if there are several
+        self.padded_ids, self.starts, self.length, self.end, tables, self._positions = entries
+        self.pooling, self.heights, self.height = pooling, heights, heights[0]
         if len(heights) > 1:
-            self._arrays, ids = tables, ids + _upload(self._firsts)[tables]
-        self._with_padding = self.bags = Bags(ids, starts, self._firsts[-1], end, length)
-        if is_padding and learns is not None:
-            (self.bags, places), learns = self.bags.only(learns), None
-            self._arrays = None if self._arrays is None else self._arrays[places]
-            positions = places if positions is None else positions[places]
+            self._host_firsts = np.array([0, *accumulate(heights)])
+            self._firsts, self._arrays = backend().from_host(self._host_firsts), tables
+            self.padded_ids = self.padded_ids + self._firsts[tables]
+            self.height = self._host_firsts.item(-1)
+        if learns is not None:
+            self._set_apart(learns)
         if weights is not None:
-            weights = weights[: len(ids)].copy() if positions is None else weights[positions]
-        self._learns, self._positions, self._weights = learns, positions, weights
-        self._segments: Segments | None = None
+            places = self._positions
+            self._weights = (
+                weights[: len(self.padded_ids)].copy() if places is None else weights[places]
+            )
 
-    def rows_at(self, addresses: Sequence[int], width: int, dtype: DType) -> IndexedRows:
-        """Select each id's row lazily, from several contiguous arrays that start at `addresses`."""
+    def _set_apart(self, learns: DenseArray) -> None:
+        """Keep the ids where `learns` is not set from the gradient, and padding from the bags."""
+        self._with_padding = Bags(self.padded_ids, self.starts, self.height, self.end)
+        if not self.pooling.is_padded:
+            self._learns = learns
+            return
+        places = self.keep_only(learns)
+        self._arrays = None if self._arrays is None else self._arrays[places]
+        self._positions = places if self._positions is None else self._positions[places]
+
+    def _operand(self, storage: Storage) -> tuple[Source | list[DenseArray], DenseArray]:
+        """Return the operand through which a program reads each id's row."""
+        if not isinstance(storage, list):
+            return storage, self.ids
         assert self._arrays is not None
-        size = width * dtype.itemsize
-        shifts = _upload([a - size * first for a, first in zip(addresses, self._firsts)])  # noqa: B905
-        places = self.bags.ids * size + shifts[self._arrays[: self.bags.end]]
-        return IndexedRows((), places, ADDRESS, (width,), dtype)
+        size = self.pooling.width * self.pooling.dtype.itemsize
+        shifts = backend().from_host(np.array(storage) - size * self._host_firsts[:-1])
+        return [], self.ids * size + shifts[self._arrays[: self.end]]
 
-    def pool(self, rows: IndexedRows) -> DenseArray:
-        """Return a row for each bag, given the row of each id."""
-        if self.bags.length == 1 and self._weights is None:
-            return gather(rows)
-        return self.bags.pool(rows, self._mode, rows.dtype, self._weights)
+    def _rows(self, storage: Storage) -> IndexedRows:
+        source, index = self._operand(storage)
+        return IndexedRows(
+            source, index, self.pooling.access, (self.pooling.width,), self.pooling.dtype
+        )
+
+    def forward(self, storage: Storage, trains: bool, shape: tuple[int, ...]) -> DenseArray:
+        """Return a row for each bag, in an array of `shape`. If `trains`, prepare `gradient`."""
+        if not trains:
+            return self._pool(storage, shape)
+        if len(self.padded_ids) * self.pooling.width < _WORTH_OVERLAPPING:
+            self.sort()
+            out = self._pool(storage, shape)
+        else:
+            out = backend().overlap(lambda: self._pool(storage, shape), self.sort)
+        if self.pooling.mode == "max":
+            largest = out.reshape((len(self.starts) - 1, self.pooling.width))
+            self._argmax = self.argmax(self._rows(storage), largest)
+        return out
+
+    def _pool(self, storage: Storage, shape: tuple[int, ...]) -> DenseArray:
+        pooling, device = self.pooling, backend()
+        if self._weights is not None:
+            rows = self._rows(storage)
+            return segment_sum(rows, self.starts, pooling.dtype, self._weights).reshape(shape)
+        operand, out = self._operand(storage), device.empty(shape, pooling.dtype)
+        program, starts = (
+            (pooling.gather, None) if self.length == 1 else (pooling.pool, self.starts)
+        )
+        device.run(program, [operand, out], len(operand[1]), pooling.width, starts)
+        return out
 
     def sort(self) -> Segments:
         """Return the entries that get a gradient, sorted by their rows. That is done only once."""
         if self._segments is None:
-            with_order = self._mode == "max" or self._weights is not None
-            self._segments = self.bags.segments(with_order, self._learns)
+            with_order = self.pooling.mode == "max" or self._weights is not None
+            self._segments = self.segments(with_order, self._learns)
         return self._segments
-
-    def note_maxima(self, rows: IndexedRows, pooled: DenseArray) -> None:
-        """Record where `pool` found its maxima, which `gradient` needs for the mode "max"."""
-        self._argmax = self.bags.argmax(rows, pooled)
 
     def learning_rows(self) -> list[DenseArray]:
         """Return, for each array, the distinct rows that get a gradient."""
-        return self._divide(self.sort().rows)[0]
+        if self._divided is None:
+            self._divided = self._divide(self.sort().rows)
+        return self._divided[0]
 
     def named_rows(self) -> list[DenseArray]:
         """Return, for each array, the distinct rows that the ids name, padding included."""
-        if self._learns is None and self.bags is self._with_padding:
+        if self._with_padding is None:
             return self.learning_rows()
         return self._divide(self._with_padding.segments(False).rows)[0]
 
@@ -97,42 +176,53 @@ class Lookup:
         """Return the rows that sorted `ids` name in each array, and the span of `ids` for each."""
         if self._arrays is None:
             return [ids], [slice(None)]
-        firsts = _upload(self._firsts)
-        bounds = ids.searchsorted(firsts)
-        rows = ids - firsts[backend().segment_ids(bounds, len(ids))]
+        bounds = ids.searchsorted(self._firsts)
+        rows = ids - self._firsts[backend().segment_ids(bounds, len(ids))]
         spans = [slice(a, b) for a, b in pairwise(bounds.tolist())]
         return [rows[span] for span in spans], spans
 
-    def gradient(self, head: DenseArray, by_frequency: bool) -> list[tuple[DenseArray, DenseArray]]:
-        """Return new rows and values for each array's gradient, given a head row for each bag.
-
-        With `by_frequency`, a row's gradient is divided by the number of times that its id came.
-        """
-        segments, weights = self.sort(), self._weights
-        if self._mode == "max":
-            values = segments.sum_at_argmax(head, head.dtype, self._argmax)._data
-        else:
-            index = segments.order
-            if self._mode == "mean" and self.bags.length != 1:
-                weights, index = mean_weights(self.bags.starts), segments.bags
-            heads = rows_at(head, segments.bags)
-            values = segment_sum(heads, segments.starts, head.dtype, weights, index)
-        if by_frequency:
+    def gradient(self, head: Head) -> list[tuple[DenseArray, DenseArray]]:
+        """Return new rows and values for each array's gradient, given that of the result."""
+        segments = self.sort()
+        values = self._sum_for_each_row(head, segments)
+        if self.pooling.by_frequency:
             each = backend().arange(len(values) + 1)
             sums, scales = rows_at(values, each[:-1]), mean_weights(segments.starts)
-            values = segment_sum(sums, each, head.dtype, scales)
+            values = segment_sum(sums, each, values.dtype, scales)
         if self._arrays is None:
             return [(segments.rows.copy(), values)]
         return [(rows, values[span]) for rows, span in zip(*self._divide(segments.rows))]  # noqa: B905
 
-    def weights_gradient(self, head: DenseArray, rows: IndexedRows, count: int) -> DenseArray:
+    def _sum_for_each_row(self, head: Head, segments: Segments) -> DenseArray:
+        pooling, weights, index, bags = self.pooling, self._weights, segments.order, segments.bags
+        if pooling.mode == "max":
+            return segments.sum_at_argmax(
+                self._heads(head, bags), pooling.dtype, self._argmax
+            )._data
+        if pooling.mode == "mean" and self.length != 1:
+            weights, index = mean_weights(self.starts), bags
+        if weights is not None:
+            return segment_sum(
+                self._heads(head, bags), segments.starts, pooling.dtype, weights, index
+            )
+        device, (source, step) = backend(), head
+        values = device.empty((len(segments.rows), pooling.width), pooling.dtype)
+        operands: list[KernelOperand] = [(source, bags if step == 1 else bags * step), values]
+        device.run(pooling.sum_heads, operands, len(bags), pooling.width, segments.starts)
+        return values
+
+    def _heads(self, head: Head, bags: DenseArray) -> IndexedRows:
+        """Select the head gradient's rows for these bags."""
+        (source, step), pooling = head, self.pooling
+        return IndexedRows(
+            source, bags if step == 1 else bags * step, INDEXED, (pooling.width,), pooling.dtype
+        )
+
+    def weights_gradient(self, head: Head, storage: Storage, count: int) -> DenseArray:
         """Return the gradient of the batch's `count` weights, which is zero for unused ones."""
         assert self._weights is not None
-        full, used = backend().zeros((count,), self._weights.dtype), len(rows.index)
+        full, used = backend().zeros((count,), self._weights.dtype), len(self.ids)
         where = slice(used) if self._positions is None else self._positions[:used]
-        full[where] = self.bags.weights_gradient(head, rows, full.dtype)
+        heads = self._heads(head, self.bag_numbers()[:used])
+        full[where] = dot_rows(heads, self._rows(storage), full.dtype)
         return full
-
-
-def _upload(numbers: Sequence[int]) -> DenseArray:
-    return backend().from_host(np.array(numbers, np.int64))

@@ -6,13 +6,12 @@ from typing import SupportsIndex
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike
-from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.validation import as_id_vector, as_starts
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
-from rowsparse.kernels.rows import IndexedRows, dot_rows, rows_at
+from rowsparse.kernels.rows import IndexedRows, rows_at
 from rowsparse.kernels.segments import Segments, segment_sum
 from rowsparse.program.expr import const, load, reduce, where
 from rowsparse.program.program import EACH, Buffer, Program, build
@@ -32,8 +31,6 @@ class Bags:
             the backend, because reading it may wait for the device.
         length: The length of every bag, or 0 if that is not known.
     """
-
-    __slots__ = ("end", "height", "length", "padded_ids", "starts")
 
     def __init__(
         self,
@@ -66,11 +63,13 @@ class Bags:
             kept = kept & (backend().arange(len(kept)) < self.starts[-1])
         return backend().compact(kept)
 
-    def only(self, kept: DenseArray) -> tuple["Bags", DenseArray]:
-        """Return the bags with only the ids where `kept` is set, and where those ids were."""
-        places, end = self._places_of(kept)
-        starts, places = places.searchsorted(self.starts), places.clip(0, len(kept) - 1)
-        return Bags(self.padded_ids[places], starts, self.height, end), places
+    def keep_only(self, kept: DenseArray) -> DenseArray:
+        """Drop the ids where `kept` is not set, and return the former positions of the others."""
+        places, self.end = self._places_of(kept)
+        self.starts, self.length = places.searchsorted(self.starts), 0
+        places = places.clip(0, len(kept) - 1)
+        self.padded_ids = self.padded_ids[places]
+        return places
 
     def bag_numbers(self) -> DenseArray:
         """Return the number of the bag that each of `padded_ids` lies in."""
@@ -118,12 +117,6 @@ class Bags:
         program = _argmax_program(rows.buffer, pooled.buffer)
         backend().run(program, operands, count, rows.width, self.starts)
         return argmax
-
-    def weights_gradient(
-        self, head: DenseArray | RowSparseArray, rows: IndexedRows, dtype: DType
-    ) -> DenseArray:
-        """Return the gradient of each id's weight, given the head gradient of a weighted sum."""
-        return dot_rows(rows_at(head, self.bag_numbers()[: self.end]), rows, dtype)
 
 
 @cache

@@ -10,6 +10,7 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import Source
 from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import INDEXED, OPTIONAL, Buffer, Program, build
@@ -22,7 +23,7 @@ class IndexedRows(NamedTuple):
     the arrays that the addresses point into.
     """
 
-    source: DenseArray | Sequence[DenseArray]
+    source: Source | Sequence[DenseArray]
     index: DenseArray  # type: ignore[assignment]  # it hides `tuple.index`
     kind: str
     shape: Shape  # the shape of one row
@@ -34,7 +35,7 @@ class IndexedRows(NamedTuple):
         return Buffer(self.dtype, self.kind)
 
     @property
-    def operand(self) -> tuple[DenseArray | Sequence[DenseArray], DenseArray]:
+    def operand(self) -> tuple[Source | Sequence[DenseArray], DenseArray]:
         """The operand to pass to the backend for `buffer`."""
         return self.source, self.index
 

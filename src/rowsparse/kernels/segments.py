@@ -88,17 +88,16 @@ class Segments(NamedTuple):
         data = segment_sum(rows_at(head, self.bags), self.starts, dtype, *weights)
         return row_sparse(data, Pattern(self.rows), self.height)
 
-    def sum_at_argmax(self, head: DenseArray, dtype: DType, argmax: DenseArray) -> RowSparseArray:
+    def sum_at_argmax(self, heads: IndexedRows, dtype: DType, argmax: DenseArray) -> RowSparseArray:
         """Return the table's gradient for max pooling, which needs `order`.
 
-        Each element of `head` goes to the entry that `argmax`, the result of `Bags.argmax`, names
-        for its bag and column.
+        `heads` has the head gradient's row for each of `bags`. Each element goes to the entry that
+        `argmax`, the result of `Bags.argmax`, names for its bag and column.
         """
-        heads = rows_at(head, self.bags)
         data = backend().empty((len(self.rows), *heads.shape), dtype)
         assert self.order is not None
         operands: list[KernelOperand] = [heads.operand, (argmax, self.bags), self.order, data]
-        program = _max_gradient_program(head.dtype, dtype)
+        program = _max_gradient_program(heads.dtype, dtype)
         backend().run(program, operands, len(self.bags), heads.width, self.starts)
         return row_sparse(data, Pattern(self.rows), self.height)
 

@@ -15,7 +15,7 @@ from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.kernels.pooling import Bags
-from rowsparse.kernels.rows import gather, rows_at
+from rowsparse.kernels.rows import dot_rows, gather, rows_at
 from rowsparse.kernels.segments import mean_weights, sum_duplicates
 from rowsparse.ops.retain import dense_operand, table_head, table_operand
 from rowsparse.ops.shape import dense_head
@@ -163,7 +163,8 @@ class BagGradient(Operator):
         segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
             table, largest = extra
-            return segments.sum_at_argmax(g, dtype, bags.argmax(rows_at(table, bags.ids), largest))
+            argmax = bags.argmax(rows_at(table, bags.ids), largest)
+            return segments.sum_at_argmax(rows_at(g, segments.bags), dtype, argmax)
         if self.mode == "mean":
             return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
         return segments.sum(g, dtype, *extra, segments.order)
@@ -201,7 +202,7 @@ class BagWeightsGradient(Operator):
     ) -> DenseArray:
         dtype = self.infer(*map(type_of, (g, ids, offsets, table))).dtype
         bags = Bags.checked(ids, offsets, table.shape[0])
-        return bags.weights_gradient(g, rows_at(table, bags.ids), dtype)
+        return dot_rows(rows_at(g, bags.bag_numbers()), rows_at(table, bags.ids), dtype)
 
 
 @public

@@ -34,6 +34,7 @@ class Algorithm(ABC):
 
     # Tables of state that PyTorch's checkpoints lack until a step has used them.
     optional_state: ClassVar[tuple[str, ...]] = ()
+    _last_call: ClassVar[tuple[int, RuleCall] | None] = None  # until an instance has its own
 
     def __post_init__(self) -> None:
         """Turn the options into Python numbers, and raise if one is out of range."""
@@ -85,7 +86,7 @@ class Algorithm(ABC):
 
     def call_at(self, step: int) -> RuleCall:
         """Return the rule with its arguments at `step`, which most parameters have in common."""
-        last: tuple[int, RuleCall] | None = vars(self).get("_last_call")
+        last = self._last_call
         if last is None or last[0] != step:
             last = vars(self)["_last_call"] = step, RuleCall.of(*self.rule(step))
         return last[1]
@@ -94,12 +95,16 @@ class Algorithm(ABC):
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Return the algorithm for those of `options` that it has. Others are ignored."""
         given = {name: options[name] for name in option_names(cls) if name in options}
-        for x in given.values():
-            if type(x) not in _IMMUTABLE and not (
-                type(x) is tuple and _IMMUTABLE.issuperset(map(type, x))
-            ):
-                return cls(**given)  # A tensor or a list can change in place.
+        if not all(map(is_immutable, given.values())):
+            return cls(**given)
         return _remembered(cls, **given)  # type: ignore[return-value]
+
+
+def is_immutable(option: object) -> bool:
+    """Return whether an option's value cannot change in place, as a tensor or a list can."""
+    return type(option) in _IMMUTABLE or (
+        type(option) is tuple and _IMMUTABLE.issuperset(map(type, option))
+    )
 
 
 @lru_cache(maxsize=256, typed=True)

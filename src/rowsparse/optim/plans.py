@@ -3,6 +3,7 @@
 A plan holds no array and no address, so it cannot go stale, and keeps no model alive.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from operator import itemgetter
@@ -14,7 +15,7 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Shape, array_type
 from rowsparse.backends import CPU, backend, running_on
-from rowsparse.backends.cpu.index import index_kernel
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.cpu.launch import compiled
 from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.backends.dense import DenseArray
@@ -113,11 +114,18 @@ class UpdatePlan:
     """The CPU kernel of an update, for a weight and state that are contiguous."""
 
     def __init__(
-        self, layout: Layout, constants: list[float], height: int, sparse: bool, every_row: bool
+        self,
+        layout: Layout,
+        constants: list[float],
+        shape: Shape,
+        dtype: DType,
+        sparse: bool,
+        every_row: bool,
     ):
         program, sources, self._rows_per_row, width = layout
         self._kernel, self._constants = compiled(program, width), (*constants, 0)
-        self.height, self.sparse, self._every_row = height, sparse, every_row
+        self.height, self.nbytes = shape[0] if shape else 1, math.prod(shape) * dtype.itemsize
+        self.sparse, self._every_row = sparse, every_row
         # The words are picked from the index, followed by the values that the sources count.
         picks: list[int] = []
         for source, buffer in zip(sources, program.buffers, strict=False):
@@ -143,7 +151,7 @@ class UpdatePlan:
         """
         if self.sparse and self._every_row:
             places = empty((self.height,), INT64)
-            index_kernel("places_of_rows", 4)(ids, count, self.height, ids := address(places))
+            kernels.places_of_rows(ids, count, self.height, ids := address(places))
             memory = memory, places
         rows = count if self.sparse and not self._every_row else self.height
         words = self._pick((ids, *addresses, *numbers, *self._constants))
@@ -162,4 +170,4 @@ def plan_update(
         found = variant.layout(dtype, shapes, sparse, every_row)
     if found is None or len(found[0].sources) < 2:
         return None
-    return UpdatePlan(*found, shapes[0][0] if shapes[0] else 1, sparse, every_row)
+    return UpdatePlan(*found, shapes[0], dtype, sparse, every_row)

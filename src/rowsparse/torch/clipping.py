@@ -47,6 +47,8 @@ def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch
             g, values[p] = _coalesced_with_values(given)
             if g is not given:
                 p.grad = g
+                if store := store_of(p):
+                    store.hold_gradient(p)
     return values
 
 

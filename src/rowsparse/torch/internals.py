@@ -94,6 +94,28 @@ _has_flag = hasattr(torch.compiler, "_is_exporting_flag")
 is_exporting = _exporting_flag if _has_flag else torch.compiler.is_exporting
 
 
+_USUAL_GETATTR = nn.Module.__getattr__
+
+
+def may_be_traced_by_fx() -> bool:
+    """Return whether `torch.fx` may be tracing, for which it replaces a method of all modules."""
+    return nn.Module.__getattr__ is not _USUAL_GETATTR
+
+
+def is_eager() -> bool:
+    """Return True if certainly no compiler, tracer or transform is following this call."""
+    return not (
+        _is_dynamo_tracing()
+        or _frame_callback() is not None
+        or _dispatch_modes()
+        or forward_ad._current_level >= 0
+        or in_func_transform()
+        or is_jit_tracing()
+        or nn.Module.__getattr__ is not _USUAL_GETATTR
+        or is_exporting()
+    )
+
+
 def is_transformed() -> bool:
     """Return whether a tracer or a transform has to see every operator on a tensor."""
     if _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
@@ -192,6 +214,10 @@ def other_holders(x: torch.Tensor) -> int:
 
 
 # Tensor subclasses
+
+# A context that does what `without_subclass_hooks` does. It is for autograd's callbacks, after
+# which PyTorch restores the setting even if Ctrl-C has kept the block from doing so.
+subclass_hooks_off = torch._C.DisableTorchFunctionSubclass
 
 
 def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, triton_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import from_numpy, to_numpy
+from rowsparse.backends.protocol import Source
 from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
 
@@ -69,6 +70,13 @@ def view_of(x: torch.Tensor) -> DenseArray:
     return to_numpy(x) if backend() is CPU else backend().view_of(x)  # type: ignore[attr-defined]
 
 
+def source_of(x: torch.Tensor) -> Source:
+    """Return a dense tensor as something for kernels to read. The caller must keep it alive."""
+    if backend() is CPU and x.is_contiguous() and not x.is_neg() and (address := x.data_ptr()):
+        return address
+    return view_of(x)
+
+
 # Gives a view of a table without applying its pending steps, for code that has caught up its rows.
 unhooked_view_of = internals.without_subclass_hooks(view_of)
 
@@ -85,6 +93,8 @@ def can_share_memory(x: DenseArray) -> bool:
 
 def tensor_of(x: DenseArray) -> torch.Tensor:
     """Return a tensor that shares the memory of `x`, or a copy if `can_share_memory` is false."""
+    if type(x) is np.ndarray and x.itemsize != 2 and x.flags.carray:  # the usual case, quickly
+        return torch.from_numpy(x)
     if not isinstance(x, np.ndarray):
         return x.tensor.detach()  # type: ignore[attr-defined]
     return from_numpy(x if can_share_memory(x) else x.copy())

@@ -8,11 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import rowsparse as rs
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
 from rowsparse.torch.interop import accumulation
 from rowsparse.torch.table import pending
 from tests.support.embeddings import is_behind
+from tests.support.features import Bags, Feature, build, call, random_batch
 from tests.support.staging import free_interpreter_views
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
 
@@ -85,6 +87,31 @@ def test_a_collection_trains_as_its_tables_do(name, device):
     assert distance(ours, tables) < 1e-5
     with pytest.raises(IndexError, match="table '2'"):
         ours(ids + torch.tensor([0, 0, 1], device=device))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_unstacked_tables_of_two_kinds_train_as_on_the_cpu(ragged, device):
+    features = [
+        Feature(kind, mode) for kind in ("fixed", "dynamic") for mode in (None, "sum", "sum")
+    ]
+    found = []
+    for place, backend in ((device, "triton"), ("cpu", "numba")):
+        torch.manual_seed(0)
+        model = build(features, "unstacked").float().to(place)
+        model[1].padding_idx = 0
+        optimizer = rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(2):
+            batch = random_batch(features, 3, ragged, weighted=True)
+            batch = [
+                Bags(*(x.to(place) for x in bags[:2]), bags.weights.to(place).requires_grad_())
+                for bags in batch
+            ]
+            with rs.use_backend(backend):
+                optimizer.zero_grad()
+                call(model, features, batch, as_matrix=not ragged).sin().sum().backward()
+                optimizer.step()
+        found.append((model.state_dict(), [bags.weights.grad for bags in batch]))
+    torch.testing.assert_close(*found, check_device=False, rtol=1e-5, atol=1e-5)
 
 
 def test_a_dynamic_table_grows_and_evicts(device):

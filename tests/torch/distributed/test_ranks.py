@@ -29,12 +29,14 @@ def run(folder, size, *checks, killed=False, hosts=None):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_together_equal_one_process(size, tmp_path):
-    checks = "all_reduce training collection tables_only sharded_options unusual_models bad_input"
+    checks = "all_reduce training tables_only sharded_options unusual_models bad_input"
     orders = "tables_in_different_orders", "collectives_have_one_order_across_groups"
     run(
         tmp_path,
         size,
         *checks.split(),
+        "collections_with_shards",
+        "shards_refuse_pytorchs_operators",
         "norms_of_a_sharded_table",
         "one_rank_makes_extra_tables",
         *orders,

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.backends import cpu
 from rowsparse.backends.cpu.batch import KernelLaunch
 
 
@@ -143,14 +144,36 @@ def test_bad_input_names_its_table_and_changes_nothing():
         assert_close(ours.state_dict(), before)
 
 
-def test_the_number_of_launches_does_not_grow_with_the_tables(monkeypatch):
-    counts, launch = [], KernelLaunch.__call__
+@pytest.mark.parametrize("kind", ["stacked", "unstacked", "dynamic"])
+def test_the_number_of_launches_does_not_grow_with_the_tables(kind, monkeypatch):
+    counts, launch, run = [], KernelLaunch.__call__, cpu.run
     monkeypatch.setattr(KernelLaunch, "__call__", lambda x: counts.append(tables) or launch(x))
+    monkeypatch.setattr(cpu, "run", lambda *args: counts.append(tables) or run(*args))
+    make = rst.DynamicEmbedding if kind == "dynamic" else lambda width: nn.Embedding(9, width)
     for tables in (4, 40):
-        ours = rst.EmbeddingCollection([nn.Embedding(9 + k, 2 + k % 2) for k in range(tables)])
+        ours = rst.EmbeddingCollection(
+            [make(2 + k % 2) for k in range(tables)], stack=kind == "stacked"
+        )
         ours(torch.ones(3, tables).long()).sum().backward()
         rst.optim.Adagrad(ours.parameters()).step()
     assert 0 < counts.count(4) == counts.count(40)
+
+
+def test_saving_needs_no_dlpack(monkeypatch):
+    """It refuses a tensor that is on another GPU than the current one."""
+    monkeypatch.delattr(torch.Tensor, "__dlpack__")
+    ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)])
+    rows = ours.state_dict()["1.weight"]
+    assert (rows.untyped_storage().nbytes(), rows.data_ptr()) == (48, ours[1].weight.data_ptr())
+
+
+def test_a_kept_state_dict_stays_current():
+    ours = rst.EmbeddingCollection([nn.Embedding.from_pretrained(torch.ones(5, 1), False)] * 2)
+    kept = ours.state_dict()["0.weight"]
+    ours(torch.tensor([[0, 0]])).sum().backward()
+    with pytest.warns(UserWarning, match="shares its memory"):
+        rst.optim.SGD(ours.parameters(), lr=0.5, weight_decay=1).step()
+    assert kept[4] == 0.5
 
 
 def test_safetensors_saves_and_loads_a_collection(tmp_path):

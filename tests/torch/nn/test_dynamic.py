@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -281,3 +282,15 @@ def test_neither_a_kept_state_nor_a_write_mixes_rows_up():
         table.weight.clamp_(-9, 9)
     with pytest.raises(RuntimeError, match="capacity"):
         table(torch.tensor([5]))
+
+
+@pytest.mark.parametrize(
+    "form", [list, tuple, lambda x: np.array(x, object), lambda x: [[k] for k in x]]
+)
+def test_remove_takes_unsigned_and_signed_keys_together(form):
+    table = rst.DynamicEmbedding(1)
+    table(torch.tensor([2**63, 5, 6, 2**64 - 2], dtype=torch.uint64))
+    with pytest.raises(ValueError, match="key"):
+        table.remove(form([5, 2**64]))
+    table.remove(form([2**63, np.int32(5), -2]))
+    assert table.keys().tolist() == [6]

@@ -4,7 +4,6 @@ They allocate the outputs of the loops in `index_kernels.py`. Index arrays are c
 ids are never negative.
 """
 
-import ctypes
 import importlib
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,10 +13,12 @@ from typing import NoReturn
 import numpy as np
 
 from rowsparse.backends.bags import BagLayout, Entries
-from rowsparse.backends.cpu import native
-from rowsparse.backends.cpu.memory import address
+from rowsparse.backends.cpu import builtin, native
+from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.dtypes import INT64
 
-# A bitmap of all ids beats sorting while it is not much longer than the ids, and stays in cache.
+# On runs of sorted ids, a bitmap of all ids beats a radix sort while it is not much longer than the
+# ids, and stays in cache.
 _WORDS_PER_ID = 2
 _MOST_WORDS = 1 << 18
 _LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not fit the L1 cache
@@ -35,20 +36,24 @@ def kernel_address(name: str, module: str = "index_kernels") -> int:
     return native.function_address(source, generate)
 
 
-@cache
-def index_kernel(name: str, arguments: int, module: str = "index_kernels") -> Callable[..., int]:
-    """Return the named kernel as a function of that many integers and addresses."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arguments + 1))(kernel_address(name, module))
+class Kernels:
+    """Has the kernels of one module as attributes. Each takes integers, and arrays for pointers."""
+
+    def __init__(self, module: str):
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kernel = vars(self)[name] = builtin.wrap(kernel_address(name, self._module), False)
+        return kernel
 
 
-def call(name: str, *args: np.ndarray | int, module: str = "index_kernels") -> int:
-    """Call the named index kernel, passing arrays by their addresses."""
-    words = [a if isinstance(a, int) else address(a) for a in args]
-    return index_kernel(name, len(args), module)(*words)
+kernels = Kernels("index_kernels")
 
 
 def _empty(n: int) -> np.ndarray:
-    return np.empty(n, np.int64)
+    return np.empty(n, INT64)
 
 
 def _truncate(array: np.ndarray, n: int) -> np.ndarray:
@@ -60,7 +65,7 @@ def _truncate(array: np.ndarray, n: int) -> np.ndarray:
 def _unpack(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split sorted keys, each `id << shift | label`, into distinct ids, starts and labels."""
     distinct, starts = _empty(len(keys) + 1), _empty(len(keys) + 1)
-    count = call("unpack", keys, len(keys), shift, distinct, starts)
+    count = kernels.unpack(keys, len(keys), shift, distinct, starts)
     return _truncate(distinct, count), starts[: count + 1], keys
 
 
@@ -71,7 +76,8 @@ def compact(mask: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def collect_bags(
-    given: np.ndarray,
+    given: np.ndarray | int,
+    n: int,
     offsets: np.ndarray | None,
     examples: int,
     layout: BagLayout,
@@ -79,34 +85,27 @@ def collect_bags(
     refuse: Callable[[], NoReturn],
 ) -> Entries:
     """Check each id while it is copied. Bags of one length take a faster loop than ragged ones."""
-    n, count, batch_tables = len(given), len(layout.tables), layout.batch_tables
-    bags, with_origins = examples * batch_tables, with_origins and batch_tables > 1
+    count, bags = len(layout.tables), examples * layout.batch_tables
     if offsets is None or not len(offsets):
         offsets, length = None, n // bags if bags else 0
-        steps = batch_tables * length, length
+        example_step, table_step = layout.batch_tables * length, length
     else:
-        length = call("bag_length", offsets, len(offsets), bags, n, layout.allows_unused)
-        steps = length, examples * length
-    if length < 0:
-        refuse()
-    is_ragged = offsets is not None and not length
-    size = n if is_ragged else examples * count * length
-    ids, starts = _empty(size), _empty(examples * count + 1)
-    tables, positions = (_empty(size), _empty(size)) if with_origins else (None, None)
-    outputs = (
-        ids,
-        starts,
-        *((0, 0, 0) if tables is None or positions is None else (1, tables, positions)),
-    )
-    if offsets is None or length:
-        bad = call(
-            "collect_regular_bags", given, length, examples, *steps, layout.tables, count, *outputs
-        )
+        length = kernels.bag_length(offsets, len(offsets), bags, n, layout.allows_unused)
+        example_step, table_step = length, examples * length
+    size = examples * count * length if offsets is None or length > 0 else n
+    ids, starts = np.empty(size, INT64), np.empty(examples * count + 1, INT64)
+    tables = positions = None
+    outputs: tuple[np.ndarray | int, ...] = ids, starts, False, 0, 0
+    if with_origins and layout.batch_tables > 1:
+        outputs = ids, starts, True, (tables := _empty(size)), (positions := _empty(size))
+    if offsets is None or length > 0:
+        batch = given, length, examples, example_step, table_step
+        bad = kernels.collect_regular_bags(*batch, layout.tables, count, *outputs)
         if bad or (length != 1 and bags and not layout.pools):
             refuse()
         return Entries(ids, starts, length, None, tables, positions)
-    batch = given, n, offsets, len(offsets), examples
-    if call("collect_ragged_bags", *batch, layout.tables, count, layout.pools, *outputs):
+    ragged = given, n, offsets, len(offsets), examples
+    if length or kernels.collect_ragged_bags(*ragged, layout.tables, count, layout.pools, *outputs):
         refuse()
     used = starts.item(-1)
     if tables is not None and positions is not None:
@@ -117,26 +116,21 @@ def collect_bags(
 def sort_into_segments(
     ids: np.ndarray, limit: int, labels: np.ndarray | int = 1, end: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sort by counting if a bitmap of all ids is small, and otherwise by radix or with NumPy."""
-    ids = ids[:end]
-    n, words = len(ids), -(-limit // 64)
+    """Sort by radix, or with NumPy if the ids or their number do not fit 31 bits."""
+    ids = ids if end is None else ids[:end]
+    n = len(ids)
     given, run = (None, labels) if isinstance(labels, int) else (labels, 1)
-    if run == 1 and words <= min(_WORDS_PER_ID * n, _MOST_WORDS):
-        marks = np.zeros(2 * words, np.int64)
-        distinct, starts, out = _empty(n), _empty(n + 2), _empty(n)
-        named = (0, False) if given is None else (given, True)
-        count = call(
-            "counting_sort", ids, *named, n, marks, words, _empty(n), distinct, starts, out
-        )
-        return _truncate(distinct, count), starts[: count + 1], out
     if n < 1 << 31 and limit < 1 << 31:
         bits = (limit - 1).bit_length() or 1
         passes = -(-bits // min(n.bit_length() + 1, _LONGEST_DIGIT))
         digit = -(-bits // passes)
-        distinct, starts, out = _empty(n + 1), _empty(n + 1), _empty(n)
-        scratch = _empty(n + (2 << digit))
-        count = call("radix_sort", ids, n, run, bits, digit, scratch, distinct, starts, out)
-        return _truncate(distinct, count), starts[: count + 1], out if given is None else given[out]
+        # One block, since a large one is recycled and so costs no page faults.
+        block = empty((4 * n + 2 + (2 << digit),), INT64)
+        out, starts, distinct = block[:n], block[n : 2 * n + 1], block[2 * n + 1 :]
+        count = kernels.radix_sort(
+            ids, n, run, bits, digit, distinct[n + 1 :], distinct, starts, out
+        )
+        return distinct[:count].copy(), starts[: count + 1], out if given is None else given[out]
     shift = n.bit_length()
     if limit.bit_length() + shift > 63:  # id and position do not fit a word for the vectorized sort
         order = ids.argsort(kind="stable")
@@ -156,16 +150,20 @@ def merge_rows(
     data = [np.ascontiguousarray(rows) for rows in data]
     size = max(1, *(rows[:1].nbytes for rows in data))
     places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
-    distinct, starts, labels = sort_into_segments(
-        np.concatenate(indices), limit, np.concatenate(places)
-    )
-    return distinct, starts, (data, labels)
+    ids, labels = np.concatenate(indices), np.concatenate(places)
+    n, words = len(ids), -(-limit // 64)
+    if words > min(_WORDS_PER_ID * n, _MOST_WORDS):
+        distinct, starts, out = sort_into_segments(ids, limit, labels)
+        return distinct, starts, (data, out)
+    marks, distinct, starts, out = np.zeros(2 * words, INT64), _empty(n), _empty(n + 2), _empty(n)
+    count = kernels.counting_sort(ids, labels, n, marks, words, _empty(n), distinct, starts, out)
+    return _truncate(distinct, count), starts[: count + 1], (data, out)
 
 
 def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
     """Take `ids` that may repeat, and leave out all those whose stamp is `now`."""
     rows, found = _empty(len(ids)), _empty(len(ids))
-    count = call("outdated", stamps, ids, len(ids), now, rows, found)
+    count = kernels.outdated(stamps, ids, len(ids), now, rows, found)
     return rows[:count], found[:count]
 
 
@@ -178,7 +176,7 @@ def segment_ids(starts: np.ndarray, count: int) -> np.ndarray:
     """Number the entries by their segment. Those after the last segment get 0."""
     out = _empty(count)
     out[starts[-1] :] = 0
-    call("segment_ids", starts, len(starts) - 1, out)
+    kernels.segment_ids(starts, len(starts) - 1, out)
     return out
 
 
@@ -198,7 +196,7 @@ def merge(
     a_starts, b_starts = _starts_or_whole(a, a_starts), _starts_or_whole(b, b_starts)
     most = len(a) + len(b) if union else min(len(a), len(b)) + 1
     out, starts, in_a, in_b = _empty(most), _empty(len(a_starts)), _empty(most), _empty(most)
-    n = call("merge", a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
+    n = kernels.merge(a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
     return _truncate(out, n), starts, in_a[:n], in_b[:n]
 
 
@@ -211,5 +209,5 @@ def find(
         _starts_or_whole(among, starts),
         _empty(len(ids)),
     )
-    call("find", ids, id_starts, among, starts, len(starts) - 1, out)
+    kernels.find(ids, id_starts, among, starts, len(starts) - 1, out)
     return out

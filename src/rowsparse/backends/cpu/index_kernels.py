@@ -74,7 +74,6 @@ def prefetch(context: Context, array: Type, index: Type) -> Intrinsic:
 def counting_sort(
     ids: Int64Pointer,
     labels: Int64Pointer,
-    labelled: int,
     n: int,
     marks: Int64Pointer,
     words: int,
@@ -85,9 +84,8 @@ def counting_sort(
 ) -> int:
     """Sort by each id's rank among the distinct ids, and return the number of distinct ids.
 
-    `out` gets the labels in sorted order, which are the positions unless `labelled` is set. `marks`
-    must be all zero. It is scratch space with two words for each 64 ids: a bit for each id, and the
-    number of bits that are set in earlier words.
+    `out` gets the labels in sorted order. `marks` must be all zero. It is scratch space with two
+    words for each 64 ids: a bit for each id, and the number of bits that are set in earlier words.
     """
     for k in range(n):
         marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
@@ -109,7 +107,7 @@ def counting_sort(
     for k in range(n):
         place = starts[ranks[k] + 1]
         starts[ranks[k] + 1] = place + 1
-        out[place] = labels[k] if labelled else k
+        out[place] = labels[k]
     return count
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.backends.cpu import threads
+from rowsparse.backends.cpu import builtin, threads
 from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
@@ -67,6 +67,28 @@ class CompiledProgram:
         if program.repeats is not None:
             self._cost *= _USUAL_REPEATS
             self._group_size = _REPEATED_BLOCK // (width or 1) or 1
+        # A small launch that needs only addresses is packed and made by one native call.
+        self._run_directly = None
+        if (
+            not (self._scratch_rows or SCALAR in self.kinds)
+            and layout.size <= 8 * builtin.MOST_WORDS
+        ):
+            wrapped = builtin.wrap(self._kernel.address, takes_block=True)
+            self._run_directly = partial(wrapped, 0, self._kernel.address, layout.size, 1)
+
+    def run_if_small(
+        self, operands: Sequence[KernelOperand], rows: int, starts: np.ndarray | None
+    ) -> int:
+        """Run the kernel if it is a task for one thread, on contiguous arrays. Return if it was."""
+        if starts is None:
+            size, count = self._group_size, -(-rows // self._group_size)
+        else:
+            size, count = 0, len(starts) - 1
+        if self._run_directly is None or (rows + count) * self._cost >= 2 * PER_THREAD:
+            return False
+        return self._run_directly(
+            rows, self._width, size, count, 0 if size else starts, 0, *operands
+        )
 
     def prepare(
         self,
@@ -131,6 +153,10 @@ def run(
     groups: int | np.ndarray | None = None,
 ) -> None:
     """Run `program` as `Backend.run` specifies, on as many threads as the work is worth."""
+    if rows * width < 2 * PER_THREAD and type(groups) is not int:
+        kernel = compiled(program, width, groups is not None, ())
+        if kernel.run_if_small(operands, rows, groups):  # type: ignore[arg-type]
+            return
     prepare(program, operands, rows, width, groups)()
 
 
@@ -154,6 +180,8 @@ def prepare(
             words.append(address(operand))
         elif kind in (ADDRESS, PIECE):
             words += 0, address(operand[1])
+        elif kind in WITH_INDEX and type(operand[0]) is int:
+            words += operand[0], address(operand[1])
         elif kind in WITH_INDEX and operand[0].flags.c_contiguous:
             words += address(operand[0]), address(operand[1])
         else:

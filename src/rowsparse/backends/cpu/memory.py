@@ -15,7 +15,7 @@ from rowsparse.dtypes import DType
 CACHE_LINE = 64
 BLOCK = 1 << 15  # elements in a piece, or in a group whose size the caller does not choose
 _ALIGN_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
-_DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
+DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
 _word_at = c_ssize_t.from_address
 
 
@@ -32,7 +32,7 @@ def address(array: np.ndarray) -> int:
     """Return `array.ctypes.data`, ten times faster than NumPy does."""
     if type(array) is not np.ndarray:
         raise TypeError(f"a CPU kernel cannot read {type(array).__name__}")
-    return _word_at(id(array) + _DATA_FIELD).value
+    return _word_at(id(array) + DATA_FIELD).value
 
 
 def _aligned(block: np.ndarray, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
@@ -73,7 +73,7 @@ def from_host(x: np.ndarray) -> np.ndarray:
 def pieces(arrays: Sequence[np.ndarray]) -> tuple[KernelOperand, np.ndarray, np.ndarray, int]:
     """Cut arrays into pieces of at most `BLOCK` elements, in the order that they have in memory."""
     arrays = [a if a.flags.forc else a.copy() for a in arrays]
-    addresses = [_word_at(id(a) + _DATA_FIELD).value for a in arrays]
+    addresses = [_word_at(id(a) + DATA_FIELD).value for a in arrays]
     places, starts, firsts = cut_into_pieces(
         addresses, [a.size for a in arrays], arrays[0].itemsize, BLOCK
     )

@@ -13,7 +13,8 @@ from rowsparse.backends.gpu.array import GpuArray
 
 
 def collect_bags(
-    given: GpuArray,
+    given: GpuArray | int,
+    n: int,
     offsets: GpuArray | None,
     examples: int,
     layout: BagLayout,
@@ -21,7 +22,8 @@ def collect_bags(
     refuse: Callable[[], NoReturn],
 ) -> Entries:
     """Queue the checks. Only a batch for several tables that has offsets waits for them here."""
-    n, bags = len(given), examples * layout.batch_tables
+    assert isinstance(given, GpuArray)
+    given, bags = given.ravel(), examples * layout.batch_tables
     length = n // bags if bags and offsets is None else 0
     if offsets is None or not len(offsets):
         starts = torch.arange(bags + 1, device=given.device) * length

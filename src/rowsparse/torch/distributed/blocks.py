@@ -18,7 +18,6 @@ from rowsparse.torch.distributed.routing import Route, announce, send_rows
 from rowsparse.torch.lookup import group as lookup
 from rowsparse.torch.lookup.description import ROWS, Table, describe
 from rowsparse.torch.shards import Group
-from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import tensor_of
 
 
@@ -126,9 +125,7 @@ class BlockPlacement:
         asked = [row[me] for row in everyone]
         own_ids = tensor_of(all_to_all_rows(distinct, wanted, asked, group) - self.start(me))
         block = Table(None, self.local_row(table.padding_idx), table.max_norm, table.norm_type)
-        (own_rows,), _ = lookup.run(
-            describe(ROWS, [block]), (), [weight], [store_of(weight)], (own_ids, None, None)
-        )
+        (own_rows,), _ = lookup.run(describe(ROWS, [block]), (), [weight], (own_ids, None, None))
         return send_rows(own_rows, Route(asked, wanted, group, number)), places
 
 

@@ -50,10 +50,10 @@ class GradientAccumulator:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # for a leaf that has no store
         # The shape that each use saw. Autograd has a node for each shape that a table has had.
-        self._uses: dict[weakref.ref[Node], torch.Size | None] = {}
+        self._uses: dict[weakref.ref[Node], torch.Size] = {}
         self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
         self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
-        self._has_warned = False
+        self._has_stored = self._has_warned = False
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
         self._wrapper_needs_sparse: bool | None = None
 
@@ -64,26 +64,26 @@ class GradientAccumulator:
             self._wrapper_needs_sparse = internals.ddp_expects_sparse(wrapper, leaf)
             self._wrapper = weakref.ref(wrapper)
 
-    def add_use(self, node: Node, target: Node | None = None) -> None:
-        """Expect a contribution from `node`, for the leaf whose own node is `target`.
+    def add_use(self, node: Node, leaf: torch.Tensor, target: Node | None) -> None:
+        """Expect a contribution from `node`, which leads to the leaf's own node `target`.
 
         Subclass hooks must be off. A tensor that stands for the leaf in a trace has no `target`.
         """
-        shape = None if target is None else self._hook_into(target).shape
-        self._uses[weakref.ref(node, self._uses.pop)] = shape
+        self._uses[weakref.ref(node, self._uses.pop)] = leaf.shape
+        if target is not None and self not in target.metadata:
+            self._hook_into(target, leaf)
+        if internals.running_ddp():
+            self.note_wrapper(leaf)
 
-    def _hook_into(self, target: Node) -> torch.Tensor:
-        """Have `_store` called with the gradients that reach `target`, and return its leaf."""
-        leaf, metadata = target.variable, target.metadata
-        if "rowsparse" not in metadata:
-            metadata["rowsparse"] = True
-            target.register_prehook(partial(self._store, leaf))
-        self.note_wrapper(leaf)
-        return leaf
+    def _hook_into(self, target: Node, leaf: torch.Tensor) -> None:
+        target.metadata[self] = True
+        target.register_prehook(partial(self._store, leaf))
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """See to the storing of the coalesced gradient `g`, which a compiled graph returns."""
-        self._hook_into(torch.autograd.graph.get_gradient_edge(leaf).node)
+        target: Node = torch.autograd.graph.get_gradient_edge(leaf).node
+        if self not in target.metadata:
+            self._hook_into(target, leaf)
         self._sent = g
 
     def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
@@ -109,6 +109,9 @@ class GradientAccumulator:
 
         A tensor among them must be a coalesced COO tensor that nothing else holds.
         """
+        if len(self._uses) == len(parts) == 1 and type(parts[0]) is torch.Tensor:
+            self._sent = parts[0]
+            return parts[0]
         stream = current_stream()
         if not (pooled := self.pool(node, [(part, stream) for part in parts])):
             return None
@@ -125,7 +128,6 @@ class GradientAccumulator:
         self._sent = total if _is_plain_rows(total) else None
         return total
 
-    @internals.without_subclass_hooks
     def _store(self, leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeGradients | None:
         """Add a sparse gradient to `.grad`, and pass nothing on. Leave any other to PyTorch.
 
@@ -133,23 +135,37 @@ class GradientAccumulator:
         """
         if (new := incoming[0]) is None:
             return None
-        store, thread = store_of(leaf), threading.get_ident()
-        with store.lock if store else self._lock:
+        store, others = store_of(leaf), self._left_to_pytorch
+        with internals.subclass_hooks_off(), store.lock if store else self._lock:
             is_ours, self._sent = new is self._sent and not internals.has_gradient_hooks(leaf), None
-            new = store.receive(leaf, new) if store else new
-            self._left_to_pytorch.discard(thread)
-            if self._left_to_pytorch or not _is_plain_rows(new) or not _add(leaf, new, is_ours):
-                self._left_to_pytorch.add(thread)
+            if store and store.index:
+                new = store.receive(leaf, new)
+            if others:
+                others.discard(threading.get_ident())  # which a failed pass may have left there
+            if is_ours and not others and leaf.grad is None:
+                leaf.grad = new
+            elif others or not _is_plain_rows(new) or not _add(leaf, new, is_ours):
+                others.add(threading.get_ident())
                 return None
+            if store and store.index:
+                store.hold_gradient(leaf)
+        self._has_stored = True
         return (None,)
 
-    @internals.without_subclass_hooks
     def __call__(self, leaf: torch.Tensor) -> None:
-        """Put `.grad` in order at the end of the leaf's own node."""
-        if self._left_to_pytorch and threading.get_ident() in self._left_to_pytorch:
+        """Put `.grad` in order at the end of the leaf's own node, unless `_store` has done so."""
+        has_stored, self._has_stored = self._has_stored, False
+        if not has_stored or self._left_to_pytorch or self._wrapper:
+            with internals.subclass_hooks_off():
+                self._put_in_order(leaf)
+
+    def _put_in_order(self, leaf: torch.Tensor) -> None:
+        if threading.get_ident() in self._left_to_pytorch:
             if _is_plain_rows(g := leaf.grad) and not g.is_coalesced():
                 leaf.grad = sum_of(g)
             self._left_to_pytorch.discard(threading.get_ident())
+            if store := store_of(leaf):
+                store.hold_gradient(leaf)
         if (g := leaf.grad) is None:
             return
         if not g.is_sparse and not self._has_warned and store_of(leaf):
@@ -199,7 +215,7 @@ def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
 def add_use(node: Node, leaf: torch.Tensor) -> GradientAccumulator:
     """Tell the accumulator of `leaf`, which is an input of `node`, of that use, and return it."""
     targets = (x for x, _ in node.next_functions if getattr(x, "variable", None) is leaf)
-    (accumulator := accumulator_of(leaf)).add_use(node, next(targets, None))
+    (accumulator := accumulator_of(leaf)).add_use(node, leaf, next(targets, None))
     return accumulator
 
 

@@ -9,9 +9,8 @@ import torch
 from rowsparse.arrays.validation import as_starts
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
-from rowsparse.backends.dense import DenseArray
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description, Table
-from rowsparse.torch.views import FLOAT_TYPES, view_of
+from rowsparse.torch.views import FLOAT_TYPES, source_of, view_of
 
 _INTEGER_TYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -29,9 +28,13 @@ def check_tensor(x: Any, name: str, device: torch.device, integers: bool = True)
         raise ValueError(f"{name} is on {x.device}, but weight is on {device}; move it there")
 
 
-def int64_vector(x: torch.Tensor) -> DenseArray:
-    """Return integers as a contiguous vector of int64. Those of uint64 keep their bits."""
-    return view_of(x if x.dtype is torch.int64 else x.long()).ravel()
+def _as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
+    """Check a tensor of integers, and make it contiguous int64. Those of uint64 keep their bits."""
+    is_usual = type(x) is torch.Tensor and x.dtype is torch.int64 and x.layout is torch.strided
+    if not is_usual or x.is_nested or x.device != device:
+        check_tensor(x, name, device)
+        x = x.long()
+    return x.contiguous()
 
 
 class Batch:
@@ -47,17 +50,6 @@ class Batch:
         shape: That of the result, without its last dimension.
     """
 
-    __slots__ = (
-        "_examples",
-        "_heights",
-        "_ids",
-        "_input",
-        "_offsets",
-        "_tables",
-        "shape",
-        "weights",
-    )
-
     def __init__(
         self,
         description: Description,
@@ -68,26 +60,22 @@ class Batch:
         weights: Any,
     ):
         form, self._tables, _ = description
-        has_end = self._tables[0].include_last_offset
-        if form == BAGS and getattr(input, "is_nested", False) and _is_jagged_matrix(input):
+        self.shape: tuple[int, ...]
+        has_end = form == BAGS and self._tables[0].include_last_offset
+        if form == BAGS and type(input) is not torch.Tensor and _is_jagged_matrix(input):
             weights = None if weights is None else _jagged_values(weights, input)
             input, offsets, has_end = input.values(), input.offsets(), True
-        check_tensor(input, "input", device)
-        if offsets is not None:
-            check_tensor(offsets, "offsets", device)
+        self._ids = _as_int64(input, "input", device)
+        self._offsets = None if offsets is None else view_of(_as_int64(offsets, "offsets", device))
+        self._heights, self._input, self.weights = heights, input, weights
         if weights is not None:
             self._check_weights(weights, input, device)
         if form == ROWS:
-            self._examples, self.shape = input.numel(), tuple(input.shape)
+            self._examples, self.shape = input.numel(), input.shape
+        elif form == BAGS:
+            self.shape = (self._examples,) = (_count_bags(input, offsets, has_end),)
         else:
-            if form == BAGS:
-                self._examples = _count_bags(input, offsets, has_end)
-            else:
-                self._examples = _count_examples(input, offsets, len(heights))
-            self.shape = (self._examples,)
-        self._heights, self._input, self.weights = heights, input, weights
-        self._ids = int64_vector(input)
-        self._offsets = None if offsets is None else int64_vector(offsets)
+            self.shape = (self._examples,) = (_count_examples(input, offsets, len(heights)),)
 
     def _check_weights(self, weights: Any, input: torch.Tensor, device: torch.device) -> None:
         check_tensor(weights, "per_sample_weights", device, integers=False)
@@ -104,9 +92,15 @@ class Batch:
 
     def collect(self, layout: BagLayout, with_origins: bool) -> Entries:
         """Check the ids and offsets of some tables, and return their bags."""
-        with_origins = with_origins or self.weights is not None
+        ids, with_origins = self._ids, with_origins or self.weights is not None
         return backend().collect_bags(
-            self._ids, self._offsets, self._examples, layout, with_origins, self._refuse
+            source_of(ids),
+            ids.numel(),
+            self._offsets,
+            self._examples,
+            layout,
+            with_origins,
+            self._refuse,
         )
 
     def _refuse(self) -> NoReturn:
@@ -116,7 +110,11 @@ class Batch:
 
     def check_on_host(self) -> None:
         """Raise if the offsets or ids are bad for any table. This is slow, and names the cause."""
-        ids, count, examples = np.asarray(self._ids), len(self._tables), self._examples
+        ids, count, examples = (
+            self._ids.numpy(force=True).ravel(),
+            len(self._tables),
+            self._examples,
+        )
         if self._offsets is None:
             starts = np.arange(examples * count + 1) * (len(ids) // max(examples * count, 1))
             places = np.tile(np.arange(count), examples)
@@ -147,8 +145,8 @@ def title_of(table: Table) -> str:
     return f"table {table.name!r}" if table.name else "the table"
 
 
-def _is_jagged_matrix(x: torch.Tensor) -> bool:
-    return x.layout is torch.jagged and x.ndim == 2
+def _is_jagged_matrix(x: Any) -> bool:
+    return getattr(x, "layout", None) is torch.jagged and x.ndim == 2
 
 
 def _jagged_values(weights: Any, input: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,18 @@
 """The backward pass of every lookup, as a node of autograd that is made after the forward pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
-from rowsparse.backends import CurrentBackend, running_on
+from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import as_dtype
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.kernels.lookup import Lookup
-from rowsparse.kernels.rows import IndexedRows, rows_at
+from rowsparse.kernels.lookup import Head, Lookup, Storage
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import (
@@ -25,7 +24,7 @@ from rowsparse.torch.interop.function_context import FunctionContext
 from rowsparse.torch.lookup.keys import for_present_keys
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.store import store_of, with_locks
-from rowsparse.torch.views import tensor_of, view_of
+from rowsparse.torch.views import source_of, tensor_of
 
 NO_SECOND_DERIVATIVE = (
     "rowsparse.torch's modules have no second derivative (create_graph=True); "
@@ -33,55 +32,44 @@ NO_SECOND_DERIVATIVE = (
 )
 
 
-class Record(NamedTuple):
-    """What the backward pass needs to know of the forward pass of one part of a lookup."""
-
-    lookup: Lookup
-    backend: CurrentBackend
-    heights: Sequence[int]  # of the tables
-    width: int
-    by_frequency: bool
-    pins: Sequence[Pin]  # for dynamic tables
-
-
-def rows_in(lookup: Lookup, tables: Sequence[torch.Tensor]) -> IndexedRows:
-    """Select each id's row lazily. Several tables must be contiguous, and of one width and type."""
-    if len(tables) == 1:
-        return rows_at(view_of(tables[0]), lookup.bags.ids)
-    addresses = [x.data_ptr() for x in tables]
-    return lookup.rows_at(addresses, tables[0].shape[1], as_dtype(tables[0].dtype))
+def storage_of(tables: Sequence[torch.Tensor]) -> Storage:
+    """Return the rows of tables for a `Lookup`. Several must be contiguous."""
+    return source_of(tables[0]) if len(tables) == 1 else [x.data_ptr() for x in tables]
 
 
 class _Context(FunctionContext, Protocol):
     """What `_LookupNode` keeps for its backward pass."""
 
     next_functions: Sequence[tuple[Any, int]]  # the node of each input that is a tensor
-    record: Record
+    lookup: Lookup
+    backend: CurrentBackend
     accumulators: list[GradientAccumulator | None]  # for the tables that are leaves
-    leaves: Sequence[torch.Tensor]  # the tables, if they are dynamic
+    pins: Sequence[Pin]  # for dynamic tables
+    leaves: Sequence[torch.Tensor]  # the dynamic tables
     weights_shape: torch.Size
 
 
 class _LookupNode(torch.autograd.Function):
-    """Takes the record with the result, the per-sample weights or None, and then the tables."""
+    """Takes the finished lookup, the per-sample weights or None, and then the tables."""
 
     @staticmethod
     def forward(
         ctx: _Context,
-        done: tuple[Record, torch.Tensor],
+        finished: tuple[Lookup, Sequence[Pin], torch.Tensor],
         weights: torch.Tensor | None,
         *tables: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.record, out = done
-        ctx.accumulators, ctx.leaves = [], tables if ctx.record.pins else ()
-        if ctx.needs_input_grad[2]:
-            for table, (target, _) in zip(tables, ctx.next_functions[-len(tables) :], strict=True):
-                ctx.accumulators.append(
-                    accumulator := accumulator_of(table) if table.is_leaf else None
-                )
+        ctx.lookup, ctx.pins, out = finished
+        ctx.backend, ctx.accumulators = backend(), []
+        if ctx.pins:
+            ctx.leaves = tables
+        if tables[0].requires_grad:
+            for table, (target, _) in zip(tables, ctx.next_functions[weights is not None :]):  # noqa: B905
+                accumulator = accumulator_of(table) if table.is_leaf else None
+                ctx.accumulators.append(accumulator)
                 if accumulator:
-                    accumulator.add_use(ctx, target)
-        if weights is not None and ctx.needs_input_grad[1]:
+                    accumulator.add_use(ctx, table, target)
+        if weights is not None and weights.requires_grad:
             ctx.weights_shape = weights.shape
             ctx.save_for_backward(*tables)
         return out
@@ -89,57 +77,67 @@ class _LookupNode(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: _Context, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        record, (_, of_weights, of_tables, *_) = ctx.record, ctx.needs_input_grad
-        if torch.is_grad_enabled() and (given.requires_grad or of_weights):
-            raise RuntimeError(NO_SECOND_DERIVATIVE)
-        if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
-            given = given.to_dense().clone()
-        with running_on(record.backend):
-            head = view_of(given.contiguous()).reshape(
-                (len(record.lookup.bags.starts) - 1, record.width)
-            )
-            weights_gradient = _weights_gradient(ctx, head) if of_weights else None
-            gradients = _table_gradients(ctx, head) if of_tables else [None] * len(record.heights)
-        return None, weights_gradient, *gradients
+        if backend() is ctx.backend:
+            return _backward(ctx, given)
+        with running_on(ctx.backend):
+            return _backward(ctx, given)
 
 
-def _table_gradients(ctx: _Context, head: DenseArray) -> list[torch.Tensor | None]:
-    """Return what goes to each table. Only a leaf gets a sparse gradient."""
-    lookup, _, heights, _, by_frequency, pins = ctx.record
-    gradients = [
-        rows_as_gradient(rows, values, height) if accumulator else _dense(rows, values, height)
-        for (rows, values), height, accumulator in zip(
-            lookup.gradient(head, by_frequency), heights, ctx.accumulators, strict=True
-        )
-    ]
-    if pins:
-        gradients = for_present_keys(gradients, pins, ctx.leaves)
-    return [
-        accumulator.gradient(ctx, [g]) if accumulator else g
-        for g, accumulator in zip(gradients, ctx.accumulators, strict=True)
-    ]
+def _backward(ctx: _Context, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Return the gradient of each input. That of a table is sparse only if the table is a leaf."""
+    lookup, of_weights = ctx.lookup, ctx.needs_input_grad[1]
+    if torch.is_grad_enabled() and (given.requires_grad or of_weights):
+        raise RuntimeError(NO_SECOND_DERIVATIVE)
+    if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
+        given = given.to_dense().clone()
+    if step := _row_step(given, lookup.pooling.width):
+        head: Head = given.data_ptr(), step
+    else:
+        head = source_of(given := given.contiguous()), 1
+    results: list[Any] = [None, _weights_gradient(ctx, head) if of_weights else None]
+    if not ctx.accumulators:
+        return *results, *[None] * len(lookup.heights)
+    for k, (rows, values) in enumerate(lookup.gradient(head)):
+        if ctx.accumulators[k] is None:
+            g = row_sparse(values, Pattern(rows), lookup.heights[k])
+            results.append(tensor_of(asarray(g, "dense")))
+        else:
+            results.append(rows_as_gradient(rows, values, lookup.heights[k]))
+    if ctx.pins:
+        results[2:] = for_present_keys(results[2:], ctx.pins, ctx.leaves)
+    for k, accumulator in enumerate(ctx.accumulators, 2):
+        if accumulator:
+            results[k] = accumulator.gradient(ctx, [results[k]])
+    return tuple(results)
 
 
-def _dense(rows: DenseArray, values: DenseArray, height: int) -> torch.Tensor:
-    return tensor_of(asarray(row_sparse(values, Pattern(rows), height), "dense"))
+def _row_step(head: torch.Tensor, width: int) -> int:
+    """Return the distance between the rows of a matrix, in rows, or 0 if it has to be copied.
+
+    The gradient of `torch.cat` gives each table some columns of a wider matrix.
+    """
+    strides = head.stride()
+    if len(strides) != 2 or strides[1] != 1 or head.shape[1] != width or strides[0] % (width or 1):
+        return 0
+    return strides[0] // (width or 1) if backend() is CPU and not head.is_neg() else 0
 
 
 @internals.without_subclass_hooks
-def _weights_gradient(ctx: _Context, head: DenseArray) -> torch.Tensor:
+def _weights_gradient(ctx: _Context, head: Head) -> torch.Tensor:
     """Return the gradient of the per-sample weights, for which the rows are read again."""
-    lookup, _, heights, width, _, pins = ctx.record
-    saved = ctx.saved_tensors
+    lookup, saved = ctx.lookup, ctx.saved_tensors
 
     def compute() -> DenseArray:
-        if any(np.isin(pin.removed, pin.rows).any() for pin in pins if len(pin.removed)):
+        if any(np.isin(pin.removed, pin.rows).any() for pin in ctx.pins if len(pin.removed)):
             raise RuntimeError("the gradient of per_sample_weights needs a row that was removed")
-        for x, height in zip(saved, heights, strict=True):
-            if len(x) < height or x.shape[1:] != (width,) or as_dtype(x.dtype) != head.dtype:
+        for x, height in zip(saved, lookup.heights, strict=True):
+            row = x.shape[1:], as_dtype(x.dtype)
+            if len(x) < height or row != ((lookup.pooling.width,), lookup.pooling.dtype):
                 raise RuntimeError(
                     "the gradient of per_sample_weights needs a table that has changed"
                 )
         tables = saved if len(saved) == 1 else [x.contiguous() for x in saved]
-        return lookup.weights_gradient(head, rows_in(lookup, tables), ctx.weights_shape.numel())
+        return lookup.weights_gradient(head, storage_of(tables), ctx.weights_shape.numel())
 
     return tensor_of(with_locks(map(store_of, saved), compute)).view(ctx.weights_shape)
 

@@ -48,7 +48,8 @@ def _for_one_parameter(description: str, renormalizes: bool) -> str:
 
 def _eager(description: str, renormalizes: bool, table: torch.Tensor, *arguments: Any) -> Any:
     text = _for_one_parameter(description, renormalizes)
-    return group.run(text, (), [table], [store_for(table)], arguments)[0][0]
+    store_for(table)
+    return group.run(text, (), [table], arguments)[0][0]
 
 
 @torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)
@@ -136,7 +137,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     table, ctx.accumulator = tensors[0], None
     if is_special(table):  # The compiler is tracing, and this tensor stands for the parameter.
         ctx.accumulator = vars(table).setdefault("_rowsparse_uses", GradientAccumulator())
-        ctx.accumulator.add_use(ctx)
+        ctx.accumulator.add_use(ctx, table, None)
     elif table.requires_grad and table.is_leaf:
         ctx.accumulator = add_use(ctx, table)
 

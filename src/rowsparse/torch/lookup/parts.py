@@ -10,6 +10,8 @@ import torch
 from rowsparse.backends import backend
 from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
 from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import as_dtype
+from rowsparse.kernels.lookup import Pooling
 from rowsparse.ops.embedding import MODES
 from rowsparse.torch.lookup.batch import title_of
 from rowsparse.torch.lookup.description import BAGS, Description, Table
@@ -100,6 +102,8 @@ class Part:
         table: The first of them, which has the options of all.
         sources: The numbers of their parameters.
         heights: The heights of those parameters.
+        pooling: How their bags are pooled.
+        max_norm: The limit on their rows, unless the ranks that hold those apply it.
         layout: Which bags of a batch are theirs.
         padding_rows: For each parameter, its rows that are the padding of a table.
         needs_origins: Whether the lookup has to know the table of each id.
@@ -117,6 +121,17 @@ class Part:
         self.turn, self.places, self.table = turn, tuple(places), tables[0]
         self.sources = list(dict.fromkeys(table.source for table in tables))
         self.heights = [weights[source].shape[0] for source in self.sources]
+        (_, width), dtype, *_ = weights[self.table.source]
+        self.result_width = len(places) * width
+        self.pooling = Pooling(
+            as_dtype(dtype),
+            width,
+            len(self.sources) > 1,
+            self.table.mode or "sum",
+            self.table.scale_grad_by_freq,
+            is_padded=self.table.mode is not None and self.table.index_kind == "identity",
+        )
+        self.max_norm = self.table.max_norm if self.table.placement == "local" else None
         self.layout = BagLayout(
             [(k, limits[k], table.first_row) for k, table in zip(places, tables, strict=True)],
             len(description.tables),
@@ -124,17 +139,15 @@ class Part:
             allows_unused=description.form == BAGS,
         )
         padding = [_padding_row(x, limits[k]) for k, x in zip(places, tables, strict=True)]
-        self._padding = np.array(padding) if max(padding) >= 0 else None
+        self._padding, self.has_padding = np.array(padding), max(padding) >= 0
         self.padding_rows = [
             np.unique([n for n, x in zip(padding, tables) if n >= 0 and x.source == k])  # noqa: B905
             for k in self.sources
         ]
-        self.needs_origins = len(self.sources) > 1 or self._padding is not None
+        self.needs_origins = len(self.sources) > 1 or self.has_padding
 
-    def not_padding(self, entries: Entries) -> DenseArray | None:
-        """Return whether each id is not its table's padding, or None if no table has one."""
-        if self._padding is None:
-            return None
+    def not_padding(self, entries: Entries) -> DenseArray:
+        """Return whether each id is other than its table's padding."""
         if entries.tables is None:
             return entries.ids != self._padding.item(0)
         return entries.ids != backend().from_host(self._padding)[entries.tables]

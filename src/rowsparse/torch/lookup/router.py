@@ -13,9 +13,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import group, operator, plain
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
-from rowsparse.torch.table.store import Store
-
-_USUAL_GETATTR = nn.Module.__getattr__
+from rowsparse.torch.table.store import Store, is_special
 
 
 class Source(Protocol):
@@ -37,7 +35,10 @@ def look_up(
     description: str, sources: Sequence[Source], input: Any, offsets: Any, weights: Any
 ) -> torch.Tensor:
     """Look a batch up in the tables of a description, whose parameters `sources` hold."""
-    tables, arguments = [source._table() for source in sources], (input, offsets, weights)
+    tables = [source._table() for source in sources]
+    if internals.is_eager() and type(input) is torch.Tensor and not is_special(tables[0]):
+        return _by_kernels(description, sources, tables, (input, offsets, weights))
+    arguments = input, offsets, weights
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)
     if is_traced or plain.is_needed(*tables):
@@ -50,32 +51,32 @@ def look_up(
         if all(isinstance(table, nn.Parameter) for table in tables):
             return _by_operators(description, tables, arguments)
         return _by_pytorch(description, tables, arguments)  # whose gradient is dense, as it must be
-    return _by_kernels(description, sources, tables, arguments)
+    return _outside_the_compiler(description, sources, tables, arguments)
 
 
 def _is_traced_by_fx(source: Source, input: object) -> bool:
     """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
-    # It replaces `__getattr__` meanwhile, which is much quicker to test than the weight.
-    may_be = nn.Module.__getattr__ is not _USUAL_GETATTR
-    return isinstance(input, Proxy) or (may_be and isinstance(source.weight, Proxy))
+    return isinstance(input, Proxy) or (
+        internals.may_be_traced_by_fx() and isinstance(source.weight, Proxy)
+    )
 
 
-@uncompiled
-@internals.without_subclass_hooks
 def _by_kernels(
     description: str, sources: Sequence[Source], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    input = arguments[0]
-    if getattr(input, "layout", None) is torch.jagged and parsed(description).form == ROWS:
-        return _jagged_like(
-            input, _by_kernels(description, sources, tables, (input.values(), None, None))
-        )
-    stores = [source._store(table) for source, table in zip(sources, tables)]  # noqa: B905
-    results, places = group.run(description, sources, tables, stores, arguments)
+    results, places = group.run(description, sources, tables, arguments)
     return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
 
 
-def _jagged_like(input: Any, values: torch.Tensor) -> torch.Tensor:
+@uncompiled
+def _outside_the_compiler(
+    description: str, sources: Sequence[Source], tables: list[torch.Tensor], arguments: Any
+) -> torch.Tensor:
+    """Do `_by_kernels` for any input. The rows for a jagged one are jagged too."""
+    input = arguments[0]
+    if getattr(input, "layout", None) is not torch.jagged or parsed(description).form != ROWS:
+        return _by_kernels(description, sources, tables, arguments)
+    values = _by_kernels(description, sources, tables, (input.values(), None, None))
     return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
 
 

@@ -1,6 +1,7 @@
 """Many tables of any kinds in one module, which looks them all up in one call."""
 
 import copy
+import json
 import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -55,9 +56,9 @@ class EmbeddingCollection(VersionedModule):
 
     _names: tuple[str, ...]
     _stacked: dict[str, InStack]  # The other tables are children, and so are the stacks.
-    _source_numbers: tuple[
-        int, ...
-    ]  # the number of each table's parameter: the stacks, then the others
+    _own_names: tuple[str, ...]  # of those others
+    # The place, name and parameter's number of each stacked table and then of each other, as JSON.
+    _members: str
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
@@ -80,12 +81,12 @@ class EmbeddingCollection(VersionedModule):
         self._register()
 
     def _register(self) -> None:
-        stacks, others = self._stack_list(), [x for x in self._names if x not in self._stacked]
-        self._source_numbers = tuple(
-            stacks.index(self._stacked[name]._stack_module)
-            if name in self._stacked
-            else len(stacks) + others.index(name)
-            for name in self._names
+        stacks = self._stack_list()
+        self._own_names = tuple(name for name in self._names if name not in self._stacked)
+        sources = {name: stacks.index(x._stack_module) for name, x in self._stacked.items()}
+        sources |= {name: k for k, name in enumerate(self._own_names, len(stacks))}
+        self._members = json.dumps(
+            [(self._names.index(name), name, k) for name, k in sources.items()]
         )
         internals.add_first_saving_hook(self, _save_by_table)
 
@@ -119,15 +120,11 @@ class EmbeddingCollection(VersionedModule):
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
-        children, stacked = internals.children_of(self), self._stacked
-        sources, descriptions = self._stack_list(), []
-        for name in self._names:
-            if (table := stacked.get(name)) is None:
-                sources.append(table := children[name])
-                if not isinstance(table, TableModule):
-                    raise _not_a_table(name, table)
-            descriptions.append(table._description)
-        description = _description(self._names, self._source_numbers, tuple(descriptions))
+        children, sources = internals.children_of(self), self._stack_list()
+        own = [children[name] for name in self._own_names]
+        tables = tuple([table._description for table in (*self._stacked.values(), *own)])
+        description = _description(self._members, tables)
+        sources += own
         return router.look_up(description, sources, input, offsets, per_sample_weights)
 
     def __getitem__(self, key: str | int) -> Any:
@@ -157,10 +154,12 @@ class EmbeddingCollection(VersionedModule):
         return stacked[name] if name in stacked else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and name in self.__dict__.get("_stacked", ()):
-            raise RuntimeError(
-                f"table {name!r} is stacked; only with stack=False can it be replaced"
-            )
+        if isinstance(value, nn.Module) and name in self.__dict__.get("_names", ()):
+            if name in self._stacked:
+                raise RuntimeError(
+                    f"table {name!r} is stacked, and only stack=False lets it change"
+                )
+            convert(_checked_tables({name: value})[name])
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
@@ -179,7 +178,7 @@ class EmbeddingCollection(VersionedModule):
             loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        del attributes["_source_numbers"]
+        del attributes["_own_names"], attributes["_members"]
         return internals.without_state_hooks(attributes, [_save_by_table])
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -208,7 +207,7 @@ class EmbeddingCollection(VersionedModule):
         stacking.unstack(list(self._stacked.values()))
         attributes = vars(self)
         attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
-        del self._names, self._stacked, self._source_numbers
+        del self._names, self._stacked, self._own_names, self._members
         internals.children_of(self).clear()
         internals.children_of(self).update(tables)
         attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables.values()]
@@ -216,18 +215,18 @@ class EmbeddingCollection(VersionedModule):
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _description(names: Sequence[str], sources: Sequence[int], tables: Sequence[str]) -> str:
-    """Return the description of a collection, given that of each of its tables."""
-    return _cached_description(names, sources, tables)
+def _description(members: str, tables: tuple[str, ...]) -> str:
+    """Return the description of a collection, given its `_members` and that of each of them."""
+    return _cached_description(members, tables)
 
 
 @lru_cache(maxsize=1024)
-def _cached_description(names: Sequence[str], sources: Sequence[int], tables: Sequence[str]) -> str:
-    members = [
-        parsed(text).tables[0]._replace(name=name, source=source)
-        for name, source, text in zip(names, sources, tables, strict=True)
-    ]
-    return describe(COLLECTION, members)
+def _cached_description(members: str, tables: tuple[str, ...]) -> str:
+    placed = {
+        place: parsed(text).tables[0]._replace(name=name, source=source)
+        for (place, name, source), text in zip(json.loads(members), tables, strict=True)
+    }
+    return describe(COLLECTION, [placed[place] for place in sorted(placed)])
 
 
 def _save_by_table(module: EmbeddingCollection, state: dict[str, Any], prefix: str, _: Any) -> None:

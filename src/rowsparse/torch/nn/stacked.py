@@ -17,7 +17,13 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-class _Rows(torch.Tensor):
+class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, x: object) -> bool:
+        # `torch.testing` compares two tensors only if one is an instance of the other's class.
+        return isinstance(x, torch.Tensor)
+
+
+class _Rows(torch.Tensor, metaclass=_LikeTensor):
     """A view of one table's rows in a stack. It is a plain tensor, but refuses to be frozen."""
 
     __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results

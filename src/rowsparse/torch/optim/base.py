@@ -4,23 +4,25 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from inspect import Parameter
 from itertools import chain
+from operator import is_
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.optim.algorithm import Algorithm, check_flag
+from rowsparse.optim.algorithm import Algorithm, check_flag, is_immutable
 from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
 from rowsparse.torch.optim.state import state_table, step_tensor
-from rowsparse.torch.optim.step import OptimizerStep
+from rowsparse.torch.optim.step import GroupRule, OptimizerStep
 from rowsparse.torch.table.store import (
     State,
     Store,
     flush,
     own_store,
     store_of,
+    stores_of,
     unwatched_state,
     with_locks,
 )
@@ -102,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _stores(self) -> list[Store]:
         """Return the stores of those parameters that are tables."""
-        return [*filter(None, map(store_of, self._all_parameters()))]
+        return stores_of(self._all_parameters())
 
     def _row_state(self, p: torch.Tensor) -> tuple[State, float]:
         """Return the state of `p` and its initial value, for a store whose rows change."""
@@ -121,6 +123,19 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(f"{name}=True is not supported by rowsparse's optimizers")
         check_flag(options.get("lazy", False), "lazy")
         return self._algorithm_class.from_options(options)
+
+    def _rule(self, number: int, group: _ParamGroup) -> GroupRule:
+        """Return the rule of a parameter group, made anew if an option may have changed."""
+        options = [*map(group.get, self.defaults, self.defaults.values())]
+        rules = vars(self).setdefault("_rules", {})
+        if number in rules and all(map(is_, options, rules[number][0])):
+            return rules[number][1]
+        rule = GroupRule.of(
+            self._algorithm(group), group.get("lazy", self.defaults.get("lazy", False))
+        )
+        if all(map(is_immutable, options)):
+            rules[number] = options, rule
+        return rule
 
     @internals.with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -161,9 +176,8 @@ class Optimizer(torch.optim.Optimizer):
             if store.loaded_digest:
                 store.confirm_state()
         step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
-        for group in self.param_groups:
-            algorithm, lazy = self._algorithm(group), group.get("lazy", self.defaults.get("lazy"))
-            step.add_group(group["params"], number, algorithm, bool(lazy))
+        for k, group in enumerate(self.param_groups):
+            step.add_group(group["params"], number, self._rule(k, group))
             number += len(group["params"])
         step.take(stores)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rowsparse.backends.cpu.index import index_kernel
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import compute_type
@@ -34,21 +34,21 @@ def prepare(
     tensors: Sequence[Any],
     every_row: bool,
     seed: int | None,
-) -> tuple[Launch, int, torch.Tensor | None] | None:
+) -> tuple[Launch, tuple[int, int], torch.Tensor | None] | None:
     """Return the launch of an update, or None if it needs the general way. Hooks must be off.
 
-    `tensors` are the weight and then its state. With the launch come the weight's address and the
-    indices of the gradient, if that is sparse.
+    `tensors` are the weight and then its state. With the launch come the weight's address and size,
+    and the indices of the gradient, if that is sparse.
     """
     try:
         key = call.variant, every_row, type(g), _describe(g), *map(_describe, tensors)
     except AttributeError:  # A table of state does not exist yet.
         return None
-    if (plan := _plans.get(key, False)) is False:
+    if (plan := _plans.get(key)) is None and key not in _plans:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         plan = _plans[key] = _plan(algorithm, call, g, tensors, every_row)
-    if not isinstance(plan, UpdatePlan):
+    if not plan:
         return None
     values, ids, start, count = g, None, 0, 0
     if plan.sparse:
@@ -56,17 +56,20 @@ def prepare(
         (dimensions, count), start = ids.shape, ids.data_ptr()
         if dimensions != 1 or not ids.is_contiguous():
             return None
-        if not index_kernel("are_rows", 3)(start, count, plan.height):
+        if not kernels.are_rows(start, count, plan.height):
             return None
     operands = values, *tensors
     if not all(map(_is_contiguous, operands)) or values.is_neg():
         return None
     addresses = tuple(map(_address, operands))
-    first = addresses[1]
-    if 0 in addresses or first - values.nbytes < addresses[0] < first + tensors[0].nbytes:
+    first, size = addresses[1], plan.nbytes
+    if (
+        0 in addresses
+        or first - (values.nbytes if plan.sparse else size) < addresses[0] < first + size
+    ):
         return None
     numbers = call.numbers if seed is None else (seed, *call.numbers)
-    return plan.prepare(start, count, addresses, numbers, (operands, ids)), first, ids
+    return plan.prepare(start, count, addresses, numbers, (operands, ids)), (first, size), ids
 
 
 def _plan(

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,40 +36,24 @@ from rowsparse.transforms.writable import WritableArray
 SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = 1 << 17, 1 << 18
 
 _counter_at = ctypes.c_double.from_address
-_describe = attrgetter("dtype", "ndim", "is_cpu")
 _HALVES = frozenset([torch.float16, torch.bfloat16])
 _UNWATCHED = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
-class _Update:
-    """One parameter's share of a step.
+class GroupRule(NamedTuple):
+    """What follows from the options of a parameter group."""
 
-    Attributes:
-        number: That of the parameter, in its optimizer.
-        tensors: The parameter, and then its tables of state, or None for those that it lacks.
-        step: The number of this step, from 1.
-        counter: The memory of the saved step count, if that can be set directly.
-        method: How the rows without a gradient will be caught up, if their step is deferred.
-        every_row: Whether those rows take the step now.
-    """
+    algorithm: Algorithm
+    names: tuple[str, ...]  # of the tables of state
+    moves_others: bool  # whether a step moves the rows that a sparse gradient lacks
+    is_scaled: bool  # by norms, so that no plan can take the step
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        number: int,
-        gradient: torch.Tensor,
-        p: torch.Tensor,
-        state: MutableMapping[str, Any],
-        names: Sequence[str],
-    ):
-        self.algorithm, self.number, self.gradient = algorithm, number, gradient
-        self.tensors: list[Any] = [p, *map(state.get, names)]
-        count, self.counter = state.get("step", 0), None
-        if type(count) is torch.Tensor and _describe(count) == (torch.float64, 0, True):
-            self.counter = _counter_at(count.data_ptr())
-            count = self.counter.value
-        self.step, self.every_row = int(count) + 1, False
-        self.method: Method | None = None
+    @classmethod
+    def of(cls, algorithm: Algorithm, lazy: bool) -> "GroupRule":
+        """Return the rule of a group that has this algorithm."""
+        is_scaled = isinstance(algorithm, ScaledByNorms)
+        moves_others = not lazy and (is_scaled or algorithm.zero_gradient() is not UNCHANGED)
+        return cls(algorithm, tuple(algorithm.state_shapes(())), moves_others, is_scaled)
 
 
 class OptimizerStep:
@@ -88,52 +71,59 @@ class OptimizerStep:
         )
         self._updated: list[torch.Tensor] = []
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
+        self._planned = self._launches[CPU]
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
         self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
         self._counts: list[tuple[ctypes.c_double, int]] = []  # each step count, and its new value
         self._afterwards: list[Callable[[], None]] = []
 
-    def add_group(
-        self, parameters: Sequence[torch.Tensor], first: int, algorithm: Algorithm, lazy: bool
-    ) -> None:
+    def add_group(self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule) -> None:
         """Check the steps of those parameters that have a gradient. They count from `first`."""
-        names, is_scaled = tuple(algorithm.state_shapes(())), isinstance(algorithm, ScaledByNorms)
-        moves_others = not lazy and (is_scaled or algorithm.zero_gradient() is not UNCHANGED)
-        can_plan = self._can_plan and not is_scaled
         for number, p in enumerate(parameters, first):
-            if (g := p.grad) is None:
-                continue
-            self._updated.append(p)
-            update = _Update(algorithm, number, g, p, self._states.get(p) or {}, names)
-            if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
-                update.method = self._method(update.tensors, number, algorithm, update.step)
-                update.every_row = update.method is None
-            elif not _UNWATCHED.issuperset(map(type, update.tensors)):
-                _flush_all(update.tensors)
-            if not (can_plan and self._add_planned(update)):
-                with running_on(backend_for(p, "a parameter")):
-                    self._add_general(update)
+            if (g := p.grad) is not None:
+                self._add(rule, number, p, g)
+                self._updated.append(p)
 
-    def _add_planned(self, update: _Update) -> bool:
+    def _add(self, rule: GroupRule, number: int, p: torch.Tensor, g: torch.Tensor) -> None:
+        """Decide what becomes of the rows that the gradient lacks, and add the step."""
+        algorithm, names, moves_others, is_scaled = rule
+        state = self._states.get(p) or {}
+        tensors: list[Any] = [p, *map(state.get, names)]
+        counter = _counter_of(count := state.get("step", 0))
+        step, method, every_row = int(count if counter is None else counter.value) + 1, None, False
+        if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
+            method = self._method(tensors, number, algorithm, step)
+            every_row = method is None
+        elif not _UNWATCHED.issuperset(map(type, tensors)):
+            _flush_all(tensors)
+        update = algorithm, number, step, g, tensors, method, every_row
+        if self._can_plan and not is_scaled and counter is not None and self._add_planned(*update):
+            self._counts.append((counter, step))
+        else:
+            with running_on(backend_for(p, "a parameter")):
+                self._add_general(*update)
+
+    def _add_planned(
+        self,
+        algorithm: Algorithm,
+        number: int,
+        step: int,
+        g: torch.Tensor,
+        tensors: list[Any],
+        method: Method | None,
+        every_row: bool,
+    ) -> bool:
         """Add the step of a usual parameter on the CPU, or return False if this is not one."""
-        if update.counter is None:
+        call, p = algorithm.call_at(step), tensors[0]
+        seed = rounding_seed(algorithm.seed, step, number) if p.dtype in _HALVES else None
+        if not (planned := planned_update.prepare(algorithm, call, g, tensors, every_row, seed)):
             return False
-        algorithm, step, tensors, seed = update.algorithm, update.step, update.tensors, None
-        if (p := tensors[0]).dtype in _HALVES:
-            seed = rounding_seed(algorithm.seed, step, update.number)
-        call = algorithm.call_at(step)
-        planned = planned_update.prepare(
-            algorithm, call, update.gradient, tensors, update.every_row, seed
-        )
-        if planned is None:
-            return False
-        launch, first, ids = planned
-        self._launches[CPU].append(launch)
-        self._spans.append((first, p.nbytes))
-        self._counts.append((update.counter, step))
-        if update.method and ids is not None and (store := store_of(p)):
-            deferred = DeferredStep(step, update.method, call, seed, ids.numpy()[0], tensors)
+        launch, span, ids = planned
+        self._planned.append(launch)
+        self._spans.append(span)
+        if method and ids is not None and (store := store_of(p)):
+            deferred = DeferredStep(step, method, call, seed, ids.numpy()[0], tensors)
             self._deferred.append((store, CPU, deferred))
         return True
 
@@ -175,10 +165,18 @@ class OptimizerStep:
             )
         return None
 
-    def _add_general(self, update: _Update) -> None:
+    def _add_general(
+        self,
+        algorithm: Algorithm,
+        number: int,
+        step: int,
+        gradient: torch.Tensor,
+        tensors: list[Any],
+        method: Method | None,
+        every_row: bool,
+    ) -> None:
         """Add the step of any parameter, on the current backend, or raise if it cannot be taken."""
-        algorithm, number, step, p = update.algorithm, update.number, update.step, update.tensors[0]
-        gradient = update.gradient
+        p = tensors[0]
         if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
             raise TypeError(
                 f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
@@ -208,7 +206,7 @@ class OptimizerStep:
         ]
         placement = store.placement if store else None
         checked = driver.ParameterStep(
-            *(algorithm, step, number, g, arrays, update.every_row),
+            *(algorithm, step, number, g, arrays, every_row),
             sections=store.sections if store else (),
             sum_over_ranks=partial(placement.sum, device=p.device) if placement else None,
         )
@@ -219,7 +217,7 @@ class OptimizerStep:
         )
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
-        if (method := update.method) and store and isinstance(g, RowSparseArray):
+        if method and store and isinstance(g, RowSparseArray):
             call, tensors = algorithm.call_at(step), [p, *state.values()]
             deferred = DeferredStep(step, method, call, checked.seed(), g._pattern.indices, tensors)
             self._deferred.append((store, backend(), deferred))
@@ -252,6 +250,12 @@ class OptimizerStep:
             finish()
         for store in stores:
             store.has_stepped = True
+
+
+def _counter_of(count: object) -> ctypes.c_double | None:
+    """Return the memory of a step count of ours, which is quicker to read and set than a tensor."""
+    is_ours = type(count) is torch.Tensor and count.dtype is torch.float64
+    return _counter_at(count.data_ptr()) if is_ours and count.is_cpu and not count.ndim else None  # type: ignore[attr-defined]
 
 
 def _stores_every_row(g: torch.Tensor) -> bool:

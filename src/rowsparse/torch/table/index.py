@@ -35,7 +35,7 @@ class Pin:
     several tables, the number of each row's table, and the number of this one.
 
     Attributes:
-        height: The height that the table had.
+        height: The height that the table had when it was read.
         missing: The keys that the lookup has read as zeros.
         removed: The rows that have lost their keys since, all the same.
     """
@@ -43,7 +43,7 @@ class Pin:
     __slots__ = ("__weakref__", "_found", "_reference", "height", "index", "missing", "removed")
 
     def __init__(self, index: "KeyIndex", rows: np.ndarray, tables: np.ndarray | None, number: int):
-        self.index, self._found, self.height = index, (rows, tables, number), index.map.height
+        self.index, self._found, self.height = index, (rows, tables, number), 0
         self.missing = self.removed = _NONE
         self._reference = weakref.ref(self, index._pins.discard)
         index._pins.add(self._reference)
@@ -53,6 +53,11 @@ class Pin:
         """The rows that the lookup has read in this table."""
         rows, tables, number = self._found
         return rows if tables is None else rows[tables == number]
+
+    def note_height(self) -> int:
+        """Record that the table is read at its present height, and return that."""
+        self.height = self.index.map.height
+        return self.height
 
     def release(self) -> None:
         """Let the rows be evicted."""

@@ -75,6 +75,7 @@ class Store(PendingSteps):
         self.loaded_digest: list[int] | None = None
         self.has_stepped = False  # whether a follower has, since the last gradient arrived
         self._version_at_gradient: int | None = None
+        self._gradient: torch.Tensor | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
@@ -83,13 +84,18 @@ class Store(PendingSteps):
     # The gradient
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
-        """Note that `g` is about to be added to `.grad`, and return it at the present height."""
-        if self.index is None:
-            return g
+        """Note that a dynamic table is about to get `g`, and return that at the present height."""
         self.has_stepped, self._version_at_gradient = False, internals.version(weight)
         if not g.is_sparse or g.shape == weight.shape:
             return g
         return _rows_where(g, internals.coo_indices(g)[0] < len(weight), weight.shape)
+
+    def hold_gradient(self, weight: torch.Tensor) -> None:
+        """Keep a dynamic table's new `.grad` alive, since a lookup in any thread may read that.
+
+        PyTorch crashes if `.grad` is read while `zero_grad` is freeing it in another thread.
+        """
+        self._gradient = weight.grad if self.index else None
 
     def unapplied_rows(self, weight: torch.Tensor) -> torch.Tensor | None:
         """Return the rows that have a gradient, unless an optimizer has used that already.
@@ -242,6 +248,11 @@ def store_of(x: torch.Tensor) -> Store | None:
     return store if type(store) is Store else None
 
 
+def stores_of(tensors: Iterable[torch.Tensor]) -> list[Store]:
+    """Return the stores of those of `tensors` that have one."""
+    return [store for x in tensors if x.__dict__ and (store := store_of(x))]
+
+
 def own_store(weight: torch.Tensor) -> Store:
     """Return the store of `weight`, which from now on is a table's parameter."""
     if (store := store_of(weight)) is None:
@@ -273,7 +284,7 @@ _lock, _acquire, _release = attrgetter("lock"), methodcaller("acquire"), methodc
 
 def with_locks(stores: Iterable[Store | None], work: Callable[..., T], *args: Any) -> T:
     """Return `work(*args)`, which holds the locks of all `stores` meanwhile."""
-    locks: list[Any] = [*map(_lock, filter(None, stores))]
+    locks = [*map(_lock, filter(None, stores))]
     if len(locks) == 1:
         with locks[0]:
             return work(*args)
