@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -23,6 +23,8 @@ from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.store import Store, store_of, with_locks
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
+Tables: TypeAlias = Sequence[torch.Tensor]
+Stores: TypeAlias = Sequence[Store | None]
 Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]  # and the places of their tables
 
 _signature = attrgetter("shape", "dtype", "device", "requires_grad")
@@ -33,6 +35,11 @@ class Group:
 
     It holds no tensor and no address, so it cannot go stale or keep a model alive. It is cached by
     its arguments, of which `_choices` are the current backend and the one that the user asked for.
+
+    Attributes:
+        limits: The height of each table, against which its ids are checked.
+        sharded: The numbers of the parts whose rows are spread over ranks.
+        keyed: For each turn, the numbers of the parts that have keys.
     """
 
     def __init__(self, text: str, _choices: object, *signatures: tuple[Any, ...]):
@@ -46,12 +53,8 @@ class Group:
         for place in description.chosen:
             check_options(table := description.tables[place])
             self.limits[place] = height_of(table, weights[table.source])
-        self.parts = [
-            Part(description, turn, places, self.limits, weights)
-            for turn, places in divide(
-                description, [x.kind for x in weights], [x.number for x in weights]
-            )
-        ]
+        parts = divide(description, [x.kind for x in weights], [x.number for x in weights])
+        self.parts = [Part(description, *part, self.limits, weights) for part in parts]
         self.places = tuple(part.places for part in self.parts)
         self.sharded = [k for k, part in enumerate(self.parts) if part.table.placement != "local"]
         keyed = [k for k, part in enumerate(self.parts) if part.table.index_kind != "identity"]
@@ -66,12 +69,7 @@ _group_for = lru_cache(maxsize=4096)(Group)
 
 
 @internals.without_subclass_hooks
-def run(
-    description: str,
-    modules: Sequence[Any],
-    tables: Sequence[torch.Tensor],
-    arguments: tuple[Any, Any, Any],
-) -> Results:
+def run(description: str, modules: Any, tables: Tables, arguments: Any) -> Results:
     """Do a lookup with our kernels, and return the result of each part.
 
     Args:
@@ -89,13 +87,7 @@ def run(
     return with_locks(stores, _run, description, modules, tables, stores, arguments)
 
 
-def _run(
-    description: str,
-    modules: Sequence[Any],
-    tables: Sequence[torch.Tensor],
-    stores: Sequence[Store | None],
-    arguments: tuple[Any, Any, Any],
-) -> Results:
+def _run(description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any) -> Results:
     current: Any = backend()
     signatures = [_signature(tables[0])] if len(tables) == 1 else _signatures(tables)
     group = _group_for(description, (current, requested_backend()), *signatures)
@@ -109,7 +101,7 @@ def _run(
     return [read.pool(batch) for read in reads], group.places
 
 
-def _signatures(tables: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
+def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
     """Return the fields of `Weight` for each of several parameters."""
     numbers = {id(x): k for k, x in enumerate(tables)}
     return [
@@ -119,10 +111,7 @@ def _signatures(tables: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
 
 
 def _collect(
-    group: Group,
-    tables: Sequence[torch.Tensor],
-    stores: Sequence[Store | None],
-    arguments: tuple[Any, Any, Any],
+    group: Group, tables: Tables, stores: Stores, arguments: Any
 ) -> tuple[Batch, list["_Read"]]:
     """Check the arguments, and return them with each part's share of them."""
     batch, reads = Batch(group.description, group.limits, group.device, *arguments), []
@@ -134,11 +123,7 @@ def _collect(
 
 
 def _with_rows(
-    group: Group,
-    modules: Sequence[Any],
-    tables: Sequence[torch.Tensor],
-    stores: Sequence[Store | None],
-    arguments: tuple[Any, Any, Any],
+    group: Group, modules: Any, tables: Tables, stores: Stores, arguments: Any
 ) -> tuple[Batch, list["_Read"]]:
     """Do `_collect`, fetch the rows of sharded tables, and find those of dynamic ones."""
     placements = [modules[group.parts[k].table.source]._placement for k in group.sharded]
@@ -167,13 +152,7 @@ class _Read:
     _learns: DenseArray | None = None  # whether each id gets a gradient, unless all do
     _pins: Sequence[Pin] = ()
 
-    def __init__(
-        self,
-        part: Part,
-        entries: Entries,
-        tables: Sequence[torch.Tensor],
-        stores: Sequence[Store | None],
-    ):
+    def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
         if len(tables) > len(part.sources):
             tables, stores = [tables[k] for k in part.sources], [stores[k] for k in part.sources]
         self._part, self._entries, self._heights = part, entries, part.heights
@@ -191,7 +170,7 @@ class _Read:
         self._entries = entries._replace(ids=places, end=None)
         self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
 
-    def find_keys(self, modules: Sequence[Any]) -> keys.KeyLookup:
+    def find_keys(self, modules: Any) -> keys.KeyLookup:
         """Find the keys' rows, and plan the admission of new keys."""
         return keys.KeyLookup([modules[k] for k in self._part.sources], self._tables, self._entries)
 

@@ -188,12 +188,13 @@ class OptimizerStep:
                     "optimizer whose state has a value for each element"
                 )
             gradient = as_real(gradient.resolve_conj())
-        g = gradient_view(gradient)
+        store = store_of(p)
+        g = gradient_view(store.at_present_height(p, gradient) if store else gradient)
         if g.shape != as_real(p).shape:
             raise ValueError(
                 f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
             )
-        old, store = self._states.get(p) or {}, store_of(p)
+        old = self._states.get(p) or {}
         if any(old.get(name) is None for name in algorithm.optional_state):
             algorithm = algorithm.for_new_state()
         state = {

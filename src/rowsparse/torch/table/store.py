@@ -86,7 +86,16 @@ class Store(PendingSteps):
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
         self.has_stepped, self._version_at_gradient = False, internals.version(weight)
-        if not g.is_sparse or g.shape == weight.shape:
+        if (old := weight.grad) is not None and old.shape != weight.shape:
+            weight.grad = self.at_present_height(weight, old)
+        return self.at_present_height(weight, g)
+
+    def at_present_height(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+        """Return a gradient in the shape of the weight, if the index has changed that meanwhile.
+
+        Even `.grad` can be behind, if PyTorch was scaling it while another thread admitted keys.
+        """
+        if g.shape == weight.shape or not (self.index and g.is_sparse):
             return g
         return _rows_where(g, internals.coo_indices(g)[0] < len(weight), weight.shape)
 
@@ -124,7 +133,7 @@ class Store(PendingSteps):
         """Allocate all that it takes to give the table `height` rows, and then to reset `rows`.
 
         The distinct `rows` get `values` and the optimizers' initial state, and have no pending
-        steps. The gradient must have no row from `height` on.
+        steps. If the table shrinks, it must have no gradient by then.
 
         Returns:
             The steps for `complete_in_turn`. Nothing has changed before those are taken. They free
@@ -236,8 +245,7 @@ def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
             _copy_rows(g, dense)
             weight.grad = dense
         elif g is not None:
-            parts = internals.coo_indices(g), internals.coo_values(g)
-            g.data = internals.coo_tensor(*parts, shape, g.is_coalesced())
+            g.sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
 
     return [partial(_copy_rows, weight, new), swap]
 
