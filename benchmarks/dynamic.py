@@ -93,7 +93,7 @@ def growth(count: int) -> list[str]:
     filling = sum(step(part[None]) for part in keys.split(_AT_ONCE))
     peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     steady = np.median([step(next(given)) for _ in range(64)]) / (BAGS * PER_BAG)
-    held = table._index.map.nbytes
+    held = table._key_index.map.nbytes
     figures = (
         1e9 * filling / count,
         1e9 * steady,

@@ -166,7 +166,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}")
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
-    warnings.filterwarnings("ignore", "this line reads a whole table|the gradient of a table")
+    warnings.filterwarnings("ignore", "a step of .* is dense")
     if len(options.sections) == 1:
         return SECTIONS[options.sections[0]](options)
     for name in options.sections or SECTIONS:  # apart, so that none inherits a warm heap

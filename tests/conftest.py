@@ -16,6 +16,7 @@ if HAS_TORCH:
     import torch
 
     from rowsparse.torch.optim import step
+    from rowsparse.torch.table import causes
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported
@@ -53,6 +54,7 @@ def _defer_on_small_tables(request, monkeypatch):
     if HAS_TORCH and not request.node.get_closest_marker("usual_sizes"):
         monkeypatch.setattr(step, "SMALL_FOR_CLOSED_FORM", 0)
         monkeypatch.setattr(step, "SMALL_FOR_REPLAY", 0)
+        monkeypatch.setattr(causes, "SMALL", 0)
 
 
 @pytest.fixture

@@ -60,6 +60,8 @@ from rowsparse.transforms.fusion import fuse
 from rowsparse.transforms.gradients import grad, value_and_grad, vjp
 from rowsparse.transforms.update import row_update
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ArrayType",
     "CSRArray",

@@ -9,7 +9,7 @@ from torch.optim.swa_utils import get_ema_avg_fn
 import rowsparse.torch as rst
 from tests.support.twins import Model, distance, loss_of
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:the gradient", "error:every row")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::rowsparse.torch.DenseStepWarning")
 
 
 class Task(lightning.LightningModule):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import rowsparse.torch as rst
 
 st = pytest.importorskip("sentence_transformers")
-pytestmark = pytest.mark.filterwarnings("ignore", "error:the gradient", "error:every row")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::rowsparse.torch.DenseStepWarning")
 
 
 def test_training_equals_the_dense_twin(tmp_path):

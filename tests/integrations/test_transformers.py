@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import rowsparse.torch as rst
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:every row")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*(shares its memory|not been converted)")
 
 SIZES = {"vocab_size": 300, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 

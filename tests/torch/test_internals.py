@@ -283,3 +283,17 @@ def test_a_leafs_hooks_run_although_its_node_is_given_nothing():
     (y := 2 * x).grad_fn.next_functions[0][0].register_prehook(lambda _: (None,))
     y.backward()
     assert seen == [2, None] and internals.has_gradient_hooks(x)
+
+
+def test_the_graph_of_a_running_backward_pass():
+    x, seen = torch.ones(2, 3, requires_grad=True), []
+    x.register_hook(lambda _: seen.extend(internals.roots_of_backward_passes()))
+    (norm := (cube := x**3).norm(p=1)).backward()
+    assert seen == [norm.grad_fn] and internals.result_shapes(cube.grad_fn) == [[2, 3]]
+    assert [internals.order_of(y.grad_fn) for y in (cube, norm, x + 1)] == [3, 1, None]
+
+
+def test_is_making_fx():
+    seen = [internals.is_making_fx()]
+    make_fx(lambda x: seen.append(internals.is_making_fx()) or x)(torch.ones(1))
+    assert seen == [False, True]

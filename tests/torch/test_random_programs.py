@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
@@ -20,12 +21,8 @@ from tests.support.features import (
     call_table,
     random_batch,
 )
+from tests.support.idioms import OTHER_EDITS, READS, ROW_EDITS, ROW_READS, run
 from tests.support.interrupts import interrupted
-
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:every row", "ignore:this line reads", "error:the gradient"),
-    pytest.mark.usefixtures("one_rank"),
-]
 
 OPTIMIZERS = [
     ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
@@ -76,8 +73,15 @@ class Program:
                 [ours, call_table(self._ours[name], bags.as_keys(self._features[k]))], 1
             )
             theirs = torch.cat([theirs, self._twin.look_up(k, bags, self._reference)], 1)
+        for name in self._pick_own_parameter():  # and one that does not call the module
+            read, ids = self._random.choice([*ROW_READS.values()]), torch.randint(HEIGHT, (2,))
+            ours = ours + read(self._ours[name].weight, ids).sum()
+            theirs = theirs + read(self._twin[name].weight, ids).sum()
         assert_same(ours, theirs)
         return ours, theirs
+
+    def _pick_own_parameter(self):
+        return [name for _, name in self._pick("fixed") if self._holder != "stacked"]
 
     def _interrupted(self, work):
         return interrupted(work, self._random.randrange(400))
@@ -88,6 +92,11 @@ class Program:
         for _ in range(self._random.randint(1, 2)):
             for out in self._results():
                 out.sin().sum().backward()
+        for name in self._pick_own_parameter():
+            for use in self._random.sample([*ROW_EDITS, *OTHER_EDITS, *READS], 3):
+                print(use)
+                ours, theirs = (run(use, m[name].weight) for m in (self._ours, self._twin))
+                assert_same(ours, theirs)
         if self._random.random() < 0.5:
             assert_same(
                 rst.clip_grad_norm_(self._ours.parameters(), 1.5),
@@ -214,7 +223,12 @@ ACTIONS = [*(name for name in vars(Program) if not name.startswith("_")), *["ste
         *(("fixed dynamic sharded", holder) for holder in ("stacked", "unstacked")),
     ],
 )
-def test_a_random_program_equals_its_dense_twin(kinds, holder, seed):
+def test_a_random_program_equals_its_dense_twin(kinds, holder, seed, request):
+    warnings.simplefilter("ignore", rst.DenseStepWarning)
+    if "sharded" in kinds:
+        request.getfixturevalue("one_rank")
+    else:  # In a process group, indexing a weight is dense.
+        warnings.filterwarnings("error", ".*(the loss|is indexed|is transformed|is scored)")
     program = Program(kinds.split(), holder, seed)
     for action in [*random.Random(seed).choices(ACTIONS, k=40), "compare_the_state"]:
         print(action)  # which pytest shows after a failure

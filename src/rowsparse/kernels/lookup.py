@@ -12,7 +12,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand, Source
 from rowsparse.dtypes import DType
 from rowsparse.kernels.pooling import Bags, pool_program
-from rowsparse.kernels.rows import IndexedRows, dot_rows, move_program, rows_at
+from rowsparse.kernels.rows import IndexedRows, dot_rows, gather, move_program, rows_at
 from rowsparse.kernels.segments import Segments, mean_weights, segment_sum, segment_sum_program
 from rowsparse.program.program import ADDRESS, INDEXED, Buffer
 
@@ -72,6 +72,7 @@ class Lookup(Bags):
         learns: Whether each id gets a gradient, or None if all do.
     """
 
+    kept_rows: IndexedRows | None = None  # if `keep_rows` has been called
     _arrays: DenseArray | None = None  # the number of each id's array, if there are several
     _weights: DenseArray | None = None
     _learns: DenseArray | None = None
@@ -218,11 +219,16 @@ class Lookup(Bags):
             source, bags if step == 1 else bags * step, INDEXED, (pooling.width,), pooling.dtype
         )
 
+    def keep_rows(self, storage: Storage) -> None:
+        """Copy each id's row, so that `weights_gradient` does not read the arrays."""
+        rows = gather(self._rows(storage))
+        self.kept_rows = rows_at(rows, backend().arange(len(rows)))
+
     def weights_gradient(self, head: Head, storage: Storage, count: int) -> DenseArray:
         """Return the gradient of the batch's `count` weights, which is zero for unused ones."""
         assert self._weights is not None
         full, used = backend().zeros((count,), self._weights.dtype), len(self.ids)
         where = slice(used) if self._positions is None else self._positions[:used]
         heads = self._heads(head, self.bag_numbers()[:used])
-        full[where] = dot_rows(heads, self._rows(storage), full.dtype)
+        full[where] = dot_rows(heads, self.kept_rows or self._rows(storage), full.dtype)
         return full

@@ -243,7 +243,8 @@ def softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
     """
     shifted, _, axes, dtype = _shifted(x, axis)
     terms = exp(shifted)
-    return with_type(divide(terms, sums.sum(terms, axes, True)), dtype)
+    total = sums.sum(terms, axes, True)
+    return with_type(divide(terms, where(isfinite(total), total, math.nan)), dtype)
 
 
 @public

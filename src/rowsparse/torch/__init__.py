@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rowsparse import old_pickles as _old_pickles
 from rowsparse.torch import interop, sparse_kernels  # noqa: F401
+from rowsparse.torch.warning import DenseStepWarning
 
 if TYPE_CHECKING:
     from rowsparse.torch import distributed, optim
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from rowsparse.torch.nn.conversion import convert, revert
     from rowsparse.torch.nn.dynamic import DynamicEmbedding, DynamicEmbeddingBag
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
+    from rowsparse.torch.profiling import profile
 
 __all__ = [
+    "DenseStepWarning",
     "DynamicEmbedding",
     "DynamicEmbeddingBag",
     "Embedding",
@@ -26,6 +29,7 @@ __all__ = [
     "distributed",
     "get_total_norm",
     "optim",
+    "profile",
     "revert",
 ]
 
@@ -35,7 +39,7 @@ _MODULE_OF = {
     **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
     **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
     **dict.fromkeys(["DynamicEmbedding", "DynamicEmbeddingBag"], "nn.dynamic"),
-    "EmbeddingCollection": "nn.collection",
+    **{"EmbeddingCollection": "nn.collection", "profile": "profiling"},
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
     **{"distributed": "distributed", "optim": "optim"},
 }

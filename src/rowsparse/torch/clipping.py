@@ -15,6 +15,8 @@ from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
 from rowsparse.torch.collectives import collective
 from rowsparse.torch.interop.gradients import coalesced, stored_values
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.gradient import SparseGradient, replace_parts, settle
 from rowsparse.torch.table.store import store_of, with_locks
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
@@ -29,7 +31,7 @@ def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     """Return `x` with any repeated rows summed, and the values that the result stores."""
     if x.is_complex() and x.layout != torch.strided:
         raise TypeError(f"a sparse gradient must be real, not {x.dtype}")
-    x = x.resolve_conj() if x.is_complex() else x
+    x = x.resolve_conj() if x.is_complex() else settle(x)
     if x.is_sparse and not (x.is_coalesced() and internals.coo_count(x) > 1):
         with running_on(backend_for(x, "a gradient")):
             x = coalesced(x)
@@ -45,10 +47,11 @@ def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch
     for p in dict.fromkeys(parameters):
         if (given := p.grad) is not None:
             g, values[p] = _coalesced_with_values(given)
-            if g is not given:
+            if g is not given and type(given) is SparseGradient:
+                replace_parts(given, g)
+                values[p] = stored_values(given)
+            elif g is not given:
                 p.grad = g
-                if store := store_of(p):
-                    store.hold_gradient(p)
     return values
 
 
@@ -139,11 +142,9 @@ def get_total_norm(
         >>> rst.get_total_norm([torch.tensor([3.0]), torch.tensor([0.0, 4.0]).to_sparse()])
         tensor(5.)
     """
-    return _total_norm(
-        [(x, _coalesced_with_values(x)[1]) for x in _as_list(tensors)],
-        norm_type,
-        error_if_nonfinite,
-    )
+    stored = internals.without_subclass_hooks(_coalesced_with_values)
+    pairs = [(x, stored(hook.flush(x))[1]) for x in _as_list(tensors)]
+    return _total_norm(pairs, norm_type, error_if_nonfinite)
 
 
 @uncompiled
@@ -202,6 +203,7 @@ def _clip_by_norm(
     if not (factor.is_cpu and factor.item() == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
             internals.multiply_all(group, factor.to(group[0].device))
+        _show_in_views(parameters)
     return total
 
 
@@ -243,3 +245,11 @@ def _clamp(parameters: list[torch.Tensor], limit: float) -> None:
         raise TypeError("complex gradients cannot be clamped")
     for values in gradients:
         values.clamp_(-limit, limit)
+    _show_in_views(parameters)
+
+
+def _show_in_views(parameters: list[torch.Tensor]) -> None:
+    """Carry a change of the stored values over to the views that users hold of the gradients."""
+    for p in parameters:
+        if type(g := p.grad) is SparseGradient:
+            settle(g)

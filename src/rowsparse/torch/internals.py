@@ -8,7 +8,9 @@ import functools
 import inspect
 import math
 import sys
+import traceback
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +22,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _foreach_utils
 
 from rowsparse.engine.tensor_support import uncompiled
 
@@ -102,6 +106,11 @@ def may_be_traced_by_fx() -> bool:
     return nn.Module.__getattr__ is not _USUAL_GETATTR
 
 
+def is_making_fx() -> bool:
+    """Return whether `make_fx` is recording, which refuses tensors of classes that it lacks."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_eager() -> bool:
     """Return True if certainly no compiler, tracer or transform is following this call."""
     return not (
@@ -166,6 +175,31 @@ def run_last(node: Any) -> None:
 def reserve_last_place() -> None:
     """Use up this thread's oldest node of autograd, which would tie with those of `run_last`."""
     torch.ones((), device="cpu", requires_grad=True).clone()
+
+
+def roots_of_backward_passes() -> list[Any]:
+    """Return the nodes at which the running backward passes have started, in any thread.
+
+    Autograd does not tell, so they are read from the arguments of its entry point.
+    """
+    outputs = []
+    for frame in sys._current_frames().values():
+        for caller, _ in traceback.walk_stack(frame):
+            if caller.f_code is torch.autograd.graph._engine_run_backward.__code__:
+                outputs += caller.f_locals.get("t_outputs", ())
+    nodes = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def result_shapes(node: Any) -> list[list[int]]:
+    """Return the shapes of the dense results whose gradients a node of autograd takes."""
+    return [x.shape for x in node._input_metadata if not x.is_nested_tensor]
+
+
+def order_of(node: Any) -> object:
+    """Return the constant exponent of a power's node, or the order of a norm's, or None."""
+    names = ("_saved_exponent",) if node.name() == "PowBackward0" else ("_saved_ord", "_saved_p")
+    return next((getattr(node, name) for name in names if hasattr(node, name)), None)
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
@@ -263,6 +297,12 @@ def remove_hooks_after_accumulation(leaf: torch.Tensor, kind: type) -> None:
         del hooks[key]
 
 
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Let PyTorch's optimizers and clipping take their fast path for tensors of a subclass."""
+    _optimizers_foreach_types.append(kind)
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Return whether the class of `x` has its own kernels, as a fake or quantized one has."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -308,6 +348,27 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
 
     entry.hooked = True  # type: ignore[attr-defined]
     return entry
+
+
+def is_schedulers_step(step: object) -> bool:
+    """Return whether an optimizer's own attribute `step` is the wrapper that a scheduler sets."""
+    return hasattr(step, "_wrapped_by_lr_sched") and not hasattr(inspect.unwrap(step), "__self__")  # type: ignore[arg-type]
+
+
+def change_class(optimizer: torch.optim.Optimizer, kind: type[torch.optim.Optimizer]) -> None:
+    """Make one of PyTorch's optimizers a `kind`, and drop or renew what suits only its class."""
+    attributes, reference = vars(optimizer), weakref.ref(optimizer)
+    optimizer.__class__ = kind
+    attributes.pop("_step_supports_amp_scaling", None)  # with which `GradScaler` would not unscale
+
+    @functools.wraps(kind.step)
+    def step(*args: Any, **options: Any) -> Any:
+        stepping: Any = reference()
+        stepping._opt_called = True
+        return kind.step(stepping, *args, **options)
+
+    if "step" in attributes:
+        vars(step)["_wrapped_by_lr_sched"], attributes["step"] = True, step
 
 
 # Modules

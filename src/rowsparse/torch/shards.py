@@ -1,8 +1,7 @@
 """Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -12,44 +11,14 @@ from rowsparse import old_pickles
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
+from rowsparse.torch.table.gradient import NO_NORM, SparseGradient
 from rowsparse.torch.table.store import Placement, own_store, store_of
 
 Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
 Shard = old_pickles.Fields  # the height and the group, in a pickle of version 1
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor
-_NO_NORM = (
-    "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
-    "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
-)
 _any_was_marked = False
-
-
-class ShardGradient(torch.Tensor):
-    """The sparse gradient of one rank's rows, which refuses PyTorch's norms and nothing else.
-
-    Clipping by one of them would scale each rank's rows by another factor.
-    """
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: Iterable[type],
-        args: Sequence[Any] = (),
-        options: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if function in (torch.linalg.vector_norm, torch.linalg.norm, internals.norm_of_each):
-            raise NotImplementedError(_NO_NORM)
-        if any(issubclass(kind, hook.Watched) for kind in types):
-            return NotImplemented  # A table with pending steps has to see the call first.
-        return internals.call_without_subclass_hooks(function, args, options or {})
-
-    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
-        return self.detach().clone()
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 @uncompiled
@@ -59,7 +28,7 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     if g is not None:
         vars(g)[hook.ATTRIBUTE] = store_of(weight)
         if g.is_sparse:
-            g.__class__ = ShardGradient
+            g.__class__ = SparseGradient  # which refuses PyTorch's norms, since they differ by rank
     return g
 
 
@@ -77,7 +46,7 @@ class ShardParameter(nn.Parameter):
             and internals.is_norm_clipping(sys._getframe(1))
             and _GRAD.__get__(self) is not None
         ):
-            raise NotImplementedError(_NO_NORM)
+            raise NotImplementedError(NO_NORM)
         return _marked_gradient(self)
 
     @grad.setter
@@ -96,6 +65,7 @@ def mark(weight: torch.Tensor, placement: Placement) -> None:
     """Record that `weight` holds this rank's rows of a table that is split by `placement`."""
     global _any_was_marked
     _any_was_marked, own_store(weight).placement = True, placement
+    own_store(weight).watch_uses(weight)
     if type(weight) is nn.Parameter:
         weight.__class__ = ShardParameter
 

@@ -73,7 +73,7 @@ def test_a_bad_id_is_an_error_before_any_row_is_met(kind, options, training, dev
 
 
 @pytest.mark.parametrize("name", ["Adagrad", "Lamb"])
-@pytest.mark.filterwarnings("ignore:every row")
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 def test_a_collection_trains_as_its_tables_do(name, device):
     tables = nn.ModuleList(
         [nn.Embedding(9, 2, 1), nn.EmbeddingBag(5, 3, padding_idx=2), nn.Embedding(4, 2)]
@@ -126,7 +126,7 @@ def test_a_dynamic_table_grows_and_evicts(device):
 
 
 @pytest.mark.parametrize(("name", "options"), [RULES[2], REPLAYED[-1]])
-@pytest.mark.filterwarnings("ignore:this line reads")
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 def test_reads_and_writes_see_pending_steps(name, options, device):
     found = []
     for module, library in zip(

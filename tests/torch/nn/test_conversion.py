@@ -76,7 +76,7 @@ def test_convert_names_the_tables_that_it_leaves_alone():
             return 2 * super().forward(ids)
 
     normed = nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2))
-    with pytest.warns(UserWarning, match=r"a \(Scaled has a forward.*b \(.* computed weight"):
+    with pytest.warns(UserWarning, match=r"computed weight: b \(ParametrizedEmbedding\)\. "):
         rst.convert(nn.ModuleDict({"a": Scaled(3, 2), "b": normed}))
 
 

@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
 
-pytestmark = pytest.mark.filterwarnings("ignore:this line reads", "error:the gradient")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::rowsparse.torch.DenseStepWarning", "error:.*the loss"
+)
 
 KEYS = torch.tensor([0, -1, 1, 2**63 - 1, -(2**63), *(k << 50 for k in range(1, 36))])
 OPTIMIZERS = [
@@ -183,7 +185,7 @@ def test_counts_are_bounded_and_the_oldest_are_forgotten():
     for keys in torch.arange(20_000).split(500):
         table(keys)
     assert table.state_dict()["candidate_keys"].tolist() == list(range(20_000 - 1024, 20_000))
-    assert table._index.candidates.map.nbytes < 100_000
+    assert table._key_index.candidates.map.nbytes < 100_000
     assert table(torch.tensor([0, 19_999])).ravel().bool().tolist() == [False, True]
 
 

@@ -18,7 +18,7 @@ from tests.support.embeddings import is_behind
 from tests.support.features import EVERY_KIND, assert_trains_as_apart, build, call, random_batch
 from tests.support.memory import peak_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore:every row")
+pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 
 
 @pytest.mark.usefixtures("one_rank")

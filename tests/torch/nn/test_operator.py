@@ -1,5 +1,7 @@
 """Tests training under `torch.compile` and `torch.fx`, where a lookup is a custom operator."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ import rowsparse.torch as rst
 from tests.support.embeddings import is_behind
 from tests.support.served import inputs, pair, train
 
-pytestmark = pytest.mark.filterwarnings("error:this line reads", "error:every row")
+pytestmark = pytest.mark.filterwarnings("error::rowsparse.torch.DenseStepWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +54,6 @@ def test_max_norm_in_two_calls_and_a_bad_id():
         compiled(torch.tensor([1, 7]))
 
 
-@pytest.mark.filterwarnings("ignore:the gradient")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_tied_output_layer(backend):
     results = []
@@ -65,7 +66,9 @@ def test_a_tied_output_layer(backend):
         optimizer = library.SGD(model.parameters(), lr=0.1, momentum=0.9)
         for step in range(3):
             optimizer.zero_grad()
-            run(torch.tensor([step])).sin().sum().backward()
+            warns = library is rst.optim and not step
+            with pytest.warns(rst.DenseStepWarning, match="compiled") if warns else nullcontext():
+                run(torch.tensor([step])).sin().sum().backward()
             optimizer.step()
         results.append(model.state_dict())
     assert_close(*results)

@@ -221,4 +221,4 @@ def test_a_plain_module_takes_dense_steps_with_one_warning():
                 optimizer.step()
     assert_close(ours.weight, theirs.weight)
     ((message, file),) = [(str(w.message), w.filename) for w in caught]
-    assert "convert" in message and "lazy=True" in message and file == __file__
+    assert "rst.convert" in message and file == __file__

@@ -8,7 +8,7 @@ from numpy.linalg import norm
 import rowsparse as rs
 import rowsparse.torch as rst
 
-pytestmark = pytest.mark.filterwarnings("ignore:every row")
+pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 
 
 def lamb(w, g, m, v, t, lr, weight_decay):

@@ -63,7 +63,7 @@ def test_the_source_of_a_table_does_not_count(source, converted, tmp_path):
     assert values[500].item() == pytest.approx(ROW_500)
 
 
-@pytest.mark.filterwarnings("ignore:every row")
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 def test_state_whose_memory_is_moved():
     def program(model, optimizer):
         saved = optimizer.state_dict()["state"][0]
@@ -79,9 +79,10 @@ def test_shared_memory_and_forked_children():
     code = """
         import os, warnings
         from rowsparse.torch.optim import step
+        from rowsparse.torch.table import causes
         from tests.support.momentum import build, train
 
-        step.SMALL_FOR_CLOSED_FORM = 0
+        step.SMALL_FOR_CLOSED_FORM = causes.SMALL = 0
 
         def in_child(work):
             if not (child := os.fork()):

@@ -146,7 +146,7 @@ WRITES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:every row")
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_comes_after_the_pending_steps(write):
     def program(model, optimizer):

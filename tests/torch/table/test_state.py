@@ -18,7 +18,7 @@ import rowsparse.torch as rst
 from tests.support.interrupts import interrupted
 from tests.support.momentum import ROW_500, build, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:every row", "ignore:this line reads")
+pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 
 
 @pytest.mark.parametrize("read", ["state_dict", "lookup", "index"])

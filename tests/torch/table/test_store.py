@@ -16,9 +16,7 @@ import rowsparse.torch as rst
 from tests.support.interrupts import interrupted
 from tests.support.processes import output_of, start_python
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:every row", "ignore:this line reads", "ignore:the gradient"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.nn.table_module import TableModule
+from rowsparse.torch.table.gradient import as_table_gradient
+from rowsparse.torch.table.store import store_of, stores_of
 from rowsparse.torch.views import backend_for, tensor_of
 
 _NONE, _DENSE = -1, -2  # sent in place of a number of rows, for no gradient or a dense one
@@ -69,6 +71,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         given = inspect.signature(super().__init__).bind(module, *args, **options).arguments
         ignored = internals.ignored_by_ddp(module)
         sparse = {internals.own_weight(m) for m in module.modules() if _is_table(m)}
+        sparse |= {p for p in module.parameters() if store_of(p)}  # such as bare ones
         named = [
             (n, p) for n, p in module.named_parameters(remove_duplicate=False) if n not in ignored
         ]
@@ -86,6 +89,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.device_ids = self.output_device = None
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
+        for store in stores_of(self._tables):
+            store.is_replicated = True
         self._limited = [  # the table modules that have a `max_norm`
             m for m in module.modules() if _is_table(m) and m.max_norm is not None
         ]
@@ -204,7 +209,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                     )
                     assert isinstance(g, RowSparseArray)
                     g = reduce_rows(g, [max(n, 0) for n in counts], group, True)
-                    p.grad = as_gradient(g)
+                    total, store = as_gradient(g), store_of(p)
+                    p.grad = as_table_gradient(total, store) if store else total
                     self._renorm(p, g._pattern.indices)
 
     def _renorm(self, table: torch.Tensor, rows: DenseArray) -> None:

@@ -84,7 +84,7 @@ class _Sharded(FixedTable):
         """
         return super().forward(*args, **options)
 
-    def _kind(self) -> dict[str, Any]:
+    def _table_kind(self) -> dict[str, Any]:
         return {"placement": "block", "height": self.num_embeddings}
 
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
@@ -111,12 +111,15 @@ class _Sharded(FixedTable):
 
     def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
         shape = state["num_embeddings"], state["embedding_dim"]
-        return {**state, "_placement": BlockPlacement(*shape, state["_placement"]["group"])}
+        saved = state["_placement"]
+        group = saved["group"] if isinstance(saved, dict) else saved.group
+        return {**state, "_placement": BlockPlacement(*shape, group)}
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         for name in ("_lookup_group", "_identity", "_counts_were_sent"):
             state.pop(name, None)
-        state["_placement"] = {"group": state.pop("_shard")[1]}
+        if "_shard" in state:
+            state["_placement"] = {"group": state.pop("_shard")[1]}
         return state
 
 

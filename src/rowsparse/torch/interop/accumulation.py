@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rowsparse.arrays.base import Array
@@ -26,9 +27,15 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.interop.sparse import to_torch, values_of
+from rowsparse.torch.table.gradient import (
+    SparseGradient,
+    as_table_gradient,
+    mirror_of,
+    replace_parts,
+    settle,
+)
 from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import backend_for, current_stream, tensor_of, view_of
-from rowsparse.torch.warning import warn
 
 T = TypeVar("T")
 
@@ -53,7 +60,7 @@ class GradientAccumulator:
         self._uses: dict[weakref.ref[Node], torch.Size] = {}
         self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
         self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
-        self._has_stored = self._has_warned = False
+        self._has_stored = False
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
         self._wrapper_needs_sparse: bool | None = None
 
@@ -76,15 +83,20 @@ class GradientAccumulator:
             self.note_wrapper(leaf)
 
     def _hook_into(self, target: Node, leaf: torch.Tensor) -> None:
+        handle: list[RemovableHandle] = []
         target.metadata[self] = True
-        target.register_prehook(partial(self._store, leaf))
+        handle.append(target.register_prehook(partial(self._store, leaf, handle)))
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """See to the storing of the coalesced gradient `g`, which a compiled graph returns."""
+        self.expect_any(leaf)
+        self._sent = g
+
+    def expect_any(self, leaf: torch.Tensor) -> None:
+        """See whatever gradient reaches the leaf through the graphs that are now alive."""
         target: Node = torch.autograd.graph.get_gradient_edge(leaf).node
         if self not in target.metadata:
             self._hook_into(target, leaf)
-        self._sent = g
 
     def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
         """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
@@ -128,10 +140,13 @@ class GradientAccumulator:
         self._sent = total if _is_plain_rows(total) else None
         return total
 
-    def _store(self, leaf: torch.Tensor, incoming: _NodeGradients) -> _NodeGradients | None:
+    def _store(
+        self, leaf: torch.Tensor, handle: list[Any], incoming: _NodeGradients
+    ) -> _NodeGradients | None:
         """Add a sparse gradient to `.grad`, and pass nothing on. Leave any other to PyTorch.
 
-        PyTorch does not take our lock, so `.grad` is not touched while it is at work.
+        PyTorch does not take our lock, so `.grad` is not touched while it is at work. It is also
+        left a gradient that other hooks on the node expect, or that no longer suits the leaf.
         """
         if (new := incoming[0]) is None:
             return None
@@ -142,13 +157,18 @@ class GradientAccumulator:
                 new = store.receive(leaf, new)
             if others:
                 others.discard(threading.get_ident())  # which a failed pass may have left there
-            if is_ours and not others and leaf.grad is None:
-                leaf.grad = new
-            elif others or not _is_plain_rows(new) or not _add(leaf, new, is_ours):
+            can_take = not others and len(handle[0].hooks_dict_ref()) == 1 and _suits(leaf, new)
+            if can_take and is_ours and leaf.grad is None:
+                leaf.grad = as_table_gradient(new, store) if store else new
+            elif not (can_take and _add(leaf, new, is_ours)):
+                if not others and leaf.grad is not None:
+                    settle(leaf.grad)
                 others.add(threading.get_ident())
                 return None
             if store and store.index:
                 store.hold_gradient(leaf)
+            elif store and not store.stays_watched:
+                store.watch_uses(leaf)  # so that a pass with only dense uses comes through here too
         self._has_stored = True
         return (None,)
 
@@ -160,22 +180,20 @@ class GradientAccumulator:
                 self._put_in_order(leaf)
 
     def _put_in_order(self, leaf: torch.Tensor) -> None:
-        if threading.get_ident() in self._left_to_pytorch:
-            if _is_plain_rows(g := leaf.grad) and not g.is_coalesced():
-                leaf.grad = sum_of(g)
-            self._left_to_pytorch.discard(threading.get_ident())
-            if store := store_of(leaf):
-                store.hold_gradient(leaf)
+        store, thread = store_of(leaf), threading.get_ident()
         if (g := leaf.grad) is None:
-            return
-        if not g.is_sparse and not self._has_warned and store_of(leaf):
-            self._has_warned = True
-            warn(
-                f"the gradient of a table of shape {tuple(leaf.shape)} is dense, so its step costs "
-                "at least as much as in plain PyTorch. The weight is used outside its module, as "
-                "by a tied output layer or a penalty on the whole table. In place of such a "
-                "penalty, use the optimizer's weight_decay; in place of weight[ids], look ids up"
-            )
+            return self._left_to_pytorch.discard(thread)
+        if thread in self._left_to_pytorch:
+            if _is_plain_rows(g) and not g.is_coalesced():
+                replace_parts(g, sum_of(g))
+            self._left_to_pytorch.discard(thread)
+        if store:
+            store.hold_gradient(leaf)
+            could_be_sparse = store.followers or not store.is_indexed_only
+            if not g.is_sparse and (could_be_sparse or store.reporter.listeners):
+                store.reporter.report_dense_gradient(leaf)
+            if store.followers and not store.stays_watched:
+                store.watch_uses(leaf)
         # `DistributedDataParallel` has settled on one layout, whatever uses a step makes.
         if self._wrapper and self._wrapper():
             if self._wrapper_needs_sparse is True and not g.is_sparse:
@@ -183,18 +201,36 @@ class GradientAccumulator:
                 leaf.grad = internals.coo_tensor(every_row, g, g.shape)
             elif self._wrapper_needs_sparse is False and g.is_sparse:
                 leaf.grad = g.to_dense()
+        if store and not self._left_to_pytorch and _is_plain_rows(g := leaf.grad):
+            as_table_gradient(g, store)
+
+
+def _suits(leaf: torch.Tensor, g: torch.Tensor) -> bool:
+    """Return whether the leaf has been neither frozen nor converted since the forward pass."""
+    return leaf.requires_grad and g.dtype is leaf.dtype and g.get_device() == leaf.get_device()
 
 
 def _add(leaf: torch.Tensor, new: torch.Tensor, is_ours: bool) -> bool:
-    """Add a COO tensor of rows to `.grad`, or return False if autograd follows the old gradient.
+    """Add a gradient to `.grad` in place, or return False if PyTorch has to do that.
 
-    With `is_ours`, the tensor is coalesced and held by nothing else, so it can become `.grad`.
+    With `is_ours`, it is a coalesced COO tensor that nothing else holds, and so need not be copied.
     """
-    old = leaf.grad
-    if old is None or (_is_plain_rows(old) and not internals.coo_count(old)):
-        leaf.grad = new if is_ours else sum_of(new)
-    elif _is_plain_rows(old):
-        leaf.grad = sum_of(old, new)
+    old, store = leaf.grad, store_of(leaf)
+    if type(old) is SparseGradient:
+        settle(old)
+        if new.layout is torch.strided:  # References to the old one then go on showing the sum.
+            leaf.grad = mirror_of(old)
+    if not _is_plain_rows(new):
+        return False
+    if old is None or _is_plain_rows(old):
+        has_rows = old is not None and internals.coo_count(old)
+        total = (
+            sum_of(old, new) if old is not None and has_rows else new if is_ours else sum_of(new)
+        )
+        if type(old) is SparseGradient:
+            replace_parts(old, total)
+        else:
+            leaf.grad = as_table_gradient(total, store) if store else total
     elif old.layout is torch.strided and not old.requires_grad:
         old.add_(new)
     else:
@@ -209,6 +245,13 @@ def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
             return hook
     leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator())  # type: ignore[no-untyped-call]
     return accumulator
+
+
+@internals.without_subclass_hooks
+def accumulator_of_table(weight: torch.Tensor) -> None:
+    """Give a table's parameter its accumulator now, which reports a gradient that is dense."""
+    if weight.requires_grad:
+        accumulator_of(weight)
 
 
 @internals.without_subclass_hooks

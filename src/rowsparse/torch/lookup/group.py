@@ -80,7 +80,9 @@ def run(description: str, modules: Any, tables: Tables, arguments: Any) -> Resul
     """
     stores = [*map(store_of, tables)]
     if None in stores and modules:
-        stores = [module._store(table) for module, table in zip(modules, tables, strict=True)]
+        stores = [
+            module._store_of_weight(table) for module, table in zip(modules, tables, strict=True)
+        ]
     if len(stores) == 1 and stores[0]:
         with stores[0].lock:
             return _run(description, modules, tables, stores, arguments)
@@ -104,10 +106,12 @@ def _run(description: str, modules: Any, tables: Tables, stores: Stores, argumen
 def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
     """Return the fields of `Weight` for each of several parameters."""
     numbers = {id(x): k for k, x in enumerate(tables)}
-    return [
-        (*_signature(x), x.is_contiguous() and not internals.has_own_dispatch(x), numbers[id(x)])
-        for x in tables
-    ]
+    return [(*_signature(x), _has_addresses(x), numbers[id(x)]) for x in tables]
+
+
+def _has_addresses(x: torch.Tensor) -> bool:
+    """Return whether each row is where its number says. The memory may even have been freed."""
+    return x.is_contiguous() and not internals.has_own_dispatch(x) and x.data_ptr() != 0
 
 
 def _collect(
@@ -195,7 +199,10 @@ class _Read:
         if part.max_norm is not None:
             self._renorm(lookup, part.max_norm)
         out = lookup.forward(node.storage_of(tables), trains, (*batch.shape, part.result_width))
-        if trains or (is_recorded and weights is not None and weights.requires_grad):
+        weights_learn = is_recorded and weights is not None and weights.requires_grad
+        if weights_learn and part.table.mode is None:  # As for a product, the table may change now.
+            lookup.keep_rows(node.storage_of(tables))
+        if trains or weights_learn:
             return node.attach((lookup, self._pins, tensor_of(out)), weights, *tables)
         return tensor_of(out)
 

@@ -43,6 +43,7 @@ class _Context(FunctionContext, Protocol):
     next_functions: Sequence[tuple[Any, int]]  # the node of each input that is a tensor
     lookup: Lookup
     backend: CurrentBackend
+    is_sparse: bool  # which tells the search for dense uses to pass this node by
     accumulators: list[GradientAccumulator | None]  # for the tables that are leaves
     pins: Sequence[Pin]  # for dynamic tables
     leaves: Sequence[torch.Tensor]  # the dynamic tables
@@ -60,7 +61,8 @@ class _LookupNode(torch.autograd.Function):
         *tables: torch.Tensor,
     ) -> torch.Tensor:
         ctx.lookup, ctx.pins, out = finished
-        ctx.backend, ctx.accumulators = backend(), []
+        ctx.backend, ctx.accumulators, ctx.is_sparse = backend(), [], True
+        ctx.set_materialize_grads(False)
         if ctx.pins:
             ctx.leaves = tables
         if tables[0].requires_grad:
@@ -71,16 +73,25 @@ class _LookupNode(torch.autograd.Function):
                     accumulator.add_use(ctx, table, target)
         if weights is not None and weights.requires_grad:
             ctx.weights_shape = weights.shape
-            ctx.save_for_backward(*tables)
+            ctx.save_for_backward(*() if ctx.lookup.kept_rows else tables)
         return out
 
     @staticmethod
     @uncompiled
-    def backward(ctx: _Context, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if backend() is ctx.backend:
+    def backward(ctx: _Context, given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if backend() is ctx.backend and given is not None:
             return _backward(ctx, given)
         with running_on(ctx.backend):
-            return _backward(ctx, given)
+            return _without_gradient(ctx) if given is None else _backward(ctx, given)
+
+
+def _without_gradient(ctx: _Context) -> tuple[torch.Tensor | None, ...]:
+    """Return the gradients for a result that has got none. Those of other uses still pass here."""
+    if ctx.pins and not internals.keeps_graph():
+        for pin in ctx.pins:
+            pin.release()
+    pooled = [x.gradient(ctx, []) if x else None for x in ctx.accumulators]
+    return None, None, *(pooled or [None] * len(ctx.lookup.heights))
 
 
 def _backward(ctx: _Context, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -128,6 +139,8 @@ def _weights_gradient(ctx: _Context, head: Head) -> torch.Tensor:
     lookup, saved = ctx.lookup, ctx.saved_tensors
 
     def compute() -> DenseArray:
+        if lookup.kept_rows:
+            return lookup.weights_gradient(head, [], ctx.weights_shape.numel())
         if any(np.isin(pin.removed, pin.rows).any() for pin in ctx.pins if len(pin.removed)):
             raise RuntimeError("the gradient of per_sample_weights needs a row that was removed")
         for x, height in zip(saved, lookup.heights, strict=True):

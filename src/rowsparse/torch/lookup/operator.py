@@ -32,9 +32,11 @@ def calls_for(description: Description) -> list[tuple[int, str, tuple[int, ...]]
     """Return the parameter's number, the description and the tables' places for each call."""
     form, tables, _ = description
     each = range(len(tables))  # No two parameters count as alike, since a call takes only one.
+    parts = [places for _, places in divide(description, each, each)]
+    parts.sort(key=lambda places: tables[places[0]].max_norm is not None)  # These change rows.
     return [
         (tables[places[0]].source, describe(form, tables, places), tuple(places))
-        for _, places in divide(description, each, each)
+        for places in parts
     ]
 
 
@@ -134,7 +136,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     """Keep the inputs, and count this use of the table, as an eager lookup does."""
     *tensors, ctx.description = inputs
     ctx.save_for_backward(*tensors)
-    table, ctx.accumulator = tensors[0], None
+    table, ctx.accumulator, ctx.is_sparse = tensors[0], None, True
     if is_special(table):  # The compiler is tracing, and this tensor stands for the parameter.
         ctx.accumulator = vars(table).setdefault("_rowsparse_uses", GradientAccumulator())
         ctx.accumulator.add_use(ctx, table, None)

@@ -24,7 +24,7 @@ def is_needed(*tables: torch.Tensor) -> bool:
             for table in tables:  # What is traced now may later run where reads are not seen.
                 flush(internals.without_transforms(table))
         return True
-    return is_special(tables[0])
+    return any([is_special(table) for table in tables])
 
 
 def look_up(

@@ -13,10 +13,10 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import group, operator, plain
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
-from rowsparse.torch.table.store import Store, is_special
+from rowsparse.torch.table.store import Store, store_of
 
 
-class Source(Protocol):
+class ParameterHolder(Protocol):
     """A module that holds the parameter of one or more tables."""
 
     weight: torch.Tensor
@@ -24,7 +24,7 @@ class Source(Protocol):
     def _table(self) -> torch.Tensor:
         """Return the parameter, in a way that no tracer sees."""
 
-    def _store(self, weight: torch.Tensor) -> Store | None:
+    def _store_of_weight(self, weight: torch.Tensor) -> Store | None:
         """Return the store of that parameter, if it can have one."""
 
     def _check_plain(self, weight: torch.Tensor) -> None:
@@ -32,11 +32,11 @@ class Source(Protocol):
 
 
 def look_up(
-    description: str, sources: Sequence[Source], input: Any, offsets: Any, weights: Any
+    description: str, sources: Sequence[ParameterHolder], input: Any, offsets: Any, weights: Any
 ) -> torch.Tensor:
     """Look a batch up in the tables of a description, whose parameters `sources` hold."""
     tables = [source._table() for source in sources]
-    if internals.is_eager() and type(input) is torch.Tensor and not is_special(tables[0]):
+    if internals.is_eager() and type(input) is torch.Tensor and all(map(store_of, tables)):
         return _by_kernels(description, sources, tables, (input, offsets, weights))
     arguments = input, offsets, weights
     is_compiling = torch.compiler.is_dynamo_compiling()
@@ -54,7 +54,7 @@ def look_up(
     return _outside_the_compiler(description, sources, tables, arguments)
 
 
-def _is_traced_by_fx(source: Source, input: object) -> bool:
+def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:
     """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
     return isinstance(input, Proxy) or (
         internals.may_be_traced_by_fx() and isinstance(source.weight, Proxy)
@@ -62,7 +62,7 @@ def _is_traced_by_fx(source: Source, input: object) -> bool:
 
 
 def _by_kernels(
-    description: str, sources: Sequence[Source], tables: list[torch.Tensor], arguments: Any
+    description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
     results, places = group.run(description, sources, tables, arguments)
     return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
@@ -70,7 +70,7 @@ def _by_kernels(
 
 @uncompiled
 def _outside_the_compiler(
-    description: str, sources: Sequence[Source], tables: list[torch.Tensor], arguments: Any
+    description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
     """Do `_by_kernels` for any input. The rows for a jagged one are jagged too."""
     input = arguments[0]

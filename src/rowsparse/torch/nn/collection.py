@@ -2,9 +2,9 @@
 
 import copy
 import json
-import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -17,7 +17,7 @@ from rowsparse.torch.lookup.description import COLLECTION, Table, describe, pars
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.nn import stacking
 from rowsparse.torch.nn.conversion import convert
-from rowsparse.torch.nn.plain import PlainCollection
+from rowsparse.torch.nn.plain import PlainCollection, name_for
 from rowsparse.torch.nn.stacked import InStack
 from rowsparse.torch.nn.table_module import TableModule, VersionedModule
 
@@ -71,8 +71,9 @@ class EmbeddingCollection(VersionedModule):
         named = _checked_tables(tables)
         fixed = {name: x for name, x in named.items() if stack and _is_fixed_and_local(x)}
         others = {name: x for name, x in named.items() if name not in fixed}
-        if "_stacks" in others:
-            raise ValueError("a table cannot have the name '_stacks'")
+        for name in others:
+            if name in ("", "_stacks") or "." in name:
+                raise ValueError(f"a table with a parameter of its own cannot be named {name!r}")
         self._names, self._stacked = tuple(named), {}
         if fixed:
             self._stacks, self._stacked = stacking.stack(fixed)
@@ -88,7 +89,6 @@ class EmbeddingCollection(VersionedModule):
         self._members = json.dumps(
             [(self._names.index(name), name, k) for name, k in sources.items()]
         )
-        internals.add_first_saving_hook(self, _save_by_table)
 
     def _stack_list(self) -> list[Any]:
         stacks = internals.children_of(self).get("_stacks")
@@ -122,7 +122,11 @@ class EmbeddingCollection(VersionedModule):
         """
         children, sources = internals.children_of(self), self._stack_list()
         own = [children[name] for name in self._own_names]
-        tables = tuple([table._description for table in (*self._stacked.values(), *own)])
+        for name, table in zip(self._own_names, own):  # noqa: B905
+            if not isinstance(table, TableModule) or internals.own_weight(table) is None:
+                raise _not_a_table(name, table)  # It has been reverted or pruned, for example.
+        members = *self._stacked.values(), *own
+        tables = tuple([table._lookup_description or table._describe() for table in members])
         description = _description(self._members, tables)
         sources += own
         return router.look_up(description, sources, input, offsets, per_sample_weights)
@@ -140,18 +144,22 @@ class EmbeddingCollection(VersionedModule):
             KeyError: If there is no table of that name.
             IndexError: If the position is out of range.
         """
-        if not isinstance(key, str):
-            if not -len(self._names) <= (place := operator.index(key)) < len(self._names):
-                raise IndexError(f"there is no table {place} among {len(self._names)}")
-            key = self._names[place]
-        elif key not in self._names:
-            raise KeyError(f"there is no table {key!r} among {', '.join(self._names)}")
-        return self._stacked[key] if key in self._stacked else internals.children_of(self)[key]
+        name = name_for(key, self._names)
+        return self._stacked[name] if name in self._stacked else internals.children_of(self)[name]
 
     def __getattr__(self, name: str) -> Any:
-        # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
+        # The keys of a `state_dict` can be followed this way. Initializers probe for two names.
         stacked = self.__dict__.get("_stacked", {})
-        return stacked[name] if name in stacked else super().__getattr__(name)
+        is_table = name in stacked and name not in ("weight", "bias")
+        return stacked[name] if is_table else super().__getattr__(name)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tell `torch.distributed.checkpoint` to find the tables, of any name, in `_by_name`."""
+        return dict.fromkeys(self._names, "_by_name")
+
+    @property
+    def _by_name(self) -> SimpleNamespace:
+        return SimpleNamespace(**{name: self[name] for name in self._names})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module) and name in self.__dict__.get("_names", ()):
@@ -172,16 +180,20 @@ class EmbeddingCollection(VersionedModule):
         """Return the names of the tables."""
         return ", ".join(self._names)
 
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        internals.add_first_saving_hook(self, _save_by_table)  # which runs after the children
+
     def _before_loading(self, loading: internals.Loading) -> None:
         weights = stacking.load_tables(self._stacked, loading)
         for k, stack in enumerate(self._stack_list()):
             loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        del attributes["_own_names"], attributes["_members"]
         return internals.without_state_hooks(attributes, [_save_by_table])
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "_lookups" not in state:
+            return state
         stacks = [
             stacking.with_sections(x, vars(x).pop("sections")) for x in state["_modules"]["_stacks"]
         ]
@@ -283,7 +295,7 @@ def _not_a_table(name: str, module: object) -> TypeError:
 
 
 def _is_fixed_and_local(module: nn.Module) -> bool:
-    return not isinstance(module, TableModule) or not module._kind()
+    return not isinstance(module, TableModule) or not module._table_kind()
 
 
 def _copied(tables: dict[str, Any]) -> dict[str, Any]:

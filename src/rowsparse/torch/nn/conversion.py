@@ -9,19 +9,23 @@ import torch
 from torch import nn
 
 from rowsparse.torch import internals
-from rowsparse.torch.interop.accumulation import GradientAccumulator
-from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag, FixedTable
+from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of_table
+from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
 from rowsparse.torch.nn.table_module import TableModule, VersionedModule
+from rowsparse.torch.optim.conversion import convert_optimizer
 from rowsparse.torch.table import hook
-from rowsparse.torch.table.store import flush, own_store, store_of
+from rowsparse.torch.table.memory import use_huge_pages
+from rowsparse.torch.table.store import store_for, store_of, stores_of
 from rowsparse.torch.warning import warn
 
 M = TypeVar("M", bound=nn.Module)
+C = TypeVar("C", bound=nn.Module | nn.Parameter | torch.optim.Optimizer)
 
 _OUR_CLASSES: dict[type[nn.Module], type[TableModule]] = {
     nn.Embedding: Embedding,
     nn.EmbeddingBag: EmbeddingBag,
 }
+_was_written = internals.without_subclass_hooks(internals.was_written)
 
 
 @cache
@@ -46,57 +50,123 @@ def blank_module(kind: type) -> TableModule:
     return object.__new__(_converted_class(kind))
 
 
-def convert(model: M) -> M:
-    """Turn a model's `nn.Embedding` and `nn.EmbeddingBag` modules into ours, in place.
+def convert(model: C) -> C:
+    """Give a model's tables or one parameter sparse gradients, or make an optimizer ours.
 
-    The modules stay the same objects, so their parameters, ties and hooks are kept. Those with a
-    `forward` of their own, or with a computed weight such as a parametrized one, are left alone
-    with a warning. `revert` undoes the conversion.
+    In a model, `nn.Embedding` and `nn.EmbeddingBag` modules become ours in place, so their
+    parameters, ties and hooks are kept. A subclass with a `forward` of its own keeps its class,
+    and its weight is treated as a bare parameter. A module with a computed weight, such as a
+    parametrized one, is left alone with a warning. `revert` undoes all that.
+
+    A parameter becomes a table along its first dimension. Under an optimizer of
+    `rowsparse.torch.optim`, `p[ids]`, `F.embedding`, `F.embedding_bag` and `index_select` then give
+    it a sparse gradient.
+
+    An optimizer of `torch.optim` becomes ours of the same name, and keeps its groups, state, hooks
+    and schedulers. Convert the model first.
 
     Args:
-        model: The module to convert, with all its submodules. It may itself be a table.
+        model: A module, which may itself be a table; a parameter; or an optimizer.
 
     Returns:
-        The same `model`.
+        The same object.
 
     Raises:
-        TypeError: If `model` is not a `torch.nn.Module`.
+        TypeError: If `model` is none of those, or an optimizer that we have no class for.
+        ValueError: If a parameter has no dimensions, or an optimizer has an option that ours lacks.
 
     Example:
         >>> import torch, rowsparse.torch as rst
         >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 4), torch.nn.Linear(4, 1))
         >>> isinstance(rst.convert(model)[0], rst.Embedding)
         True
+        >>> type(rst.convert(torch.optim.Adam(model.parameters()))) is rst.optim.Adam
+        True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.optim.Optimizer):
+        convert_optimizer(model)
+    elif isinstance(model, nn.Parameter):
+        _convert_parameter(model)
+    elif isinstance(model, nn.Module):
+        _convert_modules(model)
+    else:
+        raise TypeError(
+            f"model must be a torch.nn.Module, Parameter or Optimizer, not {type(model).__name__}"
+        )
+    return model
+
+
+def _convert_parameter(p: nn.Parameter) -> None:
+    if not p.ndim:
+        raise ValueError("a table needs at least one dimension, but the parameter has none")
+    if p.layout is not torch.strided or not p.is_floating_point():
+        raise TypeError(f"a table must be dense and floating-point, not {p.layout} {p.dtype}")
+    if store_of(p) is None and (store := store_for(p)):
+        store.is_indexed_only = True
+        accumulator_of_table(p)
+        use_huge_pages(p)
+        store.watch_uses(p)
+
+
+def _convert_modules(model: nn.Module) -> None:
     addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
     others = (m for m in model.modules() if not isinstance(m, tuple(_OUR_CLASSES)))
     tied, left_alone = {p for m in others for p in m.parameters(recurse=False)}, []
     for name, module in model.named_modules():
-        forward = getattr(module.forward, "__func__", None)
-        plain = any(isinstance(module, kind) and forward is kind.forward for kind in _OUR_CLASSES)
-        if plain and (weight := internals.own_weight(module)) is not None:
-            is_new = store_of(weight) is None
-            original: type = type(module)
-            module.__class__ = _converted_class(original)
-            assert isinstance(module, FixedTable)
-            # PyTorch's `DistributedDataParallel` expects the layout that `sparse` names.
-            module._was_sparse, module.sparse = module.sparse, weight not in tied
-            module._register()
-            # A weight that was not initialized in place comes from `from_pretrained`.
-            pretrained = is_new and not internals.was_written(weight)
-            if pretrained and addresses[_storage_address(weight)] == 1 and store_of(weight):
-                own_store(weight).built_from_unknown(weight)
-        elif isinstance(module, tuple(_OUR_CLASSES)) and not isinstance(module, TableModule):
-            cause = "a computed weight" if plain else "a forward of its own"
-            left_alone.append(f"{name or 'the model'} ({type(module).__name__} has {cause})")
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or isinstance(
+            module, TableModule
+        ):
+            continue
+        if (weight := internals.own_weight(module)) is None:
+            left_alone.append(f"{name or 'the model'} ({type(module).__name__})")
+            continue
+        is_new = store_of(weight) is None
+        if any(getattr(module.forward, "__func__", None) is kind.forward for kind in _OUR_CLASSES):
+            _change_class(module, sparse=weight not in tied)
+        elif weight.is_floating_point():
+            _convert_parameter(weight)
+        # A weight that was not initialized in place comes from `from_pretrained`.
+        store, is_alone = store_of(weight), addresses[_storage_address(weight)] == 1
+        if store and is_new and is_alone and not _was_written(weight):
+            store.built_from_unknown(weight)
+    for p, name in parameter_names(model).items():
+        if name and (store := store_of(p)):
+            store.reporter.name = name
+    has_modules = any(isinstance(m, (*_OUR_CLASSES, TableModule)) for m in model.modules())
     if left_alone:
         warn(
-            f"convert left these tables as they are: {', '.join(left_alone)}. To give one sparse "
-            "gradients, keep a plain table inside a module that does the rest"
+            f"convert left these tables as they are, since they have a computed weight: "
+            f"{', '.join(left_alone)}. To give one sparse gradients, look its rows up first and "
+            "compute on those"
         )
-    return model
+    elif not (has_modules or stores_of(model.parameters())):
+        warn(
+            f"convert found no nn.Embedding or nn.EmbeddingBag in this {type(model).__name__}. "
+            "If a table is a bare parameter, pass that to convert"
+        )
+
+
+def _change_class(module: Any, sparse: bool) -> None:
+    kind: type = type(module)
+    module.__class__ = _converted_class(kind)
+    # PyTorch's `DistributedDataParallel` expects the layout that `sparse` names.
+    module._was_sparse, module.sparse = module.sparse, sparse
+    module._register()
+
+
+def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
+    """Return what messages call each parameter. A stack has the names of the tables in it."""
+    names: dict[torch.Tensor, str] = {}
+    for prefix, module in model.named_modules():
+        stacked: dict[torch.Tensor, list[str]] = {}
+        members = vars(module).get("_stacked", {}) if isinstance(module, VersionedModule) else {}
+        for name, table in members.items():
+            full_name = f"{prefix}.{name}".lstrip(".")
+            stacked.setdefault(table._stack_module.weight, []).append(full_name)
+        names |= {p: ", ".join(tables) for p, tables in stacked.items()}
+    for name, p in model.named_parameters():
+        names.setdefault(p, "" if name == "weight" else name)
+    return names
 
 
 def revert(model: M) -> M:
@@ -133,12 +203,14 @@ def revert(model: M) -> M:
             _original_class(type(module))
     for module in collections:
         module._revert()
+    for p in model.parameters():
+        if store := store_of(p):
+            store.flush()
+            store.keep_watching(p, False)
+            internals.remove_hooks_after_accumulation(p, GradientAccumulator)
+        vars(p).pop(hook.ATTRIBUTE, None)
     for module in [m for m in model.modules() if isinstance(m, TableModule)]:
-        if (weight := internals.own_weight(module)) is not None:
-            flush(weight)
-            vars(weight).pop(hook.ATTRIBUTE, None)
-            internals.remove_hooks_after_accumulation(weight, GradientAccumulator)
-        vars(module).pop("_description", None)
+        vars(module).pop("_lookup_description", None)
         module.__class__ = _original_class(type(module))
         module.sparse = vars(module).pop("_was_sparse", False)
     return model
@@ -156,5 +228,5 @@ def _original_class(kind: type) -> type:
 @internals.without_subclass_hooks
 def _storage_address(x: torch.Tensor) -> int | None:
     """Return where the memory of a plain dense tensor starts, or None for any other tensor."""
-    plain = type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided
+    plain = type(x) in hook.CURRENT_CLASSES and x.layout == torch.strided
     return x.untyped_storage().data_ptr() if plain else None

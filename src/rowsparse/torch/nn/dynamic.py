@@ -52,7 +52,7 @@ def _as_keys(keys: Any) -> np.ndarray:
 class DynamicTable(TableModule):
     """The base class of both dynamic modules. Row 0 of the weight is for the keys without a row."""
 
-    max_norm = None
+    max_norm: float | None = None
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class DynamicTable(TableModule):
         if dtype is not None and dtype not in FLOAT_TYPES:
             raise TypeError(f"dtype must be a floating-point type, not {dtype}")
         self.weight = nn.Parameter(torch.zeros(1, embedding_dim, device=device, dtype=dtype))
-        self._index = KeyIndex()
+        self.max_norm, self._key_index = None, KeyIndex()
         self._register()
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
@@ -93,7 +93,7 @@ class DynamicTable(TableModule):
         """
 
         def in_use() -> np.ndarray:
-            return self._index.map.keys[self._index.map.times != UNUSED]
+            return self._key_index.map.keys[self._key_index.map.times != UNUSED]
 
         return torch.from_numpy(with_locks([store_of(self.weight)], in_use)).to(self.weight.device)
 
@@ -110,7 +110,7 @@ class DynamicTable(TableModule):
             ValueError: If a key does not fit 64 bits.
         """
         given, weight = _as_keys(keys), self._table()
-        if self._store(weight) is None and weight.is_meta:
+        if self._store_of_weight(weight) is None and weight.is_meta:
             self._check_plain(weight)
         with own_store(weight).lock, torch.inference_mode(False):
             index = self._checked_index(weight)
@@ -120,13 +120,13 @@ class DynamicTable(TableModule):
     def extra_repr(self) -> str:
         """Return the width, the number of keys and the limits."""
         limits = f"capacity={self.capacity}, min_count={self.min_count}"
-        return f"{self.embedding_dim}, keys={self._index.map.count}, {limits}"
+        return f"{self.embedding_dim}, keys={self._key_index.map.count}, {limits}"
 
-    def _kind(self) -> dict[str, Any]:
+    def _table_kind(self) -> dict[str, Any]:
         return {"index_kind": "hashed"}
 
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
-        store.index = store.index or self._index
+        store.index = store.index or self._key_index
 
     def _admission(self) -> Admission:
         return Admission(self.capacity, self.min_count, self.std, self.seed)
@@ -139,7 +139,7 @@ class DynamicTable(TableModule):
 
     def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
         """Return the index, or raise if the weight is used in a way that it cannot be."""
-        index, store, training = self._index, store_of(weight), self.training
+        index, store, training = self._key_index, store_of(weight), self.training
         has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if has_ranks and (training or internals.running_ddp()):
             raise NotImplementedError(
@@ -171,22 +171,30 @@ class DynamicTable(TableModule):
     def __getattr__(self, name: str) -> Any:
         # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
         if name == "version" or name in ARRAYS:
-            return dynamic_checkpoint.saved_keys(self._index)[name]
+            return dynamic_checkpoint.saved_keys(self._key_index)[name]
+        if name == "_key_index" and "_saved_keys" in vars(self):  # after unpickling
+            vars(self)[name] = dynamic_checkpoint.loaded_keys(vars(self).pop("_saved_keys"))
+            return vars(self)[name]
         return super().__getattr__(name)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        saved = with_locks([store_of(self._table())], dynamic_checkpoint.saved_keys, self._index)
-        return {**super()._pickled(attributes), "_index": saved}
+        saved = with_locks(
+            [store_of(self._table())], dynamic_checkpoint.saved_keys, self._key_index
+        )
+        attributes.pop("_key_index", None)
+        return {**super()._pickled(attributes), "_saved_keys": saved}
 
     def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
         weight = state["_parameters"].get("weight")
         if weight is not None and (store := store_of(weight)) and store.index:  # in a shallow copy
-            return {**state, "_index": store.index}
-        return {**state, "_index": dynamic_checkpoint.loaded_keys(state["_index"])}
+            state.pop("_saved_keys", None)
+            state["_key_index"] = store.index
+        return state
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
-        state["_index"] = dynamic_checkpoint.saved_keys(KeyIndex(state.pop("_rows")))
-        return state
+        if "_rows" in state:
+            state["_saved_keys"] = dynamic_checkpoint.saved_keys(KeyIndex(state.pop("_rows")))
+        return {"max_norm": None, **state}
 
 
 class DynamicEmbedding(DynamicTable):
@@ -265,7 +273,7 @@ class DynamicEmbeddingBag(DynamicTable):
         torch.Size([2, 4])
     """
 
-    _form, mode = BAGS, "mean"
+    _input_form = BAGS
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
     def snapshot() -> None:
         if not isinstance(state[f"{prefix}weight"], nn.Parameter):
             state[f"{prefix}weight"] = module.weight.detach().clone()
-        state.update({prefix + name: x for name, x in saved_keys(module._index).items()})
+        state.update({prefix + name: x for name, x in saved_keys(module._key_index).items()})
 
     with_locks([store_of(module.weight)], snapshot)
 
@@ -86,12 +86,12 @@ def _assign(module: Any, index: KeyIndex, values: torch.Tensor) -> None:
     """Give the module a new parameter. Lookups that are under way keep the old one and its keys."""
     weight = nn.Parameter(values, module.weight.requires_grad)
     complete_in_turn(
-        [partial(setattr, module, "_index", index), partial(setattr, module, "weight", weight)]
+        [partial(setattr, module, "_key_index", index), partial(setattr, module, "weight", weight)]
     )
 
 
 @internals.without_subclass_hooks
 def _copy(module: Any, index: KeyIndex, values: torch.Tensor) -> None:
     weight = module.weight
-    steps = module._index.prepare_loading(weight, index)
+    steps = module._key_index.prepare_loading(weight, index)
     complete_in_turn([*steps, lambda: weight.data.copy_(values)])

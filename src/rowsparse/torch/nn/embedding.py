@@ -113,7 +113,7 @@ class EmbeddingBag(FixedTable, nn.EmbeddingBag):
         tensor([[3, 7]])
     """
 
-    _form = BAGS
+    _input_form = BAGS
 
     def forward(
         self,

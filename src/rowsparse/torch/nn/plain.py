@@ -1,5 +1,6 @@
 """What `revert` makes of a collection. Pickles name this module."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,10 +12,27 @@ from rowsparse.torch import internals
 from rowsparse.torch.lookup.plain import look_up_separately
 
 
+def name_for(key: str | int, names: Sequence[str]) -> str:
+    """Return the name of the table that `collection[key]` means, or raise if there is none."""
+    if isinstance(key, str):
+        if key not in names:
+            raise KeyError(f"there is no table {key!r} among {', '.join(names)}")
+        return key
+    if not -len(names) <= (place := operator.index(key)) < len(names):
+        raise IndexError(f"there is no table {place} among {len(names)}")
+    return names[place]
+
+
 class PlainCollection(nn.Module):
     """Has the call of an `EmbeddingCollection`, and PyTorch's own tables as its children."""
 
     _pools: Sequence[bool]  # whether each is a bag
+    __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
+
+    def __getitem__(self, key: str | int) -> nn.Module:
+        """Return one table, by its name or position."""
+        tables = internals.children_of(self)
+        return tables[name_for(key, list(tables))]
 
     def forward(
         self,

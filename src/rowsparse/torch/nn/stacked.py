@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self, SupportsIndex
 import torch
 from torch import nn
 
+from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.nn.table_module import TableModule
 
@@ -63,12 +64,33 @@ class InStack(TableModule):
             rows.__class__ = _Rows
         return rows
 
-    def _kind(self) -> dict[str, Any]:
+    def _table_kind(self) -> dict[str, Any]:
         return {"first_row": self._first_row, "height": self.num_embeddings}
 
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
-        assert self._description
-        return router.look_up(self._description, (self._stack_module,), input, offsets, weights)
+        description = self._lookup_description or self._describe()
+        return router.look_up(description, (self._stack_module,), input, offsets, weights)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and internals.may_be_traced_by_fx():
+            return self.forward(*args, **options)  # It refuses a module that is nobody's child.
+        return super().__call__(*args, **options)
+
+    def _alone(self) -> nn.Module:
+        """Return a module whose only state is this table's weight."""
+        module = nn.Module()
+        module.register_buffer("weight", self.weight.detach())
+        return module
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        # As a model's child it adds nothing, since its collection saves the rows.
+        is_child = args or options.get("destination") is not None
+        return nn.Module.state_dict(self if is_child else self._alone(), *args, **options)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            _refuse("get another weight")
+        return self._alone().load_state_dict(state_dict, strict)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad != self._stack_module.weight.requires_grad:
@@ -76,6 +98,8 @@ class InStack(TableModule):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and type(value) is _Rows and value.is_set_to(self.weight):
+            return  # as at the end of `table.weight *= 2`
         if name in ("weight", "max_norm", "norm_type", "num_embeddings"):
             _refuse(f"get another {name}")
         super().__setattr__(name, value)

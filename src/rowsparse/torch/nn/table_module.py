@@ -7,11 +7,12 @@ from torch import nn
 
 from rowsparse import old_pickles
 from rowsparse.torch import internals
-from rowsparse.torch.interop.accumulation import accumulator_of
+from rowsparse.torch.interop.accumulation import accumulator_of_table
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.description import ROWS, Table, describe
+from rowsparse.torch.table import causes
 from rowsparse.torch.table.memory import use_huge_pages
-from rowsparse.torch.table.store import Store, flush, store_for, store_of
+from rowsparse.torch.table.store import Store, store_for, store_of
 
 PICKLE_VERSION, VERSION_KEY = 2, "_rowsparse_version"  # A pickle without one has version 1.
 
@@ -34,7 +35,7 @@ class VersionedModule(internals.ModuleWithState):
                 f"this {type(self).__name__} was pickled by a later release of rowsparse, in "
                 f"version {version}; this release reads up to version {PICKLE_VERSION}"
             )
-        if version == 1:
+        if version == 1:  # or the state is from a subclass that has its own `__getstate__`
             state = self._upgraded(internals.without_state_hooks(state, [old_pickles.hook]))
         super().__setstate__(self._unpickled(state))  # type: ignore[no-untyped-call]
         self._register()
@@ -59,17 +60,17 @@ class TableModule(VersionedModule):
     """The base class of the modules that look rows up in one table.
 
     It needs no attributes beyond those of `nn.Embedding` and `nn.EmbeddingBag`, so `convert` can
-    turn those modules into its subclasses by changing only their class. A subclass says in `_kind`
-    how it differs from those, and adds its parts to the store in `_equip`.
+    turn those modules into its subclasses by changing only their class. A subclass says in
+    `_table_kind` how it differs from those, and adds its parts to the store in `_equip`.
     """
 
     weight: torch.Tensor
     max_norm: float | None
-    _form = ROWS  # of the input
-    _description: str | None = None  # which follows the options as they are set
+    _input_form = ROWS  # of the input
+    _lookup_description: str | None = None  # if the options can change only by assignment
 
     def _register(self) -> None:
-        vars(self)["_description"] = self._describe()
+        self._remember_description()
         self._after_conversion()
         if (weight := internals.own_weight(self)) is not None and store_of(weight):
             use_huge_pages(weight)
@@ -77,10 +78,16 @@ class TableModule(VersionedModule):
     @internals.without_subclass_hooks
     def _after_conversion(self) -> None:
         weight = internals.own_weight(self)
-        if self._description and weight is not None and (store := store_for(weight)):
+        if (
+            "_lookup_description" in vars(self)
+            and weight is not None
+            and (store := store_for(weight))
+        ):
             self._equip(weight, store)
-            if weight.requires_grad:
-                accumulator_of(weight)  # which warns of a dense gradient
+            accumulator_of_table(weight)
+            store.is_indexed_only = False
+            if store.stays_watched or (weight.requires_grad and weight.numel() > causes.SMALL):
+                store.watch_uses(weight)  # so that the warning can name the line of a dense use
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Add a parameter as PyTorch does. A new weight becomes this table's."""
@@ -89,18 +96,28 @@ class TableModule(VersionedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in _OPTIONS and self._description:
-            vars(self)["_description"] = self._describe()
+        if name in _OPTIONS and "_lookup_description" in vars(self):
+            self._remember_description()
+
+    def _remember_description(self) -> None:
+        """Keep the description, unless an option can change unseen, as a tensor or property can."""
+        attributes = vars(self)
+        is_fixed = all(
+            name in attributes and not isinstance(attributes[name], torch.Tensor)
+            for name in _OPTIONS
+            if hasattr(self, name)
+        )
+        attributes["_lookup_description"] = self._describe() if is_fixed else None
 
     def _describe(self) -> str:
         options = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
-        if self._form == ROWS:  # A user's subclass may mean something else by these.
+        if self._input_form == ROWS:  # A user's subclass may mean something else by these.
             options |= {"mode": None, "include_last_offset": False}
         else:
-            options["mode"] = str(options["mode"])
-        return describe(self._form, [Table(**options, **self._kind())])
+            options["mode"] = str(options.get("mode"))
+        return describe(self._input_form, [Table(**options, **self._table_kind())])
 
-    def _kind(self) -> dict[str, Any]:
+    def _table_kind(self) -> dict[str, Any]:
         """Return those fields of the table's description that are not options."""
         return {}
 
@@ -108,7 +125,7 @@ class TableModule(VersionedModule):
         """Give the weight's store the parts of this kind of table."""
 
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
-        description = self._description or self._describe()
+        description = self._lookup_description or self._describe()
         return router.look_up(description, (self,), input, offsets, weights)
 
     # What the router needs
@@ -118,7 +135,7 @@ class TableModule(VersionedModule):
         table = internals.own_weight(self)
         return self.weight if table is None else table
 
-    def _store(self, weight: torch.Tensor) -> Store | None:
+    def _store_of_weight(self, weight: torch.Tensor) -> Store | None:
         if (store := store_of(weight)) is None and (store := store_for(weight)):
             self._equip(weight, store)
         return store
@@ -128,10 +145,16 @@ class TableModule(VersionedModule):
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode as PyTorch does. Leaving it brings every row up to date."""
-        if not mode:
-            flush(internals.own_weight(self))
+        if (
+            not mode
+            and (weight := internals.own_weight(self)) is not None
+            and (store := store_of(weight))
+        ):
+            store.flush_for_user(causes.EVAL)
+            if not store.followers:  # Nothing may ever train it, and serving needs no hook.
+                store.keep_watching(weight, False)
         return super().train(mode)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        attributes.pop("_description", None)
+        attributes.pop("_lookup_description", None)
         return attributes

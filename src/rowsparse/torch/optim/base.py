@@ -1,7 +1,7 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from inspect import Parameter
 from itertools import chain
 from operator import is_
@@ -14,8 +14,11 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.optim.algorithm import Algorithm, check_flag, is_immutable
 from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
+from rowsparse.torch.interop import indexing
+from rowsparse.torch.interop.accumulation import accumulator_of_table
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import GroupRule, OptimizerStep
+from rowsparse.torch.table import hook
 from rowsparse.torch.table.store import (
     State,
     Store,
@@ -24,6 +27,7 @@ from rowsparse.torch.table.store import (
     store_of,
     stores_of,
     unwatched_state,
+    was_a_table,
     with_locks,
 )
 
@@ -48,6 +52,8 @@ _ARGUMENT_DOCS = {
     "differentiable": "Must be False. Autograd cannot follow a step.",
     "decoupled_weight_decay": "Whether weight decay shrinks the weights directly, as in `AdamW`.",
 }
+
+hook.read_sparsely = indexing.read_sparsely
 
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
@@ -96,8 +102,14 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._algorithm(param_group)
         super().add_param_group(param_group)
-        for store in filter(None, map(store_of, param_group["params"])):
-            store.followers.add(self)
+        self._follow(param_group["params"])
+
+    def _follow(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Register with the stores of those parameters that are tables, or copies of tables."""
+        for p in parameters:
+            if store_of(p) or was_a_table(p):
+                accumulator_of_table(p)
+                own_store(p).add_follower(p, self)
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -175,11 +187,17 @@ class Optimizer(torch.optim.Optimizer):
         for store in stores:
             if store.loaded_digest:
                 store.confirm_state()
-        step, number = OptimizerStep(self.state, vars(self).setdefault("_warned_about", set())), 0
+        reporters = vars(self).setdefault("_reporters", {})
+        step, number = OptimizerStep(self.state, reporters), 0
+        repeats: list[tuple[int, torch.Tensor, GroupRule]] = []
         for k, group in enumerate(self.param_groups):
-            step.add_group(group["params"], number, self._rule(k, group))
+            rule = self._rule(k, group)
+            repeats += step.add_group(group["params"], number, rule)
             number += len(group["params"])
         step.take(stores)
+        for number, p, rule in repeats:  # As in PyTorch, it takes a step each time it is listed.
+            (step := OptimizerStep(self.state, reporters)).add_group([p], number, rule)
+            step.take(stores)
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -257,16 +275,20 @@ class Optimizer(torch.optim.Optimizer):
         state = super().__getstate__()
         if tables := [p for p in self._all_parameters() if store_of(p)]:
             views = {p: unwatched_state(self.state[p]) for p in tables if p in self.state}
-            state |= {"state": defaultdict(dict, {**self.state, **views}), "tables": tables}
+            state |= {
+                "state": defaultdict(dict, {**self.state, **views}),
+                "_rowsparse_tables": tables,
+            }
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         # The modules may be restored after this. Release 0.2.0 listed only dynamic tables.
-        tables = [*state.pop("tables", ()), *state.pop("_dynamic", ())]
+        tables = [*state.pop("_rowsparse_tables", ()), *state.pop("_dynamic", ())]
         super().__setstate__(state)
         for p in tables:
-            own_store(p).followers.add(self)
+            own_store(p)
+        self._follow(self._all_parameters())
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from a saved state. That of half-precision parameters stays float32.

@@ -17,7 +17,7 @@ from rowsparse.dtypes import compute_type
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import RuleCall, UpdatePlan, plan_update
 from rowsparse.torch import internals
-from rowsparse.torch.shards import ShardGradient
+from rowsparse.torch.table.gradient import SparseGradient
 from rowsparse.torch.views import FLOAT_TYPES
 
 _MOST_PLANS = 2048
@@ -81,7 +81,7 @@ def _plan(
 ) -> UpdatePlan | None:
     """Return the plan for tensors of these types and shapes, if they go together and have one."""
     kind, shape = tensors[0].dtype, tuple(tensors[0].shape)
-    if type(g) not in (torch.Tensor, ShardGradient) or (dtype := FLOAT_TYPES.get(kind)) is None:
+    if type(g) not in (torch.Tensor, SparseGradient) or (dtype := FLOAT_TYPES.get(kind)) is None:
         return None
     shapes = tuple(algorithm.state_shapes(shape).values())
     expected = [

@@ -25,19 +25,21 @@ from rowsparse.torch import internals
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.optim import planned_update
 from rowsparse.torch.optim.state import as_real, state_table, step_tensor
-from rowsparse.torch.table.hook import Watched
+from rowsparse.torch.table.causes import NOT_CONVERTED, SMALL, Cause, Reporter
+from rowsparse.torch.table.gradient import SparseGradient, settle
+from rowsparse.torch.table.hook import CURRENT_CLASSES, Watched
 from rowsparse.torch.table.pending import DeferredStep, Method
 from rowsparse.torch.table.store import Store, flush, store_of
 from rowsparse.torch.views import backend_for, view_of
-from rowsparse.torch.warning import warn
 from rowsparse.transforms.writable import WritableArray
 
 # The numbers of elements up to which moving every row costs less than catching rows up later.
-SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = 1 << 17, 1 << 18
+SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = SMALL, 2 * SMALL
+
+_BE_LAZY = "Pass lazy=True, which leaves alone the rows that a gradient lacks, for another result"
 
 _counter_at = ctypes.c_double.from_address
 _HALVES = frozenset([torch.float16, torch.bfloat16])
-_UNWATCHED = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 class GroupRule(NamedTuple):
@@ -61,15 +63,15 @@ class OptimizerStep:
 
     Args:
         states: The optimizer's state of each parameter.
-        warned: The numbers of the parameters that have had their warning, which this adds to.
+        reporters: For each parameter that is no table, by its number, what reports its dense steps.
     """
 
-    def __init__(self, states: MutableMapping[torch.Tensor, Any], warned: set[int]):
-        self._states, self._warned = states, warned
+    def __init__(self, states: MutableMapping[torch.Tensor, Any], reporters: dict[int, Reporter]):
+        self._states, self._reporters = states, reporters
         self._can_plan = (
             backend() is CPU and requested_backend() != "triton" and not internals.is_transformed()
         )
-        self._updated: list[torch.Tensor] = []
+        self._updated: dict[int, torch.Tensor] = {}
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
         self._planned = self._launches[CPU]
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
@@ -78,12 +80,21 @@ class OptimizerStep:
         self._counts: list[tuple[ctypes.c_double, int]] = []  # each step count, and its new value
         self._afterwards: list[Callable[[], None]] = []
 
-    def add_group(self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule) -> None:
-        """Check the steps of those parameters that have a gradient. They count from `first`."""
+    def add_group(
+        self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule
+    ) -> list[tuple[int, torch.Tensor, GroupRule]]:
+        """Check the steps of those parameters that have a gradient. They count from `first`.
+
+        A parameter that is listed again needs a later step, and is returned with number and rule.
+        """
+        repeats, updated = [], self._updated
         for number, p in enumerate(parameters, first):
-            if (g := p.grad) is not None:
-                self._add(rule, number, p, g)
-                self._updated.append(p)
+            if id(p) in updated:
+                repeats.append((number, p, rule))
+            elif (g := p.grad) is not None:
+                self._add(rule, number, p, settle(g) if type(g) is SparseGradient else g)
+                updated[id(p)] = p
+        return repeats
 
     def _add(self, rule: GroupRule, number: int, p: torch.Tensor, g: torch.Tensor) -> None:
         """Decide what becomes of the rows that the gradient lacks, and add the step."""
@@ -95,7 +106,7 @@ class OptimizerStep:
         if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
             method = self._method(tensors, number, algorithm, step)
             every_row = method is None
-        elif not _UNWATCHED.issuperset(map(type, tensors)):
+        elif not CURRENT_CLASSES.issuperset(map(type, tensors)):
             _flush_all(tensors)
         update = algorithm, number, step, g, tensors, method, every_row
         if self._can_plan and not is_scaled and counter is not None and self._add_planned(*update):
@@ -134,12 +145,12 @@ class OptimizerStep:
 
         Pending steps are flushed, unless this one can be added to their history.
         """
-        p, store, reason = tensors[0], store_of(tensors[0]), None
+        p, store, cause = tensors[0], store_of(tensors[0]), None
         method: Method | None = None
         if isinstance(algorithm, ScaledByNorms):
-            reason = f"{type(algorithm).__name__} needs the norm of the whole table"
-        elif store is None or p.ndim != 2:
-            reason = "it belongs to no rowsparse module; call rowsparse.torch.convert(model)"
+            cause = Cause(f"{type(algorithm).__name__} needs the norm of the whole table", _BE_LAZY)
+        elif store is None:
+            cause = NOT_CONVERTED
         elif (answer := algorithm.zero_gradient()) is REPLAY:
             method = Replay.of(algorithm.call_at(step)) if p.numel() > SMALL_FOR_REPLAY else None
         elif isinstance(answer, Transition):
@@ -152,17 +163,13 @@ class OptimizerStep:
             with running_on(backend_for(p, "a parameter")):
                 if not store.continues_with(method, step, tensors):
                     _flush_all(tensors)
-            if not (reason := store.why_not_defer([x for x in tensors if x is not None])):
+            if not (cause := store.why_not_defer([x for x in tensors if x is not None])):
                 return method
         _flush_all(tensors)
-        is_cheap = store is not None and p.numel() <= SMALL_FOR_CLOSED_FORM
-        if reason and not is_cheap and number not in self._warned:
-            self._warned.add(number)
-            warn(
-                f"every row of parameter {number} takes each step at once, which costs about as "
-                f"much as a dense step, because {reason}. Or pass lazy=True, which leaves alone "
-                "the rows that a gradient lacks, and so gives another result"
-            )
+        if cause:
+            reporter = store.reporter if store else self._reporters.setdefault(number, Reporter())
+            reporter.shape = p.shape
+            reporter.report(cause)
         return None
 
     def _add_general(
@@ -239,7 +246,7 @@ class OptimizerStep:
             for device, launches in self._launches.items()
             if launches
         ]
-        torch.autograd.graph.increment_version(self._updated)
+        torch.autograd.graph.increment_version(self._updated.values())
         complete(partial(self._change, updates, stores))
 
     def _change(self, updates: list[Launch], stores: Sequence[Store]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from rowsparse.torch import internals
+from rowsparse.torch.table.causes import Cause
 from rowsparse.torch.table.hook import Watched
 
 
@@ -47,7 +48,7 @@ class Aliases:
             count -= 1 if internals.base_of(self.source) is None else 2
         return count
 
-    def unseen_readers(self, tensors: Sequence[torch.Tensor], our_views: int) -> str | None:
+    def unseen_readers(self, tensors: Sequence[torch.Tensor], our_views: int) -> Cause | None:
         """Return why some reads of the weight or its state cannot be seen, or None if all can.
 
         `tensors` are the weight and then its state, and we hold `our_views` views of each.
@@ -55,23 +56,25 @@ class Aliases:
         weight, *state = tensors
         self.forget_dead_sources(weight, our_views)
         if cause := _cause(weight, self._holders(weight, our_views) - self._presumed_sources):
-            return f"it {cause}"
+            return cause._replace(reason=f"it {cause.reason}")
         for x in state:
             if cause := _cause(x, internals.other_holders(x) - our_views):
-                return f"its optimizer state {cause}"
+                return cause._replace(reason=f"its optimizer state {cause.reason}")
         return None
 
 
-def _cause(x: torch.Tensor, aliases: int) -> str | None:
-    """Return the end of a sentence that says how `x` can be read unseen, if it can."""
+def _cause(x: torch.Tensor, aliases: int) -> Cause | None:
+    """Return how `x` can be read unseen, if it can. The reason lacks its subject."""
     kind = x.unwatched_class if isinstance(x, Watched) else type(x)
+    lazy = "Pass lazy=True, if the rows that a gradient lacks may stay as they are"
     if kind is not torch.Tensor and internals.has_own_hook(kind):
-        return f"is a {kind.__name__}, which has its own __torch_function__"
+        return Cause(f"is a {kind.__name__}, which has its own __torch_function__", lazy)
     if x.is_cpu and x.untyped_storage().is_shared() and not x.untyped_storage().filename:
-        return "is in shared memory, which other processes can read"
+        return Cause("is in shared memory, which other processes can read", lazy)
     if aliases > 0:
-        return (
+        return Cause(
             "shares its memory with a tensor or array that is still alive, such as a kept .data, "
-            "detach() or state_dict(); drop that one, or keep a clone"
+            "detach() or state_dict()",
+            "Drop that one, or keep a clone",
         )
     return None

@@ -1,16 +1,18 @@
-"""Intercepts every PyTorch function on a tensor that has pending steps.
+"""Intercepts every PyTorch function on a table's weight, and on state that has pending steps.
 
-While steps are pending, the weight and its optimizer state are *watched*: their class is changed in
-place to a subclass with a `__torch_function__`. So every reference to them is covered, however old.
-When all rows are current they get their own class back, and the hook costs nothing.
+Such a tensor is *watched*: its class is changed in place to a subclass with a `__torch_function__`.
+So every reference to it is covered, however old. There is one subclass for the time when steps are
+pending, whose rows are brought up to date before they are read. With the other, the hook only gives
+indexing a sparse gradient, and notes the line of any other use.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from types import FrameType
-from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -20,13 +22,14 @@ from torch import nn
 from rowsparse.engine import tree
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
+from rowsparse.torch.table.causes import DATA, WHOLE_READ, Cause
 
 T = TypeVar("T")
 
 ATTRIBUTE = "_rowsparse"  # under which a tensor refers to its table's store
 
 
-class _Owner(Protocol):
+class Owner(Protocol):
     """What the hook needs of the object that a watched tensor refers to."""
 
     lock: AbstractContextManager[bool]
@@ -34,9 +37,28 @@ class _Owner(Protocol):
     def catch_up_any(self, ids: torch.Tensor) -> None:
         """Bring the rows `ids` up to date, and ignore ids that are out of range."""
 
-    def flush_for_user(self) -> None:
-        """Bring every row up to date, and stop watching the tensors."""
+    def flush_for_user(self, cause: Cause = ...) -> None:
+        """Bring every row up to date, since the user's code needs that."""
 
+    def keep_watching(self, weight: Any, stays: bool) -> None:
+        """Set whether the weight goes through the hook even while no step is pending."""
+
+    def note_use(self, weight: torch.Tensor, node: Any) -> None:
+        """Learn that the weight has gone into a function whose result has this node of autograd."""
+
+
+class RowAccess(NamedTuple):
+    """A call that reaches only some rows of a table."""
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any]  # by their names in `_ROW_ACCESS`
+    table: torch.Tensor
+    ids: torch.Tensor
+
+
+# Does a read with a sparse gradient, or returns None. The optimizers set this, since only under
+# them may a gradient that was dense become sparse.
+read_sparsely: Callable[[RowAccess], torch.Tensor | None] | None = None
 
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
@@ -59,23 +81,25 @@ UNWATCHED_FUNCTIONS: set[Callable[..., object]] = {
     *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.rand_like, torch.randn_like),
 }
 
-# The functions that reach only some rows, with the first of their arguments. The table is "table",
+# The functions that reach only some rows, with the names of their arguments. The table is "table",
 # and its rows are "index", along "dim" if there is one.
 _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
     F.embedding: ("index", "table"),
     F.embedding_bag: ("index", "table"),
-    torch.embedding: ("table", "index"),
+    torch.embedding: ("table", "index", "padding_idx", "scale_grad_by_freq", "sparse"),
     torch.index_select: ("table", "dim", "index"),
     torch.Tensor.index_select: ("table", "dim", "index"),
     torch.Tensor.__getitem__: ("table", "index"),
     torch.Tensor.__setitem__: ("table", "index"),
 }
+_DATA: Any = torch.Tensor.data  # the descriptor
 
 
 class Watched:
     """The first base class of a watched tensor, whose other base is the class that it had."""
 
     unwatched_class: ClassVar[type[torch.Tensor]]
+    is_behind: ClassVar[bool]  # whether any steps are pending
 
     @classmethod
     def __torch_function__(
@@ -85,9 +109,13 @@ class Watched:
         args: Sequence[Any] = (),
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() and function in UNWATCHED_FUNCTIONS:
-            return internals.call_without_subclass_hooks(function, args, options or {})
-        return cls._intercept(function, types, args, options or {})
+        if torch.compiler.is_dynamo_compiling():
+            is_behind = any([getattr(kind, "is_behind", False) for kind in types])
+            if function in UNWATCHED_FUNCTIONS or not is_behind:
+                return internals.call_without_subclass_hooks(function, args, options or {})
+        elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
+            return _call_directly(function, args, options or {})
+        return cls._intercept(function, types, args, options or {}, internals.is_eager())
 
     @staticmethod
     @uncompiled
@@ -96,45 +124,96 @@ class Watched:
         types: Sequence[type],
         args: Sequence[Any],
         options: Mapping[str, Any],
+        is_eager: bool,
     ) -> Any:
         """Bring the rows that `function` may reach up to date, and call it."""
         only_ours = all(kind is torch.Tensor or issubclass(kind, Watched) for kind in types)
-        if only_ours and function in UNWATCHED_FUNCTIONS:
-            return _call_directly(function, args, options)
         # The compiler looks at the storage of its inputs, and a flush would make it compile again.
-        if function is torch.Tensor.untyped_storage and _is_compiling_for_training():
+        is_probe = function is torch.Tensor.untyped_storage and _is_compiling_for_training()
+        if is_probe or (only_ours and function in UNWATCHED_FUNCTIONS):
             return _call_directly(function, args, options)
         watched = [x for x in tree.flatten((args, options))[0] if isinstance(x, Watched)]
-        if not watched:  # another thread has just flushed
-            return _call_directly(function, args, options) if only_ours else NotImplemented
+        if not is_eager and internals.is_making_fx():
+            for x in watched:
+                if owner := _owner(flush(x)):  # A table of state has none any more.
+                    owner.keep_watching(x, False)  # until its next gradient
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
-            given = {**dict(zip(_ROW_ACCESS[function], args, strict=False)), **options}
-            table: Any = given.get("table", given.get("input"))
-            pending = _pending_steps(watched[0])
-            along_rows = pending and table is watched[0] and given.get("dim", 0) == 0
-            if pending and along_rows and (ids := row_ids(table, given.get("index"))) is not None:
-                with pending.lock:
-                    pending.catch_up_any(ids)
-                    return _call_directly(function, args, options)
-        for x in watched:
-            flush(x)
-        return function(*args, **options)
+            result = _on_some_rows(function, watched[0], args, options, is_eager)
+        else:
+            result = NotImplemented
+        if result is NotImplemented:
+            for x in watched:
+                flush(x, DATA if function == _DATA.__get__ else WHOLE_READ)
+            if only_ours:
+                result = _call_directly(function, args, options)
+            elif watched:  # Another subclass has to see the call too.
+                result = _unwatched(watched, partial(function, *args, **options))
+        if is_eager and torch.is_grad_enabled():
+            _note_use(watched, result)
+        return result
 
     # These skip the hook, or look at the class before they call a function that is intercepted.
 
     def as_subclass(self, cls: type[T]) -> T:
-        return flush(self).as_subclass(cls)  # type: ignore[type-var]
+        return _unwatched([self], lambda: self.as_subclass(cls))
 
     def detach(self) -> torch.Tensor:
         return detach_for(sys._getframe(1), flush(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
-        with _lock_of(self):  # Another thread's step would change the class again halfway.
-            return flush(self).__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        copied = _unwatched([self], lambda: self.__deepcopy__(memo))
+        if isinstance(copied, nn.Parameter) and ATTRIBUTE in vars(self):
+            vars(copied).setdefault(ATTRIBUTE, copy.copy(vars(self)[ATTRIBUTE]))  # as in a pickle
+        return copied
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        with _lock_of(self):
-            return flush(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return _unwatched([self], lambda: self.__reduce_ex__(protocol))
+
+
+@internals.without_subclass_hooks
+def _on_some_rows(
+    function: Callable[..., Any],
+    x: Any,
+    args: Sequence[Any],
+    options: Mapping[str, Any],
+    is_eager: bool,
+) -> Any:
+    """Call one of `_ROW_ACCESS` if it reaches only some rows of `x`, or return NotImplemented."""
+    given = {**dict(zip(_ROW_ACCESS[function], args, strict=False)), **options}
+    table: Any = given.get("table", given.get("input"))
+    if (owner := _owner(x)) is None or table is not x:
+        return NotImplemented
+    if given.get("dim", 0) != 0 or (ids := row_ids(x, given.get("index"))) is None:
+        return NotImplemented
+    with owner.lock:
+        owner.catch_up_any(ids)
+        trains = is_eager and torch.is_grad_enabled() and x.requires_grad
+        access = RowAccess(function, given, x, ids)
+        rows = read_sparsely(access) if trains and read_sparsely else None
+        return function(*args, **options) if rows is None else rows
+
+
+@internals.without_subclass_hooks
+def _note_use(watched: Sequence[Any], result: object) -> None:
+    first = result[0] if isinstance(result, tuple) and result else result
+    if isinstance(first, torch.Tensor) and (node := first.grad_fn) is not None:
+        for x in watched:
+            if x.requires_grad and (owner := _owner(x)):
+                owner.note_use(x, node)
+
+
+def _unwatched(tensors: Sequence[Any], work: Callable[[], T]) -> T:
+    """Return `work()`, during which these tensors have their own classes and take no step."""
+    if not tensors:
+        return work()
+    x, *others = tensors
+    with owner.lock if (owner := _owner(x)) else nullcontext():
+        kind = type(flush(x))
+        try:
+            unwatch(x)
+            return _unwatched(others, work)
+        finally:
+            x.__class__ = kind
 
 
 @internals.without_subclass_hooks
@@ -182,32 +261,40 @@ def _is_list_of_integers(x: object) -> bool:
     return isinstance(x, list) and all(type(n) is int for n in x)
 
 
-def _pending_steps(x: Watched) -> _Owner | None:
-    return vars(x).get(ATTRIBUTE)
+def _owner(x: object) -> Owner | None:
+    owner = vars(x).get(ATTRIBUTE)
+    return owner if hasattr(owner, "lock") else None
 
 
-def _lock_of(x: Watched) -> AbstractContextManager[object]:
-    return pending.lock if (pending := _pending_steps(x)) else nullcontext()
-
-
-def flush(x: Any) -> torch.Tensor:
+def flush(x: Any, cause: Cause = WHOLE_READ) -> torch.Tensor:
     """Apply all pending steps of a tensor that a user's code is about to see, and return it."""
-    if isinstance(x, Watched) and (pending := _pending_steps(x)):
-        pending.flush_for_user()
+    if isinstance(x, Watched) and (owner := _owner(x)):
+        owner.flush_for_user(cause)
     elif isinstance(x, Watched):  # made by calling the class of a watched tensor
         unwatch(x)
     return x
 
 
+# The classes whose tensors are known to have no pending steps.
+CURRENT_CLASSES: set[type] = {torch.Tensor, nn.Parameter}
+
+
 @cache
-def _watched_class(kind: type[torch.Tensor]) -> type:
-    return type(f"Watched{kind.__name__}", (Watched, kind), {"unwatched_class": kind})
+def _watched_class(kind: type[torch.Tensor], is_behind: bool) -> type:
+    attributes = {"unwatched_class": kind, "is_behind": is_behind}
+    watched = type(f"Watched{kind.__name__}", (Watched, kind), attributes)
+    if kind in (torch.Tensor, nn.Parameter):
+        internals.allow_foreach(watched)
+    if not is_behind:
+        CURRENT_CLASSES.add(watched)
+    return watched
 
 
-def watch(x: torch.Tensor) -> None:
+def watch(x: torch.Tensor, is_behind: bool) -> None:
     """Send every function of `x` through the hook from now on."""
-    if not isinstance(x, Watched):
-        x.__class__ = _watched_class(type(x))
+    x.__class__ = _watched_class(
+        x.unwatched_class if isinstance(x, Watched) else type(x), is_behind
+    )
 
 
 def unwatch(x: object) -> None:

@@ -102,6 +102,9 @@ class KeyIndex:
         found = self.map.keys.copy(), self.map.times.copy(), waiting.keys[seen], waiting.times[seen]
         return dict(zip(ARRAYS, (*found, counts[seen]), strict=True))
 
+    def __reduce__(self) -> tuple[type, tuple[dict[str, np.ndarray]]]:
+        return KeyIndex, (self.arrays(),)  # since the maps hold addresses
+
     def digest(self) -> list[int]:
         """Return the height and a checksum of the keys, which a saved optimizer state carries."""
         return [self.map.height, zlib.crc32(np.ascontiguousarray(self.map.keys).data)]

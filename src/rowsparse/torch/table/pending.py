@@ -18,8 +18,8 @@ from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.aliases import Aliases
+from rowsparse.torch.table.causes import WHOLE_READ, Cause, Reporter
 from rowsparse.torch.views import backend_for, current_stream, view_of
-from rowsparse.torch.warning import warn
 
 _READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps
 
@@ -50,9 +50,13 @@ class _Held(NamedTuple):
     view: DenseArray
 
     @classmethod
-    def of(cls, x: torch.Tensor) -> "_Held":
+    def of(cls, x: torch.Tensor, shape: torch.Size) -> "_Held":
+        """Hold a weight of that shape, or a table of its state."""
         alias = torch.Tensor.detach(x)
-        return cls(weakref.ref(x), alias, alias.data_ptr(), view_of(alias))
+        view = view_of(alias)
+        if len(shape) != 2 and x.shape == shape:  # Kernels take matrices.
+            view = view.reshape((len(x), -1))
+        return cls(weakref.ref(x), alias, alias.data_ptr(), view)
 
 
 _HOLDERS_WHILE_HELD = 2  # the alias and the view
@@ -69,21 +73,33 @@ class PendingSteps:
         lock: Is held by whatever reads or changes the rows, their gradient or their state.
         history: The recent steps, or None before the first one that could be deferred.
         aliases: Counts the other holders of the table's memory.
+        reporter: Tells the user of dense steps.
+        stays_watched: Whether the weight goes through the hook even while no step is pending.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.history: StepHistory | None = None
-        self.aliases = Aliases()
+        self.aliases, self.reporter, self.stays_watched = Aliases(), Reporter(), False
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._backend: CurrentBackend = CPU
         self._stream: Any = None  # the CUDA stream on which a read has last caught rows up
         self._last_read, self._reads_in_a_row = 0, 0
 
-    @property
-    def is_watched(self) -> bool:
-        """Whether the weight goes through the hook, as it does while any step is pending."""
-        return bool(self._held)
+    def keep_watching(self, weight: torch.Tensor, stays: bool = True) -> None:
+        """Set `stays_watched`, unless the weight's class has a hook of its own."""
+        kind = weight.unwatched_class if isinstance(weight, hook.Watched) else type(weight)
+        with self.lock:
+            self.stays_watched = stays and not internals.has_own_hook(kind)
+            if not self._held:
+                self._set_class(weight)
+
+    def _set_class(self, weight: torch.Tensor) -> None:
+        """Give the weight the class that it has while no step is pending."""
+        if self.stays_watched:
+            hook.watch(weight, is_behind=False)
+        else:
+            hook.unwatch(weight)
 
     # Reads
 
@@ -110,7 +126,10 @@ class PendingSteps:
     def _views(self) -> list[DenseArray]:
         """Return views of the weight and its state, made anew if the memory has moved."""
         if any(held.alias.data_ptr() != held.address for held in self._held):
-            self._held = [_Held.of(held.alias)._replace(tensor=held.tensor) for held in self._held]
+            self._held = [
+                _Held.of(held.alias, self._held[0].alias.shape)._replace(tensor=held.tensor)
+                for held in self._held
+            ]
         return [held.view for held in self._held]
 
     def catch_up(self, ids: DenseArray) -> None:
@@ -130,7 +149,7 @@ class PendingSteps:
 
     @internals.without_subclass_hooks
     def flush(self) -> None:
-        """Bring every row up to date, and stop watching the weight and its state."""
+        """Bring every row up to date."""
         with self.lock:
             if not self._held:
                 return
@@ -145,24 +164,24 @@ class PendingSteps:
     def _release(self) -> None:
         for k, held in enumerate(self._held):
             if (x := held.tensor()) is not None:
-                hook.unwatch(x)
-                if k:
+                if k == 0:
+                    self._set_class(x)
+                else:
+                    hook.unwatch(x)
                     vars(x).pop(hook.ATTRIBUTE, None)
         self._held = []
 
-    def flush_for_user(self) -> None:
-        """Flush, and warn once if the user's code needs that at step after step."""
+    def flush_for_user(self, cause: Cause = WHOLE_READ) -> None:
+        """Flush, and report it if the user's code needs that at step after step."""
+        if not self._held:
+            return
         step = self.history.step if self.history and self.history.behind else None
         self.flush()
-        if step is not None and self._reads_in_a_row < _READS_BEFORE_WARNING:
+        if step is not None:
             earlier = self._reads_in_a_row if step == self._last_read + 1 else 0
             self._last_read, self._reads_in_a_row = step, earlier + 1
-            if self._reads_in_a_row == _READS_BEFORE_WARNING:
-                warn(
-                    "this line reads a whole table, or its optimizer state, at every step. That is "
-                    "right, but brings every row up to date, so a step costs about as much as a "
-                    "dense one. Read only the rows that you need, or read less often"
-                )
+            if self._reads_in_a_row >= (2 if self.reporter.listeners else _READS_BEFORE_WARNING):
+                self.reporter.report(cause)
 
     @internals.without_subclass_hooks
     def built_from_unknown(self, weight: torch.Tensor) -> None:
@@ -177,10 +196,11 @@ class PendingSteps:
     # Steps. These methods take `tensors`, the weight and then its state, and need hooks to be off.
 
     def _watch(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._backend, self._held = backend(), list(map(_Held.of, tensors))
+        self._backend, self._held = backend(), [_Held.of(x, tensors[0].shape) for x in tensors]
         for x in tensors:
             vars(x)[hook.ATTRIBUTE] = self
-            hook.watch(x)
+            hook.watch(x, is_behind=True)
+        self.reporter.shape = self._held[0].alias.shape
 
     def continues_with(
         self, method: object, number: int, tensors: Sequence[torch.Tensor | None]
@@ -199,11 +219,13 @@ class PendingSteps:
             )
         )
 
-    def why_not_defer(self, tensors: Sequence[torch.Tensor]) -> str | None:
+    def why_not_defer(self, tensors: Sequence[torch.Tensor]) -> Cause | None:
         """Return why some reads of the weight or its state cannot be seen, if that is so.
 
         The caller must hold no view of them, and must have flushed unless `continues_with` holds.
         """
+        if tensors[0].ndim > 2 and not all(x.is_contiguous() for x in tensors):
+            return Cause("its rows are not contiguous", "Make the parameter contiguous")
         return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
 
     def prepare(self, step: DeferredStep) -> tuple[list[Launch], Callable[[], None]]:

@@ -15,8 +15,11 @@ from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
+from rowsparse.torch.table.causes import LINE
+from rowsparse.torch.table.gradient import drop_mirror, replace_parts, settle
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
+from rowsparse.torch.warning import users_line
 
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
@@ -64,6 +67,8 @@ class Store(PendingSteps):
         placement: How the table is split over ranks, or None if this process has all of it.
         followers: The optimizers that have the parameter.
         loaded_digest: That of an optimizer state that was loaded, until it has been confirmed.
+        is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
+        is_replicated: Whether our `DistributedDataParallel` averages the gradient.
     """
 
     def __init__(self) -> None:
@@ -73,6 +78,8 @@ class Store(PendingSteps):
         self.placement: Placement | None = None
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.loaded_digest: list[int] | None = None
+        self.is_indexed_only, self.is_replicated = False, False
+        self.reference = weakref.ref(self)
         self.has_stepped = False  # whether a follower has, since the last gradient arrived
         self._version_at_gradient: int | None = None
         self._gradient: torch.Tensor | None = None
@@ -81,7 +88,23 @@ class Store(PendingSteps):
         """Leave a placeholder in a copy or a pickle, which loads without rowsparse."""
         return OrderedDict, ()
 
+    def add_follower(self, weight: torch.Tensor, optimizer: Follower) -> None:
+        """Have an optimizer's state follow the rows. Under it, indexing the weight is sparse."""
+        self.followers.add(optimizer)
+        self.watch_uses(weight)
+
+    def watch_uses(self, weight: torch.Tensor) -> None:
+        """Send the uses of the weight through the hook, if ids are the numbers of its rows."""
+        self.keep_watching(weight, self.index is None and self.placement is None)
+
     # The gradient
+
+    def note_use(self, weight: torch.Tensor, node: Any) -> None:
+        """Record the line of a use of the weight, and have its accumulator see the gradient."""
+        node.metadata.setdefault(LINE, users_line())
+        if weight.is_leaf:
+            for accumulator in internals.hooks_after_accumulation(weight):
+                getattr(accumulator, "expect_any", lambda _: None)(weight)
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
@@ -114,6 +137,7 @@ class Store(PendingSteps):
         was_written = self._version_at_gradient not in (None, internals.version(weight))
         if (g := weight.grad) is None or (self.has_stepped if self.followers else was_written):
             return None
+        settle(g)
         return internals.coo_indices(g)[0] if g.is_sparse else g.any(1).nonzero()[:, 0]
 
     def prepare_forgetting(self, weight: torch.Tensor, rows: np.ndarray) -> list[Launch]:
@@ -121,9 +145,13 @@ class Store(PendingSteps):
 
         They work in place, since another thread may be clipping that tensor, or dropping it.
         """
-        if (g := weight.grad) is None or not len(rows) or (rest := without_rows(g, rows)) is g:
+        if (
+            (g := weight.grad) is None
+            or not len(rows)
+            or (rest := without_rows(settle(g), rows)) is g
+        ):
             return []
-        return [partial(setattr, g, "data", rest)]
+        return [partial(replace_parts, g, rest)]
 
     # The rows
 
@@ -245,7 +273,7 @@ def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
             _copy_rows(g, dense)
             weight.grad = dense
         elif g is not None:
-            g.sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
+            drop_mirror(g).sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
 
     return [partial(_copy_rows, weight, new), swap]
 
@@ -274,6 +302,11 @@ def store_for(weight: torch.Tensor) -> Store | None:
     if store is None and isinstance(weight, torch.nn.Parameter) and not is_special(weight):
         return own_store(weight)
     return store
+
+
+def was_a_table(p: torch.Tensor) -> bool:
+    """Return whether `p` is a copy of a table's parameter, or has been unpickled from one."""
+    return type(vars(p).get(hook.ATTRIBUTE)) is OrderedDict and not is_special(p)
 
 
 def is_special(weight: torch.Tensor) -> bool:

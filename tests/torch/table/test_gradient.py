@@ -1,0 +1,127 @@
+"""Tests that code which reads or edits a table's gradient gets what it would with a dense one."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import rowsparse.torch as rst
+from tests.support.idioms import OTHER_EDITS, READS, ROW_EDITS, run
+from tests.support.interrupts import interrupted
+
+pytestmark = pytest.mark.filterwarnings("error::rowsparse.torch.DenseStepWarning")
+
+
+def pair():
+    """Return a converted table and its dense twin."""
+    values = torch.randn(20, 2, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (nn.Embedding.from_pretrained(values.clone(), False) for _ in range(2))
+    return rst.convert(ours), theirs
+
+
+def backward(table, *ids):
+    table(torch.tensor(ids)).sin().sum().backward()
+    return table.weight.grad
+
+
+def trained(table, optimizer, code):
+    """Return all that `code` reads in three steps, and then the weight."""
+    results = []
+    for step in range(3):
+        optimizer.zero_grad()
+        backward(table, 3, step, 6)
+        results.append(run(code, table.weight))
+        optimizer.step()
+    return [*results, table.weight.detach()]
+
+
+@pytest.mark.parametrize("code", [*ROW_EDITS, *READS, *OTHER_EDITS])
+def test_training_equals_the_dense_twin(code):
+    (ours, theirs), options = pair(), {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = trained(ours, rst.optim.SGD(ours.parameters(), **options), code)
+    assert_close(result, trained(theirs, torch.optim.SGD(theirs.parameters(), **options), code))
+    if code not in OTHER_EDITS:
+        assert not caught and len(ours.weight.grad.values()) <= 4
+
+
+@pytest.mark.parametrize("code", READS)
+def test_logging_does_not_change_a_lazy_step(code):
+    weights = []
+    for logging in (code, ""):
+        table = pair()[0]
+        weights.append(trained(table, rst.optim.Adam(table.parameters(), lazy=True), logging)[-1])
+    assert torch.equal(*weights)
+
+
+def test_an_edit_of_every_row_warns_at_its_line():
+    g = backward(table := pair()[0], 3)
+    with pytest.warns(rst.DenseStepWarning, match=r"test_gradient.py:\d+ an edit"):
+        g.add_(1)
+    assert g is table.weight.grad and g.is_sparse and g.values().min() > -1
+
+
+def test_kept_references_and_views_follow_the_gradient():
+    results = []
+    for table in pair():
+        g = backward(table, 3)
+        data, row, unused = g.data, g[3], g[5]
+        backward(table, 3, 5)
+        g.mul_(0.25)
+        seen = [x.to_dense().clone() for x in (g, data, row, unused)]
+        unused.add_(1)
+        backward(table, 7)
+        results.append([*seen, table.weight.grad.to_dense().clone()])
+    assert_close(*results)
+
+
+def test_the_methods_of_a_coo_tensor_keep_their_results():
+    g = backward(pair()[0], 3, 1, 3)
+    g.values().fill_(2)
+    assert g.is_sparse and g.is_coalesced() and g.indices().tolist() == [[1, 3]]
+    assert (g * 2).is_sparse and g.coalesce().values().sum() == g.sum() == 8
+    assert repr(g).startswith("tensor(indices=")
+
+
+def test_a_wrong_call_raises_and_changes_nothing():
+    before = (g := backward(pair()[0], 3)).to_dense()
+    for code in ("g[20] = 0", "g.add_(torch.ones(3))", "g.mul_(torch.ones(7, 1))"):
+        with pytest.raises((IndexError, RuntimeError)):
+            exec(code)
+    assert torch.equal(g.to_dense(), before) and len(g.values()) == 1
+
+
+def test_a_result_without_a_gradient_gives_no_step():
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    table = rst.Embedding.from_pretrained(torch.ones(9, 2), freeze=False)
+    optimizer = rst.optim.SGD(table.parameters(), lr=0.5, weight_decay=1)
+    for rows in (table(torch.tensor([3])), table.weight[torch.tensor([3])]):
+        Blocked.apply(rows).sum().backward()
+    optimizer.step()
+    assert table.weight.grad is None and (table.weight == 1).all()
+
+
+def test_an_interrupted_backward_pass_leaves_the_old_sum_or_the_new():
+    table, sums = rst.Embedding(9, 1), set()
+    for moment in range(0, 3000, 11):
+        table.zero_grad()
+        table(torch.tensor([3])).sum().backward()
+        interrupted(table(torch.tensor([3, 4])).sum().backward, moment)
+        sums.add(tuple(table.weight.grad.to_dense()[3:5, 0].tolist()))
+    assert sums == {(1, 0), (2, 1)}
+
+
+@pytest.mark.parametrize("change", [lambda m: m.requires_grad_(False), lambda m: m.double()])
+def test_a_table_that_changes_before_the_backward_pass_acts_as_pytorchs(change):
+    results = []
+    for table in pair():
+        loss = table(torch.tensor([3])).sum()
+        change(table)
+        loss.backward()
+        results.append(None if (g := table.weight.grad) is None else g.to_dense())
+    assert_close(*results)
