@@ -16,7 +16,7 @@ test test-integrations test-oldest test-newest test-arm: export OMP_WAIT_POLICY 
 test: .venv/has-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-test-integrations: .venv/has-integrations
+test-integrations: .venv/has-integrations .venv/has-recbole
 	$(BIN)/python $(PYTEST) tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
 
 test-versions: test-oldest test-newest
@@ -39,7 +39,7 @@ lint: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/has-bench
+bench: .venv/has-bench .venv/has-recbole
 	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -57,6 +57,11 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+# RecBole pins a Ray that has no build after Python 3.11, and that its trainer does not need.
+.venv/has-recbole: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps recbole==1.2.1
 	touch $@
 
 $(BIN)/uv: | $(BIN)/python

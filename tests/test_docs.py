@@ -18,8 +18,8 @@ from tests.support.processes import output_of, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
-# `make test-integrations` installs the first two. The last has no wheel for the newest Python.
-OPTIONAL = ("sentence_transformers", "pykeen", "onnxruntime")
+# `make test-integrations` installs the first three. The last has no wheel for the newest Python.
+OPTIONAL = ("sentence_transformers", "pykeen", "recbole", "onnxruntime")
 
 
 def marks_of(page):
