@@ -16,6 +16,7 @@ import kernels
 import ml_dtypes
 import models
 import numpy as np
+import third_party
 import torch
 import trainers
 import training
@@ -114,6 +115,11 @@ def limits(options: argparse.Namespace) -> None:
     publish("limits", table(HEADER, rows), "when-it-helps.md")
 
 
+def third_party_models(options: argparse.Namespace) -> None:
+    text = table(third_party.HEADER, third_party.rows())
+    publish("third-party", f"{machine()}\n\n{text}", "when-it-helps.md")
+
+
 def dynamic_tables(options: argparse.Namespace) -> None:
     growth = table(dynamic.GROWTH_HEADER, dynamic.growth_rows())
     rows = [row(measure(w, rounds=21)) for w in dynamic.steps()]
@@ -150,6 +156,7 @@ SECTIONS = {
     "models": ordinary_models,
     "steps": steps,
     "limits": limits,
+    "third-party": third_party_models,
     "dynamic": dynamic_tables,
     "heights": heights,
     "operators": operators,
