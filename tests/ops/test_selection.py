@@ -115,6 +115,13 @@ def test_softmax_is_finite_for_any_size(name, axis):
             assert_allclose(f(x, axis), expected, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("x", [[0, np.inf], [np.inf, np.inf], [-np.inf, -np.inf], [0, np.nan]])
+def test_softmax_of_values_that_are_not_finite(x):
+    for f in (rs.softmax, rs.fuse(rs.softmax)):
+        assert_array_equal(f(np.array([x, [0, 0]]), 1), [scipy.special.softmax(x), [0.5, 0.5]])
+
+
 def test_an_update_rule_can_choose():
     @rs.row_update
     def rule(g, w, *, limit):

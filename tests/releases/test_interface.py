@@ -1,10 +1,12 @@
 """Every public name of a release still exists, and still takes the arguments that it took."""
 
+import importlib.metadata
 import json
 from pathlib import Path
 
 import pytest
 
+import rowsparse as rs
 from tests.releases.recording import arguments_of, public_objects
 
 RECORDS = sorted(Path(__file__).parent.glob("*/interface.json"))
@@ -46,3 +48,7 @@ def test_released_names_and_arguments(record):
 )
 def test_the_comparison_notices_a_break(new, accepted):
     assert accepts_every_call(arguments_of(new), arguments_of(lambda x, axis=0: 0)) is accepted
+
+
+def test_the_version_is_the_installed_one():
+    assert rs.__version__ == importlib.metadata.version("rowsparse")

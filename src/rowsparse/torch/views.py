@@ -74,6 +74,8 @@ def source_of(x: torch.Tensor) -> Source:
     """Return a dense tensor as something for kernels to read. The caller must keep it alive."""
     if backend() is CPU and x.is_contiguous() and not x.is_neg() and (address := x.data_ptr()):
         return address
+    if x.numel() and not x.data_ptr():
+        raise ValueError("a tensor's memory has been freed, as by resizing its storage to 0")
     return view_of(x)
 
 

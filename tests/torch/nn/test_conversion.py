@@ -92,3 +92,34 @@ def test_a_dense_gradient_warns_once(looked_up):
             optimizer.step()
     ((message, file),) = [(str(w.message), w.filename) for w in caught]
     assert "weight_decay" in message and file == __file__
+
+
+class Stateful(nn.Embedding):
+    """Has its own pickling, an option that is computed, and attributes with likely names."""
+
+    max_norm = property(lambda self: self.limit, lambda self, _: None)
+
+    def __getstate__(self):
+        return {**super().__getstate__(), "handle": None}
+
+    def __setstate__(self, state):
+        super().__setstate__({**state, "handle": "reopened"})
+
+
+def test_a_subclass_keeps_its_pickling_its_properties_and_its_attributes():
+    table, ids = Stateful.from_pretrained(torch.full((3, 1), 4.0)), torch.tensor([1])
+    table.limit, table.handle = None, (x for x in "which cannot be pickled")
+    table._kind = table._form = table._index = table._store = table._description = "mine"
+    assert rst.convert(table)(ids) == 4
+    table.limit = 1.0
+    copied = copy.deepcopy(table)
+    assert_close(table(ids), torch.ones(1, 1))
+    assert (copied.handle, copied._kind, copied._description) == ("reopened", "mine", "mine")
+
+
+def test_a_weight_whose_memory_has_been_freed_is_refused():
+    table = rst.Embedding(9, 2)
+    table(torch.tensor([1]))
+    table.weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        table(torch.tensor([1]))

@@ -221,3 +221,43 @@ def test_a_pickle_of_a_later_version_is_refused():
     state = rst.Embedding(1, 1).__getstate__()
     with pytest.raises(ValueError, match="later release"):
         rst.Embedding(1, 1).__setstate__({**state, "_rowsparse_version": 3})
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_any_name_that_a_module_dict_takes(stack):
+    tables = nn.ModuleDict({name: nn.Embedding(5, 2) for name in ("weight", "bias")})
+    collection = rst.EmbeddingCollection(copy.deepcopy(dict(tables)), stack=stack)
+    assert_close(collection.state_dict(), tables.state_dict())
+    assert_close(collection(torch.tensor([[1, 2]]))[0, 2:], tables["bias"].weight[2])
+    with pytest.raises(ValueError, match="cannot be named"):
+        rst.EmbeddingCollection({"a.b": nn.Embedding(5, 2)}, stack=False)
+
+
+def test_a_stacked_table_alone_is_saved_loaded_edited_traced_and_reverted():
+    collection = rst.EmbeddingCollection({name: nn.Embedding(5, 2) for name in "ab"})
+    before, ids = collection["a"].weight.detach().clone(), torch.tensor([1])
+    collection["b"].load_state_dict({"weight": torch.ones(5, 2)})
+    with torch.no_grad():
+        collection["b"].weight *= 3
+    assert_close(collection["b"].state_dict(), {"weight": torch.full((5, 2), 3.0)})
+    assert_close(collection["a"].weight.detach(), before)
+
+    class Model(nn.Module):
+        def forward(self, ids):
+            return self.tables["b"](ids)
+
+    (model := Model()).tables = collection
+    assert torch.fx.symbolic_trace(model)(ids).tolist() == [[3, 3]]
+    assert rst.revert(model)(ids).tolist() == [[3, 3]]
+
+
+def test_max_norm_with_weights_that_learn():
+    results = []
+    for is_ours in (True, False):
+        torch.manual_seed(0)
+        table, ids = nn.Embedding(5, 2, max_norm=0.5), torch.tensor([[1], [3]])
+        weights = torch.ones(2, 1, requires_grad=True)
+        look_up = rst.EmbeddingCollection([table]) if is_ours else None
+        (look_up(ids, None, weights) if is_ours else table(ids[:, 0]) * weights).sum().backward()
+        results.append(weights.grad)
+    assert_close(*results)
