@@ -34,6 +34,11 @@ ROW_EDITS = [
     "w.grad.data /= 3",
     "w.grad.index_fill_(0, torch.tensor([3]), 0)",
     "row = w.grad[3]; w.grad.mul_(2); row += 1",
+    "w.grad.unsqueeze(0).mul_(2)",
+    "old = w.grad.data; w.grad.data = torch.zeros_like(old); w.grad[5] = 1; w.grad.add_(old)",
+    "b = torch.zeros_like(w.grad); b += w.grad; w.grad = b; w.grad.data.mul_(0.5)",
+    "w.grad = copy.deepcopy(w.grad); w.grad.data[3].zero_()",
+    "s = torch.stack([w.grad, w.grad]); s[1] *= -3; w.grad.copy_(s.sum(0))",
     "torch._foreach_mul_([w.grad, torch.ones(1)], 0.5)",
 ]
 OTHER_EDITS = [
@@ -55,6 +60,11 @@ READS = [
     "out = torch.tensor(w.grad.cpu().numpy()), torch.tensor(w.grad.tolist())",
     "out = w.grad[3].clone(), w.grad[3, 0].item(), w.grad[mask].clone()",
     "out = (w.grad != 0).any(1).sum(), (w.grad**2).sum()",
+    "out = w.grad.norm(-torch.inf), w.grad.new_ones(3)",
+    "with torch.inference_mode(): out = w.grad.abs().max().item(), w.grad.clone()[3].tolist()",
+    "x = w.grad.detach().requires_grad_(); x.abs().max().backward(); out = w.grad.requires_grad",
+    "out = torch.zeros_like(w.grad).addcmul_(w.grad, w.grad).add_(1).to_dense()",
+    "out = (torch.ones_like(w, requires_grad=True) * w.grad).abs().max().item()",
     "out = copy.deepcopy(w.grad).to_dense(), w.grad.clone().add_(1).to_dense()",
 ]
 

@@ -293,7 +293,12 @@ def test_the_graph_of_a_running_backward_pass():
     assert [internals.order_of(y.grad_fn) for y in (cube, norm, x + 1)] == [3, 1, None]
 
 
-def test_is_making_fx():
-    seen = [internals.is_making_fx()]
-    make_fx(lambda x: seen.append(internals.is_making_fx()) or x)(torch.ones(1))
-    assert seen == [False, True]
+def test_the_modes_of_make_fx():
+    def look(x):
+        seen.append((internals.is_making_fx(), internals.is_faking()))
+        return x
+
+    seen = []
+    for f in (look, make_fx(look), make_fx(look, tracing_mode="fake")):
+        f(torch.ones(1))
+    assert seen == [(False, False), (True, False), (True, True)]

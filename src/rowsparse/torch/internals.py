@@ -106,6 +106,11 @@ def may_be_traced_by_fx() -> bool:
     return nn.Module.__getattr__ is not _USUAL_GETATTR
 
 
+def is_faking() -> bool:
+    """Return whether a compiler's fake mode is on, in which no tensor's values can be read."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_making_fx() -> bool:
     """Return whether `make_fx` is recording, which refuses tensors of classes that it lacks."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None

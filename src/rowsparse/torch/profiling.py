@@ -16,7 +16,7 @@ from rowsparse.torch.nn.table_module import VersionedModule
 from rowsparse.torch.table import causes, hook
 from rowsparse.torch.table.causes import Cause
 from rowsparse.torch.table.gradient import settle
-from rowsparse.torch.table.store import Store, is_special, store_of
+from rowsparse.torch.table.store import Store, is_special, store_of, stores_of
 from rowsparse.torch.warning import Line, users_line
 
 _TALL = 10_000  # rows, from which a parameter that is no table is listed
@@ -47,6 +47,9 @@ class _Entry:
 
     def flush_for_user(self, cause: Cause | None = None) -> None:
         pass
+
+    def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
+        weight.grad = g
 
     def keep_watching(self, weight: torch.Tensor, stays: bool) -> None:
         _release(weight, self)
@@ -84,6 +87,7 @@ class Report:
             if not nn.parameter.is_lazy(p) and not is_special(p)
             if p in tables or store_of(p) or (p.ndim and len(p) >= _TALL)
         }
+        self._reporters = {x.reporter: x.reporter.seconds for x in stores_of(self._entries)}
         self._start = _now()
         self._end: float | None = None
         self._in_tables = self._in_profile = 0.0  # seconds
@@ -91,11 +95,21 @@ class Report:
 
     def __str__(self) -> str:
         total = (self._end or _now()) - self._start - self._in_profile
-        share = min(self._in_tables / total, 1.0) if total > 0 else 0.0
+        in_tables = self._in_tables + self._in_flushes()
+        share = min(in_tables / total, 1.0) if total > 0 else 0.0
         bound = f"at most {1 / (1 - share):.1f} times" if share < 0.99 else "many times"
         lines = list(map(str, self._entries.values())) or ["The model has no table."]
-        end = f"The tables take about {share:.0%} of the time, so a step can get {bound} as fast."
-        return "\n".join([*lines, end])
+        end = f"The tables take about {share:.0%} of the time"
+        return "\n".join([*lines, f"{end}, so a step can get {bound} as fast as it is now."])
+
+    def _in_flushes(self) -> float:
+        """Return the time so far that was spent in bringing whole tables up to date."""
+        return sum(reporter.seconds - before for reporter, before in self._reporters.items())
+
+    def _close(self) -> None:
+        self._end = _now()
+        self._in_tables += self._in_flushes()
+        self._reporters.clear()
 
     def _watch(self, model: nn.Module, stack: ExitStack) -> None:
         """Register all hooks, and have `stack` take them off."""
@@ -234,4 +248,4 @@ def profile(model: nn.Module) -> Iterator[Report]:
         try:
             yield report
         finally:
-            report._end = _now()
+            report._close()

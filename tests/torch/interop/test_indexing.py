@@ -39,8 +39,10 @@ def test_a_read_of_rows_is_sparse_under_our_optimizer(read, shape):
     assert_close(ours.detach(), theirs.detach(), rtol=1e-6, atol=1e-6)
 
 
-def test_the_gradient_stays_dense_under_another_optimizer():
+@pytest.mark.parametrize("ours_is_alive", [False, True])
+def test_the_gradient_is_dense_under_another_optimizer(ours_is_alive):
     ours, theirs = rst.convert(bare()), bare()
+    _unused = rst.optim.Adam([ours]) if ours_is_alive else None
     for p in (ours, theirs):
         train(p.__getitem__, [p], torch.optim)
     assert not ours.grad.is_sparse and torch.equal(ours, theirs)
@@ -86,6 +88,17 @@ def test_a_subclass_with_its_own_forward(library):
     assert type(ours) is Scaled and ours.weight.grad.is_sparse == (library is rst.optim)
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-6, atol=1e-6)
     assert type(rst.revert(ours).weight) is nn.Parameter
+
+
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
+def test_an_optimizer_that_was_built_before_the_conversion():
+    optimizer = rst.optim.Adam((table := Scaled(20, 2)).parameters())
+    rst.convert(table)
+    for _ in range(2):
+        optimizer.zero_grad()
+        table(IDS).sum().backward()
+        optimizer.step()
+    assert table.weight.grad.is_sparse
 
 
 def test_an_id_out_of_range_raises():

@@ -53,11 +53,12 @@ def test_what_we_lack_is_refused_and_left_as_it_is():
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-def test_a_parameter_that_is_listed_twice_steps_twice():
+@pytest.mark.parametrize(("name", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
+def test_a_parameter_that_is_listed_twice_steps_twice(name, options):
     torch.manual_seed(0)
     ours = rst.convert(copy.deepcopy(theirs := nn.Embedding(20, 2)))
     for table, library in ((ours, rst.optim), (theirs, torch.optim)):
-        optimizer = library.Adam([table.weight] * 2, lr=0.1, weight_decay=0.1)
+        optimizer = getattr(library, name)([table.weight] * 2, lr=0.1, weight_decay=0.1, **options)
         for step in range(4):
             optimizer.zero_grad()
             table(torch.tensor([step])).sin().sum().backward()

@@ -44,7 +44,7 @@ def test_training_equals_the_dense_twin(code):
         result = trained(ours, rst.optim.SGD(ours.parameters(), **options), code)
     assert_close(result, trained(theirs, torch.optim.SGD(theirs.parameters(), **options), code))
     if code not in OTHER_EDITS:
-        assert not caught and len(ours.weight.grad.values()) <= 4
+        assert [str(x.message) for x in caught] == [] and len(ours.weight.grad.values()) <= 4
 
 
 @pytest.mark.parametrize("code", READS)
@@ -75,6 +75,47 @@ def test_kept_references_and_views_follow_the_gradient():
         backward(table, 7)
         results.append([*seen, table.weight.grad.to_dense().clone()])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("keep", [lambda g: g[3], lambda g: g.data, lambda g: g.detach().numpy()])
+def test_a_kept_view_follows_unscaling_and_zeroing(keep):
+    results = []
+    for table, library in zip(pair(), (rst.optim, torch.optim), strict=True):
+        optimizer, scaler = library.SGD(table.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+        scaler.scale(table(torch.tensor([3])).sum()).backward()
+        kept = torch.as_tensor(keep(table.weight.grad))
+        scaler.step(optimizer)
+        unscaled = kept.sum()
+        optimizer.zero_grad(set_to_none=False)
+        results.append([table.weight.detach(), unscaled, kept.sum()])
+    assert_close(*results)
+
+
+def test_edits_in_an_unknown_order_raise():
+    g = backward(pair()[0], 3)
+    row, values = g[3], g.values()
+    row.zero_(), values.mul_(2)
+    with pytest.raises(RuntimeError, match="both"):
+        g.sum()
+
+
+@pytest.mark.parametrize("hook", [lambda g: g / g.abs().max(), lambda g: g.data[3].zero_().any()])
+def test_a_tensor_hook_can_do_what_it_would_to_a_dense_gradient(hook):
+    results = []
+    for table in pair():
+        table.weight.register_hook(lambda g: x if (x := hook(g)).ndim else None)
+        backward(table, 3, 4)
+        results.append(backward(table, 3, 5).to_dense())
+    assert_close(*results)
+
+
+def test_an_assigned_gradient_can_be_edited_and_a_dense_one_warns():
+    _optimizer = rst.optim.SGD([w := pair()[0].weight])
+    w.grad = torch.ones(20, 2).to_sparse(1)
+    w.grad.data.zero_()
+    assert w.grad.sum() == 0
+    with pytest.warns(rst.DenseStepWarning, match="an edit"):
+        w.grad = torch.ones(20, 2) + w.grad
 
 
 def test_the_methods_of_a_coo_tensor_keep_their_results():

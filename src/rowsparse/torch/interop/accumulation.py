@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import MutableMapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeGuard, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -29,8 +29,9 @@ from rowsparse.torch import internals
 from rowsparse.torch.interop.sparse import to_torch, values_of
 from rowsparse.torch.table.gradient import (
     SparseGradient,
+    as_dense,
     as_table_gradient,
-    mirror_of,
+    is_plain_rows,
     replace_parts,
     settle,
 )
@@ -61,6 +62,8 @@ class GradientAccumulator:
         self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
         self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
         self._has_stored = False
+        self._is_for_table = False
+        self.was_indexed = False  # whether indexing has made a sparse contribution in this pass
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
         self._wrapper_needs_sparse: bool | None = None
 
@@ -84,7 +87,7 @@ class GradientAccumulator:
 
     def _hook_into(self, target: Node, leaf: torch.Tensor) -> None:
         handle: list[RemovableHandle] = []
-        target.metadata[self] = True
+        target.metadata[self], self._is_for_table = True, store_of(leaf) is not None
         handle.append(target.register_prehook(partial(self._store, leaf, handle)))
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
@@ -122,8 +125,7 @@ class GradientAccumulator:
         A tensor among them must be a coalesced COO tensor that nothing else holds.
         """
         if len(self._uses) == len(parts) == 1 and type(parts[0]) is torch.Tensor:
-            self._sent = parts[0]
-            return parts[0]
+            return self._send(parts[0])
         stream = current_stream()
         if not (pooled := self.pool(node, [(part, stream) for part in parts])):
             return None
@@ -137,8 +139,13 @@ class GradientAccumulator:
             for other in others:  # It may reuse the memory of its part as soon as that is freed.
                 other.wait_stream(stream)
         total = total if isinstance(total, torch.Tensor) else as_gradient(total)
-        self._sent = total if _is_plain_rows(total) else None
-        return total
+        return self._send(total) if is_plain_rows(total) else total
+
+    def _send(self, g: torch.Tensor) -> torch.Tensor:
+        if self._is_for_table:
+            g.__class__ = SparseGradient  # for the tensor hooks and `autograd.grad`
+        self._sent = g
+        return g
 
     def _store(
         self, leaf: torch.Tensor, handle: list[Any], incoming: _NodeGradients
@@ -153,6 +160,7 @@ class GradientAccumulator:
         store, others = store_of(leaf), self._left_to_pytorch
         with internals.subclass_hooks_off(), store.lock if store else self._lock:
             is_ours, self._sent = new is self._sent and not internals.has_gradient_hooks(leaf), None
+            settle(new)
             if store and store.index:
                 new = store.receive(leaf, new)
             if others:
@@ -178,13 +186,18 @@ class GradientAccumulator:
         if not has_stored or self._left_to_pytorch or self._wrapper:
             with internals.subclass_hooks_off():
                 self._put_in_order(leaf)
+        if self.was_indexed:
+            with internals.subclass_hooks_off():
+                self.was_indexed = False
+                if type(g := leaf.grad) is SparseGradient:
+                    g.is_from_indexing = True
 
     def _put_in_order(self, leaf: torch.Tensor) -> None:
         store, thread = store_of(leaf), threading.get_ident()
         if (g := leaf.grad) is None:
             return self._left_to_pytorch.discard(thread)
         if thread in self._left_to_pytorch:
-            if _is_plain_rows(g) and not g.is_coalesced():
+            if is_plain_rows(g) and not g.is_coalesced():
                 replace_parts(g, sum_of(g))
             self._left_to_pytorch.discard(thread)
         if store:
@@ -201,7 +214,7 @@ class GradientAccumulator:
                 leaf.grad = internals.coo_tensor(every_row, g, g.shape)
             elif self._wrapper_needs_sparse is False and g.is_sparse:
                 leaf.grad = g.to_dense()
-        if store and not self._left_to_pytorch and _is_plain_rows(g := leaf.grad):
+        if store and not self._left_to_pytorch and is_plain_rows(g := leaf.grad):
             as_table_gradient(g, store)
 
 
@@ -219,10 +232,10 @@ def _add(leaf: torch.Tensor, new: torch.Tensor, is_ours: bool) -> bool:
     if type(old) is SparseGradient:
         settle(old)
         if new.layout is torch.strided:  # References to the old one then go on showing the sum.
-            leaf.grad = mirror_of(old)
-    if not _is_plain_rows(new):
+            leaf.grad = as_dense(old)
+    if not is_plain_rows(new):
         return False
-    if old is None or _is_plain_rows(old):
+    if old is None or is_plain_rows(old):
         has_rows = old is not None and internals.coo_count(old)
         total = (
             sum_of(old, new) if old is not None and has_rows else new if is_ours else sum_of(new)
@@ -300,11 +313,6 @@ def rows_of(g: torch.Tensor) -> RowSparseArray:
             )
             return row_sparse(values, pattern, len(g))
     return RowSparseArray(values, view_of(ids[0]), g.shape)
-
-
-def _is_plain_rows(g: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    """Return whether `g` is a COO tensor of rows that autograd does not follow."""
-    return g is not None and g.is_sparse and g.sparse_dim() == 1 and not g.requires_grad
 
 
 @uncompiled

@@ -102,6 +102,7 @@ class _RowRead(torch.autograd.Function):
         parts = []
         if ctx.is_sparse and head is not None:
             parts.append(sum_of(_sparse_gradient(ctx, head, inputs)))
+            ctx.accumulator.was_indexed = True
         with running_on(backend_for(table, "a table")):
             total = ctx.accumulator.gradient(ctx, parts)
         if not ctx.is_sparse and head is not None:

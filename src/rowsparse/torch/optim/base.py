@@ -19,6 +19,7 @@ from rowsparse.torch.interop.accumulation import accumulator_of_table
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import GroupRule, OptimizerStep
 from rowsparse.torch.table import hook
+from rowsparse.torch.table.gradient import settle
 from rowsparse.torch.table.store import (
     State,
     Store,
@@ -56,6 +57,8 @@ _ARGUMENT_DOCS = {
 hook.read_sparsely = indexing.read_sparsely
 
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
+
+_Repeats = list[tuple[int, torch.Tensor, GroupRule]]  # as `OptimizerStep.add_group` returns
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -184,19 +187,37 @@ class Optimizer(torch.optim.Optimizer):
     @internals.without_subclass_hooks
     def _update_all(self, stores: list[Store]) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
+        if len(stores) != vars(self).get("_stores_followed"):  # as after a later `convert`
+            self._follow(self._all_parameters())
+            vars(self)["_stores_followed"] = len(stores)
         for store in stores:
             if store.loaded_digest:
                 store.confirm_state()
         reporters = vars(self).setdefault("_reporters", {})
         step, number = OptimizerStep(self.state, reporters), 0
-        repeats: list[tuple[int, torch.Tensor, GroupRule]] = []
+        repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):
             rule = self._rule(k, group)
             repeats += step.add_group(group["params"], number, rule)
             number += len(group["params"])
+        if repeats:
+            return self._step_repeatedly(step, repeats, stores)
         step.take(stores)
-        for number, p, rule in repeats:  # As in PyTorch, it takes a step each time it is listed.
-            (step := OptimizerStep(self.state, reporters)).add_group([p], number, rule)
+
+    def _step_repeatedly(self, step: OptimizerStep, repeats: _Repeats, stores: list[Store]) -> None:
+        """Take `step`, and then one for each further time that a parameter is listed.
+
+        That is what PyTorch does, where a momentum buffer that is missing starts anew each time.
+        """
+        present = {p: {k for k, x in self.state[p].items() if x is not None} for _, p, _ in repeats}
+        step.take(stores)
+        for number, p, rule in repeats:
+            if missing := set(rule.algorithm.optional_state) - present[p]:
+                flush(p)
+                self.state[p].update(dict.fromkeys(missing))
+            (step := OptimizerStep(self.state, vars(self)["_reporters"])).add_group(
+                [p], number, rule
+            )
             step.take(stores)
 
     @uncompiled
@@ -204,7 +225,11 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, as PyTorch's optimizers do."""
         if not set_to_none:
-            return super().zero_grad(set_to_none)
+            gradients = [settle(p.grad) for p in self._all_parameters() if p.grad is not None]
+            super().zero_grad(set_to_none)
+            for g in gradients:
+                settle(g)
+            return
         for group in self.param_groups:
             for p in group["params"]:
                 p.grad = None

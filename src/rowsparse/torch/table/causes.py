@@ -14,6 +14,7 @@ LINE = "rowsparse line"  # the key in a node's metadata for the line that made i
 # The nodes of autograd that pick rows, and those that take a view of some rows or columns.
 _PICKS = ("Index", "IndexSelect", "Embedding", "EmbeddingBag", "Gather", "_RowRead")
 _SLICES = ("Slice", "Select")
+_LINEAR = ("Sum", "Mean", "Add", "Sub", "Mul", "Div", "Stack", "View", "Squeeze", "ToCopy")
 
 
 class Cause(NamedTuple):
@@ -45,9 +46,9 @@ COMPUTED_FIRST = Cause(
 )
 INDEXING = Cause(
     "the weight is indexed, which is sparse only for a tensor of ids under an optimizer of "
-    "rst.optim, and not under torch.compile, create_graph or tensor hooks, nor in a process "
-    "group without our DistributedDataParallel",
-    "Look the ids up by calling a table module",
+    "rst.optim; and not with max_norm, scale_grad_by_freq, create_graph or tensor hooks, nor in a "
+    "process group without our DistributedDataParallel",
+    "Use rst.optim, or look the ids up in an rst.Embedding or rst.EmbeddingBag itself",
 )
 COMPILED = Cause(
     "a compiled function indexes the weight or uses the whole table",
@@ -61,8 +62,8 @@ EDIT = Cause(
 )
 DATA = Cause(
     ".data is taken at every step, which has to bring every row up to date",
-    "Leave .data out: write w.device or w.shape, or w[0] under torch.no_grad(). For a constraint, "
-    "use max_norm, or apply it only to the rows that were looked up",
+    "Leave .data out: write w.device or w.shape, or w[0] under torch.no_grad(). If the line is a "
+    "library's, override the method that has it. If it applies a constraint, use max_norm",
 )
 WHOLE_READ = Cause(
     "the whole table or its state is read or written at every step",
@@ -87,12 +88,13 @@ class Reporter:
         name: That of the table in the model that was last converted or profiled.
         listeners: The running profiles, which are told of every dense step in place of a warning.
         shape: That of the table, when it was last seen.
+        seconds: The time that bringing every row up to date for the user's code has taken.
     """
 
     def __init__(self) -> None:
         self.name = ""
         self.listeners: list[Callable[[Cause, Line | None], None]] = []
-        self.shape = torch.Size()
+        self.shape, self.seconds = torch.Size(), 0.0
         self._warned: set[Cause | str] = set()
 
     def report(self, cause: Cause, line: Line | None = None) -> None:
@@ -184,7 +186,10 @@ def _cause(nodes: Sequence[Any], users: dict[Any, list[Any]], height: int) -> Ca
         return INDEXING
     if any(picks[1:]):
         return COMPUTED_FIRST
-    if any(_is(node, "Mm", "Addmm", "Bmm") for node in nodes):
+    products = (
+        x for x in nodes if _is(x, "Mm", "Addmm", "Bmm", "LogSoftmax", "Softmax", "Logsumexp")
+    )
+    if any(_is(x, "Logsumexp") or max(_result_shape(x)) >= height - 1 for x in products):
         return SCORES
     if torch.Size(_result_shape(nodes[-1])).numel() != 1:
         return INDEXING if picks[0] else OTHER_USE
@@ -193,11 +198,14 @@ def _cause(nodes: Sequence[Any], users: dict[Any, list[Any]], height: int) -> Ca
 
 def _is_squared_norm(nodes: Sequence[Any], users: dict[Any, list[Any]]) -> bool:
     """Return whether nodes sum the squares of a table, directly or by squaring its 2-norm."""
-    first, *others = nodes
-    if _is(first, "LinalgVectorNorm", "Norm"):
-        after = users.get(first, [])
-        return internals.order_of(first) == 2 and bool(after) and all(map(_squares, after))
-    return _squares(first) and all(_is(node, "Sum", "Mean") for node in others)
+    first = nodes[0]
+    is_norm = _is(first, "LinalgVectorNorm", "Norm") and internals.order_of(first) == 2
+    squares = users.get(first, []) if is_norm else [first]
+    later = [user for node in squares for user in users.get(node, ())]
+    for node in later:
+        later += [user for user in users.get(node, ()) if user not in later]
+    is_linear = all(_is(node, *_LINEAR) and not _squares(node) for node in later)
+    return bool(squares) and all(map(_squares, squares)) and is_linear
 
 
 def _squares(node: Any) -> bool:

@@ -40,6 +40,12 @@ class Owner(Protocol):
     def flush_for_user(self, cause: Cause = ...) -> None:
         """Bring every row up to date, since the user's code needs that."""
 
+    def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
+        """Do the user's `weight.grad = g`."""
+
+    def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
+        """Give a gradient that comes from indexing the layout that this optimizer expects."""
+
     def keep_watching(self, weight: Any, stays: bool) -> None:
         """Set whether the weight goes through the hook even while no step is pending."""
 
@@ -93,6 +99,8 @@ _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
     torch.Tensor.__setitem__: ("table", "index"),
 }
 _DATA: Any = torch.Tensor.data  # the descriptor
+_GRAD: Any = torch.Tensor.grad
+_GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
 
 
 class Watched:
@@ -113,6 +121,8 @@ class Watched:
             is_behind = any([getattr(kind, "is_behind", False) for kind in types])
             if function in UNWATCHED_FUNCTIONS or not is_behind:
                 return internals.call_without_subclass_hooks(function, args, options or {})
+        elif function in _GRADIENT_ACCESS:
+            return _access_gradient(sys._getframe().f_back, *args)
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())
@@ -168,6 +178,33 @@ class Watched:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         return _unwatched([self], lambda: self.__reduce_ex__(protocol))
+
+
+@internals.without_subclass_hooks
+def _access_gradient(caller: FrameType | None, x: torch.Tensor, *new: Any) -> torch.Tensor | None:
+    """Get or set `x.grad`."""
+    if not new:
+        is_open = getattr(x.grad, "is_from_indexing", False)
+        if is_open and (optimizer := _stepping_optimizer(caller)) and (owner := _owner(x)):
+            owner.show_gradient_to(x, optimizer)
+        return x.grad
+    if isinstance(new[0], torch.Tensor) and (owner := _owner(x)):
+        owner.set_gradient(x, new[0])
+    else:
+        x.grad = new[0]
+    return None
+
+
+def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
+    """Return the innermost optimizer whose `step` is running within a few calls of `frame`."""
+    for _ in range(3):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "step":
+            optimizer = frame.f_locals.get("self")
+            return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+        frame = frame.f_back
+    return None
 
 
 @internals.without_subclass_hooks
@@ -240,7 +277,7 @@ def detach_for(caller: FrameType | None, x: torch.Tensor) -> torch.Tensor:
 def row_ids(table: torch.Tensor, index: object) -> torch.Tensor | None:
     """Return the ids of the rows that `table[index]` reaches, or None if it may reach all."""
     first = index[0] if isinstance(index, tuple) and index else index
-    if internals.in_func_transform():
+    if internals.in_func_transform() or internals.is_jit_tracing():
         return None
     if isinstance(first, slice):
         if any(type(n) not in (int, type(None)) for n in (first.start, first.stop, first.step)):

@@ -1,6 +1,7 @@
 """Keeps the steps that a table's rows have missed, and applies them when those are read."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -176,7 +177,9 @@ class PendingSteps:
         if not self._held:
             return
         step = self.history.step if self.history and self.history.behind else None
+        start = time.perf_counter()
         self.flush()
+        self.reporter.seconds += time.perf_counter() - start
         if step is not None:
             earlier = self._reads_in_a_row if step == self._last_read + 1 else 0
             self._last_read, self._reads_in_a_row = step, earlier + 1

@@ -15,8 +15,16 @@ from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
 from rowsparse.torch.table import hook
-from rowsparse.torch.table.causes import LINE
-from rowsparse.torch.table.gradient import drop_mirror, replace_parts, settle
+from rowsparse.torch.table.causes import EDIT, LINE
+from rowsparse.torch.table.gradient import (
+    SparseGradient,
+    as_dense,
+    as_table_gradient,
+    is_plain_rows,
+    replace_parts,
+    settle,
+    unshare,
+)
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
 from rowsparse.torch.warning import users_line
@@ -105,6 +113,22 @@ class Store(PendingSteps):
         if weight.is_leaf:
             for accumulator in internals.hooks_after_accumulation(weight):
                 getattr(accumulator, "expect_any", lambda _: None)(weight)
+
+    def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
+        """Do the user's `weight.grad = g`."""
+        was_sparse = weight.grad is not None and weight.grad.is_sparse
+        weight.grad = g
+        if type(g) in (torch.Tensor, SparseGradient) and is_plain_rows(g):
+            as_table_gradient(g, self)
+        elif was_sparse and not g.is_sparse and self.followers:
+            self.reporter.shape = weight.shape
+            self.reporter.report(EDIT)
+
+    def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
+        """Make a gradient that comes from indexing dense, unless this optimizer is ours."""
+        with self.lock:
+            if optimizer not in self.followers and type(g := weight.grad) is SparseGradient:
+                weight.grad = as_dense(g)
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
@@ -273,7 +297,7 @@ def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
             _copy_rows(g, dense)
             weight.grad = dense
         elif g is not None:
-            drop_mirror(g).sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
+            unshare(g).sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
 
     return [partial(_copy_rows, weight, new), swap]
 
