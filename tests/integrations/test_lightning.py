@@ -1,5 +1,7 @@
 """Tests Lightning's `Trainer`, with clipping, accumulation, a moving average and resuming."""
 
+import warnings
+
 import lightning
 import pytest
 import torch
@@ -28,6 +30,8 @@ class Task(lightning.LightningModule):
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 @pytest.mark.parametrize("averaged", [False, True])
 def test_training_equals_the_dense_twin(algorithm, averaged, tmp_path):
+    if averaged:  # The average does read the whole table at every step.
+        warnings.filterwarnings("ignore", ".*is read or written at every step")
     tasks = []
     for library in (rst.optim, torch.optim):
         for epochs, checkpoint in [(1, None), (2, tmp_path / "saved")]:
