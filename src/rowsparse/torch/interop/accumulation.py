@@ -160,7 +160,8 @@ class GradientAccumulator:
         store, others = store_of(leaf), self._left_to_pytorch
         with internals.subclass_hooks_off(), store.lock if store else self._lock:
             is_ours, self._sent = new is self._sent and not internals.has_gradient_hooks(leaf), None
-            settle(new)
+            if not is_ours:
+                settle(new)  # which a tensor hook may have edited through a view
             if store and store.index:
                 new = store.receive(leaf, new)
             if others:
