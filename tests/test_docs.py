@@ -55,7 +55,8 @@ def test_docs_name_everything_public_and_link_to_real_files():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in rs.__all__ if not re.search(rf"\b{name}\b", text)] == []
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for link in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / link).exists(), link
 
 
