@@ -207,6 +207,13 @@ def test_the_compiler_is_noticed():
     compiled = torch.compile(lambda x: x + internals.compiler_is_on(), backend="eager")
     assert compiled(torch.zeros(())) == 1 and not internals.compiler_is_on()
 
+    def backend(graph, _):
+        assert internals.is_compiler_at_work()
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
+    assert not internals.is_compiler_at_work()
+
 
 def test_step_hooks_run_once():
     class Ours(torch.optim.Optimizer):

@@ -106,6 +106,11 @@ def may_be_traced_by_fx() -> bool:
     return nn.Module.__getattr__ is not _USUAL_GETATTR
 
 
+def is_compiler_at_work() -> bool:
+    """Return whether `torch.compile` is building a graph. In 2.11, `is_compiling` misses that."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 def is_faking() -> bool:
     """Return whether a compiler's fake mode is on, in which no tensor's values can be read."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

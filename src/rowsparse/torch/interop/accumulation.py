@@ -61,7 +61,7 @@ class GradientAccumulator:
         self._uses: dict[weakref.ref[Node], torch.Size] = {}
         self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
         self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
-        self._has_stored = False
+        self._has_stored = self._has_pooled = False
         self._is_for_table = False
         self.was_indexed = False  # whether indexing has made a sparse contribution in this pass
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
@@ -103,14 +103,17 @@ class GradientAccumulator:
 
     def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
         """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
-        if len(self._uses) == 1:
+        if len(self._uses) == 1 and not self._has_pooled:
             return contributions
         # The pool is kept on the nodes, so that it is freed with them if the pass fails.
         key = id(self), internals.current_backward_pass()
         if key not in node.metadata:
+            # Under threads, a live node can be missing from the uses, and then stays apart.
             uses = self._uses.copy()
-            alike = (use() for use, shape in uses.items() if shape == uses[weakref.ref(node)])
-            nodes = [use for use in alike if use is node or (use and internals.will_run(use))]
+            own_shape = uses.get(weakref.ref(node))
+            alike = (use() for use, shape in uses.items() if shape == own_shape)
+            nodes = [node, *(x for x in alike if x and x is not node and internals.will_run(x))]
+            self._has_pooled |= len(nodes) > 1
             pool: tuple[list[None], list[T]] = [None] * len(nodes), []
             for use in nodes:
                 use.metadata[key] = pool
@@ -124,7 +127,8 @@ class GradientAccumulator:
 
         A tensor among them must be a coalesced COO tensor that nothing else holds.
         """
-        if len(self._uses) == len(parts) == 1 and type(parts[0]) is torch.Tensor:
+        is_alone = len(self._uses) == len(parts) == 1 and not self._has_pooled
+        if is_alone and type(parts[0]) is torch.Tensor:
             return self._send(parts[0])
         stream = current_stream()
         if not (pooled := self.pool(node, [(part, stream) for part in parts])):

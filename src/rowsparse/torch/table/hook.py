@@ -261,7 +261,7 @@ def _call_directly(
 
 
 def _is_compiling_for_training() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return internals.is_compiler_at_work() and not torch.compiler.is_exporting()
 
 
 def detach_for(caller: FrameType | None, x: torch.Tensor) -> torch.Tensor:
