@@ -112,18 +112,16 @@ def cut_into_pieces(
 
 
 def run_on_copies(
-    run: Callable[..., None],
+    run: Callable[[list[Any]], None],
     arange: Callable[[int], _A],
     program: Program,
     operands: Sequence[Any],
-    rows: int,
     width: int,
-    groups: int | _A | None,
 ) -> None:
-    """Run `program` on contiguous copies of its strided operands, and copy the results back.
+    """Call `run` with contiguous copies of a program's strided operands, and copy the results back.
 
-    `run` and `arange` are the backend's, and the other arguments are those of `Backend.run`. Of an
-    operand with an index array, only the rows that the index names are copied.
+    Of an operand with an index array, only the rows that the index names are copied. `arange` is
+    the backend's.
     """
     copies, results = list(operands), []
     for slot, (buffer, operand) in enumerate(zip(program.buffers, operands, strict=False)):
@@ -143,6 +141,14 @@ def run_on_copies(
             copies[slot] = copy, np.where(index < 0, -1, arange(len(index)))
         if slot in dict(program.stores):
             results.append((array, where, copy))
-    run(program, copies, rows, width, groups)
+    run(copies)
     for array, where, copy in results:
         array[where] = copy
+
+
+def patched_copies(block: bytes, first: int, places: list[int], changes: np.ndarray) -> bytes:
+    """Repeat a block of words for each row of `changes`, which goes to `places` after `first`."""
+    copies = np.empty((len(changes), len(block) // 8), np.int64)
+    copies[:] = np.frombuffer(block, np.int64)
+    copies[:, first:][:, places] = changes
+    return copies.tobytes()

@@ -33,6 +33,26 @@ Source: TypeAlias = DenseArray | int
 KernelOperand: TypeAlias = float | DenseArray | tuple[Source | Sequence[DenseArray], DenseArray]
 
 
+class Compiled(Protocol):
+    """A row program's kernel for one width. `BoundProgram` is the way to launch one."""
+
+    def prepare(self, rows: int, words: Sequence[float], memory: object) -> Launch:
+        """Return a launch over `rows` rows, which keeps `memory` alive.
+
+        `words` has each buffer's number, or its array's address and then that of its index.
+        """
+
+    def repeated(
+        self,
+        rows: int,
+        words: Sequence[float],
+        places: list[int],
+        changes: np.ndarray,
+        memory: object,
+    ) -> Launch:
+        """Return one launch of a call for each row of `changes`, which replaces some of `words`."""
+
+
 class Backend(Protocol[A, Flag, Count]):
     """The functions of a backend. The CPU's is a module, and a GPU's is an object per device."""
 
@@ -61,6 +81,9 @@ class Backend(Protocol[A, Flag, Count]):
         copies an array of at most one element.
         """
 
+    def address(self, x: A) -> int:
+        """Return the address of an array's first element."""
+
     # Row programs
 
     def run(
@@ -78,13 +101,8 @@ class Backend(Protocol[A, Flag, Count]):
         `groups` is the number of rows in each group, or the `starts` of groups that differ in size.
         """
 
-    def prepare(
-        self, program: Program, operands: Sequence[KernelOperand], rows: int, width: int
-    ) -> Launch:
-        """Return a launch that does what `run` would, for a program that writes in place.
-
-        No operand's values are read before it is called, and it runs every row exactly once.
-        """
+    def compiled(self, program: Program, width: int) -> Compiled:
+        """Compile a program that has no group sums, so that no launch of it can fail halfway."""
 
     def together(self, launches: Sequence[Launch]) -> Launch:
         """Join launches that do not depend on each other into one, to call in their place."""
@@ -170,6 +188,9 @@ class Backend(Protocol[A, Flag, Count]):
         Returns the distinct ids, the starts of a segment for each, and the operand of an `ADDRESS`
         buffer that reads the rows of `data` in that order.
         """
+
+    def places_of_rows(self, ids: A | int, count: int, height: int) -> A:
+        """Return each row's position in a `Source` of `count` distinct ids, or else -1."""
 
     def outdated(self, stamps: A, ids: A, now: int) -> tuple[A, A]:
         """Return the distinct `ids`, and their entries in the int32 `stamps` as int64.

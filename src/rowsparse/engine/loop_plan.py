@@ -270,7 +270,4 @@ def _places_of_all_rows(pattern: Pattern, height: int) -> DenseArray | None:
     """Return each of `height` rows' position in `pattern`, or -1. If it has all, return None."""
     if pattern.count == height:
         return None
-    places = backend().empty((height,), INT64)
-    places[...] = -1
-    places[pattern.indices] = backend().arange(pattern.count)
-    return places
+    return backend().places_of_rows(pattern.indices, pattern.count, height)

@@ -166,9 +166,10 @@ class Optimizer:
             g = g.copy() if memory_owner(g) in owners else g  # another update might change it
             if g.shape != table.shape:
                 raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
-            state = [WritableArray(self._state[k, key], key) for key in names]
+            state = [WritableArray(self._state[k, key], key).array for key in names]
             g = asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
-            steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, [table, *state]))
+            arrays = [table.array, *state]
+            steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, arrays))
         update = backend().together(driver.prepare(steps))
 
         def update_and_count() -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from rowsparse.backends import backend
+from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
 from rowsparse.optim.plans import RuleCall
 from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
@@ -32,30 +32,36 @@ class ClosedFormHistory(StepHistory):
         self._ring = [backend().zeros((self._ring_size,), FLOAT64) for _ in transition.identity * 2]
         for numbers, start in zip(self._ring, transition.identity, strict=False):
             numbers[...] = start
+        self._extending: BoundProgram | None = None
 
-    def _prepare_catch_up(
-        self, tables: Sequence[DenseArray], rows: DenseArray, slots: DenseArray
-    ) -> Launch:
-        operands: list[KernelOperand] = [
+    def _bind_catch_up(self, tables: Sequence[DenseArray]) -> BoundProgram:
+        rows, slots, seed, now = placeholders(4)
+        operands: list[BoundOperand] = [
             *[(x, rows) for x in tables],
             *[(x, slots) for x in self._ring[len(self._transition.identity) :]],
-            *(self._seed, self._now, (self._slots, rows)),
+            *(seed, now, (self._slots, rows)),
         ]
         program = _catch_up_program(self._transition, *[x.dtype for x in tables])
-        return backend().prepare(program, operands, len(rows), tables[0].shape[1])
+        return BoundProgram(program, tables[0].shape[1], operands)
+
+    def _prepare_catch_up(
+        self, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
+    ) -> Launch:
+        return kernel.prepare(len(rows), (rows, slots), (self._seed, self._now))
 
     def _prepare_record(
         self, call: RuleCall, seed: int | None, slot: int
     ) -> tuple[list[Launch], Callable[[], None]]:
-        scalars = [float(x) for x in self._transition.scalars(call.scalars)]
-        program = _extend_program(self._transition, len(scalars))
+        scalars = self._transition.scalars(call.scalars)
+        if self._extending is None:
+            program = _extend_program(self._transition, len(scalars))
+            operands = [*self._ring, *placeholders(len(scalars) + 1)]
+            self._extending = BoundProgram(program, 1, operands)
 
         def finish() -> None:
             self._seed = seed or 0
 
-        return [
-            backend().prepare(program, [*self._ring, *scalars, slot], self._ring_size, 1)
-        ], finish
+        return [self._extending.at_addresses(self._ring_size, (*scalars, slot), self._ring)], finish
 
 
 @cache

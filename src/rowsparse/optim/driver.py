@@ -12,6 +12,7 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import FLOAT64, HALVES, compute_type
 from rowsparse.engine.tracing import Tracer
@@ -20,7 +21,6 @@ from rowsparse.ops.shape import reshape
 from rowsparse.optim.algorithm import Algorithm, Rule, ScaledByNorms
 from rowsparse.optim.plans import RuleCall
 from rowsparse.program.rounding import rounding_seed
-from rowsparse.transforms.writable import WritableArray
 
 
 class ParameterStep(NamedTuple):
@@ -30,7 +30,7 @@ class ParameterStep(NamedTuple):
     step: int  # which counts from 1
     number: int  # of the parameter, in its optimizer
     gradient: Array
-    arrays: Sequence[WritableArray]  # the parameter, and then its state
+    arrays: Sequence[DenseArray]  # the parameter, and then its state
     every_row: bool = False  # whether the rows that a sparse gradient lacks take the step too
     sections: Sequence[int] = ()  # the bounds of the tables in it, if each has norms of its own
     sum_over_ranks: Callable[[list[float]], list[float]] | None = None  # if it is a shard
@@ -77,7 +77,7 @@ def _sections(step: ParameterStep) -> Iterator[ParameterStep]:
     for (first, stop), (a, b) in zip(pairwise(step.sections), pairwise(places), strict=True):
         if sparse:
             part = row_sparse(g._data[a:b], Pattern(g._pattern.indices[a:b] - first), stop - first)
-        arrays = [WritableArray(x.array[first:stop], x.name) for x in step.arrays]
+        arrays = [x[first:stop] for x in step.arrays]
         yield step._replace(gradient=part if sparse else g[a:b], arrays=arrays)
 
 
@@ -101,12 +101,12 @@ def _ratios(steps: Sequence[ParameterStep]) -> list[float]:
     for algorithm, step, _, g, arrays, every_row, *_ in steps:
         assert isinstance(algorithm, ScaledByNorms)
         dtype = compute_type(arrays[0].dtype)
-        outputs = [WritableArray(backend().empty(g.shape[:1], dtype), "norms") for _ in range(2)]
+        outputs = [backend().empty(g.shape[:1], dtype) for _ in range(2)]
         call = RuleCall.of(_row_norms_rule(algorithm.measured()), algorithm.rule(step)[1])
         seed = 0 if arrays[0].dtype in HALVES else None
         launches.append(call.prepare(g, [*arrays, *outputs], seed, every_row))
         lazy = isinstance(g, RowSparseArray) and not every_row  # Only its rows are written.
-        results += [(x.array, g._pattern.indices if lazy else None) for x in outputs]  # type: ignore[union-attr]
+        results += [(x, g._pattern.indices if lazy else None) for x in outputs]  # type: ignore[union-attr]
     backend().together(launches)()
     row_norms = [x if ids is None else x[ids] for x, ids in results]
     # With one float64 array among them, all sums are float64, where they cannot overflow.

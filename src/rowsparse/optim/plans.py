@@ -1,4 +1,4 @@
-"""Plans an update rule's kernel once for each type of parameter, and launches it at every step.
+"""Binds an update rule's kernel once for each type of parameter, and launches it at every step.
 
 A plan holds no array and no address, so it cannot go stale, and keeps no model alive.
 """
@@ -6,7 +6,6 @@ A plan holds no array and no address, so it cannot go stale, and keeps no model 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,20 +13,22 @@ import numpy as np
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Shape, array_type
-from rowsparse.backends import CPU, backend, running_on
-from rowsparse.backends.cpu.index import kernels
-from rowsparse.backends.cpu.launch import compiled
-from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.backends import CurrentBackend, backend, running_on
+from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import HALVES, INT64, DType, compute_type
+from rowsparse.dtypes import HALVES, DType, compute_type
 from rowsparse.engine.loop_plan import Layout
+from rowsparse.kernels.storage import to_dense
 from rowsparse.optim.transition import Scalars
 from rowsparse.program.program import WITH_INDEX
 from rowsparse.transforms.update import RowUpdate
-from rowsparse.transforms.writable import WritableArray
 
 Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
+
+# In shorter rows, an update of every row is faster with a dense gradient, for which vectors can run
+# across the rows.
+SHORTEST_SCATTERED_ROW = 4
 
 _update_for = cache(RowUpdate)  # all optimizers with one rule share its compiled kernels
 
@@ -47,14 +48,25 @@ class RuleVariant:
         numbers = sum(type(x) in (int, float) for x in self._example.values())
         return 1 + tables + (dtype in HALVES) + numbers
 
-    def layout(
-        self, dtype: DType, shapes: Sequence[Shape], sparse: bool, every_row: bool = False
-    ) -> tuple[Layout, list[float]] | None:
-        """Return `RowUpdate._layout` for a weight of `dtype`. `shapes` include its state's."""
-        gradient = array_type(shapes[0], dtype, ROW_SPARSE if sparse else DENSE)
+    def layout(self, kind: "UpdateKind") -> tuple[Layout, list[float]]:
+        """Return `RowUpdate._layout` for an update of that kind."""
+        dtype, shapes = kind.dtype, kind.shapes
+        gradient = array_type(shapes[0], kind.gradient_dtype, ROW_SPARSE if kind.sparse else DENSE)
         tables = [array_type(x, compute_type(dtype) if k else dtype) for k, x in enumerate(shapes)]
-        update = _update_for(self.rule, True, every_row)
-        return update._layout(gradient, tables, self._example, dtype in HALVES)
+        update = _update_for(self.rule, True, kind.every_row)
+        if found := update._layout(gradient, tables, self._example, dtype in HALVES):
+            return found
+        raise TypeError("an optimizer's rule may read only its arguments, and branch on no number")
+
+
+class UpdateKind(NamedTuple):
+    """All that the kernel of an update depends on, apart from the rule."""
+
+    dtype: DType  # of the weight; the state has at least float32's precision
+    shapes: tuple[Shape, ...]  # of the weight, and then of its state
+    gradient_dtype: DType
+    sparse: bool
+    every_row: bool  # whether the rows that a sparse gradient lacks take the step too
 
 
 _variant = lru_cache(maxsize=None)(RuleVariant)
@@ -77,97 +89,59 @@ class RuleCall(NamedTuple):
         return cls(_variant(rule, *kinds), scalars, numbers)
 
     def prepare(
-        self, gradient: Array, arrays: Sequence[WritableArray], seed: int | None, every_row: bool
+        self, gradient: Array, tables: Sequence[DenseArray], seed: int | None, every_row: bool
     ) -> Launch:
-        """Return the launch of this call on `arrays`, which are a weight and then its state.
+        """Return the launch of this call on `tables`, which are a weight and then its state.
 
-        With `every_row`, the rows that a sparse gradient lacks take the step with a zero gradient.
+        The gradient is dense or row-sparse, and has the weight's shape. With `every_row`, the rows
+        that it lacks take the step with a zero gradient.
         """
-        sparse, weight = type(gradient) is RowSparseArray, arrays[0]
-        values = gradient._data if isinstance(gradient, RowSparseArray) else gradient
-        tables = [x.array for x in arrays]
-        if backend() is CPU and gradient.shape == weight.shape and _are_plain(values, tables):
-            shapes = tuple(x.shape for x in arrays)
-            if plan := plan_update(self.variant, weight.dtype, shapes, sparse, every_row):
-                addresses = list(map(address, [values, *tables]))  # type: ignore[arg-type]
-                ids = gradient._pattern.indices if isinstance(gradient, RowSparseArray) else None
-                rows = (0, 0) if ids is None else (address(ids), len(ids))  # type: ignore[arg-type]
-                numbers = self.numbers if seed is None else (seed, *self.numbers)
-                return plan.prepare(*rows, addresses, numbers, (gradient, tables))
-        update = _update_for(self.variant.rule, True, every_row)
-        return update._prepare(gradient, arrays, self.scalars, seed)
+        device, weight, given = backend(), tables[0], gradient
+        if every_row and is_better_dense(weight.shape) and isinstance(given, RowSparseArray):
+            given = to_dense(given)
+        values: Any = given._data if isinstance(given, RowSparseArray) else given
+        ids = given._pattern.indices if isinstance(given, RowSparseArray) else None
+        for x in tables:
+            values = values.copy() if np.may_share_memory(values, x) else values
+        shapes, sparse = tuple([x.shape for x in tables]), ids is not None
+        kind = UpdateKind(weight.dtype, shapes, values.dtype, sparse, sparse and every_row)
+        plan = plan_update(self.variant, kind, device)
+        rows = plan.height if ids is None or every_row else len(ids)
+        if ids is not None and every_row:
+            ids = device.places_of_rows(ids, len(ids), plan.height)
+        numbers = self.numbers if seed is None else (seed, *self.numbers)
+        arrays = values if ids is None else ids, values, *tables
+        return plan.kernel.prepare(rows * plan.rows_per_row, arrays, numbers)
 
 
-def _are_plain(values: Array, tables: Sequence[DenseArray]) -> bool:
-    """Return whether a gradient's values and the tables are contiguous, apart and of one type."""
-    if type(values) is not np.ndarray or not values.flags.c_contiguous:
-        return False
-    dtype = values.dtype
-    for x in tables:
-        if x.dtype != dtype or not x.flags.c_contiguous or np.may_share_memory(values, x):
-            return False
-        dtype = compute_type(values.dtype)
-    return True
+def is_better_dense(shape: Shape) -> bool:
+    """Return whether an update of every row should get its gradient as a dense array."""
+    return math.prod(shape[1:]) < SHORTEST_SCATTERED_ROW
 
 
-class UpdatePlan:
-    """The CPU kernel of an update, for a weight and state that are contiguous."""
+class UpdatePlan(NamedTuple):
+    """The bound kernel of an update.
 
-    def __init__(
-        self,
-        layout: Layout,
-        constants: list[float],
-        shape: Shape,
-        dtype: DType,
-        sparse: bool,
-        every_row: bool,
-    ):
-        program, sources, self._rows_per_row, width = layout
-        self._kernel, self._constants = compiled(program, width), (*constants, 0)
-        self.height, self.nbytes = shape[0] if shape else 1, math.prod(shape) * dtype.itemsize
-        self.sparse, self._every_row = sparse, every_row
-        # The words are picked from the index, followed by the values that the sources count.
-        picks: list[int] = []
-        for source, buffer in zip(sources, program.buffers, strict=False):
-            picks += [-1 if source is None else source + 1, *[0] * (buffer.rows in WITH_INDEX)]
-        self._pick = itemgetter(*picks)
+    Its arguments are an index, the gradient's values, the weight, its state, the seed if the weight
+    has a half type, and the numbers of a `RuleCall`. The index is a sparse gradient's distinct ids,
+    or for an update of every row the result of `places_of_rows`. A dense update ignores it.
+    """
 
-    def prepare(
-        self,
-        ids: int,
-        count: int,
-        addresses: Sequence[int],
-        numbers: Sequence[float],
-        memory: object,
-    ) -> Launch:
-        """Return a launch, which keeps `memory` alive.
-
-        Args:
-            ids: The address of a sparse gradient's ids, which must be distinct and in range.
-            count: The number of those ids.
-            addresses: Those of the gradient's values, the weight and each table of state.
-            numbers: The seed if the weight has a half type, and then the numbers of a `RuleCall`.
-            memory: The owners of the addresses.
-        """
-        if self.sparse and self._every_row:
-            places = empty((self.height,), INT64)
-            kernels.places_of_rows(ids, count, self.height, ids := address(places))
-            memory = memory, places
-        rows = count if self.sparse and not self._every_row else self.height
-        words = self._pick((ids, *addresses, *numbers, *self._constants))
-        return self._kernel.prepare(rows * self._rows_per_row, words, memory)
+    kernel: BoundProgram
+    height: int  # of the weight
+    rows_per_row: int  # how many of the kernel's rows make one of the weight's
 
 
 @lru_cache(maxsize=2048)
-def plan_update(
-    variant: RuleVariant, dtype: DType, shapes: tuple[Shape, ...], sparse: bool, every_row: bool
-) -> UpdatePlan | None:
-    """Return the plan for a weight of `dtype`, or None if the rule needs the general way.
-
-    `shapes` are the weight's and its state's. The gradient has the weight's type.
-    """
-    with running_on(CPU):
-        found = variant.layout(dtype, shapes, sparse, every_row)
-    if found is None or len(found[0].sources) < 2:
-        return None
-    return UpdatePlan(*found, shapes[0], dtype, sparse, every_row)
+def plan_update(variant: RuleVariant, kind: UpdateKind, device: CurrentBackend) -> UpdatePlan:
+    """Compile and bind the kernel of an update for a backend."""
+    with running_on(device):
+        (program, sources, rows_per_row, width), constants = variant.layout(kind)
+        index, *inputs = placeholders(1 + variant.input_count(kind.dtype, len(kind.shapes)))
+        values = [*inputs, *constants]
+        operands: list[BoundOperand] = []
+        for source, buffer in zip(sources, program.buffers, strict=False):
+            value = 0 if source is None else values[source]
+            operands.append((value, index) if buffer.rows in WITH_INDEX else value)
+        height = kind.shapes[0][0] if kind.shapes[0] else 1
+        return UpdatePlan(BoundProgram(program, width, operands), height, rows_per_row)

@@ -12,11 +12,11 @@ import numpy as np
 
 from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
+from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
-from rowsparse.optim.plans import RuleCall, RuleVariant
+from rowsparse.optim.plans import RuleCall, RuleVariant, UpdateKind
 from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
 from rowsparse.program.program import EACH, PER_STEP, SCALAR, Buffer, Instruction, Program
 
@@ -46,17 +46,25 @@ class ReplayHistory(StepHistory):
         self._numbers = np.zeros((0, self._ring_size))
         self._on_device = backend().from_host(self._numbers)
 
-    def _prepare_catch_up(
-        self, tables: Sequence[DenseArray], rows: DenseArray, slots: DenseArray
-    ) -> Launch:
-        shapes, device = tuple(x.shape for x in tables), backend()
-        program, sources, constants = _replay_program(self._replay, tables[0].dtype, shapes)
-        numbers = [self._on_device[k] for k in range(len(self._numbers))]
-        values: list[KernelOperand] = [0, *[(x, rows) for x in tables], *numbers, *constants]
-        missed = (slots * -1 + (self._now + self._ring_size)) % self._ring_size
+    def _bind_catch_up(self, tables: Sequence[DenseArray]) -> BoundProgram:
+        dtype, shapes = tables[0].dtype, tuple(x.shape for x in tables)
+        program, sources, constants = _replay_program(self._replay, dtype, shapes)
+        count = self._replay.variant.input_count(dtype, len(tables)) - 1 - len(tables)
+        rows, missed, *numbers = placeholders(2 + count)
+        values: list[BoundOperand] = [0, *[(x, rows) for x in tables], *numbers, *constants]
         operands = [*[values[source or 0] for source in sources], missed]
-        replay = device.prepare(program, operands, len(rows), tables[0].shape[1])
-        return device.together([replay, self._prepare_marking(rows, self._now)])
+        return BoundProgram(program, tables[0].shape[1], operands)
+
+    def _prepare_catch_up(
+        self, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
+    ) -> Launch:
+        missed = (slots * -1 + (self._now + self._ring_size)) % self._ring_size
+        device, numbers = backend(), self._on_device
+        first, size = device.address(numbers), self._ring_size * FLOAT64.itemsize
+        replay = kernel.prepare(
+            len(rows), (rows, missed), range(first, first + len(numbers) * size, size)
+        )
+        return device.together([replay, self._marking.prepare(len(rows), [rows], [self._now])])
 
     def _prepare_record(
         self, call: RuleCall, seed: int | None, slot: int
@@ -83,10 +91,8 @@ def _replay_program(
     Returns the program, its buffers' sources as in `RowUpdate._layout`, and the constants. After
     those buffers comes one more, for the number of steps that each row has missed.
     """
-    found = replay.variant.layout(dtype, shapes, sparse=True)
-    if found is None:
-        raise TypeError("an update rule can be replayed only if it reads no array but its own")
-    (program, sources, *_), constants = found
+    kind = UpdateKind(dtype, shapes, dtype, sparse=True, every_row=False)
+    (program, sources, *_), constants = replay.variant.layout(kind)
     count, inputs = len(sources), replay.variant.input_count(dtype, len(shapes))
     buffers = list(program.buffers)
     for slot, source in enumerate(sources):

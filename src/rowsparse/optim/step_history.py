@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.binding import BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import INT32, INT64
@@ -24,7 +27,7 @@ class StepHistory(ABC):
     last up to date. A sweep goes round the table and catches up one part at a time, so that no slot
     is used again while a row needs it. So memory does not grow with the number of steps.
 
-    The methods take `tables`, which are the weight followed by its state.
+    Rows can be behind only while the history is bound to a table's arrays.
 
     Attributes:
         method: What the steps have in common. A step by another method needs another history.
@@ -42,10 +45,25 @@ class StepHistory(ABC):
         self._now = 0  # the slot of the rows that are up to date
         self._current_rows: DenseArray | None = None
         self._slots = backend().zeros((height,), INT32)
+        rows, slot = placeholders(2)
+        self._marking = BoundProgram(_SET_SLOTS, 1, [(self._slots, rows), slot])
+        self._catching_up: BoundProgram | None = None
+
+    def bind(self, tables: Sequence[DenseArray]) -> None:
+        """Catch rows up in these matrices, which are the weight and then its state, from now on."""
+        self._catching_up = self._bind_catch_up(tables)
+
+    def release(self) -> None:
+        """Let go of the arrays, whose rows must all be up to date."""
+        self._catching_up = None
+
+    @abstractmethod
+    def _bind_catch_up(self, tables: Sequence[DenseArray]) -> BoundProgram:
+        """Return the kernel that `_prepare_catch_up` launches."""
 
     @abstractmethod
     def _prepare_catch_up(
-        self, tables: Sequence[DenseArray], rows: DenseArray, slots: DenseArray
+        self, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
     ) -> Launch:
         """Return a launch that brings the distinct `rows` from `slots` to now, and marks them."""
 
@@ -55,19 +73,20 @@ class StepHistory(ABC):
     ) -> tuple[list[Launch], Callable[[], None]]:
         """Return the launches that record a step in `slot`, and a function to call after them."""
 
-    def catch_up(self, tables: Sequence[DenseArray], ids: DenseArray) -> None:
+    def catch_up(self, ids: DenseArray) -> None:
         """Apply the pending steps of the rows `ids`, which on a GPU must be distinct."""
         if self.behind and not self._are_remembered(ids):
             rows, slots = backend().outdated(self._slots, ids, self._now)
             if len(rows):
-                complete(self._prepare_catch_up(tables, rows, slots))
+                assert self._catching_up
+                complete(self._prepare_catch_up(self._catching_up, rows, slots))
 
     def _are_remembered(self, ids: DenseArray) -> bool:
         """Return whether `ids` are the remembered rows. Only on the CPU are they compared."""
         known = self._current_rows
         if known is None or ids is known or backend() is not CPU:
             return ids is known
-        return len(ids) == len(known) and bool((ids == known).all())
+        return np.asarray(ids).tobytes() == np.asarray(known).tobytes()
 
     def remember(self, rows: DenseArray) -> None:
         """Note that `rows` are up to date, so that catching them up again can be skipped.
@@ -76,22 +95,18 @@ class StepHistory(ABC):
         """
         self._current_rows = rows
 
-    def _catch_up_range(self, tables: Sequence[DenseArray], first: int, stop: int) -> None:
+    def _catch_up_range(self, first: int, stop: int) -> None:
         """Apply the pending steps of the rows from `first` up to `stop`."""
         for start in range(first, stop, _ROWS_AT_ONCE) if self.behind else ():
-            self.catch_up(tables, backend().arange(min(stop - start, _ROWS_AT_ONCE)) + start)
+            self.catch_up(backend().arange(min(stop - start, _ROWS_AT_ONCE)) + start)
 
-    def flush(self, tables: Sequence[DenseArray]) -> None:
+    def flush(self) -> None:
         """Apply the pending steps of every row."""
-        self._catch_up_range(tables, 0, len(self._slots))
+        self._catch_up_range(0, len(self._slots))
         self.behind = False
 
-    def _prepare_marking(self, rows: DenseArray, slot: int) -> Launch:
-        """Return a launch that gives `rows` that slot."""
-        return backend().prepare(_SET_SLOTS, [(self._slots, rows), slot], len(rows), 1)
-
     def prepare_step(
-        self, tables: Sequence[DenseArray], rows: DenseArray, call: RuleCall, seed: int | None
+        self, rows: DenseArray, call: RuleCall, seed: int | None
     ) -> tuple[list[Launch], Callable[[], None]]:
         """Catch `rows` up for a step that updates them, and is pending for all the others.
 
@@ -103,8 +118,8 @@ class StepHistory(ABC):
         if not rest:
             part = turn % self._sweep_parts
             first, stop = (len(self._slots) * k // self._sweep_parts for k in (part, part + 1))
-            self._catch_up_range(tables, first, stop)
-        self.catch_up(tables, rows)
+            self._catch_up_range(first, stop)
+        self.catch_up(rows)
         step, now = self.step + 1, (self._now + 1) % self._ring_size
         launches, recorded = self._prepare_record(call, seed, now)
 
@@ -112,4 +127,4 @@ class StepHistory(ABC):
             recorded()
             self.step, self._now, self.behind, self._current_rows = step, now, True, None
 
-        return [*launches, self._prepare_marking(rows, now)], finish
+        return [*launches, self._marking.prepare(len(rows), [rows], [now])], finish

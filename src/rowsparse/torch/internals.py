@@ -360,6 +360,18 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
     return entry
 
 
+def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a quick test of whether its arguments are as many tensors, each like one of these.
+
+    It compares class, type, layout, device, shape, strides and lazy negation, and holds no tensor.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    classes = [*map(type, tensors)]
+    return lambda *given: [*map(type, given)] == classes and guards.check(*given)
+
+
 def is_schedulers_step(step: object) -> bool:
     """Return whether an optimizer's own attribute `step` is the wrapper that a scheduler sets."""
     return hasattr(step, "_wrapped_by_lr_sched") and not hasattr(inspect.unwrap(step), "__self__")  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.backends.interrupts import Launch
+from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.dtypes import FLOATS, HALVES, INT64, compute_type, is_number, promote
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
@@ -64,28 +64,15 @@ class RowUpdate:
         for name, x in scalars.items():
             if isinstance(x, np.generic | np.ndarray) and not x.shape and is_number(x.dtype):
                 scalars[name] = constant_number(x, name)
-        self._prepare(gradient, checked, scalars)()
-
-    def _prepare(
-        self,
-        gradient: ArrayLike,
-        tables: Sequence[WritableArray],
-        scalars: Mapping[str, Argument],
-        seed: int | None = None,
-    ) -> Launch:
-        """Check an update and bind its kernel, but leave it to the caller to run it.
-
-        Given a `seed`, half-precision tables are rounded stochastically.
-        """
         g = untraced(array_operand(gradient, "the gradient"))
         if isinstance(g, Tracer):
             raise TypeError("a row update changes arrays in place, so it cannot be traced")
         if type_of(g).stype == CSR:
             g = asarray(g, ROW_SPARSE)
-        arrays = [table.array for table in tables]
-        kernel, values = self._signatures((g, arrays, seed), scalars)
-        bound = kernel.bind(values, arrays)
-        return backend().prepare(bound.program, bound.operands, bound.rows, bound.width)
+        arrays = [table.array for table in checked]
+        kernel, values = self._signatures((g, arrays, None), scalars)
+        program, operands, _, rows, width = kernel.bind(values, arrays)
+        without_ctrl_c(functools.partial(backend().run, program, operands, rows, width))
 
     def _layout(
         self,
@@ -97,7 +84,7 @@ class RowUpdate:
         """Return the kernel's layout for arguments of these types, and its constants, if any.
 
         The sources count through the gradient, the tables, the seed if there is one, the scalars
-        that are numbers, and the constants.
+        that are numbers, and the constants. With a seed, half precision is rounded stochastically.
         """
         kernel, values = self._signatures((gradient, list(tables), 0 if seeded else None), scalars)
         numbers = sum(type(x) in (int, float) for x in scalars.values())

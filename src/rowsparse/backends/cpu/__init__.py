@@ -13,19 +13,30 @@ from rowsparse.backends.cpu.index import (
     merge,
     merge_rows,
     outdated,
+    places_of_rows,
     segment_ids,
     sort_into_segments,
 )
-from rowsparse.backends.cpu.launch import block_rows, prepare, run
-from rowsparse.backends.cpu.memory import as_native, device, empty, from_host, pieces, zeros
+from rowsparse.backends.cpu.launch import block_rows, compiled, run
+from rowsparse.backends.cpu.memory import (
+    address,
+    as_native,
+    device,
+    empty,
+    from_host,
+    pieces,
+    zeros,
+)
 from rowsparse.backends.cpu.threads import overlap
 
 __all__ = [
+    "address",
     "arange",
     "as_native",
     "block_rows",
     "collect_bags",
     "compact",
+    "compiled",
     "deferred_checks",
     "descents",
     "device",
@@ -38,7 +49,7 @@ __all__ = [
     "outside",
     "overlap",
     "pieces",
-    "prepare",
+    "places_of_rows",
     "promise",
     "refuse_if",
     "run",

@@ -65,15 +65,20 @@ def together(launches: Sequence[Launch]) -> Launch:
     """Join the launches' blocks. Each thread goes through all, and takes what tasks are left."""
     if len(launches) == 1:
         return launches[0]
-    blocks, work, tasks, others = [], 0, 0, []
+    blocks, work, tasks, others, loop = [], 0, 0, [], _block_loop()
     for launch in launches:
         if type(launch) is KernelLaunch:
-            blocks.append(launch.block)
+            blocks.append(launch.block[: -len(_END)] if launch.kernel is loop else launch.block)
             work, tasks = work + launch.work, tasks + launch.tasks
         else:
             others.append(launch)
-    joined = KernelLaunch(_block_loop(), b"".join([*blocks, _END]), work, tasks, launches)
+    joined = in_one_loop(blocks, work, tasks, launches)
     return in_turn([joined, *others]) if others else joined
+
+
+def in_one_loop(blocks: list[bytes], work: int, tasks: int, memory: object) -> KernelLaunch:
+    """Return a launch that calls the kernel of each block."""
+    return KernelLaunch(_block_loop(), b"".join([*blocks, _END]), work, tasks, memory)
 
 
 def single_task(function: int, arguments: Sequence[int], work: int) -> KernelLaunch:

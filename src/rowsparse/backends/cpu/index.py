@@ -167,6 +167,12 @@ def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray,
     return rows[:count], found[:count]
 
 
+def places_of_rows(ids: np.ndarray | int, count: int, height: int) -> np.ndarray:
+    """Fill in the places with one native call."""
+    kernels.places_of_rows(ids, count, height, places := empty((height,), INT64))
+    return places
+
+
 def arange(count: int) -> np.ndarray:
     """Count from 0 to `count - 1` with NumPy."""
     return np.arange(count, dtype=np.int64)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from rowsparse.backends.cpu import builtin, threads
-from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
+from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel, in_one_loop
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, render
-from rowsparse.backends.dense import run_on_copies
-from rowsparse.backends.interrupts import Launch, once
+from rowsparse.backends.dense import patched_copies, run_on_copies
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
@@ -42,7 +41,7 @@ def _compiled_width(width: int) -> int | None:
 class CompiledProgram:
     """A row program's kernel for one width, with all that its launches have in common.
 
-    Callers that hold raw addresses launch it directly, and `prepare` does so for arrays.
+    Callers that hold raw addresses launch it directly, and `run` does so for arrays.
     """
 
     def __init__(self, program: Program, width: int, ragged: bool, streams: tuple[int, ...]):
@@ -118,6 +117,19 @@ class CompiledProgram:
         )
         return KernelLaunch(self._kernel, block, work, tasks, memory)
 
+    def repeated(
+        self,
+        rows: int,
+        words: Sequence[float],
+        places: list[int],
+        changes: np.ndarray,
+        memory: object,
+    ) -> KernelLaunch:
+        """Do what `Compiled.repeated` specifies."""
+        one, count = self.prepare(rows, words), len(changes)
+        blocks = patched_copies(one.block, len(HEADER), places, changes)
+        return in_one_loop([blocks], one.work * count, one.tasks * count, memory)
+
 
 @lru_cache(maxsize=4096)
 def compiled(
@@ -157,17 +169,6 @@ def run(
         kernel = compiled(program, width, groups is not None, ())
         if kernel.run_if_small(operands, rows, groups):  # type: ignore[arg-type]
             return
-    prepare(program, operands, rows, width, groups)()
-
-
-def prepare(
-    program: Program,
-    operands: Sequence[KernelOperand],
-    rows: int,
-    width: int,
-    groups: int | np.ndarray | None = None,
-) -> Launch:
-    """Find the addresses of the operands, and pack the kernel's arguments."""
     large = groups is None and 8 * rows * width >= STREAM_FROM
     streams = _streams(program, operands, width) if large else ()
     kernel = compiled(program, width, isinstance(groups, np.ndarray), streams)
@@ -185,9 +186,8 @@ def prepare(
         elif kind in WITH_INDEX and operand[0].flags.c_contiguous:
             words += address(operand[0]), address(operand[1])
         else:
-            return once(
-                partial(run_on_copies, run, np.arange, program, operands, rows, width, groups)
-            )
+            again = partial(run, program, rows=rows, width=width, groups=groups)
+            return run_on_copies(again, np.arange, program, operands, width)
     if isinstance(groups, np.ndarray):
-        return kernel.prepare(rows, words, (operands, groups), len(groups) - 1, address(groups))
-    return kernel.prepare(rows, words, operands, groups or 0)
+        return kernel.prepare(rows, words, (operands, groups), len(groups) - 1, address(groups))()
+    return kernel.prepare(rows, words, operands, groups or 0)()

@@ -84,7 +84,7 @@ class GpuArray(DeviceArray):
     # Values that the host waits for
 
     def tolist(self) -> Any:
-        return self.tensor.tolist()
+        return host.read(self.tensor)
 
     def item(self) -> float:
         return host.read(

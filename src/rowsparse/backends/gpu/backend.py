@@ -1,17 +1,16 @@
 """The Triton backend's implementation of `rowsparse.backends.protocol.Backend`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 
 from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
-from rowsparse.backends.gpu import bags, host, index, launch, tiling
+from rowsparse.backends.gpu import bags, batch, host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray
 from rowsparse.backends.gpu.conversions import torch_type
-from rowsparse.backends.interrupts import Launch, in_turn, once
 from rowsparse.backends.protocol import Backend, KernelOperand
 from rowsparse.dtypes import DType
 from rowsparse.program.program import Program
@@ -32,7 +31,8 @@ class Gpu:
         self.collect_bags = bags.collect_bags
         self.sort_into_segments = index.sort_into_segments
         self.segment_ids = index.segment_ids
-        self.together = in_turn
+        self.together = batch.together
+        self.places_of_rows = index.places_of_rows
         self.compact = index.compact
         self.find = index.find
         self.merge = index.merge
@@ -87,10 +87,11 @@ class Gpu:
     ) -> None:
         launch.run(self.device, program, operands, rows, width, groups)
 
-    def prepare(
-        self, program: Program, operands: Sequence[KernelOperand], rows: int, width: int
-    ) -> Launch:
-        return once(partial(self.run, program, operands, rows, width))
+    def compiled(self, program: Program, width: int) -> batch.CompiledProgram:
+        return batch.compiled(self.device, program, width)
+
+    def address(self, x: GpuArray) -> int:
+        return x.tensor.data_ptr()
 
     def pieces(self, arrays: Sequence[DenseArray]) -> tuple[KernelOperand, GpuArray, GpuArray, int]:
         sources = [self.as_native(x, "an array").contiguous() for x in arrays]

@@ -67,3 +67,14 @@ def lower_bound(among, value, low, high, live):
         low = tl.where(searching & below, middle + 1, low)
         high = tl.where(searching & (below == 0), middle, high)
     return low
+
+
+@triton.jit
+def last_not_above(among, stride, count, value):
+    """Return the last of `count` sorted entries, `stride` apart, that is at most one `value`."""
+    low, high = count * 0, count - 1
+    while low < high:
+        middle = (low + high + 1) >> 1
+        reached = tl.load(among + middle * stride) <= value
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+    return low

@@ -14,6 +14,8 @@ import torch
 
 from rowsparse.backends.gpu.conversions import from_numpy
 
+_MOST_PINNED = 1 << 24  # bytes of one upload; PyTorch keeps pinned memory for later ones
+
 
 class Promise:
     """The sum of a few integers on the device. Using it as an index waits for the device.
@@ -76,7 +78,13 @@ def read(x: torch.Tensor) -> Any:
 
 
 def from_host(x: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Upload a NumPy array without waiting. On the CPU the tensor is a view, if it can be."""
+    """Upload a NumPy array without waiting. On the CPU the tensor is a view, if it can be.
+
+    A copy from memory that is not pinned may wait for the device, even if it is `non_blocking`.
+    """
     if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
         x = x.copy()
-    return from_numpy(x).to(device, non_blocking=True)
+    tensor = from_numpy(x)
+    if device.type != "cpu" and x.flags.c_contiguous and x.nbytes <= _MOST_PINNED:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

@@ -98,6 +98,13 @@ def compact(mask: GpuArray) -> tuple[GpuArray, host.Promise]:
     return GpuArray(places.sort()[0]), host.Promise(flags.sum())
 
 
+def places_of_rows(ids: GpuArray | int, count: int, height: int) -> GpuArray:
+    """Scatter the positions with PyTorch."""
+    assert isinstance(ids, GpuArray)
+    places = ids.tensor.new_full((height,), -1)
+    return GpuArray(places.index_copy_(0, ids.tensor, _arange(places, count)))
+
+
 def outdated(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
     """Return all of `ids`, since leaving some out would mean waiting for their number."""
     host.fetch_waiting()

@@ -10,8 +10,7 @@ import torch
 import triton
 
 from rowsparse.backends.gpu import functions
-
-_ALIGNMENT = 16  # bytes; Triton compiles wider loads for a pointer that is a multiple of this
+from rowsparse.backends.gpu.tiling import ALIGNMENT
 
 
 def _current_stream(device_index: int) -> int:
@@ -30,7 +29,9 @@ class Kernel:
     def __init__(self, function: Callable[..., None], warps: int = 4, registers: int | None = None):
         self.function = triton.jit(function, do_not_specialize=list(function.__annotations__))
         # Without fused multiply-adds, a formula rounds as it does on the CPU.
-        self.options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": False}
+        self.options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": False}
+        if not torch.version.hip:  # Triton's backend for ROCm refuses this option.
+            self.options["maxnreg"] = registers
         self._variants: dict[Hashable, Any] = {}
 
     @classmethod
@@ -61,7 +62,7 @@ class Kernel:
                 signature.append(x is None)
             else:
                 words.append(address := x.data_ptr())
-                signature.append((x.dtype, x.get_device(), address % _ALIGNMENT == 0))
+                signature.append((x.dtype, x.get_device(), address % ALIGNMENT == 0))
         compiled = self._variants.get(key := tuple(signature))
         if compiled is None:
             self._variants[key] = self.function[blocks,](*args, **self.options)

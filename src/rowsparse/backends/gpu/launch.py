@@ -23,16 +23,19 @@ _FORMATS = {"f": struct.Struct("d"), "i": struct.Struct("q"), "u": struct.Struct
 _kernels: dict[Hashable, Kernel] = {}
 
 
-@lru_cache(maxsize=4096)
-def _kernel(program: Program, mode: str, width: int, *flags: bool) -> tuple[Kernel, int, int]:
+def kernel_for(program: Program, tile: tiling.Tiling, width: int) -> tuple[Kernel, int, int]:
     """Return the kernel, the height of its tile, and how many thread blocks share a row."""
-    tile = tiling.choose_tiling(program, mode, width, *flags)
     key = program.key, tile
     if key not in _kernels:
         registers = tiling.register_limit(program)
         _kernels[key] = Kernel.from_source(render(program, tile), tile.warps, registers)
     across = max(-(-width // tile.columns), 1) if tiling.splits_columns(program) else 1
     return _kernels[key], tile.height, across
+
+
+@lru_cache(maxsize=4096)
+def _kernel(program: Program, mode: str, width: int, *flags: bool) -> tuple[Kernel, int, int]:
+    return kernel_for(program, tiling.choose_tiling(program, mode, width, *flags), width)
 
 
 def run(
@@ -48,11 +51,11 @@ def run(
     args = _arguments(device, program, operands)
     if args is None:
         return run_on_copies(
-            partial(run, device),
+            partial(run, device, program, rows=rows, width=width, groups=groups),
             lambda count: GpuArray(torch.arange(count, device=device)),
             program,
             [_on_device(x, device) for x in operands],
-            *(rows, width, groups),
+            width,
         )
 
     def launch(mode: str, count: int, size: int, *arrays: torch.Tensor | None) -> None:

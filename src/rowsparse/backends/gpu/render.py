@@ -3,15 +3,24 @@
 Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are used,
 and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each sum
 of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or the bits of its
-number.
+number. A batched kernel takes the number of its calls and a matrix with a row for each, which holds
+`CALL_HEADER` and then the same words for the buffers, with addresses in place of the arrays.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from rowsparse.backends.gpu import spelling
-from rowsparse.backends.gpu.tiling import CHUNKS, ROWS, SEGMENTS, VECTOR, Tiling, splits_columns
+from rowsparse.backends.gpu.tiling import (
+    ALIGNMENT,
+    CHUNKS,
+    ROWS,
+    SEGMENTS,
+    VECTOR,
+    Tiling,
+    splits_columns,
+)
 from rowsparse.backends.rendering import Renderer
 from rowsparse.program.program import (
     ADDRESS,
@@ -23,10 +32,12 @@ from rowsparse.program.program import (
     SAME,
     SCALAR,
     WITH_INDEX,
+    Buffer,
     Program,
 )
 
 HEADER = ("rows", "groups", "size", "width", "starts")
+CALL_HEADER = ("first_task", "rows")
 
 
 class Scope(NamedTuple):
@@ -46,6 +57,15 @@ class Scope(NamedTuple):
     def inner(self, row: str = "", live: str = "") -> "Scope":
         """Return a nested scope, for other rows if given. What it learns is not known here."""
         return Scope(dict(self.names), row or self.row, live or self.live)
+
+
+def operand_words(buffers: Sequence[Buffer]) -> Iterator[tuple[str, int]]:
+    """Yield "number", "array" or "index" for each word of the operands, with its buffer's slot."""
+    for slot, buffer in enumerate(buffers):
+        if buffer.rows not in (ADDRESS, PIECE):
+            yield "number" if buffer.rows == SCALAR else "array", slot
+        if buffer.rows in WITH_INDEX:
+            yield "index", slot
 
 
 def render(program: Program, tiling: Tiling) -> str:
@@ -106,11 +126,13 @@ class _TritonRenderer(Renderer):
         """Write the kernel, and return its source."""
         mode, height, columns, width, *_ = self.tiling
         self.do("zero = tl.full((), 0, tl.int64)")
+        self.do("task = zero + tl.program_id(0)")
+        if self.tiling.batched:
+            self._read_call()
         if self.tiling.aligned:  # this changes nothing, but lets Triton prove that wide loads fit
             for length in ("rows", "size") if width else ("width",):
                 self.do(f"{length} = {length} // {VECTOR} * {VECTOR}")
         self.do("origin = tl.zeros((1, 1), tl.int64)")
-        self.do("task = zero + tl.program_id(0)")
         self.do(f"down = zero + tl.arange(0, {height})[:, None]")
         self.do(f"along = zero + tl.arange(0, {columns})[None, :]")
         self.width = "width" if width is None else str(width)
@@ -127,16 +149,32 @@ class _TritonRenderer(Renderer):
         return "\n".join([f"def kernel({', '.join(self._arguments())}):", *self.lines, ""])
 
     def _arguments(self) -> Iterator[str]:
+        if self.tiling.batched:
+            yield from ("count: tl.int64", "width: tl.int64", "calls")
+            return
         yield from (f"{name}: tl.int64" for name in HEADER[:-1])
         yield HEADER[-1]
         yield from (f"scratch{i}" for i in self.sums if self.tiling.mode in (CHUNKS, SEGMENTS))
-        for slot, buffer in enumerate(self.buffers):
-            if buffer.rows == SCALAR:
-                yield f"number{slot}: tl.int64"
-            elif buffer.rows not in (ADDRESS, PIECE):
-                yield f"array{slot}"
-            if buffer.rows in WITH_INDEX:
-                yield f"index{slot}"
+        for name, slot in operand_words(self.buffers):
+            yield f"{name}{slot}: tl.int64" if name == "number" else f"{name}{slot}"
+
+    def _read_call(self) -> None:
+        """Find the call that this thread block belongs to, and load its arguments."""
+        words = list(operand_words(self.buffers))
+        size = len(CALL_HEADER) + len(words)
+        self.do(f"call = calls + last_not_above(calls, {size}, zero + count, task) * {size}")
+        self.do("task -= tl.load(call)")
+        self.do("rows = tl.load(call + 1)")
+        self.do("size = rows")
+        for k, (name, slot) in enumerate(words, len(CALL_HEADER)):
+            word = f"tl.load(call + {k})"
+            if name == "index":
+                word += ".to(tl.pointer_type(tl.int64))"
+            elif name == "array":
+                word += f".to(tl.pointer_type({spelling.in_memory(self.buffers[slot].dtype)}))"
+                if self.tiling.aligned_arrays:
+                    word = f"tl.multiple_of({word}, {ALIGNMENT})"
+            self.do(f"{name}{slot} = {word}")
 
     @contextmanager
     def _columns(self, outer: Scope) -> Iterator[Scope]:

@@ -15,6 +15,7 @@ GROUP = "group"  # a group of `size` rows, or a piece, tile by tile
 SEGMENTS = "segments"  # a tile of ragged groups side by side, a row of each at a time
 CHUNKS = "chunks"  # `size` rows, if one group has them all; `SEGMENTS` then takes them in one step
 
+ALIGNMENT = 16  # bytes; Triton compiles wider loads for a pointer that is a multiple of this
 VECTOR = 8  # elements in the widest load of a half type
 LARGE = 1 << 16  # elements from which a kernel is worth a variant that takes longer to compile
 
@@ -43,6 +44,8 @@ class Tiling(NamedTuple):
     warps: int
     unroll: int  # of the loop over a ragged group's rows
     aligned: bool  # whether the length of what lies together in memory is a multiple of `VECTOR`
+    batched: bool = False  # whether a `ROWS` kernel reads the arguments of many calls from memory
+    aligned_arrays: bool = False  # whether all addresses that it reads are multiples of `ALIGNMENT`
 
 
 def splits_columns(program: Program) -> bool:

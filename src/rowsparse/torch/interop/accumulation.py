@@ -302,21 +302,32 @@ def as_gradient(g: Array) -> torch.Tensor:
     return result
 
 
+def known_pattern(ids: torch.Tensor, height: int) -> Pattern | None:
+    """Return the pattern for the indices of a gradient on a GPU, if we made it for that height."""
+    pattern, its_height = _known_patterns.get(ids.untyped_storage(), (None, None))
+    return pattern if pattern and its_height == height and ids.shape == (1, pattern.count) else None
+
+
+def assert_unchanged(known: Sequence[tuple[torch.Tensor, Pattern]]) -> None:
+    """Compare indices with their patterns on the GPU, since the usual check would wait for it."""
+    for device in {ids.device for ids, _ in known}:
+        pairs = [(ids, tensor_of(x.indices)) for ids, x in known if ids.device == device]
+        given, made = zip(*pairs, strict=True)
+        same = (torch.cat(given, 1) == torch.cat(made)).all()
+        internals.assert_on_device(
+            same, "a gradient's ids were changed in place; make a new tensor"
+        )
+
+
 def rows_of(g: torch.Tensor) -> RowSparseArray:
     """Return a COO tensor with one sparse dimension as a row-sparse array, with its ids checked.
 
     The array shares the tensor's values, unless they have to be sorted or summed.
     """
     ids, values = internals.coo_indices(g), view_of(internals.coo_values(g))
-    # The usual check would wait for the GPU. Ids that we made are compared asynchronously instead.
-    if backend() is not CPU:
-        pattern, height = _known_patterns.get(ids.untyped_storage(), (None, None))
-        if pattern and (pattern.count, height) == (len(values), len(g)):
-            same = (ids[0] == tensor_of(pattern.indices)).all()
-            internals.assert_on_device(
-                same, "a gradient's ids were changed in place; make a new tensor"
-            )
-            return row_sparse(values, pattern, len(g))
+    if backend() is not CPU and (pattern := known_pattern(ids, len(g))):
+        assert_unchanged([(ids, pattern)])
+        return row_sparse(values, pattern, len(g))
     return RowSparseArray(values, view_of(ids[0]), g.shape)
 
 

@@ -16,6 +16,7 @@ from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.torch import internals, shards
 from rowsparse.torch.interop import indexing
 from rowsparse.torch.interop.accumulation import accumulator_of_table
+from rowsparse.torch.optim.batches import Division
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import GroupRule, OptimizerStep
 from rowsparse.torch.table import hook
@@ -194,11 +195,12 @@ class Optimizer(torch.optim.Optimizer):
             if store.loaded_digest:
                 store.confirm_state()
         reporters = vars(self).setdefault("_reporters", {})
+        divisions = vars(self).setdefault("_divisions", defaultdict(Division))
         step, number = OptimizerStep(self.state, reporters), 0
         repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):
             rule = self._rule(k, group)
-            repeats += step.add_group(group["params"], number, rule)
+            repeats += step.add_group(group["params"], number, rule, divisions[k])
             number += len(group["params"])
         if repeats:
             return self._step_repeatedly(step, repeats, stores)
@@ -216,7 +218,7 @@ class Optimizer(torch.optim.Optimizer):
                 flush(p)
                 self.state[p].update(dict.fromkeys(missing))
             (step := OptimizerStep(self.state, vars(self)["_reporters"])).add_group(
-                [p], number, rule
+                [p], number, rule, Division()
             )
             step.take(stores)
 

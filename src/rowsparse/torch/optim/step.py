@@ -1,45 +1,51 @@
 """One step of a PyTorch optimizer: every parameter is checked, and then all change in one launch.
 
-The usual parameter on the CPU goes through `planned_update`. Any other takes the general way, which
-also creates its state and has the error messages.
+Parameters that are in a `Batch` are updated straight from their addresses, which are read at every
+step. Any other is checked and converted first, and is then launched by the same plan.
 """
 
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import torch
 
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend, running_on
+from rowsparse.backends import CPU, CurrentBackend, backend, running_on
+from rowsparse.backends.binding import BoundProgram
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.interrupts import Launch, complete, in_turn
+from rowsparse.dtypes import HALVES
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm, ScaledByNorms
+from rowsparse.optim.plans import is_better_dense, plan_update
 from rowsparse.optim.replay import Replay
 from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
 from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals
-from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.optim import planned_update
-from rowsparse.torch.optim.state import as_real, state_table, step_tensor
+from rowsparse.torch.interop.accumulation import assert_unchanged, known_pattern
+from rowsparse.torch.optim.batches import Batch, Division
+from rowsparse.torch.optim.checks import checked_step
+from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.table.causes import NOT_CONVERTED, SMALL, Cause, Reporter
 from rowsparse.torch.table.gradient import SparseGradient, settle
 from rowsparse.torch.table.hook import CURRENT_CLASSES, Watched
 from rowsparse.torch.table.pending import DeferredStep, Method
-from rowsparse.torch.table.store import Store, flush, store_of
-from rowsparse.torch.views import backend_for, view_of
-from rowsparse.transforms.writable import WritableArray
+from rowsparse.torch.table.store import Store, flush, own_store, store_of
+from rowsparse.torch.views import backend_for
 
 # The numbers of elements up to which moving every row costs less than catching rows up later.
 SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = SMALL, 2 * SMALL
+_FEWEST_TO_REPEAT = 4  # fewer launches are packed faster one by one
+_SHORT_ROW_FACTOR = 32  # for rows that are too short to fill the vectors of a replay
 
 _BE_LAZY = "Pass lazy=True, which leaves alone the rows that a gradient lacks, for another result"
 
-_counter_at = ctypes.c_double.from_address
-_HALVES = frozenset([torch.float16, torch.bfloat16])
+_counter_at = ctypes.c_double.from_address  # which sets a step count faster than its tensor does
+_address = torch.Tensor.data_ptr
 
 
 class GroupRule(NamedTuple):
@@ -58,6 +64,17 @@ class GroupRule(NamedTuple):
         return cls(algorithm, tuple(algorithm.state_shapes(())), moves_others, is_scaled)
 
 
+class _DenseUpdates(NamedTuple):
+    """The updates of a batch with dense gradients, which differ only in their first arguments."""
+
+    backend: CurrentBackend
+    kernel: BoundProgram
+    rows: int
+    columns: list[Sequence[int]]  # each of those arguments, for every parameter
+    numbers: Sequence[float]  # the other arguments
+    memory: object
+
+
 class OptimizerStep:
     """Gathers the updates of one step. Subclass hooks must be off, and the tables' locks held.
 
@@ -68,75 +85,138 @@ class OptimizerStep:
 
     def __init__(self, states: MutableMapping[torch.Tensor, Any], reporters: dict[int, Reporter]):
         self._states, self._reporters = states, reporters
-        self._can_plan = (
-            backend() is CPU and requested_backend() != "triton" and not internals.is_transformed()
-        )
         self._updated: dict[int, torch.Tensor] = {}
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
-        self._planned = self._launches[CPU]
+        self._dense: list[_DenseUpdates] = []
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
         self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
-        self._counts: list[tuple[ctypes.c_double, int]] = []  # each step count, and its new value
+        self._counts: list[tuple[Sequence[torch.Tensor], int]] = []  # with their new value
+        self._own_ids: list[tuple[torch.Tensor, Any]] = []  # on a GPU, with the ids that they were
         self._afterwards: list[Callable[[], None]] = []
 
     def add_group(
-        self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule
+        self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule, division: Division
     ) -> list[tuple[int, torch.Tensor, GroupRule]]:
         """Check the steps of those parameters that have a gradient. They count from `first`.
 
         A parameter that is listed again needs a later step, and is returned with number and rule.
         """
-        repeats, updated = [], self._updated
+        repeats, updated, numbers, weights, gradients = [], self._updated, [], [], []
         for number, p in enumerate(parameters, first):
             if id(p) in updated:
                 repeats.append((number, p, rule))
             elif (g := p.grad) is not None:
-                self._add(rule, number, p, settle(g) if type(g) is SparseGradient else g)
                 updated[id(p)] = p
+                numbers.append(number)
+                weights.append(p)
+                gradients.append(settle(g) if type(g) is SparseGradient else g)
+        if weights:
+            self._add(rule, division, numbers, weights, gradients)
         return repeats
 
-    def _add(self, rule: GroupRule, number: int, p: torch.Tensor, g: torch.Tensor) -> None:
-        """Decide what becomes of the rows that the gradient lacks, and add the step."""
-        algorithm, names, moves_others, is_scaled = rule
-        state = self._states.get(p) or {}
-        tensors: list[Any] = [p, *map(state.get, names)]
-        counter = _counter_of(count := state.get("step", 0))
-        step, method, every_row = int(count if counter is None else counter.value) + 1, None, False
-        if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
-            method = self._method(tensors, number, algorithm, step)
-            every_row = method is None
-        elif not CURRENT_CLASSES.issuperset(map(type, tensors)):
-            _flush_all(tensors)
-        update = algorithm, number, step, g, tensors, method, every_row
-        if self._can_plan and not is_scaled and counter is not None and self._add_planned(*update):
-            self._counts.append((counter, step))
-        else:
-            with running_on(backend_for(p, "a parameter")):
-                self._add_general(*update)
-
-    def _add_planned(
+    def _add(
         self,
-        algorithm: Algorithm,
-        number: int,
-        step: int,
-        g: torch.Tensor,
-        tensors: list[Any],
-        method: Method | None,
-        every_row: bool,
-    ) -> bool:
-        """Add the step of a usual parameter on the CPU, or return False if this is not one."""
-        call, p = algorithm.call_at(step), tensors[0]
-        seed = rounding_seed(algorithm.seed, step, number) if p.dtype in _HALVES else None
-        if not (planned := planned_update.prepare(algorithm, call, g, tensors, every_row, seed)):
+        rule: GroupRule,
+        division: Division,
+        numbers: list[int],
+        weights: list[Any],
+        gradients: list[Any],
+    ) -> None:
+        """Decide what becomes of the rows that the gradients lack, and add the steps."""
+        algorithm, names, moves_others, is_scaled = rule
+        states: list[Any] = [*map(self._states.get, weights, repeat({}))]
+        counts = [*map(dict.get, states, repeat("step"), repeat(0))]
+        tables = [weights, *[[*map(dict.get, states, repeat(name))] for name in names]]
+        steps = [int(count) + 1 for count in counts]
+        methods: list[Method | None] = [None] * len(weights)
+        every_row = [False] * len(weights)
+        all_current = CURRENT_CLASSES.issuperset(map(type, chain(*tables)))
+        for k, g in enumerate(gradients) if moves_others or not all_current else ():
+            if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
+                methods[k] = self._method([x[k] for x in tables], numbers[k], algorithm, steps[k])
+                every_row[k] = methods[k] is None
+            elif not all_current:
+                _flush_all([x[k] for x in tables])
+        if is_scaled or internals.is_transformed():
+            others = [*range(len(weights))]
+        else:
+            division.update(algorithm, [counts, gradients, *tables], every_row)
+            columns, others = (
+                (numbers, steps, methods, counts, gradients, *tables),
+                [*division.others],
+            )
+            for batch in division.batches:
+                if not self._add_batch(algorithm, batch, *map(batch.pick, columns)):
+                    for k in batch.members:
+                        if not self._add_batch(algorithm, batch, *([x[k]] for x in columns)):
+                            others.append(k)
+        for k in sorted(others):
+            with running_on(backend_for(p := weights[k], "a parameter")):
+                step = algorithm, numbers[k], steps[k], p, gradients[k], states[k], every_row[k]
+                self._add_checked(*checked_step(*step), p, methods[k])
+
+    def _add_batch(self, algorithm: Algorithm, batch: Batch, *members: Sequence[Any]) -> bool:
+        """Add some members' steps, or return False if the steps differ or any memory does not suit.
+
+        `members` are their numbers, steps, methods of catch-up, step counts, gradients and tables.
+        """
+        kind, device, size, *_ = batch
+        numbers, steps, methods, counts, gradients, *tables = members
+        step, values = (
+            steps[0],
+            [*map(internals.coo_values, gradients)] if kind.sparse else gradients,
+        )
+        columns: list[Sequence[int]] = [[*map(_address, x)] for x in (values, *tables)]
+        if steps.count(step) < len(steps) or 0 in chain(*columns):
             return False
-        launch, span, ids = planned
-        self._planned.append(launch)
-        self._spans.append(span)
-        if method and ids is not None and (store := store_of(p)):
-            deferred = DeferredStep(step, method, call, seed, ids.numpy()[0], tensors)
-            self._deferred.append((store, CPU, deferred))
+        for x, start, first in zip(values, columns[0], columns[1], strict=True):
+            if first - (x.nbytes if kind.sparse else size) < start < first + size:
+                return False
+            if kind.sparse and (x.is_neg() or not x.is_contiguous()):
+                return False
+        call = algorithm.call_at(step)
+        kernel, height, rows_per_row = plan_update(call.variant, kind, device)
+        seeds: Sequence[Any] = [None] * len(steps)
+        if kind.dtype in HALVES:
+            columns.append(seeds := [rounding_seed(algorithm.seed, step, k) for k in numbers])
+        if not kind.sparse:
+            arguments = [columns[0], *columns]  # The index is not read.
+            rows = height * rows_per_row
+            self._dense.append(
+                _DenseUpdates(device, kernel, rows, arguments, call.numbers, members)
+            )
+        else:
+            all_ids = [self._checked_ids(g, height, device) for g in gradients]
+            if any(ids is None for ids in all_ids):
+                return False
+            launches = self._launches[device]
+            for ids, x, words in zip(all_ids, values, zip(*columns, strict=True), strict=True):
+                index = device.places_of_rows(ids, len(ids), height) if kind.every_row else ids
+                words = device.address(index), *words, *call.numbers
+                memory = index, x, members
+                launches.append(kernel.at_addresses(len(index) * rows_per_row, words, memory))
+            for method, seed, ids, *tensors in zip(methods, seeds, all_ids, *tables, strict=True):
+                if method:
+                    self._defer(DeferredStep(step, method, call, seed, ids, tensors), device)
+        self._spans += zip(columns[1], repeat(size))
+        self._counts.append((counts, step))
         return True
+
+    def _defer(self, step: DeferredStep, device: CurrentBackend) -> None:
+        self._deferred.append((own_store(step.tensors[0]), device, step))
+
+    def _checked_ids(self, g: torch.Tensor, height: int, device: CurrentBackend) -> Any:
+        """Return a COO gradient's ids, if they are sure to be rows that are distinct and sorted."""
+        ids = internals.coo_indices(g)
+        if device is CPU:
+            array = ids.numpy()
+            rows = array[0] if len(array) == 1 and array.flags.c_contiguous else None
+            return rows if rows is not None and kernels.are_rows(rows, len(rows), height) else None
+        if (pattern := known_pattern(ids, height)) is None:
+            return None
+        self._own_ids.append((ids, pattern))
+        return pattern.indices
 
     def _method(
         self, tensors: list[Any], number: int, algorithm: Algorithm, step: int
@@ -152,7 +232,8 @@ class OptimizerStep:
         elif store is None:
             cause = NOT_CONVERTED
         elif (answer := algorithm.zero_gradient()) is REPLAY:
-            method = Replay.of(algorithm.call_at(step)) if p.numel() > SMALL_FOR_REPLAY else None
+            small = SMALL_FOR_REPLAY * (_SHORT_ROW_FACTOR if is_better_dense(p.shape) else 1)
+            method = Replay.of(algorithm.call_at(step)) if p.numel() > small else None
         elif isinstance(answer, Transition):
             method = answer if p.numel() > SMALL_FOR_CLOSED_FORM else None
         else:
@@ -160,9 +241,8 @@ class OptimizerStep:
                 f"zero_gradient must return UNCHANGED, REPLAY or a Transition: {answer}"
             )
         if store and method:
-            with running_on(backend_for(p, "a parameter")):
-                if not store.continues_with(method, step, tensors):
-                    _flush_all(tensors)
+            if not store.continues_with(method, step, tensors):
+                _flush_all(tensors)
             if not (cause := store.why_not_defer([x for x in tensors if x is not None])):
                 return method
         _flush_all(tensors)
@@ -172,52 +252,15 @@ class OptimizerStep:
             reporter.report(cause)
         return None
 
-    def _add_general(
+    def _add_checked(
         self,
-        algorithm: Algorithm,
-        number: int,
-        step: int,
-        gradient: torch.Tensor,
-        tensors: list[Any],
+        checked: driver.ParameterStep,
+        state: dict[str, torch.Tensor],
+        p: torch.Tensor,
         method: Method | None,
-        every_row: bool,
     ) -> None:
-        """Add the step of any parameter, on the current backend, or raise if it cannot be taken."""
-        p = tensors[0]
-        if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
-            raise TypeError(
-                f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
-            )
-        if p.is_complex():
-            if gradient.is_sparse or set(algorithm.state_shapes((2, 3)).values()) - {(2, 3)}:
-                raise TypeError(
-                    f"parameter {number} is complex, and so needs a dense gradient and an "
-                    "optimizer whose state has a value for each element"
-                )
-            gradient = as_real(gradient.resolve_conj())
-        store = store_of(p)
-        g = gradient_view(store.at_present_height(p, gradient) if store else gradient)
-        if g.shape != as_real(p).shape:
-            raise ValueError(
-                f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
-            )
-        old = self._states.get(p) or {}
-        if any(old.get(name) is None for name in algorithm.optional_state):
-            algorithm = algorithm.for_new_state()
-        state = {
-            name: state_table(p, old.get(name), name, shape, algorithm)
-            for name, shape in algorithm.state_shapes(tuple(p.shape)).items()
-        }
-        arrays = [
-            WritableArray(view_of(as_real(x)), name)
-            for name, x in (("a parameter", p), *state.items())
-        ]
-        placement = store.placement if store else None
-        checked = driver.ParameterStep(
-            *(algorithm, step, number, g, arrays, every_row),
-            sections=store.sections if store else (),
-            sum_over_ranks=partial(placement.sum, device=p.device) if placement else None,
-        )
+        """Add what `checked_step` has returned, on the current backend."""
+        algorithm, step, _, g, *_ = checked
         self._general[backend()].append(checked)
         storage = p.untyped_storage()
         self._spans.append(
@@ -225,26 +268,37 @@ class OptimizerStep:
         )
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
-        if method and store and isinstance(g, RowSparseArray):
+        if method and isinstance(g, RowSparseArray) and (store := store_of(p)):
             call, tensors = algorithm.call_at(step), [p, *state.values()]
+            if not store.continues_with(method, step, tensors):  # The state may be a new one.
+                store.flush()
             deferred = DeferredStep(step, method, call, checked.seed(), g._pattern.indices, tensors)
-            self._deferred.append((store, backend(), deferred))
+            self._defer(deferred, backend())
 
     def take(self, stores: Sequence[Store]) -> None:
         """Change the parameters, and tell their stores. Once begun, that outlasts an exception."""
+        if self._own_ids:
+            assert_unchanged(self._own_ids)
         for device, steps in self._general.items():
             with running_on(device):
                 self._launches[device] += driver.prepare(steps)
         for store, device, deferred in self._deferred:
-            with running_on(device):
-                launches, finish = store.prepare(deferred)
+            launches, finish = store.prepare(deferred, device)
             self._launches[device] += launches
             self._afterwards.append(finish)
         in_order = len(self._spans) > 1 and _any_overlap(tuple(self._spans))
+        for device, kernel, rows, columns, numbers, memory in self._dense:
+            self._launches[device] += (
+                [
+                    kernel.at_addresses(rows, (*x, *numbers), memory)
+                    for x in zip(*columns, strict=True)
+                ]
+                if in_order or len(columns[0]) < _FEWEST_TO_REPEAT
+                else [kernel.repeated(rows, columns, numbers, memory)]
+            )
         updates = [
             in_turn(launches) if in_order else device.together(launches)
             for device, launches in self._launches.items()
-            if launches
         ]
         torch.autograd.graph.increment_version(self._updated.values())
         complete(partial(self._change, updates, stores))
@@ -252,18 +306,13 @@ class OptimizerStep:
     def _change(self, updates: list[Launch], stores: Sequence[Store]) -> None:
         for update in updates:
             update()
-        for counter, step in self._counts:
-            counter.value = step
+        for counts, step in self._counts:
+            for counter in map(_counter_at, map(_address, counts)):
+                counter.value = step
         for finish in self._afterwards:
             finish()
         for store in stores:
             store.has_stepped = True
-
-
-def _counter_of(count: object) -> ctypes.c_double | None:
-    """Return the memory of a step count of ours, which is quicker to read and set than a tensor."""
-    is_ours = type(count) is torch.Tensor and count.dtype is torch.float64
-    return _counter_at(count.data_ptr()) if is_ours and count.is_cpu and not count.ndim else None  # type: ignore[attr-defined]
 
 
 def _stores_every_row(g: torch.Tensor) -> bool:

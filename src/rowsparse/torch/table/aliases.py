@@ -69,7 +69,7 @@ def _cause(x: torch.Tensor, aliases: int) -> Cause | None:
     lazy = "Pass lazy=True, if the rows that a gradient lacks may stay as they are"
     if kind is not torch.Tensor and internals.has_own_hook(kind):
         return Cause(f"is a {kind.__name__}, which has its own __torch_function__", lazy)
-    if x.is_cpu and x.untyped_storage().is_shared() and not x.untyped_storage().filename:
+    if x.is_cpu and (storage := x.untyped_storage()).is_shared() and not storage.filename:
         return Cause("is in shared memory, which other processes can read", lazy)
     if aliases > 0:
         return Cause(

@@ -59,6 +59,10 @@ class _Held(NamedTuple):
             view = view.reshape((len(x), -1))
         return cls(weakref.ref(x), alias, alias.data_ptr(), view)
 
+    def holds(self, x: torch.Tensor | None) -> bool:
+        """Return whether `x` is the tensor, and is still on the same memory."""
+        return x is not None and x is self.tensor() and x.is_set_to(self.alias)
+
 
 _HOLDERS_WHILE_HELD = 2  # the alias and the view
 
@@ -105,13 +109,18 @@ class PendingSteps:
     # Reads
 
     def pending(self) -> StepHistory | None:
-        """Return the history if any row may be behind, having flushed another backend's steps."""
+        """Return the history, ready to catch rows up, if any may be behind. Hold the lock.
+
+        The steps of another backend are flushed.
+        """
         if self._held and self._backend is not backend():
             self.flush()
-        behind = self.history is not None and self.history.behind
+        history = self.history if self.history and self.history.behind else None
         if self._backend is not CPU:
-            self._order_streams(behind)
-        return self.history if behind else None
+            self._order_streams(history is not None)
+        if history:
+            self._follow_memory(history)
+        return history
 
     def _order_streams(self, writes: bool) -> None:
         """Make this CUDA stream wait for any other that has caught rows up.
@@ -124,20 +133,21 @@ class PendingSteps:
         if writes:
             self._stream = stream
 
-    def _views(self) -> list[DenseArray]:
-        """Return views of the weight and its state, made anew if the memory has moved."""
-        if any(held.alias.data_ptr() != held.address for held in self._held):
-            self._held = [
-                _Held.of(held.alias, self._held[0].alias.shape)._replace(tensor=held.tensor)
-                for held in self._held
-            ]
-        return [held.view for held in self._held]
+    def _follow_memory(self, history: StepHistory) -> None:
+        """Bind the history anew if the memory of the weight or its state has moved."""
+        for _, alias, address, _ in self._held:
+            if alias.data_ptr() != address:
+                shape = self._held[0].alias.shape
+                moved = [_Held.of(x.alias, shape)._replace(tensor=x.tensor) for x in self._held]
+                history.bind([x.view for x in moved])
+                self._held = moved
+                return
 
     def catch_up(self, ids: DenseArray) -> None:
         """Bring the rows `ids` up to date. They must be in range, and on a GPU distinct."""
         with self.lock:
             if history := self.pending():
-                history.catch_up(self._views(), ids)
+                history.catch_up(ids)
 
     def catch_up_any(self, ids: torch.Tensor) -> None:
         """Bring the rows `ids` up to date, and ignore ids that are out of range."""
@@ -157,12 +167,15 @@ class PendingSteps:
             if self.history and self.history.behind:
                 with running_on(self._backend):
                     self._order_streams(writes=True)
-                    self.history.flush(self._views())
+                    self._follow_memory(self.history)
+                    self.history.flush()
             # The caller may be about to make a view, which must not pass for a source that is gone.
             self.aliases.forget_dead_sources(self._held[0].alias, _HOLDERS_WHILE_HELD)
             complete(self._release)
 
     def _release(self) -> None:
+        if self.history:
+            self.history.release()
         for k, held in enumerate(self._held):
             if (x := held.tensor()) is not None:
                 if k == 0:
@@ -214,12 +227,8 @@ class PendingSteps:
             history is not None
             and (method, number) == (history.method, history.step + 1)
             and history.behind
-            and self._backend is backend()
             and len(tensors) == len(self._held)
-            and all(
-                x is not None and x is held.tensor() and x.is_set_to(held.alias)
-                for x, held in zip(tensors, self._held, strict=True)
-            )
+            and all(map(_Held.holds, self._held, tensors))
         )
 
     def why_not_defer(self, tensors: Sequence[torch.Tensor]) -> Cause | None:
@@ -231,11 +240,20 @@ class PendingSteps:
             return Cause("its rows are not contiguous", "Make the parameter contiguous")
         return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
 
-    def prepare(self, step: DeferredStep) -> tuple[list[Launch], Callable[[], None]]:
-        """Return `StepHistory.prepare_step` for `step`. Hold the lock until all of that has run."""
-        history, method, height = self.history, step.method, len(step.tensors[0])
-        if not history or not self.continues_with(method, step.number, step.tensors):
+    def prepare(
+        self, step: DeferredStep, device: CurrentBackend
+    ) -> tuple[list[Launch], Callable[[], None]]:
+        """Return `StepHistory.prepare_step` for `step`. Hold the lock until all of that has run.
+
+        The caller must have flushed, unless `continues_with` holds.
+        """
+        if device is not backend():
+            with running_on(device):
+                return self.prepare(step, device)
+        history, method = self.history, step.method
+        if not history or not history.behind or device is not self._backend:
             self.flush()
+            height = len(step.tensors[0])
             if not history or history.made_for != (method, height, backend()):
                 history = self.history = (
                     ReplayHistory(method, height)
@@ -244,4 +262,6 @@ class PendingSteps:
                 )
             history.step = step.number - 1
             complete(lambda: self._watch(step.tensors))
-        return history.prepare_step(self._views(), step.rows, step.call, step.seed)
+            history.bind([held.view for held in self._held])
+        self._follow_memory(history)
+        return history.prepare_step(step.rows, step.call, step.seed)

@@ -1,0 +1,64 @@
+"""Checks the tensors of one parameter's step, and converts those that a kernel cannot take."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from rowsparse.optim import driver
+from rowsparse.optim.algorithm import Algorithm
+from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.optim.state import as_real, state_table
+from rowsparse.torch.table.store import store_of
+from rowsparse.torch.views import view_of
+from rowsparse.transforms.writable import WritableArray
+
+
+def checked_step(
+    algorithm: Algorithm,
+    number: int,
+    step: int,
+    p: torch.Tensor,
+    gradient: torch.Tensor,
+    old: Mapping[str, Any],
+    every_row: bool,
+) -> tuple[driver.ParameterStep, dict[str, torch.Tensor]]:
+    """Return the step of any parameter on the current backend, or raise if it cannot be taken.
+
+    With it come the tables of state, which are those in `old` unless they had to be made anew.
+    """
+    if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
+        raise TypeError(
+            f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
+        )
+    if p.is_complex():
+        if gradient.is_sparse or set(algorithm.state_shapes((2, 3)).values()) - {(2, 3)}:
+            raise TypeError(
+                f"parameter {number} is complex, and so needs a dense gradient and an "
+                "optimizer whose state has a value for each element"
+            )
+        gradient = as_real(gradient.resolve_conj())
+    store = store_of(p)
+    g = gradient_view(store.at_present_height(p, gradient) if store else gradient)
+    if g.shape != as_real(p).shape:
+        raise ValueError(
+            f"parameter {number} has shape {tuple(p.shape)}, but its gradient has {g.shape}"
+        )
+    if any(old.get(name) is None for name in algorithm.optional_state):
+        algorithm = algorithm.for_new_state()
+    state = {
+        name: state_table(p, old.get(name), name, shape, algorithm)
+        for name, shape in algorithm.state_shapes(tuple(p.shape)).items()
+    }
+    arrays = [
+        WritableArray(view_of(as_real(x)), name).array
+        for name, x in (("a parameter", p), *state.items())
+    ]
+    placement = store.placement if store else None
+    checked = driver.ParameterStep(
+        *(algorithm, step, number, g, arrays, every_row),
+        sections=store.sections if store else (),
+        sum_over_ranks=partial(placement.sum, device=p.device) if placement else None,
+    )
+    return checked, state
