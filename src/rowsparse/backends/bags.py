@@ -45,3 +45,12 @@ class Entries(NamedTuple):
     end: SupportsIndex | None  # on a GPU, where the unused ids begin, if there may be any
     tables: DenseArray | None  # the number of each id's table in the layout
     positions: DenseArray | None  # of each id in the batch
+
+    def trimmed(self) -> "Entries":
+        """Return the entries without the unused ones, which may wait for the device."""
+        ids, starts, length, end, *origins = self
+        if end is None:
+            return self
+        return Entries(
+            ids[:end], starts, length, None, *(x if x is None else x[:end] for x in origins)
+        )

@@ -56,6 +56,9 @@ class Compiled(Protocol):
 class Backend(Protocol[A, Flag, Count]):
     """The functions of a backend. The CPU's is a module, and a GPU's is an object per device."""
 
+    def __hash__(self) -> int:
+        """Return a hash of the backend's identity, under which its kernels are cached."""
+
     @property
     def device(self) -> Device:
         """The device that holds this backend's arrays."""
@@ -152,6 +155,11 @@ class Backend(Protocol[A, Flag, Count]):
         If `labels` is a number, entry `k` has the label `k // labels`. The entries from `end` on
         are left out, where `end` is a result of `compact` or `promise`.
         """
+
+    def queue_sort(
+        self, ids: A, limit: int, labels: A | int, end: Count | None
+    ) -> Callable[[], tuple[A, A, A]]:
+        """Return a function that gives `sort_into_segments`. Queued sorts share one wait."""
 
     def segment_ids(self, starts: A, count: int) -> A:
         """Return the number of the segment that each of `count` entries lies in.

@@ -1,12 +1,13 @@
 """The arithmetic of a lookup in one or several arrays of rows, forward and backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
 
-from rowsparse.backends import backend
+from rowsparse.backends import CurrentBackend, backend
 from rowsparse.backends.bags import Entries
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand, Source
@@ -21,6 +22,20 @@ Storage: TypeAlias = Source | list[int]  # one array, or the addresses of contig
 Head: TypeAlias = tuple[Source, int]
 
 _WORTH_OVERLAPPING = 1 << 16  # elements read; below this, the kernel has no other thread to use
+
+
+@lru_cache(maxsize=1024)
+def constant(values: tuple[int, ...], device: CurrentBackend) -> DenseArray:
+    """Return integers as an array that stays on the device, and must not be changed."""
+    return device.from_host(np.array(values, np.int64))
+
+
+@lru_cache(maxsize=1024)
+def _shifts(
+    addresses: tuple[int, ...], firsts: tuple[int, ...], size: int, device: CurrentBackend
+) -> DenseArray:
+    """Return where row 0 would be if each array went on upwards, given the number of its first."""
+    return device.from_host(np.array(addresses) - size * np.array(firsts[:-1]))
 
 
 class Pooling:
@@ -91,10 +106,10 @@ class Lookup(Bags):
         self.padded_ids, self.starts, self.length, self.end, tables, self._positions = entries
         self.pooling, self.heights, self.height = pooling, heights, heights[0]
         if len(heights) > 1:
-            self._host_firsts = np.array([0, *accumulate(heights)])
-            self._firsts, self._arrays = backend().from_host(self._host_firsts), tables
+            self._host_firsts = (0, *accumulate(heights))
+            self._firsts, self._arrays = constant(self._host_firsts, backend()), tables
             self.padded_ids = self.padded_ids + self._firsts[tables]
-            self.height = self._host_firsts.item(-1)
+            self.height = self._host_firsts[-1]
         if learns is not None:
             self._set_apart(learns)
         if weights is not None:
@@ -119,7 +134,7 @@ class Lookup(Bags):
             return storage, self.ids
         assert self._arrays is not None
         size = self.pooling.width * self.pooling.dtype.itemsize
-        shifts = backend().from_host(np.array(storage) - size * self._host_firsts[:-1])
+        shifts = _shifts(tuple(storage), self._host_firsts, size, backend())
         return [], self.ids * size + shifts[self._arrays[: self.end]]
 
     def _rows(self, storage: Storage) -> IndexedRows:
@@ -154,11 +169,15 @@ class Lookup(Bags):
         device.run(program, [operand, out], len(operand[1]), pooling.width, starts)
         return out
 
-    def sort(self) -> Segments:
+    def queue_sort(self) -> Callable[[], Segments]:
+        """Begin `sort`, so that the sorts of several lookups share one wait for the device."""
+        with_order = self.pooling.mode == "max" or self._weights is not None
+        return self.queue_segments(with_order, self._learns)
+
+    def sort(self, queued: Callable[[], Segments] | None = None) -> Segments:
         """Return the entries that get a gradient, sorted by their rows. That is done only once."""
         if self._segments is None:
-            with_order = self.pooling.mode == "max" or self._weights is not None
-            self._segments = self.segments(with_order, self._learns)
+            self._segments = (queued or self.queue_sort())()
         return self._segments
 
     def learning_rows(self) -> list[DenseArray]:

@@ -1,5 +1,6 @@
 """Kernels that pool a table's rows over bags of ids, and that compute the gradients of pooling."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import SupportsIndex
 
@@ -80,16 +81,26 @@ class Bags:
 
         With `with_order`, the result also has each entry's former position.
         """
-        sort, ids, height = backend().sort_into_segments, self.padded_ids, self.height
+        return self.queue_segments(with_order, kept)()
+
+    def queue_segments(self, with_order: bool, kept: DenseArray | None) -> Callable[[], Segments]:
+        """Begin `segments` without waiting for the device, and return what finishes it."""
+        queue, ids, height = backend().queue_sort, self.padded_ids, self.height
         if kept is not None:
             places, end = self._places_of(kept)
-            rows, starts, order = sort(ids[places.clip(0, len(ids) - 1)], height, places, end)
+            result = queue(ids[places.clip(0, len(ids) - 1)], height, places, end)
         elif with_order:
-            rows, starts, order = sort(ids, height, 1, self.end)
+            result = queue(ids, height, 1, self.end)
         else:
-            return Segments(height, *sort(ids, height, self.length or self.bag_numbers(), self.end))
-        bags = order // self.length if self.length else self.bag_numbers()[order]
-        return Segments(height, rows, starts, bags, order)
+            result = queue(ids, height, self.length or self.bag_numbers(), self.end)
+            return lambda: Segments(height, *result())
+
+        def finish() -> Segments:
+            rows, starts, order = result()
+            bags = order // self.length if self.length else self.bag_numbers()[order]
+            return Segments(height, rows, starts, bags, order)
+
+        return finish
 
     def pool(
         self, rows: IndexedRows, mode: str, dtype: DType, weights: DenseArray | None = None

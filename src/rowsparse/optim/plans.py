@@ -141,7 +141,7 @@ def plan_update(variant: RuleVariant, kind: UpdateKind, device: CurrentBackend) 
         values = [*inputs, *constants]
         operands: list[BoundOperand] = []
         for source, buffer in zip(sources, program.buffers, strict=False):
-            value = 0 if source is None else values[source]
+            value: Any = 0 if source is None else values[source]
             operands.append((value, index) if buffer.rows in WITH_INDEX else value)
         height = kind.shapes[0][0] if kind.shapes[0] else 1
         return UpdatePlan(BoundProgram(program, width, operands), height, rows_per_row)

@@ -91,8 +91,8 @@ def _replay_program(
     Returns the program, its buffers' sources as in `RowUpdate._layout`, and the constants. After
     those buffers comes one more, for the number of steps that each row has missed.
     """
-    kind = UpdateKind(dtype, shapes, dtype, sparse=True, every_row=False)
-    (program, sources, *_), constants = replay.variant.layout(kind)
+    update = UpdateKind(dtype, shapes, dtype, sparse=True, every_row=False)
+    (program, sources, *_), constants = replay.variant.layout(update)
     count, inputs = len(sources), replay.variant.input_count(dtype, len(shapes))
     buffers = list(program.buffers)
     for slot, source in enumerate(sources):

@@ -14,6 +14,7 @@ from rowsparse.backends.cpu.index import (
     merge_rows,
     outdated,
     places_of_rows,
+    queue_sort,
     segment_ids,
     sort_into_segments,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "pieces",
     "places_of_rows",
     "promise",
+    "queue_sort",
     "refuse_if",
     "run",
     "segment_ids",

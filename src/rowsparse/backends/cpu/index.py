@@ -6,7 +6,7 @@ ids are never negative.
 
 import importlib
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import NoReturn
 
@@ -113,6 +113,20 @@ def collect_bags(
     return Entries(ids[:used], starts, int(not layout.pools), None, tables, positions)
 
 
+def radix_digits(n: int, limit: int) -> tuple[int, int]:
+    """Return the bits in an id below `limit`, and those in a digit for a radix sort of `n` ids."""
+    bits = (limit - 1).bit_length() or 1
+    passes = -(-bits // min(n.bit_length() + 1, _LONGEST_DIGIT))
+    return bits, -(-bits // passes)
+
+
+def queue_sort(
+    ids: np.ndarray, limit: int, labels: np.ndarray | int, end: int | None
+) -> Callable[[], tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Put the sort off until its result is asked for."""
+    return partial(sort_into_segments, ids, limit, labels, end)
+
+
 def sort_into_segments(
     ids: np.ndarray, limit: int, labels: np.ndarray | int = 1, end: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -121,9 +135,7 @@ def sort_into_segments(
     n = len(ids)
     given, run = (None, labels) if isinstance(labels, int) else (labels, 1)
     if n < 1 << 31 and limit < 1 << 31:
-        bits = (limit - 1).bit_length() or 1
-        passes = -(-bits // min(n.bit_length() + 1, _LONGEST_DIGIT))
-        digit = -(-bits // passes)
+        bits, digit = radix_digits(n, limit)
         # One block, since a large one is recycled and so costs no page faults.
         block = empty((4 * n + 2 + (2 << digit),), INT64)
         out, starts, distinct = block[:n], block[n : 2 * n + 1], block[2 * n + 1 :]

@@ -30,6 +30,7 @@ class Gpu:
         self.block_rows = tiling.block_rows
         self.collect_bags = bags.collect_bags
         self.sort_into_segments = index.sort_into_segments
+        self.queue_sort = index.queue_sort
         self.segment_ids = index.segment_ids
         self.together = batch.together
         self.places_of_rows = index.places_of_rows

@@ -11,6 +11,9 @@ from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
 from rowsparse.backends.gpu import host, index
 from rowsparse.backends.gpu.array import GpuArray
 
+# Up to this many ids, sorting as many as the whole batch has is taken to cost less than a wait.
+_MOST_PADDED = 1 << 18
+
 
 def collect_bags(
     given: GpuArray | int,
@@ -21,7 +24,7 @@ def collect_bags(
     with_origins: bool,
     refuse: Callable[[], NoReturn],
 ) -> Entries:
-    """Queue the checks. Only a batch for several tables that has offsets waits for them here."""
+    """Queue the checks. Only a long batch for several tables, with offsets, waits for them here."""
     assert isinstance(given, GpuArray)
     given, bags = given.ravel(), examples * layout.batch_tables
     length = n // bags if bags and offsets is None else 0
@@ -71,17 +74,24 @@ def _selected(
     bags = places * examples + example if is_ragged else example * layout.batch_tables + places
     firsts, lengths = starts[bags.view(-1)], starts.diff()[bags.view(-1)]
     new_starts = F.pad(lengths.cumsum(0), (1, 0))
-    if is_ragged:
-        if not layout.pools:
-            host.Promise((lengths != 1).sum(), refuse)
-        size = operator.index(host.Promise(new_starts[-1]))  # which also reads the checks
-    else:
-        size = len(given) * count // layout.batch_tables
+    size, end = len(given) * count // layout.batch_tables, None
+    if is_ragged and not layout.pools:
+        size = min(len(lengths), len(given))
+        host.Promise((lengths != 1).sum(), refuse)
+    elif is_ragged and count < layout.batch_tables:
+        size, end = len(given), host.Promise(new_starts[-1])
+        if size > _MOST_PADDED:
+            size, end = operator.index(end), None
+    if size and not len(lengths):  # These ids are in no bag.
+        refuse()
     bag_of = index.segment_ids(GpuArray(new_starts), size).tensor
-    positions = torch.arange(size, device=device) + (firsts - new_starts[:-1])[bag_of]
+    each = torch.arange(size, device=device)
+    # The offsets may still be unchecked.
+    positions = (each + (firsts - new_starts[:-1])[bag_of]).clamp(0, len(given) - 1)
     ids, tables = given[positions], bag_of % count
     limits = heights[tables]
-    host.Promise(((limits != ANY_KEY) & ((ids < 0) | (ids >= limits))).sum(), refuse)
+    is_outside = (limits != ANY_KEY) & ((ids < 0) | (ids >= limits))
+    host.Promise((is_outside & (each < new_starts[-1])).sum(), refuse)
     length = 1 if not layout.pools else 0 if is_ragged or not size else size // len(lengths)
     origins = GpuArray(tables), GpuArray(positions)
-    return Entries(GpuArray(ids + shifts[tables]), GpuArray(new_starts), length, None, *origins)
+    return Entries(GpuArray(ids + shifts[tables]), GpuArray(new_starts), length, end, *origins)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -64,11 +64,18 @@ def _counts_before(flags: torch.Tensor) -> torch.Tensor:
 def sort_into_segments(
     ids: GpuArray, limit: int, labels: GpuArray | int = 1, end: host.Promise | None = None
 ) -> tuple[GpuArray, GpuArray, GpuArray]:
-    """Sort with PyTorch and find the segments with two kernels, then wait for their number."""
+    """Sort, and wait for the number of segments."""
+    return queue_sort(ids, limit, labels, end)()
+
+
+def queue_sort(
+    ids: GpuArray, limit: int, labels: GpuArray | int, end: host.Promise | None
+) -> Callable[[], tuple[GpuArray, GpuArray, GpuArray]]:
+    """Sort with PyTorch, and find the segments with two kernels."""
     keys, count = ids.tensor, len(ids)
     if not count:
         nothing = keys.new_empty(0, dtype=torch.int64)
-        return GpuArray(nothing), GpuArray(nothing.new_zeros(1)), GpuArray(nothing.clone())
+        return lambda: (GpuArray(nothing), GpuArray(nothing.new_zeros(1)), GpuArray(nothing + 0))
     if end is not None:  # the entries from there on become one last segment
         keys = torch.where(_arange(keys, count) < end.tensor, keys, limit)
     keys, order = keys.to(_key_type(limit)).sort(stable=True)
@@ -80,15 +87,16 @@ def sort_into_segments(
     index_kernels.unpack.launch(
         keys.device, blocks, count, span, keys, counts, distinct, starts, order, given
     )
-    segments, kept = (
-        operator.index(host.Promise(counts)) + 1,
-        count if end is None else operator.index(end),
-    )
-    if kept < count:
-        segments, order = segments - 1, order[:kept]
-    if isinstance(labels, int) and labels > 1:
-        order = order // labels
-    return GpuArray(distinct[:segments]), GpuArray(starts[: segments + 1]), GpuArray(order)
+    boundaries = host.Promise(counts)
+
+    def finish() -> tuple[GpuArray, GpuArray, GpuArray]:
+        kept = count if end is None else operator.index(end)
+        segments, used = operator.index(boundaries) + (kept == count), order[:kept]
+        if isinstance(labels, int) and labels > 1:
+            used = used // labels
+        return GpuArray(distinct[:segments]), GpuArray(starts[: segments + 1]), GpuArray(used)
+
+    return finish
 
 
 def compact(mask: GpuArray) -> tuple[GpuArray, host.Promise]:

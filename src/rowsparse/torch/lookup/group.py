@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -11,9 +11,9 @@ import torch
 from rowsparse.backends import CPU, backend, requested_backend, running_on
 from rowsparse.backends.bags import ANY_KEY, Entries
 from rowsparse.backends.dense import DenseArray
-from rowsparse.kernels.lookup import Lookup
+from rowsparse.kernels.lookup import Lookup, constant
 from rowsparse.torch import internals
-from rowsparse.torch.lookup import keys, node
+from rowsparse.torch.lookup import bound, keys, node
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import parsed
 from rowsparse.torch.lookup.max_norm import renorm
@@ -40,6 +40,7 @@ class Group:
         limits: The height of each table, against which its ids are checked.
         sharded: The numbers of the parts whose rows are spread over ranks.
         keyed: For each turn, the numbers of the parts that have keys.
+        can_bind: Whether its lookups may be repeated by `bound.py`.
     """
 
     def __init__(self, text: str, _choices: object, *signatures: tuple[Any, ...]):
@@ -59,6 +60,8 @@ class Group:
         self.sharded = [k for k, part in enumerate(self.parts) if part.table.placement != "local"]
         keyed = [k for k, part in enumerate(self.parts) if part.table.index_kind != "identity"]
         self.keyed = [list(turn) for _, turn in groupby(keyed, lambda k: self.parts[k].turn)]
+        is_whole = len(self.parts) == len(weights) == 1
+        self.can_bind = is_whole and self.backend is CPU and bound.can_bind(self.parts[0])
         # A custom operator looks up only some tables, and must change none if another's id is bad.
         self.checks_others = len(description.chosen) < len(description.tables) and any(
             part.table.max_norm is not None for part in self.parts
@@ -100,7 +103,17 @@ def _run(description: str, modules: Any, tables: Tables, stores: Stores, argumen
         batch, reads = _with_rows(group, modules, tables, stores, arguments)
     else:
         batch, reads = _collect(group, tables, stores, arguments)
-    return [read.pool(batch) for read in reads], group.places
+    lookups = [read.lookup(batch) for read in reads]
+    if len(reads) > 1 and current is not CPU:  # The sorts then share one wait.
+        sorted_ones = [x for x, read in zip(lookups, reads, strict=True) if read.needs_sort()]
+        for lookup, queued in [(x, x.queue_sort()) for x in sorted_ones]:
+            lookup.sort(queued)
+    results = [*map(_Read.pool, reads, lookups, repeat(batch))]
+    if group.can_bind and stores[0] and batch.weights is None:
+        tensors = [x for x in (tables[0], *arguments) if x is not None]
+        shape = tuple(results[0].shape)
+        bound.bind(description, stores[0], group.parts[0], tensors, reads[0].entries, shape)
+    return results, group.places
 
 
 def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
@@ -159,37 +172,45 @@ class _Read:
     def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
         if len(tables) > len(part.sources):
             tables, stores = [tables[k] for k in part.sources], [stores[k] for k in part.sources]
-        self._part, self._entries, self._heights = part, entries, part.heights
+        self._part, self.entries, self._heights = part, entries, part.heights
         self._tables, self._stores = tables, stores
         if part.has_padding:
             self._learns = part.not_padding(entries)
 
     def fetch(self, placement: Any) -> None:
         """Get each distinct row from the rank that has it, and go on with those as the table."""
-        entries = self._entries
-        rows, places = placement.fetch(
-            self._part.table, self._tables[0], entries.ids[: entries.end]
-        )
+        entries = self.entries.trimmed()
+        rows, places = placement.fetch(self._part.table, self._tables[0], entries.ids)
         self._learns = None if self._learns is None else self._learns[: len(places)]
-        self._entries = entries._replace(ids=places, end=None)
+        self.entries = entries._replace(ids=places)
         self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
 
     def find_keys(self, modules: Any) -> keys.KeyLookup:
         """Find the keys' rows, and plan the admission of new keys."""
-        return keys.KeyLookup([modules[k] for k in self._part.sources], self._tables, self._entries)
+        return keys.KeyLookup(
+            [modules[k] for k in self._part.sources], self._tables, self.entries.trimmed()
+        )
 
     def take_rows(self, lookup: keys.KeyLookup) -> None:
         """Go on with the rows in place of the keys, once those have been admitted."""
-        self._entries, lacks_keys, self._pins = lookup.finish()
-        self._learns = self._entries.ids != 0 if lacks_keys else None
+        self.entries, lacks_keys, self._pins = lookup.finish()
+        self._learns = self.entries.ids != 0 if lacks_keys else None
 
-    def pool(self, batch: Batch) -> torch.Tensor:
-        """Bring the rows up to date, and return the tables' results side by side."""
-        part, tables, weights = self._part, self._tables, batch.weights
+    def lookup(self, batch: Batch) -> Lookup:
+        """Return the lookup of the rows, which has read none yet."""
         if self._pins:  # A later turn may have grown these tables again.
             self._heights = [pin.note_height() for pin in self._pins]
-        factors = None if weights is None else view_of(hook.flush(weights)).ravel()
-        lookup = Lookup(part.pooling, self._entries, self._heights, factors, self._learns)
+        factors = None if batch.weights is None else view_of(hook.flush(batch.weights)).ravel()
+        return Lookup(self._part.pooling, self.entries, self._heights, factors, self._learns)
+
+    def needs_sort(self) -> bool:
+        """Return whether the distinct rows are needed, for a gradient or to catch them up."""
+        trains = torch.is_grad_enabled() and self._tables[0].requires_grad
+        return trains or any(store and store.pending() for store in self._stores)
+
+    def pool(self, lookup: Lookup, batch: Batch) -> torch.Tensor:
+        """Bring the rows up to date, and return the tables' results side by side."""
+        part, tables, weights = self._part, self._tables, batch.weights
         is_recorded = torch.is_grad_enabled()
         trains = is_recorded and tables[0].requires_grad
         for store in self._stores:
@@ -213,8 +234,8 @@ class _Read:
                 continue
             if len(self._stores) > 1 or backend() is not CPU:  # A GPU needs distinct rows.
                 store.catch_up(lookup.learning_rows()[k])
-                if len(padding := self._part.padding_rows[k]):
-                    store.catch_up(backend().from_host(padding))
+                if padding := self._part.padding_rows[k]:
+                    store.catch_up(constant(padding, backend()))
             elif trains:
                 backend().overlap(partial(store.catch_up, lookup.ids), lookup.sort)
             else:

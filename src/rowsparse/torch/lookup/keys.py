@@ -40,7 +40,7 @@ class KeyLookup:
     ):
         self._weights, self._entries = weights, entries
         self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
-        self._keys = np.asarray(entries.ids[: entries.end])
+        self._keys = np.asarray(entries.ids)
         self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
         headers = [index.map.header for index in self._indexes]
         self._rows = find_rows(headers, self._tables, self._keys)

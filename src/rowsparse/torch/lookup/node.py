@@ -41,7 +41,7 @@ class _Context(FunctionContext, Protocol):
     """What `_LookupNode` keeps for its backward pass."""
 
     next_functions: Sequence[tuple[Any, int]]  # the node of each input that is a tensor
-    lookup: Lookup
+    lookup: Lookup  # or a `SortedBatch`, which has all that a plain sum needs of one
     backend: CurrentBackend
     is_sparse: bool  # which tells the search for dense uses to pass this node by
     accumulators: list[GradientAccumulator | None]  # for the tables that are leaves

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from rowsparse.backends import backend
 from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import as_dtype
-from rowsparse.kernels.lookup import Pooling
+from rowsparse.kernels.lookup import Pooling, constant
 from rowsparse.ops.embedding import MODES
 from rowsparse.torch.lookup.batch import title_of
 from rowsparse.torch.lookup.description import BAGS, Description, Table
@@ -139,9 +138,9 @@ class Part:
             allows_unused=description.form == BAGS,
         )
         padding = [_padding_row(x, limits[k]) for k, x in zip(places, tables, strict=True)]
-        self._padding, self.has_padding = np.array(padding), max(padding) >= 0
+        self._padding, self.has_padding = tuple(padding), max(padding) >= 0
         self.padding_rows = [
-            np.unique([n for n, x in zip(padding, tables) if n >= 0 and x.source == k])  # noqa: B905
+            tuple(sorted({n for n, x in zip(padding, tables) if n >= 0 and x.source == k}))  # noqa: B905
             for k in self.sources
         ]
         self.needs_origins = len(self.sources) > 1 or self.has_padding
@@ -149,8 +148,8 @@ class Part:
     def not_padding(self, entries: Entries) -> DenseArray:
         """Return whether each id is other than its table's padding."""
         if entries.tables is None:
-            return entries.ids != self._padding.item(0)
-        return entries.ids != backend().from_host(self._padding)[entries.tables]
+            return entries.ids != self._padding[0]
+        return entries.ids != constant(self._padding, backend())[entries.tables]
 
 
 def _padding_row(table: Table, height: int) -> int:

@@ -64,14 +64,14 @@ class Division:
         for k, tensors in enumerate(zip(*columns, strict=True)):
             members[every_row[k], *map(_signature, tensors)].append(k)
         for (flag, *signatures), places in members.items():
-            if not (kind := _kind_of(algorithm, signatures, flag)):
+            if not (kind := _kind_of(algorithm, signatures, bool(flag))):
                 self.others += places
                 continue
             p, first = columns[2][places[0]], slice(places[0], places[0] + 1)
             pick = itemgetter(*places) if len(places) > 1 else itemgetter(first)
             self.batches.append(Batch(kind, backend_for(p, "a parameter"), p.nbytes, places, pick))
-        if all(map(_is_usual, tensors := [*chain(*columns)])):
-            self._are_alike, self._made_for = internals.guard_for(tensors), made_for
+        if all(map(_is_usual, every := [*chain(*columns)])):
+            self._are_alike, self._made_for = internals.guard_for(every), made_for
 
 
 def _is_usual(x: object) -> TypeGuard[torch.Tensor]:

@@ -142,10 +142,8 @@ class OptimizerStep:
             others = [*range(len(weights))]
         else:
             division.update(algorithm, [counts, gradients, *tables], every_row)
-            columns, others = (
-                (numbers, steps, methods, counts, gradients, *tables),
-                [*division.others],
-            )
+            columns: list[Sequence[Any]] = [numbers, steps, methods, counts, gradients, *tables]
+            others = [*division.others]
             for batch in division.batches:
                 if not self._add_batch(algorithm, batch, *map(batch.pick, columns)):
                     for k in batch.members:

@@ -76,6 +76,7 @@ class Store(PendingSteps):
         followers: The optimizers that have the parameter.
         loaded_digest: That of an optimizer state that was loaded, until it has been confirmed.
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
+        bound_lookups: What `lookup/bound.py` keeps for the table's recent shapes of input.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
     """
 
@@ -87,6 +88,7 @@ class Store(PendingSteps):
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.loaded_digest: list[int] | None = None
         self.is_indexed_only, self.is_replicated = False, False
+        self.bound_lookups: dict[object, Any] = {}
         self.reference = weakref.ref(self)
         self.has_stepped = False  # whether a follower has, since the last gradient arrived
         self._version_at_gradient: int | None = None

@@ -1,4 +1,4 @@
-"""Tests that planned lookups and updates notice whatever changes between two steps."""
+"""Tests that bound lookups and updates notice whatever changes between two steps."""
 
 import warnings
 
@@ -8,6 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.torch import internals
+from rowsparse.torch.table.store import store_of
 from tests.support.embeddings import is_behind
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
 
@@ -91,3 +93,59 @@ def test_a_lazy_rule_stays_lazy_on_a_small_table():
         module(torch.tensor([0])).sum().backward()
         optimizer.step()
     assert (module.weight.ravel() == 1).tolist() == [False, True, True]
+
+
+def bound_twins(make, *arguments):
+    """Return our module and PyTorch's, after ours has bound a lookup of `arguments`."""
+    ours, theirs = twins(make())
+    for _ in range(3):
+        ours(*arguments)
+    assert any(store_of(ours.weight).bound_lookups.values())
+    return ours, theirs
+
+
+def test_a_bound_lookup_takes_any_other_input_of_its_shape():
+    ids, offsets = torch.arange(6), torch.tensor([0, 2, 4])
+    models = bound_twins(lambda: nn.EmbeddingBag(12, 4, mode="sum"), ids, offsets)
+    for arguments in [
+        (ids.flip(0), offsets),
+        (ids, torch.tensor([0, 1, 5])),
+        (ids, torch.tensor([0, 3])),
+        (ids.int(), offsets.int()),
+        (torch.arange(12)[::2], offsets),
+        (ids, offsets, ids / 2),
+    ]:
+        results = [module(*arguments) for module in models]
+        for out in results:
+            out.sin().sum().backward()
+        assert_close(*results)
+        assert_close(models[0].weight.grad.to_dense(), models[1].weight.grad)
+    for bad in (ids - 1, ids + 7):
+        with pytest.raises(IndexError, match="out of range"):
+            models[0](bad, offsets)
+    for bad in ([offsets + 1], []):
+        with pytest.raises(ValueError, match="offsets"):
+            models[0](ids, *bad)
+
+
+def test_a_bound_lookup_keeps_neither_the_input_nor_an_earlier_batch():
+    ids = torch.tensor([[1, 2], [2, 3]])
+    models = bound_twins(lambda: nn.Embedding(9, 4), ids)
+    for module in models:
+        given = ids.clone()
+        loss = module(given).sin().sum() + module(ids + 4).cos().sum()
+        if module is models[0]:
+            given.fill_(10**9)
+        loss.backward()
+    assert_close(models[0].weight.grad.to_dense(), models[1].weight.grad)
+
+
+def test_the_guard_of_a_bound_step_notices_each_difference():
+    x, sparse = torch.ones(2, 2), torch.ones(2, 2).to_sparse(1)
+    are_alike = internals.guard_for([x, sparse])
+    assert are_alike(x + 1, sparse * 2) and not are_alike(x) and not are_alike(x, None)
+    negated = torch.ones(2, 2, dtype=torch.cfloat).conj().imag.as_strided((2, 2), (2, 1))
+    for other in (x.T, x[:1], x.double(), x.to("meta"), sparse, nn.Parameter(x), negated):
+        assert not are_alike(other, sparse)
+    for other in (x, sparse.double(), torch.ones(3, 2).to_sparse(1)):
+        assert not are_alike(x, other)

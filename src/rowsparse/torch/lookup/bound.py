@@ -1,0 +1,115 @@
+"""Repeats a short lookup whose arguments are like those of one that has passed every check.
+
+The table's store keeps what was bound. Whatever does not fit, a bad id included, takes the whole
+route through `group.py`, which has the error messages.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rowsparse.backends import CPU, backend, requested_backend
+from rowsparse.backends.bags import Entries
+from rowsparse.backends.cpu.index import kernels
+from rowsparse.kernels.bound_lookup import BoundLookup
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import node
+from rowsparse.torch.lookup.parts import Part
+from rowsparse.torch.table.store import Store
+from rowsparse.torch.views import tensor_of
+
+_MOST_SHAPES = 8  # of input, that one table remembers
+
+
+class _Bound(NamedTuple):
+    are_alike: Callable[..., bool]  # takes the weight, the input, and the offsets if there are any
+    lookup: BoundLookup
+    shape: tuple[int, ...]  # of the result
+    offsets: tuple[int, ...]  # the arguments of `bag_length` that follow them, and then its result
+
+
+def can_bind(part: Part) -> bool:
+    """Return whether a part is a plain sum of the rows that its ids name in one parameter."""
+    table = part.table
+    return (
+        (table.index_kind, table.placement, table.max_norm) == ("identity", "local", None)
+        and (part.pooling.mode, part.pooling.by_frequency) == ("sum", False)
+        and not part.needs_origins
+    )
+
+
+def bind(
+    description: str,
+    store: Store,
+    part: Part,
+    tensors: Sequence[Any],
+    entries: Entries,
+    shape: tuple[int, ...],
+) -> None:
+    """Bind a lookup that has just been checked, unless its input's shape is new.
+
+    Args:
+        description: The text that describes the tables.
+        store: That of the weight.
+        part: The only part of the lookup.
+        tensors: The weight, the input, and the offsets if there are any.
+        entries: The bags that were collected.
+        shape: That of the result.
+    """
+    weight, input, *offsets = tensors
+    if type(input) is not torch.Tensor:
+        return
+    if (key := (description, input.shape)) not in store.bound_lookups:
+        if len(store.bound_lookups) >= _MOST_SHAPES:
+            store.bound_lookups.clear()
+        store.bound_lookups[key] = None
+        return
+    length, layout = entries.length, part.layout
+    examples = (len(entries.starts) - 1) // len(layout.tables)
+    if not length or examples * layout.batch_tables * length != input.numel():
+        return
+    if any(x.dtype is not torch.int64 for x in (input, *offsets)):
+        return
+    if any(x.is_neg() or not x.is_contiguous() or internals.has_own_dispatch(x) for x in tensors):
+        return
+    lookup = BoundLookup(part.pooling, layout, examples, length, bool(offsets), len(weight))
+    if lookup.is_usable:
+        sizes = examples * layout.batch_tables, input.numel(), layout.allows_unused, length
+        regular = (len(offsets[0]), *sizes) if offsets else ()
+        store.bound_lookups[key] = _Bound(internals.guard_for(tensors), lookup, shape, regular)
+
+
+@internals.without_subclass_hooks
+def repeat(
+    description: str, store: Store, weight: torch.Tensor, input: torch.Tensor, offsets: Any
+) -> torch.Tensor | None:
+    """Return the result of a lookup if one like it has been bound, or else None."""
+    if input.is_nested or not (bound := store.bound_lookups.get((description, input.shape))):
+        return None
+    are_alike, lookup, shape, regular = bound
+    with store.lock:
+        if backend() is not CPU or requested_backend() == "triton":
+            return None
+        if not (are_alike(weight, input) if offsets is None else are_alike(weight, input, offsets)):
+            return None
+        if not (table := weight.data_ptr()) or not (ids := input.data_ptr()):
+            return None
+        if regular and not _is_regular(offsets.data_ptr(), *regular):
+            return None
+        if (block := lookup.collect(ids)) is None:
+            return None
+        history = store.history and store.pending()
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            if history:
+                history.catch_up(block[: lookup.n])
+            return tensor_of(lookup.pool(block, table, shape))
+        batch = lookup.sort(block)
+        if history:
+            history.catch_up(batch.rows)
+            history.remember(batch.rows)
+        return node.attach((batch, (), tensor_of(lookup.pool(block, table, shape))), None, weight)
+
+
+def _is_regular(offsets: int, count: int, bags: int, n: int, unused: int, length: int) -> bool:
+    return bool(offsets) and kernels.bag_length(offsets, count, bags, n, unused) == length
