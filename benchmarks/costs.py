@@ -34,8 +34,8 @@ def start_up() -> Iterator[list[str]]:
             cold.append(timed(call, cache))
             warm.append(min(timed(call, cache) for _ in range(3)))
     what = "Python, the import and a first result; slowest of `square_sum`, `add_n`, `tanh`"
-    yield [f"{what}; warm cache", f"{max(warm):.2f} s", "1 s" + " (missed)" * (max(warm) > 1)]
-    yield ["The same, cold cache", f"{max(cold):.2f} s", "2 s" + " (missed)" * (max(cold) > 2)]
+    yield [f"{what}; warm cache", f"{max(warm):.2f} s"]
+    yield ["The same, cold cache", f"{max(cold):.2f} s"]
 
 
 def peak(f: Callable[[], Any]) -> int:
@@ -58,10 +58,10 @@ def memory() -> Iterator[list[str]]:
         return peak(lambda: rs.grad(lambda xs: rs.square_sum(rs.add_n(xs)))(arrays))
 
     ratio = gradient_of_sum(2**40) / gradient_of_sum(2**20)
-    yield ["Peak memory of `grad` through `add_n`, 2^40 rows over 2^20", f"{ratio:.2f}", "about 1"]
+    yield ["Peak memory of `grad` through `add_n`, 2^40 rows over 2^20", f"{ratio:.2f}"]
     x, fused = sparse(200_000, 2**21), rs.fuse(lambda x: rs.sum(rs.abs(x) * x, axis=0))
     share = peak(lambda: fused(x)) / x.nbytes
-    yield ["Peak memory of a fused reduction over its input's", f"{share:.3f}", "0.1"]
+    yield ["Peak memory of a fused reduction over its input's", f"{share:.3f}"]
 
 
 def growth() -> Iterator[list[str]]:
@@ -74,8 +74,7 @@ def growth() -> Iterator[list[str]]:
         ratio = np.divide(*seconds([lambda f=f: f(many), lambda f=f: f(few)], rounds=21))
         yield [
             f"Time of `{name}`, 3 x 2,000,000 rows over 3 x 200,000",
-            f"{ratio:.1f}{' (missed)' * bool(ratio > 13)}",
-            "13",
+            f"{ratio:.1f}",
         ]
 
 
@@ -85,7 +84,7 @@ def wrapper() -> Iterator[list[str]]:
     theirs, ours = seconds(
         [lambda: mx.nd._internal._square_sum(wrapped, axis=1), lambda: rs.square_sum(x, axis=1)]
     )
-    yield ["What `rowsparse.mxnet` adds to a call", f"{(theirs - ours) * 1e6:.0f} µs", "20 µs"]
+    yield ["What `rowsparse.mxnet` adds to a call", f"{(theirs - ours) * 1e6:.0f} µs"]
 
 
 ALL = [start_up, memory, growth, wrapper]

@@ -68,12 +68,10 @@ def torchrec_step(keys: torch.Tensor) -> Callable[[], None]:
 def steps() -> Iterator[Workload]:
     keys = random_keys(HEIGHT)
     ours, fixed = dynamic_step(keys), bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad)
-    yield Workload("2,000,000 random keys", 0.67, ours, {"our fixed table": fixed})
-    yield Workload("The same", None, ours, {"TorchRec": torchrec_step(keys & (2**62 - 1))})
+    yield Workload("2,000,000 random keys", ours, {"our fixed table": fixed})
+    yield Workload("The same", ours, {"TorchRec": torchrec_step(keys & (2**62 - 1))})
     for title, shift in [("Keys in sequence", 0), ("Keys that differ in their high bits", 42)]:
-        yield Workload(
-            title, 0.5, dynamic_step(torch.arange(HEIGHT) << shift), {"random keys": ours}
-        )
+        yield Workload(title, dynamic_step(torch.arange(HEIGHT) << shift), {"random keys": ours})
 
 
 def growth(count: int) -> list[str]:

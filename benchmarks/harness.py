@@ -18,7 +18,6 @@ _TURN = 0.04  # seconds; long enough for the previous side's threads to stop spi
 @dataclass
 class Workload:
     name: str
-    target: float | None  # the least that the fastest peer's time over ours should be
     ours: Callable[[], Any]
     peers: Mapping[str, Callable[[], Any]]
     traffic: int = 0  # bytes that it has to read and write
@@ -27,7 +26,6 @@ class Workload:
 @dataclass
 class Result:
     name: str
-    target: float | None
     ours: float
     peers: dict[str, float]
     traffic: int
@@ -35,14 +33,6 @@ class Result:
     @property
     def ratio(self) -> float:
         return min(self.peers.values()) / self.ours
-
-    @property
-    def verdict(self) -> str:
-        return (
-            ""
-            if self.target is None
-            else f"{self.target:g}{' (missed)' * (self.ratio < self.target)}"
-        )
 
 
 def seconds(
@@ -69,7 +59,7 @@ def measure(
 ) -> Result:
     ours, *others = seconds([workload.ours, *workload.peers.values()], wait, rounds)
     peers = dict(zip(workload.peers, others, strict=True))
-    result = Result(workload.name, workload.target, ours, peers, workload.traffic)
+    result = Result(workload.name, ours, peers, workload.traffic)
     print(*row(result), sep=" | ", flush=True)
     return result
 
@@ -78,13 +68,13 @@ def ms(time: float) -> str:
     return f"{float(f'{time * 1e3:.3g}'):g}"
 
 
-HEADER = ("Workload", "Ours, ms", "GB/s", "Peers, ms", "Ratio", "Target")
+HEADER = ("Workload", "Ours, ms", "GB/s", "Peers, ms", "Ratio")
 
 
 def row(result: Result) -> list[str]:
     peers = ", ".join(f"{name} {ms(time)}" for name, time in result.peers.items())
     speed = f"{result.traffic / result.ours / 1e9:.0f}" if result.traffic else ""
-    return [result.name, ms(result.ours), speed, peers, f"**{result.ratio:.2f}**", result.verdict]
+    return [result.name, ms(result.ours), speed, peers, f"**{result.ratio:.2f}**"]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

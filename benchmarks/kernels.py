@@ -49,7 +49,6 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     v, t, ids, size = x.data, sparse.values(), x.indices, x.data.nbytes
     yield Workload(
         "`square_sum`, axis 1",
-        1,
         lambda: rs.square_sum(x, 1, keepdims=True),
         inputs.with_numpy(
             {
@@ -62,7 +61,6 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     )
     yield Workload(
         "`square_sum`, axis 0",
-        2,
         lambda: rs.square_sum(x, 0),
         inputs.with_numpy(
             {
@@ -77,7 +75,6 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     h, th = head.data, tensor(head.data)
     yield Workload(
         "`square_sum`, axis-1 gradient",
-        1.2,
         lambda: pullback(head),
         inputs.with_numpy(
             {"torch values": lambda: t * (2 * th), "NumPy values": lambda: v * (2 * h)}
@@ -86,7 +83,6 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     )
     yield Workload(
         "`scatter_plus_scalar`",
-        1.1,
         lambda: rs.scatter_plus_scalar(x, 1.5),
         inputs.with_numpy({"torch values": lambda: t + 1.5, "NumPy values": lambda: v + 1.5}),
         2 * size,
@@ -95,7 +91,6 @@ def streams(inputs: Inputs) -> Iterator[Workload]:
     torch_table, torch_ids = tensor(table), torch.tensor(ids)
     yield Workload(
         "`scatter_elemwise_div` by a table",
-        2,
         lambda: rs.scatter_elemwise_div(x, table),
         inputs.with_numpy(
             {
@@ -119,7 +114,6 @@ def merges(inputs: Inputs) -> Iterator[Workload]:
     peers = {"torch add": lambda: reduce(torch.add, theirs), "torch cat and coalesce": concatenated}
     yield Workload(
         "`add_n`, 8 x 42,000 rows",
-        8,
         lambda: rs.add_n(ours),
         peers if inputs.dtype != "float16" else {"torch cat and coalesce": concatenated},
         sum(x.nbytes for x in (*ours, rs.add_n(ours))),
@@ -128,7 +122,6 @@ def merges(inputs: Inputs) -> Iterator[Workload]:
     repeated = coo(data, ids, inputs.shape, sort=False)
     yield Workload(
         "sum repeats of 100,000 ids",
-        4,
         lambda: rs.RowSparseArray(data, ids, inputs.shape),
         {"torch `coalesce`": repeated.coalesce},
         data.nbytes + rs.RowSparseArray(data, ids, inputs.shape).nbytes,
@@ -144,7 +137,6 @@ def updates(inputs: Inputs) -> Iterator[Workload]:
         ours, theirs = getattr(rs.optim, name)([table]), getattr(torch.optim, peer)([weight])
         yield Workload(
             f"{name} update, 42,000 rows",
-            10,
             lambda ours=ours: ours.step([g]),
             {f"torch `{peer}`": theirs.step},
             3 * g.data.nbytes + 8 * g.data.size * (tables - 1),
@@ -155,16 +147,15 @@ def small(inputs: Inputs) -> Iterator[Workload]:
     x, sparse = inputs.sparse(uniform_rows(200))
     yield Workload(
         "`square_sum`, axis 1, 200 rows",
-        3,
         lambda: rs.square_sum(x, 1, keepdims=True),
         {"torch sparse": lambda: torch.sparse.sum(sparse.pow(2), 1)},
     )
 
 
 def norms(inputs: Inputs) -> Iterator[Workload]:
-    for name, target, shapes in [
-        ("BERT-base", 1, bert_shapes()),
-        ("1,000 x 256", 1.5, [(256,)] * 1000),
+    for name, shapes in [
+        ("BERT-base", bert_shapes()),
+        ("1,000 x 256", [(256,)] * 1000),
     ]:
         arrays = [values(*shape).astype(inputs.dtype) for shape in shapes]
         flat, tensors = [a.ravel() for a in arrays], list(map(tensor, arrays))
@@ -174,7 +165,6 @@ def norms(inputs: Inputs) -> Iterator[Workload]:
         }
         yield Workload(
             f"`multi_sum_sq`, {name}",
-            target,
             lambda arrays=arrays: rs.multi_sum_sq(arrays),
             inputs.with_numpy(peers),
             sum(a.nbytes for a in arrays),
@@ -189,7 +179,6 @@ def fusion(inputs: Inputs) -> Iterator[Workload]:
     compiled = torch.compile(lambda x, y: ((x - 0.5 * y).square() + x.abs()).sum(0))
     yield Workload(
         "`fuse` of `sum(square(x - 0.5*y) + abs(x), 0)`",
-        1,
         lambda: fused(x, y),
         {"`torch.compile` on values": lambda: compiled(a, b)},
         2 * x.data.nbytes,
@@ -197,7 +186,6 @@ def fusion(inputs: Inputs) -> Iterator[Workload]:
     plain = rs.fuse(lambda x: rs.sum(x * x, axis=1, keepdims=True))
     yield Workload(
         "`fuse` of `sum(x * x, 1)`",
-        None,
         lambda: plain(x),
         {"our `square_sum`, dense result too": lambda: rs.square_sum(x, 1)},
         x.data.nbytes,

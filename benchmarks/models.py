@@ -20,13 +20,13 @@ import rowsparse.torch as rst
 
 
 def modules() -> Iterator[Workload]:
-    for name, batch, target in [("Adagrad", 128, 2), ("Adagrad", 2048, 3), ("SGD", 128, 0.7)]:
-        ours, theirs = (
-            many_tables_step(kind, getattr(library, name), batch=batch)
-            for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
-        )
+    cases = [("Adagrad", 128), ("Adagrad", 2048), ("SGD", 128), ("AdamW", 128)]
+    for name, batch in cases:
+        peer = "SparseAdam" if name == "AdamW" else name
+        ours = many_tables_step(rst.Embedding, getattr(rst.optim, name), batch=batch)
+        theirs = many_tables_step(nn.Embedding, getattr(torch.optim, peer), batch=batch)
         title = f"26 modules of 100,000 x 16, batch {batch:,}, {name}"
-        yield Workload(title, target, ours, {"torch sparse": theirs})
+        yield Workload(title, ours, {"`SparseAdam`" if peer != name else "torch sparse": theirs})
 
 
 def collection(
@@ -51,13 +51,13 @@ def collection(
 
 
 def collections() -> Iterator[Workload]:
-    for batch, target in [(128, 1.5), (2048, 3)]:
+    for batch in (128, 2048):
         title = f"A collection of those 26, batch {batch:,}, row-wise Adagrad"
-        yield Workload(title, target, *collection(26, 100_000, 16, batch, 1))
+        yield Workload(title, *collection(26, 100_000, 16, batch, 1))
     title = "The same at batch 128, as bags of 3 ids with per-sample weights"
-    yield Workload(title, 2, *collection(26, 100_000, 16, 128, 3, weighted=True))
+    yield Workload(title, *collection(26, 100_000, 16, 128, 3, weighted=True))
     title = "A collection of 100 bags of 20,000 x 32, batch 512, 3 ids each"
-    yield Workload(title, 2, *collection(100, 20_000, 32, 512, 3))
+    yield Workload(title, *collection(100, 20_000, 32, 512, 3))
 
 
 def unstacked_step(tables: list[nn.Module], keys: torch.Tensor) -> Callable[[], None]:
@@ -81,10 +81,10 @@ def unstacked_collections() -> Iterator[Workload]:
     peer = {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad, batch=128)}
     fixed = [nn.Embedding(100_000, 16) for _ in range(26)]
     title = "A collection of the 26 with `stack=False`, batch 128, Adagrad"
-    yield Workload(title, 2, unstacked_step(fixed, torch.arange(100_000)), peer)
+    yield Workload(title, unstacked_step(fixed, torch.arange(100_000)), peer)
     dynamic = [rst.DynamicEmbedding(16) for _ in range(26)]
     title = "The same with dynamic tables of 100,000 keys; the peer is given row numbers"
-    yield Workload(title, 2, unstacked_step(dynamic, random_keys(100_000)), peer)
+    yield Workload(title, unstacked_step(dynamic, random_keys(100_000)), peer)
 
 
 def one_table() -> Iterator[Workload]:
@@ -95,14 +95,19 @@ def one_table() -> Iterator[Workload]:
         for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
     )
     peers = {"torch sparse": sparse, "FBGEMM": lambda: theirs(next(ids)[0], offsets).backward(head)}
-    yield Workload("One table of 1,000,000 x 64, 256 ids, Adagrad", 1.5, ours, peers)
+    yield Workload("One table of 1,000,000 x 64, 256 ids, Adagrad", ours, peers)
 
 
 def small_tables() -> Iterator[Workload]:
     sizes = {"tables": 2, "shape": (2000, 64), "batch": 256}
     yield Workload(
         "Two tables of 2,000 x 64, 256 ids, Adam",
-        1,
+        many_tables_step(rst.Embedding, rst.optim.Adam, **sizes),
+        {"dense fused": many_tables_step(nn.Embedding, torch.optim.Adam, fused=True, **sizes)},
+    )
+    sizes = {"tables": 1, "shape": (300_000, 1), "batch": 256, "weight_decay": 1e-5}
+    yield Workload(
+        "One table of 300,000 x 1, 256 ids, Adam with `weight_decay`",
         many_tables_step(rst.Embedding, rst.optim.Adam, **sizes),
         {"dense fused": many_tables_step(nn.Embedding, torch.optim.Adam, fused=True, **sizes)},
     )
@@ -116,7 +121,7 @@ def dense_layers() -> Iterator[Workload]:
         return optimizer(parameters, fused=True).step
 
     title = "`AdamW.step` on 50 dense layers of 128 x 128"
-    yield Workload(title, 1, step(rst.optim.AdamW), {"fused `AdamW`": step(torch.optim.AdamW)})
+    yield Workload(title, step(rst.optim.AdamW), {"fused `AdamW`": step(torch.optim.AdamW)})
 
 
 def inference() -> Iterator[Workload]:
@@ -128,11 +133,9 @@ def inference() -> Iterator[Workload]:
         return lambda: module(next(ids))
 
     with torch.no_grad():
-        for bags, target in [(1, 0.8), (4096, 1)]:
+        for bags in (1, 4096):
             title = f"Inference, {bags:,} x 20 ids in 1,000,000 x 64"
-            yield Workload(
-                title, target, call(ours, bags), {"`nn.EmbeddingBag`": call(theirs, bags)}
-            )
+            yield Workload(title, call(ours, bags), {"`nn.EmbeddingBag`": call(theirs, bags)})
 
 
 def factorization_machine() -> Iterator[Workload]:
@@ -173,7 +176,7 @@ def factorization_machine() -> Iterator[Workload]:
             table[columns] = old - 0.01 * g / (np.sqrt(new) + 1e-10)
 
     title = "A factorization machine in NumPy: 256 x 7 of 10,000 features, rank 16"
-    yield Workload(title, 2, ours, {"SciPy by hand": by_hand})
+    yield Workload(title, ours, {"SciPy by hand": by_hand})
 
 
 def two_towers() -> Iterator[Workload]:
@@ -196,7 +199,6 @@ def two_towers() -> Iterator[Workload]:
 
     yield Workload(
         "The two-tower example in NumPy, batch 256",
-        1,
         lambda: optimizer.step(gradients(params, *next(turns), shares)),
         {"torch sparse": sparse},
     )

@@ -218,7 +218,7 @@ def workload(case: Case) -> Workload:
     for _ in range(_WARM_STEPS):  # so that the timed steps have rows to catch up
         if time.perf_counter() < end:
             ours()
-    return Workload(case.name, None, ours, peers)
+    return Workload(case.name, ours, peers)
 
 
 def shapes(model: nn.Module) -> str:

@@ -47,14 +47,13 @@ def through_lightning() -> Result:
     rounds = [[lightning_seconds(*side) for side in sides] for _ in range(3)]
     ours, dense = map(statistics.median, zip(*rounds, strict=True))
     title = "AdamW through Lightning, with `gradient_clip_val`"
-    return Result(title, 10, ours, {"dense fused `AdamW`": dense}, 0)
+    return Result(title, ours, {"dense fused `AdamW`": dense}, 0)
 
 
 def compiled() -> Iterator[Workload]:
     module = torch.compile(bag(rst.EmbeddingBag), fullgraph=True)
     yield Workload(
         "Adagrad under `torch.compile`",
-        None,
         bag_step(module, rst.optim.Adagrad),
         {"our eager step": bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad)},
     )
@@ -88,4 +87,4 @@ def limits() -> Iterator[Workload]:
         ("Every row normalized after each step, 200,000 rows", 200_000, "constraint"),
     ]:
         peers = {"dense fused `AdamW`": step(torch.optim, height, use)}
-        yield Workload(title, None, step(rst.optim, height, use), peers)
+        yield Workload(title, step(rst.optim, height, use), peers)

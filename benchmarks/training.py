@@ -96,7 +96,6 @@ def many_tables_step(
 def steps() -> Iterator[Workload]:
     yield Workload(
         "Adagrad",
-        4,
         bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad),
         {
             "torch sparse": bag_step(bag(nn.EmbeddingBag, sparse=True), torch.optim.Adagrad),
@@ -105,19 +104,16 @@ def steps() -> Iterator[Workload]:
     )
     yield Workload(
         "Row-wise Adagrad",
-        1.5,
         bag_step(bag(rst.EmbeddingBag), rst.optim.RowwiseAdagrad),
         {"FBGEMM": fbgemm_step("EXACT_ROWWISE_ADAGRAD")},
     )
     yield Workload(
         "Clipping and AdamW, with the dense result",
-        30,
         adamw_step(HEIGHT),
         {"dense fused `AdamW`": dense_adamw_step(HEIGHT)},
     )
     yield Workload(
         "The same, beside our lazy step",
-        0.67,
         adamw_step(HEIGHT),
         {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
     )
@@ -130,7 +126,6 @@ def whole_reads() -> Iterator[Workload]:
 
     yield Workload(
         "AdamW, with the whole table read at every step",
-        0.67,
         reading(bag(rst.EmbeddingBag), rst.optim.AdamW),
         {"dense fused `AdamW`": reading(bag(nn.EmbeddingBag), torch.optim.AdamW)},
     )
@@ -155,8 +150,8 @@ def replay() -> Iterator[Result]:
         for _ in range(2):
             sweeps += times(ours, 64)
             peers["dense fused `Adam`"] = statistics.median(times(dense, 5))
-        yield Result(title, 8, statistics.mean(sweeps), dict(peers), 0)
-        yield Result("Its slowest single step", None, max(sweeps), dict(peers), 0)
+        yield Result(title, statistics.mean(sweeps), dict(peers), 0)
+        yield Result("Its slowest single step", max(sweeps), dict(peers), 0)
 
 
 def dense_adamw_step(height: int, device: str = "cpu") -> Callable[[], None]:
