@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
@@ -163,6 +164,24 @@ def norms_of_a_sharded_table():
         for module in (ours, whole):
             getattr(rst.optim, name)(module.parameters(), lr=0.5, weight_decay=0.1).step()
         torch.testing.assert_close(ours.weight, whole.weight[list(ours.local_rows)])
+
+
+def scalers_with_shards():
+    table = rsd.ShardedEmbedding.from_pretrained(torch.ones(SIZE, 1), freeze=False)
+    optimizer = rst.optim.SGD(table.parameters(), lr=0.5, weight_decay=0.5)
+    scaler = ShardedGradScaler("cpu", init_scale=8)
+    for factor, expected in ((float("inf"), 1), (SIZE, 0.25)):  # Only rank 0's shard overflows.
+        optimizer.zero_grad()
+        scaler.scale(table(torch.tensor([RANK])).sum() * (SIZE if RANK else factor)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert (table.weight.item(), scaler.get_scale()) == (expected, 4)
+    for model in (table, rst.EmbeddingCollection([rsd.ShardedEmbedding(9, 2)])):
+        for optimizer in (rst.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())):
+            scaler = torch.amp.GradScaler("cpu")
+            scaler.scale(model(torch.tensor([[0]])).sum()).backward()
+            with pytest.raises(NotImplementedError, match="ShardedGradScaler"):
+                scaler.step(optimizer)
 
 
 def collections_with_shards():

@@ -82,6 +82,19 @@ def test_is_norm_clipping():
     assert seen == {False, True}
 
 
+def test_is_plain_unscaling():
+    class Probe(nn.Parameter):
+        grad = property(lambda _: seen.append(internals.is_plain_unscaling(sys._getframe(1))))
+
+    class GradScaler(torch.amp.GradScaler): ...
+
+    seen = []
+    for scaler in (torch.amp.GradScaler("cpu"), GradScaler("cpu")):
+        scaler.scale(torch.ones(()))
+        scaler.unscale_(torch.optim.SGD([x := Probe(torch.ones(1))]))
+    assert x.grad is None and seen == [True, False, False]
+
+
 def test_norm_of_each():
     assert internals.norm_of_each([torch.ones(4), torch.ones(9)]) == (2, 3)
 
@@ -131,6 +144,12 @@ def test_memory():
     assert internals.other_holders(x) == 3
     assert internals.base_of(holders[0]) is x and internals.was_written(x.neg_())
     assert internals.version(x) == 1
+
+
+def test_a_changed_count_of_holders_is_noticed(monkeypatch):
+    assert internals.COUNTS_HOLDERS
+    monkeypatch.setattr(torch._C, "_storage_Use_Count", lambda _: 2)
+    assert not internals._counts_holders()
 
 
 def test_subclass_hooks():
@@ -183,6 +202,8 @@ def test_distributed_data_parallel():
         with internals.ddp_ignores(module, ["bias"]):
             wrapped = nn.parallel.DistributedDataParallel(module)
         assert wrapped.parameters_to_ignore == {"bias"} and not internals.ignored_by_ddp(module)
+        with pytest.raises(RuntimeError, match="earlier PyTorch"):  # Its reducer looks for ".bias".
+            internals.check_ignored(wrapped, {"bias": module.bias})
         assert internals.ddp_expects_sparse(wrapped, module.weight) is False
         assert internals.ddp_expects_sparse(wrapped, torch.ones(1)) is None
         out = wrapped(torch.ones(1))

@@ -181,10 +181,29 @@ def run_last(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def reserve_last_place() -> None:
-    """Use up this thread's oldest node of autograd, which would tie with those of `run_last`."""
-    torch.ones((), device="cpu", requires_grad=True).clone()
+    """Use up this thread's oldest node of autograd, which would tie with those of `run_last`.
+
+    Raises:
+        RuntimeError: If `run_last` has no effect in this release of PyTorch.
+    """
+    x, order = torch.ones((), device="cpu", requires_grad=True).clone(), []
+    older, newer = x.clone(), x.clone()
+    older.register_hook(lambda _: order.append("older"))  # type: ignore[no-untyped-call]
+    newer.register_hook(lambda _: order.append("newer"))  # type: ignore[no-untyped-call]
+    run_last(newer.grad_fn)
+    torch.autograd.grad(older + newer, x)
+    if order != ["older", "newer"]:
+        raise _unsupported("order the backward pass, as sharded tables need")
+
+
+def _unsupported(task: str) -> RuntimeError:
+    return RuntimeError(
+        f"under PyTorch {torch.__version__}, rowsparse cannot {task}; "
+        "upgrade rowsparse, or use an earlier PyTorch"
+    )
 
 
 def roots_of_backward_passes() -> list[Any]:
@@ -253,8 +272,25 @@ _REFERENCES_WHEN_ALONE = _references(torch.empty(1, device="cpu"))
 
 
 def other_holders(x: torch.Tensor) -> int:
-    """Return how many other tensors, arrays and storage objects hold the memory of `x`."""
+    """Return how many other tensors, arrays and storage objects hold the memory of `x`.
+
+    The result means nothing unless `COUNTS_HOLDERS` is true.
+    """
     return _references(x) - _REFERENCES_WHEN_ALONE
+
+
+def _counts_holders() -> bool:
+    """Return whether `other_holders` sees each kind of holder come and go."""
+    x = torch.empty(2, dtype=torch.uint8, device="cpu")
+    counts, holders = [other_holders(x)], []
+    for make in (lambda: x[1:], x.detach, x.untyped_storage):
+        holders.append(make())
+        counts.append(other_holders(x))
+    holders.clear()
+    return [*counts, other_holders(x)] == [0, 1, 2, 3, 0]
+
+
+COUNTS_HOLDERS = _counts_holders()
 
 
 # Tensor subclasses
@@ -332,6 +368,14 @@ def is_norm_clipping(frame: FrameType) -> bool:
     """Return whether `frame` is in PyTorch's own `clip_grad_norm_`."""
     in_module = frame.f_globals is vars(nn.utils.clip_grad)
     return in_module and frame.f_code.co_qualname.startswith("clip_grad_norm_")
+
+
+def is_plain_unscaling(frame: FrameType) -> bool:
+    """Return whether `frame` is where a plain `GradScaler` looks for overflow on its rank alone."""
+    if frame.f_code is not torch.amp.GradScaler._unscale_grads_.__code__:
+        return False
+    kind = type(frame.f_locals["self"])  # A subclass may ask the other ranks afterwards.
+    return kind.__name__ == "GradScaler" and kind.__module__.startswith("torch.")
 
 
 # Optimizers
@@ -504,6 +548,29 @@ def ddp_ignores(module: nn.Module, names: Collection[str]) -> Iterator[None]:
         yield
     finally:
         vars(module)["_ddp_params_and_buffers_to_ignore"] = before
+
+
+def check_ignored(wrapper: Any, parameters: Mapping[str, torch.Tensor]) -> None:
+    """Raise unless a `DistributedDataParallel` has obeyed `ddp_ignores` for these parameters."""
+    reduced = set(wrapper._build_params_for_reducer()[0])
+    if parameters.keys() - wrapper.parameters_to_ignore or reduced & set(parameters.values()):
+        raise _unsupported("keep DistributedDataParallel from copying and reducing the tables")
+
+
+def report_no_statistics(wrapper: nn.Module) -> None:
+    """Let a `DistributedDataParallel` that has no reducer be asked for its log, as by Lightning."""
+    vars(wrapper)["_get_ddp_logging_data"] = dict
+
+
+def inputs_on(
+    device: torch.device, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return a module's arguments on `device`, moved as `DistributedDataParallel` moves them."""
+    if not inputs and not options:
+        return inputs, options
+    move = vars(nn.parallel.distributed)["_to_kwargs"]
+    moved_inputs, moved_options = move(inputs, options, device, False)
+    return moved_inputs[0], moved_options[0]
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:

@@ -20,6 +20,11 @@ Shard = old_pickles.Fields  # the height and the group, in a pickle of version 1
 _GRAD: Any = torch.Tensor.grad  # the descriptor
 _any_was_marked = False
 
+_NO_PLAIN_SCALER = (
+    "a plain GradScaler would skip a step only on the rank whose shard overflowed; use "
+    "torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler, or bfloat16 with no scaler"
+)
+
 
 @uncompiled
 def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
@@ -32,6 +37,12 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     return g
 
 
+def _has_peers(weight: nn.Parameter) -> bool:
+    """Return whether other ranks hold shards of the same table."""
+    placement: Any = of(weight)
+    return placement is not None and dist.get_world_size(placement.group) > 1
+
+
 class ShardParameter(nn.Parameter):
     """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
@@ -40,13 +51,13 @@ class ShardParameter(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        # A dense gradient stays a plain tensor, so PyTorch's clipping is stopped here.
-        if (
-            not torch.compiler.is_dynamo_compiling()
-            and internals.is_norm_clipping(sys._getframe(1))
-            and _GRAD.__get__(self) is not None
-        ):
-            raise NotImplementedError(NO_NORM)
+        # A dense gradient stays a plain tensor, so code that sees one rank alone is stopped here.
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1)
+            if internals.is_norm_clipping(caller) and _GRAD.__get__(self) is not None:
+                raise NotImplementedError(NO_NORM)
+            if internals.is_plain_unscaling(caller) and self.requires_grad and _has_peers(self):
+                raise NotImplementedError(_NO_PLAIN_SCALER)
         return _marked_gradient(self)
 
     @grad.setter

@@ -51,6 +51,10 @@ def _clamp_(x: torch.Tensor, min: float | None = None, max: float | None = None)
     if x.is_coalesced() and values.is_contiguous():
         values.copy_(clamped)
         return x
+    if not internals.COUNTS_HOLDERS:
+        raise NotImplementedError(
+            f"under PyTorch {torch.__version__}, a sparse tensor must be coalesced to be clamped"
+        )
     # PyTorch's own gradients can share their values, so those are replaced and not written to.
     distinct = internals.coo_indices(summed).clone()
     holders = internals.other_holders(ids)

@@ -38,6 +38,7 @@ def test_ranks_together_equal_one_process(size, tmp_path):
         "collections_with_shards",
         "shards_refuse_pytorchs_operators",
         "norms_of_a_sharded_table",
+        "scalers_with_shards",
         "one_rank_makes_extra_tables",
         *orders,
     )

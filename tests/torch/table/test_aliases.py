@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import rowsparse.torch as rst
+from rowsparse.torch import internals
 from tests.support.embeddings import is_behind
 from tests.support.momentum import HEIGHT, ROW_500, build, equals_its_twin, train
 from tests.support.processes import output_of, start_python
@@ -115,3 +116,21 @@ def test_a_dropped_model_is_freed_without_the_garbage_collector():
         assert [reference() for reference in references] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_steps_and_views_stay_right_if_holders_cannot_be_counted(monkeypatch):
+    monkeypatch.setattr(internals, "COUNTS_HOLDERS", False)
+    monkeypatch.setattr(internals, "other_holders", lambda _: 0)
+    table = rst.Embedding.from_pretrained(torch.ones(4, 1), freeze=False)
+    optimizer = rst.optim.SGD(table.parameters(), lr=0.5, weight_decay=1)
+    alias = table.weight.detach().numpy()
+    table(torch.tensor(1)).backward()
+    view = table.weight.grad.view(-1)
+    assert table.weight.grad.sum() == 1
+    view[2] = 2
+    with pytest.warns(rst.DenseStepWarning, match="earlier PyTorch"):
+        optimizer.step()
+    assert alias[:, 0].tolist() == [0.5, 0, -0.5, 0.5]
+    repeats = torch.sparse_coo_tensor([[1, 1]], [3.0, 4.0], (5,), check_invariants=True)
+    with pytest.raises(NotImplementedError, match="coalesced"):
+        repeats.clamp_(-1, 1)

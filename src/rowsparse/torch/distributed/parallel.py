@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -37,8 +38,25 @@ def _is_table(module: nn.Module) -> bool:
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
     """Queue the averaging of the tables, if it is due, when any parameter gets its gradient."""
-    if (model := wrapper()) is not None and model._reduction_due:
+    if (model := wrapper()) is not None and (
+        model._reduction_due or (model._in_forward and model.require_backward_grad_sync)
+    ):
         model._queue_averaging()
+
+
+def _input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.device | None:
+    """Return the device that `device_ids` asks the inputs to be moved to, by PyTorch's rules."""
+    if not device_ids:
+        return None
+    devices = {p.device for p in module.parameters()}
+    if len(device_ids) > 1 or len(devices) != 1 or (kind := next(iter(devices)).type) == "cpu":
+        raise ValueError(
+            "device_ids must be None, or name one device for a model that is on one GPU, but it is "
+            f"{device_ids} for a model on {sorted(map(str, devices))}"
+        )
+    (given,) = device_ids
+    index = given if isinstance(given, int) else torch.device(given).index
+    return torch.device(kind, torch.accelerator.current_device_index() if index is None else index)
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -56,8 +74,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         **options: Its keyword arguments.
 
     Raises:
-        ValueError: If the ranks' tables differ in shape or type, or a sharded table is spread over
-            other ranks than those of `process_group`.
+        ValueError: If the ranks' tables differ in shape or type, a sharded table is spread over
+            other ranks than those of `process_group`, or `device_ids` does not fit the model.
+        RuntimeError: If this release of PyTorch has changed a behaviour that the tables rely on.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -66,6 +85,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         >>> model = rst.distributed.DistributedDataParallel(model)  # doctest: +SKIP
         >>> model(torch.tensor([3, 7])).sum().backward()  # doctest: +SKIP
     """
+
+    _in_forward = False  # Lightning's manual optimization runs its backward passes meanwhile.
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
         given = inspect.signature(super().__init__).bind(module, *args, **options).arguments
@@ -76,9 +97,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             (n, p) for n, p in module.named_parameters(remove_duplicate=False) if n not in ignored
         ]
         if any(p.requires_grad and p not in sparse for _, p in named):
-            names = [name for name, p in named if p in sparse]
-            with internals.ddp_ignores(module, [*names, *(f".{name}" for name in names)]):
+            tables = {name: p for name, p in named if p in sparse}
+            with internals.ddp_ignores(module, [*tables, *(f".{name}" for name in tables)]):
                 super().__init__(module, *args, **options)
+            internals.check_ignored(self, tables)
             others = []
         else:  # PyTorch refuses a model that leaves it nothing to do
             nn.Module.__init__(self)
@@ -87,6 +109,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.process_group = mesh.get_group() if mesh else given.get("process_group") or world
             self.module, self.require_backward_grad_sync = module, True
             self.device_ids = self.output_device = None
+            if device := _input_device(module, given.get("device_ids")):
+                self.device_type, self.device_ids = device.type, [device.index]
+                self.output_device = device.index
+            self.static_graph = False
+            internals.report_no_statistics(self)
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
         for store in stores_of(self._tables):
@@ -120,6 +147,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if dist.get_process_group_ranks(module._placement.group or dist.group.WORLD) != ranks:
                 raise ValueError("a sharded table must be spread over the ranks of process_group")
         if sharded and "reducer" in vars(self):
+            internals.reserve_last_place()
             lookup_group = dist.new_group(
                 ranks,
                 internals.timeout_of(self.process_group, sharded[0].weight.device),
@@ -128,7 +156,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
             for module in sharded:
                 module._placement.lookup_group = lookup_group
-            internals.reserve_last_place()
 
     def __getstate__(self) -> Any:
         if "reducer" in vars(self):
@@ -136,30 +163,45 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return {**vars(self), "_watched": {}, "process_group": None}
 
     def __setstate__(self, state: Any) -> None:
-        parent: Any = nn.Module if "process_group" in state else nn.parallel.DistributedDataParallel
-        parent.__setstate__(self, state)
+        if "process_group" in state:
+            nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        else:
+            super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Return the module's result, and arrange for the backward pass to average the tables."""
         run: Any = super().forward if "reducer" in vars(self) else self.module
-        result = run(*inputs, **options)
-        if self._tables and torch.is_grad_enabled():
-            self._register_backward_hooks(result)
+        if self.device_ids and "reducer" not in vars(self):
+            device = torch.device(self.device_type, self.device_ids[0])
+            inputs, options = internals.inputs_on(device, inputs, options)
+        if not (self._tables and torch.is_grad_enabled()):
+            return run(*inputs, **options)
+        try:
+            self._enter_forward()
+            result = run(*inputs, **options)
+        finally:
+            vars(self)["_in_forward"] = False
+        self._register_backward_hooks(result)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _register_backward_hooks(self, result: Any) -> None:
-        """Hook the parameters and the tensors in `result`, so that any backward pass is noticed.
-
-        Both are needed: a loss may bypass the results, and a rank may reach none of the parameters.
-        """
-        self._reduction_due, self._queued = self.require_backward_grad_sync, False
-        if not self._reduction_due:
-            return
+    def _enter_forward(self) -> None:
+        """Hook the parameters, so that a backward pass is noticed even inside the forward pass."""
+        vars(self).update(_in_forward=True, _queued=False)
         for p in self.module.parameters():
             if p.requires_grad and p not in self._watched:
                 hook = partial(_on_gradient, weakref.ref(self))
                 self._watched[p] = p.register_post_accumulate_grad_hook(hook)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _register_backward_hooks(self, result: Any) -> None:
+        """Hook the tensors in `result`, since a rank may reach none of the parameters.
+
+        The parameters' hooks are needed too, since a loss may bypass the results.
+        """
+        self._reduction_due, self._queued = self.require_backward_grad_sync, False
+        if not self._reduction_due:
+            return
         for y in internals.tensors_in(result):
             for node in (y.grad_fn, getattr(internals.base_of(y), "grad_fn", None)):
                 if node:

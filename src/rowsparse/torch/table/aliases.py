@@ -53,6 +53,11 @@ class Aliases:
 
         `tensors` are the weight and then its state, and we hold `our_views` views of each.
         """
+        if not internals.COUNTS_HOLDERS:
+            return Cause(
+                f"PyTorch {torch.__version__} does not tell rowsparse what shares its memory",
+                "Upgrade rowsparse, use an earlier PyTorch, or pass lazy=True",
+            )
         weight, *state = tensors
         self.forget_dead_sources(weight, our_views)
         if cause := _cause(weight, self._holders(weight, our_views) - self._presumed_sources):

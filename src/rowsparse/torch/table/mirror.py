@@ -107,7 +107,7 @@ class Shared:
         )
         source = next(changed, members[0])
         if mirror := self.mirror:
-            has_views = internals.other_holders(mirror.dense) > 0
+            has_views = not internals.COUNTS_HOLDERS or internals.other_holders(mirror.dense) > 0
             mirror.reconcile(source)
             self.mirror = mirror if has_views else None
         for g in members:
