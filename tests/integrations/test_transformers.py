@@ -6,6 +6,7 @@ import transformers
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.integrations.ranks import REFUSAL, on_two_ranks, recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:.*(shares its memory|not been converted)")
 
@@ -35,3 +36,71 @@ def test_training_and_resuming_equal_the_dense_twin(task, tmp_path):
         trainer.save_model(folder)
         results.append(kind.from_pretrained(folder).state_dict())
     assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def setting(folder, ranks, **options):
+    """Return the names that the recipe needs. The batch is the same under any number of ranks."""
+    torch.manual_seed(0)
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(intermediate_size=8, initializer_range=0.5, **dropout, **SIZES)
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=4 // ranks,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        learning_rate=0.01,
+        weight_decay=0.5,
+        optim="adamw_torch",
+        save_steps=6,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to="none",
+        **options,
+    )
+    data = [{"input_ids": x, "labels": x[0] % 2} for x in torch.randint(300, (48, 5))]
+    model = transformers.BertForSequenceClassification(config)
+    return {"transformers": transformers, "model": model, "arguments": arguments, "data": data}
+
+
+def weights_of(model):
+    """Leave out the keys' bias. Its gradient is only rounding, which Adam scales up to steps."""
+    return {name: x for name, x in model.state_dict().items() if not name.endswith("key.bias")}
+
+
+def by_the_trainers_own_optimizer(folder):
+    names = setting(folder, 1)
+    transformers.Trainer(names["model"], names["arguments"], train_dataset=names["data"]).train()
+    return weights_of(names["model"])
+
+
+def test_the_recipe_keeps_the_trainers_groups_of_weight_decay(tmp_path):
+    code, names = recipe("optimizer_cls_and_kwargs", **setting(tmp_path, 1))
+    exec(code, names)
+    expected = by_the_trainers_own_optimizer(tmp_path)
+    assert_close(weights_of(names["model"]), expected, rtol=1e-3, atol=1e-3)
+
+
+def train_by_the_recipe(folder):
+    def train(**options):
+        code, names = recipe("optimizer_cls_and_kwargs", **setting(folder, 2, **options))
+        model, types, layouts = names["model"], set(), set()
+        model.classifier.register_forward_hook(lambda *args: types.add(args[2].dtype))
+        exec(code.removesuffix("trainer.train()\n"), names)
+        names["trainer"].create_optimizer().register_step_pre_hook(
+            lambda *_: layouts.add(model.get_input_embeddings().weight.grad.layout)
+        )
+        exec(recipe("with patch(")[0], names)
+        assert types == {torch.bfloat16 if options else torch.float32}
+        assert layouts == {torch.sparse_coo}
+        return weights_of(model)
+
+    results = [train(), train(bf16=True)]
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        exec(*recipe("optimizer_cls_and_kwargs", **setting(folder, 2)))
+    return results
+
+
+def test_the_recipe_for_several_ranks_equals_one_dense_process(tmp_path):
+    first, second = on_two_ranks(train_by_the_recipe, tmp_path)
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first[0], by_the_trainers_own_optimizer(tmp_path), rtol=1e-3, atol=1e-3)
