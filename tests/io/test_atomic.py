@@ -1,11 +1,15 @@
 """Tests that a save replaces its file in one step or not at all."""
 
 import signal
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import rowsparse as rs
+from rowsparse.io import atomic
 from tests.support.assertions import assert_close
 from tests.support.processes import start_python
 
@@ -40,3 +44,14 @@ def test_a_file_has_the_usual_permissions(tmp_path):
     rs.save(tmp_path / "a", {})
     (tmp_path / "b").touch()
     assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
+
+
+def test_windows_refusal_to_replace_a_mapped_file_is_explained(tmp_path, monkeypatch):
+    rs.save(tmp_path / "a", {"x": np.ones(2)})
+    mapped = rs.load(tmp_path / "a", mmap=True)
+    monkeypatch.setattr(atomic, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(Path, "replace", mock.Mock(side_effect=PermissionError(13, "denied")))
+    with pytest.raises(PermissionError, match="mmap=True, save to another path"):
+        rs.save(tmp_path / "a", {"x": 2 * mapped["x"]})
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    assert_close(rs.load(tmp_path / "a")["x"], [1, 1])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel._functions import Broadcast
 
 import rowsparse.torch as rst
 
@@ -67,6 +68,27 @@ def test_the_remedy_fits_the_cause(use, remedy):
         assert all(x in text for x in ("item.weight", "50 x 4", f"{__file__}:{line}", remedy))
         assert ("weight_decay" in text) == (remedy == "weight_decay")
     assert torch.equal(model["item"].weight, profiled["item"].weight)
+
+
+def test_data_parallel_is_named_as_the_cause(monkeypatch):
+    """PyTorch's own `replicate` runs, with copies on the CPU in place of those between GPUs."""
+
+    def copy_twice(_, devices, *tensors):
+        return tuple(x.clone() for _ in devices for x in tensors)
+
+    def add_up(_, first, second):
+        return None, first + second
+
+    monkeypatch.setattr(Broadcast, "forward", staticmethod(copy_twice))
+    monkeypatch.setattr(Broadcast, "backward", staticmethod(add_up))
+    table = build()["item"]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(
+            nn.ModuleDict({"item": table}),
+            lambda m: sum(r(IDS).sum() for r in nn.parallel.replicate(m, [0, 1])),
+        )
+    (warning,) = caught
+    assert all(x in str(warning.message) for x in ("nn.DataParallel copies", "torchrun"))
 
 
 @pytest.mark.usual_sizes

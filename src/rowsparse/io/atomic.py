@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     Raises:
         FileNotFoundError: If the folder of `path` does not exist.
+        PermissionError: On Windows, if the file at `path` is open or mapped.
     """
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -28,6 +30,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except PermissionError as error:
+            if sys.platform == "win32":
+                error.add_note(
+                    "Windows cannot replace a file that is open or mapped. If it was loaded with "
+                    "mmap=True, save to another path, or drop all of its arrays first."
+                )
+            raise
     finally:
         draft.unlink(missing_ok=True)

@@ -113,7 +113,8 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
     Args:
         path: The file to read. Its format is recognized by its content.
         mmap: Whether values stay on disk until they are read. Writing to them then leaves the file
-            alone. The file must not be changed in place meanwhile; `save` replaces it safely.
+            alone. The file must not be changed in place meanwhile. `save` can replace it,
+            except on Windows, where that raises `PermissionError` while any of its arrays is alive.
 
     Returns:
         The saved dict, with NumPy arrays for dense arrays and tensors, rowsparse arrays for sparse

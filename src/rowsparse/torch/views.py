@@ -41,7 +41,11 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
     if x.is_cpu:
         return triton_on("cpu") if requested_backend() == "triton" else current
     if not x.is_cuda:
-        raise ValueError(f"{name} is on {x.device}, but rowsparse runs on the CPU and on CUDA")
+        raise ValueError(
+            f"{name} is on {x.device}, but rowsparse runs on the CPU and on CUDA. Call "
+            '.to("cpu"), or if a trainer chose the device, pass accelerator="cpu" to Lightning\'s '
+            "Trainer or use_cpu=True to Transformers' TrainingArguments"
+        )
     if requested_backend() == "numba":
         raise ValueError(f'{name} is on {x.device}, but the backend "numba" is for the CPU')
     return triton_on(x.device)

@@ -54,6 +54,11 @@ COMPILED = Cause(
     "a compiled function indexes the weight or uses the whole table",
     "Run rst.profile without torch.compile to find the use",
 )
+DATA_PARALLEL = Cause(
+    "nn.DataParallel copies the whole table to each GPU, and sums the copies' gradients",
+    "Start a process for each GPU, as torchrun does, and use rst.distributed."
+    "DistributedDataParallel; or show the program one GPU with CUDA_VISIBLE_DEVICES",
+)
 OTHER_USE = Cause(
     "the loss uses the whole table", "Look up only the rows that the loss needs, if it allows that"
 )
@@ -178,6 +183,8 @@ def _cause(nodes: Sequence[Any], users: dict[Any, list[Any]], height: int) -> Ca
     picks = [_is(node, *_PICKS, *_SLICES) for node in nodes]
     if _is(nodes[0], "CompiledFunction"):
         return COMPILED
+    if _is(nodes[0], "Broadcast"):
+        return DATA_PARALLEL
     if any(map(_propagates, nodes)):
         return PROPAGATION
     if any(_is_scoring(node, height) for node in nodes):
