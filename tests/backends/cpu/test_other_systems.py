@@ -45,7 +45,9 @@ llvm.get_host_cpu_name, llvm.get_host_cpu_features = lambda: "generic", unknown
 WORK = """
 import sys
 import rowsparse as rs
+from rowsparse.backends.cpu import batch
 
+batch.PER_POOL_THREAD = batch.PER_THREAD  # so that these small arrays reach the pool
 sys.unraisablehook = lambda error: print(error)
 rs.set_num_threads(3)
 rng = np.random.default_rng(0)

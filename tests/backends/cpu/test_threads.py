@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
+from rowsparse.backends.cpu import batch, threads
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_same_bits
 from tests.support.processes import ANSWER, WORK, output_of, start_python
@@ -15,11 +16,11 @@ from tests.support.processes import ANSWER, WORK, output_of, start_python
 def workload(rng):
     arrays = [random_array(rng, (30_000, 24), "row_sparse", "float32") for _ in range(4)]
     x, ids = arrays[0], (rng.random(50_000) ** 8 * 30_000).astype(int)
-    table, batch = x.todense(), random_array(rng, (300, 30_000), "csr", "float32", 0.005)
+    table, csr = x.todense(), random_array(rng, (300, 30_000), "csr", "float32", 0.005)
 
     def results():
         yield from (rs.square_sum(x, axis) for axis in (None, 0, 1))
-        yield from (rs.add_n(arrays), rs.multi_sum_sq(arrays), batch.T @ (batch @ table))
+        yield from (rs.add_n(arrays), rs.multi_sum_sq(arrays), csr.T @ (csr @ table))
         yield rs.grad(lambda t: rs.square_sum(rs.embedding_bag(t, ids, np.arange(0, 50_000, 7))))(
             table
         )
@@ -55,12 +56,24 @@ def test_a_forked_child(before):
         pytest.importorskip("torch")
     code = f"""{WORK}
 import multiprocessing
+from rowsparse.backends.cpu import batch
+batch.PER_POOL_THREAD = batch.PER_THREAD
 rs.set_num_threads(2)
 {before}
 with multiprocessing.get_context("fork").Pool(2) as pool:
     print(pool.apply(work), work())
 """
     assert output_of(start_python(code)).split() == [ANSWER] * 2
+
+
+def test_the_pool_is_woken_only_for_work_that_pays_for_it(monkeypatch):
+    counts, in_pool = [], threads._in_pool
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_in_pool", lambda *args: counts.append(args[2]) or in_pool(*args))
+    rs.set_num_threads(8)
+    for size in (4 * batch.PER_THREAD, batch.PER_POOL_THREAD, 3 * batch.PER_POOL_THREAD):
+        assert (rs.square(np.full((size // 64, 64), 2, "float32")) == 4).all()
+    assert counts == [3]
 
 
 def test_omp_num_threads_is_honoured():

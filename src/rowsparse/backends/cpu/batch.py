@@ -16,6 +16,9 @@ from rowsparse.backends.interrupts import Launch, in_turn
 
 BLOCK_HEADER = ("next", "function", "size")
 PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
+# The same without OpenMP. Waking a thread of the pool takes 45 us or more, which is the time that
+# the cheapest kernels take for 2**18 elements.
+PER_POOL_THREAD = 1 << 20
 
 _END = bytes(8 * len(BLOCK_HEADER))
 _MOST_ARGUMENTS = 12  # of a function that `single_task` calls
@@ -53,8 +56,10 @@ class KernelLaunch:
     def __call__(self) -> None:
         if self.tasks == 1 or self.work < 2 * PER_THREAD:
             return self.kernel.call(self.block)
-        workers = min(threads.get_num_threads(), self.work // PER_THREAD, self.tasks)
-        if workers == 1 or workers >= (team := threads.team_size()):
+        team = threads.team_size()
+        busy = self.work // (PER_THREAD if team else PER_POOL_THREAD) or 1
+        workers = min(threads.get_num_threads(), busy, self.tasks)
+        if workers == 1 or workers >= team:
             return threads.in_parallel(self.kernel.call, self.block, workers)
         start = ctypes.cast(self.block, ctypes.c_void_p).value  # type: ignore[arg-type]
         block = _call_block(self.kernel.address, [start or 0], workers)
