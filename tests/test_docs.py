@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -123,6 +124,14 @@ def test_the_click_model_learns_the_same_three_ways():
 def test_a_dynamic_table_learns_from_raw_keys():
     name, figure = last_figure("dynamic_keys.py", "--batch", "256")
     assert name == "dynamic with 4,000 rows: AUC" and figure > 0.72
+
+
+def test_triton_is_required_only_on_linux():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    found = [x for extra in extras.values() for x in extra if x.startswith("triton")]
+    assert found and all(x.endswith("; sys_platform == 'linux'") for x in found)
 
 
 def test_wheel_works_outside_the_checkout(tmp_path):
