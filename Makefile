@@ -1,11 +1,11 @@
-# Each target but `gpu` installs what it needs into a folder .venv*, or says what is missing.
+# Each target but `gpu*` installs what it needs into a folder .venv*, or says what is missing.
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto
 
-.PHONY: demo test test-integrations test-versions test-oldest test-newest test-arm lint docs bench gpu
+.PHONY: demo test test-integrations test-versions test-oldest test-newest test-arm lint docs bench gpu gpu-rehearsal
 
 demo: .venv/has-demo
 	$(BIN)/python examples/factorization_machine.py $(ARGS)
@@ -43,14 +43,30 @@ bench: .venv/has-bench .venv/has-recbole
 	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# In your own environment, which has the PyTorch build for your GPU. The tests are interrupted after
-# four minutes and the benchmark after five. It runs even if they fail, and the target then fails.
-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+# In your own environment, which has the PyTorch build for your GPU; under ten minutes in all. No
+# test begins after TEST_SECONDS. The benchmark runs even if they fail, and the target then fails.
+TEST_SECONDS ?= 240
+BENCHMARK_SECONDS ?= 270
+GPU_TESTS := $(PYTEST) --maxprocesses 12 --maxschedchunk 1 --tb=short -rfEs \
+	-p tests.gpu_run --ignore tests/integrations
+
+gpu gpu-rehearsal: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+gpu gpu-rehearsal: export PYTHONUNBUFFERED = 1
+gpu gpu-rehearsal: export OMP_WAIT_POLICY = passive
+
 gpu:
-	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device')"
-	OMP_WAIT_POLICY=passive timeout -s INT -k 15 240 $(PYTHON) $(PYTEST) --maxprocesses 12 --tb=short \
-		-m triton --ignore tests/integrations --ignore tests/torch $(ARGS); status=$$?; \
-	$(PYTHON) benchmarks/gpu.py --seconds 300 && exit $$status
+	@$(PYTHON) -c "import sys, torch, triton, xdist, rowsparse.torch; \
+		sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device')"
+	OMP_NUM_THREADS=1 timeout -s INT -k 10 $$(($(TEST_SECONDS) + 40)) $(PYTHON) $(GPU_TESTS) \
+		--seconds $(TEST_SECONDS) --seconds-each 120 $(ARGS); status=$$?; \
+	$(PYTHON) benchmarks/gpu.py --seconds $(BENCHMARK_SECONDS) && exit $$status
+
+# The same tests and benchmark in Triton's interpreter, which skips a test that takes it too long.
+gpu-rehearsal: export CUDA_VISIBLE_DEVICES =
+gpu-rehearsal: export TRITON_INTERPRET = 1
+gpu-rehearsal:
+	$(PYTHON) $(GPU_TESTS) --seconds-each 30 $(ARGS); status=$$?; \
+	$(PYTHON) benchmarks/gpu.py --seconds 1800 && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

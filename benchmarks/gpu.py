@@ -4,6 +4,7 @@ Each group of workloads has a process of its own, since a CUDA error spoils all 
 """
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -27,12 +28,12 @@ import rowsparse.torch as rst
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"  # runs tiny workloads, to check this script
 DEVICE = "cpu" if REHEARSAL else "cuda"
 TALL = 20_000_000  # rows of the table for the large workloads
-SHARE_OF_A_COPY = 0.8  # the target for the streaming workloads
-LONGEST_GROUP = 90  # seconds, so that one group that hangs leaves time for the others
+TABLES = 3 if REHEARSAL else 26
+LONGEST_GROUP = 300 if REHEARSAL else 90  # seconds, so that one that hangs leaves time for others
 
 
 def size(n: int) -> int:
-    return min(n, 40) if REHEARSAL else n
+    return min(n, 12) if REHEARSAL else n
 
 
 def both(ids: np.ndarray, height: int) -> tuple[rs.RowSparseArray, torch.Tensor]:
@@ -78,14 +79,14 @@ def streams(stored: int, height: int) -> Iterator[Workload]:
         ),
         ("`fuse`", lambda: fused(x, y), {"`torch.compile`": lambda: compiled(v, y.data)}, 2),
     ]:
-        yield Workload(f"{name}, {stored:,} rows", None, ours, peers, passes * v.nbytes)
+        yield Workload(f"{name}, {stored:,} rows", ours, peers, passes * v.nbytes)
 
 
 def norms(name: str, shapes: list[tuple[int, ...]]) -> Iterator[Workload]:
     arrays = [torch.rand(shape, device=DEVICE) for shape in shapes]
     peer = {"`_foreach_norm`": lambda: torch._foreach_norm(arrays)}
     traffic = sum(x.nbytes for x in arrays)
-    yield Workload(f"`multi_sum_sq`, {name}", None, lambda: rs.multi_sum_sq(arrays), peer, traffic)
+    yield Workload(f"`multi_sum_sq`, {name}", lambda: rs.multi_sum_sq(arrays), peer, traffic)
 
 
 def merges(count: int, height: int) -> Iterator[Workload]:
@@ -99,11 +100,11 @@ def merges(count: int, height: int) -> Iterator[Workload]:
 
     peers = {"torch add": lambda: reduce(torch.add, theirs).coalesce(), "cat and coalesce": joined}
     name = f"`add_n`, 8 x {round(len(values[0]), -3):,} rows"
-    yield Workload(name, 3, lambda: rs.add_n(ours), peers)
+    yield Workload(name, lambda: rs.add_n(ours), peers)
     _, repeated = both(skewed_ids(count, height), height)
     parts = repeated._values(), repeated._indices()[0], (height, WIDTH)
     peer = {"torch `coalesce`": repeated.coalesce}
-    yield Workload(f"sum repeats of {count:,} ids", 3, lambda: rs.RowSparseArray(*parts), peer)
+    yield Workload(f"sum repeats of {count:,} ids", lambda: rs.RowSparseArray(*parts), peer)
 
 
 def steps(bags: int, height: int) -> Iterator[Workload]:
@@ -115,21 +116,23 @@ def steps(bags: int, height: int) -> Iterator[Workload]:
 
     peer = {"torch sparse": step(nn.EmbeddingBag, torch.optim.Adagrad, sparse=True)}
     ours = step(rst.EmbeddingBag, rst.optim.Adagrad)
-    yield Workload(f"Adagrad step, {bags:,} bags", 3, ours, peer)
+    yield Workload(f"Adagrad step, {bags:,} bags", ours, peer)
     dense = step(nn.EmbeddingBag, torch.optim.AdamW, nn.utils.clip_grad_norm_, fused=True)
     ours = step(rst.EmbeddingBag, rst.optim.AdamW, rst.clip_grad_norm_)
-    yield Workload(f"Clipped AdamW step, {bags:,} bags", None, ours, {"dense fused `AdamW`": dense})
+    yield Workload(f"Clipped AdamW step, {bags:,} bags", ours, {"dense fused `AdamW`": dense})
 
 
 def many_tables(batch: int) -> Iterator[Workload]:
-    tables, shape = 26, (size(100_000), 16)
+    tables, shape = TABLES, (size(100_000), 16)
     modules, sparse = (
         training.many_tables_step(kind, library.Adagrad, DEVICE, tables, shape, batch)
         for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
     )
-    name = f"26 modules of {shape[0]:,} x 16, batch {batch:,}, Adagrad"
-    yield Workload(name, 3, modules, {"torch sparse": sparse})
-    collection = rst.EmbeddingCollection([nn.Embedding(*shape, device=DEVICE) for _ in range(26)])
+    name = f"{tables} modules of {shape[0]:,} x 16, batch {batch:,}, Adagrad"
+    yield Workload(name, modules, {"torch sparse": sparse})
+    collection = rst.EmbeddingCollection(
+        [nn.Embedding(*shape, device=DEVICE) for _ in range(tables)]
+    )
     optimizer = rst.optim.Adagrad(collection.parameters(), lr=0.01)
     ids = training.batches((batch, tables), shape[0], DEVICE)
     head = torch.randn(batch, tables * shape[1], device=DEVICE)
@@ -139,18 +142,115 @@ def many_tables(batch: int) -> Iterator[Workload]:
         collection(next(ids)).backward(head)
         optimizer.step()
 
-    yield Workload(f"A collection of those 26, batch {batch:,}", 5, step, {"our modules": modules})
+    yield Workload(
+        f"A collection of those {tables}, batch {batch:,}", step, {"our modules": modules}
+    )
 
 
+def layers(*widths: int) -> nn.Sequential:
+    pairs = itertools.pairwise(widths)
+    return nn.Sequential(*(x for pair in pairs for x in (nn.Linear(*pair), nn.ReLU())))
+
+
+class Apart(nn.ModuleList):
+    """A table for each column of the ids."""
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.cat([table(x) for table, x in zip(self, ids.unbind(1), strict=True)], 1)
+
+
+class Stacked(nn.Module):
+    """All tables as one, which spares PyTorch most of its launches."""
+
+    def __init__(self, height: int, sparse: bool):
+        super().__init__()
+        self.table = nn.Embedding(TABLES * height, WIDTH, sparse=sparse)
+        self.register_buffer("starts", torch.arange(TABLES) * height)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.table(ids + self.starts).flatten(1)
+
+
+class Clicks(nn.Module):
+    """Predicts a click from the tables' rows and 13 numbers, through seven dense layers."""
+
+    def __init__(self, tables: nn.Module):
+        super().__init__()
+        self.tables, self.bottom = tables, layers(13, size(512), size(256), WIDTH)
+        self.top = layers((TABLES + 1) * WIDTH, size(1024), size(512), size(256), 1)[:-1]
+
+    def forward(self, ids: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        return self.top(torch.cat([self.tables(ids), self.bottom(numbers)], 1))[:, 0]
+
+
+def whole_model(batch: int, height: int) -> Iterator[Workload]:
+    numbers, labels = torch.rand(batch, 13, device=DEVICE), torch.rand(batch, device=DEVICE).round()
+
+    def step_of(model: Clicks, *optimizers: torch.optim.Optimizer) -> Callable[[], None]:
+        ids = training.batches((batch, TABLES), height, DEVICE)
+
+        def step() -> None:
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            scores = model(next(ids), numbers)
+            nn.functional.binary_cross_entropy_with_logits(scores, labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+        return step
+
+    def build(kind: Callable[[list[nn.Embedding]], nn.Module] | None, sparse: bool) -> Clicks:
+        with torch.device(DEVICE):
+            if kind is None:
+                return Clicks(Stacked(height, sparse))
+            return Clicks(kind([nn.Embedding(height, WIDTH, sparse=sparse) for _ in range(TABLES)]))
+
+    peers = {}
+    for suffix, kind in (("", Apart), (" on one stacked table", None)):
+        model = build(kind, sparse=False)
+        dense = torch.optim.AdamW(model.parameters(), fused=True)
+        peers[f"dense fused `AdamW`{suffix}"] = step_of(model, dense)
+        model = build(kind, sparse=True)
+        dense = torch.optim.AdamW([*model.bottom.parameters(), *model.top.parameters()], fused=True)
+        sparse = torch.optim.SparseAdam(model.tables.parameters())
+        peers[f"`SparseAdam`{suffix}"] = step_of(model, dense, sparse)
+    title = f"A model of 7 dense layers and {TABLES} tables of {height:,} x {WIDTH}"
+    for name, kind in (("as a collection", rst.EmbeddingCollection), ("as modules", Apart)):
+        model = rst.convert(build(kind, sparse=False))
+        ours = step_of(model, rst.optim.AdamW(model.parameters()))
+        yield Workload(f"{title} {name}, batch {batch:,}, AdamW", ours, peers)
+
+
+def dense_update(name: str, shapes: list[tuple[int, ...]]) -> Iterator[Workload]:
+    def step(kind: type, **options: bool) -> Callable[[], None]:
+        parameters = [nn.Parameter(torch.rand(shape, device=DEVICE)) for shape in shapes]
+        for p in parameters:
+            p.grad = torch.rand_like(p)
+        return kind(parameters, **options).step
+
+    peer = {"fused `AdamW`": step(torch.optim.AdamW, fused=True)}
+    yield Workload(f"`AdamW.step`, {name}", step(rst.optim.AdamW), peer)
+
+
+def dense_updates() -> Iterator[Workload]:
+    yield from dense_update("200 parameters of 128 x 128", [(size(128), size(128))] * size(200))
+    yield from dense_update("BERT-base", BERT)
+
+
+BERT = [tuple(map(size, shape)) for shape in bert_shapes()[: size(199)]]
+
+# The most telling come first, in case the time runs out.
 GROUPS: dict[str, Callable[[], Iterator[Workload]]] = {
-    "large streams": partial(streams, size(8_000_000), size(TALL)),
-    "large norms": partial(norms, "64 x 4,096 x 4,096", [(size(4096), size(4096))] * 64),
-    "large merges": partial(merges, size(4_000_000), size(TALL)),
-    "large steps": partial(steps, size(65_536), size(TALL)),
+    "whole model": partial(whole_model, size(4096), size(200_000)),
+    "dense updates": dense_updates,
     "many tables": partial(many_tables, size(2048)),
     "steps": partial(steps, size(training.BAGS), size(HEIGHT)),
+    "large streams": partial(streams, size(8_000_000), size(TALL)),
+    "large norms": partial(norms, "64 x 4,096 x 4,096", [(size(4096), size(4096))] * size(64)),
+    "large merges": partial(merges, size(4_000_000), size(TALL)),
+    "large steps": partial(steps, size(65_536), size(TALL)),
     "merges": partial(merges, size(100_000), size(HEIGHT)),
-    "norms": partial(norms, "BERT-base", [tuple(map(size, shape)) for shape in bert_shapes()]),
+    "norms": partial(norms, "BERT-base", BERT),
     "streams": partial(streams, size(STORED), size(HEIGHT)),
 }
 
@@ -159,13 +259,14 @@ def print_rows(group: str) -> None:
     """Measure one group, and print each row of the table as JSON as soon as it is known."""
     wait, rounds = (lambda: None, 1) if REHEARSAL else (torch.cuda.synchronize, ROUNDS)
     x, y = (torch.rand(size(2**29), device=DEVICE) for _ in range(2))
-    (copy,) = seconds([lambda: y.copy_(x)], wait, rounds)
+    (copy,) = seconds([partial(y.copy_, x)], wait, rounds)
     bandwidth = 2 * x.nbytes / copy
+    del x, y
     for workload in GROUPS[group]():
         result = measure(workload, wait, rounds)
         share = result.traffic / result.ours / bandwidth
-        verdict = f"{share:.0%} of {bandwidth / 1e9:.0f}{' (missed)' * (share < SHARE_OF_A_COPY)}"
-        print(json.dumps([*row(result), verdict if result.traffic else ""]), flush=True)
+        of_a_copy = f"{share:.0%} of {bandwidth / 1e9:.0f}"
+        print(json.dumps([*row(result), of_a_copy if result.traffic else ""]), flush=True)
 
 
 def main() -> None:

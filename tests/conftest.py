@@ -35,6 +35,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("_backend", backends, indirect=True)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and find_spec("triton") is None:
+        pytest.skip("needs Triton, which is only for Linux")
+
+
 @pytest.fixture(autouse=True)
 def _backend(request):
     """Run the test on Triton if this fixture is parametrized with "triton"."""
@@ -73,6 +78,7 @@ def _restore_threads():
 def one_rank():
     """Run the test in a process group of this process alone."""
     dist = torch.distributed
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    backend = "cpu:gloo,cuda:nccl" if torch.get_default_device().type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()

@@ -72,5 +72,5 @@ READS = [
 def run(code, w):
     """Run one of the lines above, and return what it has read."""
     names = {"w": w, "mask": torch.arange(len(w)) % 3 == 0, "torch": torch, "copy": copy}
-    exec(code, names)
+    exec(code if w.is_cpu else code.replace("grad.numpy()", "grad.data"), names)
     return names.get("out")

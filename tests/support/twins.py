@@ -52,10 +52,11 @@ def twins(model):
     return rst.convert(copy.deepcopy(model)), model
 
 
-def batch(number, device="cpu"):
+def batch(number, device=None):
+    device = device or torch.get_default_device()
     generator = torch.Generator().manual_seed(number)
-    users = (200 * torch.rand(12, generator=generator) ** 3).long()
-    items = (300 * torch.rand(12, 3, generator=generator) ** 3).long()
+    users = (200 * torch.rand(12, generator=generator, device="cpu") ** 3).long()
+    items = (300 * torch.rand(12, 3, generator=generator, device="cpu") ** 3).long()
     return users.to(device), items.to(device), (users.sin() + items[:, 0].cos()).to(device)
 
 

@@ -1,5 +1,7 @@
 """Runs this folder on Triton: on CUDA if there is a GPU, and in the interpreter otherwise."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import rowsparse as rs
@@ -10,7 +12,8 @@ from tests.support.staging import DEVICE
 
 @pytest.fixture(autouse=True)
 def device():
-    with rs.use_backend("triton"):
+    """Return the device. On CUDA no backend is forced, since the tensors choose it."""
+    with nullcontext() if DEVICE.type == "cuda" else rs.use_backend("triton"):
         yield DEVICE
 
 

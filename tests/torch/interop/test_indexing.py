@@ -16,7 +16,8 @@ IDS = torch.tensor([3, 5, 3])
 
 
 def bare(shape=(20, 2)):
-    return nn.Parameter(torch.randn(shape, generator=torch.Generator().manual_seed(0)).double())
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    return nn.Parameter(torch.randn(shape, generator=generator).double())
 
 
 def train(read, parameters, library):

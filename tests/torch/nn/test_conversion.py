@@ -51,7 +51,7 @@ def test_other_ways_to_run_a_model(way):
     for model in models:
         run = torch.compile(model, backend="aot_eager") if way == "compile" else model
         for _ in range(2):
-            with torch.autocast("cpu", enabled=way == "autocast"):
+            with torch.autocast(users.device.type, enabled=way == "autocast"):
                 if way in ("reentrant", "checkpoint"):
                     loss = model(users, items).sum() + checkpoint(
                         lambda x, model=model: x * model(users, items).sum(),

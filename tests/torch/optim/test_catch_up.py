@@ -69,7 +69,8 @@ def test_random_gaps_schedules_and_scales(seed):
     error = (ours.weight - theirs.weight).norm() / (theirs.weight - start).norm()
     assert error < (1e-9 if name == "SGD" else 1e-3)
     for key, x in reference.state[theirs.weight].items():
-        assert_close(optimizer.state[ours.weight][key], x, rtol=1e-9, atol=0, check_dtype=False)
+        found = optimizer.state[ours.weight][key]
+        assert_close(found, x, rtol=1e-9, atol=0, check_dtype=False, check_device=key != "step")
 
 
 def through_a_file(x):
@@ -140,7 +141,7 @@ def test_an_output_layer_that_is_tied_and_seldom_used(when, request):
 def test_steps_that_grad_scaler_skips():
     both = pairs(nn.Embedding(9, 2))
     for module, optimizer in both:
-        scaler = torch.amp.GradScaler("cpu")
+        scaler = torch.amp.GradScaler(module.weight.device.type)
         for step in range(9):
             optimizer.zero_grad()
             loss = module(torch.tensor([step])).sum() * (float("inf") if step % 3 == 1 else 1)

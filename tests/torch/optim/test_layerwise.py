@@ -34,7 +34,7 @@ def test_against_the_paper(rule, way, scale, rng):
         {"lr": 0.1, "weight_decay": 0.2},
     )
     kind = torch.nn.Embedding if way == "dense" else rst.Embedding
-    module = kind.from_pretrained(torch.from_numpy(weight), freeze=False)
+    module = kind.from_pretrained(torch.as_tensor(weight), freeze=False)
     if way == "numpy":
         optimizer = getattr(rs.optim, name)([weight], **options)
     else:
@@ -50,6 +50,6 @@ def test_against_the_paper(rule, way, scale, rng):
             optimizer.step([rs.RowSparseArray(g[ids], ids, g.shape)])
         else:
             optimizer.zero_grad()
-            module(torch.from_numpy(ids)).backward(torch.from_numpy(g[ids]))
+            module(torch.as_tensor(ids)).backward(torch.as_tensor(g[ids]))
             optimizer.step()
-    np.testing.assert_allclose(module.weight.detach(), expected[0], atol=1e-12)
+    np.testing.assert_allclose(module.weight.detach().cpu(), expected[0], atol=1e-12)

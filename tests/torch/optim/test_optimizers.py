@@ -15,7 +15,8 @@ from tests.support.twins import Model, distance, train, twins
 
 def test_grad_scaler():
     a, b, ids = table(), table(), torch.tensor([0, 1])
-    optimizer, scaler = rst.optim.SGD([a.weight, b.weight], lr=1), torch.amp.GradScaler("cpu")
+    optimizer = rst.optim.SGD([a.weight, b.weight], lr=1)
+    scaler = torch.amp.GradScaler(ids.device.type)
     for factor in (float("inf"), 1.0):
         optimizer.zero_grad()
         scaler.scale(((a(ids) + b(ids)) * factor).sum()).backward()

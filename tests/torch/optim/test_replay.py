@@ -45,7 +45,7 @@ def test_replay_is_exact_and_resumes_in_both_libraries(name, options, width):
         assert_close(model.weight, theirs.weight, rtol=1e-9, atol=1e-10)
         for key, x in reference.state[theirs.weight].items():
             found = resumed.state[model.weight][key]
-            assert_close(found, x, rtol=1e-8, atol=1e-10, check_dtype=False)
+            assert_close(found.cpu(), x.cpu(), rtol=1e-8, atol=1e-10, check_dtype=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error::rowsparse.torch.DenseStepWarning
 
 def pair():
     """Return a converted table and its dense twin."""
-    values = torch.randn(20, 2, generator=torch.Generator().manual_seed(0))
+    values = torch.randn(
+        20, 2, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+    )
     ours, theirs = (nn.Embedding.from_pretrained(values.clone(), False) for _ in range(2))
     return rst.convert(ours), theirs
 
@@ -77,11 +79,16 @@ def test_kept_references_and_views_follow_the_gradient():
     assert_close(*results)
 
 
-@pytest.mark.parametrize("keep", [lambda g: g[3], lambda g: g.data, lambda g: g.detach().numpy()])
+@pytest.mark.parametrize(
+    "keep",
+    [lambda g: g[3], lambda g: g.data, lambda g: g.detach().numpy()],
+    ids=["row", "data", "numpy"],
+)
 def test_a_kept_view_follows_unscaling_and_zeroing(keep):
     results = []
     for table, library in zip(pair(), (rst.optim, torch.optim), strict=True):
-        optimizer, scaler = library.SGD(table.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+        optimizer = library.SGD(table.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler(table.weight.device.type)
         scaler.scale(table(torch.tensor([3])).sum()).backward()
         kept = torch.as_tensor(keep(table.weight.grad))
         scaler.step(optimizer)

@@ -97,7 +97,7 @@ def test_a_whole_read_is_current(read):
 def test_metadata_costs_no_catch_up():
     p = trained_parameter()
     found = p.shape, p.dtype, p.requires_grad, p.grad.is_sparse, len(p), p.numel(), p.device.type
-    assert found == ((HEIGHT, 1), torch.float64, True, True, HEIGHT, HEIGHT, "cpu")
+    assert found == ((HEIGHT, 1), torch.float64, True, True, HEIGHT, HEIGHT, IDS.device.type)
     assert isinstance(p, nn.Parameter) and is_behind(p)
 
 
