@@ -5,4 +5,6 @@ tracer, that turns to `operator.py` or `plain.py`. Otherwise `group.py` takes th
 these stages, and `node.py` has the backward pass:
 
     check (batch.py) -> fetch from other ranks -> find the keys' rows (keys.py) -> catch up -> pool
+
+`bound.py` repeats a short lookup that has passed those stages with fewer calls.
 """
