@@ -10,7 +10,7 @@ import rowsparse as rs
 
 pytest.register_assert_rewrite("tests.support")
 
-HAS_TORCH = find_spec("torch") is not None
+HAS_TORCH, HAS_TRITON = (find_spec(name) is not None for name in ("torch", "triton"))
 
 if HAS_TORCH:
     import torch
@@ -21,6 +21,7 @@ if HAS_TORCH:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported
         os.environ["TRITON_INTERPRET"] = "1"
+    collect_ignore = [] if HAS_TRITON else ["backends/gpu"]
 else:  # The NumPy side is then tested alone, as by `make test-arm`.
     collect_ignore = [
         *("backends/gpu", "integrations", "releases", "support", "torch", "test_docs.py"),
@@ -36,7 +37,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("triton") and find_spec("triton") is None:
+    if item.get_closest_marker("triton") and not HAS_TRITON:
         pytest.skip("needs Triton, which is only for Linux")
 
 

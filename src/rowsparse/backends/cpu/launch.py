@@ -10,7 +10,7 @@ import numpy as np
 from rowsparse.backends.cpu import builtin, threads
 from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel, in_one_loop
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
-from rowsparse.backends.cpu.render import HEADER, LANES, render
+from rowsparse.backends.cpu.render import HEADER, LANES, lanes_for, render
 from rowsparse.backends.dense import patched_copies, run_on_copies
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64
@@ -159,7 +159,7 @@ def _streams(program: Program, operands: Sequence[Any], width: int) -> tuple[int
     return tuple(
         slot
         for slot, _ in program.stores
-        if (width == 1 or width % LANES == 0)
+        if (width == 1 or width % max(lanes_for(_compiled_width(width)), LANES // 2) == 0)
         and program.buffers[slot][1:] == (EACH, True)
         and slot not in loaded
         and operands[slot].nbytes >= STREAM_FROM

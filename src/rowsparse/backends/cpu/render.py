@@ -54,6 +54,14 @@ class Scope(NamedTuple):
     mask: Value | None = None
 
 
+def lanes_for(width: int | None) -> int:
+    """Return the length of a row's vectors. Half vectors are used if they leave no masked tail."""
+    if width is None:
+        return LANES
+    is_halved = width % LANES == LANES // 2 and width < _UNROLL * LANES // 2
+    return LANES // 2 if is_halved else min(LANES, 1 << max(width - 1, 0).bit_length())
+
+
 def render(program: Program, width: int | None, ragged: bool, streams: tuple[int, ...]) -> str:
     """Return the LLVM IR for `program`, as a function called `kernel`.
 
@@ -77,7 +85,7 @@ class _LLVMRenderer(Renderer):
         self.across_rows = width == 1 and not any(
             buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
         )
-        self.lanes = LANES if width is None else min(LANES, 1 << max(width - 1, 0).bit_length())
+        self.lanes = lanes_for(width)
         if self.across_rows:
             self.lanes = 2 * LANES  # two chains of additions hide each other's latency
         self.variation: list[int] = []

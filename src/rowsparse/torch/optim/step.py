@@ -31,7 +31,7 @@ from rowsparse.torch.optim.batches import Batch, Division
 from rowsparse.torch.optim.checks import checked_step
 from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.table.causes import NOT_CONVERTED, SMALL, Cause, Reporter
-from rowsparse.torch.table.gradient import SparseGradient, settle
+from rowsparse.torch.table.gradient import SparseGradient, is_plain_rows, settle
 from rowsparse.torch.table.hook import CURRENT_CLASSES, Watched
 from rowsparse.torch.table.pending import DeferredStep, Method
 from rowsparse.torch.table.store import Store, flush, own_store, store_of
@@ -136,6 +136,8 @@ class OptimizerStep:
             if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
                 methods[k] = self._method([x[k] for x in tables], numbers[k], algorithm, steps[k])
                 every_row[k] = methods[k] is None
+                if every_row[k] and not is_scaled and (dense := _dense_if_better(g)) is not None:
+                    gradients[k], every_row[k] = dense, False
             elif not all_current:
                 _flush_all([x[k] for x in tables])
         if is_scaled or internals.is_transformed():
@@ -317,6 +319,14 @@ def _stores_every_row(g: torch.Tensor) -> bool:
     """Return whether a sparse gradient leaves no row whose step could be deferred."""
     is_full = g.is_sparse and g.sparse_dim() == 1 and internals.coo_count(g) == len(g)
     return is_full and g.is_coalesced()
+
+
+def _dense_if_better(g: torch.Tensor) -> torch.Tensor | None:
+    """Return a gradient of short rows as a dense one, if PyTorch will check its ids for that."""
+    if not (is_better_dense(g.shape) and g.is_cpu and is_plain_rows(g) and g.is_coalesced()):
+        return None
+    values = internals.coo_values(g).detach()
+    return values.new_zeros(g.shape).index_copy_(0, internals.coo_indices(g)[0], values)
 
 
 def _flush_all(tensors: Sequence[object]) -> None:
