@@ -27,6 +27,7 @@ _MOVED = {
         "TensorRows TensorCSR TensorTransposed",
     ),
     "rowsparse.torch.conversion": ("rowsparse.torch.nn.conversion", "blank_module convert"),
+    "rowsparse.torch.distributed.identity": (__name__, "TableIdentity=Attributes"),
     "rowsparse.torch.modules": ("rowsparse.torch.nn.embedding", "Embedding EmbeddingBag"),
     "rowsparse.torch.optim.optimizers": (
         "rowsparse.torch.optim",

@@ -25,6 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from tests.support import jobs
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
 from tests.support.features import EVERY_KIND, assert_trains_as_apart
@@ -148,7 +149,7 @@ def pytorchs_own_wrapper():
 
 def dynamic_tables_refuse():
     for wrap in (lambda m: m, nn.parallel.DistributedDataParallel, rsd.DistributedDataParallel):
-        with pytest.raises(NotImplementedError, match="several ranks"):
+        with pytest.raises(NotImplementedError, match="distributed.shard"):
             wrap(rst.DynamicEmbedding(2))(torch.tensor([RANK]))
 
 
@@ -453,6 +454,6 @@ if __name__ == "__main__":
     backend = None if SIZE == 2 and not torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store, datetime.timedelta(seconds=60), SIZE, RANK)
     for check in sys.argv[4:]:
-        globals()[check]()
+        globals()[check]() if check in globals() else getattr(jobs, check)(FOLDER)
     dist.barrier()
     dist.destroy_process_group()

@@ -46,11 +46,14 @@ class Entries(NamedTuple):
     tables: DenseArray | None  # the number of each id's table in the layout
     positions: DenseArray | None  # of each id in the batch
 
-    def trimmed(self) -> "Entries":
-        """Return the entries without the unused ones, which may wait for the device."""
-        ids, starts, length, end, *origins = self
-        if end is None:
-            return self
+    def only(self, kept: np.ndarray) -> "Entries":
+        """Return entries on the host without those where `kept` is not set."""
+        places = np.flatnonzero(kept)
         return Entries(
-            ids[:end], starts, length, None, *(x if x is None else x[:end] for x in origins)
+            self.ids[places],
+            places.searchsorted(np.asarray(self.starts)),
+            0,
+            None,
+            None if self.tables is None else self.tables[places],
+            places if self.positions is None else self.positions[places],
         )

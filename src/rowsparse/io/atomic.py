@@ -41,3 +41,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Have the names in a folder written to disk. Windows needs no such call, and has none."""
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

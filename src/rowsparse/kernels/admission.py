@@ -56,6 +56,15 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x
 
 
+def ranks_of(keys: np.ndarray, ranks: int) -> np.ndarray:
+    """Return the rank that holds each key, by a hash that is independent of the map's.
+
+    The saved shares of a table depend on this, so it must never change.
+    """
+    bits = _mix(keys.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15))
+    return ((bits >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
+
+
 def first_rows(keys: np.ndarray, seed: int, width: int) -> np.ndarray:
     """Return a float32 row of standard normal values for each key, from it and `seed` alone."""
     pairs = (width + 1) // 2

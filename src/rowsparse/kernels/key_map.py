@@ -1,5 +1,6 @@
 """A hash map from any int64 to the rows of a table, which knows the order of their last uses."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -15,7 +16,7 @@ UNUSED = -1  # the time of last use of a row that has no key
 
 _KEYS_PER_TASK = 1 << 12  # whose slots and entries stay in the L2 cache between the passes
 _FIND_COST = 32  # of one key, in elements that a row program goes through in the same time
-_NONE, _FIRST_MAP = np.zeros(0, np.int64), np.zeros(1, np.int64)
+_NONE, _FIRST_MAP, _ONCE = np.zeros(0, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64)
 _kernels = index.Kernels("map_kernels")
 
 
@@ -33,15 +34,19 @@ class KeyMap:
     Attributes:
         count: The number of keys.
         header: The address by which `find_rows` and `record_uses` know the map.
+        uses: How often each row's key has been used, or None unless `count_uses` was called.
     """
 
     def __init__(self) -> None:
-        self.count, self._header = 0, np.zeros(4, np.int64)  # as map_kernels.py describes it
+        self.count, self._header = 0, np.zeros(5, np.int64)  # as map_kernels.py describes it
         self.header = address(self._header)
         self._adopt(np.array([[0, UNUSED]], np.int64), np.zeros(16, np.int64))
         self._holes = _NONE  # the free rows that lie below a row in use, or once did; in order
         # Some of the least recently used rows, oldest first, and the times that they had then.
         self._queue, self._queue_times = _NONE, _NONE
+        self.uses: np.ndarray | None = None
+        # Sorted rows, among which are all whose uses and time are at most those of the threshold.
+        self._rare, self._threshold = _NONE, (-1, 0)
 
     def _adopt(self, entries: np.ndarray, slots: np.ndarray) -> None:
         self._entries = entries  # each row's key and time of last use
@@ -64,6 +69,11 @@ class KeyMap:
                 raise ValueError(f"two rows have one {name}")
         _kernels.insert_keys(self._slots, len(self._slots), used, rows, len(rows))
         return self
+
+    def count_uses(self, uses: np.ndarray | None = None) -> None:
+        """Count each row's uses from now on. They start at `uses`, or else at one."""
+        uses = (self.times != UNUSED).astype(np.int64) if uses is None else uses
+        self.uses, self._header[4] = uses, address(uses)
 
     @property
     def keys(self) -> np.ndarray:
@@ -99,7 +109,12 @@ class KeyMap:
         return find_rows([self.header], None, keys)
 
     def prepare_change(
-        self, erased: np.ndarray, keys: np.ndarray, times: np.ndarray, most_rows: int = MOST_ROWS
+        self,
+        erased: np.ndarray,
+        keys: np.ndarray,
+        times: np.ndarray,
+        most_rows: int = MOST_ROWS,
+        uses: np.ndarray | int = 0,
     ) -> tuple[np.ndarray, int, list[Launch]]:
         """Allocate all that it takes to drop the keys of some rows, and then to add new keys.
 
@@ -108,6 +123,7 @@ class KeyMap:
             keys: Distinct keys that have no rows.
             times: The time of last use of each of `keys`.
             most_rows: The height at which growth stops, if the keys fit.
+            uses: How often each of `keys` has been used so far.
 
         Returns:
             The rows for `keys`, the new height, and the steps for `complete_in_turn`. Nothing has
@@ -127,8 +143,17 @@ class KeyMap:
         if len(erased):
             holes = np.sort(np.concatenate([holes, erased]), kind="stable")
         rows = np.concatenate([holes[: len(keys)], np.arange(end, end + len(keys) - len(holes))])
+        all_uses, rare = self.uses, self._rare
+        if all_uses is not None and len(all_uses) < len(entries):
+            all_uses = np.pad(all_uses, (0, len(entries) - len(all_uses)))
+        if self._threshold[0] >= 0:
+            rare = np.sort(np.concatenate([rare, rows]), kind="stable")
+            rare = rare[np.diff(rare, prepend=0) > 0]
 
         def erase() -> None:
+            if all_uses is not None:
+                self.count_uses(all_uses)
+                all_uses[erased] = 0
             self._adopt(entries, slots)
             _kernels.erase_rows(slots, len(slots), entries, erased, len(erased))
             entries[erased] = 0, UNUSED
@@ -136,7 +161,9 @@ class KeyMap:
         def insert() -> None:
             self.keys[rows], self.times[rows] = keys, times
             _kernels.insert_keys(slots, len(slots), keys, rows, len(rows))
-            self.count, self._holes = count, holes[len(keys) :]
+            if all_uses is not None:
+                all_uses[rows] = uses
+            self.count, self._holes, self._rare = count, holes[len(keys) :], rare
 
         return rows, len(entries), [erase, insert]
 
@@ -159,13 +186,48 @@ class KeyMap:
         while True:
             rows = self._queue[:size]
             unchanged = self.times[rows] == self._queue_times[:size]
-            rows = rows[unchanged]
-            rows = rows[~np.isin(rows, kept)]
+            rows = _without(rows[unchanged], kept)
             if len(rows) >= wanted or size >= len(self._queue):
                 first = unchanged.argmax() if unchanged.any() else size
                 self._queue, self._queue_times = self._queue[first:], self._queue_times[first:]
                 return rows[:wanted]
             size *= 4
+
+    def least_frequent(self, wanted: int, kept: np.ndarray = _NONE) -> np.ndarray:
+        """Return what `least_recent` does, but by the fewest uses first. Uses must be counted."""
+        assert self.uses is not None
+        # With this many, a choice among them costs as much as its share of finding them anew.
+        size, rows = wanted + math.isqrt(self.count * wanted), self._rare
+        uses, times, (most_uses, latest) = self.uses[rows], self.times[rows], self._threshold
+        is_rare = (uses < most_uses) | ((uses == most_uses) & (times <= latest))
+        self._rare = rows[is_rare & (times != UNUSED)]
+        rows = _without(self._rare.copy(), kept)
+        if not wanted <= len(rows) <= 4 * (size + len(kept)):
+            rows = self._rarest(np.flatnonzero(self.times != UNUSED), size + len(kept))
+            most_uses = int(self.uses[rows].max(initial=-1))
+            latest = int(self.times[rows[self.uses[rows] == most_uses]].max(initial=0))
+            self._rare, self._threshold = np.sort(rows), (most_uses, latest)
+            rows = _without(rows, kept)
+        return self._rarest(rows, wanted)
+
+    def _rarest(self, rows: np.ndarray, wanted: int) -> np.ndarray:
+        """Return the `wanted` of `rows` that have the fewest uses, and among equals the oldest."""
+        assert self.uses is not None
+        if len(rows) <= wanted:
+            return rows
+        uses = self.uses[rows]
+        most = np.partition(uses, wanted - 1)[wanted - 1]
+        fewer, equal = rows[uses < most], rows[uses == most]
+        rest = wanted - len(fewer)
+        return np.concatenate([fewer, equal[np.argpartition(self.times[equal], rest - 1)[:rest]]])
+
+
+def _without(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return those of the distinct `rows` that are not among `others`. This overwrites `rows`."""
+    slots = np.zeros(16 * len(rows) + 1, np.int64)  # so that most of `others` meet an empty one
+    others = np.ascontiguousarray(others)
+    _kernels.drop_members(rows, len(rows), others, len(others), slots, len(slots))
+    return rows[rows >= 0]
 
 
 def find_rows(headers: Sequence[int], owners: np.ndarray | None, keys: np.ndarray) -> np.ndarray:
@@ -190,7 +252,27 @@ def find_rows(headers: Sequence[int], owners: np.ndarray | None, keys: np.ndarra
     return rows
 
 
-def record_uses(headers: Sequence[int], owners: np.ndarray | None, rows: np.ndarray) -> None:
-    """Record that the result of `find_rows` was used, row after row. A header of 0 is skipped."""
-    whose = _FIRST_MAP if owners is None else owners
-    _kernels.stamp_rows(np.array(headers), whose, int(owners is not None), rows, len(rows))
+def record_uses(
+    headers: Sequence[int],
+    owners: np.ndarray | None,
+    rows: np.ndarray,
+    uses: np.ndarray | None = None,
+) -> None:
+    """Record that the result of `find_rows` was used, row after row. A header of 0 is skipped.
+
+    Each row stands for one use, or for as many as `uses` says.
+    """
+    whose = (_FIRST_MAP, 0) if owners is None else (owners, 1)
+    counts = (_ONCE, 0) if uses is None else (uses, 1)
+    _kernels.stamp_rows(np.array(headers), *whose, rows, len(rows), *counts)
+
+
+def number_distinct(keys: np.ndarray, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Find the distinct keys of each owner, and number them in the order of their last positions.
+
+    Returns those positions, and the number of each of `keys`.
+    """
+    n, whose = len(keys), (_FIRST_MAP, 0) if owners is None else (owners, 1)
+    slots, numbers, lasts = np.zeros(2 * n + 1, np.int64), np.empty_like(keys), np.empty_like(keys)
+    count = _kernels.number_keys(keys, *whose, n, slots, len(slots), numbers, lasts)
+    return lasts[:count][::-1], np.subtract(count - 1, numbers, out=numbers)

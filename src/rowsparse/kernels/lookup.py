@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -93,7 +93,8 @@ class Lookup(Bags):
     _learns: DenseArray | None = None
     _with_padding: Bags | None = None  # the bags as they were given, if ids get no gradient
     _segments: Segments | None = None
-    _divided: tuple[list[DenseArray], list[slice]] | None = None
+    _divided: list[DenseArray] | None = None
+    _bounds: list[int] | None = None  # of each array's rows among the sorted ones
 
     def __init__(
         self,
@@ -169,9 +170,9 @@ class Lookup(Bags):
         device.run(program, [operand, out], len(operand[1]), pooling.width, starts)
         return out
 
-    def queue_sort(self) -> Callable[[], Segments]:
+    def queue_sort(self, with_order: bool = False) -> Callable[[], Segments]:
         """Begin `sort`, so that the sorts of several lookups share one wait for the device."""
-        with_order = self.pooling.mode == "max" or self._weights is not None
+        with_order |= self.pooling.mode == "max" or self._weights is not None
         return self.queue_segments(with_order, self._learns)
 
     def sort(self, queued: Callable[[], Segments] | None = None) -> Segments:
@@ -180,26 +181,36 @@ class Lookup(Bags):
             self._segments = (queued or self.queue_sort())()
         return self._segments
 
+    def take_sort(self, twin: "Lookup") -> None:
+        """Upload the sort of the same lookup on the host, which saves waiting for the device."""
+        height, *arrays = twin.sort()
+        upload: Any = backend().from_host
+        self._segments = Segments._make([height, *(x if x is None else upload(x) for x in arrays)])
+        if self._arrays is not None:
+            self._bounds = twin.sort().rows.searchsorted(twin._firsts).tolist()
+
     def learning_rows(self) -> list[DenseArray]:
         """Return, for each array, the distinct rows that get a gradient."""
         if self._divided is None:
-            self._divided = self._divide(self.sort().rows)
-        return self._divided[0]
+            self._divided, self._bounds = self._divide(self.sort().rows, self._bounds)
+        return self._divided
 
     def named_rows(self) -> list[DenseArray]:
         """Return, for each array, the distinct rows that the ids name, padding included."""
         if self._with_padding is None:
             return self.learning_rows()
-        return self._divide(self._with_padding.segments(False).rows)[0]
+        return self._divide(self._with_padding.segments(False).rows, None)[0]
 
-    def _divide(self, ids: DenseArray) -> tuple[list[DenseArray], list[slice]]:
-        """Return the rows that sorted `ids` name in each array, and the span of `ids` for each."""
+    def _divide(
+        self, ids: DenseArray, known: list[int] | None
+    ) -> tuple[list[DenseArray], list[int]]:
+        """Return the rows that sorted `ids` name in each array, and their bounds in `ids`."""
         if self._arrays is None:
-            return [ids], [slice(None)]
+            return [ids], [0, len(ids)]
         bounds = ids.searchsorted(self._firsts)
         rows = ids - self._firsts[backend().segment_ids(bounds, len(ids))]
-        spans = [slice(a, b) for a, b in pairwise(bounds.tolist())]
-        return [rows[span] for span in spans], spans
+        known = known or bounds.tolist()
+        return [rows[a:b] for a, b in pairwise(known)], known
 
     def gradient(self, head: Head) -> list[tuple[DenseArray, DenseArray]]:
         """Return new rows and values for each array's gradient, given that of the result."""
@@ -211,7 +222,8 @@ class Lookup(Bags):
             values = segment_sum(sums, each, values.dtype, scales)
         if self._arrays is None:
             return [(segments.rows.copy(), values)]
-        return [(rows, values[span]) for rows, span in zip(*self._divide(segments.rows))]  # noqa: B905
+        rows, bounds = self._divide(segments.rows, self._bounds)
+        return [(x, values[a:b]) for x, (a, b) in zip(rows, pairwise(bounds))]  # noqa: B905
 
     def _sum_for_each_row(self, head: Head, segments: Segments) -> DenseArray:
         pooling, weights, index, bags = self.pooling, self._weights, segments.order, segments.bags

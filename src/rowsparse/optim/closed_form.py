@@ -25,6 +25,8 @@ class ClosedFormHistory(StepHistory):
     Ring and sweep both cost about `sqrt(height)` a step.
     """
 
+    _first_in_ring = 1  # A transition can span any number of steps.
+
     def __init__(self, transition: Transition, height: int):
         super().__init__(transition, height, math.isqrt(height) // 4 + 1, _SWEEP_EVERY)
         self._transition, self._seed = transition, 0

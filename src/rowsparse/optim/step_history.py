@@ -27,21 +27,25 @@ class StepHistory(ABC):
     last up to date. A sweep goes round the table and catches up one part at a time, so that no slot
     is used again while a row needs it. So memory does not grow with the number of steps.
 
+    All rows start in slot 0. A subclass may keep that slot out of the ring. The sweep then passes
+    those rows by, and so writes none that no batch has touched.
+
     Rows can be behind only while the history is bound to a table's arrays.
 
     Attributes:
         method: What the steps have in common. A step by another method needs another history.
-        made_for: The method, the table's height and the backend.
         step: The number of steps that the optimizer has taken on the table.
         behind: Whether any row may have pending steps. While none has, `step` may be set.
     """
 
+    _first_in_ring = 0  # the lowest slot that is used again
+
     def __init__(self, method: Hashable, height: int, sweep_parts: int, sweep_every: int):
         """Start with all rows up to date. One of the sweep's parts is due every so many steps."""
-        self.method, self.made_for = method, (method, height, backend())
+        self.method = method
         self.step, self.behind = 0, False
         self._sweep_parts, self._sweep_every = sweep_parts, sweep_every
-        self._ring_size = sweep_parts * sweep_every + 1
+        self._ring_size = self._first_in_ring + sweep_parts * sweep_every + 1
         self._now = 0  # the slot of the rows that are up to date
         self._current_rows: DenseArray | None = None
         self._slots = backend().zeros((height,), INT32)
@@ -118,9 +122,12 @@ class StepHistory(ABC):
         if not rest:
             part = turn % self._sweep_parts
             first, stop = (len(self._slots) * k // self._sweep_parts for k in (part, part + 1))
-            self._catch_up_range(first, stop)
+            if self._first_in_ring and backend() is CPU:  # A GPU would have to wait for the count.
+                self.catch_up(np.flatnonzero(np.asarray(self._slots[first:stop])) + first)
+            else:
+                self._catch_up_range(first, stop)
         self.catch_up(rows)
-        step, now = self.step + 1, (self._now + 1) % self._ring_size
+        step, now = self.step + 1, (self._now + 1) % self._ring_size or self._first_in_ring
         launches, recorded = self._prepare_record(call, seed, now)
 
         def finish() -> None:

@@ -9,6 +9,8 @@ from rowsparse.torch.warning import DenseStepWarning
 
 if TYPE_CHECKING:
     from rowsparse.torch import distributed, optim
+    from rowsparse.torch.checkpoint.loading import load_checkpoint
+    from rowsparse.torch.checkpoint.saving import save_checkpoint
     from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
     from rowsparse.torch.nn.collection import EmbeddingCollection
     from rowsparse.torch.nn.conversion import convert, revert
@@ -28,9 +30,11 @@ __all__ = [
     "convert",
     "distributed",
     "get_total_norm",
+    "load_checkpoint",
     "optim",
     "profile",
     "revert",
+    "save_checkpoint",
 ]
 
 # The public names are imported on first use. They import PyTorch's compiler, which takes seconds
@@ -41,6 +45,7 @@ _MODULE_OF = {
     **dict.fromkeys(["DynamicEmbedding", "DynamicEmbeddingBag"], "nn.dynamic"),
     **{"EmbeddingCollection": "nn.collection", "profile": "profiling"},
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
+    **{"save_checkpoint": "checkpoint.saving", "load_checkpoint": "checkpoint.loading"},
     **{"distributed": "distributed", "optim": "optim"},
 }
 

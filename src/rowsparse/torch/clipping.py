@@ -13,7 +13,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
-from rowsparse.torch.collectives import collective
+from rowsparse.torch.collectives import Group, collective
 from rowsparse.torch.interop.gradients import coalesced, stored_values
 from rowsparse.torch.table import hook
 from rowsparse.torch.table.gradient import SparseGradient, replace_parts, settle
@@ -77,7 +77,7 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
         return tensor_of(norm(view_of(torch.stack(parts)), p))
 
 
-def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: shards.Group) -> torch.Tensor:
+def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: Group) -> torch.Tensor:
     """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
     norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
@@ -95,7 +95,7 @@ def _total_norm(
     if not (p := float(p)) > 0:
         raise ValueError(f"norm_type must be positive, not {p}")
     unsharded: list[torch.Tensor] = []
-    sharded: dict[shards.Group, list[torch.Tensor]] = {}
+    sharded: dict[Group, list[torch.Tensor]] = {}
     for owner, values in pairs:
         shard = shards.of(owner)
         (sharded.setdefault(shard.group, []) if shard else unsharded).append(values)

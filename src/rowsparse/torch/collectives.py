@@ -1,10 +1,14 @@
-"""Calls the collectives of `torch.distributed` in a way that lets a program end safely."""
+"""Calls the collectives of `torch.distributed` so that ranks fail together, and end safely."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
 
 _small_work: deque[object] = deque(maxlen=64)
 _large_work: deque[object] = deque(maxlen=2)
@@ -21,3 +25,34 @@ def collective(function: Callable[..., Any], *args: Any) -> None:
         is_small = sum(x.nbytes for x in tensors) < 1 << 16
         (_small_work if is_small else _large_work).append(work)
         work.wait()
+
+
+def rank_and_size(group: Group = None) -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, which is one without a process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(group), dist.get_world_size(group)
+    return 0, 1
+
+
+def from_every_rank(value: T, group: Group = None) -> list[T]:
+    """Return every rank's `value`, which is pickled on its way."""
+    values = [value] * rank_and_size(group)[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+def on_every_rank(work: Callable[[], T], group: Group = None) -> T:
+    """Return `work()`, unless that raises on any rank. Then all raise that kind of error."""
+    try:
+        result = work()
+    except Exception as error:
+        kinds = TypeError, ValueError, OSError, MemoryError, RuntimeError
+        kind = next((x for x in kinds if isinstance(error, x)), RuntimeError)
+        from_every_rank((kind, str(error)), group)
+        raise
+    failures: list[Any] = from_every_rank(None, group)
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise failure[0](f"on rank {rank}, {failure[1]}")
+    return result

@@ -450,6 +450,14 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def is_added_by_wrapper(parent: nn.Module, name: str) -> bool:
+    """Return whether a child is the module that `parent` compiles, checkpoints or replicates."""
+    replicates = isinstance(
+        parent, nn.parallel.distributed.DistributedDataParallel | nn.DataParallel
+    )
+    return name in ("_orig_mod", "_checkpoint_wrapped_module") or (replicates and name == "module")
+
+
 _STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
@@ -467,6 +475,14 @@ def add_first_saving_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     hooks: Any = module._state_dict_hooks
     hooks["rowsparse"] = hook  # PyTorch's own keys are numbers, which an unpickled hook may have.
     hooks.move_to_end("rowsparse", last=False)
+
+
+def with_module_versions(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Return a `state_dict` that says it is from modules of the versions that `model` has."""
+    marked: Any = OrderedDict(state)
+    named = model.named_modules(remove_duplicate=False)
+    marked._metadata = {name: {"version": module._version} for name, module in named}
+    return marked
 
 
 class Loading(NamedTuple):
@@ -494,8 +510,12 @@ class ModuleWithState(nn.Module):
     def _after_conversion(self) -> None:
         """React to `to` or one of its like, which may have put new parameters in place."""
 
-    def _apply(self, *args: Any, **options: Any) -> Self:
-        super()._apply(*args, **options)  # type: ignore[no-untyped-call]
+    def _converter(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Return the function that `to` or one of its like applies in place of `convert`."""
+        return convert
+
+    def _apply(self, fn: Any, *args: Any, **options: Any) -> Self:
+        super()._apply(self._converter(fn), *args, **options)  # type: ignore[no-untyped-call]
         self._after_conversion()
         return self
 

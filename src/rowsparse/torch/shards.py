@@ -1,7 +1,7 @@
 """Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from rowsparse.torch.table import hook
 from rowsparse.torch.table.gradient import NO_NORM, SparseGradient
 from rowsparse.torch.table.store import Placement, own_store, store_of
 
-Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
 Shard = old_pickles.Fields  # the height and the group, in a pickle of version 1
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor

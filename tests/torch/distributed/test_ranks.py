@@ -7,7 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import rowsparse.torch as rst
+from tests.support import jobs
 from tests.support.paths import ROOT
 
 ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -41,6 +44,11 @@ def test_ranks_together_equal_one_process(size, tmp_path):
         "scalers_with_shards",
         "one_rank_makes_extra_tables",
         *orders,
+        "shards_equal_one_process",
+        "collectives_do_not_grow_with_the_tables",
+        "shard_takes_the_values_of_rank_0",
+        "sharded_keys_are_changed_together",
+        "shard_refuses_on_every_rank",
     )
 
 
@@ -54,8 +62,15 @@ def test_all_reduce_by_other_routes(size, tmp_path):
 
 
 def test_a_killed_run_resumes_under_another_number_of_ranks(tmp_path):
-    run(tmp_path, 3, "save_and_die", killed=True)
+    run(tmp_path, 2, "save_first_steps", "save_until_killed", killed=True)
+    rst.load_checkpoint(tmp_path / "killed", table := rst.DynamicEmbedding(64))
+    assert len(table.keys()) == 20_000 and len(table(table.keys()).unique()) == 1
+    run(tmp_path, 3, "resume_and_save", "save_and_die", killed=True)
+    (tmp_path / "store-2").unlink()
     run(tmp_path, 2, "resume", "a_rank_that_stops_answering")
+    rst.load_checkpoint(tmp_path / "job", *(last := jobs.start(9)))
+    jobs.train(*last, range(10, 15))
+    torch.testing.assert_close(jobs.answers(last[0]), jobs.unbroken(15)[1], rtol=1e-6, atol=1e-6)
 
 
 @pytest.fixture

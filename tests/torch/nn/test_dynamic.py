@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
@@ -37,8 +38,11 @@ class Twins(RuleBasedStateMachine):
         capacity=st.sampled_from([None, 8, 20]),
         min_count=st.integers(1, 3),
         choice=st.sampled_from(OPTIMIZERS),
+        eviction=st.sampled_from(["lru", "lfu"]),
+        padding=st.sampled_from([None, 1]),
     )
-    def start(self, capacity, min_count, choice):
+    def start(self, capacity, min_count, choice, eviction, padding):
+        self.eviction, self.padding, self.lookups, self.last_lookup = eviction, padding, 0, {}
         self.capacity, self.min_count, self.choice = capacity, min_count, choice
         self.ours, self.optimizer = self.build()
         self.first = rst.DynamicEmbedding(3, dtype=torch.float64)(KEYS).detach()
@@ -47,29 +51,41 @@ class Twins(RuleBasedStateMachine):
         self.known, self.counts = {}, {}  # `known` is in the order of last use.
 
     def build(self):
-        limits = {"capacity": self.capacity, "min_count": self.min_count}
+        limits = {"capacity": self.capacity, "min_count": self.min_count, "eviction": self.eviction}
+        limits["padding_idx"] = self.padding and int(KEYS[self.padding])
         table, (name, options) = rst.DynamicEmbedding(3, dtype=torch.float64, **limits), self.choice
         return table, getattr(rst.optim, name)(table.parameters(), lr=0.05, **options)
 
     def admit(self, batch, needed):
         """Do to the twin what a training lookup does, or return False if there is no room."""
-        counts = {k: self.counts.get(k, 0) + batch.count(k) for k in batch if k not in self.known}
-        new = [k for k in counts if counts[k] >= self.min_count]
+        batch = [k for k in batch if k != self.padding]
+        counts = {k: self.counts.get(k, 0) + batch.count(k) for k in batch}
+        new = [k for k in counts if k not in self.known and counts[k] >= self.min_count]
+        if not self.add(new, batch, needed):
+            return False
+        self.lookups += 1
+        self.counts.update(counts), self.last_lookup.update(dict.fromkeys(batch, self.lookups))
+        self.reset(new, self.first[new])
+        return True
+
+    def add(self, new, batch, needed):
         surplus = max(len(self.known) + len(new) - (self.capacity or len(KEYS)), 0)
-        evicted = [k for k in self.known if k not in needed and k not in batch][:surplus]
+        order = sorted(self.known, key=self.counts.get) if self.eviction == "lfu" else self.known
+        evicted = [k for k in order if k not in needed and k not in batch][:surplus]
         if len(evicted) < surplus:
             return False
-        self.counts.update(counts)
-        self.forget([*evicted, *new])
+        self.forget(evicted)
         for k in batch:
             if k in new or self.known.pop(k, False):
                 self.known.pop(k, None)
                 self.known[k] = True
-        self.weight.data[new] = self.first[new]
+        return True
+
+    def reset(self, ids, rows):
+        self.weight.data[ids] = rows
         for name, x in self.reference.state[self.weight].items():
             if name != "step":
-                x[new] = self.choice[1].get("initial_accumulator_value", 0)
-        return True
+                x[ids] = self.choice[1].get("initial_accumulator_value", 0)
 
     def forget(self, gone):
         for k in gone:
@@ -83,6 +99,7 @@ class Twins(RuleBasedStateMachine):
         needed, self.weight.grad = set(), torch.zeros_like(self.weight)
         for number, lookups in enumerate(passes):
             results = [(self.ours(KEYS[:0]), self.expected([]))]
+            self.lookups += 1
             for batch in lookups:
                 if self.admit(batch, needed):
                     results.append((self.ours(KEYS[batch]), self.expected(batch)))
@@ -103,6 +120,30 @@ class Twins(RuleBasedStateMachine):
     @rule(batch=batches)
     def remove(self, batch):
         self.ours.remove(KEYS[batch]), self.forget(batch)
+
+    @rule(batch=batches)
+    def insert(self, batch):
+        batch = [k for k in batch if k != self.padding][:8]
+        rows = torch.arange(3.0 * len(batch)).view(-1, 3).cos().double()
+        self.ours.insert(KEYS[batch], rows)
+        assert self.add({*batch} - {*self.known}, batch, ())
+        for k, row in zip(batch, rows, strict=True):
+            self.reset(k, row), self.counts.setdefault(k, 0)
+            self.last_lookup[k] = self.lookups
+
+    @rule(unused_for=st.integers(0, 9))
+    def expire(self, unused_for):
+        gone = [k for k in self.counts if self.last_lookup[k] <= self.lookups - unused_for]
+        expected = KEYS[[k for k in gone if k in self.known]]
+        assert sorted(self.ours.expire(unused_for).tolist()) == sorted(expected.tolist())
+        self.forget(gone)
+
+    @rule()
+    def resume_from_a_folder(self):
+        with tempfile.TemporaryDirectory() as folder:
+            rst.save_checkpoint(folder, self.ours, self.optimizer)
+            self.ours, self.optimizer = self.build()
+            rst.load_checkpoint(folder, self.ours, self.optimizer)
 
     @rule()
     def evaluate(self):
@@ -131,7 +172,7 @@ class Twins(RuleBasedStateMachine):
 
 TestTwins = Twins.TestCase
 TestTwins.settings = settings(
-    max_examples=80, stateful_step_count=30, deadline=None, derandomize=True, database=None
+    max_examples=60, stateful_step_count=30, deadline=None, derandomize=True, database=None
 )
 
 
@@ -204,6 +245,10 @@ DAMAGE = {
     "candidate_keys": lambda x: x * 0,
     "candidate_counts": lambda x: -x,
     "candidate_last_seen": lambda x: x.float(),
+    "counts": lambda x: torch.ones(1).long(),
+    "lookup_numbers": lambda x: x.flip(0),
+    "lookup_starts": lambda x: x + 1,
+    "share": lambda x: x + 1,
 }
 
 
@@ -232,10 +277,26 @@ def test_bad_input_changes_nothing():
     ]:
         with pytest.raises(error):
             table(*arguments)
-    with pytest.raises(TypeError):
-        table.remove([0.5])
+    table.padding_idx = 9
+    for error, call in [
+        (TypeError, lambda: table.remove([0.5])),
+        (TypeError, lambda: table.insert([0.5], torch.ones(1, 2))),
+        (ValueError, lambda: table.insert([1, 2], torch.ones(2))),
+        (ValueError, lambda: table.insert([1, 9], torch.ones(2, 2))),
+        (TypeError, lambda: table.expire(1.5)),
+        (ValueError, lambda: table.expire(-1)),
+    ]:
+        with pytest.raises(error):
+            call()
     assert not len(table.keys())
-    for options in ({"capacity": 0}, {"min_count": 0}, {"std": -1}, {"mode": "min"}):
+    for options in (
+        {"capacity": 0},
+        {"min_count": 0},
+        {"std": -1},
+        {"mode": "min"},
+        {"eviction": "fifo"},
+        {"padding_idx": 2**64},
+    ):
         with pytest.raises(ValueError, match=next(iter(options))):
             rst.DynamicEmbeddingBag(2, **options)
 
@@ -296,3 +357,65 @@ def test_remove_takes_unsigned_and_signed_keys_together(form):
         table.remove(form([5, 2**64]))
     table.remove(form([2**63, np.int32(5), -2]))
     assert table.keys().tolist() == [6]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_padding_is_left_out_of_the_bags_of_a_collection(mode):
+    paddings, ids = [None, 0, 2], torch.randint(4, (5, 3, 3), generator=torch.manual_seed(0))
+    tables = [
+        rst.DynamicEmbeddingBag(2, mode=mode, padding_idx=k if k is None else int(KEYS[k]))
+        for k in paddings
+    ]
+    first, ours = rst.DynamicEmbedding(2)(KEYS[:4]).detach(), rst.EmbeddingCollection(tables)
+    weights = torch.rand(ids.shape, requires_grad=True) if mode == "sum" else None
+    expected = [
+        nn.functional.embedding_bag(
+            ids[:, k],
+            first,
+            mode=mode,
+            padding_idx=padding,
+            per_sample_weights=None if weights is None else weights[:, k],
+        )
+        for k, padding in enumerate(paddings)
+    ]
+    results = ours(KEYS[ids], None, weights), torch.cat(expected, 1)
+    assert_close(*results)
+    assert (
+        weights is None
+        or assert_close(*(torch.autograd.grad(y.sum(), weights) for y in results)) is None
+    )
+    assert [len(ours[k].keys()) for k in range(3)] == [4, 3, 3]
+
+
+def test_insert_replaces_a_row_that_awaits_its_gradient_and_needs_room():
+    table, optimizer = trained([1, 2], capacity=2)
+    optimizer.zero_grad()
+    out = table(torch.tensor([1, 2]))
+    with pytest.raises(RuntimeError, match="capacity"):
+        table.insert([1, 3], np.ones((2, 1)))
+    table.insert([[1]], [[[5.0]]])
+    out.sum().backward()
+    optimizer.step()
+    assert table(torch.tensor(1)) == 5 and table(torch.tensor(2)) < out[1]
+
+
+def test_the_record_of_lookups_stays_small_and_exact():
+    table = rst.DynamicEmbedding(1, capacity=5).requires_grad_(False)
+    for step in range(3000):
+        table(torch.tensor([step if step in (700, 1500) else 0]))
+    assert len(table._key_index.lookups) < 1100
+    assert [table.expire(n).tolist() for n in (2300, 2299, 1500, 1499)] == [[], [700], [], [1500]]
+
+
+def test_a_state_of_version_1_loads():
+    state, table = (
+        trained([1, 2])[0].state_dict(),
+        rst.DynamicEmbedding(1, eviction="lfu", capacity=2),
+    )
+    added = "counts", "lookup_numbers", "lookup_starts", "share"
+    table.load_state_dict(
+        {k: x for k, x in state.items() if k not in added} | {"version": torch.tensor(1)}
+    )
+    assert not len(table.expire(1))
+    table.requires_grad_(False)(torch.tensor([3]))
+    assert sorted(table.keys().tolist()) == [2, 3]

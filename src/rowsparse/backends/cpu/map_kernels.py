@@ -4,9 +4,10 @@ The map uses linear probing. A slot is 0 if it is empty. Otherwise it has 31 bit
 hash, the *tag*, above a row number of 32 bits. The key itself is `entries[2 * row]`. The tag alone
 gives the slot at which probing starts, so slots can be moved without reading any key.
 
-A map's *header* has four words: the address of its slots, their number, the address of its entries,
-and the time of the next use. The kernels that serve several maps at once take `headers`, which has
-the address of each header. Key `k` belongs to the map `owners[k * step]`.
+A map's *header* has five words: the address of its slots, their number, the address of its entries,
+the time of the next use, and the address of each row's count of uses, or 0 if it keeps none.
+The kernels that serve several maps at once take `headers`, which has the address of each header.
+Key `k` belongs to the map `owners[k * step]`.
 """
 
 from collections.abc import Sequence
@@ -123,9 +124,15 @@ def move_slots(old: Int64Pointer, old_size: int, slots: Int64Pointer, size: int)
 
 
 def stamp_rows(
-    headers: Int64Pointer, owners: Int64Pointer, step: int, rows: Int64Pointer, n: int
+    headers: Int64Pointer,
+    owners: Int64Pointer,
+    step: int,
+    rows: Int64Pointer,
+    n: int,
+    uses: Int64Pointer,
+    uses_step: int,
 ) -> int:
-    """Record a use of each row but row 0, in turn. A map whose address is 0 is left out."""
+    """Record `uses[k * uses_step]` uses of each row in turn. A map at address 0 is left out."""
     for k in range(n):
         ahead = min(k + 32, n - 1)
         if headers[owners[ahead * step]]:
@@ -134,4 +141,56 @@ def stamp_rows(
             header = _words_at(headers[owners[k * step]])
             _words_at(header[2])[2 * rows[k] + 1] = header[3] if rows[k] else -1
             header[3] += 1
+            if header[4] and rows[k]:
+                _words_at(header[4])[rows[k]] += uses[k * uses_step]
+    return 0
+
+
+def number_keys(
+    keys: Int64Pointer,
+    owners: Int64Pointer,
+    step: int,
+    n: int,
+    slots: Int64Pointer,
+    size: int,
+    numbers: Int64Pointer,
+    lasts: Int64Pointer,
+) -> int:
+    """Number the distinct pairs of owner and key from the end backwards, and return their count.
+
+    `slots` is empty, and longer than `n`. `lasts` gets the last position of each pair.
+    """
+    count = 0
+    for k in range(n - 1, -1, -1):
+        ahead = max(k - 16, 0)
+        prefetch(slots, _tag(keys[ahead] ^ owners[ahead * step] << 40) * size >> 31)
+        key, owner = keys[k], owners[k * step]
+        place = _tag(key ^ owner << 40) * size >> 31
+        while slots[place] and (
+            keys[slots[place] - 1] != key or owners[(slots[place] - 1) * step] != owner
+        ):
+            place = place + 1 if place + 1 < size else 0
+        if slots[place]:
+            numbers[k] = numbers[slots[place] - 1]
+        else:
+            slots[place], numbers[k], lasts[count] = k + 1, count, k
+            count += 1
+    return count
+
+
+def drop_members(
+    rows: Int64Pointer, n: int, others: Int64Pointer, m: int, slots: Int64Pointer, size: int
+) -> int:
+    """Set those of the distinct `rows` that are among `others` to -1. `slots` is as above."""
+    for k in range(n):
+        place = _tag(rows[k]) * size >> 31
+        while slots[place]:
+            place = place + 1 if place + 1 < size else 0
+        slots[place] = k + 1
+    for k in range(m):
+        place = _tag(others[k]) * size >> 31
+        while slots[place]:
+            if rows[slots[place] - 1] == others[k]:
+                rows[slots[place] - 1] = -1
+            place = place + 1 if place + 1 < size else 0
     return 0

@@ -2,7 +2,11 @@
 
 import math
 import mmap
+import os
 import sys
+import tempfile
+import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,6 +36,59 @@ def zeros_on_demand(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+class _ScratchMap(mmap.mmap):
+    folder: str
+
+
+_scratch_maps: weakref.WeakValueDictionary[int, _ScratchMap] = weakref.WeakValueDictionary()
+
+
+def zeros_in_folder(shape: tuple[int, ...], dtype: DType, folder: str) -> np.ndarray:
+    """Return zeros that live in a new file, which is removed when they are freed.
+
+    Raises:
+        OSError: If the disk lacks the room. All of it is reserved now, since a write to a map
+            that finds the disk full ends the process.
+    """
+    count = math.prod(shape)
+    size = max(count * dtype.itemsize, 1)
+    os.makedirs(folder, exist_ok=True)
+    descriptor, path = tempfile.mkstemp(".rows", dir=folder)
+    try:
+        with open(descriptor, "r+b") as file:
+            _reserve(file, size)
+            memory = _ScratchMap(descriptor, size)
+    except BaseException as error:
+        os.unlink(path)
+        error.add_note(f"A table needs a file of {size:,} bytes in {folder}.")
+        raise
+    weakref.finalize(memory, _remove, path, os.getpid())
+    if hasattr(mmap, "MADV_RANDOM"):  # Rows are read one by one, and their neighbours seldom.
+        memory.madvise(mmap.MADV_RANDOM)
+    array = np.frombuffer(memory, dtype, count)
+    memory.folder, _scratch_maps[array.ctypes.data] = folder, memory
+    return array.reshape(shape)
+
+
+def _reserve(file: BinaryIO, size: int) -> None:
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.writelines(bytes(min(1 << 20, size - k)) for k in range(0, size, 1 << 20))
+        file.flush()
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, such as the worker of a data loader
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def folder_at(address: int) -> str | None:
+    """Return the folder of the result of `zeros_in_folder` that starts at `address`, if any."""
+    return getattr(_scratch_maps.get(address), "folder", None)
 
 
 def is_in_a_file(address: int, size: int) -> bool:

@@ -77,6 +77,11 @@ def read(x: torch.Tensor) -> Any:
     return x.tolist()
 
 
+def download(x: torch.Tensor) -> np.ndarray:
+    """Wait for the device, and return an array of integers. On the CPU it is a view."""
+    return x.numpy(force=True)
+
+
 def from_host(x: np.ndarray, device: torch.device) -> torch.Tensor:
     """Upload a NumPy array without waiting. On the CPU the tensor is a view, if it can be.
 

@@ -3,5 +3,12 @@
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
 from rowsparse.torch.distributed.reduction import all_reduce
 from rowsparse.torch.distributed.sharded import ShardedEmbedding, ShardedEmbeddingBag
+from rowsparse.torch.distributed.sharding import shard
 
-__all__ = ["DistributedDataParallel", "ShardedEmbedding", "ShardedEmbeddingBag", "all_reduce"]
+__all__ = [
+    "DistributedDataParallel",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
+    "all_reduce",
+    "shard",
+]

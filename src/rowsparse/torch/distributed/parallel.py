@@ -18,11 +18,11 @@ from rowsparse.arrays.types import ROW_SPARSE, ArrayType
 from rowsparse.backends import running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.torch import internals, shards
-from rowsparse.torch.distributed.exchange import all_gather_counts
 from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.interop.accumulation import as_gradient
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.nn.table_module import TableModule
+from rowsparse.torch.placement.exchange import all_gather_counts
 from rowsparse.torch.table.gradient import as_table_gradient
 from rowsparse.torch.table.store import store_of, stores_of
 from rowsparse.torch.views import backend_for, tensor_of
@@ -34,6 +34,10 @@ def _is_table(module: nn.Module) -> bool:
     """Return whether `module` is one of our tables, or one of PyTorch's with `sparse=True`."""
     is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     return is_sparse or isinstance(module, TableModule)
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, TableModule) and module._placement is not None
 
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
@@ -86,6 +90,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         >>> model(torch.tensor([3, 7])).sum().backward()  # doctest: +SKIP
     """
 
+    _knows_shards = True  # which tells sharded tables that this is not PyTorch's own class
     _in_forward = False  # Lightning's manual optimization runs its backward passes meanwhile.
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
@@ -141,7 +146,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         parameters then start those and PyTorch's reductions in different orders, which gloo allows
         only in different groups.
         """
-        sharded: list[Any] = [m for m in self.module.modules() if "_placement" in vars(m)]
+        sharded: list[Any] = [m for m in self.module.modules() if _is_sharded(m)]
         ranks = dist.get_process_group_ranks(self.process_group)
         for module in sharded:
             if dist.get_process_group_ranks(module._placement.group or dist.group.WORLD) != ranks:

@@ -4,7 +4,8 @@ A module describes its tables (`description.py`) and calls `router.look_up`. Und
 tracer, that turns to `operator.py` or `plain.py`. Otherwise `group.py` takes the batch through
 these stages, and `node.py` has the backward pass:
 
-    check (batch.py) -> fetch from other ranks -> find the keys' rows (keys.py) -> catch up -> pool
+    check (batch.py) -> ask other ranks (remote.py) -> find the keys' rows (keys.py)
+    -> catch up and pool (read.py)
 
 `bound.py` repeats a short lookup that has passed those stages with fewer calls.
 """

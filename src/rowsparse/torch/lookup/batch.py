@@ -9,8 +9,9 @@ import torch
 from rowsparse.arrays.validation import as_starts
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
+from rowsparse.backends.gpu import host
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description, Table
-from rowsparse.torch.views import FLOAT_TYPES, source_of, view_of
+from rowsparse.torch.views import FLOAT_TYPES, source_of, tensor_of, view_of
 
 _INTEGER_TYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -89,6 +90,12 @@ class Batch:
                 raise NotImplementedError(
                     f'per_sample_weights need mode="sum", but {title_of(table)} has {table.mode!r}'
                 )
+
+    def move_to_host(self) -> None:
+        """Fetch the ids and offsets from a device, in one wait."""
+        given = [self._ids.view(-1), *([] if self._offsets is None else [tensor_of(self._offsets)])]
+        ids, offsets = np.split(host.download(torch.cat(given)), [self._ids.numel()])
+        self._ids, self._offsets = torch.from_numpy(ids), None if len(given) == 1 else offsets
 
     def collect(self, layout: BagLayout, with_origins: bool) -> Entries:
         """Check the ids and offsets of some tables, and return their bags."""

@@ -23,11 +23,12 @@ class Table(NamedTuple):
     scale_grad_by_freq: bool = False
     include_last_offset: bool = False
     index_kind: str = "identity"  # or "hashed", for a table of keys
-    placement: str = "local"  # or "block", if each rank has a block of the rows
+    placement: str = "local"  # or how it is divided among ranks: by "block" or by "hash"
     height: int | None = None  # if it is not that of the parameter
     first_row: int = 0  # in the parameter
     source: int = 0  # the number of its parameter, among those of the lookup
     name: str = ""  # in its collection
+    group: str = ""  # the name of a sharded table's process group, unless that is the default one
 
 
 class Description(NamedTuple):

@@ -1,30 +1,25 @@
 """Takes a batch through the stages of a lookup, for any mix of tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from rowsparse.backends import CPU, backend, requested_backend, running_on
-from rowsparse.backends.bags import ANY_KEY, Entries
-from rowsparse.backends.dense import DenseArray
-from rowsparse.kernels.lookup import Lookup, constant
+from rowsparse.backends.bags import ANY_KEY
 from rowsparse.torch import internals
-from rowsparse.torch.lookup import bound, keys, node
+from rowsparse.torch.lookup import bound, keys
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import parsed
-from rowsparse.torch.lookup.max_norm import renorm
 from rowsparse.torch.lookup.parts import Part, Weight, check_options, divide, height_of
-from rowsparse.torch.table import hook
-from rowsparse.torch.table.index import Pin
-from rowsparse.torch.table.store import Store, store_of, with_locks
-from rowsparse.torch.views import backend_for, tensor_of, view_of
+from rowsparse.torch.lookup.read import Read, Stores, Tables
+from rowsparse.torch.lookup.remote import Exchange
+from rowsparse.torch.table.store import store_of, with_locks
+from rowsparse.torch.views import backend_for
 
-Tables: TypeAlias = Sequence[torch.Tensor]
-Stores: TypeAlias = Sequence[Store | None]
 Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]  # and the places of their tables
 
 _signature = attrgetter("shape", "dtype", "device", "requires_grad")
@@ -38,7 +33,7 @@ class Group:
 
     Attributes:
         limits: The height of each table, against which its ids are checked.
-        sharded: The numbers of the parts whose rows are spread over ranks.
+        sharded: For each process group, the numbers of the parts whose rows are spread over it.
         keyed: For each turn, the numbers of the parts that have keys.
         can_bind: Whether its lookups may be repeated by `bound.py`.
     """
@@ -57,8 +52,10 @@ class Group:
         parts = divide(description, [x.kind for x in weights], [x.number for x in weights])
         self.parts = [Part(description, *part, self.limits, weights) for part in parts]
         self.places = tuple(part.places for part in self.parts)
-        self.sharded = [k for k, part in enumerate(self.parts) if part.table.placement != "local"]
-        keyed = [k for k, part in enumerate(self.parts) if part.table.index_kind != "identity"]
+        sharded = [(k, x.table) for k, x in enumerate(self.parts) if x.table.placement != "local"]
+        names = dict.fromkeys(table.group for _, table in sharded)
+        self.sharded = [[k for k, table in sharded if table.group == name] for name in names]
+        keyed = [k for k, part in enumerate(self.parts) if part.has_keys]
         self.keyed = [list(turn) for _, turn in groupby(keyed, lambda k: self.parts[k].turn)]
         is_whole = len(self.parts) == len(weights) == 1
         self.can_bind = is_whole and self.backend is CPU and bound.can_bind(self.parts[0])
@@ -102,13 +99,9 @@ def _run(description: str, modules: Any, tables: Tables, stores: Stores, argumen
     if group.sharded or group.keyed:
         batch, reads = _with_rows(group, modules, tables, stores, arguments)
     else:
-        batch, reads = _collect(group, tables, stores, arguments)
-    lookups = [read.lookup(batch) for read in reads]
-    if len(reads) > 1 and current is not CPU:  # The sorts then share one wait.
-        sorted_ones = [x for x, read in zip(lookups, reads, strict=True) if read.needs_sort()]
-        for lookup, queued in [(x, x.queue_sort()) for x in sorted_ones]:
-            lookup.sort(queued)
-    results = [*map(_Read.pool, reads, lookups, repeat(batch))]
+        batch = Batch(group.description, group.limits, group.device, *arguments)
+        reads = _collect(group, batch, tables, stores)
+    results = _pool_all(reads, batch.weights, repeat(batch.shape), bool(group.sharded))
     if group.can_bind and stores[0] and batch.weights is None:
         tensors = [x for x in (tables[0], *arguments) if x is not None]
         shape = tuple(results[0].shape)
@@ -124,129 +117,70 @@ def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
 
 def _has_addresses(x: torch.Tensor) -> bool:
     """Return whether each row is where its number says. The memory may even have been freed."""
-    return x.is_contiguous() and not internals.has_own_dispatch(x) and x.data_ptr() != 0
+    is_plain = x.is_contiguous() and not internals.has_own_dispatch(x)
+    return is_plain and (x.data_ptr() != 0 or not x.numel())
 
 
-def _collect(
-    group: Group, tables: Tables, stores: Stores, arguments: Any
-) -> tuple[Batch, list["_Read"]]:
-    """Check the arguments, and return them with each part's share of them."""
-    batch, reads = Batch(group.description, group.limits, group.device, *arguments), []
+def _collect(group: Group, batch: Batch, tables: Tables, stores: Stores) -> list[Read]:
+    """Check the ids and offsets, and return each part's share of them."""
     if group.checks_others:
         batch.check_on_host()
-    for part in group.parts:
-        reads.append(_Read(part, batch.collect(part.layout, part.needs_origins), tables, stores))
-    return batch, reads
+    return [
+        Read(part, batch.collect(part.layout, part.needs_origins), tables, stores)
+        for part in group.parts
+    ]
 
 
 def _with_rows(
     group: Group, modules: Any, tables: Tables, stores: Stores, arguments: Any
-) -> tuple[Batch, list["_Read"]]:
-    """Do `_collect`, fetch the rows of sharded tables, and find those of dynamic ones."""
-    placements = [modules[group.parts[k].table.source]._placement for k in group.sharded]
-    for placement in placements:
-        placement.check_wrapper()
+) -> tuple[Batch, list[Read]]:
+    """Do `_collect` on the host, find the rows of dynamic tables, and fetch those of shards."""
+    exchanges = [Exchange(x, group.parts, modules, group.device) for x in group.sharded]
     try:
-        with backend().deferred_checks():  # which are read as the block ends
-            batch, reads = _collect(group, tables, stores, arguments)
+        for exchange in exchanges:
+            exchange.check(tables)
+        batch = Batch(group.description, group.limits, group.device, *arguments)
+        if group.backend is CPU:
+            reads = _collect(group, batch, tables, stores)
+        else:
+            batch.move_to_host()
+            with running_on(CPU):
+                reads = _collect(group, batch, tables, stores)
     except Exception:
-        if placements:  # The other ranks are waiting to hear what this one needs.
-            placements[0].announce_failure(group.device)
+        if exchanges:  # The other ranks are waiting to hear what this one needs.
+            exchanges[0].announce_failure()
         raise
-    for k, placement in zip(group.sharded, placements, strict=True):
-        reads[k].fetch(placement)
+    own = reads.copy()  # the reads of the rows that this rank holds
+    for exchange in exchanges:
+        all_asked = exchange.ask([reads[k].entries for k in exchange.numbers])
+        for k, asked in zip(exchange.numbers, all_asked, strict=True):
+            own[k] = reads[k].for_other_ranks(asked, modules)
     for turn in group.keyed:
-        lookups = [reads[k].find_keys(modules) for k in turn]
-        keys.admit(lookups)
+        plan = partial(_find_keys, [own[k] for k in turn], modules)
+        for exchange in exchanges:
+            plan = partial(exchange.agreed, plan) if exchange.admits else plan
+        keys.admit(lookups := plan())
         for k, lookup in zip(turn, lookups, strict=True):
-            reads[k].take_rows(lookup)
+            own[k].take_rows(lookup)
+    for exchange in exchanges:
+        answers = [own[k] for k in exchange.numbers]
+        rows = _pool_all(answers, None, [x.entries.ids.shape for x in answers], True)
+        for k, fetched in zip(exchange.numbers, exchange.answer(rows), strict=True):
+            reads[k].take_fetched(*fetched)
     return batch, reads
 
 
-class _Read:
-    """One part on its way through the stages. In the end, its ids are rows of its `_tables`."""
+def _find_keys(reads: Sequence[Read], modules: Any) -> list[keys.KeyLookup]:
+    return [read.find_keys(modules) for read in reads]
 
-    _learns: DenseArray | None = None  # whether each id gets a gradient, unless all do
-    _pins: Sequence[Pin] = ()
 
-    def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
-        if len(tables) > len(part.sources):
-            tables, stores = [tables[k] for k in part.sources], [stores[k] for k in part.sources]
-        self._part, self.entries, self._heights = part, entries, part.heights
-        self._tables, self._stores = tables, stores
-        if part.has_padding:
-            self._learns = part.not_padding(entries)
-
-    def fetch(self, placement: Any) -> None:
-        """Get each distinct row from the rank that has it, and go on with those as the table."""
-        entries = self.entries.trimmed()
-        rows, places = placement.fetch(self._part.table, self._tables[0], entries.ids)
-        self._learns = None if self._learns is None else self._learns[: len(places)]
-        self.entries = entries._replace(ids=places)
-        self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
-
-    def find_keys(self, modules: Any) -> keys.KeyLookup:
-        """Find the keys' rows, and plan the admission of new keys."""
-        return keys.KeyLookup(
-            [modules[k] for k in self._part.sources], self._tables, self.entries.trimmed()
-        )
-
-    def take_rows(self, lookup: keys.KeyLookup) -> None:
-        """Go on with the rows in place of the keys, once those have been admitted."""
-        self.entries, lacks_keys, self._pins = lookup.finish()
-        self._learns = self.entries.ids != 0 if lacks_keys else None
-
-    def lookup(self, batch: Batch) -> Lookup:
-        """Return the lookup of the rows, which has read none yet."""
-        if self._pins:  # A later turn may have grown these tables again.
-            self._heights = [pin.note_height() for pin in self._pins]
-        factors = None if batch.weights is None else view_of(hook.flush(batch.weights)).ravel()
-        return Lookup(self._part.pooling, self.entries, self._heights, factors, self._learns)
-
-    def needs_sort(self) -> bool:
-        """Return whether the distinct rows are needed, for a gradient or to catch them up."""
-        trains = torch.is_grad_enabled() and self._tables[0].requires_grad
-        return trains or any(store and store.pending() for store in self._stores)
-
-    def pool(self, lookup: Lookup, batch: Batch) -> torch.Tensor:
-        """Bring the rows up to date, and return the tables' results side by side."""
-        part, tables, weights = self._part, self._tables, batch.weights
-        is_recorded = torch.is_grad_enabled()
-        trains = is_recorded and tables[0].requires_grad
-        for store in self._stores:
-            if store and store.pending():
-                self._catch_up(lookup, trains)
-                break
-        if part.max_norm is not None:
-            self._renorm(lookup, part.max_norm)
-        out = lookup.forward(node.storage_of(tables), trains, (*batch.shape, part.result_width))
-        weights_learn = is_recorded and weights is not None and weights.requires_grad
-        if weights_learn and part.table.mode is None:  # As for a product, the table may change now.
-            lookup.keep_rows(node.storage_of(tables))
-        if trains or weights_learn:
-            return node.attach((lookup, self._pins, tensor_of(out)), weights, *tables)
-        return tensor_of(out)
-
-    def _catch_up(self, lookup: Lookup, trains: bool) -> None:
-        """Apply the pending steps of the rows that the lookup reads."""
-        for k, store in enumerate(self._stores):
-            if store is None or not (history := store.pending()):
-                continue
-            if len(self._stores) > 1 or backend() is not CPU:  # A GPU needs distinct rows.
-                store.catch_up(lookup.learning_rows()[k])
-                if padding := self._part.padding_rows[k]:
-                    store.catch_up(constant(padding, backend()))
-            elif trains:
-                backend().overlap(partial(store.catch_up, lookup.ids), lookup.sort)
-            else:
-                store.catch_up(lookup.ids)
-            if trains:
-                history.remember(lookup.learning_rows()[k])
-
-    def _renorm(self, lookup: Lookup, max_norm: float) -> None:
-        for weight, store, rows in zip(
-            self._tables, self._stores, lookup.named_rows(), strict=True
-        ):
-            if store:
-                store.catch_up(rows)
-            renorm(weight, rows, max_norm, self._part.table.norm_type)
+def _pool_all(
+    reads: Sequence[Read], weights: Any, shapes: Iterable[tuple[int, ...]], sorts_on_host: bool
+) -> list[torch.Tensor]:
+    """Return the result of each read, given its shape without the last dimension."""
+    lookups = [read.lookup(weights, sorts_on_host) for read in reads]
+    if len(reads) > 1 and backend() is not CPU and not sorts_on_host:  # The sorts share one wait.
+        sorted_ones = [x for x, read in zip(lookups, reads, strict=True) if read.needs_sort()]
+        for lookup, queued in [(x, x.queue_sort()) for x in sorted_ones]:
+            lookup.sort(queued)
+    return [*map(Read.pool, reads, lookups, repeat(weights), shapes)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,14 +32,20 @@ class KeyedModule(Protocol):
 class KeyLookup:
     """The keys of some distinct dynamic tables in one batch. Making it changes nothing.
 
+    The entries are on the host. Each stands for one occurrence, or for as many as `uses` says.
+
     Attributes:
         admissions: The steps that admit and count the new keys.
     """
 
     def __init__(
-        self, modules: Sequence[KeyedModule], weights: Sequence[torch.Tensor], entries: Entries
+        self,
+        modules: Sequence[KeyedModule],
+        weights: Sequence[torch.Tensor],
+        entries: Entries,
+        uses: np.ndarray | None,
     ):
-        self._weights, self._entries = weights, entries
+        self._weights, self._entries, self._uses = weights, entries, uses
         self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
         self._keys = np.asarray(entries.ids)
         self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
@@ -55,6 +62,7 @@ class KeyLookup:
             elif module.training and k in self._lacking:
                 self._plan_admission(k, module._admission())
         self._used = headers if any(headers) else None
+        self._numbers = [(x, x.lookups.latest + 1) for x in compress(self._indexes, headers)]
 
     def _tables_with_missing_keys(self) -> set[int]:
         if np.count_nonzero(self._rows) == len(self._rows):
@@ -69,9 +77,10 @@ class KeyLookup:
 
     def _plan_admission(self, k: int, options: Admission) -> None:
         own, weight = self._of_table(k), self._weights[k]
+        uses = None if self._uses is None else self._uses[own]
         with torch.inference_mode(False):
             self._rows[own], steps = self._indexes[k].prepare_admission(
-                weight, self._keys[own], self._rows[own], options
+                weight, self._keys[own], self._rows[own], options, uses
             )
         self.admissions += steps
 
@@ -86,8 +95,10 @@ class KeyLookup:
 
     def record_uses(self) -> None:
         """Make the rows the most recently used ones, in the tables that are being trained."""
+        for index, number in self._numbers:
+            index.begin_lookup(number)
         if self._used:
-            record_uses(self._used, self._tables, self._rows)
+            record_uses(self._used, self._tables, self._rows, self._uses)
 
     def finish(self) -> tuple[Entries, bool, list[Pin]]:
         """Return the entries as rows, whether any key has none, and a pin for each table."""
@@ -99,12 +110,7 @@ class KeyLookup:
             pins[k].missing = self._keys[own][rows[own] == 0]
             own_store(weight).catch_up(backend().arange(1))
             weight.data[0] = 0  # An initializer may have written to it.
-        _, starts, length, _, *origins = self._entries
-        return (
-            Entries(backend().from_host(rows), starts, length, None, *origins),
-            bool(lacking),
-            pins,
-        )
+        return self._entries._replace(ids=rows), bool(lacking), pins
 
 
 def admit(lookups: Sequence[KeyLookup]) -> None:

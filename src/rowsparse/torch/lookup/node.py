@@ -109,7 +109,9 @@ def _backward(ctx: _Context, given: torch.Tensor) -> tuple[torch.Tensor | None, 
     if not ctx.accumulators:
         return *results, *[None] * len(lookup.heights)
     for k, (rows, values) in enumerate(lookup.gradient(head)):
-        if ctx.accumulators[k] is None:
+        if ctx.accumulators[k] is None and len(rows) == lookup.heights[k]:
+            results.append(tensor_of(values))
+        elif ctx.accumulators[k] is None:
             g = row_sparse(values, Pattern(rows), lookup.heights[k])
             results.append(tensor_of(asarray(g, "dense")))
         else:

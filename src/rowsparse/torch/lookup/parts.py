@@ -1,9 +1,11 @@
 """Divides the tables of a lookup into parts, each of which one launch can serve."""
 
+import copy
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rowsparse.backends import backend
@@ -77,12 +79,13 @@ def divide(
     uses: Counter[tuple[int, int]] = Counter()
     for place in description.chosen:
         table, turn = description.tables[place], 0
-        has_own_parameter, rows = table.height is None, (numbers[table.source], table.first_row)
+        has_own_parameter = table.height is None or table.placement != "local"
+        rows = numbers[table.source], table.first_row
         if has_own_parameter or table.scale_grad_by_freq:
             turn, uses[rows] = uses[rows], uses[rows] + 1
         storage = kinds[table.source], None if has_own_parameter else table.source
         options = (
-            table.index_kind,
+            (table.index_kind, table.placement, table.group),
             table.mode,
             table.scale_grad_by_freq,
             table.max_norm,
@@ -106,6 +109,9 @@ class Part:
         layout: Which bags of a batch are theirs.
         padding_rows: For each parameter, its rows that are the padding of a table.
         needs_origins: Whether the lookup has to know the table of each id.
+        has_keys: Whether the tables are dynamic.
+        on_owner: For sharded tables, the part that reads their rows on the ranks that hold them.
+        subject: For those, what all ranks must agree on.
     """
 
     def __init__(
@@ -122,15 +128,16 @@ class Part:
         self.heights = [weights[source].shape[0] for source in self.sources]
         (_, width), dtype, *_ = weights[self.table.source]
         self.result_width = len(places) * width
+        is_local, self.has_keys = self.table.placement == "local", self.table.index_kind == "hashed"
         self.pooling = Pooling(
             as_dtype(dtype),
             width,
-            len(self.sources) > 1,
+            is_local and len(self.sources) > 1,
             self.table.mode or "sum",
             self.table.scale_grad_by_freq,
-            is_padded=self.table.mode is not None and self.table.index_kind == "identity",
+            is_padded=self.table.mode is not None and not self.has_keys,
         )
-        self.max_norm = self.table.max_norm if self.table.placement == "local" else None
+        self.max_norm = self.table.max_norm if is_local else None
         self.layout = BagLayout(
             [(k, limits[k], table.first_row) for k, table in zip(places, tables, strict=True)],
             len(description.tables),
@@ -144,6 +151,28 @@ class Part:
             for k in self.sources
         ]
         self.needs_origins = len(self.sources) > 1 or self.has_padding
+        self._padding_keys = [x.padding_idx for x in tables] if self.has_keys else []
+        if not is_local:
+            sizes = [x.height or "keys" for x in tables]
+            trains = weights[self.table.source].requires_grad
+            self.subject = f"{dtype} tables of {sizes} x {width}, trainable {trains}"
+            self.on_owner = owner = copy.copy(self)
+            owner.pooling = Pooling(as_dtype(dtype), width, len(tables) > 1, "sum", False, False)
+            owner.result_width, owner.max_norm, owner.has_padding = (
+                width,
+                self.table.max_norm,
+                False,
+            )
+
+    def without_padding_keys(self, entries: Entries) -> Entries:
+        """Return entries on the host without the padding of dynamic tables, which has no row."""
+        keys = self._padding_keys
+        if keys.count(None) == len(keys):
+            return entries
+        tables: Any = 0 if len(keys) == 1 else entries.tables
+        kept = entries.ids != np.array([key or 0 for key in keys])[tables]
+        kept |= np.array([key is None for key in keys])[tables]
+        return entries if kept.all() else entries.only(kept)
 
     def not_padding(self, entries: Entries) -> DenseArray:
         """Return whether each id is other than its table's padding."""

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
@@ -20,6 +20,7 @@ from rowsparse.torch.nn.conversion import convert
 from rowsparse.torch.nn.plain import PlainCollection, name_for
 from rowsparse.torch.nn.stacked import InStack
 from rowsparse.torch.nn.table_module import TableModule, VersionedModule
+from rowsparse.torch.table.memory import copy_of
 
 _save_tables = _load_tables = old_pickles.hook  # which pickles of version 1 name
 
@@ -27,10 +28,10 @@ _save_tables = _load_tables = old_pickles.hook  # which pickles of version 1 nam
 class EmbeddingCollection(VersionedModule):
     """Many tables that are looked up and trained together, with the result of separate ones.
 
-    The tables may be any mix of fixed, dynamic and sharded ones. The number of launches grows with
-    the number of widths and modes among them, and not with the number of tables. The `state_dict`
-    has the keys of the container that the collection replaces, and `collection[name]` or
-    `collection[index]` is one table as a module.
+    The tables may be any mix of fixed, dynamic, sharded and file-backed ones. The number of
+    launches grows with the number of widths and modes among them, and not with the number of
+    tables. The `state_dict` has the keys of the container that the collection replaces, and
+    `collection[name]` or `collection[index]` is one table as a module.
 
     Args:
         tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours.
@@ -69,11 +70,9 @@ class EmbeddingCollection(VersionedModule):
     ):
         super().__init__()
         named = _checked_tables(tables)
-        fixed = {name: x for name, x in named.items() if stack and _is_fixed_and_local(x)}
+        fixed = {name: x for name, x in named.items() if stack and _can_be_stacked(x)}
         others = {name: x for name, x in named.items() if name not in fixed}
-        for name in others:
-            if name in ("", "_stacks") or "." in name:
-                raise ValueError(f"a table with a parameter of its own cannot be named {name!r}")
+        check_names(others)
         self._names, self._stacked = tuple(named), {}
         if fixed:
             self._stacks, self._stacked = stacking.stack(fixed)
@@ -213,16 +212,22 @@ class EmbeddingCollection(VersionedModule):
         kept = {name: x for name, x in state.items() if name not in gone}
         return {**kept, "_names": tuple(names), "_stacked": tables}
 
+    def _unstack(self, copies: bool) -> None:
+        """Make every table a child, with a copy or else a view of its rows as its parameter."""
+        tables = {name: self[name] for name in self._names}
+        stacking.unstack(list(self._stacked.values()), copies)
+        self._stacked = {}
+        internals.children_of(self).clear()
+        internals.children_of(self).update(tables)
+
     def _revert(self) -> None:
         """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
-        tables = {name: self[name] for name in self._names}
-        stacking.unstack(list(self._stacked.values()))
+        self._unstack(copies=True)
         attributes = vars(self)
         attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
         del self._names, self._stacked, self._own_names, self._members
-        internals.children_of(self).clear()
-        internals.children_of(self).update(tables)
-        attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables.values()]
+        tables = internals.children_of(self).values()
+        attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables]
         self.__class__ = PlainCollection  # type: ignore[assignment]
 
 
@@ -252,6 +257,13 @@ def _save_by_table(module: EmbeddingCollection, state: dict[str, Any], prefix: s
             state[f"{prefix}{name}.weight"] = views[name]
         else:
             state.update({k: state.pop(k) for k in list(state) if k.startswith(f"{prefix}{name}.")})
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Raise unless tables of these names can be children of a collection."""
+    for name in names:
+        if name in ("", "_stacks") or "." in name:
+            raise ValueError(f"a table with a parameter of its own cannot be named {name!r}")
 
 
 def _checked_tables(tables: Any) -> dict[str, Any]:
@@ -294,11 +306,14 @@ def _not_a_table(name: str, module: object) -> TypeError:
     )
 
 
-def _is_fixed_and_local(module: nn.Module) -> bool:
-    return not isinstance(module, TableModule) or not module._table_kind()
+def _can_be_stacked(module: nn.Module) -> bool:
+    return not isinstance(module, TableModule) or not (module._table_kind() or module._folder)
 
 
 def _copied(tables: dict[str, Any]) -> dict[str, Any]:
-    """Return copies of dynamic and sharded tables. The latter stay in their process groups."""
-    groups = [x._placement.group for x in tables.values() if hasattr(x, "_placement")]
-    return copy.deepcopy(tables, {id(group): group for group in groups})
+    """Return copies of tables that are not stacked, in the same process groups and folders."""
+    done = {id(x._placement.group): x._placement.group for x in tables.values() if x._placement}
+    for table in tables.values():
+        if table._folder and id(weight := table.weight) not in done:
+            done[id(weight)] = nn.Parameter(copy_of(weight, table._folder), weight.requires_grad)
+    return copy.deepcopy(tables, done)

@@ -201,6 +201,8 @@ def revert(model: M) -> M:
     for module in ours:
         if module not in collections and module not in stacked:
             _original_class(type(module))
+            if vars(module).get("_placement"):
+                raise TypeError("PyTorch has no class to revert a sharded table to")
     for module in collections:
         module._revert()
     for p in model.parameters():
@@ -211,6 +213,7 @@ def revert(model: M) -> M:
         vars(p).pop(hook.ATTRIBUTE, None)
     for module in [m for m in model.modules() if isinstance(m, TableModule)]:
         vars(module).pop("_lookup_description", None)
+        vars(module).pop("_folder", None)
         module.__class__ = _original_class(type(module))
         module.sparse = vars(module).pop("_was_sparse", False)
     return model

@@ -1,58 +1,43 @@
 """Tables that are keyed by any int64, and that grow as new keys arrive."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from rowsparse import old_pickles
+from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.kernels.key_map import MOST_ROWS, UNUSED
+from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, number_distinct
 from rowsparse.torch import internals
-from rowsparse.torch.lookup.batch import check_tensor
+from rowsparse.torch.collectives import Group, on_every_rank, rank_and_size
 from rowsparse.torch.lookup.description import BAGS, Table
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.nn import dynamic_checkpoint
-from rowsparse.torch.nn.table_module import TableModule
-from rowsparse.torch.table.index import ARRAYS, Admission, KeyIndex
+from rowsparse.torch.nn.key_arguments import as_key, as_keys, as_rows, checked_integer
+from rowsparse.torch.nn.table_module import Folder, TableModule, checked_folder
+from rowsparse.torch.placement.kinds import HashPlacement
+from rowsparse.torch.table.index import Admission, KeyIndex
+from rowsparse.torch.table.index_state import from_arrays
+from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.store import Store, own_store, store_of, with_locks
 from rowsparse.torch.views import FLOAT_TYPES
 
+T = TypeVar("T")
+Keys: TypeAlias = torch.Tensor | np.ndarray | Sequence[int]
+
+_EVICTIONS = "lru", "lfu"
 _after_loading = old_pickles.hook  # which pickles of version 1 name
-
-
-def _checked_integer(value: Any, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-    return int(value)
-
-
-def _as_keys(keys: Any) -> np.ndarray:
-    """Return integers as a vector of int64 on the host. Those from 2**63 on keep their bits."""
-    if isinstance(keys, torch.Tensor):
-        check_tensor(keys, "keys", keys.device)
-        keys = keys.numpy(force=True)
-    elif not isinstance(keys, np.ndarray):  # NumPy would take a list of both signs for floats.
-        keys = np.array(keys, object)
-    if keys.dtype == object:
-        numbers = [x.item() if hasattr(x, "item") else x for x in keys.flat]
-        keys = np.array(
-            [_checked_integer(x, "a key", -(2**63), 2**64 - 1) % 2**64 for x in numbers], np.uint64
-        )
-    if keys.size and keys.dtype.kind not in "iu":
-        raise TypeError(f"keys must hold integers, not {keys.dtype}")
-    return keys.ravel().astype(np.int64)
 
 
 class DynamicTable(TableModule):
     """The base class of both dynamic modules. Row 0 of the weight is for the keys without a row."""
 
     max_norm: float | None = None
+    padding_idx: int | None = None
+    eviction = "lru"
 
     def __init__(
         self,
@@ -64,32 +49,52 @@ class DynamicTable(TableModule):
         seed: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        padding_idx: int | None = None,
+        eviction: str = "lru",
+        folder: Folder = None,
     ):
         super().__init__()
-        self.embedding_dim = _checked_integer(embedding_dim, "embedding_dim", 1, 2**31)
+        self.embedding_dim = checked_integer(embedding_dim, "embedding_dim", 1, 2**31)
         self.capacity = (
-            None if capacity is None else _checked_integer(capacity, "capacity", 1, MOST_ROWS - 1)
+            None if capacity is None else checked_integer(capacity, "capacity", 1, MOST_ROWS - 1)
         )
-        self.min_count = _checked_integer(min_count, "min_count", 1, 2**62)
-        self.std, self.seed = float(std), _checked_integer(seed, "seed", 0, 2**63 - 1)
+        self.min_count = checked_integer(min_count, "min_count", 1, 2**62)
+        self.std, self.seed = float(std), checked_integer(seed, "seed", 0, 2**63 - 1)
         if not 0 <= self.std < np.inf:
             raise ValueError(f"std must be finite and not negative, but is {std}")
         if dtype is not None and dtype not in FLOAT_TYPES:
             raise TypeError(f"dtype must be a floating-point type, not {dtype}")
-        self.weight = nn.Parameter(torch.zeros(1, embedding_dim, device=device, dtype=dtype))
+        self.padding_idx, self.eviction, self._folder = (
+            padding_idx,
+            eviction,
+            checked_folder(folder),
+        )
+        like = torch.empty(0, device=device, dtype=dtype)
+        self.weight = nn.Parameter(
+            new_rows((1, embedding_dim), like.dtype, like.device, self._folder)
+        )
         self.max_norm, self._key_index = None, KeyIndex()
         self._register()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "padding_idx" and value is not None:
+            value = as_key(value, name)
+        elif name == "eviction" and value not in _EVICTIONS:
+            raise ValueError(f"eviction must be one of {_EVICTIONS}, not {value!r}")
+        super().__setattr__(name, value)
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
         """Move the module as PyTorch does. Since its values are lost, so are its keys."""
         super().to_empty(*args, **options)
-        self.remove(self.keys())
+        if not self.weight.is_meta:
+            self._change(lambda index, weight: index.remove(weight, self.keys().numpy(force=True)))
         return self
 
     def keys(self) -> torch.Tensor:
         """Return the keys that have rows, as an int64 vector on the weight's device.
 
-        Their order is that of their rows, which is not that of their values.
+        Their order is that of their rows, which is not that of their values. A sharded table
+        returns this rank's.
         """
 
         def in_use() -> np.ndarray:
@@ -97,10 +102,50 @@ class DynamicTable(TableModule):
 
         return torch.from_numpy(with_locks([store_of(self.weight)], in_use)).to(self.weight.device)
 
-    @uncompiled
-    @internals.without_subclass_hooks
-    def remove(self, keys: torch.Tensor | np.ndarray | Sequence[int]) -> None:
+    def insert(self, keys: Keys, rows: torch.Tensor | np.ndarray) -> None:
+        """Give these keys these rows, with fresh optimizer state and no pending steps.
+
+        A key needs no occurrences for that, and becomes the most recently used. Of one that is
+        given twice, the last row counts. At `capacity`, other keys leave. For a sharded table this
+        is a collective, in which any rank may name any key, and higher ranks come later.
+
+        Args:
+            keys: The integer keys, in any shape.
+            rows: A row for each key, in the shape `(*keys.shape, embedding_dim)`.
+
+        Raises:
+            TypeError: If `keys` does not hold integers, or `rows` real numbers.
+            ValueError: If the shapes do not fit, or a key is `padding_idx` or does not fit 64 bits.
+            RuntimeError: If `capacity` leaves no room. Nothing has changed then.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.DynamicEmbedding(2, min_count=10)
+            >>> table.insert([-7], torch.tensor([[1.0, 2.0]]))
+            >>> table(torch.tensor(-7)).tolist()
+            [1.0, 2.0]
+        """
+
+        def checked() -> tuple[np.ndarray, torch.Tensor]:
+            if self.padding_idx in (given := as_keys(keys)):
+                raise ValueError(f"the key {self.padding_idx} is padding_idx, which has no row")
+            return given, as_rows(rows, keys, self._table()).clone()
+
+        def change(index: KeyIndex, weight: torch.Tensor) -> None:
+            def plan() -> list[Launch]:
+                lasts = number_distinct(own, None)[0].copy()
+                chosen = values[torch.from_numpy(lasts).to(values.device)]
+                return index.prepare_insertion(weight, own[lasts], chosen, self._admission())
+
+            complete_in_turn(self._on_every_rank(plan))
+
+        own, values = self._on_owners("insert", checked)
+        self._change(change)
+
+    def remove(self, keys: Keys) -> None:
         """Drop the rows, counts and gradients of `keys`. Unknown keys are ignored.
+
+        For a sharded table this is a collective, in which any rank may name any key.
 
         Args:
             keys: The integer keys, in any shape.
@@ -109,13 +154,65 @@ class DynamicTable(TableModule):
             TypeError: If `keys` does not hold integers.
             ValueError: If a key does not fit 64 bits.
         """
-        given, weight = _as_keys(keys), self._table()
+
+        def checked() -> tuple[np.ndarray, torch.Tensor]:
+            return (given := as_keys(keys)), self._table().new_empty((len(given), 0))
+
+        own = self._on_owners("remove", checked)[0]
+        self._change(lambda index, weight: index.remove(weight, own))
+
+    def expire(self, unused_for: int) -> torch.Tensor:
+        """Remove the keys that none of the last `unused_for` training lookups of this table held.
+
+        Keys that await admission lose their counts by the same rule. An inserted key counts as
+        held by the lookup before it. For a sharded table this is a collective.
+
+        Args:
+            unused_for: The number of lookups.
+
+        Returns:
+            The keys that have lost their rows, on this rank, as in `keys`.
+
+        Raises:
+            TypeError: If `unused_for` is not an integer.
+            ValueError: If it is negative, or differs between the ranks.
+
+        Example:
+            >>> import torch, rowsparse.torch as rst
+            >>> table = rst.DynamicEmbedding(2)
+            >>> results = [table(torch.tensor(keys)) for keys in ([5, 6], [6], [7])]
+            >>> table.expire(2)
+            tensor([5])
+        """
+        count = self._on_every_rank(lambda: checked_integer(unused_for, "unused_for", 0, 2**63 - 1))
+        if self._placement:
+            self._placement.agree(f"expire({count})", self._table().device)
+        keys = self._change(lambda index, weight: index.expire(weight, count))
+        return torch.from_numpy(keys).to(self._table().device)
+
+    def _on_every_rank(self, work: Callable[[], T]) -> T:
+        """Return `work()`. If it raises on any rank that has a share of the table, all raise."""
+        return on_every_rank(work, self._placement.group) if self._placement else work()
+
+    @uncompiled
+    def _on_owners(
+        self, call: str, checked: Callable[[], tuple[np.ndarray, torch.Tensor]]
+    ) -> tuple[np.ndarray, torch.Tensor]:
+        """Return the checked keys and rows, or for a sharded table those that are this rank's."""
+        given = self._on_every_rank(checked)
+        return self._placement.send_to_owners(call, *given) if self._placement else given
+
+    @uncompiled
+    @internals.without_subclass_hooks
+    def _change(self, change: Callable[[KeyIndex, torch.Tensor], T]) -> T:
+        """Return the result of a change to this rank's index and weight, made under their lock."""
+        weight = self._table()
         if self._store_of_weight(weight) is None and weight.is_meta:
             self._check_plain(weight)
         with own_store(weight).lock, torch.inference_mode(False):
             index = self._checked_index(weight)
             own_store(weight).confirm_state()
-            index.remove(weight, given)
+            return change(index, weight)
 
     def extra_repr(self) -> str:
         """Return the width, the number of keys and the limits."""
@@ -123,13 +220,32 @@ class DynamicTable(TableModule):
         return f"{self.embedding_dim}, keys={self._key_index.map.count}, {limits}"
 
     def _table_kind(self) -> dict[str, Any]:
-        return {"index_kind": "hashed"}
+        return {**super()._table_kind(), "index_kind": "hashed"}
+
+    def _new_placement(self, group: Group) -> HashPlacement:
+        return HashPlacement((self.embedding_dim,), group)
 
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
         store.index = store.index or self._key_index
+        super()._equip(weight, store)
+
+    def _share(self) -> tuple[int, int]:
+        """Return this rank and the number of ranks, if the table is sharded, or else 0 and 1."""
+        return self._placement.share if self._placement else (0, 1)
 
     def _admission(self) -> Admission:
-        return Admission(self.capacity, self.min_count, self.std, self.seed)
+        room = self.capacity
+        if room and self._placement:  # A checkpoint may have brought this rank more than its part.
+            room = max(-(-room // self._share()[1]), min(self._key_index.map.count, room))
+        return Admission(room, self.min_count, self.std, self.seed, self.eviction)
+
+    def _check_share(self, weight: torch.Tensor) -> None:
+        """Raise unless a sharded table can be looked up on this rank."""
+        if (share := self._checked_index(weight).share) != self._share():
+            raise ValueError(
+                f"this sharded table has the keys of rank {share[0]} of {share[1]}; move it "
+                "between ranks with save_checkpoint and load_checkpoint"
+            )
 
     def _check_plain(self, weight: torch.Tensor) -> None:
         raise NotImplementedError(
@@ -140,11 +256,10 @@ class DynamicTable(TableModule):
     def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
         """Return the index, or raise if the weight is used in a way that it cannot be."""
         index, store, training = self._key_index, store_of(weight), self.training
-        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if has_ranks and (training or internals.running_ddp()):
+        if (training or internals.running_ddp()) and not self._placement and rank_and_size()[1] > 1:
             raise NotImplementedError(
-                f"a {type(self).__name__} cannot be trained on several ranks, which would number "
-                "its rows differently"
+                f"on several ranks a {type(self).__name__} must be sharded, since each would "
+                "number its rows differently; call rowsparse.torch.distributed.shard(model)"
             )
         if training and weight.is_cpu and weight.untyped_storage().is_shared():
             raise NotImplementedError(
@@ -154,10 +269,13 @@ class DynamicTable(TableModule):
         shape = index.map.height, self.embedding_dim
         if store is None or store.index is not index or weight.shape != shape:
             raise ValueError(
-                f"the weight of a {type(self).__name__} must not be replaced, resized or tied"
+                f"the weight of a {type(self).__name__} must not be replaced, resized or tied; "
+                "load it with load_state_dict or rowsparse.torch.load_checkpoint"
             )
         if training and store.loaded_digest:
             store.confirm_state()
+        if self.eviction == "lfu" and index.map.uses is None:
+            index.map.count_uses()
         return index
 
     # Checkpoints and pickles
@@ -170,7 +288,7 @@ class DynamicTable(TableModule):
 
     def __getattr__(self, name: str) -> Any:
         # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
-        if name == "version" or name in ARRAYS:
+        if name in dynamic_checkpoint.ENTRIES:
             return dynamic_checkpoint.saved_keys(self._key_index)[name]
         if name == "_key_index" and "_saved_keys" in vars(self):  # after unpickling
             vars(self)[name] = dynamic_checkpoint.loaded_keys(vars(self).pop("_saved_keys"))
@@ -193,7 +311,7 @@ class DynamicTable(TableModule):
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         if "_rows" in state:
-            state["_saved_keys"] = dynamic_checkpoint.saved_keys(KeyIndex(state.pop("_rows")))
+            state["_saved_keys"] = dynamic_checkpoint.saved_keys(from_arrays(state.pop("_rows")))
         return {"max_norm": None, **state}
 
 
@@ -206,13 +324,17 @@ class DynamicEmbedding(DynamicTable):
 
     Args:
         embedding_dim: The length of each row.
-        capacity: The most keys that may have rows, or None for no limit. At that number, the least
-            recently used key leaves for each new one.
+        capacity: The most keys that may have rows, or None for no limit. At that number, a key
+            leaves for each new one.
         min_count: The occurrence, in training mode, at which a key gets its row.
         std: The standard deviation of a new row's normal values.
         seed: The number on which, with its key, a new row's values depend.
         device: The device of the weight. The keys stay on the host.
         dtype: The floating-point type of the weight.
+        padding_idx: A key that never gets a row, reads as zeros, and is left out of every bag.
+        eviction: Which key leaves: with "lru" the least recently used, and with "lfu" the one with
+            the fewest occurrences, and among equals the least recent.
+        folder: A folder in whose files the rows and their optimizer state live, in place of memory.
 
     Raises:
         TypeError: If an option has the wrong type.
@@ -240,7 +362,8 @@ class DynamicEmbedding(DynamicTable):
         Raises:
             TypeError: If `input` is not a tensor of integers.
             RuntimeError: If `capacity` leaves no room for the new keys. Nothing has changed then.
-            NotImplementedError: If the table is exported, or trained on several ranks.
+            OSError: If the table has to grow, and its folder's disk is full.
+            NotImplementedError: If the table is exported, or is on several ranks and not sharded.
         """
         return self._look_up(input)
 
@@ -254,13 +377,17 @@ class DynamicEmbeddingBag(DynamicTable):
         embedding_dim: The length of each row.
         mode: How a bag's rows are pooled: "sum", "mean" or "max".
         include_last_offset: Whether `offsets` has one more entry, where the last bag ends.
-        capacity: The most keys that may have rows, or None for no limit. At that number, the least
-            recently used key leaves for each new one.
+        capacity: The most keys that may have rows, or None for no limit. At that number, a key
+            leaves for each new one.
         min_count: The occurrence, in training mode, at which a key gets its row.
         std: The standard deviation of a new row's normal values.
         seed: The number on which, with its key, a new row's values depend.
         device: The device of the weight. The keys stay on the host.
         dtype: The floating-point type of the weight.
+        padding_idx: A key that never gets a row, reads as zeros, and is left out of every bag.
+        eviction: Which key leaves: with "lru" the least recently used, and with "lfu" the one with
+            the fewest occurrences, and among equals the least recent.
+        folder: A folder in whose files the rows and their optimizer state live, in place of memory.
 
     Raises:
         TypeError: If an option has the wrong type.
@@ -287,6 +414,9 @@ class DynamicEmbeddingBag(DynamicTable):
         seed: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        padding_idx: int | None = None,
+        eviction: str = "lru",
+        folder: Folder = None,
     ):
         check_options(Table(str(mode)))
         super().__init__(
@@ -297,6 +427,9 @@ class DynamicEmbeddingBag(DynamicTable):
             seed=seed,
             device=device,
             dtype=dtype,
+            padding_idx=padding_idx,
+            eviction=eviction,
+            folder=folder,
         )
         self.mode, self.include_last_offset = mode, include_last_offset
 
@@ -322,7 +455,8 @@ class DynamicEmbeddingBag(DynamicTable):
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit. Nothing has changed then.
             RuntimeError: If `capacity` leaves no room for the new keys. Nothing has changed then.
+            OSError: If the table has to grow, and its folder's disk is full.
             NotImplementedError: If there are `per_sample_weights` and `mode` is not "sum", or if
-                the table is exported or trained on several ranks.
+                the table is exported, or is on several ranks and not sharded.
         """
         return self._look_up(input, offsets, per_sample_weights)

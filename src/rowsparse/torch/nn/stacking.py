@@ -63,7 +63,7 @@ def _joined(modules: Sequence[Any]) -> Embedding:
     with torch.no_grad():
         values = torch.cat(weights)
     frozen = not first.weight.requires_grad
-    whole = Embedding.from_pretrained(values, frozen, None, first.max_norm, first.norm_type)  # type: ignore[no-untyped-call]
+    whole = Embedding.from_pretrained(values, frozen, None, first.max_norm, first.norm_type)
     return with_sections(whole, [0, *accumulate(map(len, weights))])
 
 
@@ -77,7 +77,7 @@ def with_sections(whole: Embedding, sections: Sequence[int]) -> Embedding:
 def table_in(whole: Embedding, first_row: int, height: int, options: Mapping[str, Any]) -> InStack:
     """Return the module for some rows of a stack, given the other arguments of its class."""
     kind = EmbeddingBag if "mode" in options else Embedding
-    limit = {"max_norm": whole.max_norm, "norm_type": whole.norm_type}
+    limit: dict[str, Any] = {"max_norm": whole.max_norm, "norm_type": whole.norm_type}
     table: Any = kind(height, whole.weight.shape[1], device="meta", **limit, **options)
     del table.weight
     vars(table).update(_stack_module=whole, _first_row=first_row, training=whole.training)
@@ -86,15 +86,18 @@ def table_in(whole: Embedding, first_row: int, height: int, options: Mapping[str
     return table
 
 
-def unstack(tables: Sequence[InStack]) -> None:
-    """Give these tables copies of their rows as parameters. Those that shared rows still do."""
+def unstack(tables: Sequence[InStack], copies: bool) -> None:
+    """Give tables copies or views of their rows as parameters. Those that shared rows still do."""
     weights: dict[tuple[nn.Module, int, int], nn.Parameter] = {}
     for table in tables:
         if (rows := _place(table)) not in weights:
-            weights[rows] = nn.Parameter(table.weight.detach().clone(), table.weight.requires_grad)
+            whole = table._stack_module.weight
+            view = whole.detach()[rows[1] : rows[2]]
+            weights[rows] = nn.Parameter(view.clone() if copies else view, whole.requires_grad)
         del table._stack_module, table._first_row
         table.__class__ = type(table).__bases__[1]
         table.weight = weights[rows]  # type: ignore[misc]
+        table._remember_description()
 
 
 def _place(table: InStack) -> tuple[nn.Module, int, int]:
@@ -114,7 +117,8 @@ def saved_tables(
 def _rows_alone(whole: torch.Tensor, first: int, stop: int) -> torch.Tensor:
     """Return a view that has a storage of its own size, without which safetensors refuses it."""
     rows = whole[first:stop]
-    if rows.requires_grad or is_special(rows) or not (rows.numel() and rows.is_contiguous()):
+    is_variable = isinstance(whole, nn.Parameter)  # as under `keep_vars`
+    if is_variable or is_special(rows) or not (rows.numel() and rows.is_contiguous()):
         return rows
     start = rows.storage_offset() * rows.itemsize
     return rows.new_empty(0).set_(

@@ -1,24 +1,36 @@
 """The base classes of our modules, which have their pickle format and their way to a lookup."""
 
-from typing import Any, Self
+import os
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import nn
 
 from rowsparse import old_pickles
-from rowsparse.torch import internals
+from rowsparse.torch import internals, shards
+from rowsparse.torch.collectives import Group
 from rowsparse.torch.interop.accumulation import accumulator_of_table
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.description import ROWS, Table, describe
 from rowsparse.torch.table import causes
-from rowsparse.torch.table.memory import use_huge_pages
+from rowsparse.torch.table.memory import copy_of, folder_of, use_huge_pages
 from rowsparse.torch.table.store import Store, store_for, store_of
+
+Folder: TypeAlias = str | os.PathLike[str] | None
 
 PICKLE_VERSION, VERSION_KEY = 2, "_rowsparse_version"  # A pickle without one has version 1.
 
 _OPTIONS = frozenset(
     ["mode", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "include_last_offset"]
 )
+
+
+def checked_folder(folder: Any) -> str | None:
+    """Return the option `folder` as an absolute path, which later changes of directory spare."""
+    if folder is not None and not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path or None, not {folder!r}")
+    return None if folder is None else os.path.abspath(folder)
 
 
 class VersionedModule(internals.ModuleWithState):
@@ -68,8 +80,12 @@ class TableModule(VersionedModule):
     max_norm: float | None
     _input_form = ROWS  # of the input
     _lookup_description: str | None = None  # if the options can change only by assignment
+    _placement: Any = None  # which is a `Placement` if the table is sharded
+    _folder: str | None = None  # whose files hold the rows
 
     def _register(self) -> None:
+        if isinstance(self._placement, dict):  # as it is pickled
+            self._placement = self._new_placement(self._placement["group"])
         self._remember_description()
         self._after_conversion()
         if (weight := internals.own_weight(self)) is not None and store_of(weight):
@@ -119,10 +135,29 @@ class TableModule(VersionedModule):
 
     def _table_kind(self) -> dict[str, Any]:
         """Return those fields of the table's description that are not options."""
-        return {}
+        return self._placement.described() if self._placement else {}
+
+    def _new_placement(self, group: Group) -> Any:
+        """Return the placement that this kind of table has when it is spread over `group`."""
+        raise NotImplementedError
 
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
         """Give the weight's store the parts of this kind of table."""
+        if self._placement:
+            shards.mark(weight, self._placement)
+        if self._folder and weight.numel() and folder_of(weight) != self._folder:
+            store.flush()  # This is a copy of a table, or a weight that was assigned.
+            weight.data = copy_of(weight, self._folder)
+
+    def _converter(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        if not self._folder or (weight := internals.own_weight(self)) is None:
+            return convert
+        converted = convert(probe := torch.zeros(1, dtype=weight.dtype, device=weight.device))
+        if converted.device.type not in ("cpu", "meta") or converted.is_shared():  # type: ignore[no-untyped-call]
+            raise ValueError("a table in a folder stays on the CPU, and in its own files")
+        if converted is probe:
+            return convert
+        return lambda x: copy_of(x, self._folder, convert) if x is weight else convert(x)
 
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
         description = self._lookup_description or self._describe()
@@ -144,17 +179,21 @@ class TableModule(VersionedModule):
         pass
 
     def train(self, mode: bool = True) -> Self:
-        """Set the training mode as PyTorch does. Leaving it brings every row up to date."""
+        """Set the training mode as PyTorch does. Leaving it brings rows in memory up to date."""
         if (
             not mode
             and (weight := internals.own_weight(self)) is not None
             and (store := store_of(weight))
         ):
-            store.flush_for_user(causes.EVAL)
+            if not self._folder:  # which would write the whole file
+                store.flush_for_user(causes.EVAL)
             if not store.followers:  # Nothing may ever train it, and serving needs no hook.
                 store.keep_watching(weight, False)
         return super().train(mode)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         attributes.pop("_lookup_description", None)
+        if self._placement:
+            attributes["_placement"] = {"group": self._placement.group}
+            attributes.pop("local_rows", None)
         return attributes

@@ -2,20 +2,20 @@
 
 import weakref
 import zlib
-from collections.abc import Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.kernels.admission import Candidates, first_rows
-from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap
+from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap, record_uses
+from rowsparse.kernels.lookup_times import LookupTimes
 from rowsparse.torch.table.store import own_store
 
-ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
-
 _CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024  # whose counts a table with a capacity keeps
+_FEWEST_LOOKUPS = 1024  # that are recorded before those of no key's last use are dropped
 _NONE = np.zeros(0, np.int64)
 
 
@@ -26,6 +26,7 @@ class Admission(NamedTuple):
     min_count: int
     std: float
     seed: int
+    eviction: str
 
 
 class Pin:
@@ -72,38 +73,27 @@ class KeyIndex:
     Attributes:
         map: The keys that have rows. It has as many rows as the weight.
         candidates: The keys that have none yet.
+        lookups: When each training lookup began.
+        share: The rank whose keys these are, and the number of ranks that share the table.
     """
 
-    def __init__(self, arrays: Mapping[str, np.ndarray] | None = None):
-        """Start with no keys, or with those in the result of `arrays`.
-
-        Raises:
-            ValueError: If `arrays` is damaged.
-        """
-        self.map, self.candidates = KeyMap(), Candidates()
+    def __init__(self) -> None:
+        self.map, self.candidates, self.lookups = KeyMap(), Candidates(), LookupTimes()
+        self.share = 0, 1
         self._pins: set[weakref.ref[Pin]] = set()
-        if arrays is None:
-            return
-        keys, last_used, seen, times, counts = (arrays[name] for name in ARRAYS)
-        self.map = KeyMap.from_rows(keys, last_used)
-        if not len(seen) == len(times) == len(counts) or (counts < 1).any() or (times < 0).any():
-            raise ValueError("each candidate must have a time and a positive count")
-        if counts.max(initial=0) >= 2**62 or self.map.find(np.ascontiguousarray(seen)).any():
-            raise ValueError("a candidate has a row already, or a count that is out of range")
-        others = KeyMap.from_rows(np.append(0, seen), np.append(UNUSED, times))
-        self.candidates = Candidates(others, np.append(0, counts))
-        self.map.time = max(self.map.time, others.time)
+        self._most_lookups = _FEWEST_LOOKUPS
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Return copies of the arrays that a checkpoint holds, by their names in `ARRAYS`."""
-        waiting, counts = self.candidates.map, self.candidates.counts
-        seen = np.flatnonzero(waiting.times != UNUSED)
-        seen = seen[np.argsort(waiting.times[seen])]
-        found = self.map.keys.copy(), self.map.times.copy(), waiting.keys[seen], waiting.times[seen]
-        return dict(zip(ARRAYS, (*found, counts[seen]), strict=True))
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an index holds addresses; copy or pickle its table")
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, np.ndarray]]]:
-        return KeyIndex, (self.arrays(),)  # since the maps hold addresses
+    def begin_lookup(self, number: int) -> None:
+        """Record that the next uses of keys belong to training lookup `number`."""
+        if len(self.lookups) > self._most_lookups:
+            self.lookups = LookupTimes(
+                *self.lookups.in_use(self.map.times, self.candidates.map.times)
+            )
+            self._most_lookups = max(2 * len(self.lookups), self.map.height // 8, _FEWEST_LOOKUPS)
+        self.lookups.begin(number, self.map.time)
 
     def digest(self) -> list[int]:
         """Return the height and a checksum of the keys, which a saved optimizer state carries."""
@@ -114,9 +104,16 @@ class KeyIndex:
         return [pin for reference in self._pins.copy() if (pin := reference())]
 
     def prepare_admission(
-        self, weight: torch.Tensor, keys: np.ndarray, rows: np.ndarray, options: Admission
+        self,
+        weight: torch.Tensor,
+        keys: np.ndarray,
+        rows: np.ndarray,
+        options: Admission,
+        uses: np.ndarray | None = None,
     ) -> tuple[np.ndarray, list[Launch]]:
         """Plan the counting and admission of those `keys` of a training batch whose `rows` are 0.
+
+        Each key stands for one occurrence, or for as many as `uses` says.
 
         Returns:
             The row that each key will have, and the steps for `complete_in_turn`.
@@ -124,37 +121,79 @@ class KeyIndex:
         Raises:
             RuntimeError: If the capacity leaves no room.
         """
-        capacity, store = options.capacity, own_store(weight)
+        capacity = options.capacity
         places = np.flatnonzero(rows == 0)[::-1]  # backwards, to find each key's last occurrence
         new, last, which, counts = np.unique(keys[places], True, True, True)
-        times, counts = self.map.time + places[last], counts + self.candidates.counts_of(new)
-        due = counts >= options.min_count
+        if uses is not None:
+            counts = np.bincount(which, uses[places]).astype(np.int64)
+        times, earlier = self.map.time + places[last], self.candidates.counts_of(new)
+        due = (counts := counts + earlier) >= options.min_count
         limit = capacity and max(_CANDIDATES_PER_ROW * capacity, _FEWEST_CANDIDATES)
         counting = self.candidates.prepare_change(new, counts * ~due, times, limit)
         if not due.any():
             return rows, counting
-        surplus = 0 if capacity is None else self.map.count + int(due.sum()) - capacity
-        evicted = self._least_needed(weight, surplus, rows, capacity) if surplus > 0 else _NONE
-        given, most_rows = np.zeros(len(new), np.int64), capacity + 1 if capacity else MOST_ROWS
-        given[due], height, steps = self.map.prepare_change(
-            evicted, new[due], times[due], most_rows
+        given, new = np.zeros(len(new), np.int64), new[due]
+        added, height, steps = self._prepare_adding(
+            weight, new, times[due], earlier[due], rows, options
         )
-        values = torch.from_numpy(first_rows(new[due], options.seed, weight.shape[1]))
+        values = torch.from_numpy(first_rows(new, options.seed, weight.shape[1]))
         values = (values if options.std == 1 else values * options.std).to(weight)
-        steps += store.prepare_forgetting(weight, evicted)
-        steps += store.prepare_reset(weight, height, given[due], values)
-        rows = rows.copy()
+        steps += own_store(weight).prepare_reset(weight, height, added, values)
+        given[due], rows = added, rows.copy()
         rows[places] = given[which]
         return rows, steps + counting
 
+    def prepare_insertion(
+        self, weight: torch.Tensor, keys: np.ndarray, values: torch.Tensor, options: Admission
+    ) -> list[Launch]:
+        """Return the steps that give distinct `keys` these rows, and make them the most recent.
+
+        Raises:
+            RuntimeError: If the capacity leaves no room.
+        """
+        store, rows = own_store(weight), self.map.find(keys)
+        places, known = np.flatnonzero(rows == 0), rows[rows > 0]
+        new, times = keys[places], self.map.time + places
+        earlier = self.candidates.counts_of(new)
+        rows[places], height, steps = self._prepare_adding(
+            weight, new, times, earlier, known, options, forgotten=known
+        )
+        steps += self.candidates.prepare_change(new, np.zeros_like(new), times, None)
+        steps += store.prepare_reset(weight, height, rows, values)
+        stamp = partial(record_uses, [self.map.header], None, rows, np.zeros_like(rows))
+        return [*steps, stamp, partial(self._tell_pins, known)]
+
+    def _prepare_adding(
+        self,
+        weight: torch.Tensor,
+        keys: np.ndarray,
+        times: np.ndarray,
+        uses: np.ndarray,
+        batch: np.ndarray,
+        options: Admission,
+        forgotten: np.ndarray = _NONE,
+    ) -> tuple[np.ndarray, int, list[Launch]]:
+        """Do `KeyMap.prepare_change` for new keys, and evict others than `batch` to make room.
+
+        The evicted rows lose their gradients, and so do the rows `forgotten`.
+        """
+        capacity, evicted = options.capacity, _NONE
+        if capacity and len(keys) and (surplus := self.map.count + len(keys) - capacity) > 0:
+            evicted = self._least_needed(weight, surplus, batch, options)
+        most_rows = capacity + 1 if capacity else MOST_ROWS
+        rows, height, steps = self.map.prepare_change(evicted, keys, times, most_rows, uses)
+        steps += own_store(weight).prepare_forgetting(weight, np.concatenate([evicted, forgotten]))
+        return rows, height, steps
+
     def _least_needed(
-        self, weight: torch.Tensor, count: int, batch: np.ndarray, capacity: int | None
+        self, weight: torch.Tensor, count: int, batch: np.ndarray, options: Admission
     ) -> np.ndarray:
-        """Return the `count` least recently used rows that nothing needs, or raise if too few."""
-        kept = [batch, *(pin.rows for pin in self.pins())]
+        """Return `count` rows that nothing needs, by the rule of eviction, or raise if too few."""
+        kept, capacity = [batch, *(pin.rows for pin in self.pins())], options.capacity
         if (unapplied := own_store(weight).unapplied_rows(weight)) is not None:
             kept.append(unapplied.cpu().numpy())
-        rows = self.map.least_recent(count, np.concatenate(kept))
+        choose = self.map.least_frequent if options.eviction == "lfu" else self.map.least_recent
+        rows = choose(count, np.concatenate(kept))
         if len(rows) < count:
             raise RuntimeError(
                 f"capacity={capacity} leaves no room for {count - len(rows)} of the new keys: the "
@@ -173,6 +212,16 @@ class KeyIndex:
         steps += store.prepare_forgetting(weight, rows)
         steps += store.prepare_reset(weight, len(weight), rows, 0)
         complete_in_turn([*steps, lambda: self._tell_pins(rows)])
+
+    def expire(self, weight: torch.Tensor, unused_for: int) -> np.ndarray:
+        """Remove the keys and candidates that none of the last lookups held. Return those keys."""
+        start = self.lookups.start_after(self.lookups.latest - unused_for)
+        keys, candidates = (
+            x.keys[(x.times != UNUSED) & (x.times < (self.map.time if start is None else start))]
+            for x in (self.map, self.candidates.map)
+        )
+        self.remove(weight, np.concatenate([keys, candidates]))
+        return keys
 
     def _tell_pins(self, removed: np.ndarray | None) -> None:
         """Tell the pins that some rows have lost their keys, or with None that all have."""
@@ -193,7 +242,7 @@ class KeyIndex:
 
         def take_over() -> None:
             self._tell_pins(None)
-            self.map, self.candidates = new, other.candidates
+            self.map, self.candidates, self.lookups = new, other.candidates, other.lookups
             weight.grad, store.loaded_digest = None, awaited
 
         store.flush()

@@ -254,12 +254,11 @@ class PendingSteps:
         if not history or not history.behind or device is not self._backend:
             self.flush()
             height = len(step.tensors[0])
-            if not history or history.made_for != (method, height, backend()):
-                history = self.history = (
-                    ReplayHistory(method, height)
-                    if isinstance(method, Replay)
-                    else ClosedFormHistory(method, height)
-                )
+            history = self.history = (
+                ReplayHistory(method, height)
+                if isinstance(method, Replay)
+                else ClosedFormHistory(method, height)
+            )
             history.step = step.number - 1
             complete(lambda: self._watch(step.tensors))
             history.bind([held.view for held in self._held])

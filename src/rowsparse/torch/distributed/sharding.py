@@ -1,0 +1,183 @@
+"""Spreads the tables of an existing model over the ranks."""
+
+import gc
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rowsparse.backends.interrupts import without_ctrl_c
+from rowsparse.torch import internals
+from rowsparse.torch.collectives import Group, collective, from_every_rank, on_every_rank
+from rowsparse.torch.nn.collection import EmbeddingCollection, check_names
+from rowsparse.torch.nn.dynamic import DynamicTable
+from rowsparse.torch.nn.inventory import NamedTable, tables_of
+from rowsparse.torch.table.aliases import Aliases
+from rowsparse.torch.table.index_state import Records, records_of, share_of
+from rowsparse.torch.table.memory import new_rows
+from rowsparse.torch.table.pieces import Rows, pieces_of, rows_at, take_share
+from rowsparse.torch.table.store import store_of
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def shard(model: M, group: Group = None) -> M:
+    """Spread every table of a model over the ranks, in place. This is a collective.
+
+    A fixed table is cut into equal runs of rows, and a dynamic table's keys go to ranks by a hash.
+    The values are rank 0's. If that has a fixed table on the meta device, it is initialized share
+    by share. The tables of a stack get parameters of their own. A weight that is tied to a module
+    that is not a table stays whole on every rank, and so does a bare parameter.
+
+    Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
+
+    Args:
+        model: A table, a collection, or any module that has some.
+        group: The process group, or None for the default one.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If there is no process group or no table, if the ranks' tables differ, if one
+            has `scale_grad_by_freq`, or if the call comes too late. Nothing has changed then.
+        OSError: If a table's folder lacks the room for its share.
+
+    Example:
+        On each of two ranks:
+
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> tables = {"user": rst.DynamicEmbedding(8), "item": rst.Embedding(1000, 8)}
+        >>> features = rst.distributed.shard(rst.EmbeddingCollection(tables))  # doctest: +SKIP
+        >>> features["item"].weight.shape  # doctest: +SKIP
+        torch.Size([500, 8])
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
+        raise ValueError("shard needs a process group that has this rank; call init_process_group")
+    tables = on_every_rank(partial(_tables_to_shard, model), group)
+    described = [
+        (x.name, type(x.module).__name__, x.shape[x.is_dynamic :], x.weight.dtype) for x in tables
+    ]
+    for rank, theirs in enumerate(from_every_rank(described, group)):
+        if theirs != described:
+            difference = sorted(set(theirs) ^ set(described), key=str) or "their order"
+            raise ValueError(f"this rank and rank {rank} differ in their tables: {difference}")
+    shares = [_Share(table, group) for table in tables]
+    without_ctrl_c(partial(_install, model, shares))
+    return model
+
+
+def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
+    """Return the tables that are not sharded yet, or raise if any of them cannot be."""
+    tables = tables_of(model)
+    if not tables:
+        raise ValueError(f"this {type(model).__name__} has no table of ours; call convert first")
+    for collection in model.modules():
+        if isinstance(collection, EmbeddingCollection):
+            check_names(collection._stacked)
+    for table in (tables := [x for x in tables if not x.module._placement]):
+        if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
+            raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")
+        if (store := store_of(table.weight)) and store.followers:
+            gc.collect()  # An optimizer that is no longer used may still be in a cycle.
+        optimizers = store.followers if store else ()
+        is_replaced = table.rows is not None
+        if store and (
+            store.is_replicated
+            or any(is_replaced or x._row_state(table.weight)[0] for x in optimizers)
+        ):
+            raise ValueError(
+                f"{table.title} has an optimizer or a DistributedDataParallel; call shard before "
+                "you build those"
+            )
+    return tables
+
+
+class _Share:
+    """This rank's share of a table, which is filled from rank 0 but not yet in place."""
+
+    def __init__(self, table: NamedTable, group: Group):
+        self.table, self._group, self._is_first = table, group, dist.get_rank(group) == 0
+        self._device = _device_of(group) if table.weight.is_meta else table.weight.device
+        module, seed = (
+            table.module,
+            int(torch.randint(2**31, (), device="cpu")) if table.weight.is_meta else 0,
+        )
+        self.placement = module._new_placement(group)
+        used: Rows = range(table.shape[0])
+        sizes = None
+        if table.is_dynamic:
+            used, records = records_of(module._key_index)
+            sizes = len(records.keys), len(records.candidates), records.lookups
+        is_meta, seed, sizes = from_every_rank((table.weight.is_meta, seed, sizes), group)[0]
+        if sizes:
+            keys, candidates = map(self._lines_of_rank_0, records[:2], sizes[:2])
+            records = Records(keys, candidates, sizes[2])
+            own, self.index = share_of(records, self.placement.share, module.eviction == "lfu")
+        else:
+            own = self.placement.rows
+        shape = table.is_dynamic + len(own), table.shape[1]
+        allocate = partial(new_rows, shape, table.weight.dtype, self._device, module._folder)
+        self.values = on_every_rank(allocate, group)
+        if not is_meta:
+            self._take_from_rank_0(used, sizes[0] if sizes else table.shape[0], own)
+        elif not table.is_dynamic:
+            module._fill_share(self.values, self.placement, seed)
+
+    def _from_rank_0(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel():
+            broadcast = partial(dist.broadcast, group=self._group, group_src=0)
+            collective(broadcast, x.view(-1).view(torch.uint8))
+        return x
+
+    def _lines_of_rank_0(self, own: np.ndarray, count: int) -> np.ndarray:
+        lines = own if self._is_first else np.empty((count, 4), np.int64)
+        return self._from_rank_0(torch.from_numpy(lines).to(self._device)).numpy(force=True)
+
+    def _take_from_rank_0(self, used: Rows, count: int, own: Rows) -> None:
+        """Have rank 0 send the `count` rows that it uses, and keep those at the positions `own`."""
+        out, whole = self.values[self.table.is_dynamic :], self.table.values()
+        for span in pieces_of((count, out.shape[1]), out.itemsize):
+            piece = out.new_empty((span.stop - span.start, out.shape[1]))
+            if self._is_first:
+                piece.copy_(rows_at(whole, used[span]))
+            take_share(out, own, self._from_rank_0(piece), span.start)
+
+
+def _device_of(group: Group) -> torch.device:
+    """Return the device for a share that had none: the CPU, unless the group cannot use that."""
+    if "cpu" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@internals.without_subclass_hooks
+def _install(model: nn.Module, shares: list[_Share]) -> None:
+    """Put the shares in place of the tables. Parameters stay the same objects where they can."""
+    for collection in list(model.modules()):
+        if isinstance(collection, EmbeddingCollection) and collection._stacked:
+            collection._unstack(copies=False)
+            collection._register()
+    for share in shares:
+        modules: list[Any] = share.table.modules
+        weight = modules[0].weight
+        if store := store_of(weight):
+            store.flush()
+            store.aliases, store.history, weight.grad = Aliases(), None, None
+            store.bound_lookups.clear()
+            store.index = share.index if store.index else None
+            store.reporter.name = store.reporter.name or share.table.name
+            weight.data = share.values
+        else:
+            weight = nn.Parameter(share.values, weight.requires_grad)
+        for module in modules:
+            module._placement = share.placement
+            if isinstance(module, DynamicTable):
+                module._key_index = share.index
+            module.weight = weight
+            module._register()

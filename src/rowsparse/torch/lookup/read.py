@@ -1,0 +1,141 @@
+"""One part of a lookup on its way through the stages, up to the pooling of its rows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from rowsparse.backends import CPU, backend, running_on
+from rowsparse.backends.bags import Entries
+from rowsparse.backends.dense import DenseArray
+from rowsparse.kernels.lookup import Lookup, constant
+from rowsparse.torch.lookup import keys, node
+from rowsparse.torch.lookup.max_norm import renorm
+from rowsparse.torch.lookup.parts import Part
+from rowsparse.torch.lookup.remote import Asked
+from rowsparse.torch.table import hook
+from rowsparse.torch.table.index import Pin
+from rowsparse.torch.table.store import Store
+from rowsparse.torch.views import tensor_of, view_of
+
+Tables: TypeAlias = Sequence[torch.Tensor]
+Stores: TypeAlias = Sequence[Store | None]
+
+
+class Read:
+    """One part on its way through the stages. In the end, its ids are rows of its `_tables`."""
+
+    _learns: DenseArray | None = None  # whether each id gets a gradient, unless all do
+    _uses: np.ndarray | None = None  # how many occurrences each key stands for, unless one
+    _pins: Sequence[Pin] = ()
+
+    def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
+        """Take the part's entries, and the parameters and stores of the lookup or of the part."""
+        if len(tables) > len(part.sources):
+            tables, stores = [tables[k] for k in part.sources], [stores[k] for k in part.sources]
+        self._part, self.entries, self._heights = part, entries, part.heights
+        self._tables, self._stores, self._padding_rows = tables, stores, part.padding_rows
+        if part.has_padding:
+            self._learns = part.not_padding(entries)
+        elif part.has_keys:
+            self.entries = part.without_padding_keys(entries)
+
+    def for_other_ranks(self, asked: Asked, modules: Any) -> "Read":
+        """Return the read of what the ranks have asked of this rank's shares of the tables."""
+        read = Read(self._part.on_owner, asked.entries, self._tables, self._stores)
+        read._uses = asked.uses
+        if self._part.has_padding:
+            shares = [modules[k] for k in self._part.sources]
+            rows = [x._placement.local_row(x.padding_idx) for x in shares]
+            read._padding_rows = [() if row is None else (row,) for row in rows]
+            padding = np.array([-1 if row is None else row for row in rows])
+            read._learns = asked.entries.ids != padding[np.asarray(asked.entries.tables)]
+        return read
+
+    def take_fetched(self, rows: torch.Tensor, places: np.ndarray) -> None:
+        """Go on with the distinct rows that other ranks have sent, as the table."""
+        self.entries = self.entries._replace(ids=places)
+        self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
+
+    def find_keys(self, modules: Any) -> keys.KeyLookup:
+        """Find the keys' rows, and plan the admission of new keys."""
+        sources = [modules[k] for k in self._part.sources]
+        return keys.KeyLookup(sources, self._tables, self.entries, self._uses)
+
+    def take_rows(self, lookup: keys.KeyLookup) -> None:
+        """Go on with the rows in place of the keys, once those have been admitted."""
+        self.entries, lacks_keys, self._pins = lookup.finish()
+        self._learns = self.entries.ids != 0 if lacks_keys else None
+
+    def lookup(self, weights: torch.Tensor | None, sorts_on_host: bool) -> Lookup:
+        """Return the lookup of the rows, which has read none yet."""
+        if self._pins:  # A later turn may have grown these tables again.
+            self._heights = [pin.note_height() for pin in self._pins]
+        factors = None if weights is None else view_of(hook.flush(weights)).ravel()
+        pooling, entries, learns = self._part.pooling, self.entries, self._learns
+        if backend() is CPU or not isinstance(entries.ids, np.ndarray):
+            return Lookup(pooling, entries, self._heights, factors, learns)
+        if learns is not None and pooling.is_padded and self._part.max_norm is None:
+            entries, learns = entries.only(np.asarray(learns)), None
+        *fields, mask = [
+            backend().from_host(x) if isinstance(x, np.ndarray) else x for x in (*entries, learns)
+        ]
+        lookup = Lookup(pooling, Entries._make(fields), self._heights, factors, mask)  # type: ignore[arg-type]
+        if sorts_on_host and self.needs_sort():
+            with running_on(CPU):
+                twin = Lookup(pooling, entries, self._heights, None, learns)
+                twin.sort(twin.queue_sort(with_order=weights is not None))
+            lookup.take_sort(twin)
+        return lookup
+
+    def needs_sort(self) -> bool:
+        """Return whether the distinct rows are needed, for a gradient or to catch them up."""
+        trains = torch.is_grad_enabled() and self._tables[0].requires_grad
+        return trains or any(store and store.pending() for store in self._stores)
+
+    def pool(
+        self, lookup: Lookup, weights: torch.Tensor | None, shape: tuple[int, ...]
+    ) -> torch.Tensor:
+        """Bring the rows up to date, and return the tables' results side by side."""
+        part, tables = self._part, self._tables
+        is_recorded = torch.is_grad_enabled()
+        trains = is_recorded and tables[0].requires_grad
+        for store in self._stores:
+            if store and store.pending():
+                self._catch_up(lookup, trains)
+                break
+        if part.max_norm is not None:
+            self._renorm(lookup, part.max_norm)
+        out = lookup.forward(node.storage_of(tables), trains, (*shape, part.result_width))
+        weights_learn = is_recorded and weights is not None and weights.requires_grad
+        if weights_learn and part.table.mode is None:  # As for a product, the table may change now.
+            lookup.keep_rows(node.storage_of(tables))
+        if trains or weights_learn:
+            return node.attach((lookup, self._pins, tensor_of(out)), weights, *tables)
+        return tensor_of(out)
+
+    def _catch_up(self, lookup: Lookup, trains: bool) -> None:
+        """Apply the pending steps of the rows that the lookup reads."""
+        for k, store in enumerate(self._stores):
+            if store is None or not (history := store.pending()):
+                continue
+            if len(self._stores) > 1 or backend() is not CPU:  # A GPU needs distinct rows.
+                store.catch_up(lookup.learning_rows()[k])
+                if padding := self._padding_rows[k]:
+                    store.catch_up(constant(padding, backend()))
+            elif trains:
+                backend().overlap(partial(store.catch_up, lookup.ids), lookup.sort)
+            else:
+                store.catch_up(lookup.ids)
+            if trains:
+                history.remember(lookup.learning_rows()[k])
+
+    def _renorm(self, lookup: Lookup, max_norm: float) -> None:
+        for weight, store, rows in zip(
+            self._tables, self._stores, lookup.named_rows(), strict=True
+        ):
+            if store:
+                store.catch_up(rows)
+            renorm(weight, rows, max_norm, self._part.table.norm_type)

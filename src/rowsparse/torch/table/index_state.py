@@ -1,0 +1,121 @@
+"""The two forms in which the keys of a dynamic table are saved.
+
+*Arrays* restore an index exactly, with each key in the row that it had. *Records* say nothing of
+rows or ranks, so that those of several ranks can be joined, and divided in another way.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.kernels.admission import Candidates, ranks_of
+from rowsparse.kernels.key_map import UNUSED, KeyMap
+from rowsparse.kernels.lookup_times import LookupTimes
+from rowsparse.torch.table.index import KeyIndex
+
+_FIRST_ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
+ARRAYS = {  # their names, by the version of the state
+    1: _FIRST_ARRAYS,
+    2: (*_FIRST_ARRAYS, "counts", "lookup_numbers", "lookup_starts", "share"),
+}
+
+
+def arrays_of(index: KeyIndex) -> dict[str, np.ndarray]:
+    """Return copies of all that an index knows, by their names in the latest version."""
+    known, waiting = index.map, index.candidates.map
+    seen = np.flatnonzero(waiting.times != UNUSED)
+    seen = seen[np.argsort(waiting.times[seen])]
+    found = (
+        *(known.keys.copy(), known.times.copy()),
+        *(waiting.keys[seen], waiting.times[seen], index.candidates.counts[seen]),
+        np.zeros(0, np.int64) if known.uses is None else known.uses.copy(),
+        *index.lookups.in_use(known.times, waiting.times),
+        np.array(index.share, np.int64),
+    )
+    return dict(zip(ARRAYS[2], found, strict=True))
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray]) -> KeyIndex:
+    """Undo `arrays_of` of any version, or raise `ValueError` if its result is damaged."""
+    keys, last_used, seen, times, counts = (arrays[name] for name in _FIRST_ARRAYS)
+    index = KeyIndex()
+    index.map = known = KeyMap.from_rows(keys, last_used)
+    if not len(seen) == len(times) == len(counts) or (counts < 1).any() or (times < 0).any():
+        raise ValueError("each candidate must have a time and a positive count")
+    if counts.max(initial=0) >= 2**62 or known.find(np.ascontiguousarray(seen)).any():
+        raise ValueError("a candidate has a row already, or a count that is out of range")
+    others = KeyMap.from_rows(np.append(0, seen), np.append(UNUSED, times))
+    index.candidates = Candidates(others, np.append(0, counts))
+    known.time = max(known.time, others.time)
+    if "share" not in arrays:
+        return index
+    index.lookups = LookupTimes(arrays["lookup_numbers"], arrays["lookup_starts"])
+    known.time = max(known.time, int(arrays["lookup_starts"][-1]))
+    if len(uses := arrays["counts"]):
+        if len(uses) != known.height or uses.min() < 0 or uses.max() >= 2**62:
+            raise ValueError("counts must be empty, or have a count for each row")
+        known.count_uses(uses.copy())
+    if len(share := arrays["share"].tolist()) != 2 or not 0 <= share[0] < share[1]:
+        raise ValueError("share must be a rank and the number of ranks")
+    index.share = share[0], share[1]
+    return index
+
+
+class Records(NamedTuple):
+    """A line of four int64 for each key: the key, its last lookup, its time and its count.
+
+    Times order the keys of one lookup. The count of a key that has a row is 1 unless the table
+    evicts by counts.
+    """
+
+    keys: np.ndarray
+    candidates: np.ndarray
+    lookups: int  # their number so far
+
+
+def records_of(index: KeyIndex) -> tuple[np.ndarray, Records]:
+    """Return the rows that are in use, and the records of an index in the order of those."""
+
+    def lines(known: KeyMap, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.flatnonzero(known.times != UNUSED)
+        out = np.empty((len(rows), 4), np.int64)
+        out[:, 0], out[:, 2] = known.keys[rows], known.times[rows]
+        out[:, 1] = index.lookups.numbers_at(out[:, 2])
+        out[:, 3] = 1 if counts is None else counts[rows]
+        return rows, out
+
+    rows, keys = lines(index.map, index.map.uses)
+    candidates = lines(index.candidates.map, index.candidates.counts)[1]
+    return rows, Records(keys, candidates, index.lookups.latest)
+
+
+def own_lines(lines: np.ndarray, share: tuple[int, int]) -> np.ndarray:
+    """Return the positions of the records whose keys belong to a rank, given as in `KeyIndex`."""
+    return np.flatnonzero(ranks_of(lines[:, 0], share[1]) == share[0])
+
+
+def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> KeyIndex:
+    """Return an index that gives the keys the rows from 1 on, or raise `ValueError`."""
+    keys, candidates, latest = records
+    lookups, times = (np.concatenate([keys[:, k], candidates[:, k]]) for k in (1, 2))
+    order = np.lexsort((times, lookups))  # Times from several ranks become one sequence.
+    times[order], lookups = np.arange(len(order)), lookups[order]
+    firsts = np.flatnonzero(np.diff(lookups, prepend=-1))
+    numbers = np.union1d(lookups[firsts], [latest])
+    arrays = (
+        *(np.append(0, keys[:, 0]), np.append(UNUSED, times[: len(keys)])),
+        *(candidates[:, 0], times[len(keys) :], candidates[:, 3]),
+        np.append(0, keys[:, 3]) if has_counts else np.zeros(0, np.int64),
+        *(numbers, lookups.searchsorted(numbers), np.array(share)),
+    )
+    return from_arrays(dict(zip(ARRAYS[2], arrays, strict=True)))
+
+
+def share_of(
+    records: Records, share: tuple[int, int], has_counts: bool
+) -> tuple[np.ndarray, KeyIndex]:
+    """Return the positions of a rank's keys in `records`, and an index of its part of those."""
+    own, candidates = own_lines(records.keys, share), records.candidates
+    mine = Records(records.keys[own], candidates[own_lines(candidates, share)], records.lookups)
+    return own, from_records(mine, share, has_counts)

@@ -1,0 +1,247 @@
+"""A model with every kind of table, and the checks of `shard` and of checkpoints on its ranks."""
+
+import copy
+import os
+import pickle
+import random
+import shutil
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import rowsparse.torch as rst
+from rowsparse.torch.collectives import from_every_rank, rank_and_size
+
+rsd = rst.distributed
+KEYS = (torch.arange(40) - 5) * (2**57 + 7)
+
+
+class Job(nn.Module):
+    def __init__(self, folder=None, stack=True, width=2):
+        super().__init__()
+        tables = {
+            "user": rst.DynamicEmbeddingBag(3, min_count=3, padding_idx=0, folder=folder),
+            "item": nn.EmbeddingBag(40, width, mode="sum", padding_idx=3),
+            "shop": nn.EmbeddingBag(41, width, mode="sum"),
+            "word": rst.DynamicEmbeddingBag(3, capacity=999, eviction="lfu", seed=1),
+            "big": rst.EmbeddingBag(40, 1, mode="max", folder=folder),
+        }
+        self.features = rst.EmbeddingCollection(tables, stack=stack)
+        self.tiny, self.frozen = rst.Embedding(2, 1), rst.Embedding(40, 1).requires_grad_(False)
+        self.tied, self.head = rst.Embedding(40, 2), nn.Linear(2, 40, bias=False)
+        self.head.weight, self.top = self.tied.weight, nn.Linear(7 + 2 * width, 1)
+        self.register_buffer("scale", torch.rand(()))
+        self.double()
+
+    def forward(self, ids):
+        keys, one = ids.clone(), ids[:, 0, 0]
+        keys[:, [0, 3]] = KEYS[ids[:, [0, 3]]]
+        rest = self.tiny(one % 2) * self.frozen(one) + self.head(self.tied(one))[:, :1]
+        history = self.features["user"](KEYS[ids[:, 1]]).sum(1, keepdim=True)
+        return self.scale * self.top(self.features(keys)) + rest + history
+
+
+def start(seed=0, sharded=False, kind="AdamW", **options):
+    torch.manual_seed(seed)
+    model = Job(**options)
+    if sharded:
+        model = rsd.DistributedDataParallel(rsd.shard(model))
+    options = {"eps": 1e-12} if kind == "AdamW" else {"momentum": 0.9}
+    return model, getattr(rst.optim, kind)(model.parameters(), lr=0.05, weight_decay=0.1, **options)
+
+
+def train(model, optimizer, steps):
+    """Train on this rank's part of each batch if the model is wrapped, and else on all of it."""
+    rank, size = rank_and_size() if hasattr(model, "module") else (0, 1)
+    for step in steps:
+        ids = (40 * torch.rand(6, 5, 2, generator=torch.Generator().manual_seed(step)) ** 2).long()
+        optimizer.zero_grad()
+        model(ids[rank::size]).sin().mean().backward()
+        rst.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.97
+
+
+def answers(model):
+    """Return what a model says of every id, which does not depend on where its rows are."""
+    with torch.no_grad():
+        result = model.eval()(torch.arange(40)[:, None, None].expand(40, 5, 1))
+    model.train()
+    return result
+
+
+def alone():
+    """Return a context in which dynamic tables take this process for the only one."""
+    return mock.patch("rowsparse.torch.nn.dynamic.rank_and_size", lambda: (0, 1))
+
+
+def unbroken(steps, kind="AdamW"):
+    with alone():
+        train(*(run := start(kind=kind)), range(steps))
+        return run[0], answers(run[0])
+
+
+def all_keys(keys):
+    return sorted(torch.cat(from_every_rank(keys.cpu())).tolist())
+
+
+def shards_equal_one_process(folder):
+    rank = dist.get_rank()
+    for kind, options in (("AdamW", {}), ("SGD", {"folder": folder / "rows", "stack": False})):
+        ours, optimizer = start(rank, True, kind, **options)
+        train(ours, optimizer, range(12))
+        theirs, expected = unbroken(12, kind)
+        assert_close(answers(ours), expected, rtol=1e-6, atol=1e-6)
+        for name in ("user", "word"):
+            assert all_keys(ours.module.features[name].keys()) == sorted(
+                theirs.features[name].keys().tolist()
+            )
+    assert list(ours.module.state_dict()) == list(theirs.state_dict())
+    assert len(ours.module.tied.weight) == 40 > len(ours.module.frozen.weight)
+    copied = pickle.loads(pickle.dumps(ours.module))
+    assert_close(answers(copied), expected, rtol=1e-6, atol=1e-6)
+    for source in (ours.module, theirs):
+        (new := start(5, True)[0].module).load_state_dict(source.state_dict())
+        assert_close(answers(new), expected, rtol=1e-6, atol=1e-6)
+    with pytest.raises(RuntimeError, match="save_checkpoint"):
+        theirs.features["user"].load_state_dict(ours.module.features["user"].state_dict())
+    with pytest.raises(TypeError, match="sharded"):
+        rst.revert(new.tiny)
+
+
+def collectives_do_not_grow_with_the_tables(folder):
+    counts = []
+    for count in (1, 5):
+        tables = [
+            x
+            for k in range(count)
+            for x in (rst.DynamicEmbedding(1 + k), nn.Embedding(9, 1 + k % 2))
+        ]
+        model = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables)))
+        optimizer, spies = rst.optim.Adam(model.parameters()), {}
+        for name in (
+            "all_gather",
+            "all_to_all_single",
+            "all_reduce",
+            "broadcast",
+            "all_gather_object",
+        ):
+            spies[name] = mock.Mock(wraps=getattr(dist, name))
+        with mock.patch.multiple(dist, **spies):
+            model(torch.randint(9, (4, 2 * count))).sum().backward()
+            rst.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        counts.append(sum(spy.call_count for spy in spies.values()))
+    assert counts == [7, 7]
+
+
+def shard_takes_the_values_of_rank_0(folder):
+    rank, ids = dist.get_rank(), torch.arange(7)
+    torch.manual_seed(rank)
+    blank = rsd.shard(rst.EmbeddingCollection([nn.Embedding(7, 2, 3, device="meta")]))
+    torch.manual_seed(0)
+    assert_close(blank[0](ids), rsd.ShardedEmbedding(7, 2, 3)(ids))
+    rows = torch.arange(14.0).view(7, 2)
+    table = rst.Embedding(7, 2, device="meta") if rank else rst.Embedding.from_pretrained(rows)
+    assert_close(rsd.shard(table.requires_grad_(False))(ids), rows)
+    with alone():
+        table = rst.DynamicEmbedding(2, min_count=2)
+        table.insert(KEYS[ids + rank], rows), table(KEYS[20 + rank])
+    assert_close(rsd.shard(rsd.shard(table)).eval()(KEYS[ids]), rows)
+    table.train()(KEYS[20:21] if rank == 1 else KEYS[:0])
+    assert all_keys(table.keys()) == KEYS[[*ids, 20]].tolist()
+
+
+def sharded_keys_are_changed_together(folder):
+    (rank, size), table = rank_and_size(), rsd.shard(rst.DynamicEmbedding(1, min_count=9))
+    table.insert(KEYS[[rank, 9]], torch.full((2, 1), rank + 1.0))
+    assert table(KEYS[[*range(size), 9]]).ravel().tolist() == [*range(1, size + 1), size]
+    table.remove(KEYS[:1] if rank else [])
+    table(KEYS[9:10] if rank else KEYS[:0])
+    assert all_keys(table.expire(1)) == KEYS[1:size].tolist()
+    for error, call in [
+        (TypeError, lambda: table.insert([1] if rank else [0.5], [[1.0]])),
+        (ValueError, lambda: table.insert([1], [[1.0]] if rank else [[1.0, 2.0]])),
+        (TypeError, lambda: table.remove([9] if rank else "9")),
+        (ValueError, lambda: table.expire(rank)),
+        (ValueError, lambda: table.train(bool(rank))(KEYS)),
+    ]:
+        with pytest.raises(error):
+            call()
+    assert all_keys(table.keys()) == KEYS[9:10].tolist()
+    small = rsd.shard(rst.DynamicEmbedding(1, capacity=2 * size - 1)).requires_grad_(False)
+    for key in KEYS:
+        small(key)
+    before = all_keys(small.keys())
+    assert len(small.keys()) == 2
+    crowd = torch.cat([x.clone() for x in from_every_rank(small.keys())])
+    for call in (small, lambda keys: small.insert(keys, torch.ones(len(keys), 1))):
+        with pytest.raises(RuntimeError):  # One rank has no room, so none admits anything.
+            call(torch.cat([crowd, torch.tensor([12345])]))
+    assert all_keys(small.keys()) == before
+
+
+def shard_refuses_on_every_rank(folder):
+    rank, trained = dist.get_rank(), rst.EmbeddingCollection([nn.Embedding(4, 1)])
+    optimizer, blocked = (
+        rst.optim.Adam(trained.parameters()),
+        rst.Embedding(4, 1, folder=folder / f"r{rank}"),
+    )
+    if rank == 1:
+        shutil.rmtree(folder / "r1"), (folder / "r1").touch()
+    for error, match, model in [
+        (ValueError, "convert", nn.Embedding(4, 1)),
+        (ValueError, "differ", rst.Embedding(4 + rank, 1)),
+        (ValueError, "scale_grad_by_freq", rst.Embedding(4, 1, scale_grad_by_freq=not rank)),
+        (ValueError, "before", trained),
+        (OSError, "r1", nn.Sequential(rst.Embedding(4, 1), blocked)),
+    ]:
+        shapes = [p.shape for p in model.parameters()]
+        with pytest.raises(error, match=match):
+            rsd.shard(model)
+        assert [p.shape for p in model.parameters()] == shapes
+    assert optimizer.param_groups
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        model = nn.parallel.DistributedDataParallel(rsd.shard(rst.Embedding(6, 1)))
+        with pytest.raises(TypeError, match="overwrites"):
+            model(torch.tensor([0]))
+
+
+def save_first_steps(folder):
+    train(*(run := start(dist.get_rank(), True)), range(5))
+    rst.save_checkpoint(folder / "job", *run)
+
+
+def resume_and_save(folder):
+    rank, run = dist.get_rank(), start(7, True, folder=folder / "rows")
+    before = copy.deepcopy(answers(run[0]))
+    with pytest.raises(ValueError, match="no checkpoint"):
+        rst.load_checkpoint(folder / ("job" if rank else "nothing"), *run)
+    with pytest.raises(ValueError, match="one folder"):
+        rst.save_checkpoint(folder / ("job" if rank else "other"), *run)
+    assert_close(answers(run[0]), before)
+    rst.load_checkpoint(folder / "job", *run)
+    train(*run, range(5, 10))
+    rst.save_checkpoint(folder / "job", *run)
+
+
+def save_until_killed(folder):
+    """Save again and again with the number of the save in every row, while rank 0 is killed."""
+    (table := rsd.shard(rst.DynamicEmbedding(64)))(torch.arange(20_000))
+    try:
+        for number in range(1000):
+            table.weight.data.fill_(number)
+            start = time.perf_counter()
+            rst.save_checkpoint(folder / "killed", table)
+            if number == 1 and not dist.get_rank():
+                seconds = (0.2 + random.random()) * (time.perf_counter() - start)
+                threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    except RuntimeError:
+        os._exit(0)

@@ -1,0 +1,126 @@
+"""Tests tables whose rows live in the files of a folder."""
+
+import copy
+import errno
+import gc
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rowsparse.torch as rst
+from rowsparse.torch.table.memory import folder_of
+from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.cpu_only
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and files")
+
+
+def step(model, optimizer, ids):
+    optimizer.zero_grad()
+    model(ids).sin().sum().backward()
+    optimizer.step()
+
+
+def collection(folder):
+    torch.manual_seed(0)
+    return rst.EmbeddingCollection(
+        [
+            rst.Embedding(50, 3, padding_idx=1, folder=folder),
+            rst.EmbeddingBag.from_pretrained(torch.randn(50, 3), False, folder=folder),
+            rst.DynamicEmbedding(3, folder=folder),
+            rst.DynamicEmbeddingBag(2, capacity=20, folder=folder),
+        ]
+    )
+
+
+def test_results_are_those_in_memory_and_files_go_with_their_tables(tmp_path):
+    states = []
+    for folder in (None, tmp_path / "new"):
+        model = collection(folder)
+        optimizer = rst.optim.Adagrad(model.parameters(), initial_accumulator_value=0.5)
+        for k, ids in enumerate(torch.randint(50, (9, 8, 4))):
+            step(model, optimizer, ids)
+            if k == 2:
+                model, optimizer = pickle.loads(pickle.dumps(copy.deepcopy((model, optimizer))))
+            if k == 5:
+                model.double().to("cpu").load_state_dict(model.state_dict())
+        states.append(copy.deepcopy(model.state_dict()))
+    assert_close(*states)
+    assert {folder_of(x) for p, state in optimizer.state.items() for x in (p, state["sum"])} == {
+        str(folder)
+    }
+    gc.collect()
+    assert len(os.listdir(folder)) == 8
+    del model, optimizer
+    gc.collect()
+    assert not os.listdir(folder)
+
+
+def test_bad_folders_and_devices(tmp_path):
+    (tmp_path / "file").touch()
+    for error, options in [
+        (TypeError, {"folder": 3}),
+        (OSError, {"folder": tmp_path / "file"}),
+    ]:
+        for make in (
+            lambda **x: rst.Embedding(3, 2, **x),
+            lambda **x: rst.DynamicEmbedding(2, **x),
+        ):
+            with pytest.raises(error):
+                make(**options)
+    table = rst.Embedding(3, 2, folder=tmp_path, device="meta").to_empty(device="cpu")
+    with pytest.raises(ValueError, match="folder"):
+        table.share_memory()
+    assert folder_of(table.weight) == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {"eps": 1e-12}), ("SGD", {"momentum": 0.9, "weight_decay": 0.01})],
+)
+def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
+    table, dense = rst.Embedding(4000, 80, folder=tmp_path), torch.nn.Embedding(9, 80)
+    (file,), before = tmp_path.iterdir(), table.weight.detach().clone()
+    dense.weight.data.copy_(before[:9])
+    for model, library in ((table, rst.optim), (dense, torch.optim)):
+        optimizer = getattr(library, name)(model.parameters(), **options)
+        for k in range(600):  # more than two sweeps
+            step(model, optimizer, torch.tensor([k % 7 if k > 5 else 7]))
+    table.eval()
+    assert file.read_bytes()[8 * 320 :] == before[8:].numpy().tobytes()
+    assert_close(table.weight[:9], dense.weight, rtol=1e-4, atol=1e-4)
+
+
+@linux_only
+@pytest.mark.parametrize("allowed", range(3))
+def test_a_full_disk_leaves_the_table_usable(allowed, tmp_path, monkeypatch):
+    tables = [rst.DynamicEmbedding(2, folder=folder) for folder in (tmp_path, None)]
+    runs = [(table, rst.optim.Adam(table.parameters())) for table in tables]
+    for run in runs:
+        step(*run, torch.arange(5))
+    calls, reserve = iter(range(9)), os.posix_fallocate
+
+    def reserve_or_fail(*args):
+        if next(calls) >= allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        reserve(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "posix_fallocate", reserve_or_fail)
+        tables[0](torch.arange(99))
+    for run in runs:
+        step(*run, torch.arange(3, 40))
+    assert_close(*(table.state_dict() for table in tables))
+    assert all(x.stat().st_blocks * 512 >= x.stat().st_size for x in tmp_path.iterdir())
+
+
+@linux_only
+def test_a_table_and_its_state_of_four_times_the_memory(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "tests.support.beyond_memory", tmp_path], cwd=ROOT, check=True
+    )
