@@ -156,7 +156,7 @@ def shard_takes_the_values_of_rank_0(folder):
         table.insert(KEYS[ids + rank], rows), table(KEYS[20 + rank])
     assert_close(rsd.shard(rsd.shard(table)).eval()(KEYS[ids]), rows)
     table.train()(KEYS[20:21] if rank == 1 else KEYS[:0])
-    assert all_keys(table.keys()) == KEYS[[*ids, 20]].tolist()
+    assert all_keys(table.keys()) == KEYS[[*range(7), 20]].tolist()
 
 
 def sharded_keys_are_changed_together(folder):

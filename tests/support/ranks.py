@@ -149,7 +149,7 @@ def pytorchs_own_wrapper():
 
 def dynamic_tables_refuse():
     for wrap in (lambda m: m, nn.parallel.DistributedDataParallel, rsd.DistributedDataParallel):
-        with pytest.raises(NotImplementedError, match="distributed.shard"):
+        with pytest.raises(NotImplementedError, match=r"distributed\.shard"):
             wrap(rst.DynamicEmbedding(2))(torch.tensor([RANK]))
 
 

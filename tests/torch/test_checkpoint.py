@@ -14,6 +14,8 @@ from torch.testing import assert_close
 import rowsparse.torch as rst
 from tests.support.jobs import answers, start, train, unbroken
 
+pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")  # a tied layer
+
 
 @pytest.fixture
 def saved(tmp_path):

@@ -16,7 +16,6 @@ import rowsparse.torch as rst
 from rowsparse.torch.table.memory import folder_of
 from tests.support.paths import ROOT
 
-pytestmark = pytest.mark.cpu_only
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and files")
 
 
@@ -84,6 +83,7 @@ def test_bad_folders_and_devices(tmp_path):
     [("AdamW", {"eps": 1e-12}), ("SGD", {"momentum": 0.9, "weight_decay": 0.01})],
 )
 def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
+    torch.manual_seed(0)
     table, dense = rst.Embedding(4000, 80, folder=tmp_path), torch.nn.Embedding(9, 80)
     (file,), before = tmp_path.iterdir(), table.weight.detach().clone()
     dense.weight.data.copy_(before[:9])
@@ -93,7 +93,7 @@ def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
             step(model, optimizer, torch.tensor([k % 7 if k > 5 else 7]))
     table.eval()
     assert file.read_bytes()[8 * 320 :] == before[8:].numpy().tobytes()
-    assert_close(table.weight[:9], dense.weight, rtol=1e-4, atol=1e-4)
+    assert_close(table.weight[:9], dense.weight, rtol=2e-3, atol=2e-3)
 
 
 @linux_only

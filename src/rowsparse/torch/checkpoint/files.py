@@ -81,7 +81,7 @@ class Written(NamedTuple):
 
 class _Planner(DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, Written]):
-        super().__init__(flatten_state_dict=False)
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._tensors = tensors
 
     def create_local_plan(self) -> SavePlan:
