@@ -4,8 +4,10 @@ import itertools
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from training import BAGS, PER_BAG, bag, bag_step, batches, fbgemm
 import rowsparse.torch as rst
 
 _AT_ONCE = 100_000  # new keys in a lookup, while a table is filled
+_FULL = 1_000_000
 
 
 def random_keys(count: int) -> torch.Tensor:
@@ -28,14 +31,20 @@ def key_batches(keys: torch.Tensor) -> Iterator[torch.Tensor]:
     return itertools.cycle([keys[x] for x in ids])
 
 
-def dynamic_step(keys: torch.Tensor, width: int = WIDTH) -> Callable[[], None]:
-    table = rst.DynamicEmbeddingBag(width, mode="sum")
+def dynamic_step(
+    keys: torch.Tensor, width: int = WIDTH, new: int = 0, **options: Any
+) -> Callable[[], None]:
+    """In each batch, `new` keys are replaced by ones that the table has never seen."""
+    table = rst.DynamicEmbeddingBag(width, mode="sum", **options)
     optimizer = rst.optim.Adagrad(table.parameters(), lr=0.01)
     given, head = key_batches(keys), torch.randn(BAGS, width)
 
     def step(batch: torch.Tensor | None = None) -> None:
+        if batch is None:
+            batch = next(given)
+            batch[:new, 0] = random_keys(new)
         optimizer.zero_grad()
-        out = table(next(given) if batch is None else batch)
+        out = table(batch)
         out.backward(head[: len(out)])
         optimizer.step()
 
@@ -72,6 +81,32 @@ def steps() -> Iterator[Workload]:
     yield Workload("The same", ours, {"TorchRec": torchrec_step(keys & (2**62 - 1))})
     for title, shift in [("Keys in sequence", 0), ("Keys that differ in their high bits", 42)]:
         yield Workload(title, dynamic_step(torch.arange(HEIGHT) << shift), {"random keys": ours})
+    with tempfile.TemporaryDirectory() as folder:
+        mapped = dynamic_step(keys, folder=folder)
+        yield Workload("In a `folder`, with the hot rows cached", mapped, {"in memory": ours})
+    fixed = bag_step(bag(rst.EmbeddingBag, _FULL), rst.optim.Adagrad)
+    for rule in ("lru", "lfu"):
+        full = dynamic_step(keys[:_FULL], new=256, capacity=_FULL, eviction=rule)
+        title = f'Full at 1,000,000 keys, with 256 new ones a step, `"{rule}"`'
+        yield Workload(title, full, {"our fixed table": fixed})
+
+
+def memory_under_eviction() -> str:
+    """Run this in a new process. It needs Linux."""
+    table = rst.DynamicEmbedding(64, capacity=100_000, min_count=2)
+    optimizer, sizes = rst.optim.AdamW(table.parameters()), []
+    for step in range(1, 20_001):
+        keys = random_keys(512)
+        optimizer.zero_grad()
+        table(torch.cat([keys, keys[:256]])).sum().backward()
+        optimizer.step()
+        if step in (5_000, 10_000, 20_000):
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            sizes.append(f"{pages * resource.getpagesize() / 1e6:.0f}")
+    return (
+        "Resident memory of the process after 5,000, 10,000 and 20,000 AdamW steps, each of which "
+        f"evicts 256 of 100,000 keys and forgets 256 candidates: {', '.join(sizes)} MB."
+    )
 
 
 def growth(count: int) -> list[str]:
@@ -108,10 +143,14 @@ GROWTH_HEADER = (
 )
 
 
+def in_a_new_process(*arguments: str) -> str:
+    return subprocess.check_output([sys.executable, __file__, *arguments], text=True).strip()
+
+
 def growth_rows() -> Iterator[list[str]]:
     for count in (2_000_000, 6_000_000, 20_000_000):
-        yield subprocess.check_output([sys.executable, __file__, str(count)], text=True).split()
+        yield in_a_new_process(str(count)).split()
 
 
 if __name__ == "__main__":
-    print(*growth(int(sys.argv[1])))
+    print(*growth(int(sys.argv[1])) if sys.argv[1:] else [memory_under_eviction()])

@@ -121,7 +121,7 @@ def third_party_models(options: argparse.Namespace) -> None:
 def dynamic_tables(options: argparse.Namespace) -> None:
     growth = table(dynamic.GROWTH_HEADER, dynamic.growth_rows())
     rows = [row(measure(w, rounds=21)) for w in dynamic.steps()]
-    publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}")
+    publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}\n\n{dynamic.in_a_new_process()}")
 
 
 def heights(options: argparse.Namespace) -> None:

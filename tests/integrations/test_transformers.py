@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
@@ -104,3 +105,23 @@ def test_the_recipe_for_several_ranks_equals_one_dense_process(tmp_path):
     first, second = on_two_ranks(train_by_the_recipe, tmp_path)
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first[0], by_the_trainers_own_optimizer(tmp_path), rtol=1e-3, atol=1e-3)
+
+
+def test_from_pretrained_says_what_loads_a_dynamic_table(tmp_path):
+    class Config(transformers.PretrainedConfig):
+        model_type = "keys"
+
+    class Model(transformers.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.table = rst.DynamicEmbedding(2)
+            self.post_init()
+
+    rows = (model := Model(Config())).table(keys := torch.tensor([-5, 2**60]))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="load_state_dict"):
+        Model.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+    (new := Model(Config())).load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_close(new.eval().table(keys), rows)

@@ -28,6 +28,9 @@ def accepts_every_call(new, old):
 def test_released_names_and_arguments(record):
     released, today = json.loads(record.read_text()), public_objects()
     assert sorted(released.keys() - today.keys()) == []
+    for kind in ("Embedding", "EmbeddingBag"):  # These took `*args`, and passed them on.
+        passed_on = released[f"rowsparse.torch.{kind}.forward"]
+        released[f"rowsparse.torch.distributed.Sharded{kind}.forward"] = passed_on
     changed = [
         name
         for name, arguments in released.items()

@@ -184,7 +184,9 @@ def test_a_collection_and_a_dynamic_table_resume(release, form):
         model.load_state_dict(saved["state"][0])
         optimizer.load_state_dict(saved["state"][1])
     recording.train_other_tables(model, optimizer, STEPS_AFTER)
-    torch.testing.assert_close(model.state_dict(), saved["result"])
+    state = model.state_dict()  # whose later versions have more entries
+    expected = {k: x for k, x in saved["result"].items() if k != "dynamic.version"}
+    torch.testing.assert_close({k: state[k] for k in expected}, expected)
 
 
 @pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)

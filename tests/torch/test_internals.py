@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -330,3 +331,12 @@ def test_the_modes_of_make_fx():
     for f in (look, make_fx(look), make_fx(look, tracing_mode="fake")):
         f(torch.ones(1))
     assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_the_names_that_wrappers_add_and_the_versions_of_modules(one_rank):
+    inner = nn.Sequential(nn.BatchNorm1d(1))
+    for wrap in (torch.compile, checkpoint_wrapper, nn.parallel.DistributedDataParallel):
+        ((name, _),) = (outer := wrap(inner)).named_children()
+        assert internals.is_added_by_wrapper(outer, name)
+    assert not internals.is_added_by_wrapper(inner, "module")
+    assert internals.with_module_versions({}, inner)._metadata == inner.state_dict()._metadata

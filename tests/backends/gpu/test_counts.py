@@ -18,7 +18,8 @@ pytestmark = pytest.mark.triton
 @pytest.fixture
 def waits(monkeypatch):
     """Return a list that grows at each wait. An upload is one unless `host.from_host` makes it."""
-    seen, read = [], host.read
+    seen, read, download = [], host.read, host.download
+    monkeypatch.setattr(host, "download", lambda x: seen.append("download") or download(x))
     monkeypatch.setattr(host, "read", lambda x: seen.append("read") or read(x))
 
     def upload(make, *args, **options):
@@ -96,6 +97,19 @@ def test_a_collection_waits_once_and_uploads_only_its_update(make, device, waits
         assert not (step and uploads)
         optimizer.step()
         assert waits == ["read"]
+
+
+@pytest.mark.parametrize("make", [rows_of_one_width, bags_of_four_widths])
+def test_a_sharded_collection_waits_at_most_three_times(make, device, waits, request):
+    with torch.device(device):
+        request.getfixturevalue("one_rank")
+    tables, arguments, apart = make(device)
+    expected, ours = apart(), rst.distributed.shard(rst.EmbeddingCollection(tables))
+    optimizer = rst.optim.Adagrad(ours.parameters())
+    waits.clear()
+    (out := ours(*arguments)).sum().backward()
+    optimizer.step()
+    assert len(waits) <= 3 and torch.allclose(out, expected)
 
 
 @pytest.mark.parametrize("most", [0, 1000])

@@ -1,6 +1,5 @@
 """Spreads the tables of an existing model over the ranks."""
 
-import gc
 from functools import partial
 from typing import Any, TypeVar
 
@@ -83,8 +82,7 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
     for table in (tables := [x for x in tables if not x.module._placement]):
         if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
             raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")
-        if (store := store_of(table.weight)) and store.followers:
-            gc.collect()  # An optimizer that is no longer used may still be in a cycle.
+        store = store_of(table.weight)
         optimizers = store.followers if store else ()
         is_replaced = table.rows is not None
         if store and (

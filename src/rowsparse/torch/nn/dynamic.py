@@ -81,6 +81,12 @@ class DynamicTable(TableModule):
             value = as_key(value, name)
         elif name == "eviction" and value not in _EVICTIONS:
             raise ValueError(f"eviction must be one of {_EVICTIONS}, not {value!r}")
+        elif name in dynamic_checkpoint.ENTRIES and isinstance(value, nn.Parameter):
+            raise ValueError(
+                f"a {type(self).__name__} cannot be loaded tensor by tensor, as Transformers' "
+                "from_pretrained does; build the model, and call its load_state_dict or "
+                "rowsparse.torch.load_checkpoint"
+            )
         super().__setattr__(name, value)
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
