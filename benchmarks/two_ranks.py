@@ -47,6 +47,52 @@ def step_of(module: Any) -> Callable[[], None]:
     return training.bag_step(rsd.DistributedDataParallel(module), rst.optim.Adagrad)
 
 
+def torchrec_collection(names: list[str], height: int, width: int) -> Any:
+    """TorchRec's row-wise sharding, whose FBGEMM tables update themselves in the backward pass."""
+    import torchrec
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan, types
+
+    configs = [torchrec.EmbeddingBagConfig(height, width, x, feature_names=[x]) for x in names]
+    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
+    sharder = embeddingbag.EmbeddingBagCollectionSharder(fused_params=rule)
+    plan = sharding_plan.construct_module_sharding_plan(
+        tables,
+        {x: sharding_plan.row_wise(compute_kernel="fused") for x in names},
+        sharder,
+        2,
+        2,
+        "cpu",
+    )
+    model = DistributedModelParallel(
+        tables, device=torch.device("cpu"), plan=types.ShardingPlan({"": plan}), sharders=[sharder]
+    )
+    return lambda ids, offsets: model(torchrec.KeyedJaggedTensor(names, ids, offsets=offsets))
+
+
+def collection_row(
+    batch: int, count: int = 26, height: int = 100_000, width: int = 16
+) -> list[str]:
+    tables = [torch.nn.EmbeddingBag(height, width, mode="sum") for _ in range(count)]
+    ours = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables)))
+    update = rst.optim.RowwiseAdagrad(ours.parameters(), lr=0.01)
+    theirs = torchrec_collection([f"t{k}" for k in range(count)], height, width)
+    ids, offsets = training.batches((count, batch), height, "cpu"), torch.arange(count * batch + 1)
+    head = torch.randn(batch, count * width)
+
+    def step() -> None:
+        update.zero_grad()
+        ours(next(ids).view(-1), offsets).backward(head)
+        update.step()
+
+    a, b = in_turns([step, lambda: theirs(next(ids).view(-1), offsets).values().backward(head)])
+    return [
+        f"`shard` of 26 tables of 100,000 x 16, batch {batch:,} a rank, row-wise Adagrad",
+        f"{ms(a)} ms; TorchRec's row-wise sharding {ms(b)} ms: **{b / a:.2f}**",
+    ]
+
+
 def figures() -> list[list[str]]:
     step_of(training.bag(rsd.ShardedEmbeddingBag, 100))()  # loads the code, before measuring
     before, sharded = peak_megabytes(), step_of(training.bag(rsd.ShardedEmbeddingBag))
@@ -70,9 +116,9 @@ def figures() -> list[list[str]]:
     return [
         [
             "`all_reduce`, 42,000 skewed rows x 64",
-            f"{ms(ours)} ms; gloo's sparse one {ms(gloo)} ms",
+            f"{ms(ours)} ms; gloo's sparse one {ms(gloo)} ms: **{gloo / ours:.2f}**",
         ],
-        ["Its ratio", f"**{gloo / ours:.2f}**"],
+        *map(collection_row, (128, 2048)),
         *(
             [f"Adagrad step, {name} table", f"{ms(time)} ms, {megabytes_sent(step):.1f} MB sent"]
             for name, step, time in zip(

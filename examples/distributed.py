@@ -7,7 +7,6 @@ import sys
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import rowsparse.torch as rst
@@ -37,6 +36,6 @@ for step in range(101):
     optimizer.step()
     if step % 20 == 0 and dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.3f}")
-dcp.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=sys.argv[1])
+rst.save_checkpoint(sys.argv[1], model, optimizer)
 dist.barrier()  # gloo's threads abort the process if it exits while they free the last tensors
 dist.destroy_process_group()

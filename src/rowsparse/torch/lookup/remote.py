@@ -72,19 +72,19 @@ class Exchange:
         self, numbers: Sequence[int], parts: Sequence[Part], modules: Any, device: torch.device
     ):
         self.numbers, self._parts, self._device = numbers, [parts[k] for k in numbers], device
-        self._modules = [[modules[k] for k in part.sources] for part in self._parts]
-        self._placements = [[x._placement for x in some] for some in self._modules]
+        self._tables = [[modules[k] for k in part.sources] for part in self._parts]
+        self._placements = [[x._placement for x in some] for some in self._tables]
         self._group = self._placements[0][0].lookup_group or self._placements[0][0].group
         self._training = [
             [x.training for x in some]
-            for part, some in zip(self._parts, self._modules, strict=True)
+            for part, some in zip(self._parts, self._tables, strict=True)
             if part.has_keys
         ]
         self.admits = any(map(any, self._training))
 
     def check(self, tables: Sequence[torch.Tensor]) -> None:
         """Raise if this rank cannot answer. Its caller must then `announce_failure`."""
-        for part, modules in zip(self._parts, self._modules, strict=True):
+        for part, modules in zip(self._parts, self._tables, strict=True):
             for module, source in zip(modules, part.sources, strict=True):
                 module._placement.check_wrapper()
                 module._check_share(tables[source])
