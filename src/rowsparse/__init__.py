@@ -10,6 +10,7 @@ from rowsparse.backends.cpu.threads import get_num_threads, set_num_threads
 from rowsparse.engine import tensor_support as _tensor_support
 from rowsparse.engine.fallback import StorageFallbackWarning
 from rowsparse.io.checkpoint import load, save
+from rowsparse.io.published import load_tables
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add, divide, multiply, power, subtract
 from rowsparse.ops.embedding import embedding, embedding_bag
@@ -94,6 +95,7 @@ __all__ = [
     "less",
     "less_equal",
     "load",
+    "load_tables",
     "log",
     "log1p",
     "log_softmax",

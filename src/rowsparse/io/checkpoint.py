@@ -14,6 +14,7 @@ from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.construction import CLASSES, map_parts
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
+from rowsparse.backends.cpu.mapping import map_file
 from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
@@ -139,7 +140,7 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
             return arrays if isinstance(arrays, dict) else {str(k): x for k, x in enumerate(arrays)}
     try:
         with open(path, "rb") as file:
-            return _read(TensorFile(file, path, mmap))
+            return _read(TensorFile(file, path, map_file(file) if mmap else None))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
     except KeyError as error:

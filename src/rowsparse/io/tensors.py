@@ -1,14 +1,19 @@
-"""Reads the tensors of a safetensors file straight into their arrays, or maps them."""
+"""Reads and writes safetensors files without a second copy of any tensor."""
 
 import json
+import math
 import os
+import zlib
+from collections.abc import Iterable, Mapping
 from io import BufferedReader
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
 
 from rowsparse.backends import cpu
-from rowsparse.backends.cpu.mapping import map_file
+from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import as_dtype
 
 MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
@@ -19,6 +24,7 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+TYPE_CODES = {name: code for code, name in _DTYPES.items()}
 
 
 def header_size(file: BufferedReader) -> int:
@@ -29,17 +35,21 @@ def header_size(file: BufferedReader) -> int:
 class TensorFile:
     """An open safetensors file. The library's own reader would make two more copies of a tensor.
 
+    Tensors are views of `mapped`, the file's bytes, if those are given.
+
     Attributes:
         metadata: The strings that the file's writer has added.
         entries: The header's entry for each tensor.
     """
 
-    def __init__(self, file: BufferedReader, path: str | os.PathLike[str], mmap: bool):
+    def __init__(
+        self, file: BufferedReader, path: str | os.PathLike[str], mapped: np.ndarray | None
+    ):
         with safetensors.safe_open(path, "numpy"):  # which checks the header against the file
             size = header_size(file)
         self.entries = json.loads(file.read(size))
         self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
-        self._file, self._start, self._map = file, 8 + size, map_file(file) if mmap else None
+        self._file, self._start, self._map = file, 8 + size, mapped
 
     def read(self, name: str) -> np.ndarray:
         """Return the named tensor. One that is not aligned in the file cannot be mapped."""
@@ -55,3 +65,54 @@ class TensorFile:
         if self._file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
             raise ValueError(f"the tensor {name!r} is truncated")
         return out
+
+
+class Streamed(NamedTuple):
+    """A tensor that is written piece by piece. The library's own writer needs all of it at once."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    pieces: Iterable[np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Draft:
+    """A safetensors file that is yet to be written.
+
+    Attributes:
+        size: The number of bytes that it will have.
+    """
+
+    def __init__(self, tensors: Mapping[str, Streamed], metadata: Mapping[str, str]):
+        # In this order each tensor starts at a multiple of its element size, with no gaps.
+        self._tensors = sorted(tensors.items(), key=lambda x: -math.gcd(x[1].nbytes, CACHE_LINE))
+        header: dict[str, object] = {"__metadata__": metadata}
+        end = 0
+        for name, x in self._tensors:
+            span = end, (end := end + x.nbytes)
+            header[name] = {
+                "dtype": TYPE_CODES[x.dtype.name],
+                "shape": x.shape,
+                "data_offsets": span,
+            }
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-(8 + len(text)) % CACHE_LINE)
+        self._header = len(text).to_bytes(8, "little") + text
+        self.size = len(self._header) + end
+
+    def write(self, path: Path) -> int:
+        """Write the file through to the disk, and return its CRC-32."""
+        with path.open("xb") as file:
+            file.write(self._header)
+            checksum = zlib.crc32(self._header)
+            for _, tensor in self._tensors:
+                for piece in tensor.pieces:
+                    file.write(data := np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+                    checksum = zlib.crc32(data, checksum)
+            file.flush()
+            os.fsync(file.fileno())
+        return checksum

@@ -14,7 +14,7 @@ from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.kernels.rows import IndexedRows, rows_at
 from rowsparse.kernels.segments import Segments, segment_sum
-from rowsparse.program.expr import const, load, reduce, where
+from rowsparse.program.expr import Expr, const, load, reduce, where
 from rowsparse.program.program import EACH, Buffer, Program, build
 
 
@@ -130,15 +130,18 @@ class Bags:
         return argmax
 
 
+def pooled(x: Expr, mode: str) -> Expr:
+    """Return the sum, mean or maximum of each bag's rows `x`, or zero for an empty bag."""
+    count, total = reduce("down", const(1, FLOAT64)), reduce("column", x.cast(FLOAT64))
+    if mode == "sum":
+        return total
+    return where(count > 0, total / count if mode == "mean" else reduce("column", x, "max"), 0)
+
+
 @cache
 def pool_program(rows: Buffer, dtype: DType, mode: str) -> Program:
-    """Build the program that takes the mean or maximum of each bag, or zero for an empty one."""
-    x = load(0, rows.dtype)
-    count = reduce("down", const(1, FLOAT64))
-    pooled = (
-        reduce("column", x.cast(FLOAT64)) / count if mode == "mean" else reduce("column", x, "max")
-    )
-    return build([rows, Buffer(dtype)], {1: where(count > 0, pooled, 0)})
+    """Build the program that pools each bag's rows."""
+    return build([rows, Buffer(dtype)], {1: pooled(load(0, rows.dtype), mode)})
 
 
 @cache

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rowsparse.torch.nn.dynamic import DynamicEmbedding, DynamicEmbeddingBag
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
     from rowsparse.torch.profiling import profile
+    from rowsparse.torch.serving.publishing import publish
+    from rowsparse.torch.serving.serving import serve
 
 __all__ = [
     "DenseStepWarning",
@@ -33,8 +35,10 @@ __all__ = [
     "load_checkpoint",
     "optim",
     "profile",
+    "publish",
     "revert",
     "save_checkpoint",
+    "serve",
 ]
 
 # The public names are imported on first use. They import PyTorch's compiler, which takes seconds
@@ -46,6 +50,7 @@ _MODULE_OF = {
     **{"EmbeddingCollection": "nn.collection", "profile": "profiling"},
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
     **{"save_checkpoint": "checkpoint.saving", "load_checkpoint": "checkpoint.loading"},
+    **{"publish": "serving.publishing", "serve": "serving.serving"},
     **{"distributed": "distributed", "optim": "optim"},
 }
 

@@ -22,7 +22,7 @@ from rowsparse.backends.cpu.index_kernels import Int64Pointer, Intrinsic, prefet
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _tag(context: Context, key: Type) -> Intrinsic:
+def tag_of(context: Context, key: Type) -> Intrinsic:
     """Return 31 bits that depend on every bit of `key`, by the multipliers of SplitMix64."""
 
     def generate(
@@ -37,7 +37,7 @@ def _tag(context: Context, key: Type) -> Intrinsic:
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def _words_at(context: Context, address: Type) -> Intrinsic:
+def words_at(context: Context, address: Type) -> Intrinsic:
     """Return an address as a pointer to int64."""
     return numba.types.CPointer(address)(
         address
@@ -57,21 +57,21 @@ def find_keys(
     """Write each key's row to `rows`, or 0 if it has none."""
     for k in range(n):
         ahead = min(k + 32, n - 1)
-        header = _words_at(headers[owners[ahead * step]])
-        prefetch(_words_at(header[0]), _tag(keys[ahead]) * header[1] >> 31)
-        header = _words_at(headers[owners[k * step]])
-        slots, size, tag = _words_at(header[0]), header[1], _tag(keys[k])
+        header = words_at(headers[owners[ahead * step]])
+        prefetch(words_at(header[0]), tag_of(keys[ahead]) * header[1] >> 31)
+        header = words_at(headers[owners[k * step]])
+        slots, size, tag = words_at(header[0]), header[1], tag_of(keys[k])
         place = tag * size >> 31
         while slots[place] and slots[place] >> 32 != tag:
             place = place + 1 if place + 1 < size else 0
         rows[k] = slots[place] & 0xFFFFFFFF
     for k in range(n):  # A second pass compares the keys, so that they can be prefetched too.
         ahead = min(k + 32, n - 1)
-        prefetch(_words_at(_words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
-        header = _words_at(headers[owners[k * step]])
-        slots, size, entries = _words_at(header[0]), header[1], _words_at(header[2])
+        prefetch(words_at(words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
+        header = words_at(headers[owners[k * step]])
+        slots, size, entries = words_at(header[0]), header[1], words_at(header[2])
         if rows[k] and entries[2 * rows[k]] != keys[k]:
-            place = _tag(keys[k]) * size >> 31
+            place = tag_of(keys[k]) * size >> 31
             while slots[place] and entries[2 * (slots[place] & 0xFFFFFFFF)] != keys[k]:
                 place = place + 1 if place + 1 < size else 0
             rows[k] = slots[place] & 0xFFFFFFFF
@@ -83,8 +83,8 @@ def insert_keys(
 ) -> int:
     """Give each key a slot that holds its row. The keys are distinct, and have no other row."""
     for k in range(n):
-        prefetch(slots, _tag(keys[min(k + 16, n - 1)]) * size >> 31)
-        tag = _tag(keys[k])
+        prefetch(slots, tag_of(keys[min(k + 16, n - 1)]) * size >> 31)
+        tag = tag_of(keys[k])
         place = tag * size >> 31
         while slots[place] and slots[place] != tag << 32 | rows[k]:
             place = place + 1 if place + 1 < size else 0
@@ -97,7 +97,7 @@ def erase_rows(
 ) -> int:
     """Empty the slots of the distinct `rows`, and shift later slots back to close each gap."""
     for k in range(n):
-        gap = _tag(entries[2 * rows[k]]) * size >> 31
+        gap = tag_of(entries[2 * rows[k]]) * size >> 31
         while slots[gap] and slots[gap] & 0xFFFFFFFF != rows[k]:
             gap = gap + 1 if gap + 1 < size else 0
         if not slots[gap]:  # It has been erased already.
@@ -136,13 +136,13 @@ def stamp_rows(
     for k in range(n):
         ahead = min(k + 32, n - 1)
         if headers[owners[ahead * step]]:
-            prefetch(_words_at(_words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
+            prefetch(words_at(words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
         if headers[owners[k * step]]:
-            header = _words_at(headers[owners[k * step]])
-            _words_at(header[2])[2 * rows[k] + 1] = header[3] if rows[k] else -1
+            header = words_at(headers[owners[k * step]])
+            words_at(header[2])[2 * rows[k] + 1] = header[3] if rows[k] else -1
             header[3] += 1
             if header[4] and rows[k]:
-                _words_at(header[4])[rows[k]] += uses[k * uses_step]
+                words_at(header[4])[rows[k]] += uses[k * uses_step]
     return 0
 
 
@@ -163,9 +163,9 @@ def number_keys(
     count = 0
     for k in range(n - 1, -1, -1):
         ahead = max(k - 16, 0)
-        prefetch(slots, _tag(keys[ahead] ^ owners[ahead * step] << 40) * size >> 31)
+        prefetch(slots, tag_of(keys[ahead] ^ owners[ahead * step] << 40) * size >> 31)
         key, owner = keys[k], owners[k * step]
-        place = _tag(key ^ owner << 40) * size >> 31
+        place = tag_of(key ^ owner << 40) * size >> 31
         while slots[place] and (
             keys[slots[place] - 1] != key or owners[(slots[place] - 1) * step] != owner
         ):
@@ -183,12 +183,12 @@ def drop_members(
 ) -> int:
     """Set those of the distinct `rows` that are among `others` to -1. `slots` is as above."""
     for k in range(n):
-        place = _tag(rows[k]) * size >> 31
+        place = tag_of(rows[k]) * size >> 31
         while slots[place]:
             place = place + 1 if place + 1 < size else 0
         slots[place] = k + 1
     for k in range(m):
-        place = _tag(others[k]) * size >> 31
+        place = tag_of(others[k]) * size >> 31
         while slots[place]:
             if rows[slots[place] - 1] == others[k]:
                 rows[slots[place] - 1] = -1

@@ -1,5 +1,6 @@
 """Memory maps, with which a table can be larger than memory."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,6 +38,52 @@ def zeros_on_demand(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def own_zeros(count: int) -> np.ndarray:
+    """Return int64 zeros whose memory goes back to the system when they are freed."""
+    if count < 1 << 15:
+        return np.zeros(count, np.int64)
+    memory = _private(-1, 8 * count)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # Linux may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.int64)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc, span = ctypes.CDLL(None, use_errno=True), [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes, libc.mmap.restype = (
+        [*span, *[ctypes.c_int] * 3, ctypes.c_int64],
+        ctypes.c_ssize_t,
+    )
+    libc.munmap.argtypes, libc.madvise.argtypes = span, [*span, ctypes.c_int]
+    return libc
+
+
+class _SharedMap:
+    """A read-only map. Unlike Python's own, it keeps no descriptor, so there may be thousands."""
+
+    def __init__(self, descriptor: int, size: int):
+        start = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if start == -1:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        weakref.finalize(self, _libc().munmap, start, size).atexit = False
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (start, True)}
+
+
+def map_read_only(file: BinaryIO, size: int) -> np.ndarray:
+    """Return the `size` bytes of a file, in pages that all processes share."""
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+    return np.asarray(_SharedMap(file.fileno(), size))
+
+
+def release_pages(mapped: np.ndarray) -> None:
+    """Take a result of `map_read_only` out of this process's resident memory until it is read."""
+    if sys.platform != "win32":
+        _libc().madvise(mapped.ctypes.data, mapped.nbytes, mmap.MADV_DONTNEED)
 
 
 class _ScratchMap(mmap.mmap):

@@ -7,5 +7,6 @@ these stages, and `node.py` has the backward pass:
     check (batch.py) -> ask other ranks (remote.py) -> find the keys' rows (keys.py)
     -> catch up and pool (read.py)
 
-`bound.py` repeats a short lookup that has passed those stages with fewer calls.
+`bound.py` repeats a short lookup that has passed those stages with fewer calls. Served tables skip
+the stages that only training needs, in `read_only.py`.
 """

@@ -54,8 +54,14 @@ class Read:
             read._learns = asked.entries.ids != padding[np.asarray(asked.entries.tables)]
         return read
 
+    def without_padding(self) -> Entries:
+        """Return the entries, which must be on the host, without the ids that bags leave out."""
+        if self._learns is None or not self._part.pooling.is_padded:
+            return self.entries
+        return self.entries.only(np.asarray(self._learns))
+
     def take_fetched(self, rows: torch.Tensor, places: np.ndarray) -> None:
-        """Go on with the distinct rows that other ranks have sent, as the table."""
+        """Go on with rows from other ranks or from published files, as the table."""
         self.entries = self.entries._replace(ids=places)
         self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
 

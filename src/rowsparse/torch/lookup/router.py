@@ -1,7 +1,7 @@
 """Chooses how a lookup runs: by our kernels, as a custom operator, or by PyTorch's operators."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import bound, group, operator, plain
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
+from rowsparse.torch.lookup.read_only import ServedTables
 from rowsparse.torch.table.store import Store, store_of
 
 
@@ -77,12 +78,47 @@ def _by_kernels(
 def _outside_the_compiler(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    """Do `_by_kernels` for any input. The rows for a jagged one are jagged too."""
+    """Do `_by_kernels` for any input."""
+    return _for_any_layout(
+        description, partial(_by_kernels, description, sources, tables), arguments
+    )
+
+
+def _for_any_layout(
+    description: str, run: Callable[[Any], torch.Tensor], arguments: Any
+) -> torch.Tensor:
+    """Return `run(arguments)`. The rows for a jagged input are jagged too."""
     input = arguments[0]
     if getattr(input, "layout", None) is not torch.jagged or parsed(description).form != ROWS:
-        return _by_kernels(description, sources, tables, arguments)
-    values = _by_kernels(description, sources, tables, (input.values(), None, None))
+        return run(arguments)
+    values = run((input.values(), None, None))
     return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths())
+
+
+def look_up_served(
+    description: str, served: ServedTables, input: Any, offsets: Any, weights: Any
+) -> torch.Tensor:
+    """Do `look_up` for served tables. Under the compiler that is a graph break."""
+    if internals.is_eager() and type(input) is torch.Tensor:
+        return _from_files(description, served, (input, offsets, weights))
+    if isinstance(input, Proxy) or plain.is_needed():
+        raise NotImplementedError(
+            "a served table cannot be exported, traced or transformed, since its rows are not a "
+            "tensor; do that to the model that was trained"
+        )
+    return _served_outside_the_compiler(description, served, (input, offsets, weights))
+
+
+def _from_files(description: str, served: ServedTables, arguments: Any) -> torch.Tensor:
+    results, places = served.run(description, arguments)
+    return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
+
+
+@uncompiled
+def _served_outside_the_compiler(
+    description: str, served: ServedTables, arguments: Any
+) -> torch.Tensor:
+    return _for_any_layout(description, partial(_from_files, description, served), arguments)
 
 
 def _by_operators(description: str, tables: Sequence[torch.Tensor], arguments: Any) -> torch.Tensor:

@@ -11,13 +11,16 @@ import torch
 from torch import nn
 
 from rowsparse import old_pickles
+from rowsparse.backends.bags import ANY_KEY
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
+from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import COLLECTION, Table, describe, parsed
 from rowsparse.torch.lookup.parts import check_options
+from rowsparse.torch.lookup.read_only import ServedTables
 from rowsparse.torch.nn import stacking
 from rowsparse.torch.nn.conversion import convert
-from rowsparse.torch.nn.plain import PlainCollection, name_for
+from rowsparse.torch.nn.plain import PlainCollection, call_separately, name_for
 from rowsparse.torch.nn.stacked import InStack
 from rowsparse.torch.nn.table_module import TableModule, VersionedModule
 from rowsparse.torch.table.memory import copy_of
@@ -60,6 +63,8 @@ class EmbeddingCollection(VersionedModule):
     _own_names: tuple[str, ...]  # of those others
     # The place, name and parameter's number of each stacked table and then of each other, as JSON.
     _members: str
+    # What `serve` has given all the tables, or True if it has left some, which are tied, alone.
+    _served: ServedTables | bool = False
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
@@ -119,6 +124,8 @@ class EmbeddingCollection(VersionedModule):
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
+        if self._served:
+            return self._look_up_served(input, offsets, per_sample_weights)
         children, sources = internals.children_of(self), self._stack_list()
         own = [children[name] for name in self._own_names]
         for name, table in zip(self._own_names, own):  # noqa: B905
@@ -129,6 +136,26 @@ class EmbeddingCollection(VersionedModule):
         description = _description(self._members, tables)
         sources += own
         return router.look_up(description, sources, input, offsets, per_sample_weights)
+
+    def _description(self) -> str:
+        """Return the description of a collection that has no stacks."""
+        tables = internals.children_of(self).values()
+        return _description(
+            self._members, tuple([x._lookup_description or x._describe() for x in tables])
+        )
+
+    def _look_up_served(self, *arguments: Any) -> torch.Tensor:
+        if isinstance(served := self._served, ServedTables):
+            return router.look_up_served(self._description(), served, *arguments)
+        described, tables = parsed(self._description()), list(internals.children_of(self).values())
+        limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
+        device = next(x._served.device for x in tables if x._served)
+        Batch(described, limits, device, *arguments).check_on_host()
+        return call_separately(tables, [x.mode is not None for x in described.tables], *arguments)
+
+    def _after_conversion(self) -> None:
+        if isinstance(served := self._served, ServedTables):
+            self._served = ServedTables(served.tables, self[0]._served.device)
 
     def __getitem__(self, key: str | int) -> Any:
         """Return one table as a module, which has its own kind's call and works on the same rows.
@@ -162,6 +189,8 @@ class EmbeddingCollection(VersionedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module) and name in self.__dict__.get("_names", ()):
+            if self._served:
+                raise RuntimeError(f"table {name!r} is served, and so cannot be replaced")
             if name in self._stacked:
                 raise RuntimeError(
                     f"table {name!r} is stacked, and only stack=False lets it change"

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rowsparse import old_pickles
+from rowsparse.arrays.keys import as_key, checked_integer
 from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, number_distinct
@@ -16,7 +17,7 @@ from rowsparse.torch.collectives import Group, on_every_rank, rank_and_size
 from rowsparse.torch.lookup.description import BAGS, Table
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.nn import dynamic_checkpoint
-from rowsparse.torch.nn.key_arguments import as_key, as_keys, as_rows, checked_integer
+from rowsparse.torch.nn.key_arguments import as_keys, as_rows
 from rowsparse.torch.nn.table_module import Folder, TableModule, checked_folder
 from rowsparse.torch.placement.kinds import HashPlacement
 from rowsparse.torch.table.index import Admission, KeyIndex

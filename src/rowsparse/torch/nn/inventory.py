@@ -83,6 +83,7 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
 
     Raises:
         TypeError: If `model` is not a module.
+        ValueError: If it is served.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -91,6 +92,10 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
     for name, module in _named_modules(model):
         weight: Any = internals.own_weight(module)
         span: tuple[int, ...] = ()
+        if isinstance(module, TableModule) and module._served:
+            raise ValueError(
+                f"table {name!r} is served, and so read-only; pass the model that is trained"
+            )
         if isinstance(module, InStack):
             weight, first = module._stack_module._table(), module._first_row
             span = first, first + module.num_embeddings

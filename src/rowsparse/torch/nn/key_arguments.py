@@ -1,4 +1,4 @@
-"""Checks the keys, rows and numbers that are given to a dynamic table."""
+"""Checks the keys and rows that are given to a dynamic table."""
 
 import math
 from typing import Any
@@ -6,21 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rowsparse.arrays.keys import as_key_array
 from rowsparse.torch.lookup.batch import check_tensor
-
-
-def checked_integer(value: Any, name: str, least: int, most: int) -> int:
-    """Return an option as an `int`, or raise unless it is one from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
-    return int(value)
-
-
-def as_key(value: Any, name: str) -> int:
-    """Return a signed or unsigned key as the int64 that has the same bits."""
-    return (checked_integer(value, name, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
 
 
 def as_keys(keys: Any) -> np.ndarray:
@@ -28,14 +15,7 @@ def as_keys(keys: Any) -> np.ndarray:
     if isinstance(keys, torch.Tensor):
         check_tensor(keys, "keys", keys.device)
         keys = keys.numpy(force=True)
-    elif not isinstance(keys, np.ndarray):  # NumPy would take a list of both signs for floats.
-        keys = np.array(keys, object)
-    if keys.dtype == object:
-        numbers = [x.item() if hasattr(x, "item") else x for x in keys.flat]
-        keys = np.array([as_key(x, "a key") for x in numbers], np.int64)
-    if keys.size and keys.dtype.kind not in "iu":
-        raise TypeError(f"keys must hold integers, not {keys.dtype}")
-    return keys.ravel().astype(np.int64)
+    return as_key_array(keys).ravel()
 
 
 def as_rows(rows: Any, keys: Any, weight: torch.Tensor) -> torch.Tensor:

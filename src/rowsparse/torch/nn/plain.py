@@ -1,8 +1,9 @@
 """What `revert` makes of a collection. Pickles name this module."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,13 +42,19 @@ class PlainCollection(nn.Module):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Look up a batch in every table, as `EmbeddingCollection.forward` does."""
-        tables = [
-            partial(_with_last_offset, x)
-            if isinstance(x, nn.EmbeddingBag) and x.include_last_offset
-            else x
-            for x in internals.children_of(self).values()
-        ]
-        return look_up_separately(tables, self._pools, input, offsets, per_sample_weights)
+        tables = internals.children_of(self).values()
+        return call_separately(tables, self._pools, input, offsets, per_sample_weights)
+
+
+def call_separately(
+    tables: Iterable[nn.Module], pools: Sequence[bool], *arguments: Any
+) -> torch.Tensor:
+    """Do the lookup of a collection by calling each of its modules. Those that `pools` are bags."""
+    calls = [
+        partial(_with_last_offset, x) if is_bag and getattr(x, "include_last_offset", False) else x
+        for x, is_bag in zip(tables, pools, strict=True)
+    ]
+    return look_up_separately(calls, pools, *arguments)
 
 
 def _with_last_offset(

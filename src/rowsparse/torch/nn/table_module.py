@@ -82,6 +82,7 @@ class TableModule(VersionedModule):
     _lookup_description: str | None = None  # if the options can change only by assignment
     _placement: Any = None  # which is a `Placement` if the table is sharded
     _folder: str | None = None  # whose files hold the rows
+    _served: Any = None  # which is a `ServedTables` if the table is read-only
 
     def _register(self) -> None:
         if isinstance(self._placement, dict):  # as it is pickled

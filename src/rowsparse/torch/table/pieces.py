@@ -13,10 +13,10 @@ Rows: TypeAlias = range | np.ndarray  # the numbers of some rows of a table, in 
 _FEWEST_BYTES, _MOST_BYTES = 1 << 21, 1 << 26
 
 
-def pieces_of(shape: Sequence[int], itemsize: int) -> list[slice]:
-    """Divide the rows of an array into pieces of a 64th of it, but of 2 to 64 MB."""
+def pieces_of(shape: Sequence[int], itemsize: int, most: int = _MOST_BYTES) -> list[slice]:
+    """Divide the rows of an array into pieces of a 64th of it, but from 2 MB to `most` bytes."""
     row = max(math.prod(shape[1:]) * itemsize, 1)
-    step = max(min(max(shape[0] * row // 64, _FEWEST_BYTES), _MOST_BYTES) // row, 1)
+    step = max(min(max(shape[0] * row // 64, _FEWEST_BYTES), most) // row, 1)
     return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
 
 

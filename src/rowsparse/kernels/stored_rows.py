@@ -1,0 +1,183 @@
+"""Finds a published table's rows, each of which lies in the newest file that has it."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rowsparse.backends import CPU, CurrentBackend, backend, running_on
+from rowsparse.backends.cpu import index
+from rowsparse.backends.cpu.mapping import own_zeros
+from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import INT64
+from rowsparse.kernels.row_formats import RowFormat
+
+_PAGE = 256  # records, as in stored_kernels.py
+_FIRST_TABLE = np.zeros(1, INT64)
+_kernels, _map_kernels = index.Kernels("stored_kernels"), index.Kernels("map_kernels")
+
+
+class Segment(NamedTuple):
+    """What one file has of a table. The arrays are contiguous."""
+
+    ids: np.ndarray | None  # or keys; None if the rows of a fixed table follow the earlier ones
+    rows: np.ndarray | None  # None if the keys are removed
+
+    @property
+    def size(self) -> int:
+        """The number of rows or keys."""
+        return len(self.rows if self.ids is None else self.ids)  # type: ignore[arg-type]
+
+
+class Placed(NamedTuple):
+    """A table as the kernels of one backend see it."""
+
+    header: tuple[int, int, int]
+    pages: np.ndarray
+    memory: list[DenseArray]  # each segment's rows, on the device
+
+
+class StoredRows:
+    """A table that never changes, so that any thread can read it. `extended` makes the next.
+
+    Only its index is private memory: 10 to 12 bytes for each key, or 8 for each row of a fixed
+    table whose rows lie in several files.
+
+    Args:
+        form: How the rows are stored.
+        height: That of a fixed table, or None for a dynamic one.
+    """
+
+    def __init__(self, form: RowFormat, height: int | None):
+        self.form, self.height = form, height
+        zeros = Segment(_FIRST_TABLE, np.zeros((1, form.columns or 1), form.dtype))
+        self._segments: list[Segment] = [zeros]  # Record 0 stands for the keys without a row.
+        self._index = np.zeros(1 if height is None else 0, INT64)
+        self._slots_in_use = 0
+        self._placed: dict[CurrentBackend, Placed] = {}
+        self._uploaded: dict[CurrentBackend, list[DenseArray]] = {}  # for an earlier version
+
+    def extended(self, segments: Sequence[Segment]) -> Self:
+        """Return the table with later segments, or raise `ValueError` if they do not fit it."""
+        is_first = len(self._segments) == 1
+        if not (segments or is_first):
+            return self
+        for ids, rows in segments:
+            self._check(ids, rows)
+        new = copy.copy(self)
+        new._segments, new._placed = [*self._segments, *segments], {}
+        new._uploaded = {device: x.memory for device, x in self._placed.copy().items()}
+        pages = new._pages(new._rows_on(CPU))
+        firsts = _PAGE * np.cumsum([-(-x.size // _PAGE) for x in new._segments])
+        numbered = list(zip(segments, firsts[len(self._segments) - 1 :].tolist(), strict=False))
+        if self.height is not None:
+            new._number_rows(numbered, self.height * is_first)
+        elif firsts[-1] >= 1 << 32:
+            raise ValueError("it has too many rows")
+        else:
+            new._index = _copy_of(self._index)
+            for segment, first in numbered:
+                new._add_keys(pages, segment.ids, first)
+        return new
+
+    def _check(self, ids: np.ndarray | None, rows: np.ndarray | None) -> None:
+        if (ids if self.height is None else rows) is None:
+            raise ValueError("its keys or its rows are missing")
+        if ids is not None and (ids.dtype != INT64 or ids.ndim != 1):
+            raise ValueError("its keys are not a vector of int64")
+        if rows is not None:
+            shape = rows.shape[:1] if ids is None else ids.shape
+            if (rows.dtype, rows.shape) != (self.form.dtype, (*shape, self.form.columns)):
+                raise ValueError(f"its rows are {rows.dtype} of shape {rows.shape}")
+        if self.height is not None and ids is not None and (ids.view("u8") >= self.height).any():
+            raise ValueError("an id is out of range")
+
+    def _number_rows(self, numbered: Sequence[tuple[Segment, int]], lacking: int) -> None:
+        """Make the index of a fixed table, whose segments without ids have `lacking` rows."""
+        if sum(x.size for x, _ in numbered if x.ids is None) != lacking:
+            raise ValueError(f"its first version does not have {self.height} rows")
+        if len(self._segments) <= 2 or not self.height:
+            return
+        old, start = self._index, 0
+        self._index = _copy_of(old if len(old) else np.arange(_PAGE, _PAGE + self.height))
+        for segment, first in numbered:
+            ids = (
+                slice(start, start := start + segment.size) if segment.ids is None else segment.ids
+            )
+            self._index[ids] = np.arange(first, first + segment.size)
+
+    def _add_keys(self, pages: np.ndarray, keys: np.ndarray | None, first: int) -> None:
+        assert keys is not None
+        slots, added = self._index, len(keys)
+        if self._slots_in_use and 5 * (self._slots_in_use + added) >= 4 * len(slots):
+            header = np.array([pages.ctypes.data, slots.ctypes.data, len(slots)])
+            added = _kernels.locate_keys(header, _FIRST_TABLE, 0, keys, added, own_zeros(added))
+        if 5 * (self._slots_in_use + added) >= 4 * len(slots):
+            self._slots_in_use = _kernels.drop_removed(pages, slots, len(slots))
+            # Keys that were removed may have lost their slots just now.
+            added = min(len(keys), added + np.count_nonzero(pages[:, 2] == 0) * _PAGE)
+            self._index = own_zeros(3 * (self._slots_in_use + added) // 2 + 16)
+            _map_kernels.move_slots(slots, len(slots), self._index, len(self._index))
+        size = len(self._index)
+        self._slots_in_use += _kernels.set_records(pages, self._index, size, keys, len(keys), first)
+
+    def _rows_on(self, device: CurrentBackend) -> list[DenseArray]:
+        """Return each segment's rows. Those of removed keys are the row of zeros."""
+        memory = self._uploaded.pop(device, []).copy()
+        for _, rows in self._segments[len(memory) :]:
+            memory.append(memory[0] if rows is None else device.from_host(rows))
+        return memory
+
+    def _pages(self, memory: Sequence[DenseArray], device: CurrentBackend = CPU) -> np.ndarray:
+        step = self.form.row_bytes or self.form.dtype.itemsize  # Zero marks removed keys.
+        firsts = [
+            (0 if ids is None else ids.ctypes.data, device.address(x), step * (x is not memory[0]))
+            for (ids, _), x in zip(self._segments, memory, strict=True)
+        ]
+        counts = np.array([-(-x.size // _PAGE) for x in self._segments])
+        pages = np.repeat(np.array(firsts), counts, 0)
+        before = _PAGE * (np.arange(len(pages)) - np.repeat(counts.cumsum() - counts, counts))
+        pages[:, 0] += before * INT64.itemsize
+        pages[:, 1] += before * pages[:, 2]
+        return pages
+
+    def placed(self) -> Placed:
+        """Return the table for the current backend. A GPU gets a copy of the rows that it lacks."""
+        if (device := backend()) not in self._placed:
+            pages = self._pages(memory := self._rows_on(device), device)
+            header = pages.ctypes.data, self._index.ctypes.data, len(self._index)
+            self._placed.setdefault(device, Placed(header, pages, memory))
+        return self._placed[device]
+
+    def keys(self) -> np.ndarray:
+        """Return the keys that have rows, or the ids of a fixed table, in rising order."""
+        if self.height is not None:
+            return np.arange(self.height)
+        with running_on(CPU):
+            pages, keys = self.placed().pages, np.empty(self._slots_in_use, INT64)
+        keys = keys[: _kernels.list_keys(pages, self._index, len(self._index), keys)]
+        keys.sort()
+        return keys
+
+    def read(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the float32 rows of contiguous ids that are in range, and whether each has one."""
+        with running_on(CPU):
+            header, pages, memory = self.placed()
+            addresses = locate(np.array(header), None, ids, self.height is None)
+            return np.asarray(self.form.read(addresses, memory)), addresses != pages[0, 1]
+
+
+def _copy_of(x: np.ndarray) -> np.ndarray:
+    (new := own_zeros(len(x)))[:] = x
+    return new
+
+
+def locate(
+    headers: np.ndarray, owners: np.ndarray | None, ids: np.ndarray, are_keys: bool
+) -> np.ndarray:
+    """Return the address of each id's row. `owners` numbers their tables, if there are several."""
+    addresses, whose = np.empty_like(ids), (_FIRST_TABLE, 0) if owners is None else (owners, 1)
+    kernel = _kernels.locate_keys if are_keys else _kernels.locate_ids
+    kernel(headers, *whose, ids, len(ids), addresses)
+    return addresses

@@ -1,0 +1,1 @@
+"""Publishes a model while it trains, and serves what was published."""

@@ -1,0 +1,175 @@
+"""Gives a model the newest version of a published folder, while other threads go on calling it."""
+
+import os
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from rowsparse.backends.gpu.conversions import from_numpy
+from rowsparse.backends.interrupts import without_ctrl_c
+from rowsparse.io.manifest import check_tables
+from rowsparse.io.published import Version, newest_version
+from rowsparse.torch import internals
+from rowsparse.torch.lookup.read_only import ServedTables
+from rowsparse.torch.nn.collection import EmbeddingCollection
+from rowsparse.torch.nn.contents import contents_of
+from rowsparse.torch.nn.inventory import plain_name, tables_of
+from rowsparse.torch.nn.served import make_served
+from rowsparse.torch.serving.changes import shape_of
+from rowsparse.torch.serving.gate import Gate
+
+M = TypeVar("M", bound=nn.Module)
+
+_ATTRIBUTE = "_rowsparse_server"
+_one_at_a_time = threading.Lock()
+
+
+def serve(model: M, folder: str | os.PathLike[str]) -> M:
+    """Give a model the newest version that `publish` has written, and put it in eval mode.
+
+    Its tables keep their calls, give float32, and become read-only maps of the files, which
+    processes share. On a GPU they are copies on the device. Call this again to take up a later
+    version: it reads only what is new, while other threads go on. Each call of `model`, and each
+    lookup, sees one version.
+
+    Args:
+        model: A model that is built by the same code as the published one, and is converted but
+            not sharded. Whatever of it is on the meta device comes to the CPU.
+        folder: The folder that was published to.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If the folder has no version, if its newest one is damaged, or if the model
+            does not match it. Nothing has changed then.
+
+    Example:
+        See `publish`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    with _one_at_a_time, torch.inference_mode(False), torch.no_grad():
+        (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, Path(folder))
+    return model
+
+
+class _Server:
+    """What a served model keeps between versions. It is an attribute of that model."""
+
+    def __init__(self, model: nn.Module):
+        tables = tables_of(model)
+        for table in tables:
+            if table.module._placement:
+                raise ValueError(
+                    f"{table.title} is sharded; to serve a model, build it without shard"
+                )
+        self._shapes, self._gate = tuple(map(shape_of, tables)), Gate()
+        self._names = {module: x.name for x in tables for module in x.modules}
+        self._devices = {module: _device_for(x.weight) for x in tables for module in x.modules}
+        self._entries = [x for x in contents_of(model) if x.table is None]
+        self._version: Version | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
+
+    def update(self, model: nn.Module, folder: Path) -> None:
+        """Take up the folder's newest version, after all of it has been checked."""
+        if (version := newest_version(folder, self._version)) is self._version:
+            return
+        check_tables(self._shapes, version.manifest, folder)
+        state, buffers = (
+            self._other_state(version, folder),
+            _missing_buffers(model, version, folder),
+        )
+        tables = {}
+        for module, name in self._names.items():
+            device = module._served.device if module._served else self._devices[module]
+            tables[module] = ServedTables([version.tables[name]], device)
+            tables[module].place()
+        version.release_pages()
+        with self._gate.closed():
+            without_ctrl_c(partial(self._install, model, version, tables, state, buffers))
+
+    def _other_state(self, version: Version, folder: Path) -> dict[str, Any]:
+        """Return the version's `state_dict` without the tables, or raise if it does not fit."""
+        published, state = version.objects | version.tensors, {}
+        for entry in self._entries:
+            if not (names := [x for x in entry.names if x in published]):
+                raise ValueError(f"the model has {entry.title}, which {folder} lacks")
+            value, old = published.pop(names[0]), entry.value
+            if names[0] in version.tensors:
+                value = from_numpy(value.copy())
+                if not entry.name.endswith("_extra_state") and value.shape != old.shape:
+                    raise ValueError(
+                        f"{entry.title} has the shape {tuple(old.shape)} in the model, but "
+                        f"{tuple(value.shape)} in {folder}"
+                    )
+            if getattr(old, "is_meta", False) and not self._version:
+                value = value.to(old.dtype)
+                value = (
+                    nn.Parameter(value, old.requires_grad)
+                    if isinstance(old, nn.Parameter)
+                    else value
+                )
+            state |= dict.fromkeys(entry.keys, value)
+        if others := [x for x in published if not x.startswith("buffer/")]:
+            raise ValueError(f"{folder} has {others}, which the model lacks")
+        return state
+
+    def _install(
+        self,
+        model: nn.Module,
+        version: Version,
+        tables: dict[nn.Module, ServedTables],
+        state: dict[str, Any],
+        buffers: dict[str, torch.Tensor],
+    ) -> None:
+        collections = [x for x in model.modules() if isinstance(x, EmbeddingCollection)]
+        for collection in collections:
+            if collection._stacked:
+                collection._unstack(copies=False)
+                collection._register()
+        for module, served in tables.items():
+            make_served(module, served)
+        for collection in collections:
+            own = [tables.get(x) for x in internals.children_of(collection).values()]
+            rows = [x.tables[0] for x in own if x]
+            collection._served = (
+                ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
+            )
+        blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
+        assigned = {} if self._version else {key: state.pop(key) for key in blank}
+        for some, assign in ((assigned, True), (state, False)):
+            if some:
+                model.load_state_dict(internals.with_module_versions(some, model), False, assign)
+        for name, x in buffers.items():
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, x)
+        if not self._version and not isinstance(getattr(model, "_served", None), ServedTables):
+            vars(model)["forward"] = self._gate.around(model.forward)
+        vars(model)[_ATTRIBUTE], self._version = self, version
+        model.eval()
+
+
+def _device_for(x: torch.Tensor) -> torch.device:
+    return torch.device("cpu") if x.is_meta else x.device
+
+
+def _missing_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
+    """Return values for the buffers that are on the meta device, and that no `state_dict` has."""
+    found: dict[torch.Tensor, torch.Tensor | None] = {}
+    for name, x in model.named_buffers():
+        if x.is_meta and (own_name := plain_name(model, name)) not in version.tensors:
+            if (value := version.tensors.get(f"buffer/{own_name}")) is None:
+                raise ValueError(
+                    f"the buffer {name!r} is on the meta device, and {folder} lacks it"
+                )
+            found[x] = from_numpy(value.copy())
+    named = model.named_buffers(remove_duplicate=False)
+    return {name: value for name, x in named if (value := found.get(x)) is not None}
