@@ -8,11 +8,13 @@ import shutil
 import signal
 import threading
 import time
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
@@ -201,6 +203,8 @@ def shard_refuses_on_every_rank(folder):
         (ValueError, "differ", rst.Embedding(4 + rank, 1)),
         (ValueError, "scale_grad_by_freq", rst.Embedding(4, 1, scale_grad_by_freq=not rank)),
         (ValueError, "before", trained),
+        (ValueError, "in a stack", trained[0]),
+        (ValueError, "min_count", rst.DynamicEmbedding(1, min_count=1 + rank)),
         (OSError, "r1", nn.Sequential(rst.Embedding(4, 1), blocked)),
     ]:
         shapes = [p.shape for p in model.parameters()]
@@ -208,6 +212,15 @@ def shard_refuses_on_every_rank(folder):
             rsd.shard(model)
         assert [p.shape for p in model.parameters()] == shapes
     assert optimizer.param_groups
+    mixed = rst.EmbeddingCollection([rst.DynamicEmbedding(1), nn.Embedding(4, 1, device="meta")])
+    early = torch.optim.SGD(mixed.parameters())
+    rsd.shard(mixed)(torch.tensor([[7, 3]])).sum().backward()
+    with pytest.raises(RuntimeError, match="build the optimizer afterwards"):
+        early.step()
+    with pytest.raises(dcp.CheckpointException, match="save_checkpoint"):
+        dcp.save(mixed.state_dict(), checkpoint_id=folder / "lossy")
+    whole = weakref.ref((table := rst.Embedding(4, 1)).weight)
+    assert rsd.shard(table) and whole() is None
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         model = nn.parallel.DistributedDataParallel(rsd.shard(rst.Embedding(6, 1)))
         with pytest.raises(TypeError, match="overwrites"):
@@ -224,6 +237,8 @@ def resume_and_save(folder):
     before = copy.deepcopy(answers(run[0]))
     with pytest.raises(ValueError, match="no checkpoint"):
         rst.load_checkpoint(folder / ("job" if rank else "nothing"), *run)
+    with pytest.raises(ValueError, match="all or none"):
+        rst.load_checkpoint(folder / "job", run[0], run[1] if rank else None)
     with pytest.raises(ValueError, match="one folder"):
         rst.save_checkpoint(folder / ("job" if rank else "other"), *run)
     assert_close(answers(run[0]), before)

@@ -144,3 +144,17 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_no_files(saved, monkeyp
         patch.setattr(os, "fsync", mock.Mock(side_effect=OSError("full")))
         rst.save_checkpoint(saved, *start())
     assert sorted(saved.rglob("*")) == before
+
+
+def test_parameters_outside_the_model_must_fit_too(tmp_path):
+    def build(height):
+        outside = nn.Parameter(torch.ones(height))
+        outside.grad = torch.ones(height)
+        return nn.Identity(), rst.optim.Adam([outside])
+
+    (run := build(3))[1].step()
+    rst.save_checkpoint(tmp_path, *run)
+    with pytest.raises(ValueError, match=r"parameter 0 must have the shape \(3,\)"):
+        rst.load_checkpoint(tmp_path, *build(5))
+    with pytest.raises(ValueError, match="table that the model lacks"):
+        rst.save_checkpoint(tmp_path, run[0], rst.optim.Adam(rst.DynamicEmbedding(1).parameters()))

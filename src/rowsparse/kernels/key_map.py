@@ -61,13 +61,16 @@ class KeyMap:
         if times.min() < UNUSED or times.max() >= 2**62:
             raise ValueError("a time of last use is out of range")
         self, rows = cls(), np.flatnonzero(times != UNUSED)
-        self._adopt(np.stack([keys, times], 1), np.zeros(2 * len(rows) + 16, np.int64))
-        self.count, self.time, used = len(rows), int(times.max()) + 1, keys[rows]
-        self._holes = np.flatnonzero(times[: rows.max(initial=0)] == UNUSED)[1:]
-        for name, values in (("key", np.sort(used)), ("time of last use", np.sort(times[rows]))):
+        for name, column in (("key", keys), ("time of last use", times)):
+            (values := column[rows]).sort()
             if (values[1:] == values[:-1]).any():
                 raise ValueError(f"two rows have one {name}")
-        _kernels.insert_keys(self._slots, len(self._slots), used, rows, len(rows))
+        del values
+        self._adopt(np.stack([keys, times], 1), np.zeros(2 * len(rows) + 16, np.int64))
+        self.count, self.time = len(rows), int(times.max()) + 1
+        self._holes = np.flatnonzero(times[: rows.max(initial=0)] == UNUSED)[1:]
+        for some in np.split(rows, range(1 << 16, len(rows), 1 << 16)):
+            _kernels.insert_keys(self._slots, len(self._slots), keys[some], some, len(some))
         return self
 
     def count_uses(self, uses: np.ndarray | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowsparse.backends import CurrentBackend, backend
+from rowsparse.backends import CPU, CurrentBackend, backend
 from rowsparse.backends.bags import Entries
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand, Source
@@ -213,16 +213,21 @@ class Lookup(Bags):
         return [rows[a:b] for a, b in pairwise(known)], known
 
     def gradient(self, head: Head) -> list[tuple[DenseArray, DenseArray]]:
-        """Return new rows and values for each array's gradient, given that of the result."""
+        """Return the rows and values for each array's gradient, given that of the result."""
         segments = self.sort()
         values = self._sum_for_each_row(head, segments)
         if self.pooling.by_frequency:
             each = backend().arange(len(values) + 1)
             sums, scales = rows_at(values, each[:-1]), mean_weights(segments.starts)
             values = segment_sum(sums, each, values.dtype, scales)
-        if self._arrays is None:
+        if (
+            backend() is not CPU
+        ):  # Catch-up knows these arrays by identity, and nothing writes them.
+            rows, bounds = self.learning_rows(), self._bounds or []
+        elif self._arrays is None:
             return [(segments.rows.copy(), values)]
-        rows, bounds = self._divide(segments.rows, self._bounds)
+        else:
+            rows, bounds = self._divide(segments.rows, self._bounds)
         return [(x, values[a:b]) for x, (a, b) in zip(rows, pairwise(bounds))]  # noqa: B905
 
     def _sum_for_each_row(self, head: Head, segments: Segments) -> DenseArray:

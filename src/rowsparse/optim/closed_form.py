@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 
 from rowsparse.backends import backend
 from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
@@ -66,7 +66,7 @@ class ClosedFormHistory(StepHistory):
         return [self._extending.at_addresses(self._ring_size, (*scalars, slot), self._ring)], finish
 
 
-@cache
+@lru_cache(maxsize=256)
 def _extend_program(transition: Transition, scalars: int) -> Program:
     """Build the program that adds one step to the ring.
 
@@ -82,7 +82,7 @@ def _extend_program(transition: Transition, scalars: int) -> Program:
     return build([*buffers, INTEGER_SCALAR], dict(enumerate([*new, *transition.factors(new)])))
 
 
-@cache
+@lru_cache(maxsize=256)
 def _catch_up_program(transition: Transition, *dtypes: DType) -> Program:
     """Build the program that applies missed steps.
 

@@ -18,7 +18,7 @@ class Transition(ABC):
     """The closed form of any number of consecutive zero-gradient steps.
 
     A run of steps is described by a few coefficients that are the same for every row. They and the
-    scalars are float64 expressions. Instances are compared by identity, so make only one.
+    scalars are float64 expressions. Steps join a run only if their transitions are one object.
     """
 
     identity: tuple[float, ...]  # the coefficients for no steps

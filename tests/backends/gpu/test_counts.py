@@ -58,6 +58,19 @@ def test_26_modules_are_updated_in_one_or_two_launches(device, launches, waits):
     assert distance(ours, theirs) < 1e-5
 
 
+def test_rows_that_a_lookup_has_caught_up_take_no_launch_in_the_step(device, launches):
+    models = twins(nn.ModuleList(nn.Embedding(9, 4, device=device) for _ in range(5)))
+    for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+        optimizer = library.AdamW(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            sum(table(torch.tensor([step]).to(device)).sum() for table in model).backward()
+            launches.clear()
+            optimizer.step()
+            assert len(launches) <= 3
+    assert distance(*models) < 1e-5
+
+
 def bags_of_four_widths(device):
     tables = [
         nn.EmbeddingBag(9, 1 + k % 4, mode="sum", padding_idx=k or None, device=device)

@@ -149,3 +149,36 @@ def test_the_guard_of_a_bound_step_notices_each_difference():
         assert not are_alike(other, sparse)
     for other in (x, sparse.double(), torch.ones(3, 2).to_sparse(1)):
         assert not are_alike(x, other)
+
+
+def test_a_change_of_eps_ends_the_pending_steps():
+    models = twins(nn.Embedding(30, 2))
+    for model, library in zip(models, (rst.optim, torch.optim), strict=True):
+        optimizer = library.AdamW(model.parameters(), lr=0.01)
+        for step in range(30):
+            optimizer.param_groups[0]["eps"] = 1e-8 if step < 5 else 1e-3
+            optimizer.zero_grad()
+            (1e-3 * model(torch.tensor([step])).sum()).backward()
+            optimizer.step()
+    assert distance(*models) < 1e-3
+
+
+def test_parameters_that_share_memory_step_in_their_order():
+    results = []
+    for library in (rst.optim, torch.optim):
+        first, second = nn.Parameter(shared := torch.ones(2, 2)), nn.Parameter(shared)
+        optimizer = library.SGD([first, second], lr=0.5, weight_decay=1.0)
+        for _ in range(3):
+            first.grad, second.grad = torch.full((2, 2), 4.0), torch.zeros(2, 2).t()
+            optimizer.step()
+        results.append(shared)
+    torch.testing.assert_close(*results)
+
+
+def test_a_gradient_whose_memory_was_freed_is_refused():
+    p = nn.Parameter(torch.ones(3))
+    p.grad = torch.ones(3)
+    p.grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        rst.optim.SGD([p]).step()
+    assert p.tolist() == [1, 1, 1]

@@ -124,3 +124,15 @@ def test_a_table_and_its_state_of_four_times_the_memory(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "tests.support.beyond_memory", tmp_path], cwd=ROOT, check=True
     )
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_leaves_its_parents_rows_alone(tmp_path):
+    table, keys = rst.DynamicEmbedding(2, capacity=4, folder=tmp_path), torch.arange(4)
+    with torch.no_grad():
+        rows = table(keys)
+        if not (child := os.fork()):
+            os._exit(int(not table(keys + 10).any()))
+        assert os.waitpid(child, 0)[1] == 0
+        assert_close(table(keys), rows)

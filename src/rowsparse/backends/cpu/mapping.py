@@ -16,6 +16,7 @@ import numpy as np
 
 from rowsparse.dtypes import DType
 
+_MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000  # Linux's flag for a mapping that may be larger than memory
 
 
@@ -88,6 +89,7 @@ def release_pages(mapped: np.ndarray) -> None:
 
 class _ScratchMap(mmap.mmap):
     folder: str
+    path: str
 
 
 _scratch_maps: weakref.WeakValueDictionary[int, _ScratchMap] = weakref.WeakValueDictionary()
@@ -116,7 +118,7 @@ def zeros_in_folder(shape: tuple[int, ...], dtype: DType, folder: str) -> np.nda
     if hasattr(mmap, "MADV_RANDOM"):  # Rows are read one by one, and their neighbours seldom.
         memory.madvise(mmap.MADV_RANDOM)
     array = np.frombuffer(memory, dtype, count)
-    memory.folder, _scratch_maps[array.ctypes.data] = folder, memory
+    memory.path, memory.folder, _scratch_maps[array.ctypes.data] = path, folder, memory
     return array.reshape(shape)
 
 
@@ -132,6 +134,20 @@ def _remove(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child, such as the worker of a data loader
         with suppress(OSError):
             os.unlink(path)
+
+
+def _keep_writes_private() -> None:
+    """Keep a forked child from changing its parent's rows, as it could not if they were in RAM."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE * (sys.platform == "linux")
+    for start, memory in list(_scratch_maps.items()):
+        with suppress(FileNotFoundError), open(memory.path, "rb") as file:  # unless it is unused
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            if _libc().mmap(start, len(memory), access, flags, file.fileno(), 0) != start:
+                raise OSError(ctypes.get_errno(), "cannot map a table's file in a forked process")
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_keep_writes_private)
 
 
 def folder_at(address: int) -> str | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 
 from rowsparse.arrays.types import Shape
 from rowsparse.dtypes import FLOAT64
@@ -88,7 +89,8 @@ class Adam(Algorithm):
         penalty = self.weight_decay and not self.decoupled_weight_decay
         b1, b2 = self.betas
         # With other betas the closed form is less accurate than it is at the default ones.
-        return _DRIFT if b1 <= 0.9 and b2 >= 0.999 and not (penalty or self.amsgrad) else REPLAY
+        is_accurate = b1 <= 0.9 and b2 >= 0.999 and not (penalty or self.amsgrad)
+        return _drift_for(self.eps) if is_accurate else REPLAY
 
 
 def checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
@@ -169,4 +171,7 @@ class _AdamDrift(Transition):
         return [w.cast(FLOAT64) * factors[0] - drift.cast(FLOAT64), m * first, v * second]
 
 
-_DRIFT = _AdamDrift()
+@lru_cache(maxsize=64)
+def _drift_for(eps: float) -> _AdamDrift:
+    """Return a transition for each `eps`, since two terms do not fit a run in which that jumps."""
+    return _AdamDrift()

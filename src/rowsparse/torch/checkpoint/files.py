@@ -7,6 +7,7 @@ import re
 import shutil
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -111,19 +112,32 @@ class _Writer(FileSystemWriter):
         for k, items in enumerate(_by_file(plan.items)):
             prefix = f"{self._parts.name}/{plan.storage_data.prefix}{k}_"
             one = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
-            results += super().write_data(one, planner).wait()
+            try:
+                results += super().write_data(one, planner).wait()
+            except RuntimeError as error:  # with which `torch.save` hides a failed write
+                raise (
+                    error.__context__ if isinstance(error.__context__, OSError) else error
+                ) from None
         sync_folder(self._parts)
         done.set_result(results)
         return done
 
     def finish(self, metadata: Metadata, results: Any) -> None:
         FileSystemWriter(self._parts).finish(metadata, results)
+        with (self._parts / _METADATA).open("rb+") as file:
+            file.write(_checksum(file.read()))  # PyTorch ignores what follows the pickle.
+            file.flush()
+            os.fsync(file.fileno())
         self.may_be_current = True
         (self._parts / _METADATA).replace(self._folder / _METADATA)
         sync_folder(self._folder)
         for old in self._folder.iterdir():
             if old != self._parts and re.fullmatch("parts-[0-9a-f]{16}", old.name):
                 shutil.rmtree(old, ignore_errors=True)
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
 
 
 def _by_file(items: Iterable[WriteItem]) -> Iterator[list[WriteItem]]:
@@ -169,6 +183,7 @@ class Reader:
 
     Attributes:
         header: What was saved beside the tensors.
+        identity: What tells the checkpoint from others.
         tensors: The description of each tensor, by its name.
 
     Raises:
@@ -179,17 +194,16 @@ class Reader:
         self._folder = folder
         if not (folder / _METADATA).is_file():
             raise ValueError(f"there is no checkpoint in {folder}")
-        try:
-            metadata = FileSystemReader(folder).read_metadata()
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"the checkpoint in {folder} has a damaged {_METADATA}") from error
+        data = (folder / _METADATA).read_bytes()
+        if _checksum(data[:-4]) != data[-4:]:
+            raise ValueError(
+                f"the checkpoint in {folder} has a damaged {_METADATA}, or is not from "
+                "save_checkpoint; load one of torch.distributed.checkpoint with that"
+            )
+        metadata, self.identity = pickle.loads(data), data[-4:]
         self.tensors: dict[str, Any] = dict(metadata.state_dict_metadata)
         self._places = metadata.storage_data
-        if self.tensors.pop(_HEADER, None) is None:
-            raise ValueError(
-                f"the checkpoint in {folder} is not from save_checkpoint; load it with "
-                "torch.distributed.checkpoint, and save it again"
-            )
+        del self.tensors[_HEADER]
         self.header = torch.load(self._checked(MetadataIndex(_HEADER)), "cpu", weights_only=False)
         if self.header["version"] > VERSION:
             raise ValueError(f"the checkpoint in {folder} is from a later release of rowsparse")
@@ -228,6 +242,12 @@ class Reader:
                     out, wanted, torch.load(self._bytes(index), "cpu", weights_only=True), first
                 )
         return out
+
+    def pieces(self, name: str) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield the pieces of a tensor in order, each with the number of its first row."""
+        for chunk in sorted(self.tensors[name].chunks, key=lambda x: x.offsets[0]):
+            data = self._bytes(MetadataIndex(name, chunk.offsets))
+            yield chunk.offsets[0], torch.load(data, "cpu", weights_only=True)
 
     def read(self, name: str) -> torch.Tensor:
         """Return all of a tensor, on the CPU."""

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,11 +20,12 @@ from rowsparse.torch.checkpoint.saving import (
     names_in,
     placement_of,
 )
-from rowsparse.torch.collectives import on_every_rank
+from rowsparse.torch.collectives import from_every_rank, on_every_rank
 from rowsparse.torch.nn.contents import Entry
 from rowsparse.torch.optim import base
 from rowsparse.torch.optim.state import step_tensor
-from rowsparse.torch.table.index_state import Records, share_of
+from rowsparse.torch.table.index import KeyIndex
+from rowsparse.torch.table.index_state import Records, from_records, own_lines
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pieces import Rows
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
@@ -58,6 +60,8 @@ def load_checkpoint(
 @torch.no_grad()
 def _load(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
     loading = on_every_rank(partial(_Loading, folder, model, optimizer))
+    if len(set(from_every_rank((loading.identity, optimizer is None)))) > 1:
+        raise ValueError("all ranks must load one checkpoint, and all or none give an optimizer")
     on_every_rank(loading.prepare)
     on_every_rank(partial(without_ctrl_c, loading.apply))
 
@@ -68,6 +72,7 @@ class _Loading:
     def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizer):
         self._reader, self._model, self._optimizer = Reader(folder), model, optimizer
         self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
+        self.identity = self._reader.identity
         self._saved_names: dict[str, str] = {}  # by the entries' own
         for entry in self._entries:
             found = (
@@ -80,6 +85,11 @@ class _Loading:
             self._saved_names[entry.name] = next(filter(None, found))
             if entry.keys:
                 self._check_entry(entry, self._saved_names[entry.name])
+            elif (shape := self._header["outside"].get(entry.name)) not in (
+                None,
+                entry.value.shape,
+            ):
+                raise ValueError(f"the optimizer's {entry.name} must have the shape {tuple(shape)}")
         if others := set(self._header["names"].values()) - set(self._saved_names.values()):
             raise ValueError(f"the checkpoint has {sorted(others)}, which the model lacks")
         if optimizer:
@@ -93,7 +103,7 @@ class _Loading:
         if is_dynamic != (name in self._header["dynamic"]):
             kind = "dynamic here, but not" if is_dynamic else "not dynamic here, but is"
             raise ValueError(f"{entry.title} is {kind} in the checkpoint")
-        if name in self._header["objects"] or not isinstance(entry.value, torch.Tensor):
+        if name in self._header["objects"] or name.endswith("_extra_state"):
             return
         saved, shape = (
             tuple(self._reader.tensors[f"model.{name}"].size),
@@ -142,16 +152,23 @@ class _Loading:
             name, placement = self._saved_names[entry.name], placement_of(entry)
             if entry.table and entry.table.is_dynamic:
                 module = entry.table.module
-                lines = [self._reader.read(f"{x}.{name}").numpy() for x in ("keys", "candidates")]
-                records = Records(lines[0], lines[1], self._header["dynamic"][name]["lookups"])
-                self._rows[entry.name], index = share_of(
-                    records, module._share(), module.eviction == "lfu"
-                )
+                self._rows[entry.name], index = self._own_keys(name, module)
                 self._steps += module._key_index.prepare_loading(entry.value, index)
             else:
                 self._rows[entry.name] = placement.rows if placement else None
             if self._optimizer:
                 self._read_state(entry, firsts.setdefault(id(entry.value), entry))
+
+    def _own_keys(self, name: str, module: Any) -> tuple[np.ndarray, KeyIndex]:
+        """Return the positions of this rank's keys among those of a table, and an index of them."""
+        places, lines, share = [], [], module._share()
+        for kind in ("keys", "candidates"):
+            pieces = self._reader.pieces(f"{kind}.{name}")
+            places.append(np.concatenate([k + own_lines(x.numpy(), share) for k, x in pieces]))
+            out = torch.empty((len(places[-1]), 4), dtype=torch.int64, device="cpu")
+            lines.append(self._reader.fill(out, f"{kind}.{name}", places[-1]).numpy())
+        records = Records(lines[0], lines[1], self._header["dynamic"][name]["lookups"])
+        return places[0], from_records(records, share, module.eviction == "lfu")
 
     def _read_state(self, entry: Entry, first: Entry) -> None:
         """Read an entry's optimizer state. `first` is the first entry that has its parameter."""

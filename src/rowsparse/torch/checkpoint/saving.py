@@ -12,7 +12,7 @@ from rowsparse.torch.checkpoint.files import Written
 from rowsparse.torch.collectives import from_every_rank, on_every_rank, rank_and_size
 from rowsparse.torch.nn.contents import Entry, contents_of
 from rowsparse.torch.table.index_state import records_of
-from rowsparse.torch.table.store import stores_of, with_locks
+from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 Optimizer = torch.optim.Optimizer | None
 
@@ -69,6 +69,8 @@ def checked_contents(model: nn.Module, optimizer: Optimizer = None) -> list[Entr
         Entry([], [f"parameter {k}"], p, None) for k, p in enumerate(given) if id(p) not in known
     ]
     for entry in entries:
+        if not entry.keys and (store := store_of(entry.value)) and (store.index or store.placement):
+            raise ValueError(f"the optimizer's {entry.name} is a table that the model lacks")
         if getattr(entry.value, "is_meta", False):
             raise ValueError(f"{entry.title} is on the meta device; call shard or to_empty first")
         if (placement := placement_of(entry)) and placement.share != rank_and_size():
@@ -98,7 +100,7 @@ def _save(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
             names = sorted({x[0] for x in (*layout, *theirs) if x not in layout or x not in theirs})
             raise ValueError(f"this rank and rank {rank} differ in the model or its state: {names}")
     tensors: dict[str, Written] = {}
-    header: dict[str, Any] = {"names": {}, "objects": {}, "dynamic": {}, "state": {}}
+    header: dict[str, Any] = {x: {} for x in ("names", "objects", "dynamic", "state", "outside")}
     for entry in entries:
         if placement_of(entry) or not rank_and_size()[0]:
             _add(
@@ -150,6 +152,8 @@ def _add(
         own = own._replace(first=placement.rows.start, height=placement.height)
     if entry.keys:
         tensors[f"model.{name}"] = own
+    else:
+        header["outside"][name] = entry.value.shape
     if state:
         by_rows = [k for k, x in state.items() if has_rows(x, entry.value)]
         header["state"][name] = by_rows, {k: x for k, x in state.items() if k not in by_rows}

@@ -1,7 +1,7 @@
 """Spreads the tables of an existing model over the ranks."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -14,22 +14,23 @@ from rowsparse.torch.collectives import Group, collective, from_every_rank, on_e
 from rowsparse.torch.nn.collection import EmbeddingCollection, check_names
 from rowsparse.torch.nn.dynamic import DynamicTable
 from rowsparse.torch.nn.inventory import NamedTable, tables_of
-from rowsparse.torch.table.aliases import Aliases
 from rowsparse.torch.table.index_state import Records, records_of, share_of
 from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.pieces import Rows, pieces_of, rows_at, take_share
-from rowsparse.torch.table.store import store_of
+from rowsparse.torch.table.store import own_store, store_of
 
 M = TypeVar("M", bound=nn.Module)
+
+_OPTIONS = "padding_idx", "max_norm", "capacity", "min_count", "std", "eviction"
 
 
 def shard(model: M, group: Group = None) -> M:
     """Spread every table of a model over the ranks, in place. This is a collective.
 
     A fixed table is cut into equal runs of rows, and a dynamic table's keys go to ranks by a hash.
-    The values are rank 0's. If that has a fixed table on the meta device, it is initialized share
-    by share. The tables of a stack get parameters of their own. A weight that is tied to a module
-    that is not a table stays whole on every rank, and so does a bare parameter.
+    The values are rank 0's. If that has a fixed table on the meta device, it gets standard normal
+    values share by share. Each table gets a new parameter, also in a stack. A weight that is tied
+    to another kind of layer in `model` stays whole on every rank, and so does a bare parameter.
 
     Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
 
@@ -59,9 +60,7 @@ def shard(model: M, group: Group = None) -> M:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
         raise ValueError("shard needs a process group that has this rank; call init_process_group")
     tables = on_every_rank(partial(_tables_to_shard, model), group)
-    described = [
-        (x.name, type(x.module).__name__, x.shape[x.is_dynamic :], x.weight.dtype) for x in tables
-    ]
+    described = [*map(_described, tables)]
     for rank, theirs in enumerate(from_every_rank(described, group)):
         if theirs != described:
             difference = sorted(set(theirs) ^ set(described), key=str) or "their order"
@@ -71,24 +70,34 @@ def shard(model: M, group: Group = None) -> M:
     return model
 
 
+def _described(table: NamedTable) -> tuple[object, ...]:
+    """Return what all ranks must agree on."""
+    options = (f"{x}={getattr(table.module, x)}" for x in _OPTIONS if hasattr(table.module, x))
+    shape = table.shape[table.is_dynamic :]
+    return table.name, type(table.module).__name__, shape, table.weight.dtype, *options
+
+
 def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
     """Return the tables that are not sharded yet, or raise if any of them cannot be."""
     tables = tables_of(model)
     if not tables:
-        raise ValueError(f"this {type(model).__name__} has no table of ours; call convert first")
+        raise ValueError(
+            f"this {type(model).__name__} has no table of ours, or only ones that are tied to "
+            "other layers; call convert first"
+        )
+    stacked = set()
     for collection in model.modules():
         if isinstance(collection, EmbeddingCollection):
             check_names(collection._stacked)
+            stacked |= set(collection._stacked.values())
     for table in (tables := [x for x in tables if not x.module._placement]):
         if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
             raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")
-        store = store_of(table.weight)
-        optimizers = store.followers if store else ()
-        is_replaced = table.rows is not None
-        if store and (
-            store.is_replicated
-            or any(is_replaced or x._row_state(table.weight)[0] for x in optimizers)
-        ):
+        if table.rows and table.module not in stacked:
+            raise ValueError(
+                f"{table.title} is in a stack; shard its collection, or build that with stack=False"
+            )
+        if (store := store_of(table.weight)) and (store.is_replicated or store.followers):
             raise ValueError(
                 f"{table.title} has an optimizer or a DistributedDataParallel; call shard before "
                 "you build those"
@@ -102,17 +111,17 @@ class _Share:
     def __init__(self, table: NamedTable, group: Group):
         self.table, self._group, self._is_first = table, group, dist.get_rank(group) == 0
         self._device = _device_of(group) if table.weight.is_meta else table.weight.device
-        module, seed = (
-            table.module,
-            int(torch.randint(2**31, (), device="cpu")) if table.weight.is_meta else 0,
-        )
+        module = table.module
+        seed = module.seed if table.is_dynamic else 0
+        if table.weight.is_meta and not table.is_dynamic:
+            seed = int(torch.randint(2**31, (), device="cpu"))
         self.placement = module._new_placement(group)
         used: Rows = range(table.shape[0])
         sizes = None
         if table.is_dynamic:
             used, records = records_of(module._key_index)
             sizes = len(records.keys), len(records.candidates), records.lookups
-        is_meta, seed, sizes = from_every_rank((table.weight.is_meta, seed, sizes), group)[0]
+        is_meta, self.seed, sizes = from_every_rank((table.weight.is_meta, seed, sizes), group)[0]
         if sizes:
             keys, candidates = map(self._lines_of_rank_0, records[:2], sizes[:2])
             records = Records(keys, candidates, sizes[2])
@@ -125,7 +134,7 @@ class _Share:
         if not is_meta:
             self._take_from_rank_0(used, sizes[0] if sizes else table.shape[0], own)
         elif not table.is_dynamic:
-            module._fill_share(self.values, self.placement, seed)
+            module._fill_share(self.values, self.placement, self.seed)
 
     def _from_rank_0(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
@@ -154,28 +163,39 @@ def _device_of(group: Group) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+class _Replaced(nn.Parameter):
+    """A parameter that shares have replaced. Whatever still trains it would do so in vain."""
+
+    @property
+    def grad(self) -> NoReturn:
+        raise RuntimeError(
+            "shard has replaced this parameter; build the optimizer afterwards, and pass shard a "
+            "model that has all the layers that are tied to its tables"
+        )
+
+    @grad.setter
+    def grad(self, g: torch.Tensor | None) -> None:
+        pass
+
+
 @internals.without_subclass_hooks
 def _install(model: nn.Module, shares: list[_Share]) -> None:
-    """Put the shares in place of the tables. Parameters stay the same objects where they can."""
+    """Give the tables their shares as new parameters."""
     for collection in list(model.modules()):
         if isinstance(collection, EmbeddingCollection) and collection._stacked:
             collection._unstack(copies=False)
-            collection._register()
     for share in shares:
-        modules: list[Any] = share.table.modules
-        weight = modules[0].weight
-        if store := store_of(weight):
-            store.flush()
-            store.aliases, store.history, weight.grad = Aliases(), None, None
-            store.bound_lookups.clear()
-            store.index = share.index if store.index else None
-            store.reporter.name = store.reporter.name or share.table.name
-            weight.data = share.values
-        else:
-            weight = nn.Parameter(share.values, weight.requires_grad)
-        for module in modules:
+        old = share.table.weight
+        weight = nn.Parameter(share.values, old.requires_grad)
+        for module in share.table.modules:
             module._placement = share.placement
             if isinstance(module, DynamicTable):
-                module._key_index = share.index
+                module._key_index, module.seed = share.index, share.seed
             module.weight = weight
             module._register()
+        own_store(weight).reporter.name = share.table.name
+        if store := store_of(old):
+            store.flush()
+            store.keep_watching(old, False)
+        if type(old) is nn.Parameter and old.requires_grad:
+            old.__class__ = _Replaced

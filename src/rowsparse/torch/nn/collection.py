@@ -248,6 +248,7 @@ class EmbeddingCollection(VersionedModule):
         self._stacked = {}
         internals.children_of(self).clear()
         internals.children_of(self).update(tables)
+        self._register()
 
     def _revert(self) -> None:
         """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
@@ -310,7 +311,8 @@ def _checked_tables(tables: Any) -> dict[str, Any]:
         by_frequency = getattr(module, "scale_grad_by_freq", False)
         mode = None if isinstance(module, nn.Embedding) else getattr(module, "mode", None)
         check_options(Table(mode, scale_grad_by_freq=by_frequency, name=name))
-    if len(devices := {module.weight.device for module in named.values()}) != 1:
+    devices = {module.weight.device for module in named.values()}
+    if not devices or len(devices - {torch.device("meta")}) > 1:
         raise ValueError(
             f"there must be tables, all on one device, but their devices are {devices}"
         )

@@ -5,7 +5,7 @@ docs/dynamic.md describes the format.
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -20,6 +20,21 @@ from rowsparse.torch.table.store import store_of, with_locks
 
 VERSION = 2
 ENTRIES = ("version", *ARRAYS[VERSION])  # beside the weight
+
+
+class _ShareOfSeveral(torch.Tensor):
+    """Stops `torch.distributed.checkpoint`, which would take the ranks' shares for copies."""
+
+    __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
+
+    def __create_write_items__(self, *_: Any) -> NoReturn:
+        raise ValueError("save a sharded dynamic table with rowsparse.torch.save_checkpoint")
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone().as_subclass(type(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 def saved_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
@@ -54,6 +69,8 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
         if not isinstance(state[f"{prefix}weight"], nn.Parameter):
             state[f"{prefix}weight"] = copy_of(module.weight, module._folder)
         state.update({prefix + name: x for name, x in saved_keys(module._key_index).items()})
+        if module._key_index.share[1] > 1:
+            state[f"{prefix}share"].__class__ = _ShareOfSeveral
 
     with_locks([store_of(module.weight)], snapshot)
 
@@ -86,7 +103,7 @@ def _checked(module: Any, given: Mapping[str, torch.Tensor]) -> tuple[KeyIndex, 
     weight, shape = given["weight"], (index.map.height, module.embedding_dim)
     if weight.shape != shape or not weight.is_floating_point():
         raise ValueError(f"weight must be floating-point of shape {shape}, not {weight.shape}")
-    if module.capacity is not None and index.map.count > module.capacity:
+    if module.capacity and index.map.count > max(module.capacity, module._key_index.map.count):
         raise ValueError(f"it has {index.map.count} keys, but capacity is {module.capacity}")
     if index.share == (share := module._share()):
         return index, weight

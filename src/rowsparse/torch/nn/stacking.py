@@ -27,7 +27,7 @@ def stack(tables: Mapping[str, Any]) -> tuple[nn.ModuleList, dict[str, InStack]]
         weight, limit = module.weight, (module.max_norm, module.norm_type)
         if (first := first_user.get(weight)) is None:
             first_user[weight] = module
-            kind = weight.shape[1], weight.dtype, weight.requires_grad, _mode(module)
+            kind = weight.shape[1], weight.dtype, weight.device, weight.requires_grad, _mode(module)
             alike.setdefault((kind, limit, module.scale_grad_by_freq), []).append(module)
         elif limit != (first.max_norm, first.norm_type):
             raise ValueError("tables that share a weight must have one max_norm and norm_type")

@@ -1,7 +1,7 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from inspect import Parameter
 from itertools import chain
 from operator import is_
@@ -194,20 +194,27 @@ class Optimizer(torch.optim.Optimizer):
         for store in stores:
             if store.loaded_digest:
                 store.confirm_state()
+        step, repeats = self._checked_step()
+        if put_off := step.overlapping():
+            del step  # whose views would count as aliases of the tables
+            step, repeats = self._checked_step(put_off)
+        if repeats:
+            return self._step_repeatedly(step, repeats, stores)
+        step.take(stores)
+
+    def _checked_step(self, put_off: Container[int] = ()) -> tuple[OptimizerStep, _Repeats]:
         reporters = vars(self).setdefault("_reporters", {})
         divisions = vars(self).setdefault("_divisions", defaultdict(Division))
-        step, number = OptimizerStep(self.state, reporters), 0
+        step, number = OptimizerStep(self.state, reporters, put_off), 0
         repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):
             rule = self._rule(k, group)
             repeats += step.add_group(group["params"], number, rule, divisions[k])
             number += len(group["params"])
-        if repeats:
-            return self._step_repeatedly(step, repeats, stores)
-        step.take(stores)
+        return step, repeats
 
     def _step_repeatedly(self, step: OptimizerStep, repeats: _Repeats, stores: list[Store]) -> None:
-        """Take `step`, and then one for each further time that a parameter is listed.
+        """Take `step`, and then one for each parameter that was put off or is listed again.
 
         That is what PyTorch does, where a momentum buffer that is missing starts anew each time.
         """

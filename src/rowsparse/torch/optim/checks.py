@@ -10,7 +10,7 @@ from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.torch.interop.gradients import gradient_view
 from rowsparse.torch.optim.state import as_real, state_table
-from rowsparse.torch.table.store import store_of
+from rowsparse.torch.table.store import is_special, store_of
 from rowsparse.torch.views import view_of
 from rowsparse.transforms.writable import WritableArray
 
@@ -32,6 +32,15 @@ def checked_step(
         raise TypeError(
             f"parameter {number} must be dense and floating-point, not {p.layout} {p.dtype}"
         )
+    for x in (p, gradient, *filter(torch.is_tensor, old.values())):
+        if (
+            x.layout is torch.strided
+            and x.numel()
+            and not (is_special(x) or x.untyped_storage().nbytes())
+        ):
+            raise ValueError(
+                f"the memory of parameter {number}, its gradient or its state has been freed"
+            )
     if p.is_complex():
         if gradient.is_sparse or set(algorithm.state_shapes((2, 3)).values()) - {(2, 3)}:
             raise TypeError(

@@ -6,18 +6,19 @@ step. Any other is checked and converted first, and is then launched by the same
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Container, MutableMapping, Sequence
 from functools import lru_cache, partial
-from itertools import chain, pairwise, repeat
+from itertools import chain, compress, pairwise, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.binding import BoundProgram
 from rowsparse.backends.cpu.index import kernels
-from rowsparse.backends.interrupts import Launch, complete, in_turn
+from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import HALVES
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm, ScaledByNorms
@@ -81,10 +82,16 @@ class OptimizerStep:
     Args:
         states: The optimizer's state of each parameter.
         reporters: For each parameter that is no table, by its number, what reports its dense steps.
+        put_off: The `id` of each parameter that is left for a later step.
     """
 
-    def __init__(self, states: MutableMapping[torch.Tensor, Any], reporters: dict[int, Reporter]):
-        self._states, self._reporters = states, reporters
+    def __init__(
+        self,
+        states: MutableMapping[torch.Tensor, Any],
+        reporters: dict[int, Reporter],
+        put_off: Container[int] = (),
+    ):
+        self._states, self._reporters, self._put_off = states, reporters, put_off
         self._updated: dict[int, torch.Tensor] = {}
         self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
         self._dense: list[_DenseUpdates] = []
@@ -100,11 +107,11 @@ class OptimizerStep:
     ) -> list[tuple[int, torch.Tensor, GroupRule]]:
         """Check the steps of those parameters that have a gradient. They count from `first`.
 
-        A parameter that is listed again needs a later step, and is returned with number and rule.
+        A parameter that is put off or listed again needs a later step. It is returned with number and rule.
         """
         repeats, updated, numbers, weights, gradients = [], self._updated, [], [], []
         for number, p in enumerate(parameters, first):
-            if id(p) in updated:
+            if id(p) in updated or id(p) in self._put_off:
                 repeats.append((number, p, rule))
             elif (g := p.grad) is not None:
                 updated[id(p)] = p
@@ -262,10 +269,7 @@ class OptimizerStep:
         """Add what `checked_step` has returned, on the current backend."""
         algorithm, step, _, g, *_ = checked
         self._general[backend()].append(checked)
-        storage = p.untyped_storage()
-        self._spans.append(
-            (p.data_ptr(), p.nbytes) if p.is_contiguous() else (storage.data_ptr(), len(storage))
-        )
+        self._spans.append(_span_of(p))
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
         if method and isinstance(g, RowSparseArray) and (store := store_of(p)):
@@ -274,6 +278,17 @@ class OptimizerStep:
                 store.flush()
             deferred = DeferredStep(step, method, call, checked.seed(), g._pattern.indices, tensors)
             self._defer(deferred, backend())
+
+    def overlapping(self) -> set[int]:
+        """Return the `id` of each parameter that shares memory with an earlier one.
+
+        If there are any, this step must not be taken: its updates would run side by side.
+        """
+        if len(self._spans) < 2 or not _any_overlap(tuple(self._spans)):
+            return set()
+        firsts, sizes = np.array([*map(_span_of, self._updated.values())]).T
+        overlaps = (firsts[:, None] < firsts + sizes) & (firsts < (firsts + sizes)[:, None])
+        return set(compress(self._updated, np.tril(overlaps, -1).any(1)))
 
     def take(self, stores: Sequence[Store]) -> None:
         """Change the parameters, and tell their stores. Once begun, that outlasts an exception."""
@@ -286,20 +301,16 @@ class OptimizerStep:
             launches, finish = store.prepare(deferred, device)
             self._launches[device] += launches
             self._afterwards.append(finish)
-        in_order = len(self._spans) > 1 and _any_overlap(tuple(self._spans))
         for device, kernel, rows, columns, numbers, memory in self._dense:
             self._launches[device] += (
                 [
                     kernel.at_addresses(rows, (*x, *numbers), memory)
                     for x in zip(*columns, strict=True)
                 ]
-                if in_order or len(columns[0]) < _FEWEST_TO_REPEAT
+                if len(columns[0]) < _FEWEST_TO_REPEAT
                 else [kernel.repeated(rows, columns, numbers, memory)]
             )
-        updates = [
-            in_turn(launches) if in_order else device.together(launches)
-            for device, launches in self._launches.items()
-        ]
+        updates = [device.together(launches) for device, launches in self._launches.items()]
         torch.autograd.graph.increment_version(self._updated.values())
         complete(partial(self._change, updates, stores))
 
@@ -327,6 +338,13 @@ def _dense_if_better(g: torch.Tensor) -> torch.Tensor | None:
         return None
     values = internals.coo_values(g).detach()
     return values.new_zeros(g.shape).index_copy_(0, internals.coo_indices(g)[0], values)
+
+
+def _span_of(p: torch.Tensor) -> tuple[int, int]:
+    """Return the first address and the size of memory that holds all of a tensor."""
+    if p.is_contiguous():
+        return p.data_ptr(), p.nbytes
+    return (storage := p.untyped_storage()).data_ptr(), len(storage)
 
 
 def _flush_all(tensors: Sequence[object]) -> None:

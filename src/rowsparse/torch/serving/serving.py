@@ -134,7 +134,6 @@ class _Server:
         for collection in collections:
             if collection._stacked:
                 collection._unstack(copies=False)
-                collection._register()
         for module, served in tables.items():
             make_served(module, served)
         for collection in collections:

@@ -95,19 +95,29 @@ def own_lines(lines: np.ndarray, share: tuple[int, int]) -> np.ndarray:
     return np.flatnonzero(ranks_of(lines[:, 0], share[1]) == share[0])
 
 
+def _in_one_sequence(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Order the uses on all ranks.
+
+    Returns the times of row 0, the keys and the candidates, and the lookups' numbers and starts.
+    """
+    lookups, times = (
+        np.concatenate([[UNUSED], records.keys[:, k], records.candidates[:, k]]) for k in (1, 2)
+    )
+    order = np.lexsort((times, lookups))
+    times[order], lookups = np.arange(UNUSED, len(order) + UNUSED), lookups[order[1:]]
+    numbers = np.union1d(lookups[np.diff(lookups, prepend=-1) > 0], [records.lookups])
+    return times, numbers, lookups.searchsorted(numbers)
+
+
 def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> KeyIndex:
     """Return an index that gives the keys the rows from 1 on, or raise `ValueError`."""
-    keys, candidates, latest = records
-    lookups, times = (np.concatenate([keys[:, k], candidates[:, k]]) for k in (1, 2))
-    order = np.lexsort((times, lookups))  # Times from several ranks become one sequence.
-    times[order], lookups = np.arange(len(order)), lookups[order]
-    firsts = np.flatnonzero(np.diff(lookups, prepend=-1))
-    numbers = np.union1d(lookups[firsts], [latest])
+    keys, candidates, _ = records
+    times, numbers, starts = _in_one_sequence(records)
     arrays = (
-        *(np.append(0, keys[:, 0]), np.append(UNUSED, times[: len(keys)])),
-        *(candidates[:, 0], times[len(keys) :], candidates[:, 3]),
+        *(np.append(0, keys[:, 0]), times[: len(keys) + 1]),
+        *(candidates[:, 0], times[len(keys) + 1 :], candidates[:, 3]),
         np.append(0, keys[:, 3]) if has_counts else np.zeros(0, np.int64),
-        *(numbers, lookups.searchsorted(numbers), np.array(share)),
+        *(numbers, starts, np.array(share)),
     )
     return from_arrays(dict(zip(ARRAYS[2], arrays, strict=True)))
 
