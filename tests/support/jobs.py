@@ -260,3 +260,17 @@ def save_until_killed(folder):
                 threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
     except RuntimeError:
         os._exit(0)
+
+
+def shards_are_published_together(folder):
+    rank, (model, optimizer), served = dist.get_rank(), start(0, True), Job().float()
+    for step in range(3):
+        train(model, optimizer, [step])
+        model.module.features["word"].remove(KEYS[step : step + 2])
+        rst.publish(model, folder / "published")
+        rst.serve(served, folder / "published")
+        assert_close(answers(served), answers(model).float())
+    with pytest.raises(ValueError, match="one folder"):
+        rst.publish(model, folder / f"apart{rank}")
+    with pytest.raises(ValueError, match="is sharded"):
+        rst.serve(model, folder / "published")
