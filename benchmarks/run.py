@@ -16,6 +16,7 @@ import kernels
 import ml_dtypes
 import models
 import numpy as np
+import serving
 import third_party
 import torch
 import trainers
@@ -124,6 +125,12 @@ def dynamic_tables(options: argparse.Namespace) -> None:
     publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}\n\n{dynamic.in_a_new_process()}")
 
 
+def served_tables(options: argparse.Namespace) -> None:
+    rows = [row(measure(w, rounds=21)) for w in serving.lookups()]
+    print(versions := table(serving.VERSIONS_HEADER, serving.version_rows()))
+    publish("serving", f"{versions}\n\n{table(HEADER, rows)}")
+
+
 def heights(options: argparse.Namespace) -> None:
     def times(height: int) -> list[float]:  # one side at a time: the dense one alone needs 10 GB
         sides = [
@@ -156,6 +163,7 @@ SECTIONS = {
     "limits": limits,
     "third-party": third_party_models,
     "dynamic": dynamic_tables,
+    "serving": served_tables,
     "heights": heights,
     "operators": operators,
     "variants": variants,

@@ -1,7 +1,7 @@
 """The argument and the result of `Backend.collect_bags`, which checks and arranges a batch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -34,6 +34,11 @@ class BagLayout:
         self.tables, self.batch_tables = np.array(tables, np.int64), batch_tables
         self.pools, self.allows_unused = pools, allows_unused
         self.on_device: dict[Device, DenseArray] = {}
+
+    def regular_batch(self, examples: int, length: int, by_table: bool) -> tuple[Any, ...]:
+        """Return the arguments that tell a CPU kernel where bags of one length lie."""
+        steps = (length, examples * length) if by_table else (self.batch_tables * length, length)
+        return length, examples, *steps, self.tables, len(self.tables)
 
 
 class Entries(NamedTuple):

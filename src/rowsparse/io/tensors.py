@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from io import BufferedReader
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import safetensors
 
 from rowsparse.backends import cpu
 from rowsparse.backends.cpu.memory import CACHE_LINE
+from rowsparse.backends.cpu.recycling import HUGE_PAGE
 from rowsparse.dtypes import as_dtype
 
 MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
@@ -106,13 +108,20 @@ class Draft:
 
     def write(self, path: Path) -> int:
         """Write the file through to the disk, and return its CRC-32."""
+        checksum, pending = 0, bytearray()
         with path.open("xb") as file:
-            file.write(self._header)
-            checksum = zlib.crc32(self._header)
-            for _, tensor in self._tensors:
-                for piece in tensor.pieces:
-                    file.write(data := np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-                    checksum = zlib.crc32(data, checksum)
+            for piece in chain(
+                [np.frombuffer(self._header, np.uint8)], *(x.pieces for _, x in self._tensors)
+            ):
+                data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+                checksum = zlib.crc32(data, checksum)
+                # Linux can cache, and later map, a huge page only if one write fills it.
+                for first in range(0, len(data), HUGE_PAGE):
+                    pending += data[first : first + HUGE_PAGE]
+                    if len(pending) >= HUGE_PAGE:
+                        file.write(memoryview(pending)[:HUGE_PAGE])
+                        del pending[:HUGE_PAGE]
+            file.write(pending)
             file.flush()
             os.fsync(file.fileno())
         return checksum

@@ -47,8 +47,7 @@ class BoundLookup:
     ):
         self.pooling, self.heights, bags = pooling, [height], examples * len(layout.tables)
         self.n = n = bags * length
-        steps = (length, examples * length) if by_table else (layout.batch_tables * length, length)
-        self._batch = length, examples, *steps, layout.tables, len(layout.tables)
+        self._batch = layout.regular_batch(examples, length, by_table)
         bits, digit = radix_digits(n, height)
         self._sorting, self._words = (n, length, bits, digit), 5 * n + 2 + (2 << digit)
         self._bags = () if length == 1 else (bags, np.arange(bags + 1) * length, 0)

@@ -130,9 +130,12 @@ class Bags:
         return argmax
 
 
-def pooled(x: Expr, mode: str) -> Expr:
-    """Return the sum, mean or maximum of each bag's rows `x`, or zero for an empty bag."""
-    count, total = reduce("down", const(1, FLOAT64)), reduce("column", x.cast(FLOAT64))
+def pooled(x: Expr, mode: str, total: Expr | None = None) -> Expr:
+    """Return the sum, mean or maximum of each bag's rows `x`, or zero for an empty bag.
+
+    `total` may be a quicker way to their sum.
+    """
+    count, total = reduce("down", const(1, FLOAT64)), total or reduce("column", x.cast(FLOAT64))
     if mode == "sum":
         return total
     return where(count > 0, total / count if mode == "mean" else reduce("column", x, "max"), 0)

@@ -8,7 +8,7 @@ import numpy as np
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
-from rowsparse.dtypes import FLOAT32, UINT32, UINT64
+from rowsparse.dtypes import FLOAT32, FLOAT64, UINT32, UINT64
 from rowsparse.kernels.pooling import pooled
 from rowsparse.program.expr import call, load, minimum, reduce, where
 from rowsparse.program.program import ADDRESS, Buffer, Program, build
@@ -103,9 +103,11 @@ def _quantizing() -> Program:
 @cache
 def _reading(dtype: np.dtype, mode: str | None) -> Program:
     buffers, x = [Buffer(FLOAT32), Buffer(dtype, ADDRESS)], load(1, dtype).cast(FLOAT32)
+    total = None
     if dtype == _CODE:
         buffers.append(Buffer(UINT64, ADDRESS, wide=False))
         both = load(2, UINT64)
         scale, offset = (y.cast(UINT32).view(FLOAT32) for y in (both, both >> 32))
-        x = x * scale + offset
-    return build(buffers, {0: x if mode is None else pooled(x, mode)})
+        products = load(1, dtype).cast(FLOAT64) * scale.cast(FLOAT64)
+        x, total = x * scale + offset, reduce("column", products) + reduce("down", offset)
+    return build(buffers, {0: x if mode is None else pooled(x, mode, total)})

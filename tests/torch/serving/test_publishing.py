@@ -98,7 +98,7 @@ def test_int8_rows_are_as_the_docs_describe_them(tmp_path):
 def test_what_is_refused_publishes_nothing(tmp_path):
     def model(value=0.0, height=4):
         return nn.ModuleDict(
-            {"items": rst.Embedding.from_pretrained(torch.full((height, 2), value))}
+            {"shops": rst.Embedding.from_pretrained(torch.full((height, 2), value))}
         )
 
     rst.publish(model(), tmp_path)
@@ -108,11 +108,11 @@ def test_what_is_refused_publishes_nothing(tmp_path):
         (ValueError, "tolerance", model(), {"tolerance": np.nan}),
         (TypeError, "tolerance", model(), {"tolerance": "1"}),
         (TypeError, "Module", {}, {}),
-        (ValueError, "'items' is 5 rows", model(height=5), {}),
-        (ValueError, "'items'.*int8", model(np.nan), {"dtype": "int8"}),
-        (ValueError, "'items'.*float16", model(1e6), {"dtype": "float16"}),
-        (ValueError, "'items'.*meta", model().to("meta"), {}),
-        (ValueError, "'items' is served", rst.serve(model(), tmp_path), {}),
+        (ValueError, "'shops' is 5 rows", model(height=5), {}),
+        (ValueError, "'shops'.*int8", model(np.nan), {"dtype": "int8"}),
+        (ValueError, "'shops'.*float16", model(1e6), {"dtype": "float16"}),
+        (ValueError, "'shops'.*meta", model().to("meta"), {}),
+        (ValueError, "'shops' is served", rst.serve(model(), tmp_path), {}),
     ]:
         with pytest.raises(error, match=match):
             rst.publish(given, tmp_path, **options)
@@ -121,7 +121,7 @@ def test_what_is_refused_publishes_nothing(tmp_path):
     assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == before
     for error, ids in [(IndexError, 4), (IndexError, [-1]), (TypeError, [0.5]), (TypeError, "a")]:
         with pytest.raises(error):
-            rs.load_tables(tmp_path)["items"][ids]
+            rs.load_tables(tmp_path)["shops"][ids]
 
 
 def test_a_damaged_version_is_refused_and_followed_by_a_whole_one(tmp_path, rng):

@@ -54,11 +54,10 @@ def outcome(module, arguments):
 def assert_same_outcomes(served, trained, calls, atol=1e-6):
     for arguments in calls * 3:  # A call is bound when it is repeated.
         ours, theirs = outcome(served, arguments), outcome(trained, arguments)
-        assert (
-            ours == theirs
-            if isinstance(theirs, str)
-            else not assert_close(ours, theirs, atol=atol, rtol=0)
-        )
+        if isinstance(ours, str) or isinstance(theirs, str):
+            assert ours == theirs
+        else:
+            assert_close(ours, theirs, atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-5), ("float16", 0.02), ("int8", 0.1)])
@@ -97,6 +96,9 @@ def test_a_collection_keeps_its_calls_and_errors(dtype, tmp_path):
         rst.publish(trained, tmp_path, dtype=dtype)
         rst.serve(served, tmp_path)
         assert_same_outcomes(served, trained.eval(), calls[: 5 if dtype == "int8" else 1], 0.03)
+    for mode in ("max", "sum"):
+        served["a"].mode = served["d"].mode = trained["a"].mode = mode
+        assert_same_outcomes(served, trained, calls[3:4], 0.03)
     weights = [(ids / 8).requires_grad_() for _ in range(2)]
     for model, x in zip((served, trained), weights, strict=True):
         model(ids, None, x).sum().backward()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rowsparse.backends import CPU, backend, requested_backend
-from rowsparse.backends.bags import Entries
+from rowsparse.backends.bags import BagLayout, Entries
 from rowsparse.backends.cpu.index import kernels
 from rowsparse.kernels.bound_lookup import BoundLookup
 from rowsparse.torch import internals
@@ -65,19 +65,32 @@ def bind(
             store.bound_lookups.clear()
         store.bound_lookups[key] = None
         return
-    length, layout = entries.length, part.layout
-    examples = (len(entries.starts) - 1) // len(layout.tables)
-    if not length or examples * layout.batch_tables * length != input.numel():
+    if not (regular := regular_bags(part.layout, entries, tensors[1:])) or not _is_plain(weight):
         return
-    if any(x.dtype is not torch.int64 for x in (input, *offsets)):
-        return
-    if any(x.is_neg() or not x.is_contiguous() or internals.has_own_dispatch(x) for x in tensors):
-        return
-    lookup = BoundLookup(part.pooling, layout, examples, length, bool(offsets), len(weight))
+    lookup = BoundLookup(part.pooling, part.layout, *regular[:2], bool(offsets), len(weight))
     if lookup.is_usable:
-        sizes = examples * layout.batch_tables, input.numel(), layout.allows_unused, length
-        regular = (len(offsets[0]), *sizes) if offsets else ()
-        store.bound_lookups[key] = _Bound(internals.guard_for(tensors), lookup, shape, regular)
+        store.bound_lookups[key] = _Bound(internals.guard_for(tensors), lookup, shape, regular[2])
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return not x.is_neg() and x.is_contiguous() and not internals.has_own_dispatch(x)
+
+
+def regular_bags(
+    layout: BagLayout, entries: Entries, given: Sequence[torch.Tensor]
+) -> tuple[int, int, tuple[int, ...]] | None:
+    """Describe a checked input and its offsets, if kernels can read those as bags of one length.
+
+    Returns the number of examples, that length, and the arguments of `is_regular` if it is needed.
+    """
+    (input, *offsets), length = given, entries.length
+    examples = (len(entries.starts) - 1) // len(layout.tables)
+    if not 0 < examples * layout.batch_tables * length == input.numel():
+        return None
+    if not all(x.dtype is torch.int64 and _is_plain(x) for x in given):
+        return None
+    sizes = examples * layout.batch_tables, input.numel(), layout.allows_unused, length
+    return examples, length, (len(offsets[0]), *sizes) if offsets else ()
 
 
 @internals.without_subclass_hooks
@@ -95,7 +108,7 @@ def repeat(
             return None
         if not (table := weight.data_ptr()) or not (ids := input.data_ptr()):
             return None
-        if regular and not _is_regular(offsets.data_ptr(), *regular):
+        if regular and not is_regular(offsets.data_ptr(), *regular):
             return None
         if (block := lookup.collect(ids)) is None:
             return None
@@ -111,5 +124,6 @@ def repeat(
         return node.attach((batch, (), tensor_of(lookup.pool(block, table, shape))), None, weight)
 
 
-def _is_regular(offsets: int, count: int, bags: int, n: int, unused: int, length: int) -> bool:
+def is_regular(offsets: int, count: int, bags: int, n: int, unused: int, length: int) -> bool:
+    """Return whether the offsets at an address give bags of `length` ids each."""
     return bool(offsets) and kernels.bag_length(offsets, count, bags, n, unused) == length

@@ -5,27 +5,52 @@ handled on the host. Tables of one width are described as if they were in one st
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NoReturn
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
 from rowsparse.backends import CPU, backend, requested_backend, running_on
 from rowsparse.backends.bags import Entries
-from rowsparse.kernels.stored_rows import StoredRows, locate
+from rowsparse.kernels.row_formats import RowFormat
+from rowsparse.kernels.stored_rows import BoundRead, StoredRows, locate
+from rowsparse.torch import internals
 from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.bound import is_regular, regular_bags
 from rowsparse.torch.lookup.description import describe, parsed
 from rowsparse.torch.lookup.group import Group, Results
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.read import Read
 from rowsparse.torch.views import backend_for, tensor_of
 
+_MOST_SHAPES = 64  # of input, that a group remembers; a server's batches differ in size
+
+
+class _Placed(NamedTuple):
+    """The tables of one part, on their device."""
+
+    form: RowFormat
+    headers: np.ndarray
+    memory: list[Any]
+
+
+class _ServedGroup(Group):
+    """A group with the lookups that were bound for it. Those hold no address."""
+
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self.bound: dict[object, Any] = {}
+        self.can_bind = self.backend is CPU and not any(
+            x.has_keys or x.max_norm is not None or (x.has_padding and x.pooling.is_padded)
+            for x in self.parts
+        )
+
 
 @lru_cache(maxsize=1024)
 def _group_for(
     description: str, shapes: tuple[tuple[int | None, int], ...], device: torch.device, choices: Any
-) -> Group:
+) -> _ServedGroup:
     form, tables, _ = parsed(description)
     widths, most = list({width for _, width in shapes}), max(n or 1 for n, _ in shapes)
     stacked = [
@@ -38,7 +63,7 @@ def _group_for(
         for x, (n, width) in zip(tables, shapes, strict=True)
     ]
     stacks = [((most, width), torch.float32, device, False) for width in widths]
-    return Group(describe(form, stacked), choices, *stacks)
+    return _ServedGroup(describe(form, stacked), choices, *stacks)
 
 
 class ServedTables:
@@ -46,7 +71,7 @@ class ServedTables:
 
     def __init__(self, tables: Sequence[StoredRows], device: torch.device):
         self.tables, self.device = tables, device
-        self._plans: dict[object, tuple[Group, list[tuple[np.ndarray, list[Any]]]]] = {}
+        self._plans: dict[object, tuple[_ServedGroup, list[_Placed]]] = {}
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
@@ -57,7 +82,7 @@ class ServedTables:
             for table in self.tables:
                 table.placed()
 
-    def _plan(self, description: str) -> tuple[Group, list[tuple[np.ndarray, list[Any]]]]:
+    def _plan(self, description: str) -> tuple[_ServedGroup, list[_Placed]]:
         """Return the group, and each part's headers and memory."""
         key = description, backend(), requested_backend()
         if (plan := self._plans.get(key)) is None:
@@ -66,38 +91,87 @@ class ServedTables:
             with running_on(group.backend):
                 placed = [[self.tables[k].placed() for k in places] for places in group.places]
             parts = [
-                (np.array([x.header for x in some]), [y for x in some for y in x.memory])
-                for some in placed
+                _Placed(
+                    self.tables[places[0]].form,
+                    np.array([x.header for x in some]),
+                    [y for x in some for y in x.memory],
+                )
+                for places, some in zip(group.places, placed, strict=True)
             ]
             plan = self._plans[key] = group, parts
         return plan
 
     def run(self, description: str, arguments: Any) -> Results:
         """Do what `group.run` does."""
-        group, parts = self._plan(description)
+        group, placed = self._plan(description)
+        if (results := _repeat(group, placed, *arguments)) is not None:
+            return results, group.places
         with running_on(group.backend):
             batch = Batch(group.description, group.limits, group.device, *arguments)
             if group.backend is not CPU:
                 batch.move_to_host()
             with running_on(CPU):
                 found = [batch.collect(x.layout, len(x.places) > 1) for x in group.parts]
-            results = [
-                self._pool(part, entries, batch, *placed)
-                for part, entries, placed in zip(group.parts, found, parts, strict=True)
-            ]
+                reads = [Read(x, y, (), ()) for x, y in zip(group.parts, found, strict=True)]
+            results = [*map(partial(_pool, batch), group.parts, reads, placed)]
+        _bind(group, placed, found, results, *arguments)
         return results, group.places
 
-    def _pool(
-        self, part: Part, entries: Entries, batch: Batch, headers: np.ndarray, memory: list[Any]
-    ) -> torch.Tensor:
-        form, read = self.tables[part.places[0]].form, Read(part, entries, (), ())
-        is_plain = batch.weights is None and part.max_norm is None
-        ids, starts, length, _, owners, _ = read.without_padding() if is_plain else read.entries
-        addresses = locate(headers, owners, ids, part.has_keys)  # type: ignore[arg-type]
-        if is_plain:
-            bags: Any = () if length == 1 else (part.pooling.mode, starts)
-            return tensor_of(
-                form.read(addresses, memory, *bags).reshape((*batch.shape, part.result_width))
-            )
-        read.take_fetched(tensor_of(form.read(addresses, memory)), np.arange(len(addresses)))
-        return read.pool(read.lookup(batch.weights, False), batch.weights, batch.shape)
+
+def _pool(batch: Batch, part: Part, read: Read, placed: _Placed) -> torch.Tensor:
+    form, headers, memory = placed
+    is_plain = batch.weights is None and part.max_norm is None
+    entries: Any = read.without_padding() if is_plain else read.entries
+    addresses = locate(headers, entries.tables, entries.ids, part.has_keys)
+    if is_plain:
+        bags: Any = () if entries.length == 1 else (part.pooling.mode, entries.starts)
+        out = form.read(addresses, memory, *bags)
+        return tensor_of(out.reshape((*batch.shape, part.result_width)))
+    read.take_fetched(tensor_of(form.read(addresses, memory)), np.arange(len(addresses)))
+    return read.pool(read.lookup(batch.weights, False), batch.weights, batch.shape)
+
+
+def _bind(
+    group: _ServedGroup,
+    placed: list[_Placed],
+    found: list[Entries],
+    results: list[torch.Tensor],
+    input: torch.Tensor,
+    offsets: torch.Tensor | None,
+    weights: torch.Tensor | None,
+) -> None:
+    """Bind a lookup that has just been checked, unless its input's shape is new, as in bound.py."""
+    if not group.can_bind or weights is not None or type(input) is not torch.Tensor:
+        return
+    if (key := (placed[0].form.name, input.shape)) not in group.bound:
+        if len(group.bound) >= _MOST_SHAPES:
+            group.bound.clear()
+        group.bound[key] = None
+        return
+    given, reads = [input] if offsets is None else [input, offsets], []
+    for part, entries, (form, *_), out in zip(group.parts, found, placed, results, strict=True):
+        if not (regular := regular_bags(part.layout, entries, given)):
+            return
+        read = BoundRead(form, part.pooling.mode, part.layout, *regular[:2], offsets is not None)
+        reads.append((read, tuple(out.shape), regular[2]))
+    group.bound[key] = internals.guard_for(given), reads
+
+
+def _repeat(
+    group: _ServedGroup, placed: list[_Placed], input: Any, offsets: Any, weights: Any
+) -> list[torch.Tensor] | None:
+    """Return the results of a lookup if one like it has been bound and its ids are good."""
+    if weights is not None or type(input) is not torch.Tensor or input.is_nested:
+        return None
+    if not (bound := group.bound.get((placed[0].form.name, input.shape))):
+        return None
+    (are_alike, reads), results = bound, []
+    if not (are_alike(input) if offsets is None else are_alike(input, offsets)):
+        return None
+    for (read, shape, regular), (_, headers, _) in zip(reads, placed):  # noqa: B905
+        if regular and not is_regular(offsets.data_ptr(), *regular):
+            return None
+        if not (ids := input.data_ptr()) or (out := read(ids, headers, shape)) is None:
+            return None
+        results.append(torch.from_numpy(out))
+    return results

@@ -96,17 +96,17 @@ def _for_any_layout(
 
 
 def look_up_served(
-    description: str, served: ServedTables, input: Any, offsets: Any, weights: Any
+    describe: Callable[[], str], served: ServedTables, input: Any, offsets: Any, weights: Any
 ) -> torch.Tensor:
     """Do `look_up` for served tables. Under the compiler that is a graph break."""
     if internals.is_eager() and type(input) is torch.Tensor:
-        return _from_files(description, served, (input, offsets, weights))
+        return _from_files(describe(), served, (input, offsets, weights))
     if isinstance(input, Proxy) or plain.is_needed():
         raise NotImplementedError(
             "a served table cannot be exported, traced or transformed, since its rows are not a "
             "tensor; do that to the model that was trained"
         )
-    return _served_outside_the_compiler(description, served, (input, offsets, weights))
+    return _served_outside_the_compiler(describe, served, (input, offsets, weights))
 
 
 def _from_files(description: str, served: ServedTables, arguments: Any) -> torch.Tensor:
@@ -116,9 +116,9 @@ def _from_files(description: str, served: ServedTables, arguments: Any) -> torch
 
 @uncompiled
 def _served_outside_the_compiler(
-    description: str, served: ServedTables, arguments: Any
+    describe: Callable[[], str], served: ServedTables, arguments: Any
 ) -> torch.Tensor:
-    return _for_any_layout(description, partial(_from_files, description, served), arguments)
+    return _for_any_layout(text := describe(), partial(_from_files, text, served), arguments)
 
 
 def _by_operators(description: str, tables: Sequence[torch.Tensor], arguments: Any) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 
 from rowsparse import old_pickles
 from rowsparse.backends.bags import ANY_KEY
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.batch import Batch
@@ -21,6 +22,7 @@ from rowsparse.torch.lookup.read_only import ServedTables
 from rowsparse.torch.nn import stacking
 from rowsparse.torch.nn.conversion import convert
 from rowsparse.torch.nn.plain import PlainCollection, call_separately, name_for
+from rowsparse.torch.nn.served import Served
 from rowsparse.torch.nn.stacked import InStack
 from rowsparse.torch.nn.table_module import TableModule, VersionedModule
 from rowsparse.torch.table.memory import copy_of
@@ -65,6 +67,7 @@ class EmbeddingCollection(VersionedModule):
     _members: str
     # What `serve` has given all the tables, or True if it has left some, which are tied, alone.
     _served: ServedTables | bool = False
+    _kept_description = -1, ""
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
@@ -138,15 +141,23 @@ class EmbeddingCollection(VersionedModule):
         return router.look_up(description, sources, input, offsets, per_sample_weights)
 
     def _description(self) -> str:
-        """Return the description of a collection that has no stacks."""
-        tables = internals.children_of(self).values()
-        return _description(
-            self._members, tuple([x._lookup_description or x._describe() for x in tables])
-        )
+        """Return the description of a served collection. It is kept until any option is set."""
+        changes, description = self._kept_description
+        if changes != Served.changes_of_options:
+            changes, tables = Served.changes_of_options, internals.children_of(self).values()
+            own = [x._lookup_description or x._describe() for x in tables]
+            description = _cached_description(self._members, tuple(own))
+            if all(x._served and x._lookup_description for x in tables):
+                vars(self)["_kept_description"] = changes, description
+        return description
 
     def _look_up_served(self, *arguments: Any) -> torch.Tensor:
         if isinstance(served := self._served, ServedTables):
-            return router.look_up_served(self._description(), served, *arguments)
+            return router.look_up_served(self._description, served, *arguments)
+        return self._look_up_partly_served(*arguments)
+
+    @uncompiled
+    def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
         described, tables = parsed(self._description()), list(internals.children_of(self).values())
         limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
         device = next(x._served.device for x in tables if x._served)

@@ -43,12 +43,19 @@ class _ReadOnly(torch.Tensor):
 class Served(TableModule):
     """The first base class of a served table, whose other is the class that it had."""
 
+    changes_of_options = 0  # of any served table, so that a collection need not ask each of its own
     _served: ServedTables
     _copied_weight: tuple[object, torch.Tensor | None] = None, None  # and the version that it is of
 
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
-        description = self._lookup_description or self._describe()
-        return router.look_up_served(description, self._served, input, offsets, weights)
+        return router.look_up_served(self._description, self._served, input, offsets, weights)
+
+    def _description(self) -> str:
+        return self._lookup_description or self._describe()
+
+    def _remember_description(self) -> None:
+        super()._remember_description()
+        Served.changes_of_options += 1
 
     @property
     def weight(self) -> Any:  # type: ignore[override]

@@ -107,7 +107,7 @@ class OptimizerStep:
     ) -> list[tuple[int, torch.Tensor, GroupRule]]:
         """Check the steps of those parameters that have a gradient. They count from `first`.
 
-        One that is put off or listed again needs a later step, and is returned with number and rule.
+        One that is put off or listed again needs a later step. It is returned with number and rule.
         """
         repeats, updated, numbers, weights, gradients = [], self._updated, [], [], []
         for number, p in enumerate(parameters, first):
