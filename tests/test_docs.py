@@ -121,9 +121,12 @@ def test_the_click_model_learns_the_same_three_ways():
     assert plain > 0.75 and ours == pytest.approx([plain] * 2, abs=0.003)
 
 
-def test_a_dynamic_table_learns_from_raw_keys():
-    name, figure = last_figure("dynamic_keys.py", "--batch", "256")
-    assert name == "dynamic with 4,000 rows: AUC" and figure > 0.72
+def test_the_servers_auc_follows_that_of_ranks_that_train_and_resume():
+    command = [sys.executable, ROOT / "examples" / "train_and_serve.py", "--flights", "34000"]
+    lines = subprocess.check_output(command, text=True, timeout=240).splitlines()
+    trainer, server = map(float, re.findall(r"0\.\d+", lines[-1]))
+    assert "2 ranks resume" in lines and trainer > 0.65
+    assert server == pytest.approx(trainer, abs=0.005)
 
 
 def test_triton_is_required_only_on_linux():

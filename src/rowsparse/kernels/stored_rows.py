@@ -120,7 +120,7 @@ class StoredRows:
         if 5 * (self._slots_in_use + added) >= 4 * len(slots):
             self._slots_in_use = _kernels.drop_removed(pages, slots, len(slots))
             # Keys that were removed may have lost their slots just now.
-            added = min(len(keys), added + np.count_nonzero(pages[:, 2] == 0) * _PAGE)
+            added = min(len(keys), added + int(np.count_nonzero(pages[:, 2] == 0)) * _PAGE)
             self._index = own_zeros(3 * (self._slots_in_use + added) // 2 + 16)
             _map_kernels.move_slots(slots, len(slots), self._index, len(self._index))
         size = len(self._index)

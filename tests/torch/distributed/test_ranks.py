@@ -101,13 +101,3 @@ def hosts():
 def test_two_hosts(hosts, tmp_path):
     run(tmp_path, 2, "training", "save_and_die", killed=True, hosts=hosts)
     run(tmp_path, 2, "resume", "a_host_that_vanishes", killed=True, hosts=hosts)
-
-
-def test_the_torchrun_example(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    example = ROOT / "examples" / "distributed.py"
-    command = [*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", example, tmp_path / "run"]
-    lines = subprocess.check_output(command, env=ENV, text=True, timeout=240).splitlines()
-    first, *_, last = (float(line.split()[-1]) for line in lines)
-    assert last < first / 2
-    assert (tmp_path / "run" / ".metadata").exists()

@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -54,7 +54,8 @@ def own_zeros(count: int) -> np.ndarray:
 
 @cache
 def _libc() -> ctypes.CDLL:
-    libc, span = ctypes.CDLL(None, use_errno=True), [ctypes.c_void_p, ctypes.c_size_t]
+    libc = ctypes.CDLL(None, use_errno=True)
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     libc.mmap.argtypes, libc.mmap.restype = (
         [*span, *[ctypes.c_int] * 3, ctypes.c_int64],
         ctypes.c_ssize_t,

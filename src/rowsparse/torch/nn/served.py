@@ -128,7 +128,8 @@ def make_served(module: Any, served: ServedTables) -> None:
     """Have a table look up `served` from now on, in place of its own rows or an earlier version."""
     vars(module).update(_served=served, _copied_weight=(None, None))
     if not isinstance(module, Served):
-        module.__class__ = _served_class(type(module), served.tables[0].height is None)
+        kind: Any = type(module)
+        module.__class__ = _served_class(kind, served.tables[0].height is None)
         nn.Module.__delattr__(module, "weight")
         for name in ("_key_index", "_saved_keys", "_folder"):
             vars(module).pop(name, None)

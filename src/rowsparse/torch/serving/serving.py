@@ -92,13 +92,13 @@ class _Server:
             device = module._served.device if module._served else self._devices[module]
             tables[module] = ServedTables([version.tables[name]], device)
             tables[module].place()
-        version.release_pages()
         with self._gate.closed():
             without_ctrl_c(partial(self._install, model, version, tables, state, buffers))
 
     def _other_state(self, version: Version, folder: Path) -> dict[str, Any]:
         """Return the version's `state_dict` without the tables, or raise if it does not fit."""
-        published, state = version.objects | version.tensors, {}
+        published: dict[str, Any] = version.objects | version.tensors
+        state: dict[str, Any] = {}
         for entry in self._entries:
             if not (names := [x for x in entry.names if x in published]):
                 raise ValueError(f"the model has {entry.title}, which {folder} lacks")
@@ -162,7 +162,7 @@ def _device_for(x: torch.Tensor) -> torch.device:
 
 def _missing_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
     """Return values for the buffers that are on the meta device, and that no `state_dict` has."""
-    found: dict[torch.Tensor, torch.Tensor | None] = {}
+    found: dict[torch.Tensor, torch.Tensor] = {}
     for name, x in model.named_buffers():
         if x.is_meta and (own_name := plain_name(model, name)) not in version.tensors:
             if (value := version.tensors.get(f"buffer/{own_name}")) is None:
@@ -171,4 +171,4 @@ def _missing_buffers(model: nn.Module, version: Version, folder: Path) -> dict[s
                 )
             found[x] = from_numpy(value.copy())
     named = model.named_buffers(remove_duplicate=False)
-    return {name: value for name, x in named if (value := found.get(x)) is not None}
+    return {name: found[x] for name, x in named if x in found}
