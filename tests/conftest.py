@@ -25,7 +25,11 @@ if HAS_TORCH:
 else:  # The NumPy side is then tested alone, as by `make test-arm`.
     collect_ignore = [
         *("backends/gpu", "integrations", "releases", "support", "torch", "test_docs.py"),
-        *("optim/test_algorithm.py", "transforms/test_random_formulas.py"),
+        *(
+            "optim/test_algorithm.py",
+            "transforms/test_random_formulas.py",
+            "transforms/test_fused_lookups.py",
+        ),
     ]
 
 

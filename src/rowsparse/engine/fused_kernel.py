@@ -45,7 +45,7 @@ class FusedKernel:
             (
                 root.type,
                 _output_buffer(domain, root),
-                _finishing_program(root) if reduces_over_rows(root) else None,
+                finishing_program(root) if reduces_over_rows(root) else None,
             )
             for root in roots
         ]
@@ -96,9 +96,7 @@ class FusedKernel:
                 results.append(CLASSES[stype]._of(out, pattern, type) if stype in SPARSE else out)
         device.run(program, operands, rows, width, group_size)
         for k, type, finish in self._unfinished:
-            results[k] = (
-                _combine_partials(finish, results[k], type) if finish else results[k].item()
-            )
+            results[k] = combine_partials(finish, results[k], type) if finish else results[k].item()
         return results
 
 
@@ -122,7 +120,7 @@ def _output_buffer(domain: Domain, root: Node) -> Buffer:
     return Buffer(root.type.dtype, INDEXED if scatters else EACH, root.type.shape == domain.shape)
 
 
-def _finishing_program(root: Node) -> Program:
+def finishing_program(root: Node) -> Program:
     """Return the program that turns the partial sums of a reduction over rows into its result."""
     op, dtype = root.op, root.type.dtype
     assert isinstance(op, RowReduction)
@@ -131,7 +129,7 @@ def _finishing_program(root: Node) -> Program:
     return build([Buffer(sum_type(dtype)), Buffer(dtype)], {1: value})
 
 
-def _combine_partials(finish: Program, partials: DenseArray, type: ArrayType) -> DenseArray:
+def combine_partials(finish: Program, partials: DenseArray, type: ArrayType) -> DenseArray:
     """Run the second pass of a reduction over rows, on one row of `partials` for each group."""
     groups, width = partials.shape
     if not groups:

@@ -9,16 +9,21 @@ both `a` and `b` store, and those that `c` stores". A kernel needs to compute on
 from __future__ import annotations
 
 import itertools
+import math
 from functools import reduce
 from typing import TypeAlias
 
-from rowsparse.arrays.types import DENSE, ROW_SPARSE, SPARSE, ArrayType
+from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, SPARSE, ArrayType
+from rowsparse.dtypes import INTEGERS
 from rowsparse.engine.operator import Operator
-from rowsparse.engine.rowwise import RowFormula, RowReduction
+from rowsparse.engine.rowwise import Gather, RowFormula, RowReduction
 
 # A support is a union of terms, each of which is the intersection of its nodes' patterns. No term
 # contains another, so equivalent formulas give equal supports.
 Support: TypeAlias = frozenset[frozenset["Node"]]
+
+# Shorter rows are gathered first, so that vectors can then run across them.
+_SHORTEST_GATHERED_ROW = 4
 
 _numbers = itertools.count()
 
@@ -30,8 +35,40 @@ class Node:
         self.type, self.op, self.args = type, op, args
         self.number = next(_numbers)  # orders the nodes by their creation
         self.types = tuple(arg.type for arg in args)
-        self.fuses = op is not None and op.fuses(*self.types)
+        # Whether a loop over entries can compute it, as `engine.entry_lowering` describes.
+        self.is_dense_formula = self._is_dense_formula()
+        # If it is made from the rows of a lookup, the number of its last axes that form a row.
+        self.row_ndim = self._row_ndim()
+        self.follows_lookup = bool(self.row_ndim) or self._reduces_lookup()
+        self.fuses = op is not None and op.fuses(*self.types) and not self.follows_lookup
         self.support = self._support()
+
+    def _is_dense_formula(self) -> bool:
+        if not isinstance(self.op, RowFormula) or not self.op.fuses(*self.types):
+            return False
+        allowed = (DENSE,) if self.type.dtype in INTEGERS else (DENSE, NUMBER)  # which must fit
+        return self.type.stype in allowed and all(
+            x.type.stype in allowed and not x.support for x in self.args
+        )
+
+    def _row_ndim(self) -> int:
+        op, shape = self.op, self.type.shape
+        if isinstance(op, Gather) and self.types[0].stype == DENSE and self.type.size:
+            row = self.types[0].shape[1:]
+            return len(row) if math.prod(row) >= _SHORTEST_GATHERED_ROW else 0
+        for x in self.args if self.is_dense_formula and self.type.size else ():
+            assert isinstance(op, RowFormula)
+            last = [*range(len(shape) - x.row_ndim, len(shape))]
+            if x.row_ndim and op.sources(x.type.shape, shape)[-x.row_ndim :] == last:
+                return x.row_ndim
+        return 0
+
+    def _reduces_lookup(self) -> bool:
+        """Return whether this reduces the rows of a lookup along all of their axes, or none."""
+        if not isinstance(self.op, RowReduction) or not (x := self.args[0]).row_ndim:
+            return False
+        within = sum(a >= x.type.ndim - x.row_ndim for a in self.op.axes)
+        return bool(self.op.axes) and within in (0, x.row_ndim)
 
     def _support(self) -> Support | None:
         """Work out this node's support, which is None if it may be other than zero anywhere.

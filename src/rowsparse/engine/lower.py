@@ -8,7 +8,8 @@ from operator import and_, or_
 from typing import NamedTuple, TypeAlias
 
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, SPARSE, Shape
-from rowsparse.dtypes import BOOL, INTEGERS, DType, sum_type
+from rowsparse.dtypes import BOOL, INTEGERS, DType
+from rowsparse.engine.entry_lowering import finished, reduction_of
 from rowsparse.engine.graph import Node, Support, contains, sorted_terms
 from rowsparse.engine.rowwise import RowFormula, RowReduction
 from rowsparse.program import expr
@@ -135,7 +136,7 @@ class Lowering:
         (x,), op = node.args, node.op
         assert isinstance(op, RowReduction)
         over = (direction(node) or "") if x.type.shape == self.domain.shape else "down"
-        return self._reduce(over, node, self.value(x, self.domain.axes(x.type.shape)))
+        return reduction_of(node, over, self.value(x, self.domain.axes(x.type.shape)))
 
     def value(self, node: Node, axes: Axes) -> Expr:
         """Return the expression for the current element of `node`, which runs along `axes`."""
@@ -196,13 +197,13 @@ class Lowering:
         self.steps.add(node)
         args = [self._values[use] for use in zip(node.args, uses, strict=True)]
         if isinstance(op, RowReduction):
-            total = self._reduce("row", node, *args)
+            total = reduction_of(node, "row", *args)
             if node.support and (stored := self._in_support(node.support)):
                 total = expr.skip_unless(stored, total)
                 if op.combine == "max":  # A row that is skipped has the lowest value, and not zero.
                     value = op.finish(total, op.count(*node.types))
                     return expr.where(stored, value, 0).cast(node.type.dtype)
-            return op.finish(total, op.count(*node.types)).cast(node.type.dtype)
+            return finished(node, total)
         assert isinstance(op, RowFormula)
         if node.type.dtype in INTEGERS:
             self.integer_uses |= {(x, node.type.dtype) for x in node.args if x.type.stype == NUMBER}
@@ -213,10 +214,6 @@ class Lowering:
             guards.append(self._in_support(node.support))
         known = [guard for guard in guards if guard is not None]
         return expr.where(reduce(and_, known), value, 0) if known else value
-
-    def _reduce(self, over: str, node: Node, x: Expr) -> Expr:
-        assert isinstance(node.op, RowReduction)
-        return expr.reduce(over, node.op.term(x.cast(sum_type(node.type.dtype))), node.op.combine)
 
     def _presence(self, node: Node, axes: Axes) -> Expr | None:
         """Return a test of whether a sparse node stores the current element, or None if it must."""

@@ -27,6 +27,9 @@ class Operator:
     passes = 1  # the number of passes over the data, which is 0 for a view
     differentiable = True  # False if the result is a constant to `grad`
     broadcasts = False  # whether `gradient` leaves it to its caller to sum over broadcast axes
+    # For a row-sparse result, the argument whose ids, or whose columns as CSR, include its rows.
+    stored_rows_from: int | None = None
+    ids_below: int | None = None  # if the result is contiguous int64, from 0 to less than this
 
     def infer(self, *types: ArrayType) -> ArrayType:
         """Return the result's type, or raise if arguments of these types do not go together."""
@@ -39,6 +42,13 @@ class Operator:
     def fuses(self, *types: ArrayType) -> bool:
         """Return whether this call is a row program that can share a kernel. Others need `run`."""
         return False
+
+    def rows_read(self) -> dict[int, int]:
+        """Map each argument of which only some rows are read to the one that names those rows.
+
+        That one holds ids, or is a CSR matrix and names its columns.
+        """
+        return {}
 
     def runs_alone(self, *types: ArrayType) -> bool:
         """Return whether to use `run` when the call has no neighbour to share a kernel with."""

@@ -1,12 +1,15 @@
-"""The two kinds of operator that are row programs, and so can share a kernel."""
+"""The kinds of operator that are row programs, and so can share a kernel."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import CSR, DENSE, ArrayType, Shape
+from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import DType, sum_type
 from rowsparse.engine.operator import Operator
-from rowsparse.program.expr import Expr
+from rowsparse.program.expr import Expr, reduce
 
 
 class Storage(NamedTuple):
@@ -89,3 +92,44 @@ class RowReduction(Operator):
 
     def fuses(self, *types: ArrayType) -> bool:
         return self.direction(*types) is not None
+
+
+class Gather(Operator):
+    """An operator that takes the rows of its first argument at the ids in its second."""
+
+    def rows_read(self) -> dict[int, int]:
+        return {0: 1}
+
+
+class Segmented(NamedTuple):
+    """The rows that a `SegmentReduction` reads, segment after segment."""
+
+    rows: DenseArray
+    starts: DenseArray
+    weights: DenseArray | None = None  # a factor for each of `rows`
+    pattern: Pattern | None = None  # of the result, if that is row-sparse
+
+
+class SegmentReduction(Operator):
+    """An operator that reduces rows of one argument over segments, which the others decide.
+
+    If that argument is a formula, each of its rows can be computed as it is added.
+    """
+
+    source: int  # the position of that argument
+
+    def row_axes(self, *types: ArrayType) -> int:
+        """Return how many leading axes of the source number its rows."""
+        return 1
+
+    def weights_type(self, *types: ArrayType) -> DType | None:
+        """Return the element type of the rows' factors, if they have any."""
+        return None
+
+    def reduced(self, x: Expr, result: ArrayType) -> Expr:
+        """Return a segment's result, given its rows `x`, which have been multiplied already."""
+        return reduce("column", x.cast(sum_type(result.dtype)))
+
+    def segments(self, height: int, *others: Any) -> Segmented:
+        """Check the other arguments, and return the segments. The source has `height` rows."""
+        raise NotImplementedError

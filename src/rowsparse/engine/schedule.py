@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rowsparse.arrays.base import Operand
 from rowsparse.engine.dispatch import plan_for
+from rowsparse.engine.entry_kernel import entry_kernel
 from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import domain_of
@@ -40,6 +41,8 @@ def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
 
 def _launch_for(node: Node, ready: Collection[Node]) -> Launch:
     """Return the launch that computes `node`, fused with those of its arguments that allow it."""
+    if kernel := entry_kernel(node, ready):
+        return Launch([node], kernel.leaves, kernel, kernel.steps, 1)
     if node.fuses and not all(arg in ready for arg in node.args):
         return _fused_launch([node], ready)
     return _eager_launch(node)
@@ -96,9 +99,9 @@ def _cuts(given: Collection[Node], outputs: Sequence[Node]) -> list[Node]:
     cuts, inlined = [], dict[Node, set[Node]]()
     for node in sorted(steps, key=lambda n: n.number):
         below = {node}.union(*(inlined.get(arg, ()) for arg in node.args))
-        if node.fuses and len(below) >= _MOST_STEPS:
+        if (node.fuses or node.row_ndim) and len(below) >= _MOST_STEPS:
             cuts.append(node)
-        elif node.fuses:
+        elif node.fuses or node.row_ndim:
             inlined[node] = below
     return cuts
 

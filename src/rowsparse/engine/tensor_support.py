@@ -44,6 +44,12 @@ class ArgumentConverter(Protocol):
     def unwrap_rows(self, x: Any, ids: Any, name: str) -> None:
         """Note that the call reads only the rows `ids` of `x`, before `x` is first unwrapped."""
 
+    def unwrap_behind(self, x: Any, name: str) -> None:
+        """Unwrap `x` without applying its pending steps, which `catch_up` must then do."""
+
+    def catch_up(self, graph: Any, values: Sequence[Any]) -> None:
+        """Bring those rows of such tensors up to date that a `CompiledGraph` needs of `values`."""
+
     def unwrap_all(self, tensors: Sequence[Any]) -> list[DenseArray] | None:
         """Return views of many dense tensors at once, or None if any needs `as_operand`."""
 

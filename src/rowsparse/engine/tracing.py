@@ -52,6 +52,10 @@ class Tracer(BaseArray):
         """
         raise NotImplementedError
 
+    def _is_from_lookup(self) -> bool:
+        """Return whether this is made from the rows of a lookup that `fuse` need not store."""
+        return False
+
     def _untraced(self) -> Operand:
         """Return the value behind this tracer if a write in place may ignore it, or else itself."""
         return self

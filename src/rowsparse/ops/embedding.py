@@ -8,23 +8,26 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
 from rowsparse.arrays.validation import as_ids
+from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import promote
+from rowsparse.dtypes import DType, promote
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.kernels.pooling import Bags
+from rowsparse.engine.rowwise import Gather, Segmented, SegmentReduction
+from rowsparse.kernels.pooling import Bags, pooled
 from rowsparse.kernels.rows import dot_rows, gather, rows_at
-from rowsparse.kernels.segments import mean_weights, sum_duplicates
+from rowsparse.kernels.segments import mean_weights, segment_sum
 from rowsparse.ops.retain import dense_operand, table_head, table_operand
 from rowsparse.ops.shape import dense_head
+from rowsparse.program.expr import Expr
 
 MODES = ("sum", "mean", "max")
 
 
 @dataclass(frozen=True)
-class Embedding(Operator):
+class Embedding(Gather):
     """The operator that gathers the rows of a table at an array of ids."""
 
     name = "embedding"
@@ -43,7 +46,7 @@ class Embedding(Operator):
 
 
 @dataclass(frozen=True)
-class EmbeddingGradient(Operator):
+class EmbeddingGradient(SegmentReduction):
     """The row-sparse gradient of the table of `Embedding`, which has `height` rows.
 
     Its arguments are the head gradient and the ids.
@@ -51,15 +54,25 @@ class EmbeddingGradient(Operator):
 
     height: int
     name = "embedding_gradient"
+    source, stored_rows_from = 0, 1
+
+    def row_axes(self, *types: ArrayType) -> int:
+        return types[1].ndim
+
+    def segments(self, height: int, *others: Any) -> Segmented:
+        ids = as_ids(others[0], self.height, "ids").ravel()
+        rows, starts, order = backend().sort_into_segments(ids, self.height)
+        return Segmented(order, starts, None, Pattern(rows))
 
     def infer(self, *types: ArrayType) -> ArrayType:
         g, ids = types
         return array_type((self.height, *g.shape[ids.ndim :]), g.dtype, ROW_SPARSE)
 
     def run(self, g: DenseArray, ids: DenseArray) -> RowSparseArray:
-        flat = as_ids(ids, self.height, "ids").ravel()
-        data, rows = sum_duplicates(g.reshape((len(flat), *g.shape[ids.ndim :])), flat, self.height)
-        return row_sparse(data, Pattern(rows), self.height)
+        order, starts, _, pattern = self.segments(ids.size, ids)
+        assert pattern
+        rows = rows_at(g.reshape((ids.size, *g.shape[ids.ndim :])), order)
+        return row_sparse(segment_sum(rows, starts, g.dtype), pattern, self.height)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         return None if i else embedding(table_head(g, call.out, call.args[1]), call.args[1])
@@ -95,7 +108,7 @@ def embedding(table: ArrayLike, ids: ArrayLike) -> Result:
 
 
 @dataclass(frozen=True)
-class EmbeddingBag(Operator):
+class EmbeddingBag(SegmentReduction):
     """The operator that pools the rows of each bag by `mode`.
 
     Its arguments are the table, the ids, the offsets and, optionally, the weights.
@@ -103,6 +116,20 @@ class EmbeddingBag(Operator):
 
     mode: str
     name = "embedding_bag"
+    source = 0
+
+    def rows_read(self) -> dict[int, int]:
+        return {0: 1}
+
+    def weights_type(self, *types: ArrayType) -> DType | None:
+        return types[3].dtype if len(types) > 3 else None
+
+    def reduced(self, x: Expr, result: ArrayType) -> Expr:
+        return super().reduced(x, result) if self.mode == "sum" else pooled(x, self.mode)
+
+    def segments(self, height: int, *others: Any) -> Segmented:
+        bags = Bags.checked(others[0], others[1], height)
+        return Segmented(bags.ids, bags.starts, *others[2:])
 
     def infer(self, *types: ArrayType) -> ArrayType:
         table, ids, offsets, *weights = types
@@ -151,6 +178,10 @@ class BagGradient(Operator):
     mode: str
     height: int
     name = "embedding_bag_gradient"
+    stored_rows_from = 1
+
+    def rows_read(self) -> dict[int, int]:
+        return {3: 1} if self.mode == "max" else {}
 
     def infer(self, *types: ArrayType) -> ArrayType:
         g = types[0]
@@ -189,6 +220,9 @@ class BagWeightsGradient(Operator):
     """
 
     name = "embedding_bag_gradient"
+
+    def rows_read(self) -> dict[int, int]:
+        return {3: 1}
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(types[1].shape, quotient_type(types[0], types[3]))

@@ -43,8 +43,14 @@ class Positions(Operator):
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(types[0].shape, INT64)
 
+    @property
+    def ids_below(self) -> int:  # type: ignore[override]
+        return self.size
+
     def run(self, given: DenseArray) -> DenseArray:
         ids = given.astype(INT64, order="C").reshape((-1,))
+        if not operator.index(backend().promise(backend().outside(ids, self.size))):
+            return ids.reshape(given.shape)
         wrong = (ids < (0 if given.dtype.kind == "u" else -self.size)) | (ids > self.size - 1)
         if wrong.any():
             raise _out_of_range(given.reshape((-1,))[wrong][0], self.axis, self.size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,25 +14,39 @@ from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED, ArrayType, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import compute_type, number_type, promote
+from rowsparse.dtypes import FLOATS, DType, compute_type, number_type, promote
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
+from rowsparse.engine.rowwise import Segmented, SegmentReduction
+from rowsparse.engine.tracing import Tracer
 from rowsparse.kernels.rows import dot_rows, rows_at
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.kernels.storage import to_dense
+from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.retain import table_head
 from rowsparse.ops.shape import Transpose, dense_head, reshape
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.ops.sums import unbroadcast
+from rowsparse.ops.sums import sum, unbroadcast
 
 
 @dataclass(frozen=True)
-class CSRProduct(Operator):
+class CSRProduct(SegmentReduction):
     """The dense product `a @ b` of a CSR matrix and a dense or row-sparse matrix or vector."""
 
     name = "matmul"
+    source = 1
+
+    def rows_read(self) -> dict[int, int]:
+        return {1: 0}
+
+    def weights_type(self, *types: ArrayType) -> DType:
+        return types[0].dtype
+
+    def segments(self, height: int, *others: Any) -> Segmented:
+        (a,) = others
+        return Segmented(a._pattern.indices, a._pattern.indptr, a._data)
 
     def infer(self, *types: ArrayType) -> ArrayType:
         a, b = types
@@ -57,6 +72,7 @@ class TransposedProduct(Operator):
     """
 
     name = "matmul"
+    stored_rows_from = 0
 
     def infer(self, *types: ArrayType) -> ArrayType:
         a, b = types
@@ -110,6 +126,9 @@ class SampledProduct(Operator):
 
     name = "matmul_gradient"
 
+    def rows_read(self) -> dict[int, int]:
+        return {2: 0}
+
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type(types[0].shape, quotient_type(*types[1:]), CSR)
 
@@ -155,6 +174,18 @@ class DenseProduct(Operator):
         return unbroadcast(full, full.shape, call.args[i].shape)
 
 
+def _dense_product(a: Array, b: Array) -> Array:
+    """Return `a @ b`. Batches of looked-up rows with one vector each become a sum, which fuses."""
+    dtype = DenseProduct().infer(type_of(a), type_of(b)).dtype
+    if dtype in FLOATS and type_of(a).stype == type_of(b).stype == DENSE:
+        for rows, vector, axis in ((a, b, -1), (b, a, -2)):
+            is_lookup = isinstance(rows, Tracer) and rows._is_from_lookup()
+            if is_lookup and rows.ndim > 2 and vector.shape[axis] == 1:
+                turned = reshape(vector, (*vector.shape[:-2], *vector.shape[:-3:-1]))
+                return sum(multiply(rows, turned), axis, keepdims=True)
+    return apply(DenseProduct(), a, b)
+
+
 @implements("matmul")
 def matmul(a: ArrayLike, b: ArrayLike) -> Result:
     """Return the matrix product `a @ b`, by NumPy's rules for shapes.
@@ -193,6 +224,6 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Result:
         if type_of(x).stype == TRANSPOSED:
             return apply(TransposedProduct(), x.T, y)
     left = reshape(x, (1, *x.shape)) if x.ndim == 1 else x
-    product = apply(DenseProduct(), left, reshape(y, (*y.shape, 1)) if y.ndim == 1 else y)
+    product = _dense_product(left, reshape(y, (*y.shape, 1)) if y.ndim == 1 else y)
     *batch, rows, columns = product.shape
     return reshape(product, (*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))

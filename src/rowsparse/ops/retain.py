@@ -37,6 +37,7 @@ class SelectRows(Operator):
     name = "select_rows"
     passes = 0  # it reads no values
     differentiable = False
+    stored_rows_from = 0
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return array_type((self.height, *[1] * (self.ndim - 1)), BOOL, ROW_SPARSE)

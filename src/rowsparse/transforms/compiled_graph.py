@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 from rowsparse.arrays.base import Array, Operand, Result
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends import backend
+from rowsparse.engine.demand import rows_needed
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.graph import Node
 from rowsparse.engine.schedule import Schedule
 from rowsparse.engine.tracing import Tracer, innermost
+from rowsparse.program.expr import in_order
 from rowsparse.transforms.symbolic import GraphTrace, GraphTracer
 from rowsparse.transforms.tape import Tape, TapeTracer
 
@@ -35,6 +37,7 @@ class CompiledGraph:
         self.inputs, self.outputs = [*inputs, *(constants or ())], outputs
         self.constants = list((constants or {}).values())
         self._gradients: dict[Hashable, Any] = {}  # each value is of the class in its key
+        self._demands: dict[tuple[int, ...], tuple[Schedule, list[int | None]]] = {}
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -50,6 +53,19 @@ class CompiledGraph:
                 seen.add(node)
                 stack.extend(node.args)
         return sorted(seen.difference(self.inputs), key=lambda node: node.number)
+
+    def rows_needed(self, tables: tuple[int, ...]) -> tuple[Schedule, list[int | None]]:
+        """Return what computes the ids of the rows that matter, in the inputs at these positions.
+
+        With it comes the number of its results for each, or None if all rows may matter.
+        """
+        if tables not in self._demands:
+            nodes = [self.inputs[k] for k in tables]
+            found = [rows_needed(x, self.steps, self.outputs) for x in nodes]
+            found = [x if x is None or set(in_order(x)).isdisjoint(nodes) else None for x in found]
+            schedule = Schedule(self.inputs, [y for x in found for y in x or ()])
+            self._demands[tables] = schedule, [None if x is None else len(x) for x in found]
+        return self._demands[tables]
 
     def __call__(self, values: Sequence[Operand]) -> Sequence[Result]:
         """Return the outputs' values, given the inputs' values followed by `self.constants`."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rowsparse.arrays.base import Result
 from rowsparse.engine import fallback, tree
-from rowsparse.engine.calls import public
+from rowsparse.engine.calls import current_call, public
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import Argument, Graph, Signatures, current_graph_trace
@@ -52,7 +52,7 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
-    signatures = Signatures(f, Fused)
+    signatures = Signatures(f, Fused, defers_reads=True)
 
     @public
     @functools.wraps(f, updated=())
@@ -63,6 +63,8 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
         for message in traced.warnings:
             fallback.warn(message)
         values += traced.compiled.constants
+        if (context := current_call()) and context.tensor_arguments:
+            context.tensor_arguments.catch_up(traced.compiled, values)
         results = traced.compiled(values)
         if traced.may_alias:
             results = copy_if_aliased(results, values)

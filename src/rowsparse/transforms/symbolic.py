@@ -12,9 +12,11 @@ from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends import backend
 from rowsparse.engine import fallback, tree
+from rowsparse.engine.calls import tensor_arguments
 from rowsparse.engine.dispatch import operand, type_of
 from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
+from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.program.expr import in_order
 
@@ -45,6 +47,9 @@ class GraphTracer(Tracer):
 
     def __init__(self, trace: GraphTrace, node: Node):
         self._trace, self._type, self.node = trace, node.type, node
+
+    def _is_from_lookup(self) -> bool:
+        return self.node.row_ndim == 1
 
     def _concrete(self, purpose: str) -> NoReturn:
         raise TypeError(
@@ -128,13 +133,18 @@ class Signatures(Generic[T]):
 
     In a signature, arrays count by type. So do Python numbers, unless an operator has needed one as
     a constant. Anything else, such as a bool or a string, counts by value. If `abstract` is set, an
-    `ArrayType` may stand for an array.
+    `ArrayType` may stand for an array. With `defers_reads`, the caller must `catch_up` the tensors.
     """
 
     def __init__(
-        self, f: Callable[..., Result], prepare: Callable[[Graph], T], abstract: bool = False
+        self,
+        f: Callable[..., Result],
+        prepare: Callable[[Graph], T],
+        abstract: bool = False,
+        defers_reads: bool = False,
     ):
         self._f, self._prepare, self._abstract = f, prepare, abstract
+        self._defers_reads = defers_reads
         # For each structure of arguments, the leaves that are numbers and must count by value.
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
@@ -161,6 +171,8 @@ class Signatures(Generic[T]):
                     values[k] = x
                     key.append(x)
                 else:
+                    if self._defers_reads and kind is not np.ndarray and holds_tensors(x):
+                        tensor_arguments().unwrap_behind(x, "an argument")
                     values[k] = x = operand(x, "an argument", True)
                     key.append(type_of(x))
             prepared = self._known.get(tuple(key))

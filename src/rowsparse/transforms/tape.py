@@ -39,6 +39,9 @@ class TapeTracer(Tracer):
     def _concrete(self, purpose: str) -> Operand:
         return self.value
 
+    def _is_from_lookup(self) -> bool:
+        return isinstance(self.value, Tracer) and self.value._is_from_lookup()
+
 
 class _Variable(NamedTuple):
     """The tape's record of a variable. Keeping the tracer would make a cycle of references."""

@@ -1,6 +1,7 @@
 """Unwraps the tensor arguments of one public call, and wraps its results as tensors."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from rowsparse.engine import tree
 from rowsparse.engine.calls import Redispatch, current_call, tensor_arguments
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.engine.tracing import Tracer
+from rowsparse.engine.tracing import Tracer, untraced
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.interop.autograd import AutogradTracer
@@ -31,7 +32,7 @@ from rowsparse.torch.interop.sparse import (
     with_values,
 )
 from rowsparse.torch.table.hook import Watched, row_ids
-from rowsparse.torch.table.store import store_of
+from rowsparse.torch.table.store import Store, store_of
 from rowsparse.torch.views import (
     backend_for,
     can_share_memory,
@@ -40,6 +41,7 @@ from rowsparse.torch.views import (
     view_of,
 )
 from rowsparse.transforms.aliasing import memory_owner
+from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import current_graph_trace, trace_again
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -71,6 +73,7 @@ class TensorArguments:
         self._views: dict[int, tuple[TensorArray, ConcreteArray]] = {}
         # By the `id` of each output's view: the argument, the view, and its values before the call.
         self._written: dict[int, tuple[_Output, ConcreteArray, DenseArray]] = {}
+        self._behind: dict[int, Store] = {}  # by the `id` of each view from `unwrap_behind`
 
     def unwrap(self, x: Any, name: str) -> Result:
         """Return a view of `x` that autograd does not follow, or `x` itself if it holds no tensor.
@@ -109,6 +112,31 @@ class TensorArguments:
             if table and rows is not None:
                 table.catch_up_any(rows)
                 internals.without_subclass_hooks(self.unwrap)(x, name)
+
+    def unwrap_behind(self, x: Any, name: str) -> None:
+        """Keep the view of a table that may have pending steps, for `catch_up`."""
+        if isinstance(x, Watched) and x.is_behind and (store := store_of(x)):  # type: ignore[arg-type]
+            self._behind[id(internals.without_subclass_hooks(self.unwrap)(x, name))] = store
+
+    def catch_up(self, graph: CompiledGraph, values: Sequence[Any]) -> None:
+        """Apply the pending steps of those rows that a graph needs of its inputs."""
+        if not self._behind:
+            return
+        values = [untraced(x) for x in values]
+        tables = tuple(k for k, x in enumerate(values) if id(x) in self._behind)
+        schedule, counts = graph.rows_needed(tables)
+        if any(
+            isinstance(x, Tracer) for x in values
+        ):  # as inside `grad`, which may read more later
+            counts = [None] * len(tables)
+        all_ids = iter(schedule(values) if any(counts) else ())
+        for k, count in zip(tables, counts, strict=True):
+            store = self._behind[id(values[k])]
+            if count is None:
+                store.flush_for_user()
+            for x in islice(all_ids, count or 0):
+                ids: Any = x._pattern.indices if isinstance(x, SparseArray) else x
+                store.catch_up_any(tensor_of(ids).long())
 
     def unwrap_all(self, tensors: Sequence[torch.Tensor]) -> list[DenseArray] | None:
         """Return views of many dense tensors at once, for a call whose result is a new array.
