@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from dynamic import random_keys
 from harness import Workload
@@ -138,47 +137,6 @@ def inference() -> Iterator[Workload]:
             yield Workload(title, call(ours, bags), {"`nn.EmbeddingBag`": call(theirs, bags)})
 
 
-def factorization_machine() -> Iterator[Workload]:
-    features, rank, rows, stored = 10_000, 16, 256, 7
-    data = []
-    for _ in range(16):
-        entries = np.repeat(np.arange(rows), stored), skewed_ids(rows * stored, features)
-        x = scipy.sparse.csr_array((np.ones(rows * stored, "float32"), entries), (rows, features))
-        data.append((x, rs.asarray(x), rng.standard_normal((rows, 1), "float32")))
-    start = np.zeros((features, 1), "float32"), 0.01 * rng.standard_normal((features, rank), "f")
-    params, turns = [x.copy() for x in start], itertools.cycle(data)
-    optimizer = rs.optim.Adagrad(params, lr=0.01)
-
-    @rs.fuse
-    @rs.grad
-    def gradients(params: Any, x: Any, y: Any) -> Any:
-        w, v = params
-        pairs = rs.sum(rs.square(x @ v) - rs.square(x) @ rs.square(v), axis=1, keepdims=True)
-        return 0.5 * rs.square_sum(x @ w + 0.5 * pairs - y)
-
-    def ours() -> None:
-        _, x, y = next(turns)
-        optimizer.step(gradients(params, x, y))
-
-    sums = [np.zeros_like(x) for x in start]
-
-    def by_hand() -> None:
-        x, _, y = next(turns)
-        columns, places = np.unique(x.indices, return_inverse=True)
-        x = scipy.sparse.csr_array((x.data, places, x.indptr), (rows, len(columns)))
-        (w, v), squared = (table[columns] for table in start), x.power(2)
-        xv = x @ v
-        pairs = (xv * xv).sum(1, keepdims=True) - squared @ (v * v).sum(1, keepdims=True)
-        error, transposed = x @ w + 0.5 * pairs - y, x.T
-        grads = transposed @ error, transposed @ (error * xv) - (squared.T @ error) * v
-        for table, total, old, g in zip(start, sums, (w, v), grads, strict=True):
-            total[columns] = new = total[columns] + g * g
-            table[columns] = old - 0.01 * g / (np.sqrt(new) + 1e-10)
-
-    title = "A factorization machine in NumPy: 256 x 7 of 10,000 features, rank 16"
-    yield Workload(title, ours, {"SciPy by hand": by_hand})
-
-
 def two_towers() -> Iterator[Workload]:
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "two_towers.py"))
     sizes, batch = {"aircraft": 4037, "dates": 365, "flights": 5706}, 256
@@ -212,6 +170,5 @@ ALL = [
     small_tables,
     dense_layers,
     inference,
-    factorization_machine,
     two_towers,
 ]

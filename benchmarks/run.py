@@ -12,6 +12,7 @@ from pathlib import Path
 
 import costs
 import dynamic
+import fusion
 import kernels
 import ml_dtypes
 import models
@@ -125,6 +126,10 @@ def dynamic_tables(options: argparse.Namespace) -> None:
     publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}\n\n{dynamic.in_a_new_process()}")
 
 
+def fused_lookups(options: argparse.Namespace) -> None:
+    publish("fusion", table(HEADER, [row(measure(w)) for w in fusion.workloads()]))
+
+
 def served_tables(options: argparse.Namespace) -> None:
     rows = [row(measure(w, rounds=21)) for w in serving.lookups()]
     print(versions := table(serving.VERSIONS_HEADER, serving.version_rows()))
@@ -163,6 +168,7 @@ SECTIONS = {
     "limits": limits,
     "third-party": third_party_models,
     "dynamic": dynamic_tables,
+    "fusion": fused_lookups,
     "serving": served_tables,
     "heights": heights,
     "operators": operators,

@@ -450,6 +450,11 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def wrap_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a module's `forward`, and also its whole call, which includes its hooks."""
+    vars(module).update(forward=wrap(module.forward), _call_impl=wrap(module._call_impl))
+
+
 def is_added_by_wrapper(parent: nn.Module, name: str) -> bool:
     """Return whether a child is the module that `parent` compiles, checkpoints or replicates."""
     replicates = isinstance(

@@ -119,6 +119,9 @@ def test_what_is_refused_publishes_nothing(tmp_path):
     with mock.patch("os.fsync", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
         rst.publish(model(1.0), tmp_path)
     assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == before
+    (other := tmp_path / "other").mkdir(), (other / "manifest.json").write_text("{}")
+    with pytest.raises(ValueError, match="not from publish"):
+        rst.publish(model(), other)
     for error, ids in [(IndexError, 4), (IndexError, [-1]), (TypeError, [0.5]), (TypeError, "a")]:
         with pytest.raises(error):
             rs.load_tables(tmp_path)["shops"][ids]

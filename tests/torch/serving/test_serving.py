@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from collections import OrderedDict
 from unittest import mock
 
@@ -127,6 +128,7 @@ def test_a_whole_model_follows_its_training(device, tmp_path):
     optimizer = rst.optim.AdamW((model := Job()).parameters(), lr=0.05)
     for step in range(3):
         jobs.train(model, optimizer, [step])
+        model.unsaved += 1
         rst.publish(torch.compile(model), tmp_path)
         with mock.patch.object(published, "_open", wraps=published._open) as spy:
             rst.serve(rst.serve(served, tmp_path), tmp_path)
@@ -135,7 +137,7 @@ def test_a_whole_model_follows_its_training(device, tmp_path):
         assert_close(served.mixed(IDS[:, :2]), model.mixed(IDS[:, :2]))
         assert_close(served.tiny.weight.clone(), model.tiny.weight)
     assert served.head.weight is served.tied.weight
-    assert served.unsaved.tolist() == [0, 1, 2] and served.vocabulary == ["a"]
+    assert served.unsaved.tolist() == [3, 4, 5] and served.vocabulary == ["a"]
     assert sorted(rs.load_tables(tmp_path))[:2] == ["features.big", "features.item"]
     (new := Job()).load_state_dict(served.state_dict())
     assert_close(jobs.answers(new), jobs.answers(model))
@@ -150,6 +152,7 @@ def test_a_served_table_is_read_only(tmp_path):
         lambda: served["b"].insert([1], torch.ones(1, 3)),
         lambda: served["b"].expire(0),
         lambda: served["a"].weight.data.zero_(),
+        lambda: served["b"].weight[0].zero_(),
         lambda: nn.init.normal_(served["a"].weight),
         lambda: served["a"].weight.__setitem__(0, 1),
         lambda: served.load_state_dict(collection().state_dict()),
@@ -193,14 +196,16 @@ def test_what_does_not_match_or_is_damaged_changes_nothing(tmp_path):
 
 
 def test_each_call_in_other_threads_sees_one_version(tmp_path):
-    class Model(nn.Module):
+    class Model(rst.EmbeddingCollection):
         def __init__(self):
-            super().__init__()
-            self.a, self.b = rst.DynamicEmbedding(2), rst.Embedding(9, 2)
-            self.bias = nn.Parameter(torch.zeros(2))
+            super().__init__({"a": rst.DynamicEmbedding(2), "b": rst.Embedding(9, 2)})
+            self.top = nn.Linear(1, 2)
+            self.register_forward_hook(lambda self, _, rows: torch.cat([rows, self.top.bias]))
 
         def forward(self, ids):
-            return torch.cat([self.a(ids), self.bias[None], self.b(ids)])
+            rows = self["a"](ids)
+            time.sleep(0.001)
+            return torch.cat([rows.ravel(), super().forward(ids[:, None].expand(-1, 2)).ravel()])
 
     def call():
         while not stop.is_set():
@@ -220,3 +225,18 @@ def test_each_call_in_other_threads_sees_one_version(tmp_path):
     finally:
         stop.set()
     assert len(seen) > 1 and {len(x) for x in seen.copy()} == {1}
+
+
+def test_what_serve_could_not_fill_is_refused_first(tmp_path):
+    rst.publish(Job(), tmp_path)
+    for change, match in [
+        (lambda m: setattr(m, "eye", torch.eye(2, device="meta")), "'eye'"),
+        (lambda m: setattr(m.top, "kept", [m.tiny.weight]), "'top.kept'"),
+        (lambda m: setattr(m, "scale", torch.tensor(1)), "'scale' is torch.int64"),
+        (lambda m: setattr(m, "set_extra_state", lambda _: int("refused")), "refused"),
+    ]:
+        change(model := Job())
+        before = jobs.answers(model)
+        with pytest.raises(ValueError, match=match):
+            rst.serve(model, tmp_path)
+        assert torch.equal(jobs.answers(model), before)

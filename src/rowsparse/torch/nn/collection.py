@@ -144,7 +144,7 @@ class EmbeddingCollection(VersionedModule):
         """Return the description of a served collection. It is kept until any option is set."""
         changes, description = self._kept_description
         if changes != Served.changes_of_options:
-            changes, tables = Served.changes_of_options, internals.children_of(self).values()
+            changes, tables = Served.changes_of_options, [self[name] for name in self._names]
             own = [x._lookup_description or x._describe() for x in tables]
             description = _cached_description(self._members, tuple(own))
             if all(x._served and x._lookup_description for x in tables):
@@ -158,7 +158,7 @@ class EmbeddingCollection(VersionedModule):
 
     @uncompiled
     def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
-        described, tables = parsed(self._description()), list(internals.children_of(self).values())
+        described, tables = parsed(self._description()), [self[name] for name in self._names]
         limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
         device = next(x._served.device for x in tables if x._served)
         Batch(described, limits, device, *arguments).check_on_host()
@@ -257,8 +257,10 @@ class EmbeddingCollection(VersionedModule):
         tables = {name: self[name] for name in self._names}
         stacking.unstack(list(self._stacked.values()), copies)
         self._stacked = {}
-        internals.children_of(self).clear()
-        internals.children_of(self).update(tables)
+        children = internals.children_of(self)
+        others = {name: x for name, x in children.items() if name != "_stacks"}  # as of a subclass
+        children.clear()
+        children.update(tables | others | tables)
         self._register()
 
     def _revert(self) -> None:
@@ -266,8 +268,8 @@ class EmbeddingCollection(VersionedModule):
         self._unstack(copies=True)
         attributes = vars(self)
         attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
+        tables = [self[name] for name in self._names]
         del self._names, self._stacked, self._own_names, self._members
-        tables = internals.children_of(self).values()
         attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables]
         self.__class__ = PlainCollection  # type: ignore[assignment]
 
@@ -317,7 +319,7 @@ def _checked_tables(tables: Any) -> dict[str, Any]:
     else:
         raise TypeError(f"tables must be a list or dict of modules, not {type(tables).__name__}")
     for name, module in named.items():
-        if not _has_usual_forward(module) or internals.own_weight(module) is None:
+        if not has_usual_forward(module) or internals.own_weight(module) is None:
             raise _not_a_table(name, module)
         by_frequency = getattr(module, "scale_grad_by_freq", False)
         mode = None if isinstance(module, nn.Embedding) else getattr(module, "mode", None)
@@ -330,7 +332,7 @@ def _checked_tables(tables: Any) -> dict[str, Any]:
     return named
 
 
-def _has_usual_forward(module: object) -> bool:
+def has_usual_forward(module: object) -> bool:
     """Return whether `module` is a table whose `forward` is PyTorch's or ours."""
     if not isinstance(module, nn.Embedding | nn.EmbeddingBag | TableModule):
         return False

@@ -42,7 +42,7 @@ class PlainCollection(nn.Module):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Look up a batch in every table, as `EmbeddingCollection.forward` does."""
-        tables = internals.children_of(self).values()
+        tables = [*internals.children_of(self).values()][: len(self._pools)]
         return call_separately(tables, self._pools, input, offsets, per_sample_weights)
 
 

@@ -35,9 +35,18 @@ class _ReadOnly(torch.Tensor):
             is_edit and type([*args, *options.values()][0]) is cls
         ):
             _refuse()
-        result = internals.without_subclass_hooks(function)(*args, **options)
-        is_alias = name in ("__get__", "detach") and isinstance(result, torch.Tensor)
-        return result.as_subclass(cls) if is_alias else result
+        return _read_only_if_alias(function, args, options)
+
+
+@internals.without_subclass_hooks
+def _read_only_if_alias(function: Any, args: Any, options: Any) -> Any:
+    result, x = function(*args, **options), args[0] if args else None
+    if type(x) is _ReadOnly and isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False
+    if type(x) is _ReadOnly and type(result) is torch.Tensor and result.layout is torch.strided:
+        is_alias = result.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+        return result.as_subclass(_ReadOnly) if is_alias else result
+    return result
 
 
 class Served(TableModule):
@@ -59,10 +68,8 @@ class Served(TableModule):
 
     @property
     def weight(self) -> Any:  # type: ignore[override]
-        """A read-only float32 copy of a fixed table, which is made once for each version."""
+        """A read-only float32 copy of the rows, which is made once for each version."""
         served = self._served
-        if served.tables[0].height is None:
-            raise AttributeError("a served dynamic table has no weight")
         version, copy = self._copied_weight
         if version is not served:
             with torch.inference_mode(False):
@@ -72,7 +79,8 @@ class Served(TableModule):
 
     def _rows(self, served: ServedTables) -> torch.Tensor:
         (rows,) = served.tables
-        return torch.from_numpy(rows.read(rows.keys())[0])
+        values = torch.from_numpy(rows.read(rows.keys())[0])
+        return nn.functional.pad(values, (0, 0, 1, 0)) if rows.height is None else values
 
     def __setattr__(self, name: str, value: Any) -> None:
         _refuse() if name == "weight" else super().__setattr__(name, value)
@@ -115,7 +123,7 @@ class _ServedDynamic(Served):
         lines = np.ones((len(keys := served.tables[0].keys()), 4), np.int64)
         lines[:, 0], lines[:, 1] = keys, 0
         entries = saved_keys(from_records(Records(lines, lines[:0], 0), (0, 1), False))
-        entries["weight"] = nn.functional.pad(self._rows(served), (0, 0, 1, 0))
+        entries["weight"] = self._rows(served)
         state.update({prefix + name: x for name, x in entries.items()})
 
 

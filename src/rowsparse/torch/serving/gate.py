@@ -38,6 +38,7 @@ class Gate:
     def closed(self) -> Iterator[None]:
         """Wait for the calls that are under way, and hold new ones back during the block."""
         with self._entrance, ExitStack() as stack:
-            for lock in list(self._locks.values()):
-                stack.enter_context(lock)
+            for thread, lock in list(self._locks.items()):
+                if thread.is_alive():  # In a forked child, the parent's threads are not.
+                    stack.enter_context(lock)
             yield

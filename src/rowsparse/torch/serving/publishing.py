@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from numbers import Real
@@ -143,6 +144,11 @@ class _Publication:
         with suppress(DamageError):
             check_tables(self._shapes, last := read_manifest(self._folder), self._folder)
             return last
+        names = [x.name for x in self._folder.iterdir()] if self._folder.is_dir() else []
+        if ".lock" not in names and sys.platform != "win32":  # Rank 0 has made it in its own.
+            raise self._not_shared()
+        if NAME in names and not any(map(_OUR_FILES.fullmatch, names)):
+            raise ValueError(f"{self._folder / NAME} is not from publish; choose another folder")
         return None
 
     def _last_version(self, last: Manifest) -> Version | None:

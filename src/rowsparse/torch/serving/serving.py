@@ -15,7 +15,7 @@ from rowsparse.io.manifest import check_tables
 from rowsparse.io.published import Version, newest_version
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.read_only import ServedTables
-from rowsparse.torch.nn.collection import EmbeddingCollection
+from rowsparse.torch.nn.collection import EmbeddingCollection, has_usual_forward
 from rowsparse.torch.nn.contents import contents_of
 from rowsparse.torch.nn.inventory import plain_name, tables_of
 from rowsparse.torch.nn.served import make_served
@@ -38,7 +38,7 @@ def serve(model: M, folder: str | os.PathLike[str]) -> M:
 
     Args:
         model: A model that is built by the same code as the published one, and is converted but
-            not sharded. Whatever of it is on the meta device comes to the CPU.
+            not sharded. Its parameters and buffers on the meta device come to the CPU.
         folder: The folder that was published to.
 
     Returns:
@@ -74,6 +74,7 @@ class _Server:
         self._devices = {module: _device_for(x.weight) for x in tables for module in x.modules}
         self._entries = [x for x in contents_of(model) if x.table is None]
         self._version: Version | None = None
+        _check_attributes(model, {id(x.weight) for x in tables})
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
@@ -81,11 +82,12 @@ class _Server:
     def update(self, model: nn.Module, folder: Path) -> None:
         """Take up the folder's newest version, after all of it has been checked."""
         if (version := newest_version(folder, self._version)) is self._version:
+            model.eval()
             return
         check_tables(self._shapes, version.manifest, folder)
         state, buffers = (
             self._other_state(version, folder),
-            _missing_buffers(model, version, folder),
+            _unsaved_buffers(model, version, folder),
         )
         tables = {}
         for module, name in self._names.items():
@@ -105,10 +107,18 @@ class _Server:
             value, old = published.pop(names[0]), entry.value
             if names[0] in version.tensors:
                 value = from_numpy(value.copy())
-                if not entry.name.endswith("_extra_state") and value.shape != old.shape:
+                is_plain = not entry.name.endswith("_extra_state")
+                if is_plain and value.shape != old.shape:
                     raise ValueError(
                         f"{entry.title} has the shape {tuple(old.shape)} in the model, but "
                         f"{tuple(value.shape)} in {folder}"
+                    )
+                if is_plain and not (
+                    value.dtype == old.dtype
+                    or (value.is_floating_point() and old.is_floating_point())
+                ):
+                    raise ValueError(
+                        f"{entry.title} is {old.dtype} in the model, but {value.dtype} in {folder}"
                     )
             if getattr(old, "is_meta", False) and not self._version:
                 value = value.to(old.dtype)
@@ -130,6 +140,9 @@ class _Server:
         state: dict[str, Any],
         buffers: dict[str, torch.Tensor],
     ) -> None:
+        # Extra state goes first, since a module may refuse it.
+        _load(model, {k: state.pop(k) for k in list(state) if k.endswith("_extra_state")}, False)
+        is_one_lookup = not self._entries and _is_plain_table(model)
         collections = [x for x in model.modules() if isinstance(x, EmbeddingCollection)]
         for collection in collections:
             if collection._stacked:
@@ -137,38 +150,62 @@ class _Server:
         for module, served in tables.items():
             make_served(module, served)
         for collection in collections:
-            own = [tables.get(x) for x in internals.children_of(collection).values()]
+            own = [tables.get(collection[name]) for name in collection._names]
             rows = [x.tables[0] for x in own if x]
             collection._served = (
                 ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
             )
-        blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
-        assigned = {} if self._version else {key: state.pop(key) for key in blank}
-        for some, assign in ((assigned, True), (state, False)):
-            if some:
-                model.load_state_dict(internals.with_module_versions(some, model), False, assign)
+        if not self._version:
+            blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
+            _load(model, {key: state.pop(key) for key in blank if key in state}, True)
+        _load(model, state, False)
         for name, x in buffers.items():
             path, _, own_name = name.rpartition(".")
             setattr(model.get_submodule(path), own_name, x)
-        if not self._version and not isinstance(getattr(model, "_served", None), ServedTables):
-            vars(model)["forward"] = self._gate.around(model.forward)
+        if not (self._version or is_one_lookup):
+            internals.wrap_calls(model, self._gate.around)
         vars(model)[_ATTRIBUTE], self._version = self, version
         model.eval()
+
+
+def _load(model: nn.Module, state: dict[str, Any], assign: bool) -> None:
+    if state:
+        model.load_state_dict(internals.with_module_versions(state, model), False, assign)
+
+
+def _is_plain_table(model: nn.Module) -> bool:
+    """Return whether a call of the model is a single lookup, which sees one version anyway."""
+    return has_usual_forward(model) or type(model).forward is EmbeddingCollection.forward
+
+
+def _check_attributes(model: nn.Module, weights: set[int]) -> None:
+    """Raise if a module keeps a tensor that no version could fill or replace."""
+    registered = set(map(id, [*model.parameters(), *model.buffers()]))
+    usual = vars(nn.Module())
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            for x in () if name in usual else value if type(value) in (list, tuple) else [value]:
+                is_blank = isinstance(x, torch.Tensor) and x.is_meta and x.is_leaf
+                if id(x) in weights or (is_blank and id(x) not in registered):
+                    title = repr(f"{path}.{name}".lstrip("."))
+                    raise ValueError(
+                        f"the attribute {title} holds a tensor that serve cannot fill; "
+                        "make it a buffer, or read a table's weight from its module"
+                    )
 
 
 def _device_for(x: torch.Tensor) -> torch.device:
     return torch.device("cpu") if x.is_meta else x.device
 
 
-def _missing_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
-    """Return values for the buffers that are on the meta device, and that no `state_dict` has."""
+def _unsaved_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
+    """Return values for the buffers that no `state_dict` has. A cache of another size is kept."""
     found: dict[torch.Tensor, torch.Tensor] = {}
     for name, x in model.named_buffers():
-        if x.is_meta and (own_name := plain_name(model, name)) not in version.tensors:
-            if (value := version.tensors.get(f"buffer/{own_name}")) is None:
-                raise ValueError(
-                    f"the buffer {name!r} is on the meta device, and {folder} lacks it"
-                )
-            found[x] = from_numpy(value.copy())
+        value = version.tensors.get(f"buffer/{plain_name(model, name)}")
+        if value is not None and (x.is_meta or x.shape == value.shape):
+            found[x] = from_numpy(value.copy()).to(_device_for(x), x.dtype)
+        elif x.is_meta and plain_name(model, name) not in version.tensors:
+            raise ValueError(f"the buffer {name!r} is on the meta device, and {folder} lacks it")
     named = model.named_buffers(remove_duplicate=False)
     return {name: found[x] for name, x in named if x in found}

@@ -1,0 +1,113 @@
+"""Times `fuse(grad(loss))` and a step, for plainly written losses around lookups."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from harness import Workload
+from inputs import rng, skewed_ids
+
+import rowsparse as rs
+
+_WORDS, _WIDTH, _NEGATIVES, _WINDOW = 12_000, 100, 5, 5
+
+
+def factorization_machine(features: int) -> Workload:
+    """Both sides start from a batch of SciPy's, and keep nothing from an earlier one."""
+    rank, rows, stored = 16, 256, 7
+    data = []
+    for _ in range(16):
+        entries = np.repeat(np.arange(rows), stored), skewed_ids(rows * stored, features)
+        x = scipy.sparse.csr_array((np.ones(rows * stored, "float32"), entries), (rows, features))
+        data.append((x, rng.standard_normal((rows, 1), "float32")))
+    start = np.zeros((features, 1), "float32"), 0.01 * rng.standard_normal((features, rank), "f")
+    params, turns = [x.copy() for x in start], itertools.cycle(data)
+    optimizer = rs.optim.Adagrad(params, lr=0.01)
+
+    @rs.fuse
+    @rs.grad
+    def gradients(params: Any, x: Any, y: Any) -> Any:
+        w, v = params
+        pairs = rs.sum(rs.square(x @ v) - rs.square(x) @ rs.square(v), axis=1, keepdims=True)
+        return 0.5 * rs.square_sum(x @ w + 0.5 * pairs - y)
+
+    def ours() -> None:
+        x, y = next(turns)
+        optimizer.step(gradients(params, rs.asarray(x), y))
+
+    sums = [np.zeros_like(x) for x in start]
+
+    def by_hand() -> None:
+        x, y = next(turns)
+        columns, places = np.unique(x.indices, return_inverse=True)
+        x = scipy.sparse.csr_array((x.data, places, x.indptr), (rows, len(columns)))
+        (w, v), squared = (table[columns] for table in start), x.power(2)
+        xv = x @ v
+        pairs = (xv * xv).sum(1, keepdims=True) - squared @ (v * v).sum(1, keepdims=True)
+        error, transposed = x @ w + 0.5 * pairs - y, x.T
+        grads = transposed @ error, transposed @ (error * xv) - (squared.T @ error) * v
+        for table, total, old, g in zip(start, sums, (w, v), grads, strict=True):
+            total[columns] = new = total[columns] + g * g
+            table[columns] = old - 0.01 * g / (np.sqrt(new) + 1e-10)
+
+    title = f"Factorization machine, 256 x 7 of {features:,} features, rank 16, Adagrad"
+    return Workload(title, ours, {"SciPy by hand": by_hand})
+
+
+def skip_gram() -> Iterator[Workload]:
+    """Both sides train on the same 1,024,000 pairs. Ours are drawn beforehand, with negatives."""
+    from gensim.models import Word2Vec
+
+    text = skewed_ids(102_400 + 320, _WORDS).reshape(-1, 856)
+    near = [(text[:, :-k].ravel(), text[:, k:].ravel()) for k in range(1, _WINDOW + 1)]
+    pairs = rng.permutation(np.concatenate([np.c_[x] for x in (*near, *(x[::-1] for x in near))]))
+    shares = np.bincount(text.ravel(), minlength=_WORDS) + 1
+    noise = rng.choice(_WORDS, (len(pairs), _NEGATIVES), p=(p := shares**0.75) / p.sum())
+    words, contexts = pairs[:, 0].copy(), np.c_[pairs[:, 1], noise]
+    signs = np.array([-1] + [1] * _NEGATIVES, "float32")
+
+    @rs.fuse
+    @rs.grad
+    def gradients(params: Any, words: Any, contexts: Any) -> Any:
+        inputs, outputs = params
+        scores = rs.sum(outputs[contexts] * inputs[words][:, None], axis=2)
+        return rs.sum(rs.softplus(signs * scores))
+
+    def ours(batch: int) -> Any:
+        params = [(rng.random((_WORDS, _WIDTH), "float32") - 0.5) / _WIDTH for _ in range(2)]
+        optimizer = rs.optim.SGD(params, lr=0.001)
+
+        def epoch() -> None:
+            for k in range(0, len(words), batch):
+                optimizer.step(gradients(params, words[k : k + batch], contexts[k : k + batch]))
+
+        return epoch
+
+    options = {
+        "sample": 0,
+        "shrink_windows": False,
+        "alpha": 0.001,
+        "workers": rs.get_num_threads(),
+    }
+    model = Word2Vec(vector_size=_WIDTH, window=_WINDOW, sg=1, min_count=1, **options)
+    model.build_vocab_from_freq({str(k): int(n) for k, n in enumerate(shares)})
+    sentences = text.astype(str).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "text")).write_text("\n".join(map(" ".join, sentences)))
+        sizes = {"total_words": text.size, "epochs": 1}
+        peers = {
+            "gensim": lambda: model.train(sentences, **sizes),
+            "gensim from a file": lambda: model.train(corpus_file=str(path), **sizes),
+        }
+        for batch in (1024, 8192):
+            title = f"Skip-gram, 12,000 x 100, 5 negatives, SGD: a million pairs, {batch:,} a batch"
+            yield Workload(title, ours(batch), peers)
+
+
+def workloads() -> Iterator[Workload]:
+    yield from map(factorization_machine, (10_000, 1_000_000))
+    yield from skip_gram()
