@@ -23,8 +23,9 @@ from rowsparse.arrays.types import (
 )
 from rowsparse.arrays.validation import as_dense, as_id_vector, as_starts
 from rowsparse.backends import backend
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import BOOL
+from rowsparse.dtypes import BOOL, INT64
 
 
 class CSRArray(SparseArray):
@@ -59,8 +60,12 @@ class CSRArray(SparseArray):
     def __init__(self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike):
         shape = as_shape(shape)
         check_storage(CSR, shape)
-        columns = as_id_vector(indices, shape[1], "indices")
         data = as_dense(data, "data", masks=True)
+        self._type = array_type(shape, data.dtype, CSR)
+        if pattern := _usual_pattern(indices, indptr, shape, data):
+            self._data, self._pattern = data, pattern
+            return
+        columns = as_id_vector(indices, shape[1], "indices")
         if data.shape != columns.shape:
             raise ValueError(
                 f"data must have the shape of indices, {columns.shape}, not {data.shape}"
@@ -79,7 +84,6 @@ class CSRArray(SparseArray):
             self._data, self._pattern = _sort_entries(
                 data, backend().segment_ids(starts, len(columns)), columns, shape
             )
-        self._type = array_type(shape, data.dtype, CSR)
 
     @property
     def indptr(self) -> Result:
@@ -158,6 +162,18 @@ class TransposedCSR(CSRArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.source, "T")
+
+
+def _usual_pattern(indices: Any, indptr: Any, shape: Shape, data: DenseArray) -> Pattern | None:
+    """Return the pattern of NumPy's integers if they are valid and sorted, which one pass tells."""
+    if not (type(indices) is type(indptr) is type(data) is np.ndarray and data.ndim == 1):
+        return None
+    given = indices.dtype.kind, indptr.dtype.kind, indices.shape, indptr.shape
+    if given != ("i", "i", data.shape, (shape[0] + 1,)):
+        return None
+    columns, starts = indices.astype(INT64, "C"), indptr.astype(INT64, "C")
+    is_valid = kernels.is_csr_pattern(columns, len(columns), starts, *shape)
+    return Pattern(columns, starts) if is_valid else None
 
 
 def starts_of(rows: DenseArray, height: int) -> DenseArray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 from rowsparse.backends import backend
@@ -31,6 +30,9 @@ class Pattern:
         count: The number of stored rows or entries.
     """
 
+    _entry_rows: DenseArray | None = None
+    _by_column: ByColumn | None = None
+
     def __init__(self, indices: DenseArray, indptr: DenseArray | None = None):
         indices.setflags(write=False)
         if indptr is not None:
@@ -38,7 +40,6 @@ class Pattern:
         self.indices = indices
         self.indptr = indptr
         self.count = len(indices)
-        self._by_column: ByColumn | None = None
 
     def map_parts(self, convert: Callable[[DenseArray], DenseArray]) -> Pattern:
         """Return the pattern with `convert` applied to its arrays, or itself if none changes."""
@@ -59,11 +60,13 @@ class Pattern:
             return False
         return not (self.indices != other.indices).any()
 
-    @cached_property
+    @property
     def entry_rows(self) -> DenseArray:
         """The row of each entry of a CSR pattern."""
-        assert self.indptr is not None
-        return backend().segment_ids(self.indptr, self.count)
+        if self._entry_rows is None:
+            assert self.indptr is not None
+            self._entry_rows = backend().segment_ids(self.indptr, self.count)
+        return self._entry_rows
 
     def by_column(self, width: int) -> ByColumn:
         """Sort the entries of a CSR pattern of `width` columns by column, and cache the result."""

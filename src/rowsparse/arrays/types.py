@@ -30,6 +30,12 @@ def as_integers(values: Any, name: str) -> tuple[int, ...]:
 
 def as_shape(shape: ShapeLike) -> Shape:
     """Return one size or several as a shape, after checking that each is from 0 to `MAX_SIZE`."""
+    if (
+        type(shape) is tuple
+        and {*map(type, shape)} == {int}
+        and 0 <= min(shape) <= max(shape) <= MAX_SIZE
+    ):
+        return shape
     sizes = as_integers(shape, "shape")
     if not all(0 <= n <= MAX_SIZE for n in sizes):
         raise ValueError(f"shape must have sizes from 0 to 2**63 - 1, not {sizes}")

@@ -121,7 +121,7 @@ def plan_for(op: Operator, *fields: _TypeFields) -> Plan:
     """Return the plan for calling `op` on arguments of the given types."""
     types = [array_type(*f) for f in fields]
     result = op.infer(*types)
-    run = op.run if op.runs_alone(*types) else eager_kernel(op, types)
+    run = op.bound(*types) if op.runs_alone(*types) else eager_kernel(op, types)
     return Plan(result, run, fallback.describe(op, types, result))
 
 

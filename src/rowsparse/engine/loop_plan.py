@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -106,7 +107,7 @@ class LoopPlan:
             )
         steps: list[_Conversion] = []
         if part == STORED:
-            steps.append(lambda x: x._data)
+            steps.append(attrgetter("_data"))
         elif node.type.stype in SPARSE:
             steps.append(_stored_mask if part == MASK else to_dense)
         copies = part != STORED and bool(steps)
@@ -124,7 +125,7 @@ class LoopPlan:
             steps.append(partial(_broadcast_view, view=view, full=full, stored=part == STORED))
         indexed = not same and part != STORED and self._stype != DENSE
         buffer = Buffer(dtype, SAME if same else INDEXED if indexed else EACH, wide)
-        index = (lambda pattern: pattern.indices) if indexed else None
+        index = attrgetter("indices") if indexed else None
         copies = copies or math.prod(full) != math.prod(view)
         return buffer, _Fetch(leaf, _chain(steps), index, part == STORED, copies)
 
@@ -133,7 +134,7 @@ class LoopPlan:
         for leaf, limits in self._integer_limits:
             if not limits.min <= values[leaf] <= limits.max:
                 raise ValueError(f"the Python integer {values[leaf]} does not fit {limits.dtype}")
-        pattern, places = self._align(values)
+        pattern, places = self._align(values) if self._sparse_leaves else (None, {})
         operands: list[KernelOperand] = []
         scattered = []
         for fetch in self._fetches:
@@ -145,16 +146,16 @@ class LoopPlan:
             if index_from:
                 assert pattern
                 operands.append((x, index_from(pattern)))
-            elif follows_loop and (index := places.get(leaf)) is not None:
+            elif places and follows_loop and (index := places.get(leaf)) is not None:
                 scattered.append(len(operands))
                 operands.append((x, index))
             else:
                 operands.append(x)
         program = self._variant(tuple(scattered)) if scattered else self.program
-        rows = pattern.count if pattern else self._rows
+        rows, width = pattern.count if pattern else self._rows, self._width
         if program.ignores_rows:
-            return BoundKernel(program, operands, pattern, rows * self._width, 1)
-        return BoundKernel(program, operands, pattern, rows, self._width)
+            rows, width = rows * width, 1
+        return tuple.__new__(BoundKernel, (program, operands, pattern, rows, width))
 
     def layout(self) -> Layout | None:
         """Return what every call of `bind` has in common, if that is all but the leaves' memory.
@@ -194,8 +195,8 @@ class LoopPlan:
             return None, {
                 k: _places_of_all_rows(values[k]._pattern, self._rows) for k in self._sparse_leaves
             }
-        if len(self._sparse_leaves) == 1:
-            return values[self._sparse_leaves[0]]._pattern, {}
+        if len(patterns := {values[k]._pattern for k in self._sparse_leaves}) == 1:
+            return patterns.pop(), {}
         found: dict[tuple[Pattern, Pattern], DenseArray | None] = {}
 
         def merge(a: Pattern, b: Pattern, union: bool) -> Pattern:

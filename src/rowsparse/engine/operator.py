@@ -54,8 +54,12 @@ class Operator:
         """Return whether to use `run` when the call has no neighbour to share a kernel with."""
         return not self.fuses(*types)
 
-    # Computes the result from untraced arguments. A subclass defines it as a method.
+    # Computes the result from untraced arguments. A subclass defines it, or `bound`, as a method.
     run: Callable[..., Operand]
+
+    def bound(self, *types: ArrayType) -> Callable[..., Operand]:
+        """Return `run`, or a quicker form of it for arguments of these types."""
+        return self.run
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         """Return the gradient of argument `i`, computed with operators, or None if it is zero.

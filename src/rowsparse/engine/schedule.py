@@ -29,7 +29,7 @@ def _eager_launch(node: Node) -> Launch:
     assert node.op
     run = plan_for(node.op, *node.types).run
     passes = node.op.passes if node.type.shape or any(t.shape for t in node.types) else 0
-    return Launch([node], node.args, lambda values: [run(*values)], [node], passes)
+    return Launch([node], node.args, lambda values: (run(*values),), [node], passes)
 
 
 def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
@@ -141,7 +141,7 @@ class Schedule:
         known = list(values)
         value_at = known.__getitem__
         for run, leaves, finished in self._steps:
-            known += run(list(map(value_at, leaves)))
+            known += run([*map(value_at, leaves)])
             for k in finished:
                 known[k] = 0  # which frees the array
         return list(map(value_at, self._outputs))

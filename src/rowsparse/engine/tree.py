@@ -1,6 +1,7 @@
 """Takes nested lists, tuples and dicts apart into their leaves, and puts them together again."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from rowsparse.arrays.base import ForeignArray, Operand
@@ -22,6 +23,7 @@ class Structure(NamedTuple):
 
 LEAF = Structure()
 _NONE = Structure(type(None))
+_SEQUENCES = list, tuple
 
 
 def flatten(tree: object) -> tuple[list[Any], Structure]:
@@ -32,14 +34,16 @@ def flatten(tree: object) -> tuple[list[Any], Structure]:
 
 def _take_apart(node: object, leaves: list[Any]) -> Structure:
     if isinstance(node, dict):
-        return Structure(dict, tuple(node), tuple([_take_apart(x, leaves) for x in node.values()]))
+        kind, keys, items = dict, tuple(node), node.values()
     # An `ArrayType` is a tuple, but stands for an array and so is a leaf.
-    if isinstance(node, list | tuple) and not hasattr(node, "stype"):
-        return Structure(type(node), (), tuple([_take_apart(x, leaves) for x in node]))
-    if node is None:
+    elif isinstance(node, _SEQUENCES) and not hasattr(node, "stype"):
+        kind, keys, items = type(node), (), node  # type: ignore[assignment]
+    elif node is None:
         return _NONE
-    leaves.append(node)
-    return LEAF
+    else:
+        leaves.append(node)
+        return LEAF
+    return tuple.__new__(Structure, (kind, keys, tuple(map(_take_apart, items, repeat(leaves)))))
 
 
 def unflatten(structure: Structure, leaves: Iterable[T]) -> Any:
@@ -51,7 +55,7 @@ def _rebuild(structure: Structure, leaves: Iterator[T]) -> Any:
     kind, keys, children = structure
     if kind is None:
         return next(leaves)
-    items = [_rebuild(child, leaves) for child in children]
+    items = [next(leaves) if child is LEAF else _rebuild(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
     return None if structure == _NONE else getattr(kind, "_make", kind)(items)
@@ -66,6 +70,8 @@ def leaves_like(structure: Structure, tree: Any, name: str) -> list[Any]:
     kind, keys, children = structure
     if kind is None:
         return [tree]
+    if type(tree) in _SEQUENCES and kind in _SEQUENCES and children == (LEAF,) * len(tree):
+        return list(tree)
     if kind is dict:
         if not isinstance(tree, dict) or tree.keys() != set(keys):
             found = list(tree) if isinstance(tree, dict) else type(tree).__name__

@@ -1,11 +1,14 @@
 """Segment sums, which add up the rows that belong to one id or to one bag."""
 
+import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from rowsparse.arrays import hooks
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.types import Shape
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
@@ -50,6 +53,26 @@ def segment_sum(
     program = segment_sum_program(_buffer(rows.dtype, rows.kind), dtype, weighting)
     backend().run(program, operands, len(rows.index), rows.width, starts)
     return out
+
+
+def bound_weighted_sum(
+    row: Shape, source: DType, weights: DType, dtype: DType, has_weight_index: bool
+) -> Callable[[KernelOperand, KernelOperand, int, DenseArray], DenseArray]:
+    """Return `segment_sum` of the rows of a dense array, with all but the operands worked out.
+
+    It takes those of the rows and of the weights, the number of rows, and the starts.
+    """
+    weighting = Buffer(weights, INDEXED if has_weight_index else EACH, False)
+    program, width = segment_sum_program(Buffer(source, INDEXED), dtype, weighting), math.prod(row)
+
+    def run(
+        rows: KernelOperand, factors: KernelOperand, count: int, starts: DenseArray
+    ) -> DenseArray:
+        out = (device := backend()).empty((len(starts) - 1, *row), dtype)
+        device.run(program, [rows, out, factors], count, width, starts)
+        return out
+
+    return run
 
 
 def sum_duplicates(data: DenseArray, ids: DenseArray, limit: int) -> tuple[DenseArray, DenseArray]:

@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import Segmented, SegmentReduction
 from rowsparse.engine.tracing import Tracer
 from rowsparse.kernels.rows import dot_rows, rows_at
-from rowsparse.kernels.segments import segment_sum
+from rowsparse.kernels.segments import bound_weighted_sum, segment_sum
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.retain import table_head
@@ -52,6 +52,13 @@ class CSRProduct(SegmentReduction):
         a, b = types
         return array_type(a.shape[:1] + b.shape[1:], promote(a.dtype, b.dtype))
 
+    def bound(self, *types: ArrayType) -> Callable[..., Result]:
+        (a, b), result = types, self.infer(*types)
+        if b.stype != DENSE:
+            return self.run
+        add = bound_weighted_sum(b.shape[1:], b.dtype, a.dtype, result.dtype, False)
+        return lambda x, y: add((y, (p := x._pattern).indices), x._data, p.count, p.indptr)
+
     def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> DenseArray:
         assert a._pattern.indptr is not None
         rows = rows_at(b, a._pattern.indices)
@@ -78,20 +85,28 @@ class TransposedProduct(Operator):
         a, b = types
         return array_type(a.shape[1:] + b.shape[1:], promote(a.dtype, b.dtype), ROW_SPARSE)
 
-    def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> RowSparseArray:
-        height, pattern = a.shape[1], a._pattern
-        if not isinstance(b, RowSparseArray):
-            used, starts, order, entry_rows = pattern.by_column(height)
-            rows = rows_at(b, entry_rows)
-        else:
-            rows = rows_at(b, pattern.entry_rows)
-            stored = np.flatnonzero(rows.index >= 0)
-            columns, starts, order = backend().sort_into_segments(
-                pattern.indices[stored], height, stored
+    def bound(self, *types: ArrayType) -> Callable[..., Result]:
+        (a, b), result = types, self.infer(*types)
+        if b.stype != DENSE:
+            return self._with_row_sparse
+        add = bound_weighted_sum(b.shape[1:], b.dtype, a.dtype, result.dtype, True)
+
+        def run(x: CSRArray, y: DenseArray) -> RowSparseArray:
+            used, starts, order, rows = x._pattern.by_column(a.shape[1])
+            return RowSparseArray._of(
+                add((y, rows), (x._data, order), len(rows), starts), used, result
             )
-            used, rows = Pattern(columns), rows._replace(index=rows.index[order])
+
+        return run
+
+    def _with_row_sparse(self, a: CSRArray, b: RowSparseArray) -> RowSparseArray:
+        height, rows = a.shape[1], rows_at(b, a._pattern.entry_rows)
+        stored = np.flatnonzero(rows.index >= 0)
+        ids = a._pattern.indices[stored]
+        columns, starts, order = backend().sort_into_segments(ids, height, stored)
+        rows = rows._replace(index=rows.index[order])
         data = segment_sum(rows, starts, promote(a.dtype, b.dtype), a._data, order)
-        return row_sparse(data, used, height)
+        return row_sparse(data, Pattern(columns), height)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         a, b = call.args

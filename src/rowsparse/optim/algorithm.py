@@ -88,14 +88,19 @@ class Algorithm(ABC):
         """Return the rule with its arguments at `step`, which most parameters have in common."""
         last = self._last_call
         if last is None or last[0] != step:
-            last = vars(self)["_last_call"] = step, RuleCall.of(*self.rule(step))
+            rule, scalars = self.rule(step)
+            call = last[1] if last else None  # Many rules have the same arguments at every step.
+            if not (call and call.variant.rule is rule and call.scalars == scalars):
+                call = RuleCall.of(rule, dict(scalars))
+            last = vars(self)["_last_call"] = step, call
         return last[1]
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
         """Return the algorithm for those of `options` that it has. Others are ignored."""
         given = {name: options[name] for name in option_names(cls) if name in options}
-        if not all(map(is_immutable, given.values())):
+        are_plain = _IMMUTABLE.issuperset(map(type, given.values()))
+        if not (are_plain or all(map(is_immutable, given.values()))):
             return cls(**given)
         return _remembered(cls, **given)  # type: ignore[return-value]
 

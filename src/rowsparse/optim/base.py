@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import complete
 from rowsparse.dtypes import FLOATS, compute_type
@@ -40,6 +41,15 @@ _ARGUMENT_DOCS = {
 def _to_python(x: ArrayLike) -> Any:
     """Return an array of any kind as (lists of) Python numbers, and anything else as it is."""
     return x.tolist() if hasattr(x, "tolist") else x
+
+
+def _checked_gradient(given: ArrayLike, table: WritableArray) -> Result:
+    """Return a table's gradient as a dense or row-sparse array, or raise if it does not fit."""
+    name = "grads" + table.name.removeprefix("params")
+    g = untraced(array_operand(given, name))
+    if g.shape != table.shape:
+        raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
+    return asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
 
 
 class Optimizer:
@@ -161,13 +171,14 @@ class Optimizer:
         for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
                 continue
-            name = "grads" + table.name.removeprefix("params")
-            g = untraced(array_operand(g, name))
+            if (
+                type(g) is not RowSparseArray
+                or backend() is not CPU
+                or g._type.shape != table.shape
+            ):
+                g = _checked_gradient(g, table)
             g = g.copy() if memory_owner(g) in owners else g  # another update might change it
-            if g.shape != table.shape:
-                raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
             state = [WritableArray(self._state[k, key], key).array for key in names]
-            g = asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
             arrays = [table.array, *state]
             steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, arrays))
         update = backend().together(driver.prepare(steps))

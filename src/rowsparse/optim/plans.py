@@ -104,7 +104,8 @@ class RuleCall(NamedTuple):
         for x in tables:
             values = values.copy() if np.may_share_memory(values, x) else values
         shapes, sparse = tuple([x.shape for x in tables]), ids is not None
-        kind = UpdateKind(weight.dtype, shapes, values.dtype, sparse, sparse and every_row)
+        fields = weight.dtype, shapes, values.dtype, sparse, sparse and every_row
+        kind = tuple.__new__(UpdateKind, fields)  # which is quicker than its constructor
         plan = plan_update(self.variant, kind, device)
         rows = plan.height if ids is None or every_row else len(ids)
         if ids is not None and every_row:

@@ -15,8 +15,8 @@ V = TypeVar("V", bound=Operand | None)
 
 def memory_owner(x: Operand | None) -> int | None:
     """Return a number that all views of the same memory share, or None if `x` has no memory."""
-    x = x.source if isinstance(x, TransposedCSR) else x
-    x = x._data if isinstance(x, SparseArray) else x
+    if isinstance(x, SparseArray):
+        x = (x.source if isinstance(x, TransposedCSR) else x)._data
     if not isinstance(x, np.ndarray):
         return getattr(x, "owner", None) or None
     while isinstance(x.base, np.ndarray):

@@ -10,7 +10,8 @@ import numpy as np
 
 from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import NUMBER, ArrayType
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
+from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import tensor_arguments
 from rowsparse.engine.dispatch import operand, type_of
@@ -165,13 +166,16 @@ class Signatures(Generic[T]):
                 if kind is float and k not in fixed:  # first, as an optimizer passes many
                     values[k] = x
                     key.append(_FLOAT)
+                elif kind is np.ndarray and x.dtype in NUMBERS and backend() is CPU:  # type: ignore[union-attr]
+                    values[k] = x
+                    key.append(type_of(x))  # type: ignore[arg-type]
                 elif isinstance(x, _STATIC) or callable(x) or (k in fixed and kind in (int, float)):
                     key.append((kind, x))
                 elif kind is ArrayType and self._abstract:
                     values[k] = x
                     key.append(x)
                 else:
-                    if self._defers_reads and kind is not np.ndarray and holds_tensors(x):
+                    if self._defers_reads and holds_tensors(x):
                         tensor_arguments().unwrap_behind(x, "an argument")
                     values[k] = x = operand(x, "an argument", True)
                     key.append(type_of(x))

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from rowsparse.backends.cpu.index import kernels
+
 Flag: TypeAlias = bool | np.bool_
 
 deferred_checks = nullcontext
@@ -13,8 +15,8 @@ promise = int
 
 
 def outside(ids: np.ndarray, limit: int) -> Flag:
-    """Test the range of `ids` in one pass: read as unsigned, a negative id exceeds any limit."""
-    return ids.size > 0 and np.maximum.reduce(ids.view(np.uint64), None) >= limit
+    """Test the range of `ids` in one native pass."""
+    return bool(kernels.any_outside(ids, ids.size, min(limit, 2**63 - 1)))
 
 
 def descents(ids: np.ndarray, strict: bool) -> Flag:

@@ -94,7 +94,7 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
         span: tuple[int, ...] = ()
         if isinstance(module, TableModule) and module._served:
             raise ValueError(
-                f"table {name!r} is served, and so read-only; only serve takes it, as part of the same model"
+                f"table {name!r} is served; only serve takes it again, in the same model"
             )
         if isinstance(module, InStack):
             weight, first = module._stack_module._table(), module._first_row
