@@ -274,3 +274,23 @@ def shards_are_published_together(folder):
         rst.publish(model, folder / f"apart{rank}")
     with pytest.raises(ValueError, match="is sharded"):
         rst.serve(model, folder / "published")
+
+
+def a_sampled_softmax_over_shards(folder):
+    (rank, size), rows = rank_and_size(), torch.arange(80.0).view(40, 2).sin()
+    queries, targets = torch.arange(12.0).view(6, 2).cos(), torch.arange(6) * 7
+    dense = rows.clone().requires_grad_()
+    (expected := nn.functional.cross_entropy(queries @ dense.T, targets)).backward()
+    with alone():
+        (dynamic := rst.DynamicEmbedding(2)).insert(KEYS, rows)
+    fixed = rst.Embedding.from_pretrained(rows.clone(), freeze=False)
+    for table, keys in ((fixed, None), (dynamic, KEYS)):
+        optimizer = rst.optim.SGD(rsd.shard(table).parameters(), lr=1)
+        loss = rst.SampledSoftmaxLoss(torch.ones(40), 20_000, keys=keys)
+        assert_close(loss.eval()(queries, table, targets), expected)
+        with pytest.raises(RuntimeError if rank else IndexError):
+            loss.train()(queries, table, targets + 99 * (not rank))
+        loss(queries[rank::size], table, targets[rank::size]).backward()
+        optimizer.step()
+        found = table(torch.arange(40) if keys is None else keys)
+        assert_close(found, rows - dense.grad, rtol=0, atol=0.005)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rowsparse.torch.nn.conversion import convert, revert
     from rowsparse.torch.nn.dynamic import DynamicEmbedding, DynamicEmbeddingBag
     from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
+    from rowsparse.torch.nn.sampled_softmax import SampledSoftmaxLoss
     from rowsparse.torch.profiling import profile
     from rowsparse.torch.serving.publishing import publish
     from rowsparse.torch.serving.serving import serve
@@ -27,6 +28,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
+    "SampledSoftmaxLoss",
     "clip_grad_norm_",
     "clip_grad_value_",
     "convert",
@@ -51,6 +53,7 @@ _MODULE_OF = {
     **dict.fromkeys(["convert", "revert"], "nn.conversion"),
     **{"save_checkpoint": "checkpoint.saving", "load_checkpoint": "checkpoint.loading"},
     **{"publish": "serving.publishing", "serve": "serving.serving"},
+    "SampledSoftmaxLoss": "nn.sampled_softmax",
     **{"distributed": "distributed", "optim": "optim"},
 }
 

@@ -49,6 +49,7 @@ def test_ranks_together_equal_one_process(size, tmp_path):
         "shard_takes_the_values_of_rank_0",
         "sharded_keys_are_changed_together",
         "shard_refuses_on_every_rank",
+        "a_sampled_softmax_over_shards",
         "shards_are_published_together",
     )
 

@@ -1,6 +1,8 @@
 """The stage of a lookup that turns the keys of dynamic tables into rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import compress
 from typing import Any, Protocol
@@ -15,6 +17,23 @@ from rowsparse.kernels.key_map import find_rows, record_uses
 from rowsparse.torch import internals
 from rowsparse.torch.table.index import Admission, KeyIndex, Pin
 from rowsparse.torch.table.store import own_store, without_rows
+
+_are_occurrences = ContextVar("are_occurrences", default=True)
+
+
+@contextmanager
+def without_occurrences() -> Iterator[None]:
+    """Have this thread's lookups in a `with` block admit, count and refresh no key."""
+    token = _are_occurrences.set(False)
+    try:
+        yield
+    finally:
+        _are_occurrences.reset(token)
+
+
+def counts_keys(module: Any) -> bool:
+    """Return whether a lookup in a dynamic table is one of training."""
+    return module.training and _are_occurrences.get()
 
 
 class KeyedModule(Protocol):
@@ -55,11 +74,11 @@ class KeyLookup:
         self.admissions: list[Launch] = []
         is_repeated = internals.current_backward_pass() >= 0  # by an activation checkpoint
         for k, module in enumerate(modules):
-            if is_repeated or not module.training:
+            if not (counts := counts_keys(module)) or is_repeated:
                 headers[k] = 0
-            if module.training and is_repeated:
+            if counts and is_repeated:
                 self._check_rows_are_as_before(k, module._admission())
-            elif module.training and k in self._lacking:
+            elif counts and k in self._lacking:
                 self._plan_admission(k, module._admission())
         self._used = headers if any(headers) else None
         self._numbers = [(x, x.lookups.latest + 1) for x in compress(self._indexes, headers)]

@@ -15,6 +15,7 @@ from rowsparse.backends import backend
 from rowsparse.backends.bags import Entries
 from rowsparse.backends.gpu import host
 from rowsparse.kernels.key_map import number_distinct
+from rowsparse.torch.lookup.keys import counts_keys
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.placement import identity
 from rowsparse.torch.placement.exchange import all_to_all_rows, announce
@@ -76,7 +77,7 @@ class Exchange:
         self._placements = [[x._placement for x in some] for some in self._tables]
         self._group = self._placements[0][0].lookup_group or self._placements[0][0].group
         self._training = [
-            [x.training for x in some]
+            [*map(counts_keys, some)]
             for part, some in zip(self._parts, self._tables, strict=True)
             if part.has_keys
         ]

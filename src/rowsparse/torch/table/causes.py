@@ -26,7 +26,7 @@ class Cause(NamedTuple):
 
 SCORES = Cause(
     "every row is scored, as by a full softmax or a tied output layer",
-    "Score a sample of the rows, as a sampled softmax does, or untie the layer",
+    "Score a sample of the rows with rst.SampledSoftmaxLoss, or untie the layer",
 )
 SQUARED_PENALTY = Cause(
     "the loss has the squared norm of the whole table",
