@@ -21,12 +21,12 @@ def constrain(table):
 
 # Each is a function that returns a term of the loss, and words that the message must have.
 USES = [
-    (lambda m: F.cross_entropy(m(IDS) @ m.weight.T, IDS), "sampled softmax"),
+    (lambda m: F.cross_entropy(m(IDS) @ m.weight.T, IDS), "SampledSoftmaxLoss"),
     (lambda m: m.weight.square().sum(), "weight_decay"),
     (lambda m: m.weight.norm() ** 2, "weight_decay"),
     (lambda m: m.weight.norm(), "Penalize only"),
     (lambda m: m.weight.pow(2).sum().sqrt(), "Penalize only"),
-    (lambda m: F.cross_entropy(-(m.weight - 1).norm(dim=1), IDS[0]), "sampled softmax"),
+    (lambda m: F.cross_entropy(-(m.weight - 1).norm(dim=1), IDS[0]), "SampledSoftmaxLoss"),
     (lambda m: (m.weight.T @ m.weight).sum(), "only the rows that the loss needs"),
     (lambda m: m.weight.abs().sum(), "Penalize only"),
     (lambda m: torch.sparse.mm(GRAPH, m.weight)[IDS].sum(), "neighbours"),
