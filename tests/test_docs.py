@@ -129,6 +129,33 @@ def test_the_servers_auc_follows_that_of_ranks_that_train_and_resume():
     assert server == pytest.approx(trainer, abs=0.005)
 
 
+def test_the_sampled_softmax_example_learns_what_households_buy(rng, tmp_path, capsys):
+    import pandas as pd
+
+    households = rng.integers(100, size=20_000)
+    purchases = {
+        "household_id": households,
+        "product_id": 5 * households + rng.integers(5, size=20_000),
+    }
+    main = runpy.run_path(ROOT / "examples" / "next_purchase.py")["main"]
+    main(pd.DataFrame(purchases).assign(transaction_timestamp=0), 60, tmp_path / "plot.png")
+    popular, sampled, full = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines())
+    assert popular < 0.1 and sampled > 0.95 and full > 0.95
+
+
+def test_the_word_vectors_example_finds_the_words_of_one_topic(rng):
+    sentences = [[f"{k % 20} {n}" for n in rng.integers(20, size=50)] for k in range(1000)]
+    words, vectors = runpy.run_path(ROOT / "examples" / "word_vectors.py")["train"](
+        sentences, 2, 512
+    )
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    topics, nearest = (
+        np.array([x.split()[0] for x in words]),
+        (vectors @ vectors.T).argsort()[:, -2],
+    )
+    assert (topics[nearest] == topics).mean() > 0.95
+
+
 def test_triton_is_required_only_on_linux():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"

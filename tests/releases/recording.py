@@ -306,6 +306,46 @@ def record_options(folder):
     torch.save((tables_with_options(), results), folder / "options.pt")
 
 
+def job(seed):
+    """Return a model with tables of every kind, and its optimizer."""
+    torch.manual_seed(seed)
+    keyed = rst.DynamicEmbedding(WIDTH, capacity=9, min_count=2, eviction="lfu", padding_idx=0)
+    tables = {
+        "keyed": keyed,
+        "fixed": nn.Embedding(HEIGHT, WIDTH),
+        "bags": nn.EmbeddingBag(HEIGHT, 9),
+    }
+    model = nn.Sequential(rst.EmbeddingCollection(tables), nn.Linear(2 * WIDTH + 9, WIDTH))
+    return model, rst.optim.AdamW(model.parameters(), lr=0.1)
+
+
+def job_answers(model):
+    """Return the model's result for every id."""
+    with torch.no_grad():
+        return model.eval()(torch.arange(HEIGHT)[:, None].expand(-1, 3))
+
+
+def train_job(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        model.train()((torch.arange(18).view(6, 3) // 2 + 3 * step) % HEIGHT).sin().sum().backward()
+        optimizer.step()
+
+
+def record_job(folder):
+    (model, optimizer), answers = job(0), {}
+    train_job(model, optimizer, STEPS_BEFORE)
+    rst.save_checkpoint(folder / "checkpoint", model, optimizer)
+    for steps in (STEPS_AFTER[:-1], STEPS_AFTER[-1:]):
+        train_job(model, optimizer, steps)
+        for dtype in ("float32", "float16", "int8"):
+            rst.publish(model, folder / f"published-{dtype}", dtype=dtype)
+            (folder / f"published-{dtype}" / ".lock").unlink()
+            answers[dtype] = job_answers(rst.serve(job(1)[0], folder / f"published-{dtype}"))
+    loss = rst.SampledSoftmaxLoss([1, 0, 3], 7, keys=[5, 2, 9], uniform=0, ignore_index=1)
+    torch.save({"trained": job_answers(model), "served": answers, "loss": loss}, folder / "job.pt")
+
+
 def record(folder):
     # Tables this small would otherwise have no pending steps.
     stepping.SMALL_FOR_CLOSED_FORM = stepping.SMALL_FOR_REPLAY = 0
@@ -314,6 +354,7 @@ def record(folder):
     record_torch(folder)
     record_other_tables(folder)
     record_options(folder)
+    record_job(folder)
     lines = (
         f"{json.dumps(path)}: {json.dumps(None if path.endswith('__') else arguments_of(x))}"
         for path, x in public_objects().items()

@@ -270,3 +270,21 @@ def test_weights_only_allows_the_moved_public_classes_and_nothing_else():
 @pytest.mark.parametrize("name", old_pickles._MOVED)
 def test_an_old_module_has_a_spec(name):
     assert importlib.util.find_spec(name).name == name
+
+
+@pytest.mark.parametrize("release", LATER[1:], ids=lambda folder: folder.name)
+def test_a_checkpoint_resumes_and_published_versions_are_served(release):
+    saved, (model, optimizer) = torch_pickle(release, "job.pt"), recording.job(2)
+    rst.load_checkpoint(release / "checkpoint", model, optimizer)
+    recording.train_job(model, optimizer, STEPS_AFTER)
+    torch.testing.assert_close(recording.job_answers(model), saved["trained"])
+    for dtype, expected in saved["served"].items():
+        served = rst.serve(recording.job(3)[0], release / f"published-{dtype}")
+        torch.testing.assert_close(recording.job_answers(served), expected)
+        torch.testing.assert_close(expected, saved["trained"], rtol=0, atol=0.05)
+    arguments = torch.ones(3, 3), model[0]["fixed"], torch.arange(3)
+    losses = (
+        saved["loss"],
+        rst.SampledSoftmaxLoss([1, 0, 3], 7, keys=[5, 2, 9], uniform=0, ignore_index=1),
+    )
+    torch.testing.assert_close(*(torch.manual_seed(0) and loss(*arguments) for loss in losses))
