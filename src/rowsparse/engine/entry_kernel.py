@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,9 @@ class _Loop:
         self._kinds = [x.rows for x in buffers]
         buffers += [] if weights is None else [Buffer(weights, EACH, wide=False)]
         self._program = build([*buffers, out], {len(buffers): value})
-        self.steps = lowering.steps.union(self._inner, *(x.steps for x in self._inner.values()))
+        self.steps: set[Node] = lowering.steps.union(
+            self._inner, *(x.steps for x in self._inner.values())
+        )
         self._lookups = list(lowering.lookups)
         leaves = [x.node for x in self._reads if not x.is_computed] + [x for x, _ in self._lookups]
         self.leaves: list[Node] = [*leaves, *(y for x in self._inner.values() for y in x.leaves)]
@@ -101,7 +104,7 @@ class _Loop:
         kind = EACH if is_in_order else INDEXED if rows.axes else SAME
         return Buffer(node.type.dtype, kind, bool(columns))
 
-    def _index(self, rows: RowIndex, ids: Mapping[object, Any], known: dict[RowIndex, Any]) -> Any:
+    def _index(self, rows: RowIndex, ids: Mapping[Any, Any], known: dict[RowIndex, Any]) -> Any:
         """Return the row for each entry of this run, or None if that is the entry's own number."""
         if rows not in known:
             if rows.outer is None:
@@ -156,7 +159,8 @@ def _checked_ids(values: Values, node: Node, height: int) -> DenseArray:
     return (values[node] if is_checked else as_ids(values[node], height, "ids")).reshape((-1,))
 
 
-class EntryKernel(NamedTuple):
+@dataclass
+class EntryKernel:
     """One kernel that computes a node, from the values of `leaves`. It computes `steps` too."""
 
     leaves: list[Node]

@@ -138,8 +138,10 @@ class EntryLowering:
             self.lookups[ids, height] = None
             return self._value(table, RowIndex((0,), ids, height, outer), (0, *axes[count:]))
         if isinstance(op, RowReduction):
-            x = self._value(node.args[0], frame, (*axes[: op.split(*node.types)], *self._row_axes))
-            return finished(node, reduction_of(node, "row", x))
+            inner = (*axes[: op.split(*node.types)], *self._row_axes)
+            return finished(
+                node, reduction_of(node, "row", self._value(node.args[0], frame, inner))
+            )
         assert isinstance(op, RowFormula)
         args = []
         for x in node.args:

@@ -166,9 +166,9 @@ class Signatures(Generic[T]):
                 if kind is float and k not in fixed:  # first, as an optimizer passes many
                     values[k] = x
                     key.append(_FLOAT)
-                elif kind is np.ndarray and x.dtype in NUMBERS and backend() is CPU:  # type: ignore[union-attr]
+                elif kind is np.ndarray and x.dtype in NUMBERS and backend() is CPU:
                     values[k] = x
-                    key.append(type_of(x))  # type: ignore[arg-type]
+                    key.append(type_of(x))
                 elif isinstance(x, _STATIC) or callable(x) or (k in fixed and kind in (int, float)):
                     key.append((kind, x))
                 elif kind is ArrayType and self._abstract:

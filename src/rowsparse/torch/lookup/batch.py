@@ -18,14 +18,14 @@ _INTEGER_TYPES = frozenset(
 )
 
 
-def check_tensor(x: Any, name: str, device: torch.device, integers: bool = True) -> None:
-    """Raise unless an argument is a dense tensor of integers, or else of floats, on `device`."""
+def check_tensor(x: Any, name: str, device: torch.device | None, integers: bool = True) -> None:
+    """Raise unless an argument is a dense tensor of integers, or of floats, on `device` if given."""
     if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {x!r}")
     if x.dtype not in (_INTEGER_TYPES if integers else FLOAT_TYPES):
         kind = "integers" if integers else "floating-point numbers"
         raise TypeError(f"{name} must hold {kind}, not {x.dtype}")
-    if x.device != device:
+    if device and x.device != device:
         raise ValueError(f"{name} is on {x.device}, but weight is on {device}; move it there")
 
 

@@ -13,7 +13,7 @@ from rowsparse.torch.lookup.batch import check_tensor
 def as_keys(keys: Any) -> np.ndarray:
     """Return integers as a vector of int64 on the host. Those from 2**63 on keep their bits."""
     if isinstance(keys, torch.Tensor):
-        check_tensor(keys, "keys", keys.device)
+        check_tensor(keys, "keys", None)
         keys = keys.numpy(force=True)
     return as_key_array(keys).ravel()
 

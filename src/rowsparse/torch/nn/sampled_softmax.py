@@ -73,7 +73,9 @@ class SampledSoftmaxLoss(nn.Module):
         # Class `i` is drawn for the integers from `_bounds[i]` up to the next bound.
         self._bounds = torch.from_numpy(np.append(0, np.ceil(q * 2**62).astype(np.int64).cumsum()))
         self._keys = None if keys is None else torch.from_numpy(as_keys(keys))
-        if self._keys is not None and not len(self._keys) == len(self._keys.unique()) == len(q):
+        if self._keys is not None and not len(self._keys) == len(torch.unique(self._keys)) == len(
+            q
+        ):
             raise ValueError(f"keys must have a distinct key for each of the {len(q)} counts")
 
     def extra_repr(self) -> str:
@@ -119,7 +121,7 @@ class SampledSoftmaxLoss(nn.Module):
                 drawn = self._rows(table, draws, queries)
         else:
             rows = self._rows(table, torch.cat([classes, draws]), queries)
-            own, drawn = rows.split([len(classes), self.samples])
+            own, drawn = torch.split(rows, [len(classes), self.samples])
         first = _own_scores(queries, own)
         scores = (queries @ drawn.T).to(first.dtype) - expected.log().to(device, first.dtype)
         scores.masked_fill_(classes.to(device)[:, None] == draws.to(device), -math.inf)
@@ -132,8 +134,8 @@ class SampledSoftmaxLoss(nn.Module):
             raise TypeError(
                 f"table must be a module that looks up single rows, not {type(table).__name__}"
             )
-        check_tensor(queries, "queries", getattr(queries, "device", None), integers=False)
-        check_tensor(targets, "targets", getattr(targets, "device", None))
+        check_tensor(queries, "queries", None, integers=False)
+        check_tensor(targets, "targets", None)
         shape = (
             *targets.shape,
             *([table.embedding_dim] if has_usual_forward(table) else queries.shape[-1:]),
@@ -161,16 +163,19 @@ class SampledSoftmaxLoss(nn.Module):
     def _full_loss(
         self, queries: torch.Tensor, table: nn.Module, classes: torch.Tensor
     ) -> torch.Tensor:
-        own, totals = _own_scores(queries, self._rows(table, classes, queries)), None
-        count = len(self._bounds) - 1
+        own, count = (
+            _own_scores(queries, self._rows(table, classes, queries)),
+            len(self._bounds) - 1,
+        )
+        totals = torch.full_like(own, -math.inf)
         for first in range(0, count, _CLASSES_AT_ONCE):
             piece = torch.arange(first, min(first + _CLASSES_AT_ONCE, count), device="cpu")
             rows = self._rows(table, piece, queries)
             parts = [
                 checkpoint(_log_sum, x, rows, use_reentrant=False, preserve_rng_state=False)
-                for x in queries.split(_QUERIES_AT_ONCE)
+                for x in torch.split(queries, _QUERIES_AT_ONCE)
             ]
-            totals = torch.cat(parts) if totals is None else totals.logaddexp(torch.cat(parts))
+            totals = totals.logaddexp(torch.cat(parts))
         return (totals - own).mean()
 
 
