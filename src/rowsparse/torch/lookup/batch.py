@@ -19,7 +19,7 @@ _INTEGER_TYPES = frozenset(
 
 
 def check_tensor(x: Any, name: str, device: torch.device | None, integers: bool = True) -> None:
-    """Raise unless an argument is a dense tensor of integers, or of floats, on `device` if given."""
+    """Raise unless `x` is a dense tensor of integers, or else of floats, on `device` if given."""
     if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {x!r}")
     if x.dtype not in (_INTEGER_TYPES if integers else FLOAT_TYPES):
