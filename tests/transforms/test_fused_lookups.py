@@ -27,6 +27,7 @@ class Torch:
     )
     embedding = staticmethod(lambda table, ids: table[ids])
     max = staticmethod(lambda x, axis: x.amax(axis))
+    transpose = torch.permute
     softmax = staticmethod(lambda x, axis: x.softmax(axis))
     norm = staticmethod(lambda x, p, axis, keepdims: x.norm(p, axis, keepdims))
 
@@ -48,6 +49,10 @@ FORMULAS = {
         (m.embedding(t, i) * u[i[:, 0]][:, None]).sum(2)
     ),
     "product": lambda m, t, u, q, i, x: (t[i] @ q[:, :, None])[..., 0] + t[i] @ q[0],
+    "transposed": lambda m, t, u, q, i, x: (
+        (s := q[:, None] @ m.transpose(t[i], (0, 2, 1)))
+        + m.transpose(u[i], (0, 2, 1)) @ s.reshape(len(q), -1, 1)
+    ),
     "attention": lambda m, t, u, q, i, x: m.softmax((t[i] * q[:, None]).sum(2), 1)[:, None] @ u[i],
     "distance": lambda m, t, u, q, i, x: m.sqrt(m.square(m.tanh(q)[:, None] - t[i]).sum(2)),
     "penalty": lambda m, t, u, q, i, x: m.square(t[i]).mean() + m.tanh(u[i]).sum((0, 1)) * 0.5,
@@ -128,10 +133,38 @@ def largest_stored(name, height, k):
 
 @pytest.mark.parametrize(
     "name",
-    ["scores", "skip-gram", "product", "attention", "distance", "penalty", "cosine", "machine"],
+    [
+        "scores",
+        "skip-gram",
+        "product",
+        "transposed",
+        "attention",
+        "distance",
+        "penalty",
+        "cosine",
+        "machine",
+    ],
 )
 def test_no_array_has_a_row_for_each_id_or_for_each_of_the_tables(name):
     assert largest_stored(name, 10**9, 100) < 32 * 100 * 64
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda t, i: rs.max(rs.tanh(t[i] * 0.3), 1),
+        lambda t, i: rs.max(rs.tanh(t * 0.3), 0),
+        lambda t, i: rs.embedding_bag(unit(rs, t), i.reshape(-1), [0, 7], "max"),
+    ],
+)
+def test_a_maximum_of_half_values_keeps_its_gradient(largest):
+    t, _, _, ids, _ = arguments(40, 6)
+    gradient = rs.grad(lambda t, i: rs.sum(largest(t, i)))
+    assert_close(
+        *(rs.asarray(f(t.half(), ids), "dense") for f in (rs.fuse(gradient), gradient)),
+        atol=0.01,
+        rtol=0,
+    )
 
 
 def test_ids_are_checked_in_every_kernel():

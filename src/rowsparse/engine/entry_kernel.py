@@ -250,7 +250,7 @@ def _segment_kernel(
     root: Node, op: SegmentReduction, ready: Collection[Node]
 ) -> EntryKernel | None:
     x, others = root.args[op.source], [y for k, y in enumerate(root.args) if k != op.source]
-    if x.type.stype != DENSE or not x.type.size:
+    if x.type.stype != DENSE or not x.type.size or op.needs_stored_rows(*root.types):
         return None
     split, picks = op.row_axes(*root.types), op.source in op.rows_read()
     lowering = EntryLowering(x, split, ready, PICKS if picks else SUMS)

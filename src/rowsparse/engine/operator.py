@@ -29,6 +29,7 @@ class Operator:
     broadcasts = False  # whether `gradient` leaves it to its caller to sum over broadcast axes
     # For a row-sparse result, the argument whose ids, or whose columns as CSR, include its rows.
     stored_rows_from: int | None = None
+    swaps_last_axes = False  # whether it only transposes each matrix of a batch
     ids_below: int | None = None  # if the result is contiguous int64, from 0 to less than this
 
     def infer(self, *types: ArrayType) -> ArrayType:

@@ -122,6 +122,10 @@ class SegmentReduction(Operator):
         """Return how many leading axes of the source number its rows."""
         return 1
 
+    def needs_stored_rows(self, *types: ArrayType) -> bool:
+        """Return whether the source must be stored all the same, and so rounded to its type."""
+        return False
+
     def weights_type(self, *types: ArrayType) -> DType | None:
         """Return the element type of the rows' factors, if they have any."""
         return None

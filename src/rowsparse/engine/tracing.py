@@ -52,8 +52,11 @@ class Tracer(BaseArray):
         """
         raise NotImplementedError
 
-    def _is_from_lookup(self) -> bool:
-        """Return whether this is made from the rows of a lookup that `fuse` need not store."""
+    def _is_from_lookup(self, swapped: bool) -> bool:
+        """Return whether this is made from the rows of a lookup that `fuse` need not store.
+
+        With `swapped`, the question is about the value before its last two axes were swapped.
+        """
         return False
 
     def _untraced(self) -> Operand:

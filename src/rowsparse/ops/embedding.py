@@ -10,7 +10,7 @@ from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
 from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import DType, promote
+from rowsparse.dtypes import HALVES, DType, promote
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import quotient_type
@@ -126,6 +126,9 @@ class EmbeddingBag(SegmentReduction):
 
     def reduced(self, x: Expr, result: ArrayType) -> Expr:
         return super().reduced(x, result) if self.mode == "sum" else pooled(x, self.mode)
+
+    def needs_stored_rows(self, *types: ArrayType) -> bool:
+        return self.mode == "max" and types[0].dtype in HALVES  # Its gradient compares with those.
 
     def segments(self, height: int, *others: Any) -> Segmented:
         bags = Bags.checked(others[0], others[1], height)

@@ -12,18 +12,19 @@ from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import ArrayType, ShapeLike
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOATS, INT64, DType, compute_type, number_type
+from rowsparse.dtypes import FLOATS, HALVES, INT64, DType, compute_type, number_type
 from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.elementwise import Elementwise, quotient_type
 from rowsparse.engine.operator import ForwardCall
+from rowsparse.engine.tracing import Tracer
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import divide, subtract
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.out import ADD
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.selection import isfinite, maximum, minimum, where
-from rowsparse.ops.shape import reshape, stop_gradient
+from rowsparse.ops.shape import Stored, reshape, stop_gradient
 from rowsparse.ops.storage import dense_fallback, with_type
 from rowsparse.ops.unary import exp, log
 from rowsparse.program import expr
@@ -79,6 +80,8 @@ class Extreme(Reduction):
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         x, out, count = call.args[0], self.with_axes(call.out), self.count(type_of(call.args[0]))
+        if x.dtype in HALVES and isinstance(x, Tracer):  # `out` may be from values not yet rounded.
+            out = self.with_axes(apply(self, x := apply(Stored(), x)))
         hits, misses = (
             apply(sums.SumGradient(self.axes, True), apply(_stored_hits(hit), x, out))
             for hit in (True, False)

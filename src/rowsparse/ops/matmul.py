@@ -26,7 +26,7 @@ from rowsparse.kernels.segments import bound_weighted_sum, segment_sum
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.retain import table_head
-from rowsparse.ops.shape import Transpose, dense_head, reshape
+from rowsparse.ops.shape import Transpose, dense_head, reshape, transpose
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.ops.sums import sum, unbroadcast
 
@@ -189,15 +189,23 @@ class DenseProduct(Operator):
         return unbroadcast(full, full.shape, call.args[i].shape)
 
 
+def _turned(x: Array) -> Array:
+    """Return a batch of rows as one of columns, or the other way round."""
+    return reshape(x, (*x.shape[:-2], x.shape[-1], x.shape[-2]))
+
+
 def _dense_product(a: Array, b: Array) -> Array:
     """Return `a @ b`. Batches of looked-up rows with one vector each become a sum, which fuses."""
     dtype = DenseProduct().infer(type_of(a), type_of(b)).dtype
     if dtype in FLOATS and type_of(a).stype == type_of(b).stype == DENSE:
         for rows, vector, axis in ((a, b, -1), (b, a, -2)):
-            is_lookup = isinstance(rows, Tracer) and rows._is_from_lookup()
-            if is_lookup and rows.ndim > 2 and vector.shape[axis] == 1:
-                turned = reshape(vector, (*vector.shape[:-2], *vector.shape[:-3:-1]))
-                return sum(multiply(rows, turned), axis, keepdims=True)
+            if not isinstance(rows, Tracer) or rows.ndim < 3 or vector.shape[axis] != 1:
+                continue
+            if rows._is_from_lookup(False):
+                return sum(multiply(rows, _turned(vector)), axis, keepdims=True)
+            if rows._is_from_lookup(True):
+                rows = transpose(rows, [*range(rows.ndim - 2), -1, -2])
+                return _turned(sum(multiply(rows, vector), -3 - axis, keepdims=True))
     return apply(DenseProduct(), a, b)
 
 

@@ -186,6 +186,29 @@ def stop_gradient(x: ArrayLike) -> Result:
 
 
 @dataclass(frozen=True)
+class Stored(Operator):
+    """The identity operator, whose argument `fuse` has to store.
+
+    Half types are rounded only when they are stored, so only then do all kernels see equal values.
+    """
+
+    name = "identity"
+    passes = 0
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        return types[0]
+
+    def run(self, x: A) -> A:
+        return x
+
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+        return g
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return local[0]
+
+
+@dataclass(frozen=True)
 class Transpose(Operator):
     """The operator that reverses the last `count` axes of its argument."""
 
@@ -221,6 +244,11 @@ class Permute(Operator):
     axes: tuple[int, ...]
     name = "transpose"
     passes = 0
+
+    @property
+    def swaps_last_axes(self) -> bool:  # type: ignore[override]
+        count = len(self.axes)
+        return self.axes == (*range(count - 2), count - 1, count - 2)
 
     def infer(self, *types: ArrayType) -> ArrayType:
         shape, dtype, stype = types[0]

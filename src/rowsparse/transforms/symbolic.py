@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, NoReturn, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 
 from rowsparse.arrays.base import Operand, Result
-from rowsparse.arrays.types import NUMBER, ArrayType
+from rowsparse.arrays.types import DENSE, NUMBER, ArrayType
 from rowsparse.backends import CPU, backend
 from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
@@ -49,8 +49,9 @@ class GraphTracer(Tracer):
     def __init__(self, trace: GraphTrace, node: Node):
         self._trace, self._type, self.node = trace, node.type, node
 
-    def _is_from_lookup(self) -> bool:
-        return self.node.row_ndim == 1
+    def _is_from_lookup(self, swapped: bool) -> bool:
+        node = _before_swap(self.node) if swapped else self.node
+        return node is not None and node.row_ndim == 1
 
     def _concrete(self, purpose: str) -> NoReturn:
         raise TypeError(
@@ -67,6 +68,12 @@ class GraphTracer(Tracer):
 
     def __index__(self) -> int:
         self._constant("an integer that Python uses")
+
+
+def _before_swap(node: Node) -> Node | None:
+    """Return the dense node whose last two axes `node` swaps, if that is what it does."""
+    is_swap = node.op is not None and node.op.swaps_last_axes and node.types[0].stype == DENSE
+    return node.args[0] if is_swap else None
 
 
 class _NeedsValues(BaseException):
@@ -108,6 +115,8 @@ class GraphTrace(Trace):
 
     def process(self, op: Operator, args: Sequence[Operand]) -> GraphTracer:
         key = op, tuple(map(self.node, args))
+        if op.swaps_last_axes and (before := _before_swap(key[1][0])):
+            return GraphTracer(self, before)
         if key not in self._nodes:
             self._nodes[key] = Node(op.infer(*(arg.type for arg in key[1])), *key)
         node = self._nodes[key]

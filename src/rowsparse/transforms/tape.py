@@ -39,8 +39,8 @@ class TapeTracer(Tracer):
     def _concrete(self, purpose: str) -> Operand:
         return self.value
 
-    def _is_from_lookup(self) -> bool:
-        return isinstance(self.value, Tracer) and self.value._is_from_lookup()
+    def _is_from_lookup(self, swapped: bool) -> bool:
+        return isinstance(self.value, Tracer) and self.value._is_from_lookup(swapped)
 
 
 class _Variable(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
 from rowsparse.torch.nn import sampled_softmax
@@ -125,3 +126,23 @@ def test_it_is_named_as_the_remedy_for_a_full_softmax():
     with pytest.warns(rst.DenseStepWarning, match="SampledSoftmaxLoss"):
         (table(torch.tensor([3])) @ table.weight.T).logsumexp(1).backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_raises_if_drawn_keys_have_been_admitted_since(reentrant):
+    table, loss = rst.DynamicEmbedding(2), rst.SampledSoftmaxLoss(torch.ones(4), 64)
+
+    def call(target):
+        queries = torch.ones(1, 2, requires_grad=True)
+        return checkpoint(loss, queries, table, torch.tensor([target]), use_reentrant=reentrant)
+
+    call(0).backward()
+    with pytest.raises(RuntimeError, match="activation checkpoint"):
+        (call(1) + call(2)).backward()
+
+
+def test_the_full_loss_under_autocast_is_pytorchs():
+    table, targets = nn.Embedding(30, 256), torch.arange(30)
+    with torch.autocast("cpu"):
+        ours = rst.SampledSoftmaxLoss(COUNTS).eval()(table.weight, table, targets)
+        assert_close(ours, F.cross_entropy(table.weight @ table.weight.T, targets))

@@ -80,6 +80,12 @@ class KeyLookup:
                 self._check_rows_are_as_before(k, module._admission())
             elif counts and k in self._lacking:
                 self._plan_admission(k, module._admission())
+            elif module.training and not counts and (is_repeated or not torch.is_grad_enabled()):
+                own = self._of_table(k)
+                if not self._indexes[k].reads_as_before(
+                    self._keys[own], self._rows[own], is_repeated
+                ):
+                    raise _changed()
         self._used = headers if any(headers) else None
         self._numbers = [(x, x.lookups.latest + 1) for x in compress(self._indexes, headers)]
 
@@ -107,10 +113,7 @@ class KeyLookup:
         keys, rows = self._keys[self._of_table(k)], self._rows[self._of_table(k)]
         gained = any(np.isin(pin.missing, keys[rows > 0]).any() for pin in self._indexes[k].pins())
         if gained or (k in self._lacking and options.min_count == 1):
-            raise RuntimeError(
-                "keys have gained or lost their rows since the lookup that is being recomputed; "
-                "move the table out of the activation checkpoint"
-            )
+            raise _changed()
 
     def record_uses(self) -> None:
         """Make the rows the most recently used ones, in the tables that are being trained."""
@@ -130,6 +133,13 @@ class KeyLookup:
             own_store(weight).catch_up(backend().arange(1))
             weight.data[0] = 0  # An initializer may have written to it.
         return self._entries._replace(ids=rows), bool(lacking), pins
+
+
+def _changed() -> RuntimeError:
+    return RuntimeError(
+        "keys have gained or lost their rows since the lookup that is being recomputed; "
+        "move the table out of the activation checkpoint"
+    )
 
 
 def admit(lookups: Sequence[KeyLookup]) -> None:

@@ -19,6 +19,7 @@ from rowsparse.torch.nn.dynamic import DynamicEmbeddingBag, DynamicTable
 from rowsparse.torch.nn.key_arguments import as_keys
 
 _CLASSES_AT_ONCE, _QUERIES_AT_ONCE = 8192, 512  # in the full loss
+_NO_SINGLE_ROWS = nn.EmbeddingBag, DynamicEmbeddingBag, EmbeddingCollection, nn.Linear
 
 
 class SampledSoftmaxLoss(nn.Module):
@@ -65,6 +66,8 @@ class SampledSoftmaxLoss(nn.Module):
         super().__init__()
         self.samples = checked_integer(samples, "samples", 1, 2**31)
         self.ignore_index = checked_integer(ignore_index, "ignore_index", -(2**63), 2**63 - 1)
+        if not hasattr(uniform, "__float__"):
+            raise TypeError(f"uniform must be a number, not {uniform!r}")
         if not 0 <= uniform <= 1:
             raise ValueError(f"uniform must be from 0 to 1, not {uniform}")
         shares = _shares(counts)
@@ -122,15 +125,14 @@ class SampledSoftmaxLoss(nn.Module):
         else:
             rows = self._rows(table, torch.cat([classes, draws]), queries)
             own, drawn = torch.split(rows, [len(classes), self.samples])
-        first = _own_scores(queries, own)
+        first = (_at_least_float32(queries) * _at_least_float32(own)).sum(1)
         scores = (queries @ drawn.T).to(first.dtype) - expected.log().to(device, first.dtype)
         scores.masked_fill_(classes.to(device)[:, None] == draws.to(device), -math.inf)
         return -F.log_softmax(torch.cat([first[:, None], scores], 1), 1)[:, 0].mean()
 
     def _checked(self, queries: Any, table: Any, targets: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the queries that count as a matrix, and their classes on the CPU."""
-        pools = isinstance(table, nn.EmbeddingBag | DynamicEmbeddingBag | EmbeddingCollection)
-        if pools or not isinstance(table, nn.Module):
+        if isinstance(table, _NO_SINGLE_ROWS) or not isinstance(table, nn.Module):
             raise TypeError(
                 f"table must be a module that looks up single rows, not {type(table).__name__}"
             )
@@ -163,19 +165,23 @@ class SampledSoftmaxLoss(nn.Module):
     def _full_loss(
         self, queries: torch.Tensor, table: nn.Module, classes: torch.Tensor
     ) -> torch.Tensor:
-        own, count = (
-            _own_scores(queries, self._rows(table, classes, queries)),
-            len(self._bounds) - 1,
-        )
+        count, targets = len(self._bounds) - 1, classes.to(queries.device)
+        batches = [
+            *zip(*(torch.split(x, _QUERIES_AT_ONCE) for x in (queries, targets)), strict=True)
+        ]
+        own = _at_least_float32(queries.new_zeros(len(queries)))
         totals = torch.full_like(own, -math.inf)
         for first in range(0, count, _CLASSES_AT_ONCE):
             piece = torch.arange(first, min(first + _CLASSES_AT_ONCE, count), device="cpu")
             rows = self._rows(table, piece, queries)
             parts = [
-                checkpoint(_log_sum, x, rows, use_reentrant=False, preserve_rng_state=False)
-                for x in torch.split(queries, _QUERIES_AT_ONCE)
+                checkpoint(
+                    _scored, x, rows, y - first, use_reentrant=False, preserve_rng_state=False
+                )
+                for x, y in batches
             ]
-            totals = totals.logaddexp(torch.cat(parts))
+            sums, scores = torch.cat(parts, 1)
+            own, totals = own + scores, totals.logaddexp(sums)
         return (totals - own).mean()
 
 
@@ -183,12 +189,11 @@ def _at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _own_scores(queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return (_at_least_float32(queries) * _at_least_float32(rows)).sum(1)
-
-
-def _log_sum(queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return _at_least_float32(queries @ rows.T).logsumexp(1)
+def _scored(queries: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return each query's log-sum-exp over `rows`, and its target's score if that is among them."""
+    scores, places = _at_least_float32(queries @ rows.T), targets.clamp(0, len(rows) - 1)
+    own = scores.gather(1, places[:, None])[:, 0].where(places == targets, 0)
+    return torch.stack([scores.logsumexp(1), own])
 
 
 def _shares(counts: Any) -> np.ndarray:
