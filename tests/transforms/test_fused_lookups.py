@@ -50,8 +50,8 @@ FORMULAS = {
     ),
     "product": lambda m, t, u, q, i, x: (t[i] @ q[:, :, None])[..., 0] + t[i] @ q[0],
     "transposed": lambda m, t, u, q, i, x: (
-        (s := q[:, None] @ m.transpose(t[i], (0, 2, 1)))
-        + m.transpose(u[i], (0, 2, 1)) @ s.reshape(len(q), -1, 1)
+        m.transpose(u[i], (0, 2, 1))
+        @ (q[:, None] @ m.transpose(t[i], (0, 2, 1))).reshape(len(q), -1, 1)
     ),
     "attention": lambda m, t, u, q, i, x: m.softmax((t[i] * q[:, None]).sum(2), 1)[:, None] @ u[i],
     "distance": lambda m, t, u, q, i, x: m.sqrt(m.square(m.tanh(q)[:, None] - t[i]).sum(2)),
