@@ -11,7 +11,6 @@ import torch
 import rowsparse.torch as rst
 
 ALLOWED, WIDTH, BATCH = 96 << 20, 512, 1024
-FOLDER = Path(sys.argv[1])
 
 
 def build():
@@ -37,8 +36,10 @@ def run(count):
     torch.testing.assert_close(first[0](keys[::333]), second[0](keys[::333]))
 
 
-run(3 * BATCH)  # which loads the code and starts the threads
-gc.collect()
-in_use = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-resource.setrlimit(resource.RLIMIT_DATA, (in_use + ALLOWED, resource.RLIM_INFINITY))
-run(4 * ALLOWED // (3 * 4 * WIDTH))
+if __name__ == "__main__":
+    FOLDER = Path(sys.argv[1])
+    run(3 * BATCH)  # which loads the code and starts the threads
+    gc.collect()
+    in_use = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    resource.setrlimit(resource.RLIMIT_DATA, (in_use + ALLOWED, resource.RLIM_INFINITY))
+    run(4 * ALLOWED // (3 * 4 * WIDTH))

@@ -146,6 +146,8 @@ class Signatures(Generic[T]):
     `ArrayType` may stand for an array. With `defers_reads`, the caller must `catch_up` the tensors.
     """
 
+    _defers_reads = False  # for those in the pickles of earlier releases
+
     def __init__(
         self,
         f: Callable[..., Result],

@@ -208,7 +208,7 @@ def outcome(parts):
     ]
     found = [{name: x.tolist() for name, x in state.items()} for state in found]
     for state in found[:2]:  # Times may skip, but must keep their order.
-        for name in ("last_used", "candidate_last_seen"):
+        for name in ("last_used", "candidate_last_seen", "lookup_starts"):
             state[name] = np.argsort(state[name], kind="stable").tolist()
     return found, [x["momentum_buffer"].tolist() for x in optimizer.state_dict()["state"].values()]
 

@@ -73,7 +73,7 @@ class _Server:
         self._names = {module: x.name for x in tables for module in x.modules}
         self._devices = {module: _device_for(x.weight) for x in tables for module in x.modules}
         self._entries = [x for x in contents_of(model) if x.table is None]
-        self._version: Version | None = None
+        self._current: Version | None = None
         _check_attributes(model, {id(x.weight) for x in tables})
 
     def __reduce__(self) -> NoReturn:
@@ -81,7 +81,7 @@ class _Server:
 
     def update(self, model: nn.Module, folder: Path) -> None:
         """Take up the folder's newest version, after all of it has been checked."""
-        if (version := newest_version(folder, self._version)) is self._version:
+        if (version := newest_version(folder, self._current)) is self._current:
             model.eval()
             return
         check_tables(self._shapes, version.manifest, folder)
@@ -120,7 +120,7 @@ class _Server:
                     raise ValueError(
                         f"{entry.title} is {old.dtype} in the model, but {value.dtype} in {folder}"
                     )
-            if getattr(old, "is_meta", False) and not self._version:
+            if getattr(old, "is_meta", False) and not self._current:
                 value = value.to(old.dtype)
                 value = (
                     nn.Parameter(value, old.requires_grad)
@@ -155,16 +155,16 @@ class _Server:
             collection._served = (
                 ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
             )
-        if not self._version:
+        if not self._current:
             blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
             _load(model, {key: state.pop(key) for key in blank if key in state}, True)
         _load(model, state, False)
         for name, x in buffers.items():
             path, _, own_name = name.rpartition(".")
             setattr(model.get_submodule(path), own_name, x)
-        if not (self._version or is_one_lookup):
+        if not (self._current or is_one_lookup):
             internals.wrap_calls(model, self._gate.around)
-        vars(model)[_ATTRIBUTE], self._version = self, version
+        vars(model)[_ATTRIBUTE], self._current = self, version
         model.eval()
 
 
