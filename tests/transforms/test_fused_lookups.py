@@ -94,23 +94,24 @@ def check(name, *given):
     leaves = [y.clone().requires_grad_() for y in tensors]
     value = loss(Torch, *leaves, ids, torch.tensor(x.toarray()))
     expected = torch.autograd.grad(value, leaves, materialize_grads=True)
-    ours, gradients = rs.fuse(rs.value_and_grad(lambda *args: loss(rs, *args), (0, 1, 2)))(*given)
-    assert_close([ours, *(rs.asarray(g, "dense") for g in gradients)], [value, *expected])
+    fused = rs.fuse(rs.value_and_grad(lambda *args: loss(rs, *args), (0, 1, 2)))
+    ours, gradients = fused(*(y.numpy() for y in (*tensors, ids)), x)
+    found = [torch.as_tensor(rs.asarray(y, "dense")) for y in (ours, *gradients)]
+    assert_close(found, [value, *expected])
 
 
 ON_BOTH = ["skip-gram", "cosine", "machine", "penalty"]
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", [x for x in FORMULAS if x not in ON_BOTH])
 def test_values_and_gradients(name):
     check(name, *arguments(40, 6))
 
 
-@pytest.mark.triton
+@pytest.mark.both_backends
 @pytest.mark.parametrize("name", ON_BOTH)
-def test_values_and_gradients_on_triton(name):
-    with rs.use_backend("triton"):
-        check(name, *arguments(40, 6))
+def test_values_and_gradients_on_both_backends(name):
+    check(name, *arguments(40, 6))
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 4), (40, 1), (8, 301)])
