@@ -122,9 +122,8 @@ class EntryLowering:
             return False
         if frame.ids is not None:  # With more ids than rows, it is less work to make the table.
             return frame.ids.type.size <= frame.height and (node.is_dense_formula or not columns)
-        if (
-            self._loop == SUMS
-        ):  # Other such loops are likely to need the same values for each entry.
+        if self._loop == SUMS:
+            # Other such loops are likely to need the same values for each entry.
             return node.is_dense_formula and bool(columns or not self.whole_row)
         is_alike = self._loop == PICKS or _reduced_rows(node) == self.row
         return node.is_dense_formula or (not columns and is_alike)

@@ -66,7 +66,11 @@ class Version:
                 raise DamageError(f"table {names[0]!r} in {folder} is damaged: {error}") from None
             self.tables |= dict.fromkeys(names, table)
         (newest,) = [x for file, x in files.items() if file.name == manifest.other_tensors]
-        self.tensors = {k[8:]: x for k, x in newest.tensors.items() if k.startswith("tensors/")}
+        self.tensors = {
+            k.removeprefix("tensors/"): x
+            for k, x in newest.tensors.items()
+            if k.startswith("tensors/")
+        }
         self.objects: dict[str, Any] = json.loads(newest.metadata["objects"])
 
     def release_pages(self) -> None:

@@ -220,9 +220,8 @@ class Lookup(Bags):
             each = backend().arange(len(values) + 1)
             sums, scales = rows_at(values, each[:-1]), mean_weights(segments.starts)
             values = segment_sum(sums, each, values.dtype, scales)
-        if (
-            backend() is not CPU
-        ):  # Catch-up knows these arrays by identity, and nothing writes them.
+        if backend() is not CPU:
+            # Catch-up knows these arrays by identity, and nothing writes them.
             rows, bounds = self.learning_rows(), self._bounds or []
         elif self._arrays is None:
             return [(segments.rows.copy(), values)]

@@ -235,19 +235,20 @@ class Reader:
         for chunk in self.tensors[name].chunks:
             index = MetadataIndex(name, chunk.offsets)
             if not out.ndim:
-                return out.copy_(torch.load(self._bytes(index), "cpu", weights_only=True))
+                return out.copy_(self._piece(index))
             first, wanted = chunk.offsets[0], range(len(out)) if rows is None else rows
             if (span := span_within(wanted, first, first + chunk.sizes[0])).stop > span.start:
-                take_share(
-                    out, wanted, torch.load(self._bytes(index), "cpu", weights_only=True), first
-                )
+                take_share(out, wanted, self._piece(index), first)
         return out
 
     def pieces(self, name: str) -> Iterator[tuple[int, torch.Tensor]]:
         """Yield the pieces of a tensor in order, each with the number of its first row."""
         for chunk in sorted(self.tensors[name].chunks, key=lambda x: x.offsets[0]):
-            data = self._bytes(MetadataIndex(name, chunk.offsets))
-            yield chunk.offsets[0], torch.load(data, "cpu", weights_only=True)
+            yield chunk.offsets[0], self._piece(MetadataIndex(name, chunk.offsets))
+
+    def _piece(self, index: MetadataIndex) -> torch.Tensor:
+        piece: torch.Tensor = torch.load(self._bytes(index), "cpu", weights_only=True)
+        return piece
 
     def read(self, name: str) -> torch.Tensor:
         """Return all of a tensor, on the CPU."""

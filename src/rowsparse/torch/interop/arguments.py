@@ -125,9 +125,8 @@ class TensorArguments:
         values = [untraced(x) for x in values]
         tables = tuple(k for k, x in enumerate(values) if id(x) in self._behind)
         schedule, counts = graph.rows_needed(tables)
-        if any(
-            isinstance(x, Tracer) for x in values
-        ):  # as inside `grad`, which may read more later
+        if any(isinstance(x, Tracer) for x in values):
+            # An enclosing transform, such as `grad`, may read other rows later.
             counts = [None] * len(tables)
         all_ids = iter(schedule(values) if any(counts) else ())
         for k, count in zip(tables, counts, strict=True):

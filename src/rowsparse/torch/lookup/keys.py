@@ -185,9 +185,8 @@ def _after_pass(
     keeps_graph: bool,
 ) -> None:
     for pin, known, weight in zip(pins, removed, weights, strict=True):
-        if (
-            pin.removed is not known
-        ):  # Another thread removed keys while the gradient was under way.
+        if pin.removed is not known:
+            # Another thread removed keys while the gradient was under way.
             with (store := own_store(weight)).lock:
                 complete_in_turn(store.prepare_forgetting(weight, np.setdiff1d(pin.removed, known)))
         if not keeps_graph:

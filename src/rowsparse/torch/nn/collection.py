@@ -260,6 +260,7 @@ class EmbeddingCollection(VersionedModule):
         children = internals.children_of(self)
         others = {name: x for name, x in children.items() if name != "_stacks"}  # as of a subclass
         children.clear()
+        # The tables come first in the order, and replace any other child of the same name.
         children.update(tables | others | tables)
         self._register()
 
