@@ -361,7 +361,8 @@ def test_remove_takes_unsigned_and_signed_keys_together(form):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_padding_is_left_out_of_the_bags_of_a_collection(mode):
-    paddings, ids = [None, 0, 2], torch.randint(4, (5, 3, 3), generator=torch.manual_seed(0))
+    torch.manual_seed(0)
+    paddings, ids = [None, 0, 2], torch.randint(4, (5, 3, 3))
     tables = [
         rst.DynamicEmbeddingBag(2, mode=mode, padding_idx=k if k is None else int(KEYS[k]))
         for k in paddings

@@ -18,13 +18,14 @@ from tests.support.twins import distance, twins
 def compare(ours, theirs, *args, weights=None):
     ours.load_state_dict(theirs.state_dict())
     found = []
-    for module in (ours, theirs):
-        extra = [] if weights is None else [weights.clone().requires_grad_()]
-        out = module(*args, *extra)
-        out *= torch.arange(out.numel()).reshape(out.shape).cos()
+    for module in (ours, theirs.cpu()):  # On CUDA, some of PyTorch's options fail without ids.
+        device = module.weight.device
+        extra = [] if weights is None else [weights.to(device, copy=True).requires_grad_()]
+        out = module(*(x if x is None else x.to(device) for x in args), *extra)
+        out *= torch.arange(out.numel(), device=device).reshape(out.shape).cos()
         out.sum().backward()
         found.append([out, module.weight, module.weight.grad.to_dense(), *(w.grad for w in extra)])
-    assert_close(*found)
+    assert_close(*found, check_device=False)
     g = ours.weight.grad
     assert g.is_coalesced()
     assert g.indices()[0].tolist() == sorted(set(args[0].flatten().tolist()) - {ours.padding_idx})

@@ -87,7 +87,7 @@ def collection(stack=True):
 def test_a_collection_keeps_its_calls_and_errors(dtype, tmp_path):
     torch.manual_seed(0)
     trained, ids = collection(False), torch.randint(8, (4, 5))
-    with torch.device("meta"):
+    with torch.device("meta" if ids.is_cpu else ids.device):  # Meta tables are served on the CPU.
         served = collection()
     offsets = torch.tensor([0, 2, 2, 3, 5, 5, 8, 9, 10, 11, 12])
     calls = [(ids,), (ids + 1,), (ids[:, :4],), (ids.ravel()[:12], offsets), (ids, None, ids / 8)]
