@@ -138,7 +138,11 @@ def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[st
     ):
         raise NotImplementedError(NO_NORM)
     counts = [internals.coo_count(g) if g._table else 0 for g in gradients]
+    coalesced = [g for g in gradients if is_plain_rows(g) and g.is_coalesced()]
     result = _on_stored_rows(function, name, args, options)
+    for g in coalesced:
+        if not g.is_coalesced():  # On CUDA, PyTorch adds sparse tensors by joining their rows.
+            g.data = g.coalesce()
     if result is NotImplemented:
         is_method = len(gradients) == 1 and args and args[0] is gradients[0]
         rows = _rows_reached(name, args) if is_method else None

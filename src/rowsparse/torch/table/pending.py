@@ -54,9 +54,8 @@ class _Held(NamedTuple):
     def of(cls, x: torch.Tensor, shape: torch.Size) -> "_Held":
         """Hold a weight of that shape, or a table of its state."""
         alias = torch.Tensor.detach(x)
-        view = view_of(alias)
-        if len(shape) != 2 and x.shape == shape:  # Kernels take matrices.
-            view = view.reshape((len(x), -1))
+        # Kernels take matrices. Reshaping the view instead would add a holder of a GPU's memory.
+        view = view_of(alias.reshape(len(x), -1) if len(shape) != 2 and x.shape == shape else alias)
         return cls(weakref.ref(x), alias, alias.data_ptr(), view)
 
     def holds(self, x: torch.Tensor | None) -> bool:
