@@ -4,6 +4,7 @@ import inspect
 import pickle
 import re
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,14 +18,12 @@ from rowsparse.backends.gpu.kernel import Kernel
 STREAM = 7
 
 
-def describe(kernel, args):
-    """Return an index kernel's name or a rendered one's source, its limits and dummy arguments."""
+def describe(kernel):
+    """Return an index kernel's name or a rendered one's source, and its limits."""
     name = kernel.function.fn.__name__
-    stand_ins = tuple(x.dtype if isinstance(x, torch.Tensor) else x and 16 for x in args)
     return (
         inspect.getsource(kernel.function.fn) if name == "kernel" else name,
         (kernel.options["num_warps"], kernel.options["maxnreg"]),
-        stand_ins,
     )
 
 
@@ -51,7 +50,7 @@ def pretend_to_have_an_h100():
         utils=utils,
     )
     triton.runtime.driver.set_active(driver)
-    torch.cuda.current_device = lambda: 0
+    torch.cuda.current_device, torch.cuda.device = lambda: 0, nullcontext
     return launches
 
 
@@ -59,26 +58,27 @@ def compile_all(path, must_not_spill):
     """Compile the kernels that are described in the pickle at `path`, and print their number."""
     pretend_to_have_an_h100()
     kernels = pickle.loads(Path(path).read_bytes())
-    for text, limits, args in kernels:
+    for text, limits in kernels:
         kernel = getattr(index_kernels, text, None) or Kernel.from_source(text, *limits)
-        compiled = kernel.function.warmup(*args, grid=(1,), **kernel.options)
+        compiled = kernel.compile()
         if must_not_spill:
             assert not spilled_bytes(compiled.asm["cubin"], Path(path).with_suffix(".cubin")), text
         assert "atomic" not in compiled.asm["ttir"]
-        assert "i32" not in compiled.src.signature.values()
+        assert set(compiled.src.signature.values()) <= {"i64", "*i64", "*i32"}
+        assert not any(compiled.src.attrs.values())  # Nothing is assumed of any argument.
     print(len(kernels))
 
 
 def compare_launches():
-    """Launch kernels twice, and check that the direct launch gives the driver what Triton gave."""
+    """Check that our launch of a kernel gives the driver what Triton's own launch does."""
     launches, x = pretend_to_have_an_h100(), torch.zeros(8, dtype=torch.int64)
-    variants = [(x, None, None), (x[1:], None, None), (x, x, x)]
-    for ids, group, starts in variants * 2:
-        args = 3, ids, x, 2**40, group, starts, x, x
-        index_kernels.search.launch(torch.device("cuda:0"), 5, *args)
-    first, second = launches[:3], launches[3:]
-    for by_triton, direct in zip(first, second, strict=True):
+    kernel = index_kernels.search
+    for ids, size in ((x, 2**40), (x[1:], 1), (x, 16)):
+        args = 3, ids, x, size, 0, x, x, x, x
+        kernel.function[5,](*args, **kernel.options)
+        kernel.launch(torch.device("cuda:0"), 5, *args)
+    for by_triton, direct in zip(launches[::2], launches[1::2], strict=True):
         assert all(isinstance(by_triton[k], torch.Tensor) for k in (-1, -2))
         words = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in by_triton[9:]]
         assert direct == (*by_triton[:6], None, None, None, *words)
-    print(len(index_kernels.search._variants))
+    print(len(launches))

@@ -29,8 +29,9 @@ T = TypeVar("T")
 # to get from a tensor. The caller then keeps its memory alive.
 Source: TypeAlias = DenseArray | int
 # What a program's buffer is given: a number, an array, or an array with its index array. A buffer
-# that is read by address has a list in place of the array, which keeps the memory alive.
-KernelOperand: TypeAlias = float | DenseArray | tuple[Source | Sequence[DenseArray], DenseArray]
+# that is read by address has a list in place of the array. That holds the contiguous arrays whose
+# whole rows are read, or their addresses, and is empty if the rows may lie anywhere.
+KernelOperand: TypeAlias = float | DenseArray | tuple[Source | Sequence[Source], DenseArray]
 
 
 class Compiled(Protocol):

@@ -129,14 +129,14 @@ class Lookup(Bags):
         self._arrays = None if self._arrays is None else self._arrays[places]
         self._positions = places if self._positions is None else self._positions[places]
 
-    def _operand(self, storage: Storage) -> tuple[Source | list[DenseArray], DenseArray]:
+    def _operand(self, storage: Storage) -> tuple[Storage, DenseArray]:
         """Return the operand through which a program reads each id's row."""
         if not isinstance(storage, list):
             return storage, self.ids
         assert self._arrays is not None
         size = self.pooling.width * self.pooling.dtype.itemsize
         shifts = _shifts(tuple(storage), self._host_firsts, size, backend())
-        return [], self.ids * size + shifts[self._arrays[: self.end]]
+        return storage, self.ids * size + shifts[self._arrays[: self.end]]
 
     def _rows(self, storage: Storage) -> IndexedRows:
         source, index = self._operand(storage)

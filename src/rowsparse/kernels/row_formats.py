@@ -77,12 +77,15 @@ class RowFormat:
         mode: str | None = None,
         starts: np.ndarray | None = None,
     ) -> DenseArray:
-        """Return the rows at these addresses in `memory`, or pool the bags that have `starts`."""
+        """Return the rows at these addresses, or pool the bags that have `starts`.
+
+        `memory` holds the arrays that the rows lie in, which are thus alive during the call.
+        """
         device, count = backend(), len(addresses)
         out = device.empty((count if starts is None else len(starts) - 1, self.width), FLOAT32)
-        operands: list[KernelOperand] = [out, (memory, index := device.from_host(addresses))]
+        operands: list[KernelOperand] = [out, ([], index := device.from_host(addresses))]
         if self.scale_at is not None:
-            operands.append((memory, index + self.scale_at))
+            operands.append(([], index + self.scale_at))
         groups = None if starts is None else device.from_host(starts)
         device.run(self.program(mode), operands, count, self.width, groups)
         return out

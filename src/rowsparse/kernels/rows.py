@@ -23,7 +23,7 @@ class IndexedRows(NamedTuple):
     the arrays that the addresses point into.
     """
 
-    source: Source | Sequence[DenseArray]
+    source: Source | Sequence[Source]
     index: DenseArray  # type: ignore[assignment]  # it hides `tuple.index`
     kind: str
     shape: Shape  # the shape of one row
@@ -35,7 +35,7 @@ class IndexedRows(NamedTuple):
         return Buffer(self.dtype, self.kind)
 
     @property
-    def operand(self) -> tuple[Source | Sequence[DenseArray], DenseArray]:
+    def operand(self) -> tuple[Source | Sequence[Source], DenseArray]:
         """The operand to pass to the backend for `buffer`."""
         return self.source, self.index
 

@@ -58,7 +58,8 @@ def current_device() -> torch.device:
 
 def current_stream() -> Any:
     """Return the CUDA stream that the running call queues its kernels on, or None on the CPU."""
-    return torch.cuda.current_stream(current_device()) if backend().device.type == "cuda" else None
+    index = None if backend() is CPU else current_device().index
+    return None if index is None else torch.cuda.current_stream(index)
 
 
 # Every backend but the CPU's is a `Gpu`, which knows tensors. The protocol leaves that part out.

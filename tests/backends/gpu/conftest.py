@@ -23,7 +23,8 @@ def launches(monkeypatch):
     seen, launch = [], Kernel.launch
 
     def record(kernel, device, blocks, *args):
-        seen.append(describe(kernel, args))
+        if blocks:
+            seen.append(describe(kernel))
         launch(kernel, device, blocks, *args)
 
     monkeypatch.setattr(Kernel, "launch", record)

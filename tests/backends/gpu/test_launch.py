@@ -15,7 +15,7 @@ def test_a_kernel_is_launched_again_with_other_alignments(device):
         assert torch.equal(rs.square_sum(part, 1), part.double().square().sum(1).float())
 
 
-def test_multi_sum_sq_takes_three_launches(device, launches):
+def test_multi_sum_sq_takes_two_launches(device, launches):
     arrays = [torch.full((n,), 2.0, device=device) for n in [*range(40), 40_000]]
     assert rs.multi_sum_sq(arrays).tolist() == [4 * len(x) for x in arrays]
-    assert len(launches) == 3
+    assert len(launches) == 2

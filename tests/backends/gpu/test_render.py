@@ -158,7 +158,7 @@ def test_training_kernels_compile_for_sm_90_without_spills(device, launches, tmp
 
 def test_a_direct_launch_passes_what_tritons_launcher_does():
     code = "from tests.support.gpu_compilation import compare_launches; compare_launches()"
-    assert without_the_interpreter(code) == "3"
+    assert without_the_interpreter(code) == "6"
 
 
 def without_the_interpreter(code):

@@ -212,3 +212,45 @@ def test_a_read_waits_for_rows_that_another_stream_catches_up(device, monkeypatc
         read(ids)
     second.wait_stream.assert_called_once_with(first)
     third.wait_stream.assert_called_once_with(second)
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 2, 2)], ids=str)
+@pytest.mark.filterwarnings("error::rowsparse.torch.DenseStepWarning")
+def test_every_step_of_a_parameter_that_is_no_matrix_is_deferred(shape, device):
+    theirs = nn.Parameter(torch.rand(shape, device=device))
+    ours = rst.convert(copy.deepcopy(theirs))
+    for p, library in ((theirs, torch.optim), (ours, rst.optim)):
+        optimizer = library.SGD([p], lr=0.1, momentum=0.9)
+        for step in range(3):
+            optimizer.zero_grad()
+            p[torch.tensor([step, 7], device=device)].sin().sum().backward()
+            optimizer.step()
+            assert p is theirs or is_behind(p)
+    torch.testing.assert_close(ours.detach(), theirs.detach())
+
+
+@pytest.mark.skipif(not (torch.version.cuda and torch.cuda.is_available()), reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_a_cuda_graph_cannot_replay_is_refused(device):
+    ours, theirs = twins(Model().to(device))
+    optimizer, reference = (
+        rst.optim.AdamW(ours.parameters()),
+        torch.optim.AdamW(theirs.parameters()),
+    )
+    train(ours, optimizer, range(2))
+    weight, ids = ours.items.weight, torch.tensor([[1]], device=device)
+    calls = [
+        optimizer.step,
+        lambda: ours.items(ids),
+        lambda: weight.sum(),
+        lambda: rst.clip_grad_norm_(ours.parameters(), 1e-3),
+    ]
+    for refused in calls:
+        with (
+            pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
+            refused()
+    train(ours, optimizer, range(2, 4))
+    train(theirs, reference, range(4))
+    assert distance(ours, theirs) < 1e-5

@@ -112,7 +112,8 @@ class GpuArray(DeviceArray):
         return GpuArray(self.tensor.reshape(shape))
 
     def ravel(self) -> "GpuArray":
-        return GpuArray(self.tensor.contiguous().view(-1))
+        flat = self.contiguous()
+        return flat if len(self.shape) == 1 else GpuArray(flat.tensor.view(-1))
 
     def transpose(self, axes: list[int]) -> "GpuArray":
         return GpuArray(self.tensor.permute(axes))
@@ -127,7 +128,7 @@ class GpuArray(DeviceArray):
         )
 
     def copy(self) -> "GpuArray":
-        return self.astype(self.dtype)
+        return GpuArray(self.tensor.clone(memory_format=torch.contiguous_format))
 
     def contiguous(self) -> "GpuArray":
         """Return this array if it is contiguous, and otherwise a copy that is."""
@@ -155,6 +156,11 @@ class GpuArray(DeviceArray):
         return tuple(map(_unwrap, parts)), flipped
 
     def __getitem__(self, key: Index) -> "GpuArray":
+        if type(key) is slice and key.step is None:  # the usual case, quickly
+            start, stop, _ = key.indices(self.shape[0])
+            return GpuArray(
+                self.tensor if stop - start == self.shape[0] else self.tensor[start:stop]
+            )
         torch_key, flipped = self._torch_key(key)
         picked = _signed(self.tensor)[torch_key]
         return GpuArray((picked.flip(flipped) if flipped else picked).view(self.tensor.dtype))
@@ -190,6 +196,16 @@ class GpuArray(DeviceArray):
         options: Mapping[str, Any],
     ) -> Any:
         return _FUNCTIONS[function.__name__](*args, **options)
+
+
+class ShortSegments(GpuArray):
+    """The starts of segments of at most `longest` entries. Knowing that can save a launch."""
+
+    __slots__ = ("longest",)
+
+    def __init__(self, tensor: torch.Tensor, longest: int):
+        super().__init__(tensor)
+        self.longest = longest
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

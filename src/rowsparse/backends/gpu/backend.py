@@ -9,7 +9,7 @@ import torch
 
 from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
 from rowsparse.backends.gpu import bags, batch, host, index, launch, tiling
-from rowsparse.backends.gpu.array import GpuArray
+from rowsparse.backends.gpu.array import GpuArray, ShortSegments
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.protocol import Backend, KernelOperand
 from rowsparse.dtypes import DType
@@ -97,12 +97,13 @@ class Gpu:
     def pieces(self, arrays: Sequence[DenseArray]) -> tuple[KernelOperand, GpuArray, GpuArray, int]:
         sources = [self.as_native(x, "an array").contiguous() for x in arrays]
         tensors = [x.tensor for x in sources]
-        sizes = [x.numel() for x in tensors]
-        most = tiling.block_rows(sum(sizes), 1)
-        parts = cut_into_pieces([x.data_ptr() for x in tensors], sizes, tensors[0].itemsize, most)
-        joined = self.from_host(np.concatenate(parts)).tensor
-        places, starts, firsts = map(GpuArray, joined.split_with_sizes(list(map(len, parts))))
-        return (sources, places), starts, firsts, sum(sizes)
+        sizes = [*map(torch.Tensor.numel, tensors)]
+        most, addresses = tiling.block_rows(sum(sizes), 1), [*map(torch.Tensor.data_ptr, tensors)]
+        parts = cut_into_pieces(addresses, sizes, tensors[0].itemsize, most)
+        joined = host.from_host(np.concatenate(parts), self.device)
+        places, starts, firsts = joined.split_with_sizes(list(map(len, parts)))
+        of_arrays = ShortSegments(firsts, max(sizes) // most + 1)
+        return (sources, GpuArray(places)), GpuArray(starts), of_arrays, sum(sizes)
 
     def refuse_if(self, flag: GpuArray, refuse: Callable[[], None]) -> None:
         host.Promise(flag.tensor, refuse)

@@ -3,13 +3,15 @@
 import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 import torch
 
 from rowsparse.backends.dense import patched_copies
 from rowsparse.backends.gpu import host, tiling
+from rowsparse.backends.gpu.kernel import Kernel
 from rowsparse.backends.gpu.launch import kernel_for
 from rowsparse.backends.gpu.render import CALL_HEADER, operand_words
 from rowsparse.backends.interrupts import Launch, in_turn, once
@@ -21,31 +23,27 @@ _FORMATS = {"f": "d", "i": "q", "u": "Q"}
 class CompiledProgram:
     """A row program's two batched kernels, of which one needs aligned arrays and has wider loads.
 
-    Both are compiled and loaded here, by a launch with no rows, so that neither can fail after
-    another kernel has taken its part of a step.
+    Both are compiled and loaded here, so that neither can fail after another kernel has taken its
+    part of a step.
     """
 
     def __init__(self, device: torch.device, program: Program, width: int):
         self._device, self._width, self._constants = device, width, program.runtime_constants
-        words, self._variants = list(operand_words(program.buffers)), []
-        self._size = len(CALL_HEADER) + len(words)
-        self._arrays = [k for k, x in enumerate(words, len(CALL_HEADER)) if x[0] == "array"]
-        formats = (
-            _FORMATS[program.buffers[slot].dtype.kind] if name == "number" else "q"
-            for name, slot in words
-        )
+        words = [(name, program.buffers[slot]) for name, slot in operand_words(program.buffers)]
+        formats = [_FORMATS[x.dtype.kind] if name == "number" else "q" for name, x in words]
         self._pack = struct.Struct("q" * len(CALL_HEADER) + "".join(formats)).pack
-        for aligned in (False, True):
-            fits = aligned and (width == 1 or width % tiling.VECTOR == 0)
-            tile = tiling.choose_tiling(program, tiling.ROWS, width, True, fits, False)
-            tile = tile._replace(batched=True, aligned_arrays=aligned)
-            self._variants.append(kernel_for(program, tile, width))
+        self._integers = struct.Struct("q" * (len(CALL_HEADER) + len(words)))
+        self._wide_arrays = [
+            k for k, (name, x) in enumerate(words, len(CALL_HEADER)) if name == "array" and x.wide
+        ]
+        fits = width == 1 or width % tiling.VECTOR == 0
+        self._variants = [
+            kernel_for(program, tiling.ROWS, width, True, aligned and fits, aligned, False, True)
+            for aligned in (False, True)
+        ]
         if device.index is not None:  # The interpreter compiles nothing.
-            # Every word is the address of zeros, in case the program loads a single value.
-            zeros = torch.zeros(width + 1, dtype=torch.int64, device=device)
-            call = np.array([0] * len(CALL_HEADER) + [zeros.data_ptr()] * len(words))
             for kernel, *_ in self._variants:
-                kernel.launch(device, 1, 1, width, host.from_host(call, device))
+                kernel.load(device.index)
 
     def prepare(self, rows: int, words: Sequence[float], memory: object) -> "Call":
         return Call(self, self._pack(0, rows, *words, *self._constants), memory)
@@ -62,17 +60,34 @@ class CompiledProgram:
         return Call(self, patched_copies(block, len(CALL_HEADER), places, changes), memory)
 
     def launches(self, blocks: list[bytes]) -> Iterator[Launch]:
-        """Upload the arguments of some calls, and yield one launch for each kernel that has any."""
-        calls = np.frombuffer(b"".join(blocks), np.int64).reshape(-1, self._size)
-        is_aligned = ~(calls[:, self._arrays] % tiling.ALIGNMENT).any(1)
-        if self._width == 1:  # Wide loads then run across the rows.
-            is_aligned &= calls[:, 1] % tiling.VECTOR == 0
-        for aligned, (kernel, height, across) in enumerate(self._variants):
-            if len(chosen := calls[(is_aligned == aligned) & (calls[:, 1] > 0)]):
-                ends = (-(-chosen[:, 1] // height) * across).cumsum()
-                chosen[1:, 0] = ends[:-1]
-                arguments = len(chosen), self._width, host.from_host(chosen, self._device)
-                yield partial(kernel.launch, self._device, ends.item(-1), *arguments)
+        """Yield at most two launches for some calls. The arguments of several are uploaded now."""
+        host.refuse_capture(self._device)
+        device, width, joined = self._device, self._width, b"".join(blocks)
+        row_multiple = tiling.VECTOR if width == 1 else 1  # Wide loads then run across the rows.
+        if len(joined) == self._integers.size:
+            _, rows, *words = call = self._integers.unpack(joined)
+            address_bits = reduce(or_, map(call.__getitem__, self._wide_arrays), 0)
+            aligned = not (address_bits % tiling.ALIGNMENT or rows % row_multiple)
+            kernel, height, across = self._variants[aligned]
+            tasks = -(-rows // height) * across
+            yield partial(kernel.launch, device, tasks, rows, 0, rows, width, 0, *words)
+            return
+        calls = np.frombuffer(joined, np.int64).reshape(-1, self._integers.size // 8)
+        unaligned = (calls[:, self._wide_arrays] % tiling.ALIGNMENT).any(1)
+        unaligned |= calls[:, 1] % row_multiple != 0
+        for variant, is_chosen in zip(self._variants, (unaligned, ~unaligned), strict=True):
+            if len(chosen := calls[is_chosen]):
+                yield self._from_table(*variant, chosen)
+
+    def _from_table(self, kernel: Kernel, height: int, across: int, calls: np.ndarray) -> Launch:
+        """Number the thread blocks of some calls, upload those, and return their launch."""
+        ends = (-(-calls[:, 1] // height) * across).cumsum()
+        calls[1:, 0] = ends[:-1]
+        table, unused = host.from_host(calls, self._device), [0] * (calls.shape[1] - 2)
+        header = 0, len(calls), 0, self._width
+        return lambda: kernel.launch(
+            self._device, ends.item(-1), *header, table.data_ptr(), *unused
+        )
 
 
 _programs: dict[Hashable, CompiledProgram] = {}

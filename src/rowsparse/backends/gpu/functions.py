@@ -71,10 +71,13 @@ def lower_bound(among, value, low, high, live):
 
 @triton.jit
 def last_not_above(among, stride, count, value):
-    """Return the last of `count` sorted entries, `stride` apart, that is at most one `value`."""
-    low, high = count * 0, count - 1
-    while low < high:
-        middle = (low + high + 1) >> 1
-        reached = tl.load(among + middle * stride) <= value
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
+    """Return the last of `count` sorted entries, `stride` apart, that is at most `value`, or 0.
+
+    All lanes take the same number of steps, and stay within the entries whatever those hold.
+    """
+    low = value * 0
+    while count > 1:
+        half = count >> 1
+        low += tl.where(tl.load(among + (low + half) * stride) <= value, half, 0)
+        count -= half
     return low

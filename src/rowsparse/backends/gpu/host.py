@@ -74,6 +74,7 @@ def deferred_checks() -> Iterator[None]:
 
 def read(x: torch.Tensor) -> Any:
     """Wait for the device, and return the values of `x` as a Python number or list."""
+    refuse_capture(x.device)
     return x.tolist()
 
 
@@ -82,11 +83,22 @@ def download(x: torch.Tensor) -> np.ndarray:
     return x.numpy(force=True)
 
 
+def refuse_capture(device: torch.device) -> None:
+    """Raise if a CUDA graph is being captured, since its replay would skip the host's part."""
+    if device.index is not None and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "this call of rowsparse cannot be captured in a CUDA graph, since a replay would skip "
+            "its work on the host; keep lookups, clipping and optimizer steps outside the graph, "
+            "and call optimizer.sync() before capturing a read of a whole table"
+        )
+
+
 def from_host(x: np.ndarray, device: torch.device) -> torch.Tensor:
     """Upload a NumPy array without waiting. On the CPU the tensor is a view, if it can be.
 
     A copy from memory that is not pinned may wait for the device, even if it is `non_blocking`.
     """
+    refuse_capture(device)
     if not x.flags.writeable or min(x.strides, default=0) < 0 or not x.flags.aligned:
         x = x.copy()
     tensor = from_numpy(x)

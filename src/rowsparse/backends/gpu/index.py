@@ -9,47 +9,63 @@ import numpy as np
 import torch
 
 from rowsparse.backends.gpu import host, index_kernels
-from rowsparse.backends.gpu.array import GpuArray
+from rowsparse.backends.gpu.array import GpuArray, ShortSegments
 from rowsparse.backends.gpu.kernel import Kernel
 
 _MOST_READ = 128  # counts that the host adds up for one check
+# Up to this many ids, comparing every pair takes an H100 no longer than PyTorch's sort does, and is
+# one launch where that has five or more.
+_MOST_COUNTED = 8192
 
 
 def _launch_for_each_entry(
-    kernel: Kernel, like: torch.Tensor, count: int, *args: torch.Tensor | int | None
+    kernel: Kernel, like: torch.Tensor, count: int, *args: torch.Tensor | int
 ) -> None:
     """Queue `kernel(count, *args)` on the device of `like`, with thread blocks for every entry."""
     kernel.launch(like.device, -(-count // index_kernels.BLOCK.value), count, *args)
 
 
-def _spans(count: int, most: int) -> tuple[int, int]:
+def _spans(count: int, most: int, shortest: int = 1) -> tuple[int, int]:
     """Divide `count` entries into at most `most` spans, and return their number and length."""
     block = index_kernels.WIDE_BLOCK.value
-    span = block * max(-(-count // (block * most)), 1)
+    span = block * max(-(-count // (block * most)), -(-shortest // block))
     return -(-count // span), span
 
 
-def _count(kernel: Kernel, ids: torch.Tensor, option: int) -> GpuArray:
-    """Run a counting kernel over contiguous ids, and return the count for each span."""
-    blocks, span = _spans(ids.numel(), _MOST_READ)
-    counts = ids.new_empty(blocks)
-    kernel.launch(ids.device, blocks, ids.numel(), span, ids, option, counts)
-    return GpuArray(counts)
+def count_faults(
+    kernel: Kernel, count: int, checked: torch.Tensor, *args: torch.Tensor | int
+) -> torch.Tensor:
+    """Queue a kernel that checks `count` entries, and return the count of faults for each span."""
+    blocks, span = _spans(count, _MOST_READ)
+    faults = checked.new_empty(blocks)
+    kernel.launch(checked.device, blocks, count, span, checked, *args, faults)
+    return faults
 
 
 def outside(ids: GpuArray, limit: int) -> GpuArray:
     """Count the ids that are out of range, span by span, without waiting for the device."""
-    return _count(index_kernels.count_outside, ids.tensor, min(limit, 2**63 - 1))
+    limit = min(limit, 2**63 - 1)
+    return GpuArray(count_faults(index_kernels.count_outside, ids.size, ids.tensor, limit))
 
 
 def descents(ids: GpuArray, strict: bool) -> GpuArray:
     """Count the ids that are out of order, span by span, without waiting for the device."""
-    return _count(index_kernels.count_descents, ids.tensor, int(strict))
+    return GpuArray(count_faults(index_kernels.count_descents, ids.size, ids.tensor, int(strict)))
 
 
-def _key_type(limit: int) -> torch.dtype:
-    """Return the narrowest type that holds sort keys up to `limit`."""
-    return torch.int32 if limit < 2**31 else torch.int64
+def _key_type(count: int, limit: int) -> torch.dtype:
+    """Return the type in which `count` keys up to `limit` are sorted."""
+    return torch.int32 if limit < 2**31 and count > _MOST_COUNTED else torch.int64
+
+
+def _sorted(ids: torch.Tensor, count: int, limit: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the ids in stable order as keys of `_key_type`, and the former position of each."""
+    if count > _MOST_COUNTED:
+        return ids.to(_key_type(count, limit)).sort(stable=True)
+    keys, order = ids.new_empty(count), ids.new_empty(count)
+    blocks = -(-count // index_kernels.RANKED.value)
+    index_kernels.sort_by_counting.launch(ids.device, blocks, count, ids, keys, order)
+    return keys, order
 
 
 def _arange(like: torch.Tensor, count: int) -> torch.Tensor:
@@ -71,29 +87,27 @@ def sort_into_segments(
 def queue_sort(
     ids: GpuArray, limit: int, labels: GpuArray | int, end: host.Promise | None
 ) -> Callable[[], tuple[GpuArray, GpuArray, GpuArray]]:
-    """Sort with PyTorch, and find the segments with two kernels."""
+    """Sort, and find the segments with at most two more launches."""
     keys, count = ids.tensor, len(ids)
     if not count:
         nothing = keys.new_empty(0, dtype=torch.int64)
         return lambda: (GpuArray(nothing), GpuArray(nothing.new_zeros(1)), GpuArray(nothing + 0))
     if end is not None:  # the entries from there on become one last segment
         keys = torch.where(_arange(keys, count) < end.tensor, keys, limit)
-    keys, order = keys.to(_key_type(limit)).sort(stable=True)
-    blocks, span = _spans(count, index_kernels.MOST_SPANS.value)
-    counts, distinct, starts = (order.new_empty(n) for n in (blocks, count, count + 1))
+    keys, order = _sorted(keys, count, limit)
+    blocks, span = _spans(count, index_kernels.MOST_SPANS.value, _MOST_COUNTED)
     # Both kernels are queued before the wait, so the results have room for all ids being distinct.
-    index_kernels.count_segments.launch(keys.device, blocks, count, span, keys, counts)
-    given = None if isinstance(labels, int) else labels.tensor
-    index_kernels.unpack.launch(
-        keys.device, blocks, count, span, keys, counts, distinct, starts, order, given
-    )
-    boundaries = host.Promise(counts)
+    counts, distinct, starts = map(order.new_empty, (blocks, count, count + 1))
+    device, args = keys.device, (count, span, keys, int(keys.dtype is torch.int32), counts)
+    index_kernels.count_segments.launch(device, blocks - 1, *args)
+    labelling = (labels, order) if isinstance(labels, int) else (0, labels.tensor)
+    index_kernels.unpack.launch(device, blocks, *args, distinct, starts, order, *labelling)
+    total = host.Promise(counts)
 
     def finish() -> tuple[GpuArray, GpuArray, GpuArray]:
         kept = count if end is None else operator.index(end)
-        segments, used = operator.index(boundaries) + (kept == count), order[:kept]
-        if isinstance(labels, int) and labels > 1:
-            used = used // labels
+        segments = operator.index(total) - (kept < count)
+        used = order if kept == count else order[:kept]
         return GpuArray(distinct[:segments]), GpuArray(starts[: segments + 1]), GpuArray(used)
 
     return finish
@@ -116,7 +130,9 @@ def places_of_rows(ids: GpuArray | int, count: int, height: int) -> GpuArray:
 def outdated(stamps: GpuArray, ids: GpuArray, now: int) -> tuple[GpuArray, GpuArray]:
     """Return all of `ids`, since leaving some out would mean waiting for their number."""
     host.fetch_waiting()
-    return ids, GpuArray(stamps.tensor[ids.tensor].long())
+    out = ids.tensor.new_empty(count := len(ids))
+    _launch_for_each_entry(index_kernels.gather_int32, out, count, stamps.tensor, ids.tensor, out)
+    return ids, GpuArray(out)
 
 
 def merge_rows(
@@ -127,13 +143,12 @@ def merge_rows(
     *firsts, count = accumulate((len(x) for x in indices), initial=0)
     sources = [*firsts, *(x.tensor.data_ptr() for x in (*indices, *rows))]
     table = host.from_host(np.array(sources, np.int64), rows[0].device)
-    keys, addresses = table.new_empty(count, dtype=_key_type(limit)), table.new_empty(count)
+    keys, addresses = table.new_empty(count, dtype=_key_type(count, limit)), table.new_empty(count)
     row_bytes = math.prod(data[0].shape[1:]) * data[0].dtype.itemsize
-    _launch_for_each_entry(
-        index_kernels.concatenate, table, count, table, len(rows), row_bytes, keys, addresses
-    )
+    args = table, len(rows), row_bytes, keys, int(keys.dtype is torch.int32), addresses
+    _launch_for_each_entry(index_kernels.concatenate, table, count, *args)
     distinct, starts, labels = sort_into_segments(GpuArray(keys), limit, GpuArray(addresses))
-    return distinct, starts, (rows, labels)
+    return distinct, ShortSegments(starts.tensor, len(rows)), (rows, labels)
 
 
 def segment_ids(starts: GpuArray, count: int) -> GpuArray:
@@ -150,9 +165,9 @@ def _search(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return where each id belongs in the sorted `among`, and 1 or 0 for whether it is there."""
     places, found = (ids.tensor.new_empty(len(ids)) for _ in range(2))
-    segments: tuple[torch.Tensor | None, ...] = None, None
+    segments = 0, places, places
     if id_starts is not None and starts is not None:
-        segments = segment_ids(id_starts, len(ids)).tensor, starts.tensor
+        segments = 1, segment_ids(id_starts, len(ids)).tensor, starts.tensor
     args = ids.tensor, among.tensor, len(among), *segments, places, found
     _launch_for_each_entry(index_kernels.search, places, len(ids), *args)
     return places, found

@@ -2,7 +2,7 @@
 
 import hashlib
 import linecache
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,14 @@ import torch
 import triton
 
 from rowsparse.backends.gpu import functions
-from rowsparse.backends.gpu.tiling import ALIGNMENT
-
-
-def _current_stream(device_index: int) -> int:
-    """Return the handle of the stream that PyTorch is using on a device."""
-    return triton.runtime.driver.active.get_current_stream(device_index)
 
 
 class Kernel:
-    """A Triton function whose arguments are tensors, None, and integers annotated `tl.int64`.
+    """A Triton function whose arguments are all annotated, as `tl.int64` or as pointers.
 
     Triton's own launcher works out at every call which compiled variant the arguments need, which
-    takes longer than most of our kernels run. Here integers never select a variant, so the types
-    and alignment of the tensors are enough to find it.
+    takes longer than most of our kernels run. Here no argument selects a variant, so a kernel is
+    compiled once for each device, and nothing about one call's arrays is assumed of the next's.
     """
 
     def __init__(self, function: Callable[..., None], warps: int = 4, registers: int | None = None):
@@ -32,7 +26,7 @@ class Kernel:
         self.options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": False}
         if not torch.version.hip:  # Triton's backend for ROCm refuses this option.
             self.options["maxnreg"] = registers
-        self._variants: dict[Hashable, Any] = {}
+        self._loaded: dict[int, tuple[Any, ...]] = {}  # what `load` returns, by the device's index
 
     @classmethod
     def from_source(cls, source: str, warps: int, registers: int | None) -> "Kernel":
@@ -44,7 +38,26 @@ class Kernel:
         exec(compile(source, name, "exec", dont_inherit=True), names)
         return cls(names["kernel"], warps, registers)
 
-    def launch(self, device: torch.device, blocks: int, *args: torch.Tensor | int | None) -> None:
+    def compile(self) -> Any:
+        """Return Triton's compiled kernel for the current device."""
+        zeros = [0] * len(self.function.arg_names)
+        return self.function.warmup(*zeros, grid=(1,), **self.options)
+
+    def load(self, index: int) -> tuple[Any, ...]:
+        """Compile the kernel for the device with this index, and load it there.
+
+        Returns:
+            Triton's launcher, the function that gives a device's current stream, and the handle and
+            the metadata that the launcher takes.
+        """
+        if index not in self._loaded:
+            with torch.cuda.device(index):
+                compiled = self.compile()
+                run, stream_of = compiled.run, triton.runtime.driver.active.get_current_stream
+                self._loaded[index] = run, stream_of, compiled.function, compiled.packed_metadata
+        return self._loaded[index]
+
+    def launch(self, device: torch.device, blocks: int, *args: torch.Tensor | int) -> None:
         """Queue `blocks` thread blocks of the kernel, without waiting for them."""
         if not blocks:
             return
@@ -54,25 +67,11 @@ class Kernel:
         if index != torch.cuda.current_device():
             with torch.cuda.device(index):
                 return self.launch(device, blocks, *args)
-        words: list[int | None] = []
-        signature: list[Hashable] = [index]
-        for x in args:
-            if x is None or isinstance(x, int):
-                words.append(x)
-                signature.append(x is None)
-            else:
-                words.append(address := x.data_ptr())
-                signature.append((x.dtype, x.get_device(), address % ALIGNMENT == 0))
-        compiled = self._variants.get(key := tuple(signature))
-        if compiled is None:
-            self._variants[key] = self.function[blocks,](*args, **self.options)
-        else:
-            stream, hooks = _current_stream(index), (None, None, None)
-            compiled.run(
-                blocks, 1, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *words
-            )
+        run, stream_of, handle, metadata = self._loaded.get(index) or self.load(index)
+        words = [x if isinstance(x, int) else x.data_ptr() for x in args]
+        run(blocks, 1, 1, stream_of(index), handle, metadata, None, None, None, *words)
 
-    def _interpret(self, blocks: int, args: tuple[torch.Tensor | int | None, ...]) -> None:
+    def _interpret(self, blocks: int, args: tuple[torch.Tensor | int, ...]) -> None:
         if isinstance(self.function, triton.JITFunction):
             raise RuntimeError(
                 "Triton runs on the CPU only if TRITON_INTERPRET=1 is set before it is imported; "

@@ -1,10 +1,14 @@
 """Renders a row program as a Triton kernel over tiles of rows by columns.
 
 Every value has two dimensions and broadcasts to a tile. Offsets are 64-bit, no atomics are used,
-and every sum has a fixed order. The kernel's arguments are `HEADER`, a scratch array for each sum
-of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or the bits of its
-number. A batched kernel takes the number of its calls and a matrix with a row for each, which holds
-`CALL_HEADER` and then the same words for the buffers, with addresses in place of the arrays.
+and every sum has a fixed order.
+
+All arguments are int64, and an array is passed as its address. They are `HEADER`, a scratch array
+for each sum of a `CHUNKS` or `SEGMENTS` kernel, and for each buffer its array and index, or the
+bits of its number. In those two kinds of kernel, `size` is the base-2 logarithm of a chunk's rows.
+
+A batched kernel can also make several calls. `groups` is then their number, and `starts` a matrix
+with a row for each, which holds `CALL_HEADER` and then the arguments for the buffers.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,6 +26,7 @@ from rowsparse.backends.gpu.tiling import (
     splits_columns,
 )
 from rowsparse.backends.rendering import Renderer
+from rowsparse.dtypes import INT64, DType
 from rowsparse.program.program import (
     ADDRESS,
     EACH,
@@ -66,6 +71,10 @@ def operand_words(buffers: Sequence[Buffer]) -> Iterator[tuple[str, int]]:
             yield "number" if buffer.rows == SCALAR else "array", slot
         if buffer.rows in WITH_INDEX:
             yield "index", slot
+
+
+def _as_pointer(address: str, dtype: DType) -> str:
+    return f"{address}.to(tl.pointer_type({spelling.in_memory(dtype)}))"
 
 
 def render(program: Program, tiling: Tiling) -> str:
@@ -127,8 +136,7 @@ class _TritonRenderer(Renderer):
         mode, height, columns, width, *_ = self.tiling
         self.do("zero = tl.full((), 0, tl.int64)")
         self.do("task = zero + tl.program_id(0)")
-        if self.tiling.batched:
-            self._read_call()
+        self._take_arguments()
         if self.tiling.aligned:  # this changes nothing, but lets Triton prove that wide loads fit
             for length in ("rows", "size") if width else ("width",):
                 self.do(f"{length} = {length} // {VECTOR} * {VECTOR}")
@@ -146,35 +154,49 @@ class _TritonRenderer(Renderer):
             self._rows(scope) if self.repeats is None else self._repeated_rows(scope, self.repeats)
         else:
             self._groups()
-        return "\n".join([f"def kernel({', '.join(self._arguments())}):", *self.lines, ""])
+        operands = (f"{name}{slot}" for name, slot in operand_words(self.buffers))
+        names = *HEADER, *(f"scratch{i}" for i in self._chunk_sums()), *operands
+        signature = ", ".join(f"{name}: tl.int64" for name in names)
+        return "\n".join([f"def kernel({signature}):", *self.lines, ""])
 
-    def _arguments(self) -> Iterator[str]:
+    def _chunk_sums(self) -> list[int]:
+        """Return the positions of the sums that have a scratch array."""
+        return self.sums if self.tiling.mode in (CHUNKS, SEGMENTS) else []
+
+    def _take_arguments(self) -> None:
+        """Turn the addresses among the arguments into pointers."""
+        self.do(f"starts = {_as_pointer('(zero + starts)', INT64)}")
         if self.tiling.batched:
-            yield from ("count: tl.int64", "width: tl.int64", "calls")
-            return
-        yield from (f"{name}: tl.int64" for name in HEADER[:-1])
-        yield HEADER[-1]
-        yield from (f"scratch{i}" for i in self.sums if self.tiling.mode in (CHUNKS, SEGMENTS))
+            self._read_call()
+        for i in self._chunk_sums():
+            self.do(f"scratch{i} = {_as_pointer(f'(zero + scratch{i})', self.code[i].dtype)}")
         for name, slot in operand_words(self.buffers):
-            yield f"{name}{slot}: tl.int64" if name == "number" else f"{name}{slot}"
+            address = f"(zero + {name}{slot})"
+            if name == "index":
+                self.do(f"index{slot} = {_as_pointer(address, INT64)}")
+            elif name == "array":
+                self.do(f"array{slot} = {self._to_rows(slot, address, ALIGNMENT)}")
+
+    def _to_rows(self, slot: int, address: str, alignment: object) -> str:
+        """Spell an address in a buffer as a pointer, with the alignment if the tiling has it."""
+        dtype, _, wide = self.buffers[slot]
+        pointer = _as_pointer(address, dtype)
+        is_aligned = wide and self.tiling.aligned_arrays
+        return f"tl.multiple_of({pointer}, {alignment})" if is_aligned else pointer
 
     def _read_call(self) -> None:
-        """Find the call that this thread block belongs to, and load its arguments."""
+        """If there are several calls, load the arguments of the one that this block belongs to."""
         words = list(operand_words(self.buffers))
         size = len(CALL_HEADER) + len(words)
-        self.do(f"call = calls + last_not_above(calls, {size}, zero + count, task) * {size}")
+        self.do("if groups > 0:")
+        self.depth += 1
+        self.do(f"call = starts + last_not_above(starts, {size}, zero + groups, task) * {size}")
         self.do("task -= tl.load(call)")
         self.do("rows = tl.load(call + 1)")
         self.do("size = rows")
         for k, (name, slot) in enumerate(words, len(CALL_HEADER)):
-            word = f"tl.load(call + {k})"
-            if name == "index":
-                word += ".to(tl.pointer_type(tl.int64))"
-            elif name == "array":
-                word += f".to(tl.pointer_type({spelling.in_memory(self.buffers[slot].dtype)}))"
-                if self.tiling.aligned_arrays:
-                    word = f"tl.multiple_of({word}, {ALIGNMENT})"
-            self.do(f"{name}{slot} = {word}")
+            self.do(f"{name}{slot} = tl.load(call + {k})")
+        self.depth -= 1
 
     @contextmanager
     def _columns(self, outer: Scope) -> Iterator[Scope]:
@@ -257,30 +279,30 @@ class _TritonRenderer(Renderer):
             return Scope({}, group, live)
         if any(buffer.rows == PIECE for buffer in self.buffers):
             self.do("first, stop = tl.load(starts + task), tl.load(starts + task + 1)")
+        elif mode == CHUNKS:
+            self.do("first, stop = task << size, (task + 1) << size")
+            self.do("end = tl.load(starts + last_not_above(starts, 1, zero + groups, first) + 1)")
+            self.do("stop = tl.where(end < stop, first, stop)")
         else:
             self.do("first = task * size")
             self.do("stop = tl.minimum(first + size, rows)")
         group = self.let("task + origin")
-        if mode == CHUNKS:
-            bounds = f"{group} * size + 1, {group} * 0, {group} * 0 + groups, {group} >= 0"
-            end = self.let(f"tl.max(tl.load(starts + lower_bound(starts, {bounds})))")
-            self.do(f"stop = tl.where({end} < first + size, first, stop)")
         return Scope({}, group, self.let(f"{group} >= 0"))
 
     def _segments(self, scope: Scope, sums: dict[int, str]) -> None:
         """Add up each group's rows before and after its whole chunks, then those chunks' sums."""
-        chunk = self.let("(first + size - 1) // size")
-        chunks = self.let(f"tl.maximum(stop // size - {chunk}, 0)")
-        loose = self.let(f"stop - first - {chunks} * size")
-        with self._steps(loose) as steps:
+        chunk = self.let("((first - 1) >> size) + 1")
+        chunks = self.let(f"tl.maximum((stop >> size) - {chunk}, 0)")
+        gap, skipped = self.let(f"{chunk} << size"), self.let(f"{chunks} << size")
+        loose = self.let(f"stop - first - {skipped}")
+        for steps in self._steps(loose):
             rows = []
             for k in steps:
-                skipped = f"tl.where(first + {k} < {chunk} * size, 0, {chunks} * size)"
-                row, live = self.let(f"first + {k} + {skipped}"), self.let(f"{k} < {loose}")
-                rows.append(scope.inner(row, live))
+                row = self.let(f"first + {k} + tl.where(first + {k} < {gap}, 0, {skipped})")
+                rows.append(scope.inner(row, self.let(f"{k} < {loose}")))
             for inner in rows:
                 self._group_tile(inner, sums)
-        with self._steps(chunks) as steps:
+        for steps in self._steps(chunks):
             for k in steps:
                 inner = scope.inner(self.let(f"{chunk} + {k}"), self.let(f"{k} < {chunks}"))
                 for i, total in sums.items():
@@ -290,11 +312,17 @@ class _TritonRenderer(Renderer):
                         i, total, partial, mask if self.wide[i] else self._once_mask(i, inner)
                     )
 
-    @contextmanager
     def _steps(self, counts: str) -> Iterator[list[str]]:
-        """Loop up to the largest of `counts`, and yield the steps of one unrolled iteration."""
-        with self.loop("0", self.let(f"tl.max({counts})"), self.tiling.unroll) as first:
-            yield [self.let(f"{first} + {k}") for k in range(self.tiling.unroll)]
+        """Count up to the largest of `counts`, and yield the steps in the body of each loop.
+
+        There is a loop for each of the tiling's `unrolls`. It leaves to the next one a remainder
+        for which most of its steps would be idle.
+        """
+        most, done, unrolls = self.let(f"tl.max({counts})"), "0", self.tiling.unrolls
+        for unroll in unrolls:
+            remainder = 0 if unroll == unrolls[-1] else unroll // 2
+            with self.loop(done, f"{most} - {remainder}", unroll) as done:
+                yield [self.let(f"{done} + {k}") for k in range(unroll)]
 
     def _group_tile(self, scope: Scope, sums: dict[int, str]) -> None:
         """Make the stores of one tile of a group's rows, and add its terms to the group's sums."""
@@ -366,9 +394,12 @@ class _TritonRenderer(Renderer):
         """Return the pointers to the buffer's elements in the current tile, and their mask."""
         dtype, kind, wide = self.buffers[slot]
         offset, live = self._row_offset(slot, scope)
-        base = {ADDRESS: offset, PIECE: f"tl.load(index{slot} + task)"}.get(kind, f"array{slot}")
-        pointer = f"{base}.to(tl.pointer_type({spelling.in_memory(dtype)}))"
-        pointer += f" + {offset}" * (kind != ADDRESS)
+        if kind == ADDRESS:
+            pointer = self._to_rows(slot, offset, (ALIGNMENT, ALIGNMENT))
+        elif kind == PIECE:
+            pointer = f"{_as_pointer(f'tl.load(index{slot} + task)', dtype)} + {offset}"
+        else:
+            pointer = f"array{slot} + {offset}"
         if not wide:
             return pointer, live
         return f"{pointer} + {scope.names['column']}", self._mask(scope, live)

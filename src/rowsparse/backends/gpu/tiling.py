@@ -1,6 +1,6 @@
 """Chooses how a row program's work is divided among thread blocks and threads.
 
-The constants come from the compiler's reports for sm_90, and have not been tuned by timing.
+The constants come from the compiler's reports for sm_90, and from timings on an H100.
 """
 
 import math
@@ -18,6 +18,7 @@ CHUNKS = "chunks"  # `size` rows, if one group has them all; `SEGMENTS` then tak
 ALIGNMENT = 16  # bytes; Triton compiles wider loads for a pointer that is a multiple of this
 VECTOR = 8  # elements in the widest load of a half type
 LARGE = 1 << 16  # elements from which a kernel is worth a variant that takes longer to compile
+TALL = 128  # rows from which the columns of a single group are spread over thread blocks
 
 _WARP = 32  # threads
 _WARPS = 4
@@ -28,7 +29,7 @@ _INDEX_BYTES = 8
 _MOST_REGISTERS = 255  # that the hardware allows
 _SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
 _SEGMENT_PER_THREAD = 4
-_SEGMENT_UNROLL = 8  # rows of a group that are loaded at once, to hide the latency of each
+_SEGMENT_UNROLLS = 8, 2  # rows of a group that are loaded at once, to hide the latency of each
 _CHUNK_DIVISOR = 4  # see `chunk_rows`
 _NARROW_COLUMNS, _NARROW_WARPS = 4, 8  # for the second pass of a reduction, which has one group
 _GROUP_ELEMENTS, _MOST_GROUPS = 1 << 14, 2048  # for its first pass
@@ -42,10 +43,10 @@ class Tiling(NamedTuple):
     columns: int  # of a tile
     width: int | None  # of a row, or None if it is read at run time
     warps: int
-    unroll: int  # of the loop over a ragged group's rows
+    unrolls: tuple[int, ...]  # of the loops over a ragged group's rows, from the most to the least
     aligned: bool  # whether the length of what lies together in memory is a multiple of `VECTOR`
-    batched: bool = False  # whether a `ROWS` kernel reads the arguments of many calls from memory
-    aligned_arrays: bool = False  # whether all addresses that it reads are multiples of `ALIGNMENT`
+    aligned_arrays: bool  # whether every wide buffer's addresses are multiples of `ALIGNMENT`
+    batched: bool  # whether a `ROWS` kernel can read the arguments of many calls from memory
 
 
 def splits_columns(program: Program) -> bool:
@@ -66,19 +67,26 @@ def _bytes_per_element(program: Program, width: int) -> int:
 
 
 def choose_tiling(
-    program: Program, mode: str, width: int, large: bool, aligned: bool, one_group: bool
+    program: Program,
+    mode: str,
+    width: int,
+    large: bool,
+    aligned: bool,
+    aligned_arrays: bool,
+    is_tall: bool,
+    batched: bool,
 ) -> Tiling:
     """Return the tiling for rows of `width` columns.
 
-    `large` means `LARGE` elements or more, `aligned` is as in `Tiling`, and `one_group` says that
-    all rows make a single group, which is taller than it is wide.
+    `large` means `LARGE` elements or more. `is_tall` says that all rows make a single group, which
+    is taller than `TALL` and than it is wide. The other flags are as in `Tiling`.
     """
     columns = min(1 << max(width - 1, 0).bit_length(), _MOST_COLUMNS)
     fitting = _BYTES_PER_THREAD // max(_bytes_per_element(program, width), 1)
     per_thread, warps = min(1 << max(fitting.bit_length() - 1, 0), _MOST_PER_THREAD), _WARPS
     if mode == SEGMENTS:
         per_thread, warps = min(per_thread, _SEGMENT_PER_THREAD, columns), _SEGMENT_WARPS
-    elif one_group and large and splits_columns(program):  # only columns can occupy the device
+    elif is_tall and splits_columns(program):  # only columns can occupy the device
         columns, warps = min(columns, _NARROW_COLUMNS), _NARROW_WARPS
     tile = max(per_thread * warps * _WARP, columns)
     return Tiling(
@@ -87,19 +95,23 @@ def choose_tiling(
         columns,
         width if width <= columns else None,
         tile // (per_thread * _WARP),
-        _SEGMENT_UNROLL if mode == SEGMENTS and large else 1,
+        _SEGMENT_UNROLLS if mode == SEGMENTS and large else (1,),
         aligned and (width > columns or (width == 1 and large and mode in (ROWS, GROUP))),
+        aligned_arrays,
+        batched,
     )
 
 
 def register_limit(program: Program) -> int | None:
     """Return the registers to offer each thread, or None to leave that to the assembler.
 
-    Left alone, it saves a few by spilling around its subroutines for float64 quotients and roots.
+    Left alone, it saves a few by spilling around its subroutines for quotients and roots, if those
+    are float64 or lie in a loop.
     """
     on_float64 = any(b.wide and b.dtype == FLOAT64 for b in program.buffers)
-    calls = any(step.op in ("div", "sqrt") and step.dtype == FLOAT64 for step in program.code)
-    return _MOST_REGISTERS if on_float64 and calls else None
+    calls = {step.dtype for step in program.code if step.op in ("div", "sqrt")}
+    would_spill = (on_float64 and FLOAT64 in calls) or (calls and program.repeats is not None)
+    return _MOST_REGISTERS if would_spill else None
 
 
 def block_rows(rows: int, width: int) -> int:
@@ -109,5 +121,5 @@ def block_rows(rows: int, width: int) -> int:
 
 
 def chunk_rows(rows: int) -> int:
-    """Return a chunk size with which no thread takes over about `sqrt(rows)` steps for a group."""
-    return max(math.isqrt(rows) // _CHUNK_DIVISOR, 32)
+    """Return a power of two with which no thread takes over about `sqrt(rows)` steps in a group."""
+    return 1 << (max(math.isqrt(rows) // _CHUNK_DIVISOR, 32).bit_length() - 1)

@@ -313,9 +313,9 @@ def assert_unchanged(known: Sequence[tuple[torch.Tensor, Pattern]]) -> None:
     for device in {ids.device for ids, _ in known}:
         pairs = [(ids, tensor_of(x.indices)) for ids, x in known if ids.device == device]
         given, made = zip(*pairs, strict=True)
-        same = (torch.cat(given, 1) == torch.cat(made)).all()
+        same = given[0] == made[0] if len(pairs) == 1 else torch.cat(given, 1) == torch.cat(made)
         internals.assert_on_device(
-            same, "a gradient's ids were changed in place; make a new tensor"
+            same.all(), "a gradient's ids were changed in place; make a new tensor"
         )
 
 
