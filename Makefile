@@ -28,7 +28,7 @@ test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 test-arm: .venv-arm/ready
-	PYTHONPATH=$(CURDIR)/src .venv-arm/bin/python $(PYTEST) -o testpaths=tests $(ARGS)
+	PYTHONPATH=$(CURDIR)/src .venv-arm/bin/python $(PYTEST) $(ARGS)
 
 docs: .venv/has-docs
 	$(BIN)/sphinx-build -q -E -W --keep-going -c docs . build/site

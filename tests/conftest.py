@@ -21,10 +21,10 @@ if HAS_TORCH:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported
         os.environ["TRITON_INTERPRET"] = "1"
-    collect_ignore = [] if HAS_TRITON else ["backends/gpu"]
+    collect_ignore_glob = [] if HAS_TRITON else ["backends/gpu"]
 else:  # The NumPy side is then tested alone, as by `make test-arm`.
-    collect_ignore = [
-        *("backends/gpu", "integrations", "releases", "support", "torch", "test_docs.py"),
+    collect_ignore_glob = [
+        *("backends/gpu", "integrations", "releases", "support", "torch", "test_doc*.py"),
         *(
             "optim/test_algorithm.py",
             "transforms/test_random_formulas.py",

@@ -1,5 +1,6 @@
 """Row-sparse arrays and sparse gradients: everything after a lookup costs what its rows cost."""
 
+from rowsparse import exports as _exports
 from rowsparse import old_pickles as _old_pickles
 from rowsparse import optim
 from rowsparse.arrays.csr import CSRArray
@@ -150,4 +151,5 @@ def _load_tensor_support() -> None:
 
 
 _tensor_support.set_loader(_load_tensor_support)
+_exports.export(__name__, __all__)
 _old_pickles.install()

@@ -7,39 +7,49 @@ tests/releases/ hold such pickles, and their tests fail if an entry is missing.
 
 import importlib
 import sys
+from collections.abc import Iterator
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# For each module that no longer exists: where its pickled names are today, and those names.
-# "Old=New" is for a name that has changed as well.
-_MOVED = {
-    "rowsparse.kernels.cpu_lookup": (__name__, "StackedTable=Fields"),
-    "rowsparse.torch.nn.collection_layout": (__name__, "Place=Fields"),
-    "rowsparse.torch.nn.dynamic_rows": (__name__, "DynamicRows"),
-    "rowsparse.torch.nn.dynamic_state": (__name__, "save=hook load=hook"),
-    "rowsparse.torch.nn.stack": (__name__, "Stack StackedLookup=Attributes"),
-    "rowsparse.optim.optimizers": ("rowsparse.optim", "SGD Adagrad RowwiseAdagrad Adam AdamW Ftrl"),
-    "rowsparse.tensors": ("", ""),  # the package of the next one
-    "rowsparse.tensors.sparse": (
-        "rowsparse.torch.interop.sparse",
-        "TensorRows TensorCSR TensorTransposed",
-    ),
-    "rowsparse.torch.conversion": ("rowsparse.torch.nn.conversion", "blank_module convert"),
-    "rowsparse.torch.distributed.identity": (__name__, "TableIdentity=Attributes"),
-    "rowsparse.torch.modules": ("rowsparse.torch.nn.embedding", "Embedding EmbeddingBag"),
-    "rowsparse.torch.optim.optimizers": (
-        "rowsparse.torch.optim",
-        "SGD Adagrad RowwiseAdagrad Adam AdamW SparseAdam",
-    ),
+_RST, _OPTIM = "rowsparse.torch", "rowsparse.torch.optim"
+_DISTRIBUTED, _PRIVATE = "rowsparse.torch.distributed", "rowsparse.exports"
+_FIRST_OPTIMIZERS = "SGD Adagrad RowwiseAdagrad Adam AdamW"
+
+# For each module that a release's pickles name: where those names are today. "Old=New" is for a
+# name that has changed as well.
+_MOVED: dict[str, dict[str, str]] = {
+    "rowsparse.kernels.cpu_lookup": {__name__: "StackedTable=Fields"},
+    "rowsparse.torch.nn.collection_layout": {__name__: "Place=Fields"},
+    "rowsparse.torch.nn.dynamic_rows": {__name__: "DynamicRows"},
+    "rowsparse.torch.nn.dynamic_state": {__name__: "save=hook load=hook"},
+    "rowsparse.torch.nn.stack": {__name__: "Stack StackedLookup=Attributes"},
+    "rowsparse.optim.optimizers": {"rowsparse.optim": f"{_FIRST_OPTIMIZERS} Ftrl"},
+    "rowsparse.tensors": {},  # the package of the next one
+    "rowsparse.tensors.sparse": {
+        "rowsparse.torch.interop.sparse": "TensorRows TensorCSR TensorTransposed"
+    },
+    "rowsparse.torch.conversion": {_RST: "convert", _PRIVATE: "blank_module"},
+    "rowsparse.torch.distributed.identity": {__name__: "TableIdentity=Attributes"},
+    "rowsparse.torch.modules": {_RST: "Embedding EmbeddingBag"},
+    "rowsparse.torch.optim.optimizers": {_OPTIM: f"{_FIRST_OPTIMIZERS} SparseAdam"},
 }
-# The old modules whose classes are public.
-_PUBLIC = (
-    "rowsparse.optim.optimizers",
-    "rowsparse.torch.modules",
-    "rowsparse.torch.optim.optimizers",
-)
+# The public classes that 0.3.0 named by their files, which are still there.
+_STILL_THERE = {
+    "rowsparse.arrays.csr": {"rowsparse": "CSRArray"},
+    "rowsparse.arrays.row_sparse": {"rowsparse": "RowSparseArray"},
+    "rowsparse.arrays.types": {"rowsparse": "ArrayType"},
+    "rowsparse.torch.distributed.parallel": {_DISTRIBUTED: "DistributedDataParallel"},
+    "rowsparse.torch.distributed.sharded": {_DISTRIBUTED: "ShardedEmbedding ShardedEmbeddingBag"},
+    "rowsparse.torch.nn.collection": {_RST: "EmbeddingCollection"},
+    "rowsparse.torch.nn.dynamic": {_RST: "DynamicEmbedding DynamicEmbeddingBag"},
+    "rowsparse.torch.nn.embedding": {_RST: "Embedding EmbeddingBag"},
+    "rowsparse.torch.nn.plain": {_PRIVATE: "PlainCollection"},
+    "rowsparse.torch.nn.sampled_softmax": {_RST: "SampledSoftmaxLoss"},
+    "rowsparse.torch.warning": {_RST: "DenseStepWarning"},
+    "rowsparse.torch.optim._classes": {_OPTIM: f"{_FIRST_OPTIMIZERS} SparseAdam RMSprop Lamb Lars"},
+}
 # For each name that changed within its module, that module and the new name.
 _RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
 
@@ -75,36 +85,61 @@ def hook(*args: object) -> None:
     """Stand in for a hook on a module's `state_dict`, which the upgrade then removes."""
 
 
-def _look_up(module: str, names: list[str], name: str) -> Any:
-    today = {entry.partition("=")[0]: entry.rpartition("=")[2] for entry in names}
-    if name not in today:  # tools that scan all modules must not make us import PyTorch
+def _places(homes: dict[str, str]) -> dict[str, tuple[str, str]]:
+    """Return today's module and name for each old name in one entry of `_MOVED`."""
+    return {
+        entry.partition("=")[0]: (module, entry.rpartition("=")[2])
+        for module, names in homes.items()
+        for entry in names.split()
+    }
+
+
+def look_up(old_module: str, name: str) -> Any:
+    """Return what a pickle means by a name in a module of an earlier release."""
+    places = _places(_MOVED[old_module])
+    if name not in places:  # tools that scan all modules must not make us import PyTorch
         raise AttributeError(name)
-    found = getattr(importlib.import_module(module), today[name])
-    allow_old_names()
-    return found
+    module, new_name = places[name]
+    return getattr(importlib.import_module(module), new_name)
+
+
+class _AllowedUnderOldName(tuple[Any, str]):
+    """An entry in PyTorch's allowlist that counts only while the user allows its class.
+
+    It holds today's path and the old one. PyTorch unpacks it whenever it consults the list.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        (module, name), old_path = self[0], self[1]
+        for x in sys.modules["torch.serialization"].get_safe_globals():
+            if isinstance(x, type) and x.__qualname__ == name and x.__module__ == module:
+                return iter((x, old_path))
+        return iter((None, ""))
 
 
 def allow_old_names() -> None:
-    """Let `torch.load(weights_only=True)` accept the old names of the public classes that moved.
+    """Let `torch.load(weights_only=True)` take a class that the user allows under its old names.
 
     PyTorch's allowlist knows a class by its present module, so a user's entry for `rst.Embedding`
-    does not cover an old pickle. This imports nothing: it covers the classes that are loaded, if
-    PyTorch is. Functions are never allowed, since a pickle could call them with any arguments.
+    would not cover an old pickle. This does nothing unless PyTorch has been imported.
     """
-    if (serialization := sys.modules.get("torch.serialization")) is None:
-        return
-    for old in _PUBLIC:
-        new, names = _MOVED[old]
-        for name in names.split():
-            if isinstance(cls := getattr(sys.modules.get(new), name, None), type):
-                serialization.add_safe_globals([(cls, f"{old}.{name}")])
+    if (serialization := sys.modules.get("torch.serialization")) is not None:
+        serialization.add_safe_globals(
+            [
+                _AllowedUnderOldName((place, f"{old}.{name}"))
+                for old, homes in (_MOVED | _STILL_THERE).items()
+                for name, place in _places(homes).items()
+                if name[0].isupper() and place[0] != __name__
+            ]
+        )
 
 
 def install() -> None:
     """Make the old names importable. What they stand for is imported only when a pickle asks."""
-    for old, (new, names) in _MOVED.items():
+    for old in _MOVED:
         sys.modules[old] = stand_in = ModuleType(old)
         stand_in.__spec__ = ModuleSpec(old, loader=None)
-        vars(stand_in)["__getattr__"] = partial(_look_up, new, names.split())
+        vars(stand_in)["__getattr__"] = partial(look_up, old)
+    allow_old_names()
     for old, (module, new) in _RENAMED.items():
         setattr(sys.modules[module], old, getattr(sys.modules[module], new))

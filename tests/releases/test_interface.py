@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import rowsparse as rs
-from tests.releases.recording import arguments_of, public_objects
+from tests.releases.recording import PUBLIC_MODULES, arguments_of, picklable_by_name, public_objects
 
 RECORDS = sorted(Path(__file__).parent.glob("*/interface.json"))
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -55,3 +55,8 @@ def test_the_comparison_notices_a_break(new, accepted):
 
 def test_the_version_is_the_installed_one():
     assert rs.__version__ == importlib.metadata.version("rowsparse")
+
+
+def test_public_classes_and_functions_have_a_public_path():
+    found = {x.__module__ for x in picklable_by_name().values()} - {"_operator"}
+    assert found <= set(PUBLIC_MODULES)

@@ -1,13 +1,18 @@
 """What users stored with a release opens with today's code, and training resumes from it."""
 
 import importlib.util
+import io
 import pickle
+import pickletools
+import zipfile
 from pathlib import Path
+from types import FunctionType
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch._weights_only_unpickler import Unpickler as WeightsOnlyUnpickler
 
 import rowsparse as rs
 import rowsparse.mxnet as mx
@@ -50,9 +55,13 @@ def recorded(names):
     ]
 
 
-def numpy_pickle(release, key):
+def numpy_pickles(release):
     pytest.importorskip("ml_dtypes", "0.7")  # An earlier one can crash after loading its pickles.
-    return pickle.loads((release / "numpy.pickle").read_bytes())[key]
+    return pickle.loads((release / "numpy.pickle").read_bytes())
+
+
+def numpy_pickle(release, key):
+    return numpy_pickles(release)[key]
 
 
 def torch_pickle(release, name):
@@ -247,24 +256,23 @@ def test_an_allowed_module_loads_with_weights_only():
     assert output_of(start_python(code)) == "True"
 
 
-def test_weights_only_allows_the_moved_public_classes_and_nothing_else():
-    code = """
-        import torch, rowsparse.torch as rst
-        rst.Embedding, rst.optim, rst.convert
-        for entry in torch.serialization.get_safe_globals():
-            if isinstance(entry, tuple) and entry[1].startswith("rowsparse"):
-                print(entry[1])
-    """
-    tables = {"rowsparse.torch.modules.Embedding", "rowsparse.torch.modules.EmbeddingBag"}
-    optimizers = {
-        f"{library.__name__}.optimizers.{name}"
-        for library, names in [
-            (rs.optim, NUMPY_OPTIMIZERS),
-            (rst.optim, [name for name, _ in TORCH_OPTIMIZERS.values()]),
-        ]
-        for name in set(names) - NOT_IN_0_1
-    }
-    assert set(output_of(start_python(code)).split()) == tables | optimizers
+def test_weights_only_takes_an_old_name_only_while_its_class_is_allowed(release):
+    by_name = torch_pickle(release, "objects.pt")["by name"]
+    classes = {x.__name__: x for path, x in by_name.items() if ".torch." in path or "Array" in path}
+    with zipfile.ZipFile(release / "objects.pt") as archive:
+        named = pickletools.genops(archive.read("objects/data.pkl"))
+        old_paths = [x.split() for op, x, _ in named if op.name == "GLOBAL" and "rowsparse" in x]
+    checked = 0
+    for module, name in old_paths:
+        kind = getattr(importlib.import_module(module), name)
+        if kind is classes.get(name) and isinstance(kind, type) and "mxnet" not in module:
+            reference = f"\x80\x02c{module}\n{name}\n.".encode("latin-1")
+            with pytest.raises(pickle.UnpicklingError, match="Unsupported global"):
+                WeightsOnlyUnpickler(io.BytesIO(reference)).load()
+            with torch.serialization.safe_globals([kind]):
+                assert WeightsOnlyUnpickler(io.BytesIO(reference)).load() is kind
+            checked += 1
+    assert checked >= 12
 
 
 @pytest.mark.parametrize("name", old_pickles._MOVED)
@@ -288,3 +296,32 @@ def test_a_checkpoint_resumes_and_published_versions_are_served(release):
         rst.SampledSoftmaxLoss([1, 0, 3], 7, keys=[5, 2, 9], uniform=0, ignore_index=1),
     )
     torch.testing.assert_close(*(torch.manual_seed(0) and loss(*arguments) for loss in losses))
+
+
+class NoticingPickler(pickle.Pickler):
+    """Collects the modules of the classes and functions that it names."""
+
+    def __init__(self):
+        super().__init__(io.BytesIO())
+        self.modules = set()
+
+    def reducer_override(self, x):
+        if isinstance(x, type | FunctionType):
+            self.modules.add(x.__module__)
+        return NotImplemented
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch cannot load its own later pickles")
+def test_new_pickles_name_no_file_of_ours(one_rank):
+    pickler, last = NoticingPickler(), RELEASES[-1]
+    pickler.dump([torch_pickle(last, path.name) for path in last.glob("*.pt")])
+    pickler.dump(numpy_pickles(last))
+    ours = {name for name in pickler.modules if name.startswith("rowsparse")}
+    assert ours - set(recording.PUBLIC_MODULES) == {"rowsparse.exports"}
+
+
+def test_a_new_pickle_loads_before_rowsparse_is_imported():
+    reverted = rst.revert(rst.EmbeddingCollection([rst.Embedding(2, 1)]))
+    saved = [mx.nd.sparse.zeros, mx.cpu(), reverted, rst.optim.SGD, rst.distributed.shard, rs.relu]
+    code = f"import pickle; print([type(x).__name__ for x in pickle.loads({pickle.dumps(saved)})])"
+    assert output_of(start_python(code)) == str([type(x).__name__ for x in saved])

@@ -5,6 +5,7 @@ from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from rowsparse.arrays.base import ForeignArray, Operand
+from rowsparse.exports import named_in_pickles
 
 T = TypeVar("T")
 
@@ -13,6 +14,7 @@ T = TypeVar("T")
 ArrayTree: TypeAlias = Operand | ForeignArray | Sequence[Any] | Mapping[Any, Any] | None
 
 
+@named_in_pickles
 class Structure(NamedTuple):
     """A tree without its leaves."""
 

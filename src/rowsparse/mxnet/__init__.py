@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import NoReturn, TypeAlias
 
+from rowsparse.exports import export as _export
 from rowsparse.mxnet import arrays, autograd, creation, symbols, test_utils
 from rowsparse.mxnet.arrays import Context, current_context
 from rowsparse.mxnet.operators import OPERATORS
@@ -58,6 +59,7 @@ def _module(*paths: str, **members: _Member) -> ModuleType:
 
     vars(module).update(members, __getattr__=missing)
     sys.modules.update({f"{__name__}.{path}": module for path in paths})
+    _export(module.__name__, members)
     return module
 
 
@@ -133,6 +135,8 @@ sym = symbol = _operator_namespace(
     **_OF_TWO,
     var=symbols.Variable,
 )
+_export(__name__, __all__)
+_export(autograd.__name__, autograd.__all__)
 
 
 def __getattr__(name: str) -> NoReturn:

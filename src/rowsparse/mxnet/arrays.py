@@ -19,6 +19,7 @@ from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, Shape
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.tracing import Tracer
+from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import updates
 from rowsparse.mxnet.graph import Call, check_request, evaluate, run, write
 from rowsparse.mxnet.operators import OPERATORS, OperatorSpec, Option, split_arguments, storage
@@ -37,6 +38,7 @@ _Recorded: TypeAlias = Call["tuple[NDArray, int] | None"]
 recording = ContextVar("recording", default=False)
 
 
+@named_in_pickles
 @dataclass(frozen=True)
 class Context:
     """A device, as `mx.cpu()` returns it. Every context is the same CPU, whatever its id."""
@@ -455,6 +457,7 @@ _CLASSES: dict[str, Callable[..., NDArray]] = {
 }
 
 
+@named_in_pickles
 def wrap(value: Array, ctx: Context | None = None) -> NDArray:
     """Return an `NDArray` that holds `value` without a copy, of the class for its storage type."""
     return _CLASSES[type_of(value).stype](value, ctx)

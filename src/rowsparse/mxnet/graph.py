@@ -9,6 +9,7 @@ from rowsparse.arrays.types import DENSE, ArrayType
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import updates
 from rowsparse.mxnet.operators import OperatorSpec, Option
 from rowsparse.ops.storage import with_type
@@ -17,6 +18,7 @@ from rowsparse.program.expr import in_order
 S = TypeVar("S", covariant=True)
 
 
+@named_in_pickles
 class Call(Generic[S]):
     """A node of a graph, which is either a call of an operator or an input.
 

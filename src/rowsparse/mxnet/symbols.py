@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 import rowsparse as rs
 from rowsparse.arrays.types import Shape, ShapeLike, as_shape
 from rowsparse.dtypes import DType
+from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import creation
 from rowsparse.mxnet.arrays import Context, NDArray
 from rowsparse.mxnet.executor import (
@@ -42,6 +43,7 @@ _INFIX_NAMES = {
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
+@named_in_pickles
 class _Label(NamedTuple):
     """The name of a symbol's node, with what was declared about it if it is a variable."""
 

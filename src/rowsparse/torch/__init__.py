@@ -63,7 +63,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
     globals()[name] = module if name == _MODULE_OF[name] else getattr(module, name)
-    _old_pickles.allow_old_names()
     return globals()[name]
 
 
@@ -72,4 +71,4 @@ def __dir__() -> list[str]:
 
 
 sparse_kernels.register()
-_old_pickles.allow_old_names()  # for the classes of `rs.optim`, which are loaded already
+_old_pickles.allow_old_names()  # in case PyTorch was imported after rowsparse

@@ -10,6 +10,7 @@ from rowsparse.backends import running_on
 from rowsparse.dtypes import compute_type
 from rowsparse.engine.dispatch import apply
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals, shards
@@ -110,6 +111,7 @@ def _total_norm(
     return total
 
 
+@exported_from("rowsparse.torch")
 @uncompiled
 @torch.no_grad()
 def get_total_norm(
@@ -147,6 +149,7 @@ def get_total_norm(
     return _total_norm(pairs, norm_type, error_if_nonfinite)
 
 
+@exported_from("rowsparse.torch")
 @uncompiled
 @internals.without_subclass_hooks
 @torch.no_grad()
@@ -207,6 +210,7 @@ def _clip_by_norm(
     return total
 
 
+@exported_from("rowsparse.torch")
 @uncompiled
 @internals.without_subclass_hooks
 @torch.no_grad()

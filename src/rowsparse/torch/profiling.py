@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import optimizer as optimizers
 
+from rowsparse.exports import exported_from
 from rowsparse.torch import internals
 from rowsparse.torch.nn.conversion import parameter_names
 from rowsparse.torch.nn.table_module import VersionedModule
@@ -213,6 +214,7 @@ def _count_rows(g: torch.Tensor) -> int:
     return int(g.to_dense().unsqueeze(-1).flatten(1).any(1).sum())
 
 
+@exported_from("rowsparse.torch")
 @contextmanager
 def profile(model: nn.Module) -> Iterator[Report]:
     """Watch the training steps inside a `with` block, and report on the model's tables.

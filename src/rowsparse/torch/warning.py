@@ -6,10 +6,12 @@ from types import FrameType
 from typing import NamedTuple
 
 from rowsparse.engine.fallback import warn_at_caller
+from rowsparse.exports import exported_from
 
 _LIBRARIES = ("rowsparse.", "torch.", "copy.", "copyreg.")  # between a user's line and a warning
 
 
+@exported_from("rowsparse.torch")
 class DenseStepWarning(UserWarning):
     """The warning that a large table's step has become dense, and so costs what PyTorch's does.
 

@@ -10,10 +10,12 @@ from rowsparse.dtypes import DType
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
 from rowsparse.engine.graph import Node
+from rowsparse.exports import named_in_pickles
 from rowsparse.transforms.fusion import Fused
 from rowsparse.transforms.symbolic import Argument, Signatures
 
 
+@named_in_pickles
 class Step(NamedTuple):
     """One operator call in an `Explanation`, with the type of its result."""
 
@@ -27,6 +29,7 @@ class Step(NamedTuple):
     kernels: tuple[int, ...]
 
 
+@named_in_pickles
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """A report of the steps and kernels that `fuse(f)` would run. It prints as a table."""

@@ -19,6 +19,7 @@ from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Trace, Tracer
+from rowsparse.exports import named_in_pickles
 from rowsparse.program.expr import in_order
 
 T = TypeVar("T")
@@ -138,6 +139,7 @@ class Graph(NamedTuple):
     warnings: dict[Node, str]  # the text of the warning for each call that falls back to dense
 
 
+@named_in_pickles
 class Signatures(Generic[T]):
     """A cache that traces `f` for each new signature, and keeps what `prepare` makes of the graph.
 

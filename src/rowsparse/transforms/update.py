@@ -20,6 +20,7 @@ from rowsparse.engine.graph import Node
 from rowsparse.engine.loop_plan import BoundKernel, Layout, LoopPlan
 from rowsparse.engine.lower import VALUES, Domain, Lowering
 from rowsparse.engine.tracing import Tracer, untraced
+from rowsparse.exports import named_in_pickles
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.program.expr import position
@@ -28,6 +29,7 @@ from rowsparse.transforms.symbolic import Argument, Graph, Signatures
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
 
+@named_in_pickles
 class RowUpdate:
     """An in-place update of tables by a rule, as `row_update` returns it.
 
@@ -120,6 +122,7 @@ def row_update(rule: Callable[..., tree.ArrayTree]) -> RowUpdate:
     return RowUpdate(rule)
 
 
+@named_in_pickles
 def _new_rows(
     rule: Callable[..., tree.ArrayTree],
     widen: bool,
@@ -166,6 +169,7 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     )
 
 
+@named_in_pickles
 class _UpdateKernel:
     """A traced rule, lowered to one loop over the gradient's stored rows, or over every row."""
 

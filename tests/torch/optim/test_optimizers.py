@@ -165,5 +165,9 @@ def test_adagrad_shares_its_state():
 
 
 def test_libraries_that_list_optimizers_by_name_pass_ours_by():
-    """PyKEEN's `class_resolver` skips the classes of private modules."""
-    assert all("._" in getattr(rst.optim, name).__module__ for name in rst.optim.__all__)
+    """PyKEEN's `class_resolver` walks down from PyTorch's base class, and refuses a name twice."""
+    found = [torch.optim.Optimizer]
+    for kind in found:
+        found += kind.__subclasses__()
+    assert torch.optim.Adam in found
+    assert not {getattr(rst.optim, name) for name in rst.optim.__all__} & set(found)

@@ -14,6 +14,7 @@ from rowsparse.backends.dense import DenseArray, DeviceArray, Flags, Index
 from rowsparse.backends.gpu import host
 from rowsparse.backends.gpu.conversions import to_numpy, torch_type
 from rowsparse.dtypes import DType, from_torch
+from rowsparse.exports import named_in_pickles
 
 # PyTorch can do little with unsigned types but convert them, so they are viewed as signed ones.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -40,6 +41,7 @@ def _on_tensors(f: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+@named_in_pickles
 class GpuArray(DeviceArray):
     """A tensor with the part of NumPy's interface that `DeviceArray` declares."""
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from rowsparse.backends.interrupts import Launch, complete_in_turn, without_ctrl_c
 from rowsparse.dtypes import as_dtype
+from rowsparse.exports import exported_from
 from rowsparse.torch import internals
 from rowsparse.torch.checkpoint.files import Reader
 from rowsparse.torch.checkpoint.saving import (
@@ -31,6 +32,7 @@ from rowsparse.torch.table.pieces import Rows
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 
+@exported_from("rowsparse.torch")
 def load_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer = None
 ) -> None:

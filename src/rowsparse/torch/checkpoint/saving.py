@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rowsparse.exports import exported_from
 from rowsparse.torch.checkpoint import files
 from rowsparse.torch.checkpoint.files import Written
 from rowsparse.torch.collectives import from_every_rank, on_every_rank, rank_and_size
@@ -17,6 +18,7 @@ from rowsparse.torch.table.store import store_of, stores_of, with_locks
 Optimizer = torch.optim.Optimizer | None
 
 
+@exported_from("rowsparse.torch")
 def save_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer = None
 ) -> None:

@@ -1,5 +1,6 @@
 """Training across processes, on collectives that both gloo and NCCL offer."""
 
+from rowsparse import exports as _exports
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
 from rowsparse.torch.distributed.reduction import all_reduce
 from rowsparse.torch.distributed.sharded import ShardedEmbedding, ShardedEmbeddingBag
@@ -12,3 +13,5 @@ __all__ = [
     "all_reduce",
     "shard",
 ]
+
+_exports.export(__name__, __all__)

@@ -13,6 +13,7 @@ from torch import nn
 from rowsparse import old_pickles
 from rowsparse.backends.bags import ANY_KEY
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.batch import Batch
@@ -30,6 +31,7 @@ from rowsparse.torch.table.memory import copy_of
 _save_tables = _load_tables = old_pickles.hook  # which pickles of version 1 name
 
 
+@exported_from("rowsparse.torch")
 class EmbeddingCollection(VersionedModule):
     """Many tables that are looked up and trained together, with the result of separate ones.
 

@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import nn
 
+from rowsparse.exports import exported_from, named_in_pickles
 from rowsparse.torch import internals
 from rowsparse.torch.interop.accumulation import GradientAccumulator, accumulator_of_table
 from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
@@ -42,14 +43,13 @@ def _converted_class(kind: type) -> type[TableModule]:
     return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
 
 
+@named_in_pickles
 def blank_module(kind: type) -> TableModule:
-    """Return an instance of the converted class of `kind` with no state, for a pickle to fill.
-
-    Saved models name this function, so it has to stay here.
-    """
+    """Return an instance of the converted class of `kind` with no state, for a pickle to fill."""
     return object.__new__(_converted_class(kind))
 
 
+@exported_from("rowsparse.torch")
 def convert(model: C) -> C:
     """Give a model's tables or one parameter sparse gradients, or make an optimizer ours.
 
@@ -169,6 +169,7 @@ def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
     return names
 
 
+@exported_from("rowsparse.torch")
 def revert(model: M) -> M:
     """Turn our tables back into PyTorch's own, in place, for serving or quantization.
 

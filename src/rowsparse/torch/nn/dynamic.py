@@ -11,6 +11,7 @@ from rowsparse import old_pickles
 from rowsparse.arrays.keys import as_key, checked_integer
 from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
 from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, number_distinct
 from rowsparse.torch import internals
 from rowsparse.torch.collectives import Group, on_every_rank, rank_and_size
@@ -322,6 +323,7 @@ class DynamicTable(TableModule):
         return {"max_norm": None, **state}
 
 
+@exported_from("rowsparse.torch")
 class DynamicEmbedding(DynamicTable):
     """A table that is keyed by any int64, with no collisions and no vocabulary.
 
@@ -375,6 +377,7 @@ class DynamicEmbedding(DynamicTable):
         return self._look_up(input)
 
 
+@exported_from("rowsparse.torch")
 class DynamicEmbeddingBag(DynamicTable):
     """A `DynamicEmbedding` that pools the rows of each bag of keys, as `EmbeddingBag` does.
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import nn
 
+from rowsparse.exports import exported_from
 from rowsparse.torch import internals
 from rowsparse.torch.collectives import Group
 from rowsparse.torch.lookup.description import BAGS
@@ -140,6 +141,7 @@ class FixedTable(TableModule):
         return state
 
 
+@exported_from("rowsparse.torch")
 class Embedding(FixedTable, nn.Embedding):
     """A `torch.nn.Embedding` whose gradient is a COO tensor of distinct sorted rows.
 
@@ -189,6 +191,7 @@ class Embedding(FixedTable, nn.Embedding):
         return self._look_up(input)
 
 
+@exported_from("rowsparse.torch")
 class EmbeddingBag(FixedTable, nn.EmbeddingBag):
     """A `torch.nn.EmbeddingBag` whose gradient is a COO tensor of distinct sorted rows.
 

@@ -1,4 +1,4 @@
-"""What `revert` makes of a collection. Pickles name this module."""
+"""What `revert` makes of a collection."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from rowsparse.exports import named_in_pickles
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.plain import look_up_separately
 
@@ -24,6 +25,7 @@ def name_for(key: str | int, names: Sequence[str]) -> str:
     return names[place]
 
 
+@named_in_pickles
 class PlainCollection(nn.Module):
     """Has the call of an `EmbeddingCollection`, and PyTorch's own tables as its children."""
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rowsparse.arrays.keys import checked_integer
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
 from rowsparse.torch.lookup.batch import check_tensor
 from rowsparse.torch.lookup.keys import without_occurrences
 from rowsparse.torch.nn.collection import EmbeddingCollection, has_usual_forward
@@ -22,6 +23,7 @@ _CLASSES_AT_ONCE, _QUERIES_AT_ONCE = 8192, 512  # in the full loss
 _NO_SINGLE_ROWS = nn.EmbeddingBag, DynamicEmbeddingBag, EmbeddingCollection, nn.Linear
 
 
+@exported_from("rowsparse.torch")
 class SampledSoftmaxLoss(nn.Module):
     """Estimates `cross_entropy(queries @ table.weight.T, targets)` at the cost of `samples` rows.
 

@@ -6,7 +6,7 @@ gradient lacks, even where that changes the result. `foreach` and `fused` are ac
 nothing, since every update is one fused pass.
 """
 
-from rowsparse import old_pickles as _old_pickles
+from rowsparse import exports as _exports
 from rowsparse.torch.optim._classes import (
     SGD,
     Adagrad,
@@ -31,4 +31,4 @@ __all__ = [
     "SparseAdam",
 ]
 
-_old_pickles.allow_old_names()
+_exports.export(__name__, __all__)

@@ -1,8 +1,4 @@
-"""Defines the classes of `rowsparse.torch.optim`. Pickles name this module.
-
-Its name is private because some libraries, such as PyKEEN, list every optimizer of a public module
-by its class name, and then fail on a second `SGD`.
-"""
+"""Defines the classes of `rowsparse.torch.optim`."""
 
 from inspect import Parameter
 from typing import Any, ClassVar

@@ -85,6 +85,14 @@ class Optimizer(torch.optim.Optimizer):
             cls._algorithm_class = algorithm
             set_constructor(cls, Optimizer._start, algorithm, added, hidden, _ARGUMENT_DOCS)
 
+    @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """Return no class, which hides ours from libraries that list every optimizer by its name.
+
+        PyKEEN does that on import, and fails if it meets a second `Adam`.
+        """
+        return []
+
     if TYPE_CHECKING:
 
         def __init__(self, params: ParamsT, *args: Any, **options: Any): ...

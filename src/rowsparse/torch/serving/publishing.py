@@ -15,6 +15,7 @@ from torch import nn
 
 from rowsparse.backends.gpu.conversions import to_numpy
 from rowsparse.dtypes import as_dtype
+from rowsparse.exports import exported_from
 from rowsparse.io.atomic import locked, replacing, sync_folder
 from rowsparse.io.manifest import NAME, DamageError, File, Manifest, check_tables, read_manifest
 from rowsparse.io.published import Version
@@ -33,6 +34,7 @@ _MOST_FILES = 4096  # of one version; a server maps each, and a process can have
 _OUR_FILES = re.compile(r"\d{8,}-\d+-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{16}\.draft")
 
 
+@exported_from("rowsparse.torch")
 def publish(
     model: nn.Module,
     folder: str | os.PathLike[str],

@@ -11,6 +11,7 @@ from torch import nn
 
 from rowsparse.backends.gpu.conversions import from_numpy
 from rowsparse.backends.interrupts import without_ctrl_c
+from rowsparse.exports import exported_from
 from rowsparse.io.manifest import check_tables
 from rowsparse.io.published import Version, newest_version
 from rowsparse.torch import internals
@@ -28,6 +29,7 @@ _ATTRIBUTE = "_rowsparse_server"
 _one_at_a_time = threading.Lock()
 
 
+@exported_from("rowsparse.torch")
 def serve(model: M, folder: str | os.PathLike[str]) -> M:
     """Give a model the newest version that `publish` has written, and put it in eval mode.
 
