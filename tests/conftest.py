@@ -15,8 +15,8 @@ HAS_TORCH, HAS_TRITON = (find_spec(name) is not None for name in ("torch", "trit
 if HAS_TORCH:
     import torch
 
+    from rowsparse.torch.diagnosis import causes
     from rowsparse.torch.optim import step
-    from rowsparse.torch.table import causes
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported

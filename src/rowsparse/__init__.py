@@ -147,7 +147,7 @@ __all__ = [
 
 
 def _load_tensor_support() -> None:
-    import rowsparse.torch.interop  # noqa: F401
+    import rowsparse.torch.autograd  # noqa: F401
 
 
 _tensor_support.set_loader(_load_tensor_support)

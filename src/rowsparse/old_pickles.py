@@ -17,38 +17,58 @@ _RST, _OPTIM = "rowsparse.torch", "rowsparse.torch.optim"
 _DISTRIBUTED, _PRIVATE = "rowsparse.torch.distributed", "rowsparse.exports"
 _FIRST_OPTIMIZERS = "SGD Adagrad RowwiseAdagrad Adam AdamW"
 
-# For each module that a release's pickles name: where those names are today. "Old=New" is for a
-# name that has changed as well.
+# For each module that a release's pickles name and that no longer has those names: the modules that
+# have them today. "Old=New" is for a name that has changed as well.
 _MOVED: dict[str, dict[str, str]] = {
     "rowsparse.kernels.cpu_lookup": {__name__: "StackedTable=Fields"},
-    "rowsparse.torch.nn.collection_layout": {__name__: "Place=Fields"},
-    "rowsparse.torch.nn.dynamic_rows": {__name__: "DynamicRows"},
-    "rowsparse.torch.nn.dynamic_state": {__name__: "save=hook load=hook"},
-    "rowsparse.torch.nn.stack": {__name__: "Stack StackedLookup=Attributes"},
     "rowsparse.optim.optimizers": {"rowsparse.optim": f"{_FIRST_OPTIMIZERS} Ftrl"},
-    "rowsparse.tensors": {},  # the package of the next one
+    "rowsparse.tensors": {},
     "rowsparse.tensors.sparse": {
-        "rowsparse.torch.interop.sparse": "TensorRows TensorCSR TensorTransposed"
+        "rowsparse.torch.autograd.sparse_arrays": "TensorRows TensorCSR TensorTransposed"
     },
+    "rowsparse.torch.checkpoint": {},
+    "rowsparse.torch.checkpoint.loading": {_RST: "load_checkpoint"},
+    "rowsparse.torch.checkpoint.saving": {_RST: "save_checkpoint"},
+    "rowsparse.torch.clipping": {_RST: "clip_grad_norm_ clip_grad_value_ get_total_norm"},
     "rowsparse.torch.conversion": {_RST: "convert", _PRIVATE: "blank_module"},
     "rowsparse.torch.distributed.identity": {__name__: "TableIdentity=Attributes"},
+    "rowsparse.torch.distributed.sharded": {_DISTRIBUTED: "ShardedEmbedding ShardedEmbeddingBag"},
     "rowsparse.torch.modules": {_RST: "Embedding EmbeddingBag"},
+    "rowsparse.torch.nn": {},
+    "rowsparse.torch.nn.collection": {
+        _RST: "EmbeddingCollection",
+        __name__: "_save_tables=hook _load_tables=hook _save_by_table=hook",
+    },
+    "rowsparse.torch.nn.collection_layout": {__name__: "Place=Fields"},
+    "rowsparse.torch.nn.conversion": {_RST: "convert revert", _PRIVATE: "blank_module"},
+    "rowsparse.torch.nn.dynamic": {
+        _RST: "DynamicEmbedding DynamicEmbeddingBag",
+        __name__: "_after_loading=hook",
+    },
+    "rowsparse.torch.nn.dynamic_rows": {__name__: "DynamicRows"},
+    "rowsparse.torch.nn.dynamic_state": {__name__: "save=hook load=hook"},
+    "rowsparse.torch.nn.embedding": {_RST: "Embedding EmbeddingBag"},
+    "rowsparse.torch.nn.plain": {_PRIVATE: "PlainCollection"},
+    "rowsparse.torch.nn.sampled_softmax": {_RST: "SampledSoftmaxLoss"},
+    "rowsparse.torch.nn.stack": {__name__: "Stack StackedLookup=Attributes"},
+    "rowsparse.torch.optim._classes": {_OPTIM: f"{_FIRST_OPTIMIZERS} SparseAdam RMSprop Lamb Lars"},
     "rowsparse.torch.optim.optimizers": {_OPTIM: f"{_FIRST_OPTIMIZERS} SparseAdam"},
+    "rowsparse.torch.placement": {},  # These three are named by a subclass's own `__getstate__`.
+    "rowsparse.torch.placement.identity": {"rowsparse.torch.ranks.identity": "TableIdentity"},
+    "rowsparse.torch.placement.kinds": {"rowsparse.torch.ranks.placement": "BlockPlacement"},
+    "rowsparse.torch.serving": {},
+    "rowsparse.torch.serving.publishing": {_RST: "publish"},
+    "rowsparse.torch.serving.serving": {_RST: "serve"},
+    "rowsparse.torch.shards": {__name__: "Shard=Fields"},
+    "rowsparse.torch.warning": {_RST: "DenseStepWarning"},
 }
-# The public classes that 0.3.0 named by their files, which are still there.
+_TAKEN = "rowsparse.torch.modules"  # by a package of today's, which calls `look_up` itself
+# The public classes that releases have named by files that still define them.
 _STILL_THERE = {
     "rowsparse.arrays.csr": {"rowsparse": "CSRArray"},
     "rowsparse.arrays.row_sparse": {"rowsparse": "RowSparseArray"},
     "rowsparse.arrays.types": {"rowsparse": "ArrayType"},
     "rowsparse.torch.distributed.parallel": {_DISTRIBUTED: "DistributedDataParallel"},
-    "rowsparse.torch.distributed.sharded": {_DISTRIBUTED: "ShardedEmbedding ShardedEmbeddingBag"},
-    "rowsparse.torch.nn.collection": {_RST: "EmbeddingCollection"},
-    "rowsparse.torch.nn.dynamic": {_RST: "DynamicEmbedding DynamicEmbeddingBag"},
-    "rowsparse.torch.nn.embedding": {_RST: "Embedding EmbeddingBag"},
-    "rowsparse.torch.nn.plain": {_PRIVATE: "PlainCollection"},
-    "rowsparse.torch.nn.sampled_softmax": {_RST: "SampledSoftmaxLoss"},
-    "rowsparse.torch.warning": {_RST: "DenseStepWarning"},
-    "rowsparse.torch.optim._classes": {_OPTIM: f"{_FIRST_OPTIMIZERS} SparseAdam RMSprop Lamb Lars"},
 }
 # For each name that changed within its module, that module and the new name.
 _RENAMED = {"_Kernel": ("rowsparse.transforms.update", "_UpdateKernel")}
@@ -136,7 +156,7 @@ def allow_old_names() -> None:
 
 def install() -> None:
     """Make the old names importable. What they stand for is imported only when a pickle asks."""
-    for old in _MOVED:
+    for old in _MOVED.keys() - {_TAKEN}:
         sys.modules[old] = stand_in = ModuleType(old)
         stand_in.__spec__ = ModuleSpec(old, loader=None)
         vars(stand_in)["__getattr__"] = partial(look_up, old)

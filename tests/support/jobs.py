@@ -19,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from rowsparse.torch.collectives import from_every_rank, rank_and_size
+from rowsparse.torch.ranks.collectives import from_every_rank, rank_and_size
 
 rsd = rst.distributed
 KEYS = (torch.arange(40) - 5) * (2**57 + 7)
@@ -81,7 +81,7 @@ def answers(model):
 
 def alone():
     """Return a context in which dynamic tables take this process for the only one."""
-    return mock.patch("rowsparse.torch.nn.dynamic.rank_and_size", lambda: (0, 1))
+    return mock.patch("rowsparse.torch.modules.dynamic.rank_and_size", lambda: (0, 1))
 
 
 def unbroken(steps, kind="AdamW"):

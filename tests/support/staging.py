@@ -9,8 +9,8 @@ import triton
 from rowsparse.arrays.construction import on_current_backend
 from rowsparse.backends.gpu.backend import Gpu
 from rowsparse.engine import calls
-from rowsparse.torch.interop.arguments import TensorArguments
-from rowsparse.torch.interop.sparse import values_of
+from rowsparse.torch.autograd.arguments import TensorArguments
+from rowsparse.torch.autograd.sparse_arrays import values_of
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 

@@ -14,7 +14,7 @@ _MOST_STEPS = 64  # in one kernel, whose time to compile grows faster than its l
 _MOST_STREAMS = 24  # arrays that a kernel may read and write before unrelated results stay out
 
 
-class Launch(NamedTuple):
+class ScheduledCall(NamedTuple):
     """One call of a kernel or an operator, from the values of `leaves` to those of `roots`."""
 
     roots: Sequence[Node]
@@ -24,36 +24,36 @@ class Launch(NamedTuple):
     passes: int  # the number of passes over the data
 
 
-def _eager_launch(node: Node) -> Launch:
+def _eager_launch(node: Node) -> ScheduledCall:
     """Return the launch that computes `node` from its arguments, as an eager call would."""
     assert node.op
     run = plan_for(node.op, *node.types).run
     passes = node.op.passes if node.type.shape or any(t.shape for t in node.types) else 0
-    return Launch([node], node.args, lambda values: (run(*values),), [node], passes)
+    return ScheduledCall([node], node.args, lambda values: (run(*values),), [node], passes)
 
 
-def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> Launch:
+def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> ScheduledCall:
     """Return the launch of one kernel for `roots`, which reads the `ready` nodes from memory."""
     domain = domain_of(roots[0], ready)
     kernel = FusedKernel(domain, roots, ready)
-    return Launch(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)))
+    return ScheduledCall(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)))
 
 
-def _launch_for(node: Node, ready: Collection[Node]) -> Launch:
+def _launch_for(node: Node, ready: Collection[Node]) -> ScheduledCall:
     """Return the launch that computes `node`, fused with those of its arguments that allow it."""
     if kernel := entry_kernel(node, ready):
-        return Launch([node], kernel.leaves, kernel, kernel.steps, 1)
+        return ScheduledCall([node], kernel.leaves, kernel, kernel.steps, 1)
     if node.fuses and not all(arg in ready for arg in node.args):
         return _fused_launch([node], ready)
     return _eager_launch(node)
 
 
-def _plan_launches(given: Collection[Node], outputs: Sequence[Node]) -> list[Launch]:
+def _plan_launches(given: Collection[Node], outputs: Sequence[Node]) -> list[ScheduledCall]:
     """Return the launches that compute `outputs` from the `given` nodes, in the order to run them.
 
     Every step that fuses is computed where it is used, unless it has been stored by then.
     """
-    waiting: dict[Node, Launch] = {}
+    waiting: dict[Node, ScheduledCall] = {}
     stack = list(outputs)
     while stack:
         node = stack.pop()
@@ -106,7 +106,7 @@ def _cuts(given: Collection[Node], outputs: Sequence[Node]) -> list[Node]:
     return cuts
 
 
-def _can_share(launch: Launch) -> bool:
+def _can_share(launch: ScheduledCall) -> bool:
     """Return whether the launch is a row program that could compute further results as well."""
     return launch.roots[0].fuses and launch.passes > 0
 
@@ -115,7 +115,7 @@ class Schedule:
     """The launches that compute `outputs` from `inputs`, which may be results of earlier steps."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]):
-        self.launches: list[Launch] = []
+        self.launches: list[ScheduledCall] = []
         ready = set(inputs)
         for wanted in [*([node] for node in _cuts(ready, outputs)), outputs]:
             self.launches += (launches := _plan_launches(ready, wanted))

@@ -1,7 +1,7 @@
 """Recognizes PyTorch's tensors without importing PyTorch, and loads the code that handles them.
 
 The top-level package gives this module a loader, which runs when the first tensor is met. The code
-that it imports, `rowsparse.torch.interop`, then registers itself here.
+that it imports, `rowsparse.torch.autograd`, then registers itself here.
 """
 
 import functools

@@ -17,7 +17,7 @@ from rowsparse.kernels.rows import IndexedRows, dot_rows, gather, move_program, 
 from rowsparse.kernels.segments import Segments, mean_weights, segment_sum, segment_sum_program
 from rowsparse.program.program import ADDRESS, INDEXED, Buffer
 
-Storage: TypeAlias = Source | list[int]  # one array, or the addresses of contiguous ones
+TableMemory: TypeAlias = Source | list[int]  # one array, or the addresses of contiguous ones
 # The gradient of a lookup's result, and the distance in rows from one bag's row to the next.
 Head: TypeAlias = tuple[Source, int]
 
@@ -129,7 +129,7 @@ class Lookup(Bags):
         self._arrays = None if self._arrays is None else self._arrays[places]
         self._positions = places if self._positions is None else self._positions[places]
 
-    def _operand(self, storage: Storage) -> tuple[Storage, DenseArray]:
+    def _operand(self, storage: TableMemory) -> tuple[TableMemory, DenseArray]:
         """Return the operand through which a program reads each id's row."""
         if not isinstance(storage, list):
             return storage, self.ids
@@ -138,13 +138,13 @@ class Lookup(Bags):
         shifts = _shifts(tuple(storage), self._host_firsts, size, backend())
         return storage, self.ids * size + shifts[self._arrays[: self.end]]
 
-    def _rows(self, storage: Storage) -> IndexedRows:
+    def _rows(self, storage: TableMemory) -> IndexedRows:
         source, index = self._operand(storage)
         return IndexedRows(
             source, index, self.pooling.access, (self.pooling.width,), self.pooling.dtype
         )
 
-    def forward(self, storage: Storage, trains: bool, shape: tuple[int, ...]) -> DenseArray:
+    def forward(self, storage: TableMemory, trains: bool, shape: tuple[int, ...]) -> DenseArray:
         """Return a row for each bag, in an array of `shape`. If `trains`, prepare `gradient`."""
         if not trains:
             return self._pool(storage, shape)
@@ -158,7 +158,7 @@ class Lookup(Bags):
             self._argmax = self.argmax(self._rows(storage), largest)
         return out
 
-    def _pool(self, storage: Storage, shape: tuple[int, ...]) -> DenseArray:
+    def _pool(self, storage: TableMemory, shape: tuple[int, ...]) -> DenseArray:
         pooling, device = self.pooling, backend()
         if self._weights is not None:
             rows = self._rows(storage)
@@ -254,12 +254,12 @@ class Lookup(Bags):
             source, bags if step == 1 else bags * step, INDEXED, (pooling.width,), pooling.dtype
         )
 
-    def keep_rows(self, storage: Storage) -> None:
+    def keep_rows(self, storage: TableMemory) -> None:
         """Copy each id's row, so that `weights_gradient` does not read the arrays."""
         rows = gather(self._rows(storage))
         self.kept_rows = rows_at(rows, backend().arange(len(rows)))
 
-    def weights_gradient(self, head: Head, storage: Storage, count: int) -> DenseArray:
+    def weights_gradient(self, head: Head, storage: TableMemory, count: int) -> DenseArray:
         """Return the gradient of the batch's `count` weights, which is zero for unused ones."""
         assert self._weights is not None
         full, used = backend().zeros((count,), self._weights.dtype), len(self.ids)

@@ -4,22 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rowsparse import old_pickles as _old_pickles
-from rowsparse.torch import interop, sparse_kernels  # noqa: F401
-from rowsparse.torch.warning import DenseStepWarning
+from rowsparse.torch import autograd as _autograd  # noqa: F401
+from rowsparse.torch.dense_compat import sparse_kernels
+from rowsparse.torch.diagnosis.warning import DenseStepWarning
 
 if TYPE_CHECKING:
     from rowsparse.torch import distributed, optim
-    from rowsparse.torch.checkpoint.loading import load_checkpoint
-    from rowsparse.torch.checkpoint.saving import save_checkpoint
-    from rowsparse.torch.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
-    from rowsparse.torch.nn.collection import EmbeddingCollection
-    from rowsparse.torch.nn.conversion import convert, revert
-    from rowsparse.torch.nn.dynamic import DynamicEmbedding, DynamicEmbeddingBag
-    from rowsparse.torch.nn.embedding import Embedding, EmbeddingBag
-    from rowsparse.torch.nn.sampled_softmax import SampledSoftmaxLoss
+    from rowsparse.torch.modules.collection import EmbeddingCollection
+    from rowsparse.torch.modules.conversion import convert, revert
+    from rowsparse.torch.modules.dynamic import DynamicEmbedding, DynamicEmbeddingBag
+    from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
+    from rowsparse.torch.modules.sampled_softmax import SampledSoftmaxLoss
+    from rowsparse.torch.optim.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+    from rowsparse.torch.persistence.load import load_checkpoint
+    from rowsparse.torch.persistence.publish import publish
+    from rowsparse.torch.persistence.save import save_checkpoint
+    from rowsparse.torch.persistence.serve import serve
     from rowsparse.torch.profiling import profile
-    from rowsparse.torch.serving.publishing import publish
-    from rowsparse.torch.serving.serving import serve
 
 __all__ = [
     "DenseStepWarning",
@@ -44,17 +45,21 @@ __all__ = [
 ]
 
 # The public names are imported on first use. They import PyTorch's compiler, which takes seconds
-# and slows every later call, and `rs.square(tensor)` comes through here for `interop` alone.
+# and slows every later call, and `rs.square(tensor)` comes through here for `autograd` alone.
 _MODULE_OF = {
-    **dict.fromkeys(["Embedding", "EmbeddingBag"], "nn.embedding"),
-    **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "clipping"),
-    **dict.fromkeys(["DynamicEmbedding", "DynamicEmbeddingBag"], "nn.dynamic"),
-    **{"EmbeddingCollection": "nn.collection", "profile": "profiling"},
-    **dict.fromkeys(["convert", "revert"], "nn.conversion"),
-    **{"save_checkpoint": "checkpoint.saving", "load_checkpoint": "checkpoint.loading"},
-    **{"publish": "serving.publishing", "serve": "serving.serving"},
-    "SampledSoftmaxLoss": "nn.sampled_softmax",
-    **{"distributed": "distributed", "optim": "optim"},
+    **dict.fromkeys(["Embedding", "EmbeddingBag"], "modules.embedding"),
+    **dict.fromkeys(["DynamicEmbedding", "DynamicEmbeddingBag"], "modules.dynamic"),
+    **dict.fromkeys(["convert", "revert"], "modules.conversion"),
+    **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "optim.clipping"),
+    "EmbeddingCollection": "modules.collection",
+    "SampledSoftmaxLoss": "modules.sampled_softmax",
+    "save_checkpoint": "persistence.save",
+    "load_checkpoint": "persistence.load",
+    "publish": "persistence.publish",
+    "serve": "persistence.serve",
+    "profile": "profiling",
+    "distributed": "distributed",
+    "optim": "optim",
 }
 
 

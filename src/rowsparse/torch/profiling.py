@@ -12,13 +12,14 @@ from torch.optim import optimizer as optimizers
 
 from rowsparse.exports import exported_from
 from rowsparse.torch import internals
-from rowsparse.torch.nn.conversion import parameter_names
-from rowsparse.torch.nn.table_module import VersionedModule
-from rowsparse.torch.table import causes, hook
-from rowsparse.torch.table.causes import Cause
-from rowsparse.torch.table.gradient import settle
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.gradient import settle
+from rowsparse.torch.diagnosis import causes
+from rowsparse.torch.diagnosis.causes import Cause
+from rowsparse.torch.diagnosis.warning import Line, users_line
+from rowsparse.torch.modules.conversion import parameter_names
+from rowsparse.torch.modules.table_module import VersionedModule
 from rowsparse.torch.table.store import Store, is_special, store_of, stores_of
-from rowsparse.torch.warning import Line, users_line
 
 _TALL = 10_000  # rows, from which a parameter that is no table is listed
 _LOOKUPS = nn.Embedding, nn.EmbeddingBag, VersionedModule

@@ -9,7 +9,7 @@ import torch
 import rowsparse as rs
 from rowsparse.backends import triton_on
 from rowsparse.engine import calls
-from rowsparse.torch.interop import arguments
+from rowsparse.torch.autograd import arguments
 from tests.support.processes import output_of, start_python
 
 pytestmark = pytest.mark.triton

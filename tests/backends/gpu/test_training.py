@@ -11,7 +11,7 @@ from torch import nn
 import rowsparse as rs
 import rowsparse.torch as rst
 from rowsparse.backends.gpu import host
-from rowsparse.torch.interop import accumulation
+from rowsparse.torch.autograd import accumulation
 from rowsparse.torch.table import pending
 from tests.support.embeddings import is_behind
 from tests.support.features import Bags, Feature, build, call, random_batch

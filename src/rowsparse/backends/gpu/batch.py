@@ -45,8 +45,8 @@ class CompiledProgram:
             for kernel, *_ in self._variants:
                 kernel.load(device.index)
 
-    def prepare(self, rows: int, words: Sequence[float], memory: object) -> "Call":
-        return Call(self, self._pack(0, rows, *words, *self._constants), memory)
+    def prepare(self, rows: int, words: Sequence[float], memory: object) -> "PreparedCalls":
+        return PreparedCalls(self, self._pack(0, rows, *words, *self._constants), memory)
 
     def repeated(
         self,
@@ -55,9 +55,9 @@ class CompiledProgram:
         places: list[int],
         changes: np.ndarray,
         memory: object,
-    ) -> "Call":
+    ) -> "PreparedCalls":
         block = self.prepare(rows, words, None).block
-        return Call(self, patched_copies(block, len(CALL_HEADER), places, changes), memory)
+        return PreparedCalls(self, patched_copies(block, len(CALL_HEADER), places, changes), memory)
 
     def launches(self, blocks: list[bytes]) -> Iterator[Launch]:
         """Yield at most two launches for some calls. The arguments of several are uploaded now."""
@@ -101,7 +101,7 @@ def compiled(device: torch.device, program: Program, width: int) -> CompiledProg
     return _programs[key]
 
 
-class Call:
+class PreparedCalls:
     """A `Launch` of one or more calls of a program, which keeps `memory` alive."""
 
     __slots__ = ("_alone", "block", "memory", "program")
@@ -119,7 +119,7 @@ def together(launches: Sequence[Launch]) -> Launch:
     """Join the calls of each program into at most two launches."""
     blocks, others = defaultdict(list), []
     for launch in launches:
-        if type(launch) is Call:
+        if type(launch) is PreparedCalls:
             blocks[launch.program].append(launch.block)
         else:
             others.append(launch)

@@ -3,8 +3,7 @@
 from rowsparse import exports as _exports
 from rowsparse.torch.distributed.parallel import DistributedDataParallel
 from rowsparse.torch.distributed.reduction import all_reduce
-from rowsparse.torch.distributed.sharded import ShardedEmbedding, ShardedEmbeddingBag
-from rowsparse.torch.distributed.sharding import shard
+from rowsparse.torch.distributed.sharding import ShardedEmbedding, ShardedEmbeddingBag, shard
 
 __all__ = [
     "DistributedDataParallel",

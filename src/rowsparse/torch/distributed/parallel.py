@@ -17,13 +17,14 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType
 from rowsparse.backends import running_on
 from rowsparse.backends.dense import DenseArray
-from rowsparse.torch import internals, shards
+from rowsparse.torch import internals
+from rowsparse.torch.autograd.accumulation import as_gradient
+from rowsparse.torch.autograd.gradient_views import gradient_view
+from rowsparse.torch.dense_compat.gradient import as_table_gradient
 from rowsparse.torch.distributed.reduction import reduce_rows
-from rowsparse.torch.interop.accumulation import as_gradient
-from rowsparse.torch.interop.gradients import gradient_view
-from rowsparse.torch.nn.table_module import TableModule
-from rowsparse.torch.placement.exchange import all_gather_counts
-from rowsparse.torch.table.gradient import as_table_gradient
+from rowsparse.torch.modules.table_module import TableModule
+from rowsparse.torch.ranks.exchange import all_gather_counts
+from rowsparse.torch.table import share
 from rowsparse.torch.table.store import store_of, stores_of
 from rowsparse.torch.views import backend_for, tensor_of
 
@@ -120,7 +121,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.static_graph = False
             internals.report_no_statistics(self)
             others = [*(p for _, p in named if p not in sparse), *module.buffers()]
-        self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not shards.of(p)))
+        self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not share.of(p)))
         for store in stores_of(self._tables):
             store.is_replicated = True
         self._limited = [  # the table modules that have a `max_norm`

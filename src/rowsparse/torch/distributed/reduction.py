@@ -19,8 +19,8 @@ from rowsparse.kernels.rows import gather, rows_at
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import divide
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.torch.collectives import Group
-from rowsparse.torch.placement.exchange import all_gather_counts, all_to_all_rows
+from rowsparse.torch.ranks.collectives import Group
+from rowsparse.torch.ranks.exchange import all_gather_counts, all_to_all_rows
 from rowsparse.torch.views import current_device, tensor_of, view_of
 
 # Up to this many ranks send their rows to all. With more, it pays to sum each row on one first.

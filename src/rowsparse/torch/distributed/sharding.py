@@ -1,7 +1,7 @@
-"""Spreads the tables of an existing model over the ranks."""
+"""Spreads tables over the ranks, as they are built or in an existing model."""
 
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -10,18 +10,92 @@ from torch import nn
 
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
-from rowsparse.torch.collectives import Group, collective, from_every_rank, on_every_rank
-from rowsparse.torch.nn.collection import EmbeddingCollection, check_names
-from rowsparse.torch.nn.dynamic import DynamicTable
-from rowsparse.torch.nn.inventory import NamedTable, tables_of
-from rowsparse.torch.table.index_state import Records, records_of, share_of
+from rowsparse.torch.modules.collection import EmbeddingCollection, check_names
+from rowsparse.torch.modules.dynamic import DynamicTable
+from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTable
+from rowsparse.torch.modules.inventory import NamedTable, tables_of
+from rowsparse.torch.modules.table_module import Folder
+from rowsparse.torch.ranks.collectives import Group, collective, from_every_rank, on_every_rank
 from rowsparse.torch.table.memory import new_rows
-from rowsparse.torch.table.pieces import Rows, pieces_of, rows_at, take_share
+from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at, take_share
+from rowsparse.torch.table.saved_keys import Records, records_of, share_of
 from rowsparse.torch.table.store import own_store, store_of
 
 M = TypeVar("M", bound=nn.Module)
 
 _OPTIONS = "padding_idx", "max_norm", "capacity", "min_count", "std", "eviction"
+
+
+class _Sharded(FixedTable):
+    """A table that has its placement from the start, and so never holds other ranks' rows."""
+
+    def __init__(self, *args: Any, group: Group = None, folder: Folder = None, **options: Any):
+        self._build_in_place(args, options, folder, group)
+
+    def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
+        saved = state["_placement"]  # which a subclass's own `__getstate__` may have left as it was
+        return {**state, "_placement": saved if isinstance(saved, dict) else {"group": saved.group}}
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        for name in ("_lookup_group", "_identity", "_counts_were_sent"):
+            state.pop(name, None)
+        if "_shard" in state:
+            state["_placement"] = {"group": state.pop("_shard")[1]}
+        return state
+
+
+class ShardedEmbedding(_Sharded, Embedding):
+    """An `Embedding` whose rows are split over the ranks of a process group.
+
+    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
+    build and call the tables in the same order and use each result in their loss, if need be with
+    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+
+    Args:
+        *args: The arguments of `torch.nn.Embedding`, which describe the whole table.
+        group: The process group, or None for the default one.
+        folder: A folder in whose files this rank's rows and their optimizer state live.
+        **options: The keyword arguments of `torch.nn.Embedding`.
+
+    Raises:
+        ValueError: If `scale_grad_by_freq` is set, or a given weight is not of the table's shape.
+
+    Example:
+        On each of two ranks:
+
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> table = rst.distributed.ShardedEmbedding(1000, 4)  # doctest: +SKIP
+        >>> table.weight.shape, table(torch.tensor([3, 700])).shape  # doctest: +SKIP
+        (torch.Size([500, 4]), torch.Size([2, 4]))
+    """
+
+
+class ShardedEmbeddingBag(_Sharded, EmbeddingBag):
+    """An `EmbeddingBag` whose rows are split over the ranks of a process group.
+
+    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
+    build and call the tables in the same order and use each result in their loss, if need be with
+    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+
+    Args:
+        *args: The arguments of `torch.nn.EmbeddingBag`, which describe the whole table.
+        group: The process group, or None for the default one.
+        folder: A folder in whose files this rank's rows and their optimizer state live.
+        **options: The keyword arguments of `torch.nn.EmbeddingBag`.
+
+    Raises:
+        ValueError: If `scale_grad_by_freq` is set, or a given weight is not of the table's shape.
+
+    Example:
+        On each of two ranks:
+
+        >>> import torch, rowsparse.torch as rst
+        >>> torch.distributed.init_process_group("gloo")  # doctest: +SKIP
+        >>> table = rst.distributed.ShardedEmbeddingBag(1000, 4)  # doctest: +SKIP
+        >>> table.weight.shape, table(torch.tensor([[3, 700]])).shape  # doctest: +SKIP
+        (torch.Size([500, 4]), torch.Size([1, 4]))
+    """
 
 
 def shard(model: M, group: Group = None) -> M:
@@ -116,7 +190,7 @@ class _Share:
         if table.weight.is_meta and not table.is_dynamic:
             seed = int(torch.randint(2**31, (), device="cpu"))
         self.placement = module._new_placement(group)
-        used: Rows = range(table.shape[0])
+        used: RowNumbers = range(table.shape[0])
         sizes = None
         if table.is_dynamic:
             used, records = records_of(module._key_index)
@@ -146,7 +220,7 @@ class _Share:
         lines = own if self._is_first else np.empty((count, 4), np.int64)
         return self._from_rank_0(torch.from_numpy(lines).to(self._device)).numpy(force=True)
 
-    def _take_from_rank_0(self, used: Rows, count: int, own: Rows) -> None:
+    def _take_from_rank_0(self, used: RowNumbers, count: int, own: RowNumbers) -> None:
         """Have rank 0 send the `count` rows that it uses, and keep those at the positions `own`."""
         out, whole = self.values[self.table.is_dynamic :], self.table.values()
         for span in pieces_of((count, out.shape[1]), out.itemsize):

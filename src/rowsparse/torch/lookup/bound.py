@@ -1,7 +1,7 @@
 """Repeats a short lookup whose arguments are like those of one that has passed every check.
 
 The table's store keeps what was bound. Whatever does not fit, a bad id included, takes the whole
-route through `group.py`, which has the error messages.
+route through `run.py`, which has the error messages.
 """
 
 from collections.abc import Callable, Sequence

@@ -12,15 +12,15 @@ from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import as_dtype
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.kernels.lookup import Head, Lookup, Storage
+from rowsparse.kernels.lookup import Head, Lookup, TableMemory
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
-from rowsparse.torch.interop.accumulation import (
+from rowsparse.torch.autograd.accumulation import (
     GradientAccumulator,
     accumulator_of,
     rows_as_gradient,
 )
-from rowsparse.torch.interop.function_context import FunctionContext
+from rowsparse.torch.autograd.function_context import FunctionContext
 from rowsparse.torch.lookup.keys import for_present_keys
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.store import store_of, with_locks
@@ -32,7 +32,7 @@ NO_SECOND_DERIVATIVE = (
 )
 
 
-def storage_of(tables: Sequence[torch.Tensor]) -> Storage:
+def storage_of(tables: Sequence[torch.Tensor]) -> TableMemory:
     """Return the rows of tables for a `Lookup`. Several must be contiguous."""
     return source_of(tables[0]) if len(tables) == 1 else [x.data_ptr() for x in tables]
 

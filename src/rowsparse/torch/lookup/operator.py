@@ -11,17 +11,17 @@ import torch
 
 from rowsparse.backends import running_on
 from rowsparse.torch import internals
-from rowsparse.torch.interop.accumulation import (
+from rowsparse.torch.autograd.accumulation import (
     GradientAccumulator,
     accumulator_of,
     add_use,
     sum_of,
 )
-from rowsparse.torch.lookup import group
+from rowsparse.torch.dense_compat.hook import UNWATCHED_FUNCTIONS
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description, describe, parsed
 from rowsparse.torch.lookup.node import NO_SECOND_DERIVATIVE
 from rowsparse.torch.lookup.parts import divide
-from rowsparse.torch.table.hook import UNWATCHED_FUNCTIONS
+from rowsparse.torch.lookup.run import run_lookup
 from rowsparse.torch.table.store import is_special, store_for, store_of
 from rowsparse.torch.views import backend_for
 
@@ -51,7 +51,7 @@ def _for_one_parameter(description: str, renormalizes: bool) -> str:
 def _eager(description: str, renormalizes: bool, table: torch.Tensor, *arguments: Any) -> Any:
     text = _for_one_parameter(description, renormalizes)
     store_for(table)
-    return group.run(text, (), [table], arguments)[0][0]
+    return run_lookup(text, (), [table], arguments)[0][0]
 
 
 @torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)

@@ -11,11 +11,11 @@ from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.bags import Entries
 from rowsparse.backends.dense import DenseArray
 from rowsparse.kernels.lookup import Lookup, constant
+from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.lookup import keys, node
 from rowsparse.torch.lookup.max_norm import renorm
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.remote import Asked
-from rowsparse.torch.table import hook
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.store import Store
 from rowsparse.torch.views import tensor_of, view_of
@@ -24,7 +24,7 @@ Tables: TypeAlias = Sequence[torch.Tensor]
 Stores: TypeAlias = Sequence[Store | None]
 
 
-class Read:
+class PartRead:
     """One part on its way through the stages. In the end, its ids are rows of its `_tables`."""
 
     _learns: DenseArray | None = None  # whether each id gets a gradient, unless all do
@@ -42,9 +42,9 @@ class Read:
         elif part.has_keys:
             self.entries = part.without_padding_keys(entries)
 
-    def for_other_ranks(self, asked: Asked, modules: Any) -> "Read":
+    def for_other_ranks(self, asked: Asked, modules: Any) -> "PartRead":
         """Return the read of what the ranks have asked of this rank's shares of the tables."""
-        read = Read(self._part.on_owner, asked.entries, self._tables, self._stores)
+        read = PartRead(self._part.on_owner, asked.entries, self._tables, self._stores)
         read._uses = asked.uses
         if self._part.has_padding:
             shares = [modules[k] for k in self._part.sources]

@@ -17,10 +17,10 @@ from rowsparse.backends.gpu import host
 from rowsparse.kernels.key_map import number_distinct
 from rowsparse.torch.lookup.keys import counts_keys
 from rowsparse.torch.lookup.parts import Part
-from rowsparse.torch.placement import identity
-from rowsparse.torch.placement.exchange import all_to_all_rows, announce
-from rowsparse.torch.placement.kinds import Placement
-from rowsparse.torch.placement.routing import Route, send_rows
+from rowsparse.torch.ranks import identity
+from rowsparse.torch.ranks.exchange import all_to_all_rows, announce
+from rowsparse.torch.ranks.placement import Placement
+from rowsparse.torch.ranks.row_transfer import Route, send_rows
 from rowsparse.torch.views import tensor_of
 
 T = TypeVar("T")

@@ -11,9 +11,10 @@ from torch.fx import Proxy
 
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
-from rowsparse.torch.lookup import bound, group, operator, plain
+from rowsparse.torch.lookup import bound, by_pytorch, operator
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
-from rowsparse.torch.lookup.read_only import ServedTables
+from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.lookup.run import run_lookup
 from rowsparse.torch.table.store import Store, store_of
 
 
@@ -47,7 +48,7 @@ def look_up(
     arguments = input, offsets, weights
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)
-    if is_traced or plain.is_needed(*tables):
+    if is_traced or by_pytorch.is_needed(*tables):
         for source, table in zip(sources, tables, strict=True):
             source._check_plain(table)
         if not is_traced:
@@ -70,7 +71,7 @@ def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:
 def _by_kernels(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    results, places = group.run(description, sources, tables, arguments)
+    results, places = run_lookup(description, sources, tables, arguments)
     return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
 
 
@@ -101,7 +102,7 @@ def look_up_served(
     """Do `look_up` for served tables. Under the compiler that is a graph break."""
     if internals.is_eager() and type(input) is torch.Tensor:
         return _from_files(describe(), served, (input, offsets, weights))
-    if isinstance(input, Proxy) or plain.is_needed():
+    if isinstance(input, Proxy) or by_pytorch.is_needed():
         raise NotImplementedError(
             "a served table cannot be exported, traced or transformed, since its rows are not a "
             "tensor; do that to the model that was trained"
@@ -129,7 +130,7 @@ def _by_operators(description: str, tables: Sequence[torch.Tensor], arguments: A
 
 def _by_pytorch(description: str, tables: Sequence[torch.Tensor], arguments: Any) -> torch.Tensor:
     form, fields = _as_constants(description)
-    return plain.look_up(form, [Table(*values) for values in fields], tables, *arguments)
+    return by_pytorch.look_up(form, [Table(*values) for values in fields], tables, *arguments)
 
 
 # The compiler calls these three functions at once, and takes their results as constants.

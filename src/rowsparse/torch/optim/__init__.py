@@ -7,7 +7,7 @@ nothing, since every update is one fused pass.
 """
 
 from rowsparse import exports as _exports
-from rowsparse.torch.optim._classes import (
+from rowsparse.torch.optim.classes import (
     SGD,
     Adagrad,
     Adam,

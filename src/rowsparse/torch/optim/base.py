@@ -13,14 +13,15 @@ from torch.optim.optimizer import ParamsT, StateDict
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.optim.algorithm import Algorithm, check_flag, is_immutable
 from rowsparse.optim.constructor import keyword, set_constructor
-from rowsparse.torch import internals, shards
-from rowsparse.torch.interop import indexing
-from rowsparse.torch.interop.accumulation import accumulator_of_table
-from rowsparse.torch.optim.batches import Division
+from rowsparse.torch import internals
+from rowsparse.torch.autograd.accumulation import accumulator_of_table
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.gradient import settle
+from rowsparse.torch.lookup import indexed_weight
+from rowsparse.torch.optim.bundles import Division
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import GroupRule, OptimizerStep
-from rowsparse.torch.table import hook
-from rowsparse.torch.table.gradient import settle
+from rowsparse.torch.table import share
 from rowsparse.torch.table.store import (
     State,
     Store,
@@ -55,7 +56,7 @@ _ARGUMENT_DOCS = {
     "decoupled_weight_decay": "Whether weight decay shrinks the weights directly, as in `AdamW`.",
 }
 
-hook.read_sparsely = indexing.read_sparsely
+hook.read_sparsely = indexed_weight.read_sparsely
 
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
@@ -291,7 +292,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _saved(self) -> StateDict:
         self.sync()
-        if shards.in_use():
+        if share.in_use():
             self._fill_state()  # A distributed checkpoint is loaded only into what is there.
         saved = super().state_dict()
         for ours, theirs in zip(self.param_groups, saved["param_groups"], strict=True):

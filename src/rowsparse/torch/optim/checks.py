@@ -8,7 +8,7 @@ import torch
 
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm
-from rowsparse.torch.interop.gradients import gradient_view
+from rowsparse.torch.autograd.gradient_views import gradient_view
 from rowsparse.torch.optim.state import as_real, state_table
 from rowsparse.torch.table.store import is_special, store_of
 from rowsparse.torch.views import view_of

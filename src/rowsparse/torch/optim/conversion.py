@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from rowsparse.torch import internals
-from rowsparse.torch.optim import _classes
+from rowsparse.torch.optim import classes
 from rowsparse.torch.optim.base import Optimizer
 
 _OURS = {
     name: x
-    for name, x in vars(_classes).items()
+    for name, x in vars(classes).items()
     if isinstance(x, type) and issubclass(x, Optimizer) and x is not Optimizer
 }
 

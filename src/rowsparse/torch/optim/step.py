@@ -1,6 +1,6 @@
 """One step of a PyTorch optimizer: every parameter is checked, and then all change in one launch.
 
-Parameters that are in a `Batch` are updated straight from their addresses, which are read at every
+Parameters that are in a `Bundle` are updated straight from their addresses, which are read at every
 step. Any other is checked and converted first, and is then launched by the same plan.
 """
 
@@ -27,13 +27,13 @@ from rowsparse.optim.replay import Replay
 from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
 from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals
-from rowsparse.torch.interop.accumulation import assert_unchanged, known_pattern
-from rowsparse.torch.optim.batches import Batch, Division
+from rowsparse.torch.autograd.accumulation import assert_unchanged, known_pattern
+from rowsparse.torch.dense_compat.gradient import SparseGradient, is_plain_rows, settle
+from rowsparse.torch.dense_compat.hook import CURRENT_CLASSES, Watched
+from rowsparse.torch.diagnosis.causes import NOT_CONVERTED, SMALL, Cause, Reporter
+from rowsparse.torch.optim.bundles import Bundle, Division
 from rowsparse.torch.optim.checks import checked_step
 from rowsparse.torch.optim.state import step_tensor
-from rowsparse.torch.table.causes import NOT_CONVERTED, SMALL, Cause, Reporter
-from rowsparse.torch.table.gradient import SparseGradient, is_plain_rows, settle
-from rowsparse.torch.table.hook import CURRENT_CLASSES, Watched
 from rowsparse.torch.table.pending import DeferredStep, Method
 from rowsparse.torch.table.store import Store, flush, own_store, store_of
 from rowsparse.torch.views import backend_for
@@ -66,7 +66,7 @@ class GroupRule(NamedTuple):
 
 
 class _DenseUpdates(NamedTuple):
-    """The updates of a batch with dense gradients, which differ only in their first arguments."""
+    """The updates of a bundle with dense gradients, which differ only in their first arguments."""
 
     backend: CurrentBackend
     kernel: BoundProgram
@@ -153,22 +153,22 @@ class OptimizerStep:
             division.update(algorithm, [counts, gradients, *tables], every_row)
             columns: list[Sequence[Any]] = [numbers, steps, methods, counts, gradients, *tables]
             others = [*division.others]
-            for batch in division.batches:
-                if not self._add_batch(algorithm, batch, *map(batch.pick, columns)):
-                    for k in batch.members:
-                        if not self._add_batch(algorithm, batch, *([x[k]] for x in columns)):
+            for bundle in division.bundles:
+                if not self._add_bundle(algorithm, bundle, *map(bundle.pick, columns)):
+                    for k in bundle.members:
+                        if not self._add_bundle(algorithm, bundle, *([x[k]] for x in columns)):
                             others.append(k)
         for k in sorted(others):
             with running_on(backend_for(p := weights[k], "a parameter")):
                 step = algorithm, numbers[k], steps[k], p, gradients[k], states[k], every_row[k]
                 self._add_checked(*checked_step(*step), p, methods[k])
 
-    def _add_batch(self, algorithm: Algorithm, batch: Batch, *members: Sequence[Any]) -> bool:
+    def _add_bundle(self, algorithm: Algorithm, bundle: Bundle, *members: Sequence[Any]) -> bool:
         """Add some members' steps, or return False if the steps differ or any memory does not suit.
 
         `members` are their numbers, steps, methods of catch-up, step counts, gradients and tables.
         """
-        kind, device, size, *_ = batch
+        kind, device, size, *_ = bundle
         numbers, steps, methods, counts, gradients, *tables = members
         step, values = (
             steps[0],

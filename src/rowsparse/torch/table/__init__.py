@@ -4,7 +4,5 @@
 dynamic table's keys to rows.
 
 An optimizer updates only the rows that a gradient stores. For the other rows the step is *pending*:
-momentum and weight decay reach them when they are next read. `pending.py` keeps those steps, and
-`hook.py` applies them before any PyTorch function sees the values. Where `aliases.py` finds a
-reader that would get around the hook, no step is left pending.
+momentum and weight decay reach them when they are next read. `pending.py` keeps those steps.
 """

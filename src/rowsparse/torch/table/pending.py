@@ -17,9 +17,9 @@ from rowsparse.optim.replay import Replay, ReplayHistory
 from rowsparse.optim.step_history import StepHistory
 from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
-from rowsparse.torch.table import hook
-from rowsparse.torch.table.aliases import Aliases
-from rowsparse.torch.table.causes import WHOLE_READ, Cause, Reporter
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.aliases import Aliases
+from rowsparse.torch.diagnosis.causes import WHOLE_READ, Cause, Reporter
 from rowsparse.torch.views import backend_for, current_stream, view_of
 
 _READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-Rows: TypeAlias = range | np.ndarray  # the numbers of some rows of a table, in order
+RowNumbers: TypeAlias = range | np.ndarray  # the numbers of some rows of a table, in order
 
 _FEWEST_BYTES, _MOST_BYTES = 1 << 21, 1 << 26
 
@@ -20,7 +20,7 @@ def pieces_of(shape: Sequence[int], itemsize: int, most: int = _MOST_BYTES) -> l
     return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
 
 
-def rows_at(x: torch.Tensor, rows: Rows, first: int = 0) -> torch.Tensor:
+def rows_at(x: torch.Tensor, rows: RowNumbers, first: int = 0) -> torch.Tensor:
     """Return some rows of a table, given the piece `x` of it that starts at row `first`."""
     if len(rows) and rows[-1] - rows[0] >= len(rows):
         return x[torch.from_numpy(np.asarray(rows) - first).to(x.device)]
@@ -32,7 +32,7 @@ def span_within(rows: Any, first: int, stop: int) -> slice:
     return slice(bisect_left(rows, first), bisect_left(rows, stop))
 
 
-def take_share(out: torch.Tensor, rows: Rows, piece: torch.Tensor, first: int) -> None:
+def take_share(out: torch.Tensor, rows: RowNumbers, piece: torch.Tensor, first: int) -> None:
     """Fill `out`, which is for `rows` of a table, from the piece that starts at row `first`."""
     span = span_within(rows, first, first + len(piece))
     out[span] = rows_at(piece, rows[span], first)

@@ -14,9 +14,8 @@ import torch
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
-from rowsparse.torch.table import hook
-from rowsparse.torch.table.causes import EDIT, LINE
-from rowsparse.torch.table.gradient import (
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.gradient import (
     SparseGradient,
     as_dense,
     as_table_gradient,
@@ -25,9 +24,10 @@ from rowsparse.torch.table.gradient import (
     settle,
     unshare,
 )
+from rowsparse.torch.diagnosis.causes import EDIT, LINE
+from rowsparse.torch.diagnosis.warning import users_line
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
-from rowsparse.torch.warning import users_line
 
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name

@@ -1,0 +1,258 @@
+"""Unwraps the tensor arguments of one public call, and wraps its results as tensors."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from rowsparse.arrays.base import Array, Result
+from rowsparse.arrays.construction import map_parts, on_current_backend
+from rowsparse.arrays.csr import TransposedCSR
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
+from rowsparse.arrays.types import CSR, TRANSPOSED
+from rowsparse.backends import CPU, backend
+from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
+from rowsparse.dtypes import number_type
+from rowsparse.engine import tree
+from rowsparse.engine.calls import Redispatch, current_call, tensor_arguments
+from rowsparse.engine.dispatch import type_of
+from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.engine.tracing import Tracer, untraced
+from rowsparse.ops.storage import asarray
+from rowsparse.torch import internals
+from rowsparse.torch.autograd.sparse_arrays import (
+    TensorArray,
+    for_user,
+    from_torch,
+    to_torch,
+    values_of,
+    with_values,
+)
+from rowsparse.torch.autograd.tracer import AutogradTracer
+from rowsparse.torch.dense_compat.hook import Watched, row_ids
+from rowsparse.torch.table.store import Store, store_of
+from rowsparse.torch.views import (
+    backend_for,
+    can_share_memory,
+    mixed_devices,
+    tensor_of,
+    view_of,
+)
+from rowsparse.transforms.aliasing import memory_owner
+from rowsparse.transforms.compiled_graph import CompiledGraph
+from rowsparse.transforms.symbolic import current_graph_trace, trace_again
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_Output: TypeAlias = TensorArray | ConcreteArray  # an argument that a call writes to
+
+
+class TensorArguments:
+    """The tensors that one public call was given, each with its view on the call's backend.
+
+    It implements `ArgumentConverter`, where the methods are described. Under Triton's interpreter,
+    NumPy's arrays pass through here too, and come back as NumPy's.
+
+    Attributes:
+        kind: The layout that sparse results get, or None until a tensor has been met. With
+            `torch.strided` they are our own arrays. An argument that is one of PyTorch's sparse
+            tensors sets its own layout.
+        returned_tracer: Whether the result held a tracer of an enclosing transformation.
+        sources: By the `id` of each view, the argument behind it. One of PyTorch's sparse tensors
+            is here as one of our arrays.
+    """
+
+    def __init__(self) -> None:
+        self.kind: torch.layout | None = None
+        self.returned_tracer = False
+        self.sources: dict[int, TensorArray] = {}
+        # By the `id` of each argument: the argument, which keeps the `id` in use, and its view.
+        self._views: dict[int, tuple[TensorArray, ConcreteArray]] = {}
+        # By the `id` of each output's view: the argument, the view, and its values before the call.
+        self._written: dict[int, tuple[_Output, ConcreteArray, DenseArray]] = {}
+        self._behind: dict[int, Store] = {}  # by the `id` of each view from `unwrap_behind`
+
+    def unwrap(self, x: Any, name: str) -> Result:
+        """Return a view of `x` that autograd does not follow, or `x` itself if it holds no tensor.
+
+        Raises:
+            Redispatch: If `x` needs another backend than the current one.
+        """
+        if not holds_tensors(x):
+            return x
+        trace_again()
+        if id(x) not in self._views:
+            is_tensor = isinstance(x, torch.Tensor)
+            if (needed := backend_for(x if is_tensor else values_of(x), name)) is not backend():
+                raise Redispatch(needed)
+            source: TensorArray = x
+            self.kind = self.kind or torch.strided
+            if is_tensor and x.layout != torch.strided:
+                self.kind = x.layout if self.kind != torch.sparse_csr else self.kind
+                source = from_torch(x)
+            values = values_of(source)
+            if values.dtype is not torch.bool:
+                number_type(values.dtype, f"the type of {name}")
+            view = with_values(source, view_of(values))
+            if isinstance(view, SparseArray):
+                view = on_current_backend(view, name)
+                assert isinstance(view, SparseArray)
+                _check_values(view, name)
+            self._views[id(x)], self.sources[id(view)] = (x, view), source
+        return self._views[id(x)][1]
+
+    def unwrap_rows(self, x: Any, ids: Any, name: str) -> None:
+        """Catch up only the rows `ids` of a table that has pending steps, and keep its view."""
+        if isinstance(x, Watched) and not current_graph_trace():
+            assert isinstance(x, torch.Tensor)
+            rows, table = row_ids(x, (ids,)), store_of(x)
+            if table and rows is not None:
+                table.catch_up_any(rows)
+                internals.without_subclass_hooks(self.unwrap)(x, name)
+
+    def unwrap_behind(self, x: Any, name: str) -> None:
+        """Keep the view of a table that may have pending steps, for `catch_up`."""
+        if isinstance(x, Watched) and x.is_behind and (store := store_of(x)):  # type: ignore[arg-type]
+            self._behind[id(internals.without_subclass_hooks(self.unwrap)(x, name))] = store
+
+    def catch_up(self, graph: CompiledGraph, values: Sequence[Any]) -> None:
+        """Apply the pending steps of those rows that a graph needs of its inputs."""
+        if not self._behind:
+            return
+        values = [untraced(x) for x in values]
+        tables = tuple(k for k, x in enumerate(values) if id(x) in self._behind)
+        schedule, counts = graph.rows_needed(tables)
+        if any(isinstance(x, Tracer) for x in values):
+            # An enclosing transform, such as `grad`, may read other rows later.
+            counts = [None] * len(tables)
+        all_ids = iter(schedule(values) if any(counts) else ())
+        for k, count in zip(tables, counts, strict=True):
+            store = self._behind[id(values[k])]
+            if count is None:
+                store.flush_for_user()
+            for x in islice(all_ids, count or 0):
+                ids: Any = x._pattern.indices if isinstance(x, SparseArray) else x
+                store.catch_up_any(tensor_of(ids).long())
+
+    def unwrap_all(self, tensors: Sequence[torch.Tensor]) -> list[DenseArray] | None:
+        """Return views of many dense tensors at once, for a call whose result is a new array.
+
+        The result is None if they are on several devices, or if autograd or a trace has to follow.
+        """
+        if current_graph_trace() or internals.in_forward_mode():
+            return None
+        device, grad_enabled = tensors[0].device, torch.is_grad_enabled()
+        for x in tensors:
+            ordinary = type(x) in _ORDINARY and x.layout is torch.strided and x.dtype in _FLOATS
+            if not ordinary or x.device != device or (grad_enabled and x.requires_grad):
+                return None
+        self.unwrap(tensors[0], "arrays[0]")  # This chooses the backend.
+        return list(map(view_of, tensors))
+
+    def as_operand(self, x: TensorArray, name: str) -> Array:
+        """Return a view of `x`, inside an `AutogradTracer` if autograd has to follow it."""
+        view = self.unwrap(x, name)
+        values = values_of(self.sources[id(view)])
+        if values.requires_grad and torch.is_grad_enabled():
+            return AutogradTracer(view, values)
+        return view
+
+    def as_output(self, x: _Output, name: str) -> ConcreteArray:
+        """Return a view of `x` to write to. Autograd records no write, as under `torch.no_grad`."""
+        if isinstance(x, torch.Tensor) and x.layout != torch.strided:
+            raise TypeError(f"{name} cannot be a {x.layout} tensor; use rs.asarray on it first")
+        view: ConcreteArray = self.unwrap(x, name)
+        values = values_of(x)
+        if not isinstance(values, torch.Tensor):  # They are NumPy's, so `view` is still `x`.
+            if backend().device.type != "cpu":
+                raise mixed_devices(name, "cpu")
+            view = on_current_backend(view, name)
+        elif values.numel() and any(
+            n > 1 and not step for n, step in zip(values.shape, values.stride(), strict=True)
+        ):
+            raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
+        elif backend() is not CPU and values.device != backend().device:
+            raise mixed_devices(name, values.device)
+        self._written[id(view)] = x, view, values_of(view)
+        return view
+
+    def return_rowsparse_arrays(self) -> None:
+        self.kind = torch.strided
+
+    def wrap_result(self, result: Result) -> Result:
+        """Pass the call's writes on to its arguments, and return `result` in the caller's kind."""
+        for x, view, before in self._written.values():
+            if values_of(view) is not before:  # The write gave a sparse array new parts.
+                new = _exported(view, holds_tensors(x))
+                assert isinstance(x, SparseArray) and isinstance(new, SparseArray)
+                x._data, x._pattern = new._data, new._pattern
+            elif isinstance(values := values_of(x), torch.Tensor) and not values.is_inference():
+                torch.autograd.graph.increment_version(values)
+        if not isinstance(result, list | tuple | dict):
+            return self._wrap_leaf(result)
+        leaves, structure = tree.flatten(result)
+        return tree.unflatten(structure, map(self._wrap_leaf, leaves))
+
+    def _wrap_leaf(self, x: Result) -> Result:
+        """Return one leaf of the result in the caller's kind. Only arrays are converted."""
+        if isinstance(x, Tracer) and not isinstance(x, AutogradTracer):
+            self.returned_tracer = True
+            # An enclosing call returns the value behind the tracer, so it has to return tensors.
+            context = current_call()
+            if any(values_of(argument).requires_grad for argument in self.sources.values()):
+                while context := context and context.outer:
+                    tensor_arguments(context).kind = tensor_arguments(context).kind or torch.strided
+            return x
+        if id(x) in self._written:
+            return self._written[id(x)][0]
+        if not isinstance(x, (DENSE_ARRAYS, SparseArray, AutogradTracer)) or holds_tensors(x):
+            return x
+        if self.kind is None and not isinstance(x, AutogradTracer):
+            return _exported(x, tensors=False)
+        our_types = self.kind in (None, torch.strided)
+        if not our_types and type_of(x).stype == TRANSPOSED:
+            x = asarray(x, CSR)
+        view, values = (x.value, x.tensor) if isinstance(x, AutogradTracer) else (x, None)
+        source = self.sources.get(id(view))
+        if values is None:
+            if source is not None and not values_of(source).requires_grad:
+                values = values_of(source)
+            else:
+                values = self._result_tensor(values_of(view))
+        if not our_types and isinstance(view, SparseArray):
+            return to_torch(view, values, self.kind or torch.sparse_coo)
+        if source is not None and values_of(source) is values:
+            return source
+        return for_user(view, values)
+
+    def _result_tensor(self, x: DenseArray) -> torch.Tensor:
+        """Return `x` as a tensor, which is PyTorch's own view of an argument if `x` views that.
+
+        Only then do the two share a version counter, by which autograd notices writes.
+        """
+        tensor = tensor_of(x)
+        owner = memory_owner(x) if can_share_memory(x) and tensor.numel() else None
+        for _, view in self._views.values() if owner else ():
+            if memory_owner(view) == owner:
+                base = values_of(self.sources[id(view)]).detach()
+                shift = (tensor.data_ptr() - base.data_ptr()) // tensor.itemsize
+                return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + shift)
+        return tensor
+
+
+def _check_values(x: SparseArray, name: str) -> None:
+    """Raise if the values no longer fit `x`, since a parameter can change its type or shape."""
+    stored = x.source if isinstance(x, TransposedCSR) else x
+    shape = (stored._pattern.count, *(() if stored.stype == CSR else stored.shape[1:]))
+    if (stored._data.shape, stored._data.dtype) != (shape, x.dtype):
+        raise ValueError(
+            f"the data of {name} is no longer {x.dtype} of shape {shape}; build it anew"
+        )
+
+
+def _exported(x: ConcreteArray, tensors: bool) -> _Output:
+    """Return a backend's array for a user to hold, made of tensors or else of NumPy's arrays."""
+    return for_user(x, tensor_of(values_of(x))) if tensors else map_parts(x, np.asarray)

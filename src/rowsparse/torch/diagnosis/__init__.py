@@ -1,0 +1,1 @@
+"""Finds out why a step is dense, and tells the user, at the line that is the cause."""

@@ -1,0 +1,57 @@
+"""What can be worked out about a lookup before its batch is known."""
+
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from rowsparse.backends import CPU
+from rowsparse.backends.bags import ANY_KEY
+from rowsparse.torch.lookup import bound
+from rowsparse.torch.lookup.description import parsed
+from rowsparse.torch.lookup.parts import Part, Weight, check_options, divide, height_of
+from rowsparse.torch.views import backend_for
+
+
+class LookupPlan:
+    """All that follows from a description and from the shapes and types of its parameters.
+
+    It holds no tensor and no address, so it cannot go stale or keep a model alive. It is cached by
+    its arguments, of which `_choices` are the current backend and the one that the user asked for.
+
+    Attributes:
+        limits: The height of each table, against which its ids are checked.
+        sharded: For each process group, the numbers of the parts whose rows are spread over it.
+        keyed: For each turn, the numbers of the parts that have keys.
+        can_bind: Whether its lookups may be repeated by `bound.py`.
+    """
+
+    def __init__(self, text: str, _choices: object, *signatures: tuple[Any, ...]):
+        self.description = description = parsed(text)
+        weights = [Weight(*signature) for signature in signatures]
+        if len(devices := {weight.device for weight in weights}) != 1:
+            raise ValueError(f"the tables must be on one device, but are on {devices}")
+        self.device = devices.pop()
+        self.backend = backend_for(torch.empty((1,), device=self.device), "weight")
+        self.limits = [table.height or ANY_KEY for table in description.tables]
+        for place in description.chosen:
+            check_options(table := description.tables[place])
+            self.limits[place] = height_of(table, weights[table.source])
+        parts = divide(description, [x.kind for x in weights], [x.number for x in weights])
+        self.parts = [Part(description, *part, self.limits, weights) for part in parts]
+        self.places = tuple(part.places for part in self.parts)
+        sharded = [(k, x.table) for k, x in enumerate(self.parts) if x.table.placement != "local"]
+        names = dict.fromkeys(table.group for _, table in sharded)
+        self.sharded = [[k for k, table in sharded if table.group == name] for name in names]
+        keyed = [k for k, part in enumerate(self.parts) if part.has_keys]
+        self.keyed = [list(turn) for _, turn in groupby(keyed, lambda k: self.parts[k].turn)]
+        is_whole = len(self.parts) == len(weights) == 1
+        self.can_bind = is_whole and self.backend is CPU and bound.can_bind(self.parts[0])
+        # A custom operator looks up only some tables, and must change none if another's id is bad.
+        self.checks_others = len(description.chosen) < len(description.tables) and any(
+            part.table.max_norm is not None for part in self.parts
+        )
+
+
+plan_for = lru_cache(maxsize=4096)(LookupPlan)

@@ -1,0 +1,178 @@
+"""The lookup in served tables, whose rows lie in published files and never change.
+
+It has the checks and the parts of any other, and needs no lock, catch-up or gradient. The ids are
+handled on the host. Tables of one width are described as if they were in one stack.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from rowsparse.backends import CPU, backend, requested_backend, running_on
+from rowsparse.backends.bags import Entries
+from rowsparse.kernels.row_formats import RowFormat
+from rowsparse.kernels.stored_rows import BoundRead, StoredRows, locate
+from rowsparse.torch import internals
+from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.bound import is_regular, regular_bags
+from rowsparse.torch.lookup.description import describe, parsed
+from rowsparse.torch.lookup.parts import Part
+from rowsparse.torch.lookup.plan import LookupPlan
+from rowsparse.torch.lookup.read import PartRead
+from rowsparse.torch.lookup.run import Results
+from rowsparse.torch.views import backend_for, tensor_of
+
+_MOST_SHAPES = 64  # of input, that a plan remembers; a server's batches differ in size
+
+
+class _PlacedPart(NamedTuple):
+    """The tables of one part, on their device."""
+
+    form: RowFormat
+    headers: np.ndarray
+    memory: list[Any]
+
+
+class _ServedPlan(LookupPlan):
+    """A plan with the lookups that were bound for it. Those hold no address."""
+
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self.bound: dict[object, Any] = {}
+        self.can_bind = self.backend is CPU and not any(
+            x.has_keys or x.max_norm is not None or (x.has_padding and x.pooling.is_padded)
+            for x in self.parts
+        )
+
+
+@lru_cache(maxsize=1024)
+def _plan_for(
+    description: str, shapes: tuple[tuple[int | None, int], ...], device: torch.device, choices: Any
+) -> _ServedPlan:
+    form, tables, _ = parsed(description)
+    widths, most = list({width for _, width in shapes}), max(n or 1 for n, _ in shapes)
+    stacked = [
+        x._replace(
+            source=widths.index(width),
+            height=1 if n is None else n,
+            first_row=0,
+            scale_grad_by_freq=False,
+        )
+        for x, (n, width) in zip(tables, shapes, strict=True)
+    ]
+    stacks = [((most, width), torch.float32, device, False) for width in widths]
+    return _ServedPlan(describe(form, stacked), choices, *stacks)
+
+
+class ServedTables:
+    """One version of the tables of one module, on one device."""
+
+    def __init__(self, tables: Sequence[StoredRows], device: torch.device):
+        self.tables, self.device = tables, device
+        self._plans: dict[object, tuple[_ServedPlan, list[_PlacedPart]]] = {}
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
+
+    def place(self) -> None:
+        """Give a GPU the rows that it lacks, which would otherwise wait for the first lookup."""
+        with running_on(backend_for(torch.empty((1,), device=self.device), "a table")):
+            for table in self.tables:
+                table.placed()
+
+    def _plan(self, description: str) -> tuple[_ServedPlan, list[_PlacedPart]]:
+        """Return the plan, and each part's headers and memory."""
+        key = description, backend(), requested_backend()
+        if (known := self._plans.get(key)) is None:
+            shapes = tuple((x.height, x.form.width) for x in self.tables)
+            plan = _plan_for(description, shapes, self.device, key[1:])
+            with running_on(plan.backend):
+                placed = [[self.tables[k].placed() for k in places] for places in plan.places]
+            parts = [
+                _PlacedPart(
+                    self.tables[places[0]].form,
+                    np.array([x.header for x in some]),
+                    [y for x in some for y in x.memory],
+                )
+                for places, some in zip(plan.places, placed, strict=True)
+            ]
+            known = self._plans[key] = plan, parts
+        return known
+
+    def run(self, description: str, arguments: Any) -> Results:
+        """Do what `run_lookup` does."""
+        plan, placed = self._plan(description)
+        if (results := _repeat(plan, placed, *arguments)) is not None:
+            return results, plan.places
+        with running_on(plan.backend):
+            batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+            if plan.backend is not CPU:
+                batch.move_to_host()
+            with running_on(CPU):
+                found = [batch.collect(x.layout, len(x.places) > 1) for x in plan.parts]
+                reads = [PartRead(x, y, (), ()) for x, y in zip(plan.parts, found, strict=True)]
+            results = [*map(partial(_pool, batch), plan.parts, reads, placed)]
+        _bind(plan, placed, found, results, *arguments)
+        return results, plan.places
+
+
+def _pool(batch: Batch, part: Part, read: PartRead, placed: _PlacedPart) -> torch.Tensor:
+    form, headers, memory = placed
+    is_plain = batch.weights is None and part.max_norm is None
+    entries: Any = read.without_padding() if is_plain else read.entries
+    addresses = locate(headers, entries.tables, entries.ids, part.has_keys)
+    if is_plain:
+        bags: Any = () if entries.length == 1 else (part.pooling.mode, entries.starts)
+        out = form.read(addresses, memory, *bags)
+        return tensor_of(out.reshape((*batch.shape, part.result_width)))
+    read.take_fetched(tensor_of(form.read(addresses, memory)), np.arange(len(addresses)))
+    return read.pool(read.lookup(batch.weights, False), batch.weights, batch.shape)
+
+
+def _bind(
+    plan: _ServedPlan,
+    placed: list[_PlacedPart],
+    found: list[Entries],
+    results: list[torch.Tensor],
+    input: torch.Tensor,
+    offsets: torch.Tensor | None,
+    weights: torch.Tensor | None,
+) -> None:
+    """Bind a lookup that has just been checked, unless its input's shape is new, as in bound.py."""
+    if not plan.can_bind or weights is not None or type(input) is not torch.Tensor:
+        return
+    if (key := (placed[0].form.name, input.shape)) not in plan.bound:
+        if len(plan.bound) >= _MOST_SHAPES:
+            plan.bound.clear()
+        plan.bound[key] = None
+        return
+    given, reads = [input] if offsets is None else [input, offsets], []
+    for part, entries, (form, *_), out in zip(plan.parts, found, placed, results, strict=True):
+        if not (regular := regular_bags(part.layout, entries, given)):
+            return
+        read = BoundRead(form, part.pooling.mode, part.layout, *regular[:2], offsets is not None)
+        reads.append((read, tuple(out.shape), regular[2]))
+    plan.bound[key] = internals.guard_for(given), reads
+
+
+def _repeat(
+    plan: _ServedPlan, placed: list[_PlacedPart], input: Any, offsets: Any, weights: Any
+) -> list[torch.Tensor] | None:
+    """Return the results of a lookup if one like it has been bound and its ids are good."""
+    if weights is not None or type(input) is not torch.Tensor or input.is_nested:
+        return None
+    if not (bound := plan.bound.get((placed[0].form.name, input.shape))):
+        return None
+    (are_alike, reads), results = bound, []
+    if not (are_alike(input) if offsets is None else are_alike(input, offsets)):
+        return None
+    for (read, shape, regular), (_, headers, _) in zip(reads, placed):  # noqa: B905
+        if regular and not is_regular(offsets.data_ptr(), *regular):
+            return None
+        if not (ids := input.data_ptr()) or (out := read(ids, headers, shape)) is None:
+            return None
+        results.append(torch.from_numpy(out))
+    return results

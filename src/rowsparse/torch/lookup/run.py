@@ -1,0 +1,140 @@
+"""Takes a batch through the stages of a lookup, for any mix of tables."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from rowsparse.backends import CPU, backend, requested_backend, running_on
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import bound, keys
+from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.plan import LookupPlan, plan_for
+from rowsparse.torch.lookup.read import PartRead, Stores, Tables
+from rowsparse.torch.lookup.remote import Exchange
+from rowsparse.torch.table.store import store_of, with_locks
+
+Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]  # and the places of their tables
+
+_signature = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+@internals.without_subclass_hooks
+def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -> Results:
+    """Do a lookup with our kernels, and return the result of each part.
+
+    Args:
+        description: The text that describes the tables.
+        modules: The module of each parameter, which only dynamic and sharded tables need.
+        tables: The parameters.
+        arguments: The input, the offsets and the per-sample weights.
+    """
+    stores = [*map(store_of, tables)]
+    if None in stores and modules:
+        stores = [
+            module._store_of_weight(table) for module, table in zip(modules, tables, strict=True)
+        ]
+    if len(stores) == 1 and stores[0]:
+        with stores[0].lock:
+            return _run(description, modules, tables, stores, arguments)
+    return with_locks(stores, _run, description, modules, tables, stores, arguments)
+
+
+def _run(description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any) -> Results:
+    current: Any = backend()
+    signatures = [_signature(tables[0])] if len(tables) == 1 else _signatures(tables)
+    plan = plan_for(description, (current, requested_backend()), *signatures)
+    if plan.backend is not current:
+        with running_on(plan.backend), plan.backend.deferred_checks():
+            return _run(description, modules, tables, stores, arguments)
+    if plan.sharded or plan.keyed:
+        batch, reads = _with_rows(plan, modules, tables, stores, arguments)
+    else:
+        batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+        reads = _collect(plan, batch, tables, stores)
+    results = _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded))
+    if plan.can_bind and stores[0] and batch.weights is None:
+        tensors = [x for x in (tables[0], *arguments) if x is not None]
+        shape = tuple(results[0].shape)
+        bound.bind(description, stores[0], plan.parts[0], tensors, reads[0].entries, shape)
+    return results, plan.places
+
+
+def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
+    """Return the fields of `Weight` for each of several parameters."""
+    numbers = {id(x): k for k, x in enumerate(tables)}
+    return [(*_signature(x), _has_addresses(x), numbers[id(x)]) for x in tables]
+
+
+def _has_addresses(x: torch.Tensor) -> bool:
+    """Return whether each row is where its number says. The memory may even have been freed."""
+    is_plain = x.is_contiguous() and not internals.has_own_dispatch(x)
+    return is_plain and (x.data_ptr() != 0 or not x.numel())
+
+
+def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> list[PartRead]:
+    """Check the ids and offsets, and return each part's share of them."""
+    if plan.checks_others:
+        batch.check_on_host()
+    return [
+        PartRead(part, batch.collect(part.layout, part.needs_origins), tables, stores)
+        for part in plan.parts
+    ]
+
+
+def _with_rows(
+    plan: LookupPlan, modules: Any, tables: Tables, stores: Stores, arguments: Any
+) -> tuple[Batch, list[PartRead]]:
+    """Do `_collect` on the host, find the rows of dynamic tables, and fetch those of shards."""
+    exchanges = [Exchange(x, plan.parts, modules, plan.device) for x in plan.sharded]
+    try:
+        for exchange in exchanges:
+            exchange.check(tables)
+        batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+        if plan.backend is CPU:
+            reads = _collect(plan, batch, tables, stores)
+        else:
+            batch.move_to_host()
+            with running_on(CPU):
+                reads = _collect(plan, batch, tables, stores)
+    except Exception:
+        if exchanges:  # The other ranks are waiting to hear what this one needs.
+            exchanges[0].announce_failure()
+        raise
+    own = reads.copy()  # the reads of the rows that this rank holds
+    for exchange in exchanges:
+        all_asked = exchange.ask([reads[k].entries for k in exchange.numbers])
+        for k, asked in zip(exchange.numbers, all_asked, strict=True):
+            own[k] = reads[k].for_other_ranks(asked, modules)
+    for turn in plan.keyed:
+        find = partial(_find_keys, [own[k] for k in turn], modules)
+        for exchange in exchanges:
+            find = partial(exchange.agreed, find) if exchange.admits else find
+        keys.admit(lookups := find())
+        for k, lookup in zip(turn, lookups, strict=True):
+            own[k].take_rows(lookup)
+    for exchange in exchanges:
+        answers = [own[k] for k in exchange.numbers]
+        rows = _pool_all(answers, None, [x.entries.ids.shape for x in answers], True)
+        for k, fetched in zip(exchange.numbers, exchange.answer(rows), strict=True):
+            reads[k].take_fetched(*fetched)
+    return batch, reads
+
+
+def _find_keys(reads: Sequence[PartRead], modules: Any) -> list[keys.KeyLookup]:
+    return [read.find_keys(modules) for read in reads]
+
+
+def _pool_all(
+    reads: Sequence[PartRead], weights: Any, shapes: Iterable[tuple[int, ...]], sorts_on_host: bool
+) -> list[torch.Tensor]:
+    """Return the result of each read, given its shape without the last dimension."""
+    lookups = [read.lookup(weights, sorts_on_host) for read in reads]
+    if len(reads) > 1 and backend() is not CPU and not sorts_on_host:  # The sorts share one wait.
+        sorted_ones = [x for x, read in zip(lookups, reads, strict=True) if read.needs_sort()]
+        for lookup, queued in [(x, x.queue_sort()) for x in sorted_ones]:
+            lookup.sort(queued)
+    return [*map(PartRead.pool, reads, lookups, repeat(weights), shapes)]

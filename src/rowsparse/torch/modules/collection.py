@@ -1,0 +1,438 @@
+"""Many tables of any kinds in one module, which looks them all up in one call."""
+
+import copy
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from rowsparse.backends.bags import ANY_KEY
+from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import router
+from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.description import COLLECTION, Table, describe, parsed
+from rowsparse.torch.lookup.parts import check_options
+from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.modules.conversion import convert
+from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
+from rowsparse.torch.modules.reverted import PlainCollection, call_separately, name_for
+from rowsparse.torch.modules.served import Served
+from rowsparse.torch.modules.stack import (
+    InStack,
+    class_in_stack,
+    load_tables,
+    saved_tables,
+    unstack,
+)
+from rowsparse.torch.modules.table_module import TableModule, VersionedModule
+from rowsparse.torch.table.memory import copy_of
+from rowsparse.torch.table.store import flush
+
+
+@exported_from("rowsparse.torch")
+class EmbeddingCollection(VersionedModule):
+    """Many tables that are looked up and trained together, with the result of separate ones.
+
+    The tables may be any mix of fixed, dynamic, sharded and file-backed ones. The number of
+    launches grows with the number of widths and modes among them, and not with the number of
+    tables. The `state_dict` has the keys of the container that the collection replaces, and
+    `collection[name]` or `collection[index]` is one table as a module.
+
+    Args:
+        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours.
+        stack: Whether to copy the tables, and to join fixed ones of one width, mode and type into
+            one parameter. That is fastest. Initialize and freeze the tables first; a tie to a
+            module outside the collection ends. With False, the tables themselves become the
+            collection's children, as in a `ModuleDict`, and PyTorch's are converted in place.
+
+    Raises:
+        TypeError: If an item is not a table with its usual `forward` and weight.
+        ValueError: If there is no table, if they are on several devices, or if tables that are
+            stacked and share a weight differ in `max_norm`.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> tables = {"user": rst.DynamicEmbedding(8), "item": torch.nn.Embedding(50, 4)}
+        >>> collection = rst.EmbeddingCollection(tables)
+        >>> collection(torch.tensor([[2**60, 3], [-7, 49]])).shape
+        torch.Size([2, 12])
+        >>> collection["item"](torch.tensor([[3, 4, 5]])).shape
+        torch.Size([1, 3, 4])
+    """
+
+    _names: tuple[str, ...]
+    _stacked: dict[str, InStack]  # The other tables are children, and so are the stacks.
+    _own_names: tuple[str, ...]  # of those others
+    # The place, name and parameter's number of each stacked table and then of each other, as JSON.
+    _members: str
+    # What `serve` has given all the tables, or True if it has left some, which are tied, alone.
+    _served: ServedTables | bool = False
+    _kept_description = -1, ""
+    __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
+
+    def __init__(
+        self,
+        tables: Sequence[nn.Module] | Mapping[str, nn.Module] | nn.ModuleList | nn.ModuleDict,
+        *,
+        stack: bool = True,
+    ):
+        super().__init__()
+        named = _checked_tables(tables)
+        fixed = {name: x for name, x in named.items() if stack and _can_be_stacked(x)}
+        others = {name: x for name, x in named.items() if name not in fixed}
+        check_names(others)
+        self._names, self._stacked = tuple(named), {}
+        if fixed:
+            self._stacks, self._stacked = _stacked_copies(fixed)
+        children = _copied(others) if stack else {name: convert(x) for name, x in others.items()}
+        internals.children_of(self).update(children)
+        self._register()
+
+    def _register(self) -> None:
+        stacks = self._stack_list()
+        self._own_names = tuple(name for name in self._names if name not in self._stacked)
+        sources = {name: stacks.index(x._stack_module) for name, x in self._stacked.items()}
+        sources |= {name: k for k, name in enumerate(self._own_names, len(stacks))}
+        self._members = json.dumps(
+            [(self._names.index(name), name, k) for name, k in sources.items()]
+        )
+
+    def _stack_list(self) -> list[Any]:
+        stacks = internals.children_of(self).get("_stacks")
+        return [] if stacks is None else list(internals.children_of(stacks).values())
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Look up a batch in every table.
+
+        Args:
+            input: The integer ids or keys, of shape `(batch, tables)` or `(batch, tables, length)`.
+                Or a vector that holds the bags of the first table, then those of the second, and so
+                on. An `Embedding` takes one id for each example.
+            offsets: For a vector, the position where each of the `tables * batch` bags starts,
+                followed by the number of ids. That is the layout of FBGEMM and TorchRec.
+            per_sample_weights: A floating-point factor for each id, in the shape of `input`.
+
+        Returns:
+            The tables' results side by side, in a tensor of shape `(batch, sum of widths)`.
+
+        Raises:
+            IndexError: If an id is out of its own table's range. Nothing has changed by then.
+            NotImplementedError: If there are `per_sample_weights` and a mode is not "sum".
+            RuntimeError: If a dynamic table has no room, or another rank was given bad input.
+            TypeError: If an argument has the wrong layout or element type.
+            ValueError: If the shapes, devices or offsets do not fit the tables.
+        """
+        if self._served:
+            return self._look_up_served(input, offsets, per_sample_weights)
+        children, sources = internals.children_of(self), self._stack_list()
+        own = [children[name] for name in self._own_names]
+        for name, table in zip(self._own_names, own):  # noqa: B905
+            if not isinstance(table, TableModule) or internals.own_weight(table) is None:
+                raise _not_a_table(name, table)  # It has been reverted or pruned, for example.
+        members = *self._stacked.values(), *own
+        tables = tuple([table._lookup_description or table._describe() for table in members])
+        description = _description(self._members, tables)
+        sources += own
+        return router.look_up(description, sources, input, offsets, per_sample_weights)
+
+    def _description(self) -> str:
+        """Return the description of a served collection. It is kept until any option is set."""
+        changes, description = self._kept_description
+        if changes != Served.changes_of_options:
+            changes, tables = Served.changes_of_options, [self[name] for name in self._names]
+            own = [x._lookup_description or x._describe() for x in tables]
+            description = _cached_description(self._members, tuple(own))
+            if all(x._served and x._lookup_description for x in tables):
+                vars(self)["_kept_description"] = changes, description
+        return description
+
+    def _look_up_served(self, *arguments: Any) -> torch.Tensor:
+        if isinstance(served := self._served, ServedTables):
+            return router.look_up_served(self._description, served, *arguments)
+        return self._look_up_partly_served(*arguments)
+
+    @uncompiled
+    def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
+        described, tables = parsed(self._description()), [self[name] for name in self._names]
+        limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
+        device = next(x._served.device for x in tables if x._served)
+        Batch(described, limits, device, *arguments).check_on_host()
+        return call_separately(tables, [x.mode is not None for x in described.tables], *arguments)
+
+    def _after_conversion(self) -> None:
+        if isinstance(served := self._served, ServedTables):
+            self._served = ServedTables(served.tables, self[0]._served.device)
+
+    def __getitem__(self, key: str | int) -> Any:
+        """Return one table as a module, which has its own kind's call and works on the same rows.
+
+        A stacked table has no parameter of its own. Its `weight` is a view of its rows, and it
+        cannot be frozen alone.
+
+        Args:
+            key: The table's name, or its position.
+
+        Raises:
+            KeyError: If there is no table of that name.
+            IndexError: If the position is out of range.
+        """
+        name = name_for(key, self._names)
+        return self._stacked[name] if name in self._stacked else internals.children_of(self)[name]
+
+    def __getattr__(self, name: str) -> Any:
+        # The keys of a `state_dict` can be followed this way. Initializers probe for two names.
+        stacked = self.__dict__.get("_stacked", {})
+        is_table = name in stacked and name not in ("weight", "bias")
+        return stacked[name] if is_table else super().__getattr__(name)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tell `torch.distributed.checkpoint` to find the tables, of any name, in `_by_name`."""
+        return dict.fromkeys(self._names, "_by_name")
+
+    @property
+    def _by_name(self) -> SimpleNamespace:
+        return SimpleNamespace(**{name: self[name] for name in self._names})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and name in self.__dict__.get("_names", ()):
+            if self._served:
+                raise RuntimeError(f"table {name!r} is served, and so cannot be replaced")
+            if name in self._stacked:
+                raise RuntimeError(
+                    f"table {name!r} is stacked, and only stack=False lets it change"
+                )
+            convert(_checked_tables({name: value})[name])
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the training mode of every table, as PyTorch does."""
+        for table in self._stacked.values():
+            table.train(mode)
+        return super().train(mode)
+
+    def extra_repr(self) -> str:
+        """Return the names of the tables."""
+        return ", ".join(self._names)
+
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        internals.add_first_saving_hook(self, _save_by_table)  # which runs after the children
+
+    def _before_loading(self, loading: internals.Loading) -> None:
+        weights = load_tables(self._stacked, loading)
+        for k, stack in enumerate(self._stack_list()):
+            loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]
+
+    def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        return internals.without_state_hooks(attributes, [_save_by_table])
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        if "_lookups" not in state:
+            return state
+        stacks = [_with_sections(x, vars(x).pop("sections")) for x in state["_modules"]["_stacks"]]
+        names, sparse, tables = state["_names"], state["_was_sparse"], {}
+        for lookup in state["_lookups"]:
+            for place, height, first_row, padding in lookup.tables:
+                options = {
+                    "padding_idx": None if padding < 0 else padding,
+                    "scale_grad_by_freq": lookup.by_frequency,
+                    "sparse": sparse[place],
+                    **({"mode": lookup.mode} if lookup.mode else {}),
+                }
+                tables[names[place]] = _table_in(stacks[lookup.stack], first_row, height, options)
+        gone = "_places", "_lookups", "_widths", "_order", "_was_sparse", "_descriptions"
+        kept = {name: x for name, x in state.items() if name not in gone}
+        return {**kept, "_names": tuple(names), "_stacked": tables}
+
+    def _unstack(self, copies: bool) -> None:
+        """Make every table a child, with a copy or else a view of its rows as its parameter."""
+        tables = {name: self[name] for name in self._names}
+        unstack(list(self._stacked.values()), copies)
+        self._stacked = {}
+        children = internals.children_of(self)
+        others = {name: x for name, x in children.items() if name != "_stacks"}  # as of a subclass
+        children.clear()
+        # The tables come first in the order, and replace any other child of the same name.
+        children.update(tables | others | tables)
+        self._register()
+
+    def _revert(self) -> None:
+        """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
+        self._unstack(copies=True)
+        attributes = vars(self)
+        attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
+        tables = [self[name] for name in self._names]
+        del self._names, self._stacked, self._own_names, self._members
+        attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables]
+        self.__class__ = PlainCollection  # type: ignore[assignment]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _description(members: str, tables: tuple[str, ...]) -> str:
+    """Return the description of a collection, given its `_members` and that of each of them."""
+    return _cached_description(members, tables)
+
+
+@lru_cache(maxsize=1024)
+def _cached_description(members: str, tables: tuple[str, ...]) -> str:
+    placed = {
+        place: parsed(text).tables[0]._replace(name=name, source=source)
+        for (place, name, source), text in zip(json.loads(members), tables, strict=True)
+    }
+    return describe(COLLECTION, [placed[place] for place in sorted(placed)])
+
+
+def _save_by_table(module: EmbeddingCollection, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Replace the stacks in a `state_dict` by a view for each table, in the order of the tables."""
+    stacks = {
+        x: state.pop(f"{prefix}_stacks.{k}.weight") for k, x in enumerate(module._stack_list())
+    }
+    views = saved_tables(module._stacked, stacks)
+    for name in module._names if views else ():
+        if name in views:
+            state[f"{prefix}{name}.weight"] = views[name]
+        else:
+            state.update({k: state.pop(k) for k in list(state) if k.startswith(f"{prefix}{name}.")})
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Raise unless tables of these names can be children of a collection."""
+    for name in names:
+        if name in ("", "_stacks") or "." in name:
+            raise ValueError(f"a table with a parameter of its own cannot be named {name!r}")
+
+
+def _checked_tables(tables: Any) -> dict[str, Any]:
+    """Return the tables by their names in a `state_dict`, or raise if they do not go together."""
+    named: dict[str, Any]
+    if isinstance(tables, Mapping | nn.ModuleDict):
+        named = {str(name): module for name, module in tables.items()}
+    elif isinstance(tables, Sequence | nn.ModuleList):
+        named = {str(k): module for k, module in enumerate(tables)}
+    else:
+        raise TypeError(f"tables must be a list or dict of modules, not {type(tables).__name__}")
+    for name, module in named.items():
+        if not has_usual_forward(module) or internals.own_weight(module) is None:
+            raise _not_a_table(name, module)
+        by_frequency = getattr(module, "scale_grad_by_freq", False)
+        mode = None if isinstance(module, nn.Embedding) else getattr(module, "mode", None)
+        check_options(Table(mode, scale_grad_by_freq=by_frequency, name=name))
+    devices = {module.weight.device for module in named.values()}
+    if not devices or len(devices - {torch.device("meta")}) > 1:
+        raise ValueError(
+            f"there must be tables, all on one device, but their devices are {devices}"
+        )
+    return named
+
+
+def has_usual_forward(module: object) -> bool:
+    """Return whether `module` is a table whose `forward` is PyTorch's or ours."""
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag | TableModule):
+        return False
+    forward = getattr(module.forward, "__func__", None)
+    kinds = (
+        x for x in type(module).__mro__ if x.__module__.startswith(("rowsparse.", "torch.nn."))
+    )
+    return any(forward is vars(kind).get("forward", False) for kind in kinds)
+
+
+def _not_a_table(name: str, module: object) -> TypeError:
+    return TypeError(
+        f"table {name!r} must be an Embedding or EmbeddingBag, of any kind, with its usual forward "
+        f"and weight, not {type(module).__name__}"
+    )
+
+
+def _can_be_stacked(module: nn.Module) -> bool:
+    return not isinstance(module, TableModule) or not (module._table_kind() or module._folder)
+
+
+def _copied(tables: dict[str, Any]) -> dict[str, Any]:
+    """Return copies of tables that are not stacked, in the same process groups and folders."""
+    done = {id(x._placement.group): x._placement.group for x in tables.values() if x._placement}
+    for table in tables.values():
+        if table._folder and id(weight := table.weight) not in done:
+            done[id(weight)] = nn.Parameter(copy_of(weight, table._folder), weight.requires_grad)
+    return copy.deepcopy(tables, done)
+
+
+def _stacked_copies(tables: Mapping[str, Any]) -> tuple[nn.ModuleList, dict[str, InStack]]:
+    """Copy the weights of fixed tables that are alike into one stack each.
+
+    Returns the stacks, and each table as a module on its rows in one. The stacks' order is that of
+    their first tables, and must stay so: an optimizer's saved state goes by it.
+    """
+    alike: dict[object, list[Any]] = {}
+    first_user: dict[torch.Tensor, Any] = {}
+    for module in tables.values():
+        weight, limit = module.weight, (module.max_norm, module.norm_type)
+        if (first := first_user.get(weight)) is None:
+            first_user[weight] = module
+            kind = weight.shape[1], weight.dtype, weight.device, weight.requires_grad, _mode(module)
+            alike.setdefault((kind, limit, module.scale_grad_by_freq), []).append(module)
+        elif limit != (first.max_norm, first.norm_type):
+            raise ValueError("tables that share a weight must have one max_norm and norm_type")
+    stacks = nn.ModuleList()
+    places: dict[torch.Tensor, tuple[Embedding, int]] = {}
+    for modules in alike.values():
+        stacks.append(whole := _joined(modules))
+        places |= {m.weight: (whole, row) for m, row in zip(modules, whole._sections, strict=False)}
+    return stacks, {
+        name: _table_in(*places[module.weight], len(module.weight), _options(module))
+        for name, module in tables.items()
+    }
+
+
+def _mode(module: nn.Module) -> str | None:
+    return module.mode if isinstance(module, nn.EmbeddingBag) else None
+
+
+def _options(module: Any) -> dict[str, Any]:
+    names = (
+        "padding_idx",
+        "scale_grad_by_freq",
+        *("mode", "include_last_offset") * bool(_mode(module)),
+    )
+    sparse = getattr(module, "_was_sparse", module.sparse)
+    return {"sparse": sparse, **{name: getattr(module, name) for name in names}}
+
+
+def _joined(modules: Sequence[Any]) -> Embedding:
+    first, weights = modules[0], [module.weight for module in modules]
+    for weight in weights:
+        flush(weight)
+    with torch.no_grad():
+        values = torch.cat(weights)
+    frozen = not first.weight.requires_grad
+    whole = Embedding.from_pretrained(values, frozen, None, first.max_norm, first.norm_type)
+    return _with_sections(whole, [0, *accumulate(map(len, weights))])
+
+
+def _with_sections(whole: Embedding, sections: Sequence[int]) -> Embedding:
+    """Make `whole` the stack of tables that have these bounds, and return it."""
+    whole._sections = sections
+    whole._register()
+    return whole
+
+
+def _table_in(whole: Embedding, first_row: int, height: int, options: Mapping[str, Any]) -> InStack:
+    """Return the module for some rows of a stack, given the other arguments of its class."""
+    kind = EmbeddingBag if "mode" in options else Embedding
+    limit: dict[str, Any] = {"max_norm": whole.max_norm, "norm_type": whole.norm_type}
+    table: Any = kind(height, whole.weight.shape[1], device="meta", **limit, **options)
+    del table.weight
+    vars(table).update(_stack_module=whole, _first_row=first_row, training=whole.training)
+    table.__class__ = class_in_stack(kind)
+    table._register()
+    return table

@@ -1,0 +1,113 @@
+"""Lists the tables of a model by name, whether they are in stacks, sharded or on their own."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rowsparse.torch import internals
+from rowsparse.torch.modules.collection import EmbeddingCollection
+from rowsparse.torch.modules.dynamic import DynamicTable
+from rowsparse.torch.modules.stack import InStack
+from rowsparse.torch.modules.table_module import TableModule
+
+
+class NamedTable(NamedTuple):
+    """One table, with all the modules that look its rows up."""
+
+    names: list[str]  # of those modules, which may each have several
+    modules: list[Any]
+    weight: torch.Tensor  # the parameter
+    rows: slice | None  # of that, if it is a stack
+
+    @property
+    def name(self) -> str:
+        """The first of the names."""
+        return self.names[0]
+
+    @property
+    def title(self) -> str:
+        """What a message calls the table."""
+        return f"table {self.name!r}" if self.name else "the table"
+
+    @property
+    def module(self) -> Any:
+        """The first of the modules."""
+        return self.modules[0]
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the table has keys."""
+        return isinstance(self.module, DynamicTable)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the rows that this rank holds."""
+        height = self.rows.stop - self.rows.start if self.rows else len(self.weight)
+        return height, *self.weight.shape[1:]
+
+    def values(self) -> torch.Tensor:
+        """Return a view of the rows that this rank holds, brought up to date."""
+        return self.weight.detach()[self.rows or slice(None)]
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """Return the name of a part of a model, without what wrappers have added to it."""
+    parts, module = [], model
+    for part in name.split("."):
+        if not internals.is_added_by_wrapper(module, part):
+            parts.append(part)
+        child = internals.children_of(module).get(part)
+        module = _NOTHING if child is None else child
+    return ".".join(parts)
+
+
+_NOTHING = nn.Module()
+
+
+def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a model's modules by all their names, with the tables of stacks in place of those."""
+    stacks = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        if module not in stacks:
+            yield plain_name(model, name), module
+        if isinstance(module, EmbeddingCollection):
+            stacks |= set(module._stack_list())
+            for own_name, table in module._stacked.items():
+                yield f"{plain_name(model, name)}.{own_name}".lstrip("."), table
+
+
+def tables_of(model: nn.Module) -> list[NamedTable]:
+    """Return our tables, except those whose weights are computed or tied to other modules.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If it is served.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    tables: dict[tuple[int, ...], NamedTable] = {}
+    tied: set[int] = set()
+    for name, module in _named_modules(model):
+        weight: Any = internals.own_weight(module)
+        span: tuple[int, ...] = ()
+        if isinstance(module, TableModule) and module._served:
+            raise ValueError(
+                f"table {name!r} is served; only serve takes it again, in the same model"
+            )
+        if isinstance(module, InStack):
+            weight, first = module._stack_module._table(), module._first_row
+            span = first, first + module.num_embeddings
+        elif not isinstance(module, TableModule) or weight is None:
+            tied |= set(map(id, module.parameters(recurse=False)))
+            continue
+        new = NamedTable([], [], weight, slice(*span) if span else None)
+        table = tables.setdefault((id(weight), *span), new)
+        table.names.append(name)
+        table.modules.extend([module] * (module not in table.modules))
+    return [
+        x
+        for x in tables.values()
+        if id(x.weight) not in tied or x.is_dynamic or x.module._placement
+    ]

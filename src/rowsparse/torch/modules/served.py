@@ -1,0 +1,143 @@
+"""A table that `serve` has made read-only. It keeps its class's call, and has no parameter."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import router
+from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.modules.dynamic_state_dict import saved_keys
+from rowsparse.torch.modules.table_module import TableModule
+from rowsparse.torch.table.saved_keys import Records, from_records
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "a served table is read-only; change the model that is trained, and publish it"
+    )
+
+
+class _ReadOnly(torch.Tensor):
+    """A copy of a served table's rows. It refuses edits, which no lookup would see."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), options: Any = None
+    ) -> Any:
+        name, options = getattr(function, "__name__", ""), options or {}
+        is_edit = name in ("__setitem__", "__set__") or (name.endswith("_") and name[-2] != "_")
+        if type(options.get("out")) is cls or (
+            is_edit and type([*args, *options.values()][0]) is cls
+        ):
+            _refuse()
+        return _read_only_if_alias(function, args, options)
+
+
+@internals.without_subclass_hooks
+def _read_only_if_alias(function: Any, args: Any, options: Any) -> Any:
+    result, x = function(*args, **options), args[0] if args else None
+    if type(x) is _ReadOnly and isinstance(result, np.ndarray) and not result.flags.owndata:
+        result.flags.writeable = False
+    if type(x) is _ReadOnly and type(result) is torch.Tensor and result.layout is torch.strided:
+        is_alias = result.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+        return result.as_subclass(_ReadOnly) if is_alias else result
+    return result
+
+
+class Served(TableModule):
+    """The first base class of a served table, whose other is the class that it had."""
+
+    changes_of_options = 0  # of any served table, so that a collection need not ask each of its own
+    _served: ServedTables
+    _copied_weight: tuple[object, torch.Tensor | None] = None, None  # and the version that it is of
+
+    def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
+        return router.look_up_served(self._description, self._served, input, offsets, weights)
+
+    def _description(self) -> str:
+        return self._lookup_description or self._describe()
+
+    def _remember_description(self) -> None:
+        super()._remember_description()
+        Served.changes_of_options += 1
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """A read-only float32 copy of the rows, which is made once for each version."""
+        served = self._served
+        version, copy = self._copied_weight
+        if version is not served:
+            with torch.inference_mode(False):
+                copy = self._rows(served).to(served.device).as_subclass(_ReadOnly)
+            vars(self)["_copied_weight"] = served, copy
+        return copy
+
+    def _rows(self, served: ServedTables) -> torch.Tensor:
+        (rows,) = served.tables
+        values = torch.from_numpy(rows.read(rows.keys())[0])
+        return nn.functional.pad(values, (0, 0, 1, 0)) if rows.height is None else values
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse() if name == "weight" else super().__setattr__(name, value)
+
+    def _converter(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        device = convert(torch.empty(0, device=self._served.device)).device
+        self._served = ServedTables(self._served.tables, device)
+        return convert
+
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        state[f"{prefix}weight"] = self._rows(self._served)
+
+    def _before_loading(self, loading: internals.Loading) -> None:
+        if f"{loading.prefix}weight" in loading.state:
+            _refuse()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._served.__reduce__()
+
+    reset_parameters = _refuse
+
+
+class _ServedDynamic(Served):
+    """A served table that has keys."""
+
+    embedding_dim: int
+    insert = remove = expire = _refuse
+
+    def keys(self) -> torch.Tensor:
+        """Return the keys that have rows, in rising order."""
+        served = self._served
+        return torch.from_numpy(served.tables[0].keys()).to(served.device)
+
+    def extra_repr(self) -> str:
+        """Return the width."""
+        return str(self.embedding_dim)
+
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        served = self._served
+        lines = np.ones((len(keys := served.tables[0].keys()), 4), np.int64)
+        lines[:, 0], lines[:, 1] = keys, 0
+        entries = saved_keys(from_records(Records(lines, lines[:0], 0), (0, 1), False))
+        entries["weight"] = self._rows(served)
+        state.update({prefix + name: x for name, x in entries.items()})
+
+
+@cache
+def _served_class(kind: type[TableModule], is_dynamic: bool) -> type[Served]:
+    return type(f"Served{kind.__name__}", (_ServedDynamic if is_dynamic else Served, kind), {})
+
+
+def make_served(module: Any, served: ServedTables) -> None:
+    """Have a table look up `served` from now on, in place of its own rows or an earlier version."""
+    vars(module).update(_served=served, _copied_weight=(None, None))
+    if not isinstance(module, Served):
+        kind: Any = type(module)
+        module.__class__ = _served_class(kind, served.tables[0].height is None)
+        nn.Module.__delattr__(module, "weight")
+        for name in ("_key_index", "_saved_keys", "_folder"):
+            vars(module).pop(name, None)

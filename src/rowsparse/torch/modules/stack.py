@@ -1,0 +1,185 @@
+"""A table in a *stack*, which is a parameter that holds several tables, one below the other."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NoReturn, Self, SupportsIndex
+
+import torch
+from torch import nn
+
+from rowsparse.backends.interrupts import complete_in_turn
+from rowsparse.torch import internals
+from rowsparse.torch.lookup import router
+from rowsparse.torch.modules.table_module import TableModule
+from rowsparse.torch.table.store import is_special
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"this table shares a parameter with others of its collection, so it cannot {what} alone; "
+        "do that before you build the collection, or build it with stack=False"
+    )
+
+
+class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, x: object) -> bool:
+        # `torch.testing` compares two tensors only if one is an instance of the other's class.
+        return isinstance(x, torch.Tensor)
+
+
+class _StackView(torch.Tensor, metaclass=_LikeTensor):
+    """A view of one table's rows in a stack. It is a plain tensor, but refuses to be frozen."""
+
+    __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        if mode != self.requires_grad:
+            _refuse("be frozen or unfrozen")
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        elif name == "data":  # which would change this view, and not the table
+            _refuse("get new memory")
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self.detach().clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+class InStack(TableModule):
+    """The first base class of a stacked table, whose other is `Embedding` or `EmbeddingBag`."""
+
+    _stack_module: TableModule  # which is not registered as a child
+    _first_row: int
+    num_embeddings: int
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """A view of this table's rows."""
+        rows = self._stack_module.weight[self._first_row : self._first_row + self.num_embeddings]
+        if not torch.compiler.is_compiling() and type(rows) is torch.Tensor:
+            rows.__class__ = _StackView
+        return rows
+
+    def _table_kind(self) -> dict[str, Any]:
+        return {"first_row": self._first_row, "height": self.num_embeddings}
+
+    def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
+        description = self._lookup_description or self._describe()
+        return router.look_up(description, (self._stack_module,), input, offsets, weights)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and internals.may_be_traced_by_fx():
+            return self.forward(*args, **options)  # It refuses a module that is nobody's child.
+        return super().__call__(*args, **options)
+
+    def _alone(self) -> nn.Module:
+        """Return a module whose only state is this table's weight."""
+        module = nn.Module()
+        module.register_buffer("weight", self.weight.detach())
+        return module
+
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        # As a model's child it adds nothing, since its collection saves the rows.
+        is_child = args or options.get("destination") is not None
+        return nn.Module.state_dict(self if is_child else self._alone(), *args, **options)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            _refuse("get another weight")
+        return self._alone().load_state_dict(state_dict, strict)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad != self._stack_module.weight.requires_grad:
+            _refuse("be frozen or unfrozen")
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and type(value) is _StackView and value.is_set_to(self.weight):
+            return  # as at the end of `table.weight *= 2`
+        if name in ("weight", "max_norm", "norm_type", "num_embeddings"):
+            _refuse(f"get another {name}")
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # A pickle names the public class, whose `__setstate__` comes back to this one.
+        return type(self).__bases__[1], (0, 0), self.__getstate__()
+
+
+@cache
+def class_in_stack(kind: type[TableModule]) -> type[InStack]:
+    """Return the class for a stacked table of class `kind`."""
+    return type(f"Stacked{kind.__name__}", (InStack, kind), {})
+
+
+def unstack(tables: Sequence[InStack], copies: bool) -> None:
+    """Give tables copies or views of their rows as parameters. Those that shared rows still do."""
+    weights: dict[tuple[nn.Module, int, int], nn.Parameter] = {}
+    for table in tables:
+        if (rows := _place(table)) not in weights:
+            whole = table._stack_module.weight
+            view = whole.detach()[rows[1] : rows[2]]
+            weights[rows] = nn.Parameter(view.clone() if copies else view, whole.requires_grad)
+        del table._stack_module, table._first_row
+        table.__class__ = type(table).__bases__[1]
+        table.weight = weights[rows]  # type: ignore[misc]
+        table._remember_description()
+
+
+def _place(table: InStack) -> tuple[nn.Module, int, int]:
+    return table._stack_module, table._first_row, table._first_row + table.num_embeddings
+
+
+def saved_tables(
+    tables: Mapping[str, InStack], saved: Mapping[nn.Module, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Return a view of each table's rows, given what a `state_dict` holds for each stack."""
+    views = {
+        place: _rows_alone(saved[place[0]], *place[1:]) for place in map(_place, tables.values())
+    }
+    return {name: views[_place(table)] for name, table in tables.items()}
+
+
+def _rows_alone(whole: torch.Tensor, first: int, stop: int) -> torch.Tensor:
+    """Return a view that has a storage of its own size, without which safetensors refuses it."""
+    rows = whole[first:stop]
+    is_variable = isinstance(whole, nn.Parameter)  # as under `keep_vars`
+    if is_variable or is_special(rows) or not (rows.numel() and rows.is_contiguous()):
+        return rows
+    start = rows.storage_offset() * rows.itemsize
+    return rows.new_empty(0).set_(
+        rows.untyped_storage()[start : start + rows.nbytes], 0, rows.shape
+    )  # type: ignore[call-overload]
+
+
+@torch.no_grad()
+def load_tables(tables: Mapping[str, InStack], loading: internals.Loading) -> dict[nn.Module, Any]:
+    """Take the tables out of a `state_dict`, and return each stack's weight with their rows."""
+    weights: dict[nn.Module, Any] = {
+        table._stack_module: table._stack_module.weight for table in tables.values()
+    }
+    copies, replaced = [], set()
+    for name, table in tables.items():
+        (whole, first, stop), key = _place(table), f"{loading.prefix}{name}.weight"
+        shape = stop - first, weights[whole].shape[1]
+        if (values := loading.state.pop(key, None)) is None:
+            loading.missing.append(key)
+        elif getattr(values, "shape", None) != shape:
+            found = tuple(values.shape) if hasattr(values, "shape") else type(values).__name__
+            loading.errors.append(
+                f"size mismatch for {key}: the checkpoint has {found}, not {shape}"
+            )
+        else:
+            if loading.assigns and whole not in replaced:
+                old, new = weights[whole], values.new_zeros(weights[whole].shape)
+                weights[whole] = new if old.is_meta else new.copy_(old)
+                replaced.add(whole)
+            copies.append(partial(weights[whole].__setitem__, slice(first, stop), values))
+    complete_in_turn(copies)
+    return weights

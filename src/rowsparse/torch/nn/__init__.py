@@ -1,1 +1,0 @@
-"""The modules `Embedding` and `EmbeddingBag`, their autograd node, and conversion of models."""

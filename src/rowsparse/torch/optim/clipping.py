@@ -1,0 +1,260 @@
+"""Norms and clipping over dense and sparse gradients together, with PyTorch's signatures."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from rowsparse.backends import running_on
+from rowsparse.dtypes import compute_type
+from rowsparse.engine.dispatch import apply
+from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
+from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
+from rowsparse.ops.storage import with_type
+from rowsparse.torch import internals
+from rowsparse.torch.autograd.gradient_views import coalesced, stored_values
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.gradient import SparseGradient, replace_parts, settle
+from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.table import share
+from rowsparse.torch.table.store import store_of, with_locks
+from rowsparse.torch.views import backend_for, tensor_of, view_of
+
+Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+
+
+def _as_list(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+
+
+def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `x` with any repeated rows summed, and the values that the result stores."""
+    if x.is_complex() and x.layout != torch.strided:
+        raise TypeError(f"a sparse gradient must be real, not {x.dtype}")
+    x = x.resolve_conj() if x.is_complex() else settle(x)
+    if x.is_sparse and not (x.is_coalesced() and internals.coo_count(x) > 1):
+        with running_on(backend_for(x, "a gradient")):
+            x = coalesced(x)
+    return x, stored_values(x)
+
+
+def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    """Return the stored values of each parameter's gradient, which may be changed in place.
+
+    A gradient that may have repeated rows is first replaced by its coalesced form.
+    """
+    values = {}
+    for p in dict.fromkeys(parameters):
+        if (given := p.grad) is not None:
+            g, values[p] = _coalesced_with_values(given)
+            if g is not given and type(given) is SparseGradient:
+                replace_parts(given, g)
+                values[p] = stored_values(given)
+            elif g is not given:
+                p.grad = g
+    return values
+
+
+def _by_device(values: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Group tensors by their device."""
+    groups: dict[torch.device, list[torch.Tensor]] = {}
+    for x in values:
+        groups.setdefault(x.device, []).append(x)
+    return list(groups.values())
+
+
+def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
+    """Return the `p`-norm of all elements of dense tensors, on the first one's device."""
+    groups = _by_device(values)
+    if len(groups) != 1:
+        parts = [_norm(group, p).to(values[0].device) for group in groups]
+        return _norm(parts, p) if parts else torch.tensor(0.0)
+    with running_on(backend_for(values[0], "a gradient")):
+        views = [view_of(x.abs() if x.is_complex() else x) for x in values]
+        if p == 2:
+            return tensor_of(MultiSumSq(as_norm=True).run(1.0, *views))
+        parts = [tensor_of(norm(with_type(x, compute_type(x.dtype)), p)) for x in views]
+        return tensor_of(norm(view_of(torch.stack(parts)), p))
+
+
+def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: Group) -> torch.Tensor:
+    """Return a vector of each rank's norm of its own `values`. This is a collective."""
+    mine = _norm(values, p)
+    norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    collective(dist.all_gather, norms, mine, group)
+    return torch.stack(norms)
+
+
+def _total_norm(
+    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], p: float, error_if_nonfinite: bool
+) -> torch.Tensor:
+    """Return the `p`-norm of all the values in `pairs`, over every rank for sharded tables.
+
+    Each pair is a parameter or gradient, which tells whether it is sharded, and its stored values.
+    """
+    if not (p := float(p)) > 0:
+        raise ValueError(f"norm_type must be positive, not {p}")
+    unsharded: list[torch.Tensor] = []
+    sharded: dict[Group, list[torch.Tensor]] = {}
+    for owner, values in pairs:
+        shard = share.of(owner)
+        (sharded.setdefault(shard.group, []) if shard else unsharded).append(values)
+    total = _norm(
+        [*unsharded, *(_norms_of_all_ranks(xs, p, group) for group, xs in sharded.items())], p
+    )
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"the total norm of order {p} is non-finite ({total}), so the gradients cannot be "
+            "clipped; pass error_if_nonfinite=False to go on anyway"
+        )
+    return total
+
+
+@exported_from("rowsparse.torch")
+@uncompiled
+@torch.no_grad()
+def get_total_norm(
+    tensors: Tensors,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Return the norm of dense and sparse tensors, as if their elements were one vector.
+
+    Repeated rows are summed first. If a tensor is a sharded table's weight or gradient, the norm
+    covers all shards, and every rank must make the call.
+
+    Args:
+        tensors: One tensor or several, usually gradients.
+        norm_type: The order of the norm, which must be positive and may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Returns:
+        A tensor of no dimensions, which is float32, or float64 if one of `tensors` is.
+
+    Raises:
+        ValueError: If `norm_type` is not positive.
+        TypeError: If a sparse tensor is complex.
+        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> rst.get_total_norm([torch.tensor([3.0]), torch.tensor([0.0, 4.0]).to_sparse()])
+        tensor(5.)
+    """
+    stored = internals.without_subclass_hooks(_coalesced_with_values)
+    pairs = [(x, stored(hook.flush(x))[1]) for x in _as_list(tensors)]
+    return _total_norm(pairs, norm_type, error_if_nonfinite)
+
+
+@exported_from("rowsparse.torch")
+@uncompiled
+@internals.without_subclass_hooks
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensors,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Scale dense and sparse gradients in place by `min(1, max_norm / (norm + 1e-6))`.
+
+    Repeated rows are summed first. If a parameter is a sharded table, the norm covers all shards,
+    and every rank must make the call.
+
+    Args:
+        parameters: One parameter or several. Those without a gradient are skipped.
+        max_norm: The largest norm that the gradients may have together.
+        norm_type: The order of the norm, which must be positive and may be `inf`.
+        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Returns:
+        The norm before clipping, as `get_total_norm` gives it.
+
+    Raises:
+        ValueError: If `max_norm` is negative or `norm_type` is not positive.
+        TypeError: If a sparse gradient is complex.
+        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.Embedding(10, 1)
+        >>> table(torch.tensor([2, 7])).backward(torch.tensor([[3.0], [4.0]]))
+        >>> rst.clip_grad_norm_(table.parameters(), 1.0)
+        tensor(5.)
+        >>> table.weight.grad.values().ravel()
+        tensor([0.6000, 0.8000])
+    """
+    if not float(max_norm) >= 0:
+        raise ValueError(f"max_norm must not be negative, but is {max_norm}")
+    listed = _as_list(parameters)
+    options = float(max_norm), norm_type, error_if_nonfinite
+    return with_locks(map(store_of, listed), _clip_by_norm, listed, *options)
+
+
+def _clip_by_norm(
+    parameters: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
+) -> torch.Tensor:
+    values = _gradient_values(parameters)
+    total = _total_norm(values.items(), norm_type, error_if_nonfinite)
+    with running_on(backend_for(total, "the norm")):
+        factor = tensor_of(apply(CLIP_FACTOR, view_of(total), max_norm))
+    if not (factor.is_cpu and factor.item() == 1):  # on a GPU, reading it costs more than scaling
+        for group in _by_device(list(values.values())):
+            internals.multiply_all(group, factor.to(group[0].device))
+        _show_in_views(parameters)
+    return total
+
+
+@exported_from("rowsparse.torch")
+@uncompiled
+@internals.without_subclass_hooks
+@torch.no_grad()
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp dense and sparse gradients in place to the range from `-clip_value` to `clip_value`.
+
+    Repeated rows are summed first.
+
+    Args:
+        parameters: One parameter or several. Those without a gradient are skipped.
+        clip_value: The largest magnitude that an element may have.
+        foreach: Accepted as in PyTorch, and ignored.
+
+    Raises:
+        ValueError: If `clip_value` is negative.
+        TypeError: If a gradient is complex.
+
+    Example:
+        >>> import torch, rowsparse.torch as rst
+        >>> table = rst.Embedding(10, 1)
+        >>> table(torch.tensor([2, 7])).backward(torch.tensor([[3.0], [4.0]]))
+        >>> rst.clip_grad_value_(table.parameters(), 3.5)
+        >>> table.weight.grad.values().ravel()
+        tensor([3.0000, 3.5000])
+    """
+    limit = float(clip_value)
+    if not limit >= 0:
+        raise ValueError(f"clip_value must not be negative, but is {clip_value}")
+    listed = _as_list(parameters)
+    with_locks(map(store_of, listed), _clamp, listed, limit)
+
+
+def _clamp(parameters: list[torch.Tensor], limit: float) -> None:
+    gradients = _gradient_values(parameters).values()
+    if any(values.is_complex() for values in gradients):
+        raise TypeError("complex gradients cannot be clamped")
+    for values in gradients:
+        values.clamp_(-limit, limit)
+    _show_in_views(parameters)
+
+
+def _show_in_views(parameters: list[torch.Tensor]) -> None:
+    """Carry a change of the stored values over to the views that users hold of the gradients."""
+    for p in parameters:
+        if type(g := p.grad) is SparseGradient:
+            settle(g)

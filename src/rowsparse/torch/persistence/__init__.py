@@ -1,0 +1,1 @@
+"""Saves and loads checkpoints, publishes a model while it trains, and serves that."""

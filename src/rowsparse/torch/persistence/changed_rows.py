@@ -1,0 +1,102 @@
+"""Finds what has changed in a table, by comparing it with the published rows piece by piece.
+
+A list of the rows that had gradients would not do: under Adam or weight decay the others move too.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rowsparse.backends import CPU, running_on
+from rowsparse.io.manifest import TableShape
+from rowsparse.io.published import Version
+from rowsparse.io.tensors import Streamed
+from rowsparse.kernels.admission import ranks_of
+from rowsparse.kernels.key_map import UNUSED
+from rowsparse.kernels.row_formats import RowFormat
+from rowsparse.torch.modules.inventory import NamedTable
+from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at
+
+_MOST_VALUES = 1 << 20  # in a piece, of which a comparison holds several copies
+
+
+def shape_of(table: NamedTable) -> TableShape:
+    """Return what the folder records of a table."""
+    height, width = table.shape
+    if table.module._placement and not table.is_dynamic:
+        height = table.module._placement.height
+    return TableShape(tuple(table.names), width, None if table.is_dynamic else height)
+
+
+class PublishedPart:
+    """The rows of a table that this rank publishes. The table's lock must be held."""
+
+    def __init__(self, table: NamedTable, dtype: str):
+        self._table, self._form = table, RowFormat(dtype, table.shape[1])
+        self._used: RowNumbers = range(table.shape[0])
+        if table.is_dynamic:
+            self._used = np.flatnonzero(table.module._key_index.map.times != UNUSED)
+
+    def _pieces(self, rows: RowNumbers) -> list[RowNumbers]:
+        spans = pieces_of((len(rows), self._form.width), 4, 4 * _MOST_VALUES)
+        return [rows[span] for span in spans]
+
+    def _ids(self, rows: RowNumbers) -> np.ndarray:
+        module = self._table.module
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        if self._table.is_dynamic:
+            return module._key_index.map.keys[numbers]
+        return numbers + (module.local_rows.start if module._placement else 0)
+
+    def _encoded(self, rows: RowNumbers) -> np.ndarray:
+        values = rows_at(self._table.values(), rows).cpu()
+        try:
+            return self._form.encode(
+                (values if values.dtype is torch.float64 else values.float()).numpy()
+            )
+        except OverflowError as error:
+            raise ValueError(f"{self._table.title} cannot be published: {error}") from None
+
+    def _tensors(self, rows: RowNumbers, with_ids: bool) -> dict[str, Streamed]:
+        name, form, pieces = self._table.name, self._form, self._pieces(rows)
+        found = {
+            f"rows/{name}": Streamed(
+                form.dtype, (len(rows), form.columns), map(self._encoded, pieces)
+            )
+        }
+        if with_ids:
+            found[f"keys/{name}"] = Streamed(
+                np.dtype(np.int64), (len(rows),), map(self._ids, pieces)
+            )
+        return found if len(rows) else {}
+
+    def whole(self) -> dict[str, Streamed]:
+        """Return the tensors of a whole version."""
+        return self._tensors(self._used, self._table.is_dynamic)
+
+    def changes(self, last: Version, tolerance: float) -> dict[str, Streamed]:
+        """Return the tensors of a version that has only what has changed since the `last`."""
+        changed = np.concatenate([np.zeros(0, np.int64), *self._changed_rows(last, tolerance)])
+        tensors = self._tensors(changed, True)
+        if self._table.is_dynamic:
+            module, keys = self._table.module, last.tables[self._table.name].keys()
+            keys = keys[module._key_index.map.find(keys) == 0]
+            rank, size = module._share()
+            if len(keys := keys[ranks_of(keys, size) == rank]):
+                tensors[f"removed/{self._table.name}"] = Streamed(keys.dtype, keys.shape, [keys])
+        return tensors
+
+    def _changed_rows(self, last: Version, tolerance: float) -> Iterator[np.ndarray]:
+        for rows in self._pieces(self._used):
+            old, is_known = last.tables[self._table.name].read(self._ids(rows))
+            last.release_pages()
+            with running_on(CPU):
+                new = self._form.decode(self._encoded(rows))
+            places = np.flatnonzero((new.view(np.int32) != old.view(np.int32)).any(1))
+            a, b = new[places], old[places]
+            with np.errstate(invalid="ignore"):
+                is_close = (abs(a.astype(np.float64) - b) <= tolerance) | (a == b)
+            is_known[places] &= (is_close | (np.isnan(a) & np.isnan(b))).all(1)
+            stale = np.flatnonzero(~is_known)
+            yield stale + rows.start if isinstance(rows, range) else rows[stale]

@@ -1,0 +1,75 @@
+"""Lists what a model's `state_dict` holds, without copying any table."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rowsparse.torch import internals
+from rowsparse.torch.modules.dynamic_state_dict import ENTRIES
+from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
+from rowsparse.torch.table.store import flush
+
+
+class StateEntry(NamedTuple):
+    """One value of a `state_dict`. The keys of a dynamic table go with its weight."""
+
+    keys: list[str]  # under which the `state_dict` has it
+    names: list[str]  # those keys, without what wrappers have added to them
+    value: Any  # which for a table in a stack is the whole stack
+    table: NamedTable | None
+
+    @property
+    def name(self) -> str:
+        """The first of the names."""
+        return self.names[0]
+
+    @property
+    def title(self) -> str:
+        """What a message calls the entry."""
+        return self.table.title if self.table else repr(self.name)
+
+    def own_rows(self, x: torch.Tensor) -> torch.Tensor:
+        """Return a view of the entry's rows in its tensor, or in the optimizer's state for that."""
+        x = x.detach()
+        return x[self.table.rows] if self.table and self.table.rows else x
+
+
+@torch.no_grad()
+def contents_of(model: nn.Module) -> list[StateEntry]:
+    """Return the distinct entries of a model, with every row brought up to date.
+
+    Raises:
+        TypeError: If `model` is not a module, or has tensors that are not dense and plain.
+    """
+    tables = {(id(x.weight), x.rows and (x.rows.start, x.rows.stop)): x for x in tables_of(model)}
+    for p in model.parameters():
+        flush(p)
+    entries: dict[object, StateEntry] = {}
+    state = model.state_dict(keep_vars=True)
+    place: Any
+    for key in list(state):
+        if key not in state:
+            continue
+        value, place = state[key], None
+        if isinstance(value, torch.Tensor):
+            if (
+                internals.has_own_dispatch(value)
+                or value.layout is not torch.strided
+                or value.is_quantized
+            ):
+                raise TypeError(
+                    f"{key!r} must be a plain dense tensor, but is {type(value)}, {value.layout}"
+                )
+            place = id(value), None
+            if isinstance(whole := internals.base_of(value), nn.Parameter) and value.ndim == 2:
+                first = (value.storage_offset() - whole.storage_offset()) // max(whole.stride(0), 1)
+                if (in_stack := (id(whole), (first, first + len(value)))) in tables:
+                    value, place = whole, in_stack
+        table = tables.get(place) if place else None
+        entry = entries.setdefault(place or key, StateEntry([], [], value, table))
+        entry.keys.append(key)
+        entry.names.append(plain_name(model, key))
+        for name in ENTRIES if table and table.is_dynamic else ():
+            del state[key.removesuffix("weight") + name]
+    return list(entries.values())

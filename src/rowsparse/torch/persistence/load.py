@@ -1,0 +1,237 @@
+"""Loads a checkpoint into a model and its optimizer, after all of it has been checked."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rowsparse.backends.interrupts import Launch, complete_in_turn, without_ctrl_c
+from rowsparse.dtypes import as_dtype
+from rowsparse.exports import exported_from
+from rowsparse.torch import internals
+from rowsparse.torch.optim import base
+from rowsparse.torch.optim.state import step_tensor
+from rowsparse.torch.persistence.checkpoint_files import CheckpointReader
+from rowsparse.torch.persistence.contents import StateEntry
+from rowsparse.torch.persistence.save import (
+    MaybeOptimizer,
+    checked_arguments,
+    checked_contents,
+    names_in,
+    placement_of,
+)
+from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank
+from rowsparse.torch.table.index import KeyIndex
+from rowsparse.torch.table.memory import zeros_beside
+from rowsparse.torch.table.pieces import RowNumbers
+from rowsparse.torch.table.saved_keys import Records, from_records, own_lines
+from rowsparse.torch.table.store import store_of, stores_of, with_locks
+
+
+@exported_from("rowsparse.torch")
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: nn.Module, optimizer: MaybeOptimizer = None
+) -> None:
+    """Load what `save_checkpoint` has saved into a newly built model and optimizer.
+
+    This is a collective if there is a process group. The number of ranks may differ from that of
+    the saved run, and so may which tables are sharded, stacked or in a folder. Like any checkpoint
+    of `torch.distributed.checkpoint`, it holds pickles, so load only what you trust.
+
+    Args:
+        folder: The checkpoint's folder.
+        model: The model, which may be wrapped in `DistributedDataParallel` or compiled.
+        optimizer: Its optimizer, of the class and groups that were saved, or None to skip that.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If anything is missing, is damaged or does not fit. Nothing has changed then.
+        OSError: If a table's folder lacks the room. Nothing has changed then.
+
+    Example:
+        See `save_checkpoint`.
+    """
+    path = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
+    with_locks(stores_of(model.parameters()), _load, path, model, optimizer)
+
+
+@torch.no_grad()
+def _load(folder: Path, model: nn.Module, optimizer: MaybeOptimizer) -> None:
+    loading = on_every_rank(partial(_CheckpointLoad, folder, model, optimizer))
+    if len(set(from_every_rank((loading.identity, optimizer is None)))) > 1:
+        raise ValueError("all ranks must load one checkpoint, and all or none give an optimizer")
+    on_every_rank(loading.prepare)
+    on_every_rank(partial(without_ctrl_c, loading.apply))
+
+
+class _CheckpointLoad:
+    """The loading of one checkpoint. Making it checks that, and only `apply` changes anything."""
+
+    def __init__(self, folder: Path, model: nn.Module, optimizer: MaybeOptimizer):
+        self._reader, self._model, self._optimizer = CheckpointReader(folder), model, optimizer
+        self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
+        self.identity = self._reader.identity
+        self._saved_names: dict[str, str] = {}  # by the entries' own
+        for entry in self._entries:
+            found = (
+                [self._header["names"].get(name) for name in entry.names]
+                if entry.keys
+                else entry.names
+            )
+            if not any(found):
+                raise ValueError(f"the checkpoint lacks {entry.title}")
+            self._saved_names[entry.name] = next(filter(None, found))
+            if entry.keys:
+                self._check_entry(entry, self._saved_names[entry.name])
+            elif (shape := self._header["outside"].get(entry.name)) not in (
+                None,
+                entry.value.shape,
+            ):
+                raise ValueError(f"the optimizer's {entry.name} must have the shape {tuple(shape)}")
+        if others := set(self._header["names"].values()) - set(self._saved_names.values()):
+            raise ValueError(f"the checkpoint has {sorted(others)}, which the model lacks")
+        if optimizer:
+            self._check_optimizer(optimizer)
+        self._reader.verify(
+            x for x in self._reader.tensors if optimizer or not x.startswith("optimizer.")
+        )
+
+    def _check_entry(self, entry: StateEntry, name: str) -> None:
+        is_dynamic = bool(entry.table and entry.table.is_dynamic)
+        if is_dynamic != (name in self._header["dynamic"]):
+            kind = "dynamic here, but not" if is_dynamic else "not dynamic here, but is"
+            raise ValueError(f"{entry.title} is {kind} in the checkpoint")
+        if name in self._header["objects"] or name.endswith("_extra_state"):
+            return
+        saved, shape = (
+            tuple(self._reader.tensors[f"model.{name}"].size),
+            tuple(entry.own_rows(entry.value).shape),
+        )
+        if is_dynamic or placement_of(entry):
+            shape = (saved[0] if is_dynamic else placement_of(entry).height, *shape[1:])
+        if saved != shape:
+            raise ValueError(
+                f"{entry.title} needs the shape {shape}, but the checkpoint has {saved}"
+            )
+        if not (entry.table and is_dynamic and (capacity := entry.table.module.capacity)):
+            return
+        # Shares round their room up, so a full table may have a few keys beyond its capacity.
+        if capacity < min(saved[0], self._header["dynamic"][name]["capacity"] or saved[0]):
+            raise ValueError(
+                f"{entry.title} has capacity={capacity}, too little for {saved[0]} keys"
+            )
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if not (saved := self._header.get("optimizer")):
+            raise ValueError("the checkpoint was saved without an optimizer")
+        if saved["class"] != type(optimizer).__name__:
+            raise ValueError(
+                f"the optimizer must be {saved['class']}, not {type(optimizer).__name__}"
+            )
+        ours = [
+            {self._saved_names[x] for x in names_in(g, self._entries)}
+            for g in optimizer.param_groups
+        ]
+        if ours != (theirs := [set(group["params"]) for group in saved["groups"]]):
+            differing = sorted({x for a, b in zip(ours, theirs, strict=False) for x in a ^ b})
+            raise ValueError(
+                f"the optimizer's {len(ours)} groups of parameters do not match the checkpoint's "
+                f"{len(theirs)}; they differ in {differing}"
+            )
+
+    @internals.without_subclass_hooks
+    def prepare(self) -> None:
+        """Read the keys and the optimizer's state, and allocate the rows of dynamic tables."""
+        self._steps: list[Launch] = []
+        self._rows: dict[str, RowNumbers | None] = {}  # of the saved tensors, that this rank takes
+        self._states: dict[torch.Tensor, dict[str, Any]] = {}
+        firsts: dict[int, StateEntry] = {}
+        for entry in self._entries:
+            name, placement = self._saved_names[entry.name], placement_of(entry)
+            if entry.table and entry.table.is_dynamic:
+                module = entry.table.module
+                self._rows[entry.name], index = self._own_keys(name, module)
+                self._steps += module._key_index.prepare_loading(entry.value, index)
+            else:
+                self._rows[entry.name] = placement.rows if placement else None
+            if self._optimizer:
+                self._read_state(entry, firsts.setdefault(id(entry.value), entry))
+
+    def _own_keys(self, name: str, module: Any) -> tuple[np.ndarray, KeyIndex]:
+        """Return the positions of this rank's keys among those of a table, and an index of them."""
+        places, lines, share = [], [], module._share()
+        for kind in ("keys", "candidates"):
+            pieces = self._reader.pieces(f"{kind}.{name}")
+            places.append(np.concatenate([k + own_lines(x.numpy(), share) for k, x in pieces]))
+            out = torch.empty((len(places[-1]), 4), dtype=torch.int64, device="cpu")
+            lines.append(self._reader.fill(out, f"{kind}.{name}", places[-1]).numpy())
+        records = Records(lines[0], lines[1], self._header["dynamic"][name]["lookups"])
+        return places[0], from_records(records, share, module.eviction == "lfu")
+
+    def _read_state(self, entry: StateEntry, first: StateEntry) -> None:
+        """Read an entry's optimizer state. `first` is the first entry that has its parameter."""
+        name, p = self._saved_names[entry.name], entry.value
+        saved, of_first = (
+            self._header["state"].get(self._saved_names[x.name]) for x in (entry, first)
+        )
+        if entry is not first and repr(saved) != repr(of_first):
+            raise ValueError(
+                f"the optimizer has taken other steps on {entry.title} than on {first.title}, so "
+                "they cannot share a stack; build the collection with stack=False"
+            )
+        if not saved:
+            return
+        state, rows = self._states.setdefault(p, dict(saved[1])), self._rows[entry.name]
+        for key in saved[0]:
+            stored = self._reader.tensors[f"optimizer.{name}.{key}"]
+            height = len(p) if rows is None else len(rows) + (name in self._header["dynamic"])
+            shape, dtype = (height, *stored.size[1:]), stored.properties.dtype
+            if key not in state:
+                state[key] = (
+                    zeros_beside(p, shape, as_dtype(dtype))
+                    if store_of(p)
+                    else p.new_empty(shape, dtype=dtype)
+                )
+            self._fill(entry, state[key], f"optimizer.{name}.{key}")
+
+    def _fill(self, entry: StateEntry, x: torch.Tensor, name: str) -> None:
+        has_row_0 = bool(entry.table and entry.table.is_dynamic)
+        out = entry.own_rows(x)
+        self._reader.fill(out[1:] if has_row_0 else out, name, self._rows[entry.name])
+
+    def apply(self) -> None:
+        """Fill the parameters in place, and load all else the usual way."""
+        internals.without_subclass_hooks(complete_in_turn)(self._steps)
+        others: dict[str, Any] = {}
+        for entry in self._entries:
+            if (name := self._saved_names[entry.name]) in self._header["objects"]:
+                others |= dict.fromkeys(entry.keys, self._header["objects"][name])
+            elif entry.keys and isinstance(entry.value, nn.Parameter):
+                self._fill(entry, entry.value, f"model.{name}")
+                others |= dict.fromkeys(() if entry.table else entry.keys, entry.value)
+            elif entry.keys:
+                others |= dict.fromkeys(entry.keys, self._reader.read(f"model.{name}"))
+        self._model.load_state_dict(
+            internals.with_module_versions(others, self._model), strict=False
+        )
+        if self._optimizer:
+            self._load_optimizer(self._optimizer)
+
+    def _load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        numbers, groups = iter(range(len(parameters))), []
+        for ours, saved in zip(
+            optimizer.param_groups, self._header["optimizer"]["groups"], strict=True
+        ):
+            options = {k: x for k, x in saved.items() if k != "param_names"}
+            groups.append({**options, "params": [next(numbers) for _ in ours["params"]]})
+        if not isinstance(optimizer, base.Optimizer):
+            state = {k: self._states[p] for k, p in enumerate(parameters) if p in self._states}
+            return optimizer.load_state_dict({"state": state, "param_groups": groups})
+        optimizer.load_state_dict({"state": {}, "param_groups": groups})  # which would copy a state
+        for p, own in self._states.items():
+            optimizer.state[p] = {**own, "step": step_tensor(int(own.get("step", 1)))}

@@ -1,0 +1,213 @@
+"""Gives a model the newest version of a published folder, while other threads go on calling it."""
+
+import os
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from rowsparse.backends.gpu.conversions import from_numpy
+from rowsparse.backends.interrupts import without_ctrl_c
+from rowsparse.exports import exported_from
+from rowsparse.io.manifest import check_tables
+from rowsparse.io.published import Version, newest_version
+from rowsparse.torch import internals
+from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
+from rowsparse.torch.modules.inventory import plain_name, tables_of
+from rowsparse.torch.modules.served import make_served
+from rowsparse.torch.persistence.changed_rows import shape_of
+from rowsparse.torch.persistence.contents import contents_of
+from rowsparse.torch.persistence.gate import Gate
+
+M = TypeVar("M", bound=nn.Module)
+
+_ATTRIBUTE = "_rowsparse_server"
+_one_at_a_time = threading.Lock()
+
+
+@exported_from("rowsparse.torch")
+def serve(model: M, folder: str | os.PathLike[str]) -> M:
+    """Give a model the newest version that `publish` has written, and put it in eval mode.
+
+    Its tables keep their calls, give float32, and become read-only maps of the files, which
+    processes share. On a GPU they are copies on the device. Call this again to take up a later
+    version: it reads only what is new, while other threads go on. Each call of `model`, and each
+    lookup, sees one version.
+
+    Args:
+        model: A model that is built by the same code as the published one, and is converted but
+            not sharded. Its parameters and buffers on the meta device come to the CPU.
+        folder: The folder that was published to.
+
+    Returns:
+        The same `model`.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If the folder has no version, if its newest one is damaged, or if the model
+            does not match it. Nothing has changed then.
+
+    Example:
+        See `publish`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    with _one_at_a_time, torch.inference_mode(False), torch.no_grad():
+        (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, Path(folder))
+    return model
+
+
+class _Server:
+    """What a served model keeps between versions. It is an attribute of that model."""
+
+    def __init__(self, model: nn.Module):
+        tables = tables_of(model)
+        for table in tables:
+            if table.module._placement:
+                raise ValueError(
+                    f"{table.title} is sharded; to serve a model, build it without shard"
+                )
+        self._shapes, self._gate = tuple(map(shape_of, tables)), Gate()
+        self._names = {module: x.name for x in tables for module in x.modules}
+        self._devices = {module: _device_for(x.weight) for x in tables for module in x.modules}
+        self._entries = [x for x in contents_of(model) if x.table is None]
+        self._current: Version | None = None
+        _check_attributes(model, {id(x.weight) for x in tables})
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
+
+    def update(self, model: nn.Module, folder: Path) -> None:
+        """Take up the folder's newest version, after all of it has been checked."""
+        if (version := newest_version(folder, self._current)) is self._current:
+            model.eval()
+            return
+        check_tables(self._shapes, version.manifest, folder)
+        state, buffers = (
+            self._other_state(version, folder),
+            _unsaved_buffers(model, version, folder),
+        )
+        tables = {}
+        for module, name in self._names.items():
+            device = module._served.device if module._served else self._devices[module]
+            tables[module] = ServedTables([version.tables[name]], device)
+            tables[module].place()
+        with self._gate.closed():
+            without_ctrl_c(partial(self._install, model, version, tables, state, buffers))
+
+    def _other_state(self, version: Version, folder: Path) -> dict[str, Any]:
+        """Return the version's `state_dict` without the tables, or raise if it does not fit."""
+        published: dict[str, Any] = version.objects | version.tensors
+        state: dict[str, Any] = {}
+        for entry in self._entries:
+            if not (names := [x for x in entry.names if x in published]):
+                raise ValueError(f"the model has {entry.title}, which {folder} lacks")
+            value, old = published.pop(names[0]), entry.value
+            if names[0] in version.tensors:
+                value = from_numpy(value.copy())
+                is_plain = not entry.name.endswith("_extra_state")
+                if is_plain and value.shape != old.shape:
+                    raise ValueError(
+                        f"{entry.title} has the shape {tuple(old.shape)} in the model, but "
+                        f"{tuple(value.shape)} in {folder}"
+                    )
+                if is_plain and not (
+                    value.dtype == old.dtype
+                    or (value.is_floating_point() and old.is_floating_point())
+                ):
+                    raise ValueError(
+                        f"{entry.title} is {old.dtype} in the model, but {value.dtype} in {folder}"
+                    )
+            if getattr(old, "is_meta", False) and not self._current:
+                value = value.to(old.dtype)
+                value = (
+                    nn.Parameter(value, old.requires_grad)
+                    if isinstance(old, nn.Parameter)
+                    else value
+                )
+            state |= dict.fromkeys(entry.keys, value)
+        if others := [x for x in published if not x.startswith("buffer/")]:
+            raise ValueError(f"{folder} has {others}, which the model lacks")
+        return state
+
+    def _install(
+        self,
+        model: nn.Module,
+        version: Version,
+        tables: dict[nn.Module, ServedTables],
+        state: dict[str, Any],
+        buffers: dict[str, torch.Tensor],
+    ) -> None:
+        # Extra state goes first, since a module may refuse it.
+        _load(model, {k: state.pop(k) for k in list(state) if k.endswith("_extra_state")}, False)
+        is_one_lookup = not self._entries and _is_plain_table(model)
+        collections = [x for x in model.modules() if isinstance(x, EmbeddingCollection)]
+        for collection in collections:
+            if collection._stacked:
+                collection._unstack(copies=False)
+        for module, served in tables.items():
+            make_served(module, served)
+        for collection in collections:
+            own = [tables.get(collection[name]) for name in collection._names]
+            rows = [x.tables[0] for x in own if x]
+            collection._served = (
+                ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
+            )
+        if not self._current:
+            blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
+            _load(model, {key: state.pop(key) for key in blank if key in state}, True)
+        _load(model, state, False)
+        for name, x in buffers.items():
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, x)
+        if not (self._current or is_one_lookup):
+            internals.wrap_calls(model, self._gate.around)
+        vars(model)[_ATTRIBUTE], self._current = self, version
+        model.eval()
+
+
+def _load(model: nn.Module, state: dict[str, Any], assign: bool) -> None:
+    if state:
+        model.load_state_dict(internals.with_module_versions(state, model), False, assign)
+
+
+def _is_plain_table(model: nn.Module) -> bool:
+    """Return whether a call of the model is a single lookup, which sees one version anyway."""
+    return has_usual_forward(model) or type(model).forward is EmbeddingCollection.forward
+
+
+def _check_attributes(model: nn.Module, weights: set[int]) -> None:
+    """Raise if a module keeps a tensor that no version could fill or replace."""
+    registered = set(map(id, [*model.parameters(), *model.buffers()]))
+    usual = vars(nn.Module())
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            for x in () if name in usual else value if type(value) in (list, tuple) else [value]:
+                is_blank = isinstance(x, torch.Tensor) and x.is_meta and x.is_leaf
+                if id(x) in weights or (is_blank and id(x) not in registered):
+                    title = repr(f"{path}.{name}".lstrip("."))
+                    raise ValueError(
+                        f"the attribute {title} holds a tensor that serve cannot fill; "
+                        "make it a buffer, or read a table's weight from its module"
+                    )
+
+
+def _device_for(x: torch.Tensor) -> torch.device:
+    return torch.device("cpu") if x.is_meta else x.device
+
+
+def _unsaved_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
+    """Return values for the buffers that no `state_dict` has. A cache of another size is kept."""
+    found: dict[torch.Tensor, torch.Tensor] = {}
+    for name, x in model.named_buffers():
+        value = version.tensors.get(f"buffer/{plain_name(model, name)}")
+        if value is not None and (x.is_meta or x.shape == value.shape):
+            found[x] = from_numpy(value.copy()).to(_device_for(x), x.dtype)
+        elif x.is_meta and plain_name(model, name) not in version.tensors:
+            raise ValueError(f"the buffer {name!r} is on the meta device, and {folder} lacks it")
+    named = model.named_buffers(remove_duplicate=False)
+    return {name: found[x] for name, x in named if x in found}

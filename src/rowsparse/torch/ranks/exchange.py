@@ -1,0 +1,132 @@
+"""The collectives that sparse reductions and sharded lookups are built from."""
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.gpu import host
+from rowsparse.torch import internals
+from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.views import tensor_of, view_of
+
+_FAILED = -1  # sent in place of a checksum, which is never negative
+
+
+def all_gather_counts(
+    numbers: Sequence[int], subject: str | None, group: Group, device: torch.device
+) -> list[list[int]]:
+    """Return every rank's `numbers`, after checking that the ranks are ready and agree.
+
+    Otherwise they all raise here, before any rows move.
+
+    Args:
+        numbers: This rank's counts. Every rank must give equally many.
+        subject: A description of what is about to be exchanged, which must be the same on all.
+            None says that this rank was given bad input. It then only tells the others, and its
+            caller raises its own error.
+        group: The ranks that take part.
+        device: Where this rank has the rows, and so where the group can communicate.
+
+    Raises:
+        RuntimeError: If another rank has failed.
+        ValueError: If another rank has a different `subject`.
+    """
+    rows = host.read(_gathered(numbers, subject, group, device))
+    for rank, (theirs, *_) in enumerate(() if subject is None else rows):
+        if theirs == _FAILED:
+            raise RuntimeError(
+                f"rank {rank} was given bad input or has failed; its own error names the cause"
+            )
+        if theirs != rows[dist.get_rank(group)][0]:
+            raise ValueError(
+                f"this rank has {subject}, but rank {rank} has something else; all ranks must "
+                "make the same calls, forward and backward, in the same order"
+            )
+    return [row[1:] for row in rows]
+
+
+def _gathered(
+    numbers: Sequence[int], subject: str | None, group: Group, device: torch.device
+) -> torch.Tensor:
+    checksum = _FAILED if subject is None else zlib.crc32(repr(subject).encode())
+    mine = host.from_host(np.array([checksum, *numbers], np.int64), device)
+    gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    collective(dist.all_gather, gathered, mine, group)
+    return torch.stack(gathered)
+
+
+def announce(
+    subject: str | None, group: Group, device: torch.device, numbers: Sequence[int] = ()
+) -> list[list[int]]:
+    """Do `all_gather_counts` with room for a count for each rank and for a lookup's fingerprint.
+
+    So ranks that are at different stages send messages of one length, and get a clear error.
+    """
+    return all_gather_counts(_padded(numbers, group), subject, group, device)
+
+
+def announce_without_waiting(subject: str, group: Group, device: torch.device) -> None:
+    """Do `announce` with no numbers, and leave the comparison of the subjects to the device."""
+    checksums = _gathered(_padded((), group), subject, group, device)[:, 0]
+    internals.assert_on_device(
+        (checksums == checksums[0]).all(), "all ranks must make the same calls, in the same order"
+    )
+
+
+def _padded(numbers: Sequence[int], group: Group) -> list[int]:
+    return [*numbers, *[0] * (dist.get_world_size(group) + 3 - len(numbers))]
+
+
+def _as_bytes(x: DenseArray) -> torch.Tensor:
+    """Return the elements of `x` as a flat uint8 tensor, which is a view if `x` is contiguous."""
+    flat = tensor_of(x.ravel())
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # NumPy may give any stride
+
+
+def all_to_all_rows(
+    rows: DenseArray, sent: Sequence[int], received: Sequence[int], group: Group
+) -> DenseArray:
+    """Exchange rows between all ranks, and return those that arrive, in the ranks' order.
+
+    Rank `k` is sent the next `sent[k]` of `rows`, and `received[k]` rows come from it.
+    """
+    out = backend().empty((sum(received), *rows.shape[1:]), rows.dtype)
+    size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    incoming, outgoing = ([n * size for n in counts] for counts in (received, sent))
+    collective(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), incoming, outgoing, group)
+    return out
+
+
+def all_to_all_parts(
+    parts: Sequence[torch.Tensor],
+    sent: Sequence[Sequence[int]],
+    received: Sequence[Sequence[int]],
+    group: Group,
+) -> list[torch.Tensor]:
+    """Do `all_to_all_rows` for matrices of any widths and types, in one collective.
+
+    `sent` and `received` have the counts of each matrix.
+    """
+    sizes = [[x.shape[1] * x.itemsize] for x in parts]
+    outgoing, incoming = (np.array(counts) * sizes for counts in (sent, received))
+    flat = [x.detach().contiguous().view(-1).view(torch.uint8) for x in parts]
+    if len(parts) > 1:
+        pieces = [
+            x.split_with_sizes(counts.tolist()) for x, counts in zip(flat, outgoing, strict=True)
+        ]
+        flat = [torch.cat([x for for_rank in zip(*pieces, strict=True) for x in for_rank])]
+    totals = outgoing.sum(0).tolist(), incoming.sum(0).tolist()
+    arrived = [tensor_of(all_to_all_rows(view_of(flat[0]), *totals, group))]
+    if len(parts) > 1:
+        by_rank = arrived[0].split_with_sizes(incoming.T.ravel().tolist())
+        arrived = [torch.cat(by_rank[k :: len(parts)]) for k in range(len(parts))]
+    return [
+        x.as_strided(x.shape, (1,)).view(like.dtype).view(sum(counts), like.shape[1]).detach()
+        for x, like, counts in zip(arrived, parts, received, strict=True)
+    ]

@@ -1,1 +1,0 @@
-"""Publishes a model while it trains, and serves what was published."""

@@ -1,0 +1,88 @@
+"""Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.torch import internals
+from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
+from rowsparse.torch.table.store import Placement, own_store, store_of
+
+_GRAD: Any = torch.Tensor.grad  # the descriptor
+_any_was_marked = False
+
+_NO_PLAIN_SCALER = (
+    "a plain GradScaler would skip a step only on the rank whose shard overflowed; use "
+    "torch.distributed.fsdp.sharded_grad_scaler.ShardedGradScaler, or bfloat16 with no scaler"
+)
+
+
+@uncompiled
+def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
+    """Return the gradient of a shard, from which `of` then finds that shard."""
+    g = _GRAD.__get__(weight)
+    if g is not None:
+        vars(g)[hook.ATTRIBUTE] = store_of(weight)
+        if g.is_sparse:
+            g.__class__ = SparseGradient  # which refuses PyTorch's norms, since they differ by rank
+    return g
+
+
+def _has_peers(weight: nn.Parameter) -> bool:
+    """Return whether other ranks hold shards of the same table."""
+    placement: Any = of(weight)
+    return placement is not None and dist.get_world_size(placement.group) > 1
+
+
+class ShardParameter(nn.Parameter):
+    """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
+
+    `get_total_norm` is given gradients without their parameters, and has to tell which are sharded.
+    """
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        # A dense gradient stays a plain tensor, so code that sees one rank alone is stopped here.
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1)
+            if internals.is_norm_clipping(caller) and _GRAD.__get__(self) is not None:
+                raise NotImplementedError(NO_NORM)
+            if internals.is_plain_unscaling(caller) and self.requires_grad and _has_peers(self):
+                raise NotImplementedError(_NO_PLAIN_SCALER)
+        return _marked_gradient(self)
+
+    @grad.setter
+    def grad(self, g: torch.Tensor | None) -> None:
+        _GRAD.__set__(self, g)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def detach(self) -> torch.Tensor:
+        return hook.detach_for(sys._getframe(1), self)
+
+
+def mark(weight: torch.Tensor, placement: Placement) -> None:
+    """Record that `weight` holds this rank's rows of a table that is split by `placement`."""
+    global _any_was_marked
+    _any_was_marked, own_store(weight).placement = True, placement
+    own_store(weight).watch_uses(weight)
+    if type(weight) is nn.Parameter:
+        weight.__class__ = ShardParameter
+
+
+def in_use() -> bool:
+    """Return whether this process trains sharded tables, and so saves distributed checkpoints."""
+    return _any_was_marked and dist.is_initialized()
+
+
+def of(x: torch.Tensor) -> Placement | None:
+    """Return how the table whose weight or gradient is `x` is split, or None if it is not."""
+    store = store_of(x)
+    return store.placement if store else None

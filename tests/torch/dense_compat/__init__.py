@@ -1,0 +1,1 @@
+"""Tests of `rowsparse.torch.dense_compat`."""

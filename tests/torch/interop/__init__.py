@@ -1,1 +1,0 @@
-"""Tests of the operators on PyTorch's tensors."""
