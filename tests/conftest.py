@@ -73,10 +73,12 @@ def rng():
 
 
 @pytest.fixture(autouse=True)
-def _restore_threads():
+def _restore_settings():
     count = rs.get_num_threads()
     yield
     rs.set_num_threads(count)
+    if HAS_TORCH:
+        torch.autograd.set_detect_anomaly(False)  # which importing RecBole turns on
 
 
 @pytest.fixture

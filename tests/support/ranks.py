@@ -1,4 +1,4 @@
-"""The checks that each rank runs, as `python -m tests.support.ranks FOLDER RANK SIZE CHECK...`."""
+"""The checks that each rank runs, when `tests.support.rank_processes` asks for them."""
 
 import copy
 import datetime
@@ -449,11 +449,14 @@ def a_host_that_vanishes():
 
 
 if __name__ == "__main__":
-    FOLDER, RANK, SIZE = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    store = os.environ.get("RENDEZVOUS", f"file://{FOLDER}/store-{SIZE}")
+    store, RANK, SIZE = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    answers, sys.stdout = sys.stdout, sys.stderr
     backend = None if SIZE == 2 and not torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store, datetime.timedelta(seconds=60), SIZE, RANK)
-    for check in sys.argv[4:]:
+    for line in sys.stdin:
+        check, _, folder = line.strip().partition(" ")
+        FOLDER = Path(folder)
         globals()[check]() if check in globals() else getattr(jobs, check)(FOLDER)
-    dist.barrier()
+        dist.barrier()
+        print("passed", file=answers, flush=True)
     dist.destroy_process_group()
