@@ -11,6 +11,7 @@ import time
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from torch.testing import assert_close
 
 import rowsparse.torch as rst
 from rowsparse.torch.ranks.collectives import from_every_rank, rank_and_size
+from tests.support.paths import ROOT
 
 rsd = rst.distributed
 KEYS = (torch.arange(40) - 5) * (2**57 + 7)
@@ -274,6 +276,31 @@ def shards_are_published_together(folder):
         rst.publish(model, folder / f"apart{rank}")
     with pytest.raises(ValueError, match="is sharded"):
         rst.serve(model, folder / "published")
+
+
+def the_kind_of_table_in_the_guide_works_everywhere(folder):
+    (rank, size), names = rank_and_size(), {"np": np}
+    guide = (ROOT / "CONTRIBUTING.md").read_text().partition("## Adding a kind of table")[2]
+    exec(guide.partition("```python")[2].partition("with tempfile")[0], names)
+    tags, ids = np.arange(7) * 11, torch.arange(7)[:, None]
+
+    def build(tags):
+        return rst.EmbeddingCollection([names["TaggedEmbedding"](tags, 2)])
+
+    ours = rsd.shard(build(tags + rank))
+    assert np.concatenate(from_every_rank(ours[0].tags)).tolist() == tags.tolist()
+    optimizer = rst.optim.Adam(ours.parameters())
+    ours(ids[rank::size]).sum().backward()
+    optimizer.step()
+    rst.save_checkpoint(folder / "saved", ours, optimizer)
+    rst.publish(ours, folder / "published")
+    for new, expected in ((build(0 * tags), tags), (rsd.shard(build(0 * tags)), ours[0].tags)):
+        rst.load_checkpoint(folder / "saved", new, rst.optim.Adam(new.parameters()))
+        assert new[0].tags.tolist() == expected.tolist()
+        assert_close(new(ids), ours(ids))
+    assert_close(rst.serve(build(tags), folder / "published")(ids), ours(ids))
+    with pytest.raises(ValueError, match="another kind"):
+        rst.load_checkpoint(folder / "saved", rst.EmbeddingCollection([nn.Embedding(7, 2)]))
 
 
 def a_sampled_softmax_over_shards(folder):

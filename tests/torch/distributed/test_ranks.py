@@ -32,6 +32,7 @@ CHECKS = [
     "shard_refuses_on_every_rank",
     "a_sampled_softmax_over_shards",
     "shards_are_published_together",
+    "the_kind_of_table_in_the_guide_works_everywhere",
 ]
 
 

@@ -38,7 +38,7 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, TableModule) and module._placement is not None
+    return isinstance(module, TableModule) and bool(module._placement.groups)
 
 
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:

@@ -10,15 +10,13 @@ from torch import nn
 
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
-from rowsparse.torch.modules.collection import EmbeddingCollection, check_names
-from rowsparse.torch.modules.dynamic import DynamicTable
+from rowsparse.torch.modules.directory import SavedTable
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTable
-from rowsparse.torch.modules.inventory import NamedTable, tables_of
+from rowsparse.torch.modules.inventory import NamedTable, check_unstacking, tables_of, unstack_all
 from rowsparse.torch.modules.table_module import Folder
 from rowsparse.torch.ranks.collectives import Group, collective, from_every_rank, on_every_rank
 from rowsparse.torch.table.memory import new_rows
-from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at, take_share
-from rowsparse.torch.table.saved_keys import Records, records_of, share_of
+from rowsparse.torch.table.pieces import RowNumbers, in_one_piece, pieces_of, rows_at, take_share
 from rowsparse.torch.table.store import own_store, store_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -147,7 +145,7 @@ def shard(model: M, group: Group = None) -> M:
 def _described(table: NamedTable) -> tuple[object, ...]:
     """Return what all ranks must agree on."""
     options = (f"{x}={getattr(table.module, x)}" for x in _OPTIONS if hasattr(table.module, x))
-    shape = table.shape[table.is_dynamic :]
+    shape = table.directory().height, table.shape[1]
     return table.name, type(table.module).__name__, shape, table.weight.dtype, *options
 
 
@@ -159,18 +157,11 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
             f"this {type(model).__name__} has no table of ours, or only ones that are tied to "
             "other layers; call convert first"
         )
-    stacked = set()
-    for collection in model.modules():
-        if isinstance(collection, EmbeddingCollection):
-            check_names(collection._stacked)
-            stacked |= set(collection._stacked.values())
-    for table in (tables := [x for x in tables if not x.module._placement]):
+    tables = [x for x in tables if not x.directory().placement.groups]
+    check_unstacking(model, tables)
+    for table in tables:
         if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
             raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")
-        if table.rows and table.module not in stacked:
-            raise ValueError(
-                f"{table.title} is in a stack; shard its collection, or build that with stack=False"
-            )
         if (store := store_of(table.weight)) and (store.is_replicated or store.followers):
             raise ValueError(
                 f"{table.title} has an optimizer or a DistributedDataParallel; call shard before "
@@ -185,30 +176,23 @@ class _Share:
     def __init__(self, table: NamedTable, group: Group):
         self.table, self._group, self._is_first = table, group, dist.get_rank(group) == 0
         self._device = _device_of(group) if table.weight.is_meta else table.weight.device
-        module = table.module
-        seed = module.seed if table.is_dynamic else 0
-        if table.weight.is_meta and not table.is_dynamic:
-            seed = int(torch.randint(2**31, (), device="cpu"))
-        self.placement = module._new_placement(group)
-        used: RowNumbers = range(table.shape[0])
-        sizes = None
-        if table.is_dynamic:
-            used, records = records_of(module._key_index)
-            sizes = len(records.keys), len(records.candidates), records.lookups
-        is_meta, self.seed, sizes = from_every_rank((table.weight.is_meta, seed, sizes), group)[0]
-        if sizes:
-            keys, candidates = map(self._lines_of_rank_0, records[:2], sizes[:2])
-            records = Records(keys, candidates, sizes[2])
-            own, self.index = share_of(records, self.placement.share, module.eviction == "lfu")
-        else:
-            own = self.placement.rows
-        shape = table.is_dynamic + len(own), table.shape[1]
-        allocate = partial(new_rows, shape, table.weight.dtype, self._device, module._folder)
+        old, is_meta = table.directory(), table.weight.is_meta
+        used, (arrays, notes) = old.rows(), old.listing()
+        mine = is_meta, old.seed(is_meta), len(used), notes, [x.shape for x in arrays.values()]
+        is_meta, self.seed, count, notes, shapes = from_every_rank(mine, group)[0]
+        pieces = {
+            name: in_one_piece(self._array_of_rank_0(x, shape))
+            for (name, x), shape in zip(arrays.items(), shapes, strict=True)
+        }
+        placement = table.module._new_placement(group)
+        own, self.directory = old.restored(SavedTable(count, pieces, notes), placement)
+        shape = old.reserved + len(own), table.shape[1]
+        allocate = partial(new_rows, shape, table.weight.dtype, self._device, table.module._folder)
         self.values = on_every_rank(allocate, group)
-        if not is_meta:
-            self._take_from_rank_0(used, sizes[0] if sizes else table.shape[0], own)
-        elif not table.is_dynamic:
-            module._fill_share(self.values, self.placement, self.seed)
+        if is_meta:
+            self.directory.fill_blank(self.values, self.seed)
+        else:
+            self._take_from_rank_0(used, count, own)
 
     def _from_rank_0(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
@@ -216,13 +200,13 @@ class _Share:
             collective(broadcast, x.view(-1).view(torch.uint8))
         return x
 
-    def _lines_of_rank_0(self, own: np.ndarray, count: int) -> np.ndarray:
-        lines = own if self._is_first else np.empty((count, 4), np.int64)
+    def _array_of_rank_0(self, own: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        lines = own if self._is_first else np.empty(shape, own.dtype)
         return self._from_rank_0(torch.from_numpy(lines).to(self._device)).numpy(force=True)
 
     def _take_from_rank_0(self, used: RowNumbers, count: int, own: RowNumbers) -> None:
         """Have rank 0 send the `count` rows that it uses, and keep those at the positions `own`."""
-        out, whole = self.values[self.table.is_dynamic :], self.table.values()
+        out, whole = self.values[self.directory.reserved :], self.table.values()
         for span in pieces_of((count, out.shape[1]), out.itemsize):
             piece = out.new_empty((span.stop - span.start, out.shape[1]))
             if self._is_first:
@@ -255,16 +239,12 @@ class _Replaced(nn.Parameter):
 @internals.without_subclass_hooks
 def _install(model: nn.Module, shares: list[_Share]) -> None:
     """Give the tables their shares as new parameters."""
-    for collection in list(model.modules()):
-        if isinstance(collection, EmbeddingCollection) and collection._stacked:
-            collection._unstack(copies=False)
+    unstack_all(model)
     for share in shares:
         old = share.table.weight
         weight = nn.Parameter(share.values, old.requires_grad)
         for module in share.table.modules:
-            module._placement = share.placement
-            if isinstance(module, DynamicTable):
-                module._key_index, module.seed = share.index, share.seed
+            share.directory.install(module, share.seed)
             module.weight = weight
             module._register()
         own_store(weight).reporter.name = share.table.name

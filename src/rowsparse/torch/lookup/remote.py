@@ -19,7 +19,7 @@ from rowsparse.torch.lookup.keys import counts_keys
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.ranks import identity
 from rowsparse.torch.ranks.exchange import all_to_all_rows, announce
-from rowsparse.torch.ranks.placement import Placement
+from rowsparse.torch.ranks.placement import ShardedPlacement
 from rowsparse.torch.ranks.row_transfer import Route, send_rows
 from rowsparse.torch.views import tensor_of
 
@@ -42,7 +42,7 @@ class _Request:
         places: The position of each of the batch's ids among them.
     """
 
-    def __init__(self, entries: Entries, placements: Sequence[Placement], has_keys: bool):
+    def __init__(self, entries: Entries, placements: Sequence[ShardedPlacement], has_keys: bool):
         ids, size, count = np.asarray(entries.ids), placements[0].share[1], len(placements)
         origins = np.asarray(entries.tables) if count > 1 else None
         lasts, numbers = number_distinct(ids, origins)

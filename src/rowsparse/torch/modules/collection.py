@@ -154,7 +154,7 @@ class EmbeddingCollection(VersionedModule):
             changes, tables = Served.changes_of_options, [self[name] for name in self._names]
             own = [x._lookup_description or x._describe() for x in tables]
             description = _cached_description(self._members, tuple(own))
-            if all(x._served and x._lookup_description for x in tables):
+            if all(isinstance(x, Served) and x._lookup_description for x in tables):
                 vars(self)["_kept_description"] = changes, description
         return description
 
@@ -167,7 +167,7 @@ class EmbeddingCollection(VersionedModule):
     def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
         described, tables = parsed(self._description()), [self[name] for name in self._names]
         limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
-        device = next(x._served.device for x in tables if x._served)
+        device = next(x._served.device for x in tables if isinstance(x, Served))
         Batch(described, limits, device, *arguments).check_on_host()
         return call_separately(tables, [x.mode is not None for x in described.tables], *arguments)
 
@@ -267,6 +267,12 @@ class EmbeddingCollection(VersionedModule):
         children.update(tables | others | tables)
         self._register()
 
+    def _serve(self, served: Mapping[nn.Module, ServedTables]) -> None:
+        """Look up these versions of the tables from now on. Tied tables have none."""
+        own = [served.get(self[name]) for name in self._names]
+        rows = [x.tables[0] for x in own if x]
+        self._served = ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
+
     def _revert(self) -> None:
         """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
         self._unstack(copies=True)
@@ -355,12 +361,15 @@ def _not_a_table(name: str, module: object) -> TypeError:
 
 
 def _can_be_stacked(module: nn.Module) -> bool:
-    return not isinstance(module, TableModule) or not (module._table_kind() or module._folder)
+    """Return whether a table is nothing but rows in memory, so that a copy of those will do."""
+    if not isinstance(module, TableModule):
+        return True
+    return not (module._table_kind() or module._folder or module._directory(0).array_names)
 
 
 def _copied(tables: dict[str, Any]) -> dict[str, Any]:
     """Return copies of tables that are not stacked, in the same process groups and folders."""
-    done = {id(x._placement.group): x._placement.group for x in tables.values() if x._placement}
+    done: dict[int, Any] = {id(g): g for x in tables.values() for g in x._placement.groups}
     for table in tables.values():
         if table._folder and id(weight := table.weight) not in done:
             done[id(weight)] = nn.Parameter(copy_of(weight, table._folder), weight.requires_grad)

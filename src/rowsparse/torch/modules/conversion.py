@@ -202,7 +202,7 @@ def revert(model: M) -> M:
     for module in ours:
         if module not in collections and module not in stacked:
             _original_class(type(module))
-            if vars(module).get("_placement"):
+            if "_placement" in vars(module):
                 raise TypeError("PyTorch has no class to revert a sharded table to")
     for module in collections:
         module._revert()

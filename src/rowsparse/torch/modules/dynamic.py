@@ -17,8 +17,9 @@ from rowsparse.torch.lookup.description import BAGS, Table
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.modules import dynamic_state_dict
 from rowsparse.torch.modules.key_arguments import as_keys, as_rows
+from rowsparse.torch.modules.key_directory import KeyDirectory
 from rowsparse.torch.modules.table_module import Folder, TableModule, checked_folder
-from rowsparse.torch.ranks.collectives import Group, on_every_rank, rank_and_size
+from rowsparse.torch.ranks.collectives import Group, rank_and_size
 from rowsparse.torch.ranks.placement import HashPlacement
 from rowsparse.torch.table.index import Admission, KeyIndex
 from rowsparse.torch.table.memory import new_rows
@@ -143,7 +144,7 @@ class DynamicTable(TableModule):
                 chosen = values[torch.from_numpy(lasts).to(values.device)]
                 return index.prepare_insertion(weight, own[lasts], chosen, self._admission())
 
-            complete_in_turn(self._on_every_rank(plan))
+            complete_in_turn(self._placement.on_every_rank(plan))
 
         own, values = self._on_owners("insert", checked)
         self._change(change)
@@ -190,23 +191,19 @@ class DynamicTable(TableModule):
             >>> table.expire(2)
             tensor([5])
         """
-        count = self._on_every_rank(lambda: checked_integer(unused_for, "unused_for", 0, 2**63 - 1))
-        if self._placement:
-            self._placement.agree(f"expire({count})", self._table().device)
+        count = self._placement.on_every_rank(
+            lambda: checked_integer(unused_for, "unused_for", 0, 2**63 - 1)
+        )
+        self._placement.agree(f"expire({count})", self._table().device)
         keys = self._change(lambda index, weight: index.expire(weight, count))
         return torch.from_numpy(keys).to(self._table().device)
-
-    def _on_every_rank(self, work: Callable[[], T]) -> T:
-        """Return `work()`. If it raises on any rank that has a share of the table, all raise."""
-        return on_every_rank(work, self._placement.group) if self._placement else work()
 
     @uncompiled
     def _on_owners(
         self, call: str, checked: Callable[[], tuple[np.ndarray, torch.Tensor]]
     ) -> tuple[np.ndarray, torch.Tensor]:
         """Return the checked keys and rows, or for a sharded table those that are this rank's."""
-        given = self._on_every_rank(checked)
-        return self._placement.send_to_owners(call, *given) if self._placement else given
+        return self._placement.send_to_owners(call, *self._placement.on_every_rank(checked))
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -235,19 +232,18 @@ class DynamicTable(TableModule):
         store.index = store.index or self._key_index
         super()._equip(weight, store)
 
-    def _share(self) -> tuple[int, int]:
-        """Return this rank and the number of ranks, if the table is sharded, or else 0 and 1."""
-        return self._placement.share if self._placement else (0, 1)
+    def _directory(self, own_height: int) -> KeyDirectory:
+        return KeyDirectory(self, self._placement, self._key_index)
 
     def _admission(self) -> Admission:
         room = self.capacity
-        if room and self._placement:  # A checkpoint may have brought this rank more than its part.
-            room = max(-(-room // self._share()[1]), min(self._key_index.map.count, room))
+        if room:  # A checkpoint may have brought this rank more than its part.
+            room = max(-(-room // self._placement.share[1]), min(self._key_index.map.count, room))
         return Admission(room, self.min_count, self.std, self.seed, self.eviction)
 
     def _check_share(self, weight: torch.Tensor) -> None:
         """Raise unless a sharded table can be looked up on this rank."""
-        if (share := self._checked_index(weight).share) != self._share():
+        if (share := self._checked_index(weight).share) != self._placement.share:
             raise ValueError(
                 f"this sharded table has the keys of rank {share[0]} of {share[1]}; move it "
                 "between ranks with save_checkpoint and load_checkpoint"
@@ -262,7 +258,8 @@ class DynamicTable(TableModule):
     def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
         """Return the index, or raise if the weight is used in a way that it cannot be."""
         index, store, training = self._key_index, store_of(weight), self.training
-        if (training or internals.running_ddp()) and not self._placement and rank_and_size()[1] > 1:
+        is_replica = not self._placement.groups and (training or internals.running_ddp())
+        if is_replica and rank_and_size()[1] > 1:
             raise NotImplementedError(
                 f"on several ranks a {type(self).__name__} must be sharded, since each would "
                 "number its rows differently; call rowsparse.torch.distributed.shard(model)"

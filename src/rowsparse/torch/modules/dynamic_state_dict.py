@@ -14,7 +14,7 @@ from rowsparse.backends.interrupts import complete_in_turn
 from rowsparse.torch import internals
 from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.memory import copy_of, new_rows
-from rowsparse.torch.table.pieces import pieces_of, take_share
+from rowsparse.torch.table.pieces import in_one_piece, pieces_of, take_share
 from rowsparse.torch.table.saved_keys import ARRAYS, arrays_of, from_arrays, records_of, share_of
 from rowsparse.torch.table.store import store_of, with_locks
 
@@ -105,15 +105,16 @@ def _checked(module: Any, given: Mapping[str, torch.Tensor]) -> tuple[KeyIndex, 
         raise ValueError(f"weight must be floating-point of shape {shape}, not {weight.shape}")
     if module.capacity and index.map.count > max(module.capacity, module._key_index.map.count):
         raise ValueError(f"it has {index.map.count} keys, but capacity is {module.capacity}")
-    if index.share == (share := module._share()):
+    if index.share == (share := module._placement.share):
         return index, weight
     if index.share != (0, 1):
         raise ValueError(
             f"it has only the keys of rank {index.share[0]} of {index.share[1]}; save and load a "
             "sharded table with rowsparse.torch.save_checkpoint and load_checkpoint"
         )
-    used, records = records_of(index)
-    own, index = share_of(records, share, index.map.uses is not None)
+    used, (keys, candidates, lookups) = records_of(index)
+    records = in_one_piece(keys), in_one_piece(candidates), lookups
+    own, index = share_of(*records, share, index.map.uses is not None)
     rows = new_rows((1 + len(own), shape[1]), weight.dtype, weight.device, module._folder)
     chosen = used[own]
     for piece in pieces_of(shape, weight.itemsize):

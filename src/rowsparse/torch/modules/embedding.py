@@ -56,10 +56,10 @@ class FixedTable(TableModule):
         if group:
             self._placement = self._new_placement(*group)
         like = torch.empty(0, dtype=template.dtype, device=device) if whole is None else whole
-        height = len(self.local_rows) if group else self.num_embeddings
-        values = new_rows((height, self.embedding_dim), like.dtype, like.device, self._folder)
+        shape = len(self._placement.block(self.num_embeddings)[0]), self.embedding_dim
+        values = new_rows(shape, like.dtype, like.device, self._folder)
         if whole is not None:
-            values.copy_((self._placement.part(whole) if group else whole).detach())
+            values.copy_(self._placement.part(whole).detach())
         self.weight = nn.Parameter(values, template.requires_grad)
         self._register()
         if whole is None:
@@ -76,7 +76,7 @@ class FixedTable(TableModule):
 
         For one seed, a sharded table is the same under any number of ranks.
         """
-        if not self._placement:
+        if not isinstance(self._placement, BlockPlacement):
             super().reset_parameters()  # type: ignore[misc]
         elif not self.weight.is_meta:
             self._fill_share(
@@ -99,7 +99,7 @@ class FixedTable(TableModule):
     @cached_property  # which, unlike a property, lets a subclass use the name for something else
     def local_rows(self) -> range:
         """The rows that `weight` holds on this rank. Only a sharded table has this attribute."""
-        return self._placement.rows
+        return self._placement.rows  # type: ignore[attr-defined]
 
     def _new_placement(self, group: Group) -> BlockPlacement:
         if self.scale_grad_by_freq:
@@ -119,7 +119,7 @@ class FixedTable(TableModule):
             )
 
     def _check_plain(self, weight: torch.Tensor) -> None:
-        if self._placement and not self._table().is_meta and self._placement.share[1] > 1:
+        if self._placement.groups and not self._table().is_meta and self._placement.share[1] > 1:
             raise NotImplementedError(
                 "a sharded table cannot be exported, traced or transformed, since other ranks have "
                 "some of its rows; load its checkpoint into a table that is not sharded"
@@ -128,11 +128,12 @@ class FixedTable(TableModule):
     # Checkpoints and pickles
 
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
-        if self._placement and not isinstance(weight := state[f"{prefix}weight"], nn.Parameter):
+        weight = state.get(f"{prefix}weight")
+        if weight is not None and not isinstance(weight, nn.Parameter):
             state[f"{prefix}weight"] = self._placement.whole(weight)
 
     def _before_loading(self, loading: internals.Loading) -> None:
-        if self._placement and (key := f"{loading.prefix}weight") in loading.state:
+        if (key := f"{loading.prefix}weight") in loading.state:
             loading.state[key] = self._placement.part(loading.state[key])
 
     def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:

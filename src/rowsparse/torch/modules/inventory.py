@@ -1,15 +1,14 @@
 """Lists the tables of a model by name, whether they are in stacks, sharded or on their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from rowsparse.torch import internals
-from rowsparse.torch.modules.collection import EmbeddingCollection
-from rowsparse.torch.modules.dynamic import DynamicTable
-from rowsparse.torch.modules.stack import InStack
+from rowsparse.torch.modules.collection import EmbeddingCollection, check_names
+from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.table_module import TableModule
 
 
@@ -36,10 +35,9 @@ class NamedTable(NamedTuple):
         """The first of the modules."""
         return self.modules[0]
 
-    @property
-    def is_dynamic(self) -> bool:
-        """Whether the table has keys."""
-        return isinstance(self.module, DynamicTable)
+    def directory(self) -> Directory:
+        """Return what tells the ids of the table's rows as they are now."""
+        return self.module._directory(self.shape[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +64,7 @@ def plain_name(model: nn.Module, name: str) -> str:
 _NOTHING = nn.Module()
 
 
-def _named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yield a model's modules by all their names, with the tables of stacks in place of those."""
     stacks = set()
     for name, module in model.named_modules(remove_duplicate=False):
@@ -87,27 +85,47 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    tables: dict[tuple[int, ...], NamedTable] = {}
+    tables: dict[object, NamedTable] = {}
     tied: set[int] = set()
     for name, module in _named_modules(model):
-        weight: Any = internals.own_weight(module)
-        span: tuple[int, ...] = ()
-        if isinstance(module, TableModule) and module._served:
-            raise ValueError(
-                f"table {name!r} is served; only serve takes it again, in the same model"
-            )
-        if isinstance(module, InStack):
-            weight, first = module._stack_module._table(), module._first_row
-            span = first, first + module.num_embeddings
-        elif not isinstance(module, TableModule) or weight is None:
+        is_ours = isinstance(module, TableModule)
+        weight, rows = module._parameter_and_rows(name) if is_ours else (None, None)
+        if weight is None:
             tied |= set(map(id, module.parameters(recurse=False)))
             continue
-        new = NamedTable([], [], weight, slice(*span) if span else None)
-        table = tables.setdefault((id(weight), *span), new)
+        place = id(weight), rows and (rows.start, rows.stop)
+        table = tables.setdefault(place, NamedTable([], [], weight, rows))
         table.names.append(name)
         table.modules.extend([module] * (module not in table.modules))
-    return [
-        x
-        for x in tables.values()
-        if id(x.weight) not in tied or x.is_dynamic or x.module._placement
-    ]
+    return [x for x in tables.values() if id(x.weight) not in tied or _needs_its_module(x)]
+
+
+def _needs_its_module(table: NamedTable) -> bool:
+    """Return whether the parameter alone does not say which id each row has."""
+    directory = table.directory()
+    return bool(directory.array_names or directory.placement.groups)
+
+
+def collections_of(model: nn.Module) -> list[EmbeddingCollection]:
+    """Return the collections in a model."""
+    return [x for x in model.modules() if isinstance(x, EmbeddingCollection)]
+
+
+def check_unstacking(model: nn.Module, tables: Sequence[NamedTable]) -> None:
+    """Raise `ValueError` unless `unstack_all` would leave these tables parameters of their own."""
+    stacked = set()
+    for collection in collections_of(model):
+        check_names(collection._stacked)
+        stacked |= set(collection._stacked.values())
+    for table in tables:
+        if table.rows and table.module not in stacked:
+            raise ValueError(
+                f"{table.title} is in a stack; shard its collection, or build that with stack=False"
+            )
+
+
+def unstack_all(model: nn.Module) -> None:
+    """Give each stacked table of a model's collections a view of its rows as its own parameter."""
+    for collection in collections_of(model):
+        if collection._stacked:
+            collection._unstack(copies=False)

@@ -18,6 +18,7 @@ from rowsparse.torch.lookup.keys import without_occurrences
 from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
 from rowsparse.torch.modules.dynamic import DynamicEmbeddingBag, DynamicTable
 from rowsparse.torch.modules.key_arguments import as_keys
+from rowsparse.torch.ranks.placement import UNSHARDED
 
 _CLASSES_AT_ONCE, _QUERIES_AT_ONCE = 8192, 512  # in the full loss
 _NO_SINGLE_ROWS = nn.EmbeddingBag, DynamicEmbeddingBag, EmbeddingCollection, nn.Linear
@@ -109,7 +110,7 @@ class SampledSoftmaxLoss(nn.Module):
         try:
             queries, classes = self._checked(queries, table, targets)
         except Exception:
-            if getattr(table, "_placement", None):  # A failed lookup tells the other ranks.
+            if getattr(table, "_placement", UNSHARDED).groups:  # A failed lookup tells the others.
                 with suppress(Exception):
                     table(None)
             raise

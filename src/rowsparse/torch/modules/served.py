@@ -59,6 +59,12 @@ class Served(TableModule):
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
         return router.look_up_served(self._description, self._served, input, offsets, weights)
 
+    def _parameter_and_rows(self, name: str) -> NoReturn:
+        raise ValueError(f"table {name!r} is served; only serve takes it again, in the same model")
+
+    def _device_when_served(self) -> torch.device:
+        return self._served.device
+
     def _description(self) -> str:
         return self._lookup_description or self._describe()
 

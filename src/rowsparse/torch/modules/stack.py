@@ -70,6 +70,13 @@ class InStack(TableModule):
     def _table_kind(self) -> dict[str, Any]:
         return {"first_row": self._first_row, "height": self.num_embeddings}
 
+    def _parameter_and_rows(self, name: str) -> tuple[torch.Tensor, slice]:
+        whole, first, stop = _place(self)
+        return whole._table(), slice(first, stop)
+
+    def _device_when_served(self) -> torch.device:
+        return self._stack_module._device_when_served()
+
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
         description = self._lookup_description or self._describe()
         return router.look_up(description, (self._stack_module,), input, offsets, weights)
@@ -132,7 +139,7 @@ def unstack(tables: Sequence[InStack], copies: bool) -> None:
         table._remember_description()
 
 
-def _place(table: InStack) -> tuple[nn.Module, int, int]:
+def _place(table: InStack) -> tuple[TableModule, int, int]:
     return table._stack_module, table._first_row, table._first_row + table.num_embeddings
 
 

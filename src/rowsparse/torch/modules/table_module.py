@@ -13,7 +13,9 @@ from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.diagnosis import causes
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.description import ROWS, Table, describe
+from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.ranks.collectives import Group
+from rowsparse.torch.ranks.placement import UNSHARDED, Placement, ShardedPlacement
 from rowsparse.torch.table import share
 from rowsparse.torch.table.memory import copy_of, folder_of, use_huge_pages
 from rowsparse.torch.table.store import Store, store_for, store_of
@@ -74,16 +76,16 @@ class TableModule(VersionedModule):
 
     It needs no attributes beyond those of `nn.Embedding` and `nn.EmbeddingBag`, so `convert` can
     turn those modules into its subclasses by changing only their class. A subclass says in
-    `_table_kind` how it differs from those, and adds its parts to the store in `_equip`.
+    `_table_kind` how lookups treat it, adds its parts to the store in `_equip`, and tells in
+    `_directory` how it is saved, sharded and published.
     """
 
     weight: torch.Tensor
     max_norm: float | None
     _input_form = ROWS  # of the input
     _lookup_description: str | None = None  # if the options can change only by assignment
-    _placement: Any = None  # which is a `Placement` if the table is sharded
+    _placement: Placement = UNSHARDED
     _folder: str | None = None  # whose files hold the rows
-    _served: Any = None  # which is a `ServedTables` if the table is read-only
 
     def _register(self) -> None:
         if isinstance(self._placement, dict):  # as it is pickled
@@ -137,15 +139,28 @@ class TableModule(VersionedModule):
 
     def _table_kind(self) -> dict[str, Any]:
         """Return those fields of the table's description that are not options."""
-        return self._placement.described() if self._placement else {}
+        return self._placement.described()
 
-    def _new_placement(self, group: Group) -> Any:
+    def _new_placement(self, group: Group) -> ShardedPlacement:
         """Return the placement that this kind of table has when it is spread over `group`."""
         raise NotImplementedError
 
+    def _directory(self, own_height: int) -> Directory:
+        """Return the directory of the table, for which its parameter has so many rows here."""
+        return Directory(self, self._placement, own_height)
+
+    def _parameter_and_rows(self, name: str) -> tuple[torch.Tensor | None, slice | None]:
+        """Return the parameter unless it is computed, and the table's rows in it unless all."""
+        return internals.own_weight(self), None
+
+    def _device_when_served(self) -> torch.device:
+        """Return the device on which `serve` is to give the table its rows."""
+        device = self.weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
         """Give the weight's store the parts of this kind of table."""
-        if self._placement:
+        if isinstance(self._placement, ShardedPlacement):
             share.mark(weight, self._placement)
         if self._folder and weight.numel() and folder_of(weight) != self._folder:
             store.flush()  # This is a copy of a table, or a weight that was assigned.
@@ -195,7 +210,7 @@ class TableModule(VersionedModule):
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
         attributes.pop("_lookup_description", None)
-        if self._placement:
-            attributes["_placement"] = {"group": self._placement.group}
+        for group in self._placement.groups:
+            attributes["_placement"] = {"group": group}
             attributes.pop("local_rows", None)
         return attributes

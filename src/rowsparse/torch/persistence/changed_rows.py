@@ -12,8 +12,6 @@ from rowsparse.backends import CPU, running_on
 from rowsparse.io.manifest import TableShape
 from rowsparse.io.published import Version
 from rowsparse.io.tensors import Streamed
-from rowsparse.kernels.admission import ranks_of
-from rowsparse.kernels.key_map import UNUSED
 from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.torch.modules.inventory import NamedTable
 from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at
@@ -23,10 +21,7 @@ _MOST_VALUES = 1 << 20  # in a piece, of which a comparison holds several copies
 
 def shape_of(table: NamedTable) -> TableShape:
     """Return what the folder records of a table."""
-    height, width = table.shape
-    if table.module._placement and not table.is_dynamic:
-        height = table.module._placement.height
-    return TableShape(tuple(table.names), width, None if table.is_dynamic else height)
+    return TableShape(tuple(table.names), table.shape[1], table.directory().height)
 
 
 class PublishedPart:
@@ -34,20 +29,16 @@ class PublishedPart:
 
     def __init__(self, table: NamedTable, dtype: str):
         self._table, self._form = table, RowFormat(dtype, table.shape[1])
-        self._used: RowNumbers = range(table.shape[0])
-        if table.is_dynamic:
-            self._used = np.flatnonzero(table.module._key_index.map.times != UNUSED)
+        self._directory = table.directory()
+        self._used = self._directory.rows()
 
     def _pieces(self, rows: RowNumbers) -> list[RowNumbers]:
         spans = pieces_of((len(rows), self._form.width), 4, 4 * _MOST_VALUES)
         return [rows[span] for span in spans]
 
     def _ids(self, rows: RowNumbers) -> np.ndarray:
-        module = self._table.module
         numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-        if self._table.is_dynamic:
-            return module._key_index.map.keys[numbers]
-        return numbers + (module.local_rows.start if module._placement else 0)
+        return self._directory.ids(numbers)
 
     def _encoded(self, rows: RowNumbers) -> np.ndarray:
         values = rows_at(self._table.values(), rows).cpu()
@@ -72,19 +63,15 @@ class PublishedPart:
         return found if len(rows) else {}
 
     def whole(self) -> dict[str, Streamed]:
-        """Return the tensors of a whole version."""
-        return self._tensors(self._used, self._table.is_dynamic)
+        """Return the tensors of a whole version. Only keys need to be written with the rows."""
+        return self._tensors(self._used, with_ids=self._directory.height is None)
 
     def changes(self, last: Version, tolerance: float) -> dict[str, Streamed]:
         """Return the tensors of a version that has only what has changed since the `last`."""
         changed = np.concatenate([np.zeros(0, np.int64), *self._changed_rows(last, tolerance)])
         tensors = self._tensors(changed, True)
-        if self._table.is_dynamic:
-            module, keys = self._table.module, last.tables[self._table.name].keys()
-            keys = keys[module._key_index.map.find(keys) == 0]
-            rank, size = module._share()
-            if len(keys := keys[ranks_of(keys, size) == rank]):
-                tensors[f"removed/{self._table.name}"] = Streamed(keys.dtype, keys.shape, [keys])
+        if len(lost := self._directory.lost_ids(last.tables[self._table.name])):
+            tensors[f"removed/{self._table.name}"] = Streamed(lost.dtype, lost.shape, [lost])
         return tensors
 
     def _changed_rows(self, last: Version, tolerance: float) -> Iterator[np.ndarray]:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
@@ -41,18 +42,15 @@ _FILE_BYTES = 1 << 22  # at which a file is full. PyTorch holds its tensors unti
 
 
 class Written(NamedTuple):
-    """This rank's part of a tensor of `height` rows: `rows` of `values`, to go from `first` on."""
+    """This rank's part of a tensor of `height` rows: `rows` of `values`, to go from `first` on.
+
+    A tensor of no dimensions counts as a single row.
+    """
 
     values: torch.Tensor
     rows: RowNumbers
-    first: int
-    height: int
-
-    @classmethod
-    def whole(cls, x: torch.Tensor) -> "Written":
-        """Return all of a tensor. One of no dimensions counts as a single row."""
-        height = len(x) if x.ndim else 1
-        return cls(x, range(height), 0, height)
+    first: int = 0
+    height: int = 0
 
     def items(self, name: str) -> Iterator[WriteItem]:
         """Yield the description of each piece."""
@@ -153,8 +151,18 @@ def _by_file(items: Iterable[WriteItem]) -> Iterator[list[WriteItem]]:
         yield file
 
 
-def write(folder: Path, tensors: Mapping[str, Written], header: Mapping[str, Any]) -> None:
-    """Replace the checkpoint in `folder` by every rank's tensors and rank 0's header."""
+def _joined(own: Mapping[str, Written]) -> dict[str, Written]:
+    """Place this rank's part of each tensor after those of the lower ranks."""
+    everyone, placed = from_every_rank({name: len(x.rows) for name, x in own.items()}), {}
+    for name, x in own.items():
+        counts = [theirs.get(name, 0) for theirs in everyone]
+        placed[name] = x._replace(first=sum(counts[: rank_and_size()[0]]), height=sum(counts))
+    return placed
+
+
+def write(folder: Path, own: Mapping[str, Written], header: Mapping[str, Any]) -> None:
+    """Replace the checkpoint in `folder` by every rank's parts of tensors, and rank 0's header."""
+    tensors = _joined(own)
     (rank, size), parts = rank_and_size(), from_every_rank(f"parts-{os.urandom(8).hex()}")[0]
 
     def check_shared() -> None:
@@ -241,10 +249,10 @@ class CheckpointReader:
                 take_share(out, wanted, self._piece(index), first)
         return out
 
-    def pieces(self, name: str) -> Iterator[tuple[int, torch.Tensor]]:
+    def pieces(self, name: str) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the pieces of a tensor in order, each with the number of its first row."""
         for chunk in sorted(self.tensors[name].chunks, key=lambda x: x.offsets[0]):
-            yield chunk.offsets[0], self._piece(MetadataIndex(name, chunk.offsets))
+            yield chunk.offsets[0], self._piece(MetadataIndex(name, chunk.offsets)).numpy()
 
     def _piece(self, index: MetadataIndex) -> torch.Tensor:
         piece: torch.Tensor = torch.load(self._bytes(index), "cpu", weights_only=True)

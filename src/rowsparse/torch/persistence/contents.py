@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rowsparse.torch import internals
-from rowsparse.torch.modules.dynamic_state_dict import ENTRIES
+from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
 from rowsparse.torch.table.store import flush
 
@@ -28,6 +28,12 @@ class StateEntry(NamedTuple):
     def title(self) -> str:
         """What a message calls the entry."""
         return self.table.title if self.table else repr(self.name)
+
+    def directory(self) -> Directory:
+        """Return the directory of a table, or one that takes any other value for a fixed table."""
+        if self.table:
+            return self.table.directory()
+        return Directory(own_height=len(self.value) if getattr(self.value, "ndim", 0) else 1)
 
     def own_rows(self, x: torch.Tensor) -> torch.Tensor:
         """Return a view of the entry's rows in its tensor, or in the optimizer's state for that."""
@@ -70,6 +76,6 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
         entry = entries.setdefault(place or key, StateEntry([], [], value, table))
         entry.keys.append(key)
         entry.names.append(plain_name(model, key))
-        for name in ENTRIES if table and table.is_dynamic else ():
+        for name in table.directory().state_entries if table else ():
             del state[key.removesuffix("weight") + name]
     return list(entries.values())

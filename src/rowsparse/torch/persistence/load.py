@@ -1,11 +1,12 @@
 """Loads a checkpoint into a model and its optimizer, after all of it has been checked."""
 
 import os
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -13,6 +14,7 @@ from rowsparse.backends.interrupts import Launch, complete_in_turn, without_ctrl
 from rowsparse.dtypes import as_dtype
 from rowsparse.exports import exported_from
 from rowsparse.torch import internals
+from rowsparse.torch.modules.directory import SavedTable
 from rowsparse.torch.optim import base
 from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.persistence.checkpoint_files import CheckpointReader
@@ -22,13 +24,10 @@ from rowsparse.torch.persistence.save import (
     checked_arguments,
     checked_contents,
     names_in,
-    placement_of,
 )
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank
-from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.memory import zeros_beside
-from rowsparse.torch.table.pieces import RowNumbers
-from rowsparse.torch.table.saved_keys import Records, from_records, own_lines
+from rowsparse.torch.table.pieces import Pieces, RowNumbers
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 
@@ -75,6 +74,11 @@ class _CheckpointLoad:
         self._reader, self._model, self._optimizer = CheckpointReader(folder), model, optimizer
         self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
         self.identity = self._reader.identity
+        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(dict)  # those of each directory
+        for key in self._reader.tensors:
+            kind, _, name = key.partition(".")
+            if kind not in ("model", "optimizer"):
+                self._arrays[name][kind] = partial(self._reader.pieces, key)
         self._saved_names: dict[str, str] = {}  # by the entries' own
         for entry in self._entries:
             found = (
@@ -100,29 +104,20 @@ class _CheckpointLoad:
             x for x in self._reader.tensors if optimizer or not x.startswith("optimizer.")
         )
 
+    def _saved_table(self, name: str, shape: Sequence[int]) -> SavedTable:
+        """Return what the checkpoint has beside the rows of a tensor of this shape."""
+        rows = shape[0] if shape else 1
+        return SavedTable(rows, self._arrays[name], self._header["dynamic"].get(name))
+
     def _check_entry(self, entry: StateEntry, name: str) -> None:
-        is_dynamic = bool(entry.table and entry.table.is_dynamic)
-        if is_dynamic != (name in self._header["dynamic"]):
-            kind = "dynamic here, but not" if is_dynamic else "not dynamic here, but is"
-            raise ValueError(f"{entry.title} is {kind} in the checkpoint")
-        if name in self._header["objects"] or name.endswith("_extra_state"):
-            return
-        saved, shape = (
-            tuple(self._reader.tensors[f"model.{name}"].size),
-            tuple(entry.own_rows(entry.value).shape),
-        )
-        if is_dynamic or placement_of(entry):
-            shape = (saved[0] if is_dynamic else placement_of(entry).height, *shape[1:])
-        if saved != shape:
+        is_object = name in self._header["objects"] or name.endswith("_extra_state")
+        saved = () if is_object else tuple(self._reader.tensors[f"model.{name}"].size)
+        height = entry.directory().check(self._saved_table(name, saved), entry.title)
+        if not is_object and saved != (
+            shape := (height, *entry.value.shape[1:])[: entry.value.ndim]
+        ):
             raise ValueError(
                 f"{entry.title} needs the shape {shape}, but the checkpoint has {saved}"
-            )
-        if not (entry.table and is_dynamic and (capacity := entry.table.module.capacity)):
-            return
-        # Shares round their room up, so a full table may have a few keys beyond its capacity.
-        if capacity < min(saved[0], self._header["dynamic"][name]["capacity"] or saved[0]):
-            raise ValueError(
-                f"{entry.title} has capacity={capacity}, too little for {saved[0]} keys"
             )
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
@@ -147,30 +142,19 @@ class _CheckpointLoad:
     def prepare(self) -> None:
         """Read the keys and the optimizer's state, and allocate the rows of dynamic tables."""
         self._steps: list[Launch] = []
-        self._rows: dict[str, RowNumbers | None] = {}  # of the saved tensors, that this rank takes
+        self._rows: dict[str, RowNumbers] = {}  # of the saved tensors, that this rank takes
         self._states: dict[torch.Tensor, dict[str, Any]] = {}
         firsts: dict[int, StateEntry] = {}
         for entry in self._entries:
-            name, placement = self._saved_names[entry.name], placement_of(entry)
-            if entry.table and entry.table.is_dynamic:
-                module = entry.table.module
-                self._rows[entry.name], index = self._own_keys(name, module)
-                self._steps += module._key_index.prepare_loading(entry.value, index)
-            else:
-                self._rows[entry.name] = placement.rows if placement else None
+            name, old = self._saved_names[entry.name], entry.directory()
+            stored = self._reader.tensors.get(f"model.{name}")
+            shape = stored.size if stored else getattr(entry.value, "shape", ())
+            self._rows[entry.name], new = old.restored(
+                self._saved_table(name, shape), old.placement
+            )
+            self._steps += old.prepare_loading(entry.value, new)
             if self._optimizer:
                 self._read_state(entry, firsts.setdefault(id(entry.value), entry))
-
-    def _own_keys(self, name: str, module: Any) -> tuple[np.ndarray, KeyIndex]:
-        """Return the positions of this rank's keys among those of a table, and an index of them."""
-        places, lines, share = [], [], module._share()
-        for kind in ("keys", "candidates"):
-            pieces = self._reader.pieces(f"{kind}.{name}")
-            places.append(np.concatenate([k + own_lines(x.numpy(), share) for k, x in pieces]))
-            out = torch.empty((len(places[-1]), 4), dtype=torch.int64, device="cpu")
-            lines.append(self._reader.fill(out, f"{kind}.{name}", places[-1]).numpy())
-        records = Records(lines[0], lines[1], self._header["dynamic"][name]["lookups"])
-        return places[0], from_records(records, share, module.eviction == "lfu")
 
     def _read_state(self, entry: StateEntry, first: StateEntry) -> None:
         """Read an entry's optimizer state. `first` is the first entry that has its parameter."""
@@ -188,7 +172,8 @@ class _CheckpointLoad:
         state, rows = self._states.setdefault(p, dict(saved[1])), self._rows[entry.name]
         for key in saved[0]:
             stored = self._reader.tensors[f"optimizer.{name}.{key}"]
-            height = len(p) if rows is None else len(rows) + (name in self._header["dynamic"])
+            of_other_tables = len(p) - len(entry.own_rows(p))  # in a stack
+            height = of_other_tables + entry.directory().reserved + len(rows)
             shape, dtype = (height, *stored.size[1:]), stored.properties.dtype
             if key not in state:
                 state[key] = (
@@ -199,9 +184,8 @@ class _CheckpointLoad:
             self._fill(entry, state[key], f"optimizer.{name}.{key}")
 
     def _fill(self, entry: StateEntry, x: torch.Tensor, name: str) -> None:
-        has_row_0 = bool(entry.table and entry.table.is_dynamic)
-        out = entry.own_rows(x)
-        self._reader.fill(out[1:] if has_row_0 else out, name, self._rows[entry.name])
+        out, reserved = entry.own_rows(x), entry.directory().reserved
+        self._reader.fill(out[reserved:] if reserved else out, name, self._rows[entry.name])
 
     def apply(self) -> None:
         """Fill the parameters in place, and load all else the usual way."""

@@ -87,7 +87,7 @@ class _Publication:
 
     def __init__(self, tables: list[NamedTable]):
         self._tables = tables
-        self._groups = list({x.module._placement.group for x in tables if x.module._placement})
+        self._groups = list({g for x in tables for g in x.directory().placement.groups})
         if len(self._groups) > 1:
             raise ValueError("to be published, all sharded tables must be in one process group")
         self._rank, self._size = rank_and_size(*self._groups) if self._groups else (0, 1)
@@ -134,7 +134,7 @@ class _Publication:
         self._others, self._objects = _other_state(model)
         if self._rank:
             self._others = {}
-        own = [x for x in self._tables if x.module._placement or not self._rank]
+        own = [x for x in self._tables if self._rank in x.directory().placement.writers(self._size)]
         self._shares = [PublishedPart(x, dtype) for x in own]
 
     def _not_shared(self) -> ValueError:

@@ -12,7 +12,6 @@ from rowsparse.torch.persistence import checkpoint_files
 from rowsparse.torch.persistence.checkpoint_files import Written
 from rowsparse.torch.persistence.contents import StateEntry, contents_of
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
-from rowsparse.torch.table.saved_keys import records_of
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 MaybeOptimizer = torch.optim.Optimizer | None
@@ -73,18 +72,13 @@ def checked_contents(model: nn.Module, optimizer: MaybeOptimizer = None) -> list
         if id(p) not in known
     ]
     for entry in entries:
-        if not entry.keys and (store := store_of(entry.value)) and (store.index or store.placement):
+        if not entry.keys and (store := store_of(entry.value)) and not store.ids_are_rows:
             raise ValueError(f"the optimizer's {entry.name} is a table that the model lacks")
         if getattr(entry.value, "is_meta", False):
             raise ValueError(f"{entry.title} is on the meta device; call shard or to_empty first")
-        if (placement := placement_of(entry)) and placement.share != rank_and_size():
+        if any(rank_and_size(x) != rank_and_size() for x in entry.directory().placement.groups):
             raise ValueError(f"{entry.title} is sharded over only some of the ranks")
     return entries
-
-
-def placement_of(entry: StateEntry) -> Any:
-    """Return the placement of an entry that is a sharded table, or else None."""
-    return entry.table.module._placement if entry.table else None
 
 
 def has_rows(x: object, parameter: torch.Tensor) -> bool:
@@ -94,25 +88,27 @@ def has_rows(x: object, parameter: torch.Tensor) -> bool:
 
 def _save(folder: Path, model: nn.Module, optimizer: MaybeOptimizer) -> None:
     entries = on_every_rank(lambda: checked_contents(model, optimizer))
-    states = optimizer.state if optimizer else {}
-    layout = [
-        (x.name, bool(placement_of(x)), sorted(states.get(x.value, ())) if placement_of(x) else ())
-        for x in entries
+    (rank, size), known = rank_and_size(), optimizer.state if optimizer else {}
+    states: list[dict[str, Any]] = [
+        known.get(x.value, {}) if torch.is_tensor(x.value) else {} for x in entries
     ]
-    for rank, theirs in enumerate(from_every_rank(layout)):
+    writers = [x.directory().placement.writers(size) for x in entries]
+    # Where several ranks write parts of an entry, they must have the same kinds of state for it.
+    layout = [
+        (x.name, ranks, sorted(state) if len(ranks) > 1 else ())
+        for x, state, ranks in zip(entries, states, writers, strict=True)
+    ]
+    for other, theirs in enumerate(from_every_rank(layout)):
         if theirs != layout:
             names = sorted({x[0] for x in (*layout, *theirs) if x not in layout or x not in theirs})
-            raise ValueError(f"this rank and rank {rank} differ in the model or its state: {names}")
+            raise ValueError(
+                f"this rank and rank {other} differ in the model or its state: {names}"
+            )
     tensors: dict[str, Written] = {}
     header: dict[str, Any] = {x: {} for x in ("names", "objects", "dynamic", "state", "outside")}
-    for entry in entries:
-        if placement_of(entry) or not rank_and_size()[0]:
-            _add(
-                entry,
-                states.get(entry.value, {}) if torch.is_tensor(entry.value) else {},
-                tensors,
-                header,
-            )
+    for entry, state, ranks in zip(entries, states, writers, strict=True):
+        if rank in ranks:
+            _add(entry, state, tensors, header)
     if optimizer:
         groups = [{**group, "params": names_in(group, entries)} for group in optimizer.param_groups]
         header["optimizer"] = {"class": type(optimizer).__name__, "groups": groups}
@@ -129,31 +125,17 @@ def _add(
     entry: StateEntry, state: dict[str, Any], tensors: dict[str, Written], header: dict[str, Any]
 ) -> None:
     """Add this rank's part of an entry and of its optimizer state to what will be written."""
-    name, placement = entry.name, placement_of(entry)
+    name, directory = entry.name, entry.directory()
     header["names"] |= dict.fromkeys(entry.names[: len(entry.keys)], name)
     if not isinstance(entry.value, torch.Tensor):
         header["objects"][name] = entry.value
         return
-    own = Written.whole(entry.own_rows(entry.value))
-    if entry.table and entry.table.is_dynamic:
-        used, records = records_of(entry.table.module._key_index)
-        counts = len(records.keys), len(records.candidates)
-        all_counts, rank = (
-            (from_every_rank(counts), placement.share[0]) if placement else ([counts], 0)
-        )
-        for kind, lines, sizes in zip(
-            ("keys", "candidates"), records[:2], zip(*all_counts, strict=True), strict=True
-        ):
-            tensors[f"{kind}.{name}"] = Written(
-                torch.from_numpy(lines), range(len(lines)), sum(sizes[:rank]), sum(sizes)
-            )
-        own = tensors[f"keys.{name}"]._replace(values=own.values, rows=used)
-        header["dynamic"][name] = {
-            "lookups": records.lookups,
-            "capacity": entry.table.module.capacity,
-        }
-    elif placement:
-        own = own._replace(first=placement.rows.start, height=placement.height)
+    arrays, notes = directory.listing()
+    for kind, lines in arrays.items():
+        tensors[f"{kind}.{name}"] = Written(torch.from_numpy(lines), range(len(lines)))
+    if notes is not None:
+        header["dynamic"][name] = notes
+    own = Written(entry.own_rows(entry.value), directory.rows())
     if entry.keys:
         tensors[f"model.{name}"] = own
     else:

@@ -17,7 +17,7 @@ from rowsparse.io.published import Version, newest_version
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
-from rowsparse.torch.modules.inventory import plain_name, tables_of
+from rowsparse.torch.modules.inventory import collections_of, plain_name, tables_of, unstack_all
 from rowsparse.torch.modules.served import make_served
 from rowsparse.torch.persistence.changed_rows import shape_of
 from rowsparse.torch.persistence.contents import contents_of
@@ -67,13 +67,12 @@ class _Server:
     def __init__(self, model: nn.Module):
         tables = tables_of(model)
         for table in tables:
-            if table.module._placement:
+            if table.directory().placement.groups:
                 raise ValueError(
                     f"{table.title} is sharded; to serve a model, build it without shard"
                 )
         self._shapes, self._gate = tuple(map(shape_of, tables)), Gate()
         self._names = {module: x.name for x in tables for module in x.modules}
-        self._devices = {module: _device_for(x.weight) for x in tables for module in x.modules}
         self._entries = [x for x in contents_of(model) if x.table is None]
         self._current: Version | None = None
         _check_attributes(model, {id(x.weight) for x in tables})
@@ -93,8 +92,7 @@ class _Server:
         )
         tables = {}
         for module, name in self._names.items():
-            device = module._served.device if module._served else self._devices[module]
-            tables[module] = ServedTables([version.tables[name]], device)
+            tables[module] = ServedTables([version.tables[name]], module._device_when_served())
             tables[module].place()
         with self._gate.closed():
             without_ctrl_c(partial(self._install, model, version, tables, state, buffers))
@@ -145,18 +143,11 @@ class _Server:
         # Extra state goes first, since a module may refuse it.
         _load(model, {k: state.pop(k) for k in list(state) if k.endswith("_extra_state")}, False)
         is_one_lookup = not self._entries and _is_plain_table(model)
-        collections = [x for x in model.modules() if isinstance(x, EmbeddingCollection)]
-        for collection in collections:
-            if collection._stacked:
-                collection._unstack(copies=False)
+        unstack_all(model)
         for module, served in tables.items():
             make_served(module, served)
-        for collection in collections:
-            own = [tables.get(collection[name]) for name in collection._names]
-            rows = [x.tables[0] for x in own if x]
-            collection._served = (
-                ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
-            )
+        for collection in collections_of(model):
+            collection._serve(tables)
         if not self._current:
             blank = [k for x in self._entries if getattr(x.value, "is_meta", False) for k in x.keys]
             _load(model, {key: state.pop(key) for key in blank if key in state}, True)

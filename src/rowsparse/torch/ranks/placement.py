@@ -2,9 +2,9 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,12 +17,66 @@ from rowsparse.backends import running_on
 from rowsparse.kernels.admission import ranks_of
 from rowsparse.torch import internals
 from rowsparse.torch.ranks import identity
-from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.ranks.collectives import Group, collective, on_every_rank
 from rowsparse.torch.ranks.exchange import all_to_all_parts, announce
 from rowsparse.torch.views import backend_for
 
+T = TypeVar("T")
 
-class Placement(ABC):
+
+class Placement:
+    """Says which ranks hold a table's rows. In this base class each rank has a whole table.
+
+    Attributes:
+        groups: The process group over which the table is spread, if there is one.
+    """
+
+    groups: tuple[Group, ...] = ()
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """Which share of the table this process has, and the number of shares."""
+        return 0, 1
+
+    def described(self) -> dict[str, Any]:
+        """Return the fields that the table's description gets from its placement."""
+        return {}
+
+    def writers(self, ranks: int) -> range:
+        """Return which of so many ranks write their rows when the table is saved or published."""
+        return range(1)
+
+    def block(self, height: int) -> tuple[range, int]:
+        """Return this rank's rows of a fixed table and the whole height, given that of a weight."""
+        return range(height), height
+
+    def whole(self, x: torch.Tensor) -> torch.Tensor:
+        """Return what a `state_dict` holds for this rank's rows `x`."""
+        return x
+
+    def part(self, x: Any) -> Any:
+        """Return this rank's rows of what `whole` gave, and any other value as it is."""
+        return x
+
+    def on_every_rank(self, work: Callable[[], T]) -> T:
+        """Return `work()`. If it raises on any rank that has a share of the table, all raise."""
+        return on_every_rank(work, *self.groups) if self.groups else work()
+
+    def agree(self, call: str, device: torch.device, counts: Sequence[int] = ()) -> list[list[int]]:
+        """Raise unless all ranks make this call on this table, and return each one's `counts`."""
+        return [list(counts)]
+
+    def send_to_owners(
+        self, call: str, keys: np.ndarray, rows: torch.Tensor
+    ) -> tuple[np.ndarray, torch.Tensor]:
+        """Send keys and their rows to the ranks that hold them, and return those that arrive."""
+        return keys, rows
+
+
+UNSHARDED = Placement()
+
+
+class ShardedPlacement(Placement, ABC):
     """Spreads a table over the ranks of a process group.
 
     Attributes:
@@ -39,13 +93,18 @@ class Placement(ABC):
         _watch_for_wrappers()
 
     @property
+    def groups(self) -> tuple[Group, ...]:  # type: ignore[override]
+        return (self.group,)
+
+    @property
     def share(self) -> tuple[int, int]:
-        """This process's rank, and the number of ranks."""
         return dist.get_rank(self.group), dist.get_world_size(self.group)
 
     def described(self) -> dict[str, Any]:
-        """Return the fields that the table's description gets from its placement."""
         return {"group": self.group.group_name if self.group else ""}
+
+    def writers(self, ranks: int) -> range:
+        return range(ranks)
 
     @classmethod
     @abstractmethod
@@ -53,14 +112,6 @@ class Placement(ABC):
         cls, placements: Sequence[Self], ids: np.ndarray, tables: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rank that holds each id of `placements[tables]`, and its id on that rank."""
-
-    def whole(self, x: torch.Tensor) -> torch.Tensor:
-        """Return what a `state_dict` holds for this rank's rows `x`."""
-        return x
-
-    def part(self, x: Any) -> Any:
-        """Undo `whole`."""
-        return x
 
     def sum(self, values: list[float], device: torch.device) -> list[float]:
         """Return the sum of each value over the ranks. This is a collective."""
@@ -90,13 +141,13 @@ def _watch_for_wrappers() -> None:
 
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         for module in child.modules() if child is not None and _overwrites_shards(parent) else ():
-            if isinstance(placement := vars(module).get("_placement"), Placement):
+            if isinstance(placement := vars(module).get("_placement"), ShardedPlacement):
                 placement.wrapper = weakref.ref(parent)
 
     nn.modules.module.register_module_module_registration_hook(note)
 
 
-class HashPlacement(Placement):
+class HashPlacement(ShardedPlacement):
     """Gives each key of a dynamic table to a rank by its hash. The ranks number their own rows."""
 
     def described(self) -> dict[str, Any]:
@@ -109,7 +160,6 @@ class HashPlacement(Placement):
         return ranks_of(ids, placements[0].share[1]), ids
 
     def agree(self, call: str, device: torch.device, counts: Sequence[int] = ()) -> list[list[int]]:
-        """Raise unless all ranks make this call on this table, and return each one's `counts`."""
         size, tables = self.share[1], [self.identity]
         numbers = [*(counts or [0] * size), *identity.fingerprint(tables)]
         everyone = announce(f"a call of {call}", self.group, device, numbers)
@@ -119,7 +169,6 @@ class HashPlacement(Placement):
     def send_to_owners(
         self, call: str, keys: np.ndarray, rows: torch.Tensor
     ) -> tuple[np.ndarray, torch.Tensor]:
-        """Send keys and their rows to the ranks that hold them, and return those that arrive."""
         (me, size), ranks = self.share, ranks_of(keys, self.share[1])
         order, sent = ranks.argsort(kind="stable"), np.bincount(ranks, minlength=size).tolist()
         subject = f"{call} for {rows.dtype} rows of {rows.shape[1]}"
@@ -130,7 +179,7 @@ class HashPlacement(Placement):
         return own.numpy(force=True).ravel(), rows
 
 
-class BlockPlacement(Placement):
+class BlockPlacement(ShardedPlacement):
     """Splits a table of `height` rows into blocks of consecutive ones, one for each rank.
 
     As in a `DTensor`, the blocks have equal size, except that the last may be shorter or empty.
@@ -149,6 +198,9 @@ class BlockPlacement(Placement):
         rank, size = self.share
         block = -(-self.height // size)
         return range(min(block * rank, self.height), min(block * (rank + 1), self.height))
+
+    def block(self, height: int) -> tuple[range, int]:
+        return self.rows, self.height
 
     @classmethod
     def locate(

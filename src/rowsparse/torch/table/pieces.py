@@ -2,13 +2,15 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 RowNumbers: TypeAlias = range | np.ndarray  # the numbers of some rows of a table, in order
+# Gives the consecutive pieces of an array each time that it is called, with their first rows.
+Pieces: TypeAlias = Callable[[], Iterable[tuple[int, np.ndarray]]]
 
 _FEWEST_BYTES, _MOST_BYTES = 1 << 21, 1 << 26
 
@@ -18,6 +20,11 @@ def pieces_of(shape: Sequence[int], itemsize: int, most: int = _MOST_BYTES) -> l
     row = max(math.prod(shape[1:]) * itemsize, 1)
     step = max(min(max(shape[0] * row // 64, _FEWEST_BYTES), most) // row, 1)
     return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
+
+
+def in_one_piece(x: np.ndarray) -> Pieces:
+    """Return an array that is in memory as `Pieces`."""
+    return lambda: [(0, x)]
 
 
 def rows_at(x: torch.Tensor, rows: RowNumbers, first: int = 0) -> torch.Tensor:

@@ -13,6 +13,7 @@ from rowsparse.kernels.admission import Candidates, ranks_of
 from rowsparse.kernels.key_map import UNUSED, KeyMap
 from rowsparse.kernels.lookup_times import LookupTimes
 from rowsparse.torch.table.index import KeyIndex
+from rowsparse.torch.table.pieces import Pieces, span_within
 
 _FIRST_ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
 ARRAYS = {  # their names, by the version of the state
@@ -90,11 +91,6 @@ def records_of(index: KeyIndex) -> tuple[np.ndarray, Records]:
     return rows, Records(keys, candidates, index.lookups.latest)
 
 
-def own_lines(lines: np.ndarray, share: tuple[int, int]) -> np.ndarray:
-    """Return the positions of the records whose keys belong to a rank, given as in `KeyIndex`."""
-    return np.flatnonzero(ranks_of(lines[:, 0], share[1]) == share[0])
-
-
 def _in_one_sequence(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Order the uses on all ranks.
 
@@ -123,9 +119,24 @@ def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> 
 
 
 def share_of(
-    records: Records, share: tuple[int, int], has_counts: bool
+    keys: Pieces, candidates: Pieces, lookups: int, share: tuple[int, int], has_counts: bool
 ) -> tuple[np.ndarray, KeyIndex]:
-    """Return the positions of a rank's keys in `records`, and an index of its part of those."""
-    own, candidates = own_lines(records.keys, share), records.candidates
-    mine = Records(records.keys[own], candidates[own_lines(candidates, share)], records.lookups)
-    return own, from_records(mine, share, has_counts)
+    """Return the positions of one share's keys among a table's records, and an index of those.
+
+    The records come in pieces, so that a rank never holds those of the others.
+    """
+    (places, own), (_, waiting) = _own_lines(keys, share), _own_lines(candidates, share)
+    return places, from_records(Records(own, waiting, lookups), share, has_counts)
+
+
+def _own_lines(pieces: Pieces, share: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the records whose keys belong to a share, and those records."""
+    rank, size = share
+    places = np.concatenate(
+        [first + np.flatnonzero(ranks_of(x[:, 0], size) == rank) for first, x in pieces()]
+    )
+    lines = np.empty((len(places), 4), np.int64)
+    for first, x in pieces():
+        span = span_within(places, first, first + len(x))
+        lines[span] = x[places[span] - first]
+    return places, lines

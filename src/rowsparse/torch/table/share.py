@@ -11,7 +11,8 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
-from rowsparse.torch.table.store import Placement, own_store, store_of
+from rowsparse.torch.ranks.placement import ShardedPlacement
+from rowsparse.torch.table.store import own_store, store_of
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor
 _any_was_marked = False
@@ -35,7 +36,7 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
 
 def _has_peers(weight: nn.Parameter) -> bool:
     """Return whether other ranks hold shards of the same table."""
-    placement: Any = of(weight)
+    placement = of(weight)
     return placement is not None and dist.get_world_size(placement.group) > 1
 
 
@@ -68,7 +69,7 @@ class ShardParameter(nn.Parameter):
         return hook.detach_for(sys._getframe(1), self)
 
 
-def mark(weight: torch.Tensor, placement: Placement) -> None:
+def mark(weight: torch.Tensor, placement: ShardedPlacement) -> None:
     """Record that `weight` holds this rank's rows of a table that is split by `placement`."""
     global _any_was_marked
     _any_was_marked, own_store(weight).placement = True, placement
@@ -82,7 +83,7 @@ def in_use() -> bool:
     return _any_was_marked and dist.is_initialized()
 
 
-def of(x: torch.Tensor) -> Placement | None:
+def of(x: torch.Tensor) -> ShardedPlacement | None:
     """Return how the table whose weight or gradient is `x` is split, or None if it is not."""
     store = store_of(x)
     return store.placement if store else None

@@ -26,6 +26,7 @@ from rowsparse.torch.dense_compat.gradient import (
 )
 from rowsparse.torch.diagnosis.causes import EDIT, LINE
 from rowsparse.torch.diagnosis.warning import users_line
+from rowsparse.torch.ranks.placement import ShardedPlacement
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
 
@@ -42,26 +43,11 @@ class Follower(Protocol):
         """Return the state of `p`, and the value that its tables start from."""
 
 
-class Index(Protocol):
+class Digestible(Protocol):
     """What a store needs of an index that gives rows to keys."""
 
     def digest(self) -> list[int]:
         """Return the height, and a checksum of each row's key."""
-
-
-class Placement(Protocol):
-    """What a store needs of a placement that gives this rank only some of a table's rows."""
-
-    group: Any  # the ranks that share the table
-
-    def whole(self, x: torch.Tensor) -> torch.Tensor:
-        """Return this rank's rows `x` as what a checkpoint takes for all the rows."""
-
-    def part(self, x: Any) -> Any:
-        """Return this rank's rows of what `whole` gave, and any other value as it is."""
-
-    def sum(self, values: list[float], device: torch.device) -> list[float]:
-        """Return the sum of each value over the ranks. This is a collective."""
 
 
 class Store(PendingSteps):
@@ -83,8 +69,8 @@ class Store(PendingSteps):
     def __init__(self) -> None:
         super().__init__()
         self.sections: Sequence[int] = ()
-        self.index: Index | None = None
-        self.placement: Placement | None = None
+        self.index: Digestible | None = None
+        self.placement: ShardedPlacement | None = None
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.loaded_digest: list[int] | None = None
         self.is_indexed_only, self.is_replicated = False, False
@@ -103,9 +89,14 @@ class Store(PendingSteps):
         self.followers.add(optimizer)
         self.watch_uses(weight)
 
+    @property
+    def ids_are_rows(self) -> bool:
+        """Whether an id is the number of a row in the parameter, which so needs no module."""
+        return self.index is None and self.placement is None
+
     def watch_uses(self, weight: torch.Tensor) -> None:
         """Send the uses of the weight through the hook, if ids are the numbers of its rows."""
-        self.keep_watching(weight, self.index is None and self.placement is None)
+        self.keep_watching(weight, self.ids_are_rows)
 
     # The gradient
 

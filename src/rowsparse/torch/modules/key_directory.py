@@ -1,0 +1,71 @@
+"""The directory of a dynamic table, whose ids are keys."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowsparse.backends.interrupts import Launch
+from rowsparse.kernels.admission import ranks_of
+from rowsparse.kernels.key_map import UNUSED
+from rowsparse.kernels.stored_rows import StoredRows
+from rowsparse.torch.modules.directory import Directory, Notes, SavedTable
+from rowsparse.torch.modules.dynamic_state_dict import ENTRIES
+from rowsparse.torch.ranks.placement import Placement
+from rowsparse.torch.table.index import KeyIndex
+from rowsparse.torch.table.pieces import RowNumbers
+from rowsparse.torch.table.saved_keys import records_of, share_of
+
+
+class KeyDirectory(Directory):
+    """Lists the keys of `index` as records. Row 0 is for the keys that have no row."""
+
+    kind, reserved = "dynamic", 1
+    array_names, state_entries = ("keys", "candidates"), ENTRIES
+
+    def __init__(self, module: Any, placement: Placement, index: KeyIndex):
+        super().__init__(module, placement)
+        self.height, self._index = None, index
+
+    def rows(self) -> RowNumbers:
+        return np.flatnonzero(self._index.map.times != UNUSED)
+
+    def ids(self, rows: np.ndarray) -> np.ndarray:
+        return self._index.map.keys[rows]
+
+    def lost_ids(self, published: StoredRows) -> np.ndarray:
+        keys, (rank, size) = published.keys(), self.placement.share
+        keys = keys[self._index.map.find(keys) == 0]
+        return keys[ranks_of(keys, size) == rank]
+
+    def listing(self) -> tuple[dict[str, np.ndarray], Notes]:
+        keys, candidates, lookups = records_of(self._index)[1]
+        notes = {"lookups": lookups, "capacity": self.module.capacity}
+        return {"keys": keys, "candidates": candidates}, notes
+
+    def check(self, saved: SavedTable, title: str) -> int:
+        count, capacity = super().check(saved, title), self.module.capacity
+        assert saved.notes
+        # Shares round their room up, so a full table may have a few keys beyond its capacity.
+        if capacity and capacity < min(count, saved.notes["capacity"] or count):
+            raise ValueError(f"{title} has capacity={capacity}, too little for {count} keys")
+        return count
+
+    def restored(self, saved: SavedTable, placement: Placement) -> tuple[RowNumbers, Directory]:
+        assert saved.notes
+        records = saved.arrays["keys"], saved.arrays["candidates"], saved.notes["lookups"]
+        own, index = share_of(*records, placement.share, self.module.eviction == "lfu")
+        return own, type(self)(self.module, placement, index)
+
+    def prepare_loading(self, weight: torch.Tensor, new: "KeyDirectory") -> list[Launch]:
+        return self._index.prepare_loading(weight, new._index)
+
+    def seed(self, is_blank: bool) -> int:
+        return self.module.seed
+
+    def fill_blank(self, values: torch.Tensor, seed: int) -> None:
+        """Do nothing, since a row gets its first values when its key is admitted."""
+
+    def install(self, module: Any, seed: int) -> None:
+        super().install(module, seed)
+        module._key_index, module.seed = self._index, seed
