@@ -71,8 +71,6 @@ LEFT_OUT = [
     "test_an_interrupted_backward_pass_leaves_the_old_sum_or_the_new",
     # It compares saved keys, which are on the CPU, with keys on the default device.
     "test_a_random_program_equals_its_dense_twin*dynamic",
-    # A default device adds a frame, which can hide the `step` of PyTorch's optimizer from us.
-    "test_the_gradient_is_dense_under_another_optimizer*True",
     # They take thousands of steps.
     "test_long_runs_keep_their_size_and_count_in_64_bits",
     "runTest",

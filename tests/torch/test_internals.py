@@ -2,9 +2,9 @@
 
 import ast
 import datetime
-import inspect
+import json
+import os
 import re
-import sys
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rowsparse.torch import internals
 from tests.support.paths import ROOT
+from tests.support.processes import output_of, start_python
 
 SOURCES = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "src").rglob("*.py")}
 
@@ -38,13 +39,26 @@ def test_no_other_module_uses_a_private_name_or_the_garbage_collector():
     assert not found
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_missing_or_changed_name_gives_the_right_result_or_a_clear_error():
+    code = "import tests.support.without_names as x; x.main()"
+    outcomes = json.loads(output_of(start_python(code)))
+    assert len(outcomes) > 30 and "refused" in outcomes.values()
+    assert {case: x for case, x in outcomes.items() if x not in ("right", "refused")} == {}
+    assert outcomes["dispensable"] == "right"
+
+
+def test_every_trial_of_a_private_name_passes_today():
+    replaced = ("refuse", "<lambda>", "_guard_in_python", "_no_ddp_without_ranks")
+    found = {n: x for n, x in vars(internals).items() if getattr(x, "__name__", "") in replaced}
+    assert found.keys() == {"_guard_in_python", "_no_ddp_without_ranks", "_NO_HOOKS"}
+
+
 def test_the_parts_of_a_coo_tensor():
     x = torch.sparse_coo_tensor([[1, 2]], [3.0, 4.0], (5,), check_invariants=True)
     assert (internals.coo_indices(x).tolist(), internals.coo_count(x)) == ([[1, 2]], 2)
     internals.coo_values(x).neg_()
-    assert not x.is_coalesced()
-    internals.set_coalesced(x, True)
-    assert x.values().tolist() == [-3, -4]
+    assert x.to_dense().tolist() == [0, -3, -4, 0, 0]
 
 
 def test_assert_on_device():
@@ -71,29 +85,6 @@ def test_is_exporting():
     x = torch.zeros(())
     assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 0
     assert torch.export.export(Probe(), (x,), strict=True).module()(x) == 1
-
-
-def test_is_norm_clipping():
-    class Probe(nn.Parameter):
-        grad = property(lambda _: seen.add(internals.is_norm_clipping(sys._getframe(1))))
-
-    seen = set()
-    assert Probe(torch.ones(1)).grad is None and seen == {False}
-    nn.utils.clip_grad_norm_(Probe(torch.ones(1)), 1.0)
-    assert seen == {False, True}
-
-
-def test_is_plain_unscaling():
-    class Probe(nn.Parameter):
-        grad = property(lambda _: seen.append(internals.is_plain_unscaling(sys._getframe(1))))
-
-    class GradScaler(torch.amp.GradScaler): ...
-
-    seen = []
-    for scaler in (torch.amp.GradScaler("cpu"), GradScaler("cpu")):
-        scaler.scale(torch.ones(()))
-        scaler.unscale_(torch.optim.SGD([x := Probe(torch.ones(1))]))
-    assert x.grad is None and seen == [True, False, False]
 
 
 def test_norm_of_each():
@@ -164,17 +155,6 @@ def test_subclass_hooks():
     assert internals.has_own_hook(Hooked) and not internals.has_own_hook(nn.Parameter)
 
 
-def test_the_constructor_of_a_parameter_calls_detach():
-    class Spy(torch.Tensor):
-        def detach(self):
-            callers.append(internals.is_parameter_constructor(inspect.currentframe().f_back))
-            return super().detach()
-
-    callers = []
-    nn.Parameter(torch.ones(1).as_subclass(Spy).detach())
-    assert callers == [False, True]
-
-
 def test_the_weight_of_a_module():
     class Doubled(internals.ModuleWithState, nn.Embedding):
         def _after_saving(self, state, prefix):
@@ -207,8 +187,8 @@ def test_distributed_data_parallel():
             internals.check_ignored(wrapped, {"bias": module.bias})
         assert internals.ddp_expects_sparse(wrapped, module.weight) is False
         assert internals.ddp_expects_sparse(wrapped, torch.ones(1)) is None
-        out = wrapped(torch.ones(1))
-        assert seen == [wrapped] and list(internals.tensors_in({"a": [out]})) == [out]
+        wrapped(torch.ones(1))
+        assert seen == [wrapped]
         del wrapped, seen[:]  # PyTorch can hang if its wrapper is the last to hold a group.
     finally:
         dist.destroy_process_group()
@@ -275,12 +255,11 @@ def test_what_custom_operators_need():
     assert slope(x) == 3
 
 
-def test_wrappers_and_fake_tensors():
+def test_tracing_and_fake_tensors():
     x, seen = torch.ones(2), []
-    torch.vmap(lambda y: seen.append(internals.without_transforms(y) is x) or y)(x)
     make_fx(lambda y: seen.append(internals.is_transformed()) or y)(x)
     make_fx(lambda y: seen.append(internals.has_own_dispatch(y)) or y, tracing_mode="fake")(x)
-    assert seen == [True] * 3 and not internals.has_own_dispatch(nn.Parameter(x))
+    assert seen == [True] * 2 and not internals.has_own_dispatch(nn.Parameter(x))
 
 
 def test_hooks_can_be_removed():
@@ -314,11 +293,10 @@ def test_a_leafs_hooks_run_although_its_node_is_given_nothing():
     assert seen == [2, None] and internals.has_gradient_hooks(x)
 
 
-def test_the_graph_of_a_running_backward_pass():
-    x, seen = torch.ones(2, 3, requires_grad=True), []
-    x.register_hook(lambda _: seen.extend(internals.roots_of_backward_passes()))
-    (norm := (cube := x**3).norm(p=1)).backward()
-    assert seen == [norm.grad_fn] and internals.result_shapes(cube.grad_fn) == [[2, 3]]
+def test_what_the_nodes_of_a_graph_tell():
+    x = torch.ones(2, 3, requires_grad=True)
+    norm = (cube := x**3).norm(p=1)
+    assert internals.result_shapes(cube.grad_fn) == [[2, 3]]
     assert [internals.order_of(y.grad_fn) for y in (cube, norm, x + 1)] == [3, 1, None]
 
 

@@ -1,41 +1,83 @@
 """The only module that uses PyTorch's private names.
 
-Any release of PyTorch may change them. tests/torch/test_internals.py has a test for each name here,
-and checks that no other module uses one.
+Any release of PyTorch may drop or change them, so each is looked up by `_private` or tried out by
+`_if_it_works`. One that fails gives way to a slower route, or to a function that raises when it is
+needed, and never stops the import. tests/torch/test_internals.py takes each away in turn.
 """
 
 import functools
 import inspect
 import math
+import pkgutil
 import sys
-import traceback
 import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
-from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _foreach_utils
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowsparse.engine.tensor_support import uncompiled
 
 P = ParamSpec("P")
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _unsupported(task: str) -> RuntimeError:
+    return RuntimeError(
+        f"under PyTorch {torch.__version__}, rowsparse cannot {task}; "
+        "upgrade rowsparse, or use an earlier PyTorch"
+    )
+
+
+def _refusal(task: str) -> Callable[..., NoReturn]:
+    """Return a stand-in for a function, which raises when it is called."""
+
+    def refuse(*args: object, **options: object) -> NoReturn:
+        raise _unsupported(task)
+
+    return refuse
+
+
+def _private(path: str, otherwise: object = None) -> Any:
+    """Return what `module:name` names. If it is gone, return `otherwise` or else a refusal."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return _refusal(f"do without {path.replace(':', '.')}") if otherwise is None else otherwise
+
+
+def _works(trial: Callable[[], object]) -> bool:
+    """Return whether a trial of private names has a true result, and does not raise."""
+    try:
+        with torch.inference_mode(False):
+            return bool(trial())
+    except Exception:
+        return False
+
+
+def _if_it_works(trial: Callable[[Any], object], otherwise: Any) -> Callable[[F], F]:
+    """Return a decorator that keeps a function if `trial(function)` holds, and else replaces it."""
+    return lambda function: function if _works(lambda: trial(function)) else otherwise
+
+
+def _leaf() -> torch.Tensor:
+    """Return a tensor for a trial."""
+    return torch.ones(2, device="cpu", requires_grad=True)
+
 
 # Sparse COO tensors. The public forms of these refuse a tensor that is not marked coalesced.
-coo_indices = torch.Tensor._indices
-coo_values = torch.Tensor._values
-coo_count = torch.Tensor._nnz
-set_coalesced = torch.Tensor._coalesced_
+coo_indices: Callable[[torch.Tensor], torch.Tensor] = _private("torch:Tensor._indices")
+coo_values: Callable[[torch.Tensor], torch.Tensor] = _private("torch:Tensor._values")
+coo_count: Callable[[torch.Tensor], int] = _private("torch:Tensor._nnz")
 
 
 def coo_tensor(
@@ -64,24 +106,35 @@ with warnings.catch_warnings(action="ignore"):
     _ids = torch.zeros((1, 0), dtype=torch.int64, device="cpu")
     coo_tensor(_ids, _ids[0], (1,))
 
-has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # of an operator, for a dispatch key
-assert_on_device = torch._assert_async  # checks a one-element tensor without waiting for it
-norm_of_each = torch._foreach_norm  # of a list of tensors, as PyTorch's clipping takes them
-multiply_all = torch._foreach_mul_  # multiplies a list of tensors in place
+
+def _assert_by_waiting(holds: torch.Tensor, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
 
 
-# Autograd and tracing
+def _multiply_each(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    for x in tensors:
+        x.mul_(factor)
 
-current_backward_pass = torch._C._current_graph_task_id  # a number that no other pass has
-is_jit_tracing = torch._C._get_tracing_state
-in_func_transform = torch._C._are_functorch_transforms_active  # such as `torch.func.vmap`
 
-outside_transforms = torch._C._DisableFuncTorch  # a context in which those do not apply
-will_run = torch._C._will_engine_execute_node  # whether the running backward pass reaches a node
+# Whether an operator has a kernel for a dispatch key. If that is not known, we add none.
+has_kernel = _private("torch._C:_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+assert_on_device = _private("torch:_assert_async", _assert_by_waiting)  # of a one-element tensor
+norm_of_each = _private("torch:_foreach_norm")  # of a list of tensors, as in PyTorch's clipping
+multiply_all = _private("torch:_foreach_mul_", _multiply_each)  # a list of tensors, in place
+
+
+# Compilers, tracers and transforms
+
+is_jit_tracing = getattr(torch.jit, "is_tracing", bool)  # Later releases have no such tracer.
+in_func_transform = _private("torch._C:_are_functorch_transforms_active")  # such as `vmap`
+outside_transforms = _private("torch._C:_DisableFuncTorch")  # a context in which none applies
 
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# Without these two, a mode and the compiler are taken to be on at all times.
+_dispatch_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_frame_callback = _private("torch._C:_dynamo.eval_frame.get_eval_frame_callback", object)
+_compile_context = _private("torch._guards:CompileContext.try_get", lambda: None)
 
 
 def compiler_is_on() -> bool:
@@ -89,13 +142,21 @@ def compiler_is_on() -> bool:
     return _is_dynamo_tracing() or _frame_callback() is not None
 
 
-def _exporting_flag() -> bool:
+@_if_it_works(lambda f: isinstance(f(), bool), torch.compiler.is_exporting)
+def is_exporting() -> bool:
+    """Return whether `torch.export` is running. In 2.11, Dynamo makes the public function true."""
     return torch.compiler._is_exporting_flag
 
 
-# In PyTorch 2.11, the public function is true whenever Dynamo traces it.
-_has_flag = hasattr(torch.compiler, "_is_exporting_flag")
-is_exporting = _exporting_flag if _has_flag else torch.compiler.is_exporting
+@_if_it_works(lambda f: isinstance(f(), bool), _refusal("tell whether forward-mode autograd is on"))
+def in_forward_mode() -> bool:
+    """Return whether forward-mode autograd is on."""
+    return forward_ad._current_level >= 0
+
+
+@_if_it_works(lambda f: [f("FAKE"), f("PROXY")], _refusal("tell whether a call is being traced"))
+def _is_in_mode(name: str) -> bool:
+    return torch._C._get_dispatch_mode(getattr(torch._C._TorchDispatchModeKey, name)) is not None
 
 
 _USUAL_GETATTR = nn.Module.__getattr__
@@ -108,17 +169,17 @@ def may_be_traced_by_fx() -> bool:
 
 def is_compiler_at_work() -> bool:
     """Return whether `torch.compile` is building a graph. In 2.11, `is_compiling` misses that."""
-    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+    return torch.compiler.is_compiling() or _compile_context() is not None
 
 
 def is_faking() -> bool:
     """Return whether a compiler's fake mode is on, in which no tensor's values can be read."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _is_in_mode("FAKE")
 
 
 def is_making_fx() -> bool:
     """Return whether `make_fx` is recording, which refuses tensors of classes that it lacks."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return _is_in_mode("PROXY")
 
 
 def is_eager() -> bool:
@@ -127,7 +188,7 @@ def is_eager() -> bool:
         _is_dynamo_tracing()
         or _frame_callback() is not None
         or _dispatch_modes()
-        or forward_ad._current_level >= 0
+        or in_forward_mode()
         or in_func_transform()
         or is_jit_tracing()
         or nn.Module.__getattr__ is not _USUAL_GETATTR
@@ -137,46 +198,58 @@ def is_eager() -> bool:
 
 def is_transformed() -> bool:
     """Return whether a tracer or a transform has to see every operator on a tensor."""
-    if _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-        return True  # as in `make_fx`
-    return forward_ad._current_level >= 0 or in_func_transform() or bool(is_jit_tracing())
+    is_recorded = _dispatch_modes() and is_making_fx()
+    return bool(is_recorded or in_forward_mode() or in_func_transform() or is_jit_tracing())
+
+
+# Autograd
+
+# A number that no other backward pass has, and that is negative outside of any.
+current_backward_pass: Callable[[], int] = _private("torch._C:_current_graph_task_id")
+# Whether the running pass reaches a node. If that is not known, PyTorch adds the gradients up.
+will_run = _private("torch._C:_will_engine_execute_node", lambda node: False)
+# Whether the running pass keeps its graph, as under `retain_graph`.
+keeps_graph = _private("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
+# Whether the running pass is a whole `backward`, and not `torch.autograd.grad`.
+accumulates_gradients = _private("torch.autograd:_is_checkpoint_valid")
+# Has autograd call a function at the end of the running pass.
+after_backward_pass = _private("torch.autograd:Variable._execution_engine.queue_callback")
+
+_included_keys = _private("torch._C:_dispatch_tls_local_include_set")
+_excluded_keys = _private("torch._C:_dispatch_tls_local_exclude_set")
+_forcing_keys = _private("torch._C:_ForceDispatchKeyGuard")
+# Without this, autograd itself raises if it needs a tensor that was written.
+_preserving_version = _private(
+    "torch.autograd.grad_mode:_unsafe_preserve_version_counter", nullcontext
+)
 
 
 @contextmanager
 def autograd_inside_an_operator() -> Iterator[None]:
     """Let autograd record the calls in this block, which is in the body of a custom operator."""
-    included = torch._C._dispatch_tls_local_include_set()
-    excluded = torch._C._dispatch_tls_local_exclude_set()
+    excluded = _excluded_keys()
     for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
-        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
-    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        excluded = excluded.remove(getattr(torch.DispatchKey, name))
+    with _forcing_keys(_included_keys(), excluded), torch.enable_grad():
         yield
 
 
-def keeping_version(x: torch.Tensor) -> AbstractContextManager[None]:
+def keeping_version(x: torch.Tensor) -> AbstractContextManager[object]:
     """Return a context in which a write to `x` does not count as one for autograd."""
-    if x.is_inference():
-        return nullcontext()
-    return torch.autograd.grad_mode._unsafe_preserve_version_counter(x)
+    return nullcontext() if x.is_inference() else _preserving_version(x)
 
 
-def in_forward_mode() -> bool:
-    """Return whether forward-mode autograd is on."""
-    return forward_ad._current_level >= 0
+_ORDERING = "order the backward pass, as sharded tables need"
 
 
-def accumulates_gradients() -> bool:
-    """Return whether the running pass is a whole `backward`, and not `torch.autograd.grad`."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
-
-
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # as under `retain_graph`
-
-
+@_if_it_works(
+    lambda _: torch.autograd.function.BackwardCFunction._set_sequence_nr,  # type: ignore[attr-defined]
+    _refusal(_ORDERING),
+)
 def run_last(node: Any) -> None:
     """Have autograd run `node` only when no other node is ready.
 
-    It takes the newest ready node first, so this makes `node` as old as any can be.
+    It takes the ready node with the highest sequence number first, so this gives `node` the lowest.
     """
     node._set_sequence_nr(0)
 
@@ -184,7 +257,10 @@ def run_last(node: Any) -> None:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def reserve_last_place() -> None:
-    """Use up this thread's oldest node of autograd, which would tie with those of `run_last`.
+    """Check that `run_last` works, and make sure that no other node has its sequence number.
+
+    Each thread numbers its nodes from 0, so its very first would tie with those of `run_last`. The
+    nodes that this check makes take that number, unless an earlier node has.
 
     Raises:
         RuntimeError: If `run_last` has no effect in this release of PyTorch.
@@ -196,28 +272,10 @@ def reserve_last_place() -> None:
     run_last(newer.grad_fn)
     torch.autograd.grad(older + newer, x)
     if order != ["older", "newer"]:
-        raise _unsupported("order the backward pass, as sharded tables need")
+        raise _unsupported(_ORDERING)
 
 
-def _unsupported(task: str) -> RuntimeError:
-    return RuntimeError(
-        f"under PyTorch {torch.__version__}, rowsparse cannot {task}; "
-        "upgrade rowsparse, or use an earlier PyTorch"
-    )
-
-
-def roots_of_backward_passes() -> list[Any]:
-    """Return the nodes at which the running backward passes have started, in any thread.
-
-    Autograd does not tell, so they are read from the arguments of its entry point.
-    """
-    outputs = []
-    for frame in sys._current_frames().values():
-        for caller, _ in traceback.walk_stack(frame):
-            if caller.f_code is torch.autograd.graph._engine_run_backward.__code__:
-                outputs += caller.f_locals.get("t_outputs", ())
-    nodes = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in outputs)
-    return [node for node in nodes if node is not None]
+# Only the text of a warning depends on the next two, and their caller catches any error.
 
 
 def result_shapes(node: Any) -> list[list[int]]:
@@ -231,28 +289,20 @@ def order_of(node: Any) -> object:
     return next((getattr(node, name) for name in names if hasattr(node, name)), None)
 
 
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    """Have autograd call `callback` at the end of the running backward pass."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 # Memory
 
-is_view = torch.Tensor._is_view
+is_view = _private("torch:Tensor._is_view", lambda x: True)
 
 
+@_if_it_works(lambda f: f(_leaf()[:1]) is not None, _refusal("tell what a tensor is a view of"))
 def base_of(x: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor that `x` is a view of, if autograd knows of one."""
     return x._base
 
 
-def without_transforms(x: torch.Tensor) -> torch.Tensor:
-    """Return the tensor that `torch.func` has wrapped as `x`, or `x` if it is no wrapper."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
-    return x
-
-
+@_if_it_works(
+    lambda f: f(x := _leaf().detach()) < f(x.neg_()), _refusal("tell if a tensor was changed")
+)
 def version(x: torch.Tensor) -> int:
     """Return a number that every in-place operator on `x` raises."""
     return x._version
@@ -260,9 +310,10 @@ def version(x: torch.Tensor) -> int:
 
 def was_written(x: torch.Tensor) -> bool:
     """Return whether an in-place operator has ever changed `x`."""
-    return not x.is_inference() and x._version > 0
+    return not x.is_inference() and version(x) > 0
 
 
+@_if_it_works(lambda f: f(_leaf()), lambda x: 0)
 def _references(x: torch.Tensor) -> int:
     storage = x.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
@@ -290,14 +341,14 @@ def _counts_holders() -> bool:
     return [*counts, other_holders(x)] == [0, 1, 2, 3, 0]
 
 
-COUNTS_HOLDERS = _counts_holders()
+COUNTS_HOLDERS = _works(_counts_holders)
 
 
 # Tensor subclasses
 
 # A context that does what `without_subclass_hooks` does. It is for autograd's callbacks, after
 # which PyTorch restores the setting even if Ctrl-C has kept the block from doing so.
-subclass_hooks_off = torch._C.DisableTorchFunctionSubclass
+subclass_hooks_off = _private("torch._C:DisableTorchFunctionSubclass")
 
 
 def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
@@ -305,7 +356,7 @@ def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        guard = torch._C.DisableTorchFunctionSubclass()
+        guard = subclass_hooks_off()
         try:
             with guard:
                 return f(*args, **options)
@@ -320,16 +371,24 @@ def call_without_subclass_hooks(
     f: Callable[..., T], args: Sequence[object], options: Mapping[str, object]
 ) -> T:
     """Call `f` as `without_subclass_hooks` would, in a way that `torch.compile` can trace."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with subclass_hooks_off():
         return f(*args, **options)
 
 
+_NO_HOOKS = _refusal("find the hooks of a parameter")
+
+
+@_if_it_works(
+    lambda f: (x := _leaf()).register_post_accumulate_grad_hook(id) and id in f(x),  # type: ignore[no-untyped-call]
+    _NO_HOOKS,
+)
 def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
     """Return the hooks of `register_post_accumulate_grad_hook`. Subclass hooks must be off."""
     hooks = leaf._post_accumulate_grad_hooks
     return hooks.values() if hooks else ()
 
 
+@_if_it_works(lambda f: (x := _leaf()).register_hook(abs) and f(x), _NO_HOOKS)  # type: ignore[no-untyped-call]
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     """Return whether `register_hook` has been used on `leaf`. Subclass hooks must be off."""
     return bool(leaf._backward_hooks)
@@ -338,15 +397,16 @@ def has_gradient_hooks(leaf: torch.Tensor) -> bool:
 @without_subclass_hooks
 def remove_hooks_after_accumulation(leaf: torch.Tensor, kind: type) -> None:
     """Take the hooks of class `kind` off `leaf`."""
-    hooks = leaf._post_accumulate_grad_hooks or {}
+    hooks: Any = leaf._post_accumulate_grad_hooks if hooks_after_accumulation(leaf) else {}
     for key in [key for key, hook in hooks.items() if type(hook) is kind]:
         del hooks[key]
 
 
 def allow_foreach(kind: type[torch.Tensor]) -> None:
     """Let PyTorch's optimizers and clipping take their fast path for tensors of a subclass."""
-    _optimizers_foreach_types.append(kind)
-    _foreach_utils._foreach_supported_types.append(kind)
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        if isinstance(kinds := _private(f"{module}:_foreach_supported_types"), list):
+            kinds.append(kind)
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:
@@ -356,44 +416,39 @@ def has_own_dispatch(x: torch.Tensor) -> bool:
 
 def has_own_hook(kind: type[torch.Tensor]) -> bool:
     """Return whether a subclass of `nn.Parameter` overrides `__torch_function__`."""
-    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl
-
-
-def is_parameter_constructor(frame: FrameType | None) -> bool:
-    """Return whether `frame` is `nn.Parameter(x)`, which wants `x.detach()` to keep the class."""
-    return frame is not None and frame.f_code is nn.Parameter.__new__.__code__
-
-
-def is_norm_clipping(frame: FrameType) -> bool:
-    """Return whether `frame` is in PyTorch's own `clip_grad_norm_`."""
-    in_module = frame.f_globals is vars(nn.utils.clip_grad)
-    return in_module and frame.f_code.co_qualname.startswith("clip_grad_norm_")
-
-
-def is_plain_unscaling(frame: FrameType) -> bool:
-    """Return whether `frame` is where a plain `GradScaler` looks for overflow on its rank alone."""
-    if frame.f_code is not torch.amp.GradScaler._unscale_grads_.__code__:
-        return False
-    kind = type(frame.f_locals["self"])  # A subclass may ask the other ranks afterwards.
-    return kind.__name__ == "GradScaler" and kind.__module__.startswith("torch.")
+    return kind.__torch_function__ is not nn.Parameter.__torch_function__
 
 
 # Optimizers
 
+# Without any of these, every step is taken to be observed.
+_is_profiling = _private("torch._C:_autograd._profiler_enabled", lambda: True)
+_hooks_before_all = _private("torch.optim.optimizer:_global_optimizer_pre_hooks", {0: None})
+_hooks_after_all = _private("torch.optim.optimizer:_global_optimizer_post_hooks", {0: None})
+_for_other_optimizers: set[int] = set()  # the keys of those global hooks that our own steps skip
+
+
+def before_other_optimizers_step(hook: Callable[..., Any]) -> None:
+    """Register a hook before every optimizer's step, which must do nothing for one of ours."""
+    _for_other_optimizers.add(register_optimizer_step_pre_hook(hook).id)
+
 
 def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
-    """Wrap an optimizer's `step` as PyTorch would, but at no cost while nothing observes it."""
+    """Wrap an optimizer's `step` as PyTorch would, but at no cost while nothing observes it.
+
+    PyTorch's public wrapper takes 0.04 ms, which is a tenth of a short step.
+    """
     observed = torch.optim.Optimizer.profile_hook_step(step)
 
     @uncompiled
     @functools.wraps(step)
     def entry(self: torch.optim.Optimizer, *args: Any, **options: Any) -> T:
         is_observed = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch._C._autograd._profiler_enabled()
+            getattr(self, "_optimizer_step_pre_hooks", True)
+            or getattr(self, "_optimizer_step_post_hooks", True)
+            or (_hooks_before_all and _hooks_before_all.keys() - _for_other_optimizers)
+            or _hooks_after_all
+            or _is_profiling()
         )
         # PyTorch wraps the `step` of a subclass by itself, and the hooks must run only once.
         if is_observed and inspect.unwrap(type(self).step) is step:
@@ -404,6 +459,24 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
     return entry
 
 
+def _layout_of(x: Any) -> object:
+    if not isinstance(x, torch.Tensor) or x.is_nested:
+        return None
+    strides = x.stride() if x.layout is torch.strided else None
+    return type(x), x.dtype, x.layout, x.device, x.shape, strides, x.is_neg(), x.requires_grad
+
+
+def _guard_in_python(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    layouts = [*map(_layout_of, tensors)]
+    return lambda *given: [*map(_layout_of, given)] == layouts
+
+
+def _tells_layouts_apart(make_guard: Any) -> bool:
+    are_alike = make_guard([x := torch.ones(2, 2, dtype=torch.float32, device="cpu")])
+    return are_alike(x + 1) and not any(map(are_alike, (x.T, x[:1], x.double(), x.to("meta"))))
+
+
+@_if_it_works(_tells_layouts_apart, _guard_in_python)
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a quick test of whether its arguments are as many tensors, each like one of these.
 
@@ -424,8 +497,13 @@ def is_schedulers_step(step: object) -> bool:
 def change_class(optimizer: torch.optim.Optimizer, kind: type[torch.optim.Optimizer]) -> None:
     """Make one of PyTorch's optimizers a `kind`, and drop or renew what suits only its class."""
     attributes, reference = vars(optimizer), weakref.ref(optimizer)
+    unscales = "_step_supports_amp_scaling"  # `GradScaler` leaves that work to such an optimizer.
+    if optimizer.defaults.get("fused") and not hasattr(
+        torch.optim.SGD([_leaf()], fused=True), unscales
+    ):
+        raise _unsupported("take over a fused optimizer")
     optimizer.__class__ = kind
-    attributes.pop("_step_supports_amp_scaling", None)  # with which `GradScaler` would not unscale
+    attributes.pop(unscales, None)
 
     @functools.wraps(kind.step)
     def step(*args: Any, **options: Any) -> Any:
@@ -437,7 +515,7 @@ def change_class(optimizer: torch.optim.Optimizer, kind: type[torch.optim.Optimi
         vars(step)["_wrapped_by_lr_sched"], attributes["step"] = True, step
 
 
-# Modules
+# Modules. `check_modules` has tried all of these out before any table exists.
 
 
 def own_weight(module: nn.Module) -> nn.Parameter | None:
@@ -490,7 +568,7 @@ def with_module_versions(state: Mapping[str, Any], model: nn.Module) -> dict[str
     return marked
 
 
-class Loading(NamedTuple):
+class ModuleLoading(NamedTuple):
     """One module's turn in `load_state_dict`."""
 
     state: dict[str, Any]  # which may be changed
@@ -509,7 +587,7 @@ class ModuleWithState(nn.Module):
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         """Change a `state_dict` to which the module's own parameters have just been added."""
 
-    def _before_loading(self, loading: Loading) -> None:
+    def _before_loading(self, loading: ModuleLoading) -> None:
         """Take from a `state_dict` what PyTorch could not load by itself."""
 
     def _after_conversion(self) -> None:
@@ -531,21 +609,61 @@ class ModuleWithState(nn.Module):
     def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
         state, prefix, metadata, _, missing, _, errors = args
         assigns = bool(metadata.get("assign_to_params_buffers"))
-        self._before_loading(Loading(state, prefix, assigns, missing, errors))
+        self._before_loading(ModuleLoading(state, prefix, assigns, missing, errors))
         super()._load_from_state_dict(*args, **options)
+
+
+class _TrialModule(ModuleWithState):
+    """Records the calls that PyTorch makes of it."""
+
+    seen: list[object]
+
+    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
+        self.seen.append(prefix)
+
+    def _before_loading(self, loading: ModuleLoading) -> None:
+        self.seen.append(loading)
+
+    def _after_conversion(self) -> None:
+        self.seen.append("converted")
+
+
+def _modules_call_back() -> bool:
+    """Return whether a module is told of saving, loading and conversion as we expect."""
+    parent = nn.Sequential(module := _TrialModule())
+    module.seen, module.weight = [], nn.Parameter(_leaf())
+    add_first_saving_hook(module, lambda *_: module.seen.append("hook"))
+    state = parent.state_dict()
+    module.seen.append(own_weight(module) is module.weight and children_of(parent) == {"0": module})
+    parent.load_state_dict(with_module_versions({}, parent), strict=False, assign=True)
+    parent.cpu()
+    without_state_hooks(vars(module), [])
+    wrap_calls(module, lambda call: call)
+    loading = ModuleLoading({}, "0.", True, list(state), [])
+    return module.seen == ["0.", "hook", True, loading, "converted"]
+
+
+@_if_it_works(lambda _: _modules_call_back(), _refusal("take part in saving and loading a module"))
+def check_modules() -> None:
+    """Raise if PyTorch would pass a table by when its model is saved, loaded or converted."""
 
 
 # Distributed training
 
 
-def tensors_in(result: object) -> Iterator[torch.Tensor]:
-    """Yield the tensors in a module's result, as `DistributedDataParallel` finds them."""
-    yield from nn.parallel.distributed._find_tensors(result)  # type: ignore[no-untyped-call]
+def _no_ddp_without_ranks() -> None:
+    if dist.is_available() and dist.is_initialized():
+        raise _unsupported("tell whether DistributedDataParallel is running")
 
 
+@_if_it_works(lambda f: [f()], _no_ddp_without_ranks)
 def running_ddp() -> nn.Module | None:
     """Return the `DistributedDataParallel` whose forward pass is running, if any."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+# Gives the parameters that a wrapper reduces, and whether it expects each gradient to be sparse.
+_reduced_by = _private("torch.nn.parallel:DistributedDataParallel._build_params_for_reducer")
 
 
 def ddp_expects_sparse(wrapper: Any, parameter: torch.Tensor) -> bool | None:
@@ -554,7 +672,7 @@ def ddp_expects_sparse(wrapper: Any, parameter: torch.Tensor) -> bool | None:
     It asks the first module that holds the parameter.
     """
     if hasattr(wrapper, "reducer"):
-        parameters, expected = wrapper._build_params_for_reducer()
+        parameters, expected = _reduced_by(wrapper)
         return next((x for p, x in zip(parameters, expected, strict=True) if p is parameter), None)
     return None
 
@@ -577,7 +695,7 @@ def ddp_ignores(module: nn.Module, names: Collection[str]) -> Iterator[None]:
 
 def check_ignored(wrapper: Any, parameters: Mapping[str, torch.Tensor]) -> None:
     """Raise unless a `DistributedDataParallel` has obeyed `ddp_ignores` for these parameters."""
-    reduced = set(wrapper._build_params_for_reducer()[0])
+    reduced = set(_reduced_by(wrapper)[0])
     if parameters.keys() - wrapper.parameters_to_ignore or reduced & set(parameters.values()):
         raise _unsupported("keep DistributedDataParallel from copying and reducing the tables")
 
@@ -587,17 +705,9 @@ def report_no_statistics(wrapper: nn.Module) -> None:
     vars(wrapper)["_get_ddp_logging_data"] = dict
 
 
-def inputs_on(
-    device: torch.device, inputs: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return a module's arguments on `device`, moved as `DistributedDataParallel` moves them."""
-    if not inputs and not options:
-        return inputs, options
-    move = vars(nn.parallel.distributed)["_to_kwargs"]
-    moved_inputs, moved_options = move(inputs, options, device, False)
-    return moved_inputs[0], moved_options[0]
-
-
-def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    """Return how long the collectives of `group` wait on `device`."""
-    return group._get_backend(device).options._timeout
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
+    """Return how long the collectives of `group` wait on `device`, or None if that is not known."""
+    try:
+        return group._get_backend(device).options._timeout
+    except AttributeError:
+        return None

@@ -1,6 +1,9 @@
 """The causes of a dense step with their remedies, and how each is recognized."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -123,13 +126,33 @@ class Reporter:
                 self.report(cause, line)
 
 
-def dense_uses(weight: torch.Tensor) -> list[tuple[Cause, Line | None]]:
-    """Return the cause and line of each dense use of `weight` in the running backward pass.
+def _roots_of_backward_passes() -> list[Any]:
+    """Return the nodes at which the running backward passes have started, in any thread.
 
-    Our own nodes have the attribute `is_sparse` if they are no such use.
+    Autograd does not tell, so they are read from the first argument of its two public functions.
     """
+    entries = {torch.autograd.backward.__code__: "tensors", torch.autograd.grad.__code__: "outputs"}
+    outputs: list[Any] = []
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code in entries:
+                given = frame.f_locals[entries[frame.f_code]]
+                outputs += given if type(given) in (tuple, list) else [given]
+    nodes = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def dense_uses(weight: torch.Tensor) -> list[tuple[Cause, Line | None]]:
+    """Return the cause and line of each dense use of `weight` in the running backward pass."""
+    with suppress(Exception):  # A change to PyTorch's graph costs the diagnosis, but not the run.
+        return _uses_in_graph(weight)
+    return [(OTHER_USE, None)]
+
+
+def _uses_in_graph(weight: torch.Tensor) -> list[tuple[Cause, Line | None]]:
+    """Search autograd's graph for dense uses, and pass over nodes that are marked `is_sparse`."""
     users: dict[Any, list[Any]] = {}  # for each node of autograd, those that take its result
-    waiting = internals.roots_of_backward_passes()
+    waiting = _roots_of_backward_passes()
     seen = set(waiting)
     while waiting:
         for source, _ in (node := waiting.pop()).next_functions:

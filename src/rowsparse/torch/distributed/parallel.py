@@ -1,8 +1,9 @@
 """Data-parallel training, in which every rank has the whole model."""
 
+import dataclasses
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -49,6 +50,17 @@ def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tenso
         model._queue_averaging()
 
 
+def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a module's result, which may be nested in containers and dataclasses."""
+    if dataclasses.is_dataclass(result):
+        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, list | tuple | dict):
+        for part in result.values() if isinstance(result, dict) else result:
+            yield from _tensors_in(part)
+
+
 def _input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.device | None:
     """Return the device that `device_ids` asks the inputs to be moved to, by PyTorch's rules."""
     if not device_ids:
@@ -92,6 +104,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """
 
     _knows_shards = True  # which tells sharded tables that this is not PyTorch's own class
+    use_side_stream_for_tensor_copies = False  # which `to_kwargs` reads
     _in_forward = False  # Lightning's manual optimization runs its backward passes meanwhile.
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
@@ -178,8 +191,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Return the module's result, and arrange for the backward pass to average the tables."""
         run: Any = super().forward if "reducer" in vars(self) else self.module
         if self.device_ids and "reducer" not in vars(self):
-            device = torch.device(self.device_type, self.device_ids[0])
-            inputs, options = internals.inputs_on(device, inputs, options)
+            moved = self.to_kwargs(inputs, options, self.device_ids[0])  # type: ignore[no-untyped-call]
+            inputs, options = (x[0] for x in moved) if inputs or options else ((), {})
         if not (self._tables and torch.is_grad_enabled()):
             return run(*inputs, **options)
         try:
@@ -208,7 +221,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reduction_due, self._queued = self.require_backward_grad_sync, False
         if not self._reduction_due:
             return
-        for y in internals.tensors_in(result):
+        for y in _tensors_in(result):
             for node in (y.grad_fn, getattr(internals.base_of(y), "grad_fn", None)):
                 if node:
                     node.register_prehook(self._on_result)

@@ -22,7 +22,7 @@ def is_needed(*tables: torch.Tensor) -> bool:
     elif internals.is_transformed() or torch.compiler.is_exporting():
         with internals.outside_transforms():
             for table in tables:  # What is traced now may later run where reads are not seen.
-                flush(internals.without_transforms(table))
+                flush(torch.func.debug_unwrap(table))
         return True
     return any([is_special(table) for table in tables])
 

@@ -229,7 +229,7 @@ class EmbeddingCollection(VersionedModule):
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         internals.add_first_saving_hook(self, _save_by_table)  # which runs after the children
 
-    def _before_loading(self, loading: internals.Loading) -> None:
+    def _before_loading(self, loading: internals.ModuleLoading) -> None:
         weights = load_tables(self._stacked, loading)
         for k, stack in enumerate(self._stack_list()):
             loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]

@@ -286,7 +286,7 @@ class DynamicTable(TableModule):
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         dynamic_state_dict.save(self, state, prefix)
 
-    def _before_loading(self, loading: internals.Loading) -> None:
+    def _before_loading(self, loading: internals.ModuleLoading) -> None:
         dynamic_state_dict.load(self, loading)
 
     def __getattr__(self, name: str) -> Any:

@@ -75,7 +75,7 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
     with_locks([store_of(module.weight)], snapshot)
 
 
-def load(module: Any, loading: internals.Loading) -> None:
+def load(module: Any, loading: internals.ModuleLoading) -> None:
     """Load the keys and rows as a whole. What is left for PyTorch is a copy onto itself."""
     state, prefix, names = loading.state, loading.prefix, ("weight", *ENTRIES)
     given = {name: state.pop(prefix + name) for name in names if prefix + name in state}

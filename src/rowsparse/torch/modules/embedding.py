@@ -132,7 +132,7 @@ class FixedTable(TableModule):
         if weight is not None and not isinstance(weight, nn.Parameter):
             state[f"{prefix}weight"] = self._placement.whole(weight)
 
-    def _before_loading(self, loading: internals.Loading) -> None:
+    def _before_loading(self, loading: internals.ModuleLoading) -> None:
         if (key := f"{loading.prefix}weight") in loading.state:
             loading.state[key] = self._placement.part(loading.state[key])
 

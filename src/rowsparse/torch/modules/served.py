@@ -99,7 +99,7 @@ class Served(TableModule):
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         state[f"{prefix}weight"] = self._rows(self._served)
 
-    def _before_loading(self, loading: internals.Loading) -> None:
+    def _before_loading(self, loading: internals.ModuleLoading) -> None:
         if f"{loading.prefix}weight" in loading.state:
             _refuse()
 

@@ -166,7 +166,9 @@ def _rows_alone(whole: torch.Tensor, first: int, stop: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def load_tables(tables: Mapping[str, InStack], loading: internals.Loading) -> dict[nn.Module, Any]:
+def load_tables(
+    tables: Mapping[str, InStack], loading: internals.ModuleLoading
+) -> dict[nn.Module, Any]:
     """Take the tables out of a `state_dict`, and return each stack's weight with their rows."""
     weights: dict[nn.Module, Any] = {
         table._stack_module: table._stack_module.weight for table in tables.values()

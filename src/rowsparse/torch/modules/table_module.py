@@ -88,6 +88,7 @@ class TableModule(VersionedModule):
     _folder: str | None = None  # whose files hold the rows
 
     def _register(self) -> None:
+        internals.check_modules()
         if isinstance(self._placement, dict):  # as it is pickled
             self._placement = self._new_placement(self._placement["group"])
         self._remember_description()

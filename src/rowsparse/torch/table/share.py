@@ -1,6 +1,8 @@
 """Marks the parameters that hold one rank's rows of a table, for clipping and checkpoints."""
 
+import inspect
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,13 +10,14 @@ import torch.distributed as dist
 from torch import nn
 
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
 from rowsparse.torch.ranks.placement import ShardedPlacement
 from rowsparse.torch.table.store import own_store, store_of
 
 _GRAD: Any = torch.Tensor.grad  # the descriptor
+_CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
+_SCALING = torch.amp.GradScaler.unscale_.__code__, torch.amp.GradScaler.step.__code__
 _any_was_marked = False
 
 _NO_PLAIN_SCALER = (
@@ -40,6 +43,22 @@ def _has_peers(weight: nn.Parameter) -> bool:
     return placement is not None and dist.get_world_size(placement.group) > 1
 
 
+def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> None:
+    """Raise if PyTorch's clipping or its plain `GradScaler` is reading a shard's gradient.
+
+    Both would decide from this rank's rows alone. Neither announces itself, so their public
+    functions are looked for among PyTorch's calls that have led here.
+    """
+    while caller and caller.f_globals.get("__name__", "").startswith("torch."):
+        if caller.f_code is _CLIPPING and _GRAD.__get__(weight) is not None:
+            raise NotImplementedError(NO_NORM)
+        if caller.f_code in _SCALING and weight.requires_grad and _has_peers(weight):
+            kind = type(caller.f_locals["self"])  # A subclass may ask the other ranks afterwards.
+            if kind.__name__ == "GradScaler" and kind.__module__.startswith("torch."):
+                raise NotImplementedError(_NO_PLAIN_SCALER)
+        caller = caller.f_back
+
+
 class ShardParameter(nn.Parameter):
     """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
@@ -50,11 +69,7 @@ class ShardParameter(nn.Parameter):
     def grad(self) -> torch.Tensor | None:
         # A dense gradient stays a plain tensor, so code that sees one rank alone is stopped here.
         if not torch.compiler.is_dynamo_compiling():
-            caller = sys._getframe(1)
-            if internals.is_norm_clipping(caller) and _GRAD.__get__(self) is not None:
-                raise NotImplementedError(NO_NORM)
-            if internals.is_plain_unscaling(caller) and self.requires_grad and _has_peers(self):
-                raise NotImplementedError(_NO_PLAIN_SCALER)
+            _refuse_one_ranks_view(self, sys._getframe(1))
         return _marked_gradient(self)
 
     @grad.setter

@@ -120,7 +120,8 @@ class Store(PendingSteps):
     def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
         """Make a gradient that comes from indexing dense, unless this optimizer is ours."""
         with self.lock:
-            if optimizer not in self.followers and type(g := weight.grad) is SparseGradient:
+            g: Any = weight.grad
+            if optimizer not in self.followers and getattr(g, "is_from_indexing", False):
                 weight.grad = as_dense(g)
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
