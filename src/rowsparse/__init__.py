@@ -1,4 +1,4 @@
-"""Row-sparse arrays and sparse gradients: everything after a lookup costs what its rows cost."""
+"""Row-sparse arrays and sparse gradients, whose cost follows the rows in use and not the table."""
 
 from rowsparse import exports as _exports
 from rowsparse import old_pickles as _old_pickles

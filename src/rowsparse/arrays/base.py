@@ -225,7 +225,8 @@ class BaseArray:
         if name not in OVERLOADS:
             raise self._unsupported(name)
         options = {_NUMPY_KEYWORDS.get(k, k): v for k, v in options.items() if v is not None}
-        if name in ("sum", "mean", "max", "min") and len(args) > 2:  # NumPy's third differs
+        # NumPy's third positional argument is `dtype` or `out`, but ours is `keepdims`.
+        if name in ("sum", "mean", "max", "min") and len(args) > 2:
             raise TypeError(f"np.{name} of a rowsparse array takes only axis and keepdims")
         return OVERLOADS[name](*args, **options)
 

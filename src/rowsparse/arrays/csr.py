@@ -88,7 +88,7 @@ class CSRArray(SparseArray):
     @property
     def indptr(self) -> Result:
         """The read-only int64 offset of each row's values, followed by the number of values."""
-        # Users meet a device's arrays only through a subclass that overrides this.
+        # This is a NumPy array: the subclass that holds tensors overrides the property.
         return self._pattern.indptr.view()  # type: ignore[union-attr]
 
     @property
@@ -165,7 +165,11 @@ class TransposedCSR(CSRArray):
 
 
 def _usual_pattern(indices: Any, indptr: Any, shape: Shape, data: DenseArray) -> Pattern | None:
-    """Return the pattern of NumPy's integers if they are valid and sorted, which one pass tells."""
+    """Return the pattern of a matrix that needs no sorting or conversion, and otherwise None.
+
+    This is the constructor's fast path. It takes NumPy arrays with signed indices, and checks their
+    range and order in one native pass. On None, the general path sorts them or reports the error.
+    """
     if not (type(indices) is type(indptr) is type(data) is np.ndarray and data.ndim == 1):
         return None
     given = indices.dtype.kind, indptr.dtype.kind, indices.shape, indptr.shape

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def checked_integer(value: Any, name: str, least: int, most: int) -> int:
-    """Return an option as an `int`, or raise unless it is one from `least` to `most`."""
+    """Return the option `name` as an `int`, after checking that it is from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= value <= most:
@@ -20,8 +20,8 @@ def as_key(value: Any, name: str) -> int:
 
 
 def as_key_array(keys: Any) -> np.ndarray:
-    """Return integers as a new int64 array of their shape. Those from 2**63 on keep their bits."""
-    # NumPy would take a list of both signs for floats.
+    """Return keys as a new int64 array of the same shape. Those from 2**63 on wrap to negative."""
+    # NumPy would convert a list that mixes negative keys with keys of 2**63 or more to floats.
     keys = np.asarray(keys) if hasattr(keys, "shape") else np.array(keys, object)
     if keys.dtype == object:
         numbers = [x.item() if hasattr(x, "item") else x for x in keys.flat]

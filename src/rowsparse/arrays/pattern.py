@@ -78,9 +78,10 @@ class Pattern:
     def merge(
         self, other: Pattern, union: bool
     ) -> tuple[Pattern, DenseArray | None, DenseArray | None]:
-        """Return the union or intersection, and its `places_in` this pattern and `other`.
+        """Return the union or intersection of two patterns, and where its rows lie in each of them.
 
-        A result that equals one of the two is that same object, and its places there are None.
+        The positions are in the form that `places_in` returns. If the result equals one of the two
+        patterns, it is that same object, and the positions in that pattern are None.
         """
         if self.equals(other):
             return self, None, None

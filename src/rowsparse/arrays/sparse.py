@@ -40,7 +40,7 @@ class SparseArray(BaseArray):
     @property
     def indices(self) -> Result:
         """The read-only int64 id of each stored row, or for CSR the column of each value."""
-        # Users meet a device's arrays only through a subclass that overrides this.
+        # This is a NumPy array: the subclass that holds tensors overrides the property.
         return self._pattern.indices.view()  # type: ignore[union-attr]
 
     @property

@@ -36,23 +36,30 @@ class BagLayout:
         self.on_device: dict[Device, DenseArray] = {}
 
     def regular_batch(self, examples: int, length: int, by_table: bool) -> tuple[Any, ...]:
-        """Return the arguments that tell a CPU kernel where bags of one length lie."""
+        """Return the arguments that describe a batch of equally long bags to a CPU kernel.
+
+        They are the bags' length, the number of examples, the distances in ids from one example's
+        bag to the next and from one table's to the next, and then `tables` and its length.
+        """
         steps = (length, examples * length) if by_table else (self.batch_tables * length, length)
         return length, examples, *steps, self.tables, len(self.tables)
 
 
 class Entries(NamedTuple):
-    """The checked ids of some tables, example after example, in arrays that nothing else holds."""
+    """The ids that were collected from a batch, checked and ordered example by example.
+
+    The arrays are copies, so the caller may change its batch afterwards.
+    """
 
     ids: DenseArray
-    starts: DenseArray  # of the bags, followed by the end of the last
-    length: int  # of every bag, or 0 if that is not known
+    starts: DenseArray  # where each bag starts in `ids`, followed by the end of the last
+    length: int  # the length that all bags have, or 0 if it varies or is not known
     end: SupportsIndex | None  # on a GPU, where the unused ids begin, if there may be any
     tables: DenseArray | None  # the number of each id's table in the layout
-    positions: DenseArray | None  # of each id in the batch
+    positions: DenseArray | None  # each id's position in the caller's batch
 
     def only(self, kept: np.ndarray) -> "Entries":
-        """Return entries on the host without those where `kept` is not set."""
+        """Return these entries without the ids where `kept` is false. All must be NumPy arrays."""
         places = np.flatnonzero(kept)
         return Entries(
             self.ids[places],

@@ -78,9 +78,11 @@ class BoundProgram:
     def repeated(
         self, rows: int, columns: Sequence[Sequence[int]], numbers: Sequence[float], memory: object
     ) -> Launch:
-        """Return one launch that does `at_addresses` for several independent calls.
+        """Return one launch that runs the program several times, with different leading arguments.
 
-        Their first arguments are integers, and each of `columns` has one of those for every call.
+        The leading arguments are integers, such as addresses, and `columns[k][i]` is argument `k`
+        of run `i`. The remaining arguments, `numbers`, are the same for all runs. The runs must not
+        depend on each other, and their arrays must be contiguous.
         """
         places = [k for k, pick in enumerate(self._picks) if 0 <= pick < len(columns)]
         changes = np.array([columns[self._picks[k]] for k in places], np.int64).T

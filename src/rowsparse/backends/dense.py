@@ -147,7 +147,11 @@ def run_on_copies(
 
 
 def patched_copies(block: bytes, first: int, places: list[int], changes: np.ndarray) -> bytes:
-    """Repeat a block of words for each row of `changes`, which goes to `places` after `first`."""
+    """Return a copy of a block of int64 words for each row of `changes`, joined end to end.
+
+    In each copy, the values of that row replace the words at `places`, which count from word
+    `first`.
+    """
     copies = np.empty((len(changes), len(block) // 8), np.int64)
     copies[:] = np.frombuffer(block, np.int64)
     copies[:, first:][:, places] = changes

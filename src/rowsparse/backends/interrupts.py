@@ -36,7 +36,11 @@ def without_ctrl_c(change: Callable[[], None]) -> None:
 
 
 def complete_in_turn(steps: Sequence[Launch]) -> None:
-    """Take all the steps or none. One that is interrupted is begun again, but no earlier one is."""
+    """Run the steps in order, holding off Ctrl-C so that it cannot leave only some of them done.
+
+    If a step raises, it is run once more, followed by the rest, before the exception goes on. Steps
+    that have finished are not repeated.
+    """
     waiting = deque(steps)
 
     def take_the_rest() -> None:
@@ -57,7 +61,7 @@ def once(change: Callable[[], None]) -> Launch:
                 waiting.pop()()
         except Exception as error:
             failures.append(error)
-        if failures:  # again at a second call, so that what would follow the change is not done
+        if failures:  # A retry raises too, so that the caller does not go on as if it had worked.
             raise failures[0]
 
     return lambda: without_ctrl_c(make)

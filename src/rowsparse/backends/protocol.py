@@ -51,7 +51,10 @@ class Compiled(Protocol):
         changes: np.ndarray,
         memory: object,
     ) -> Launch:
-        """Return one launch of a call for each row of `changes`, which replaces some of `words`."""
+        """Return one launch that runs the kernel once for each row of `changes`.
+
+        Each run gets a copy of `words` in which that row's values replace those at `places`.
+        """
 
 
 class Backend(Protocol[A, Flag, Count]):
@@ -160,7 +163,11 @@ class Backend(Protocol[A, Flag, Count]):
     def queue_sort(
         self, ids: A, limit: int, labels: A | int, end: Count | None
     ) -> Callable[[], tuple[A, A, A]]:
-        """Return a function that gives `sort_into_segments`. Queued sorts share one wait."""
+        """Start a `sort_into_segments`, and return a function that returns its result.
+
+        On a GPU, sorts that are all queued before any result is asked for share one wait for the
+        device.
+        """
 
     def segment_ids(self, starts: A, count: int) -> A:
         """Return the number of the segment that each of `count` entries lies in.

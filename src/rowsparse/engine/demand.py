@@ -1,4 +1,4 @@
-"""Finds the rows of an input on which a graph's results depend, if those are not all."""
+"""Finds which rows of a table a graph reads, so that only those need to be caught up first."""
 
 from collections.abc import Collection, Sequence
 
@@ -40,5 +40,8 @@ def _keeps_rows(node: Node, x: Node) -> bool:
 
 
 def _stored_rows(x: Node) -> Node:
-    """Return a node that names the rows of a row-sparse one, and that may be less work."""
+    """Return a node whose ids include the rows that the row-sparse `x` stores.
+
+    If an argument of `x` names those rows, that argument is returned, so `x` need not be computed.
+    """
     return x if x.op is None or x.op.stored_rows_from is None else x.args[x.op.stored_rows_from]

@@ -228,7 +228,8 @@ def derivative(op: Elementwise, count: int, i: int, local: bool = False) -> Elem
 
     if formula(*_unknowns(count + 1)) is None:
         return None
-    # A derivative is zero wherever its head is absent, but its own derivative by that head is not.
+    # The result is needed only where the head gradient is stored. If `op` is itself a derivative,
+    # its own head (argument 0) does not bound the gradient with respect to that head.
     bounds = [op.pattern_of, i if local else None, *(k for k in op.within if k or i)]
     within = (*(k + 1 for k in bounds if k is not None), 0)
     name = f"{op.name.removesuffix('_gradient')}_gradient"

@@ -1,4 +1,7 @@
-"""Kernels that loop over the entries of a lookup, so that no array has a row for each of those."""
+"""Kernels that fuse a lookup with the steps around it, so that its rows are never stored.
+
+They loop over the lookup's entries, which `entry_lowering.py` defines.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -34,12 +37,12 @@ from rowsparse.engine.rowwise import Gather, RowReduction, SegmentReduction
 from rowsparse.program.expr import Expr, load
 from rowsparse.program.program import EACH, INDEXED, SAME, SCALAR, Buffer, build
 
-Values = Mapping[Node, Any]  # of the leaves, whose nodes' types say what kind each is
+Values = Mapping[Node, Any]  # the array or number for each node that a kernel reads
 
 
 @lru_cache(maxsize=32)
 def _positions(lead: Shape, axes: tuple[int, ...], device: CurrentBackend) -> DenseArray:
-    """Return the position of each entry in an array that has only these axes."""
+    """Return each entry's flat position in an array that is broadcast along all but `axes`."""
     shape = [n if a in axes else 1 for a, n in enumerate(lead)]
     return device.from_host(
         np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), lead).flatten()
@@ -59,14 +62,14 @@ def _groups(
 
 
 class _Loop:
-    """A row program over entries, with the way from the leaves' values to its operands.
+    """A row program that loops over entries, and builds its operands from the leaves' values.
 
     Args:
-        lowering: What the program reads.
-        value: What it stores. It may load a factor for each entry from the slot after the reads.
-        out: Where that goes.
-        has_order: Whether each run is told which entries to take.
-        weights: The element type of the factors.
+        lowering: The lowered steps, which say what buffers the program reads.
+        value: The expression to store. It may load each entry's weight from the next slot.
+        out: The buffer that `value` is stored to.
+        has_order: Whether `run` will be given an `order`, which selects and arranges the entries.
+        weights: The element type of the weights, or None if there are none.
     """
 
     def __init__(
@@ -173,7 +176,7 @@ class EntryKernel:
 
 
 def entry_kernel(root: Node, ready: Collection[Node]) -> EntryKernel | None:
-    """Return the kernel that computes `root` in a loop over entries, if it calls for one."""
+    """Return a kernel that computes `root` in a loop over entries, or None if none applies."""
     op = root.op
     if isinstance(op, SegmentReduction):
         return _segment_kernel(root, op, ready)
@@ -202,6 +205,7 @@ def _kernel(
 
 
 def _storing_kernel(root: Node, split: int, ready: Collection[Node]) -> EntryKernel:
+    """Return a kernel that stores every row of `root`, whose first `split` axes number the rows."""
     lowering, (shape, dtype, _) = EntryLowering(root, split, ready, STORES), root.type
     loop = _Loop(lowering, lowering.value, Buffer(dtype), False)
     return _kernel(root, loop, lambda values: loop.run(values, backend().empty(shape, dtype)))
@@ -217,6 +221,7 @@ def _row_reduction(root: Node, ready: Collection[Node], kind: str) -> _Loop:
 
 
 def _reducing_kernel(root: Node, op: RowReduction, ready: Collection[Node]) -> EntryKernel:
+    """Return a kernel that reduces looked-up rows within each row, across entries, or both."""
     (x,), (shape, dtype, _) = root.args, root.type
     split = x.type.ndim - x.row_ndim
     lead, axes = x.type.shape[:split], tuple(a for a in op.axes if a < split)
@@ -249,6 +254,10 @@ def _reducing_kernel(root: Node, op: RowReduction, ready: Collection[Node]) -> E
 def _segment_kernel(
     root: Node, op: SegmentReduction, ready: Collection[Node]
 ) -> EntryKernel | None:
+    """Return a kernel that computes each source row of a segment reduction as it adds it.
+
+    The result is None if the source has to be stored, or if there is no step to fuse.
+    """
     x, others = root.args[op.source], [y for k, y in enumerate(root.args) if k != op.source]
     if x.type.stype != DENSE or not x.type.size or op.needs_stored_rows(*root.types):
         return None

@@ -2,7 +2,7 @@
 
 The *entries* are the positions along the leading axes of an array, and each has a row. The loop may
 take any of them in any order, so every array is read through an index. A gather is then only a
-further index, below which the steps that make the table are computed just for the rows in use.
+further index, and the steps that make its table are computed just for the rows that it reads.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ PICKS = "picks"  # It reads only some.
 class RowIndex(NamedTuple):
     """Says which row of an array belongs to each entry.
 
-    The row is given by the entry's position along `axes`. Below a gather, there is only axis 0, and
-    the position along it is the id that `outer` picks from `ids`, which must be below `height`.
+    The row is given by the entry's position along `axes`. An array that feeds a gather's table has
+    only axis 0. Its row is the id that `outer` picks from `ids`, which must be below `height`.
     """
 
     axes: tuple[int, ...]
@@ -106,7 +106,10 @@ class EntryLowering:
         return self._values[key]
 
     def _can_compute(self, node: Node, frame: RowIndex, axes: Axes) -> bool:
-        """Return whether the loop can compute a node, and would not do so many times over."""
+        """Return whether to compute a node inside the loop, instead of reading it from memory.
+
+        A node is read if the loop would otherwise compute each of its values many times over.
+        """
         lead, columns = _divided(axes)
         if node.op is None or columns not in ((), self.whole_row):
             return False
@@ -123,7 +126,7 @@ class EntryLowering:
         if frame.ids is not None:  # With more ids than rows, it is less work to make the table.
             return frame.ids.type.size <= frame.height and (node.is_dense_formula or not columns)
         if self._loop == SUMS:
-            # Other such loops are likely to need the same values for each entry.
+            # A single value for each entry is stored, since other sums are likely to need it too.
             return node.is_dense_formula and bool(columns or not self.whole_row)
         is_alike = self._loop == PICKS or _reduced_rows(node) == self.row
         return node.is_dense_formula or (not columns and is_alike)
@@ -164,6 +167,7 @@ def _reduced_rows(node: Node) -> Shape | None:
 
 
 def _long_axes(shape: Shape, first: int) -> Axes:
+    """Number the axes of `shape` from `first` on, with None for each axis of size 1."""
     return tuple(None if n == 1 else a for a, n in enumerate(shape, first))
 
 

@@ -64,7 +64,7 @@ class Node:
         return 0
 
     def _reduces_lookup(self) -> bool:
-        """Return whether this reduces the rows of a lookup along all of their axes, or none."""
+        """Return whether this reduces looked-up rows, over all or none of a row's own axes."""
         if not isinstance(self.op, RowReduction) or not (x := self.args[0]).row_ndim:
             return False
         within = sum(a >= x.type.ndim - x.row_ndim for a in self.op.axes)

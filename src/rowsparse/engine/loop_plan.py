@@ -56,7 +56,7 @@ class BoundKernel(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A program whose input buffers are given the values of arrays and numbers just as they are."""
+    """A program that takes its inputs without conversion, so it can be bound once and reused."""
 
     program: Program
     sources: list[int | None]  # the position of each buffer's value, or None if it is never read
@@ -158,10 +158,12 @@ class LoopPlan:
         return tuple.__new__(BoundKernel, (program, operands, pattern, rows, width))
 
     def layout(self) -> Layout | None:
-        """Return what every call of `bind` has in common, if that is all but the leaves' memory.
+        """Return a `Layout` with which a caller can launch the program without calling `bind`.
 
-        That needs at most one sparse leaf, which is row-sparse. In a loop over all rows, the index
-        of its buffers is each row's position among its stored ones, or -1. Any other is its ids.
+        The result is None if an operand needs a check or a copy at each call, if the loop is over
+        CSR entries, or if more than one leaf is sparse. The caller supplies the index of each
+        indexed buffer. In a loop over the sparse leaf's rows, that is the leaf's ids. In a loop
+        over all rows, it is each row's position among the stored ones, or -1.
         """
         fetches = [fetch for fetch in self._fetches if fetch]
         simple = len(self._sparse_leaves) <= 1 and self._stype != CSR and not self._integer_limits

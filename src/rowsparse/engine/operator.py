@@ -27,10 +27,12 @@ class Operator:
     passes = 1  # the number of passes over the data, which is 0 for a view
     differentiable = True  # False if the result is a constant to `grad`
     broadcasts = False  # whether `gradient` leaves it to its caller to sum over broadcast axes
-    # For a row-sparse result, the argument whose ids, or whose columns as CSR, include its rows.
+    # If the result is row-sparse: the position of an argument that names every row that the result
+    # stores, either as an array of ids or by the columns that it uses as a CSR matrix.
     stored_rows_from: int | None = None
     swaps_last_axes = False  # whether it only transposes each matrix of a batch
-    ids_below: int | None = None  # if the result is contiguous int64, from 0 to less than this
+    # If set, the result is contiguous int64 from 0 to `ids_below - 1`, and needs no range check.
+    ids_below: int | None = None
 
     def infer(self, *types: ArrayType) -> ArrayType:
         """Return the result's type, or raise if arguments of these types do not go together."""
@@ -45,9 +47,10 @@ class Operator:
         return False
 
     def rows_read(self) -> dict[int, int]:
-        """Map each argument of which only some rows are read to the one that names those rows.
+        """Say which arguments are read only at some rows, and which arguments name those rows.
 
-        That one holds ids, or is a CSR matrix and names its columns.
+        The result maps the position of each such table to that of its ids. In place of ids there
+        may be a CSR matrix, whose columns name the rows.
         """
         return {}
 

@@ -107,23 +107,24 @@ class Segmented(NamedTuple):
     rows: DenseArray
     starts: DenseArray
     weights: DenseArray | None = None  # a factor for each of `rows`
-    pattern: Pattern | None = None  # of the result, if that is row-sparse
+    pattern: Pattern | None = None  # the result's pattern, if it is row-sparse
 
 
 class SegmentReduction(Operator):
-    """An operator that reduces rows of one argument over segments, which the others decide.
+    """An operator that reduces the rows of one argument, its *source*, over segments.
 
-    If that argument is a formula, each of its rows can be computed as it is added.
+    The other arguments, such as ids and offsets, define the segments. If the source is an
+    elementwise formula, `fuse` can compute each of its rows as it is added, without storing it.
     """
 
-    source: int  # the position of that argument
+    source: int  # the position of the source among the arguments
 
     def row_axes(self, *types: ArrayType) -> int:
         """Return how many leading axes of the source number its rows."""
         return 1
 
     def needs_stored_rows(self, *types: ArrayType) -> bool:
-        """Return whether the source must be stored all the same, and so rounded to its type."""
+        """Return whether the source must be stored first, so that it is rounded to its type."""
         return False
 
     def weights_type(self, *types: ArrayType) -> DType | None:
@@ -131,7 +132,7 @@ class SegmentReduction(Operator):
         return None
 
     def reduced(self, x: Expr, result: ArrayType) -> Expr:
-        """Return a segment's result, given its rows `x`, which have been multiplied already."""
+        """Return the expression for a segment's result. Its rows `x` are weighted already."""
         return reduce("column", x.cast(sum_type(result.dtype)))
 
     def segments(self, height: int, *others: Any) -> Segmented:

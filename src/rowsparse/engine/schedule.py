@@ -10,8 +10,8 @@ from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import domain_of
 
-_MOST_STEPS = 64  # in one kernel, whose time to compile grows faster than its length
-_MOST_STREAMS = 24  # arrays that a kernel may read and write before unrelated results stay out
+_MOST_STEPS = 64  # steps in one kernel, limited because compile time grows faster than length
+_MOST_STREAMS = 24  # no more results join a kernel once it would touch more arrays than this
 
 
 class ScheduledCall(NamedTuple):

@@ -45,10 +45,16 @@ class ArgumentConverter(Protocol):
         """Note that the call reads only the rows `ids` of `x`, before `x` is first unwrapped."""
 
     def unwrap_behind(self, x: Any, name: str) -> None:
-        """Unwrap `x` without applying its pending steps, which `catch_up` must then do."""
+        """Unwrap the table `x` without applying its deferred optimizer steps.
+
+        The caller must call `catch_up` before it reads any row.
+        """
 
     def catch_up(self, graph: Any, values: Sequence[Any]) -> None:
-        """Bring those rows of such tensors up to date that a `CompiledGraph` needs of `values`."""
+        """Apply the deferred steps of the tables from `unwrap_behind`, at the rows to be read.
+
+        `graph` is the `CompiledGraph` that is about to run, and `values` are its inputs.
+        """
 
     def unwrap_all(self, tensors: Sequence[Any]) -> list[DenseArray] | None:
         """Return views of many dense tensors at once, or None if any needs `as_operand`."""
@@ -146,6 +152,6 @@ def _torch_function(
     return hooks.OVERLOADS[name](*args, out=args[0])
 
 
-# Both can be the first to meet a tensor, so they cannot wait for the loader.
+# Either hook can be the first code to meet a tensor, so they are set here and not by the loader.
 hooks.class_for = _class_for
 SparseArray.__torch_function__ = classmethod(_torch_function)  # type: ignore[attr-defined]

@@ -53,9 +53,9 @@ class Tracer(BaseArray):
         raise NotImplementedError
 
     def _is_from_lookup(self, swapped: bool) -> bool:
-        """Return whether this is made from the rows of a lookup that `fuse` need not store.
+        """Return whether this value is computed from looked-up rows, which `fuse` need not store.
 
-        With `swapped`, the question is about the value before its last two axes were swapped.
+        With `swapped`, return whether it is such a value with its last two axes swapped.
         """
         return False
 

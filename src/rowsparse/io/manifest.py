@@ -12,13 +12,16 @@ FORMAT, NAME = 1, "manifest.json"
 
 
 class DamageError(ValueError):
-    """The newest version of a folder cannot be read, and only a whole one can follow it."""
+    """The error for a published folder whose newest version is missing or damaged.
+
+    The next version that is published there must hold every row, and not only the changes.
+    """
 
 
 class TableShape(NamedTuple):
-    """What a model has to agree on with the folder, for one table."""
+    """The names and size of one table, which must be the same in a model and in its folder."""
 
-    names: tuple[str, ...]  # of all the modules that look its rows up
+    names: tuple[str, ...]  # the name of every module that shares the table
     width: int
     height: int | None  # which is None for a dynamic table
 
@@ -28,7 +31,7 @@ class TableShape(NamedTuple):
 
 
 class File(NamedTuple):
-    """One rank's part of one version."""
+    """The name, size and checksum of the file that one rank wrote for one version."""
 
     name: str
     size: int
@@ -36,16 +39,16 @@ class File(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """A version, which consists of a whole one and all the changes since."""
+    """The description of a version, whose files are a full snapshot and every change since."""
 
     number: int
     dtype: str
     tables: tuple[TableShape, ...]
     files: tuple[File, ...]  # the oldest first
-    other_tensors: str  # the name of the file that has them
+    other_tensors: str  # the name of the file with the model's tensors that are not tables
 
     def text(self) -> str:
-        """Return the content of the file."""
+        """Return the manifest as JSON, with its format number and a checksum."""
         fields = {
             "format": FORMAT,
             **self._asdict(),

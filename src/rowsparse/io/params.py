@@ -19,7 +19,7 @@ from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
 from rowsparse.io.atomic import replacing
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
-ZIP_MAGIC = b"PK\x03\x04"  # with which MXNet 2's files start
+ZIP_MAGIC = b"PK\x03\x04"  # MXNet 2 writes zip archives, which start with these bytes.
 # The numbers that start an array in each version. Before version 1, its rank came first.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = (  # in the order of their codes

@@ -26,18 +26,21 @@ class _Opened(NamedTuple):
 
 
 class Version:
-    """One version, whose files are mapped and checked. It stays whole if they are removed.
+    """One published version, whose files are memory-mapped and have passed their checksums.
+
+    It stays readable if a publisher removes the files later.
 
     Args:
-        folder: The folder.
-        manifest: What the version is made of.
+        folder: The folder that was published to.
+        manifest: The manifest that lists the version's files.
         earlier: A version whose files need not be read again, if this one has them too.
-        share: This rank and the number of ranks, if those share the work of the checksums.
+        share: This rank and the number of ranks that divide the checksums among themselves.
+            With `(0, 1)`, this process verifies every file.
 
     Attributes:
         tables: Each table, by all its names.
-        tensors: The other tensors.
-        objects: What the model's `state_dict` has beside tensors.
+        tensors: The model's tensors that are not tables, by name.
+        objects: The entries of the model's `state_dict` that are not tensors.
 
     Raises:
         DamageError: If a file is missing or damaged.
@@ -112,7 +115,8 @@ def newest_version(folder: Path, earlier: Version | None = None) -> Version:
         try:
             return Version(folder, manifest, earlier, (0, 1))
         except DamageError:
-            if manifest == (manifest := read_manifest(folder)):  # Else its files have been removed.
+            # If the manifest has changed, a publisher removed the old files, so try the new ones.
+            if manifest == (manifest := read_manifest(folder)):
                 raise
     return earlier
 

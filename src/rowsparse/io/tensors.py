@@ -18,7 +18,7 @@ from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.backends.cpu.recycling import HUGE_PAGE
 from rowsparse.dtypes import as_dtype
 
-MOST_HEADER_BYTES = 100_000_000  # that safetensors reads
+MOST_HEADER_BYTES = 100_000_000  # The safetensors library refuses a longer header.
 
 _DTYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16"},

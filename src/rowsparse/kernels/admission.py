@@ -5,7 +5,7 @@ import numpy as np
 from rowsparse.backends.interrupts import Launch
 from rowsparse.kernels.key_map import KeyMap
 
-_VALUES_AT_ONCE = 1 << 14  # in `first_rows`, whose temporaries then stay in cache
+_VALUES_AT_ONCE = 1 << 14  # `first_rows` works in chunks of this size, to stay in cache
 
 
 class Candidates:
@@ -57,21 +57,21 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def ranks_of(keys: np.ndarray, ranks: int) -> np.ndarray:
-    """Return the rank that holds each key, by a hash that is independent of the map's.
+    """Return the rank that holds each key of a sharded table, by a hash independent of `KeyMap`'s.
 
-    The saved shares of a table depend on this, so it must never change.
+    Saved shards depend on this assignment, so it must never change.
     """
     bits = _mix(keys.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15))
     return ((bits >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
 
 
 def first_rows(keys: np.ndarray, seed: int, width: int) -> np.ndarray:
-    """Return a float32 row of standard normal values for each key, from it and `seed` alone."""
+    """Return each key's initial row: standard normal float32 that depend only on it and `seed`."""
     pairs = (width + 1) // 2
     starts = _mix(keys.view(np.uint64) ^ _mix(np.array([seed + 1], np.uint64)))
     steps = np.arange(1, pairs + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     out, size = np.empty((len(keys), pairs, 2), np.float32), _VALUES_AT_ONCE // (pairs + 1) + 1
-    for first in range(0, len(keys), size):  # Box and Muller's method makes two from each hash.
+    for first in range(0, len(keys), size):  # Box-Muller gives two values from each hash.
         bits = _mix(starts[first : first + size, None] + steps)
         uniform = ((bits >> np.uint64(32)).astype(np.uint32).astype(np.float32) + 0.5) / 2**32
         radius = np.sqrt(-2 * np.log(uniform))

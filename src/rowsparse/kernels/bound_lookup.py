@@ -1,7 +1,7 @@
-"""Binds the kernels of a short lookup on the CPU to the size of its batch.
+"""A fast path for short lookups on the CPU, which is prepared once for each shape of batch.
 
-A `Lookup` spends most of such a call on making small arrays in Python. Here the same kernels are
-given their places in one block of memory, which are worked out once.
+A `Lookup` spends most of a short call on making small arrays in Python. Here the same kernels work
+in one block of memory, at offsets that are computed in advance.
 """
 
 from collections.abc import Callable
@@ -25,10 +25,10 @@ class BoundLookup:
     of the segments, as many places for the distinct ids, and then scratch space.
 
     Args:
-        pooling: The options, which must be those of a plain sum.
+        pooling: The lookup's options, which must describe a plain sum.
         layout: Which bags of a batch to take.
         examples: The number of examples in the batch.
-        length: That of every bag.
+        length: The number of ids in every bag.
         by_table: Whether the bags lie table after table, as with offsets.
         height: The number of rows.
 
@@ -93,7 +93,10 @@ class SortedBatch:
         self.pooling, self.heights = bound.pooling, bound.heights
 
     def gradient(self, head: Head) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Do what `Lookup.gradient` does."""
+        """Return the table's gradient as a list of one pair: the distinct ids and their rows.
+
+        `head` is the gradient of the lookup's result.
+        """
         (source, step), n, count = head, self._bound.n, len(self.rows)
         bags = self._starts - n * _WORD if step == 1 else self._block[n : 2 * n] * step
         values = np.empty((count, self.pooling.width), self.pooling.dtype)

@@ -1,4 +1,4 @@
-"""A hash map from any int64 to the rows of a table, which knows the order of their last uses."""
+"""A hash map from int64 keys to the rows of a table, which tracks their use for eviction."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from rowsparse.backends.interrupts import Launch
 MOST_ROWS = 1 << 30
 UNUSED = -1  # the time of last use of a row that has no key
 
-_KEYS_PER_TASK = 1 << 12  # whose slots and entries stay in the L2 cache between the passes
-_FIND_COST = 32  # of one key, in elements that a row program goes through in the same time
+_KEYS_PER_TASK = 1 << 12  # so few keys stay in the L2 cache between the two passes of `find_keys`
+_FIND_COST = 32  # finding one key takes about as long as a row program takes for 32 elements
 _NONE, _FIRST_MAP, _ONCE = np.zeros(0, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64)
 _kernels = index.Kernels("map_kernels")
 
@@ -45,7 +45,8 @@ class KeyMap:
         # Some of the least recently used rows, oldest first, and the times that they had then.
         self._queue, self._queue_times = _NONE, _NONE
         self.uses: np.ndarray | None = None
-        # Sorted rows, among which are all whose uses and time are at most those of the threshold.
+        # The candidates for `least_frequent`, sorted. They include every row whose count of uses
+        # and time of last use, compared as a pair, are at most `_threshold`.
         self._rare, self._threshold = _NONE, (-1, 0)
 
     def _adopt(self, entries: np.ndarray, slots: np.ndarray) -> None:
@@ -55,7 +56,7 @@ class KeyMap:
 
     @classmethod
     def from_rows(cls, keys: np.ndarray, times: np.ndarray) -> Self:
-        """Rebuild a map from its `keys` and `times`, or raise `ValueError` if they are not such."""
+        """Rebuild a map from saved `keys` and `times`. Raise `ValueError` if they are invalid."""
         if keys.shape != times.shape or not 0 < len(keys) <= MOST_ROWS or times[0] != UNUSED:
             raise ValueError("there must be a key and a time for each row, and row 0 is unused")
         if times.min() < UNUSED or times.max() >= 2**62:
@@ -119,7 +120,9 @@ class KeyMap:
         most_rows: int = MOST_ROWS,
         uses: np.ndarray | int = 0,
     ) -> tuple[np.ndarray, int, list[Launch]]:
-        """Allocate all that it takes to drop the keys of some rows, and then to add new keys.
+        """Prepare to remove the keys of some rows and add new keys, without changing the map yet.
+
+        All memory is allocated here, so that the change cannot run out of it halfway.
 
         Args:
             erased: Distinct rows that have keys.
@@ -171,7 +174,10 @@ class KeyMap:
         return rows, len(entries), [erase, insert]
 
     def least_recent(self, wanted: int, kept: np.ndarray = _NONE) -> np.ndarray:
-        """Return the `wanted` least recently used rows that are not `kept`, or all there are."""
+        """Return the `wanted` least recently used rows that are not in `kept`, to be evicted.
+
+        If there are fewer such rows, all of them are returned.
+        """
         rows = self._from_queue(wanted, kept)
         if len(rows) < wanted:
             # Sorting a share of all rows at a time keeps the cost for each eviction constant.
@@ -184,7 +190,10 @@ class KeyMap:
         return rows
 
     def _from_queue(self, wanted: int, kept: np.ndarray) -> np.ndarray:
-        """Return what `least_recent` does, from the rows in the queue that were not used since."""
+        """Return up to `wanted` of the oldest rows in the queue that are not in `kept`.
+
+        Rows that were used after the queue was built are skipped, and dropped from its front.
+        """
         size = 4 * wanted + 16
         while True:
             rows = self._queue[:size]
@@ -197,9 +206,14 @@ class KeyMap:
             size *= 4
 
     def least_frequent(self, wanted: int, kept: np.ndarray = _NONE) -> np.ndarray:
-        """Return what `least_recent` does, but by the fewest uses first. Uses must be counted."""
+        """Return the `wanted` least frequently used rows that are not in `kept`, to be evicted.
+
+        Among rows with equal counts, the least recently used are chosen. `count_uses` must have
+        been called.
+        """
         assert self.uses is not None
-        # With this many, a choice among them costs as much as its share of finding them anew.
+        # `size` candidates are cached. That number balances the cost of searching them at every
+        # call against that of scanning the whole map when they run out.
         size, rows = wanted + math.isqrt(self.count * wanted), self._rare
         uses, times, (most_uses, latest) = self.uses[rows], self.times[rows], self._threshold
         is_rare = (uses < most_uses) | ((uses == most_uses) & (times <= latest))
@@ -227,7 +241,7 @@ class KeyMap:
 
 def _without(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return those of the distinct `rows` that are not among `others`. This overwrites `rows`."""
-    slots = np.zeros(16 * len(rows) + 1, np.int64)  # so that most of `others` meet an empty one
+    slots = np.zeros(16 * len(rows) + 1, np.int64)  # mostly empty, so that probes end at once
     others = np.ascontiguousarray(others)
     _kernels.drop_members(rows, len(rows), others, len(others), slots, len(slots))
     return rows[rows >= 0]

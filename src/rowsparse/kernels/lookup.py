@@ -34,7 +34,12 @@ def constant(values: tuple[int, ...], device: CurrentBackend) -> DenseArray:
 def _shifts(
     addresses: tuple[int, ...], firsts: tuple[int, ...], size: int, device: CurrentBackend
 ) -> DenseArray:
-    """Return where row 0 would be if each array went on upwards, given the number of its first."""
+    """Return, for each array, the offset that turns a combined row number into a byte address.
+
+    The arrays' rows are numbered consecutively: array `k` starts at `addresses[k]` and holds the
+    rows from `firsts[k]` on. With rows of `size` bytes, row `i` of that numbering then lies at `i *
+    size + shifts[k]`.
+    """
     return device.from_host(np.array(addresses) - size * np.array(firsts[:-1]))
 
 
@@ -43,8 +48,8 @@ class Pooling:
 
     Args:
         dtype: The element type of the rows.
-        width: Their length.
-        by_address: Whether they lie in several arrays.
+        width: The number of elements in a row.
+        by_address: Whether the rows lie in several arrays, and so are read by their addresses.
         mode: How a bag is pooled: "sum", "mean" or "max".
         by_frequency: Whether a row's gradient is divided by the number of times that its id came.
         is_padded: Whether the ids that get no gradient are also left out of their bags.
@@ -80,8 +85,8 @@ class Lookup(Bags):
     caller's ids and weights, so those may change before it.
 
     Args:
-        pooling: The options.
-        entries: The ids, which are rows. With several arrays, `entries.tables` says of which.
+        pooling: The lookup's options and row programs.
+        entries: The bags of row numbers. With several arrays, `entries.tables` has each id's array.
         heights: The height of each array.
         weights: A factor for each id of the whole batch, if the mode is "sum".
         learns: Whether each id gets a gradient, or None if all do.
@@ -94,7 +99,7 @@ class Lookup(Bags):
     _with_padding: Bags | None = None  # the bags as they were given, if ids get no gradient
     _segments: Segments | None = None
     _divided: list[DenseArray] | None = None
-    _bounds: list[int] | None = None  # of each array's rows among the sorted ones
+    _bounds: list[int] | None = None  # where each array's rows start among the sorted rows
 
     def __init__(
         self,
@@ -120,7 +125,10 @@ class Lookup(Bags):
             )
 
     def _set_apart(self, learns: DenseArray) -> None:
-        """Keep the ids where `learns` is not set from the gradient, and padding from the bags."""
+        """Exclude the ids where `learns` is false from the gradient.
+
+        If they are padding, they are also removed from their bags, so that they are not pooled.
+        """
         self._with_padding = Bags(self.padded_ids, self.starts, self.height, self.end)
         if not self.pooling.is_padded:
             self._learns = learns
@@ -182,7 +190,10 @@ class Lookup(Bags):
         return self._segments
 
     def take_sort(self, twin: "Lookup") -> None:
-        """Upload the sort of the same lookup on the host, which saves waiting for the device."""
+        """Copy the sorted entries from `twin`, which is the same lookup on the CPU.
+
+        Sorting on a GPU would make the host wait for the number of distinct ids.
+        """
         height, *arrays = twin.sort()
         upload: Any = backend().from_host
         self._segments = Segments._make([height, *(x if x is None else upload(x) for x in arrays)])
@@ -221,7 +232,8 @@ class Lookup(Bags):
             sums, scales = rows_at(values, each[:-1]), mean_weights(segments.starts)
             values = segment_sum(sums, each, values.dtype, scales)
         if backend() is not CPU:
-            # Catch-up knows these arrays by identity, and nothing writes them.
+            # These are not copied: nothing writes to them, and catch-up skips rows that it
+            # recognizes by the identity of their array.
             rows, bounds = self.learning_rows(), self._bounds or []
         elif self._arrays is None:
             return [(segments.rows.copy(), values)]

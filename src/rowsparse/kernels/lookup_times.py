@@ -1,4 +1,4 @@
-"""Tells in which training lookup a key of a dynamic table was last used, from its time."""
+"""Maps the time at which a dynamic table's key was last used to the lookup that used it."""
 
 from array import array
 
@@ -6,17 +6,18 @@ import numpy as np
 
 
 class LookupTimes:
-    """The number of each lookup, and the time that its first key got. Lookups count from 1.
+    """Records the time at which each training lookup began. Lookups are numbered from 1.
 
-    Those in which no key was last used can be dropped, so that memory does not grow with the
-    number of steps. The first starts at time 0, and the latest is always kept.
+    Time is the clock of a `KeyMap`, which advances with each use of a key. Lookups in which no key
+    was last used can be dropped, so that memory does not grow with the number of steps. The first
+    record starts at time 0, and the latest is always kept.
     """
 
     def __init__(self, numbers: np.ndarray | None = None, starts: np.ndarray | None = None):
         """Start before the first lookup, or with a result of `in_use`.
 
         Raises:
-            ValueError: If the arguments are no such result.
+            ValueError: If `numbers` and `starts` differ in length, or are out of order or range.
         """
         self._pairs = array("q", [0, 0])
         if numbers is None or starts is None:

@@ -59,7 +59,10 @@ class Bags:
         return self.padded_ids if self.end is None else self.padded_ids[: self.end]
 
     def _places_of(self, kept: DenseArray) -> tuple[DenseArray, SupportsIndex]:
-        """Return what `Backend.compact` does, for the ids that are `kept` and lie in a bag."""
+        """Return the positions of the ids that are `kept` and lie in a bag, and their number.
+
+        The positions may be followed by padding, as for `Backend.compact`.
+        """
         if self.end is not None:
             kept = kept & (backend().arange(len(kept)) < self.starts[-1])
         return backend().compact(kept)
@@ -84,7 +87,7 @@ class Bags:
         return self.queue_segments(with_order, kept)()
 
     def queue_segments(self, with_order: bool, kept: DenseArray | None) -> Callable[[], Segments]:
-        """Begin `segments` without waiting for the device, and return what finishes it."""
+        """Start the sort of `segments` without waiting, and return a function for its result."""
         queue, ids, height = backend().queue_sort, self.padded_ids, self.height
         if kept is not None:
             places, end = self._places_of(kept)
@@ -133,7 +136,7 @@ class Bags:
 def pooled(x: Expr, mode: str, total: Expr | None = None) -> Expr:
     """Return the sum, mean or maximum of each bag's rows `x`, or zero for an empty bag.
 
-    `total` may be a quicker way to their sum.
+    A caller that has a cheaper expression for the sum of a bag passes it as `total`.
     """
     count, total = reduce("down", const(1, FLOAT64)), total or reduce("column", x.cast(FLOAT64))
     if mode == "sum":

@@ -79,7 +79,7 @@ class RowFormat:
     ) -> DenseArray:
         """Return the rows at these addresses, or pool the bags that have `starts`.
 
-        `memory` holds the arrays that the rows lie in, which are thus alive during the call.
+        `memory` is not read. It holds the arrays that the rows lie in, to keep them alive.
         """
         device, count = backend(), len(addresses)
         out = device.empty((count if starts is None else len(starts) - 1, self.width), FLOAT32)

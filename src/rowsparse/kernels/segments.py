@@ -58,9 +58,10 @@ def segment_sum(
 def bound_weighted_sum(
     row: Shape, source: DType, weights: DType, dtype: DType, has_weight_index: bool
 ) -> Callable[[KernelOperand, KernelOperand, int, DenseArray], DenseArray]:
-    """Return `segment_sum` of the rows of a dense array, with all but the operands worked out.
+    """Return a weighted `segment_sum` of a dense array's rows, with its program built in advance.
 
-    It takes those of the rows and of the weights, the number of rows, and the starts.
+    The function takes the kernel operand for the rows, the one for the weights, the number of rows
+    to sum, and the segments' starts.
     """
     weighting = Buffer(weights, INDEXED if has_weight_index else EACH, False)
     program, width = segment_sum_program(Buffer(source, INDEXED), dtype, weighting), math.prod(row)

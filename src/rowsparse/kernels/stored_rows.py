@@ -23,9 +23,9 @@ _kernels, _map_kernels = index.Kernels("stored_kernels"), index.Kernels("map_ker
 
 
 class Segment(NamedTuple):
-    """What one file has of a table. The arrays are contiguous."""
+    """The rows, or the removed keys, that one file holds for a table. The arrays are contiguous."""
 
-    ids: np.ndarray | None  # or keys; None if the rows of a fixed table follow the earlier ones
+    ids: np.ndarray | None  # the ids or keys, or None for the next rows of a fixed table in order
     rows: np.ndarray | None  # None if the keys are removed
 
     @property
@@ -35,7 +35,7 @@ class Segment(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A table as the kernels of one backend see it."""
+    """The addresses by which one backend's kernels read a table, and the arrays behind them."""
 
     header: tuple[int, int, int]
     pages: np.ndarray
@@ -43,14 +43,14 @@ class Placed(NamedTuple):
 
 
 class StoredRows:
-    """A table that never changes, so that any thread can read it. `extended` makes the next.
+    """One version of a published table. It never changes, so any thread can read it.
 
-    Only its index is private memory: 10 to 12 bytes for each key, or 8 for each row of a fixed
-    table whose rows lie in several files.
+    `extended` returns the next version. Only the index is private memory: 10 to 12 bytes for each
+    key, or 8 for each row of a fixed table whose rows lie in several files.
 
     Args:
         form: How the rows are stored.
-        height: That of a fixed table, or None for a dynamic one.
+        height: The number of rows of a fixed table, or None for a dynamic one.
     """
 
     def __init__(self, form: RowFormat, height: int | None):
@@ -60,7 +60,7 @@ class StoredRows:
         self._index = np.zeros(1 if height is None else 0, INT64)
         self._slots_in_use = 0
         self._placed: dict[CurrentBackend, Placed] = {}
-        self._uploaded: dict[CurrentBackend, list[DenseArray]] = {}  # for an earlier version
+        self._uploaded: dict[CurrentBackend, list[DenseArray]] = {}  # earlier versions' rows
 
     def extended(self, segments: Sequence[Segment]) -> Self:
         """Return the table with later segments, or raise `ValueError` if they do not fit it."""
@@ -98,7 +98,11 @@ class StoredRows:
             raise ValueError("an id is out of range")
 
     def _number_rows(self, numbered: Sequence[tuple[Segment, int]], lacking: int) -> None:
-        """Make the index of a fixed table, whose segments without ids have `lacking` rows."""
+        """Build the index from a fixed table's ids to the records that hold their newest rows.
+
+        `numbered` has each new segment with its first record. Those without ids must together hold
+        `lacking` rows, which is the table's height for its first version and 0 afterwards.
+        """
         if sum(x.size for x, _ in numbered if x.ids is None) != lacking:
             raise ValueError(f"its first version does not have {self.height} rows")
         if len(self._segments) <= 2 or not self.height:
@@ -127,7 +131,7 @@ class StoredRows:
         self._slots_in_use += _kernels.set_records(pages, self._index, size, keys, len(keys), first)
 
     def _rows_on(self, device: CurrentBackend) -> list[DenseArray]:
-        """Return each segment's rows. Those of removed keys are the row of zeros."""
+        """Return each segment's rows on `device`. A segment of removed keys gets the zero row."""
         memory = self._uploaded.pop(device, []).copy()
         for _, rows in self._segments[len(memory) :]:
             memory.append(memory[0] if rows is None else device.from_host(rows))
@@ -195,7 +199,7 @@ class BoundRead:
         mode: How a bag is pooled.
         layout: Which bags of a batch to take.
         examples: The number of examples in the batch.
-        length: That of every bag.
+        length: The number of ids in every bag.
         by_table: Whether the bags lie table after table, as with offsets.
     """
 

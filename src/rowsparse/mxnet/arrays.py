@@ -85,6 +85,7 @@ class NDArray(OperatorOverloads):
 
     Args:
         value: The array to hold, which is not copied.
+        ctx: The context that the array reports. By default it is `mx.current_context()`.
 
     Attributes:
         stype: The storage type, which is "default" (dense), "row_sparse" or "csr".

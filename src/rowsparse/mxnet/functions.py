@@ -1,4 +1,4 @@
-"""MXNet's elementwise functions that rowsparse has no operator for, and its rules for ties."""
+"""MXNet's elementwise functions that rowsparse lacks, and those whose gradient differs at ties."""
 
 import math
 from collections.abc import Callable
@@ -24,11 +24,11 @@ from rowsparse.program.expr import Expr, call, sqrt, where
 
 @dataclass(frozen=True)
 class Ufunc(Operator):
-    """A function that NumPy or SciPy computes. Its `slope` is written with operators."""
+    """An elementwise function that NumPy or SciPy computes. `slope` gives its derivative."""
 
     name: str
     slope: Callable[[Array], Array] | None = None
-    keeps_storage: bool = True  # as it may if it takes 0 to 0
+    keeps_storage: bool = True  # must be False unless the function takes 0 to 0
 
     def infer(self, *types: ArrayType) -> ArrayType:
         (x,) = types

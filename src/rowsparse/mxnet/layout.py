@@ -64,7 +64,7 @@ def reshaped_view(data: Array, shape: Sequence[int], reverse: bool = False) -> A
 
 
 def reshape(data: Array, shape: Sequence[int], reverse: bool = False) -> Array:
-    """Return a copy of `reshaped_view`. Only the method of that name gives a view."""
+    """Return a reshaped copy, as `mx.nd.reshape` does. The method `x.reshape` gives a view."""
     return _owned(reshaped_view(data, shape, reverse))
 
 
@@ -125,7 +125,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 @dataclass(frozen=True)
 class _FilledLike(Operator):
-    """Makes zeros in the storage of its argument, or dense ones."""
+    """The operator of `zeros_like`, which keeps the storage, and `ones_like`, which is dense."""
 
     value: int
     name = "full_like"

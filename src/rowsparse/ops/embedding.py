@@ -128,7 +128,8 @@ class EmbeddingBag(SegmentReduction):
         return super().reduced(x, result) if self.mode == "sum" else pooled(x, self.mode)
 
     def needs_stored_rows(self, *types: ArrayType) -> bool:
-        return self.mode == "max" and types[0].dtype in HALVES  # Its gradient compares with those.
+        # The gradient finds each maximum by comparing it with the stored, and so rounded, rows.
+        return self.mode == "max" and types[0].dtype in HALVES
 
     def segments(self, height: int, *others: Any) -> Segmented:
         bags = Bags.checked(others[0], others[1], height)

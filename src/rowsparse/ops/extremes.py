@@ -49,7 +49,10 @@ class Extreme(Reduction):
         return number_type(dtype, "the type of x")
 
     def term(self, x: Expr) -> Expr:
-        """Reverse the order for a minimum. The complement of an integer cannot overflow."""
+        """Return `x`, or for a minimum a value in reversed order, so that "max" finds both.
+
+        Integers are complemented and not negated, since negation can overflow.
+        """
         if not self.is_min:
             return x
         return -x if x.dtype in FLOATS else x ^ (-1 if x.dtype.kind == "i" else 2**64 - 1)
@@ -80,7 +83,9 @@ class Extreme(Reduction):
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         x, out, count = call.args[0], self.with_axes(call.out), self.count(type_of(call.args[0]))
-        if x.dtype in HALVES and isinstance(x, Tracer):  # `out` may be from values not yet rounded.
+        # A fused `out` may come from values that were never rounded to the half type, and would
+        # then equal no element of `x`. So it is computed again from the stored `x`.
+        if x.dtype in HALVES and isinstance(x, Tracer):
             out = self.with_axes(apply(self, x := apply(Stored(), x)))
         hits, misses = (
             apply(sums.SumGradient(self.axes, True), apply(_stored_hits(hit), x, out))

@@ -185,8 +185,8 @@ def getitem(x: ArrayLike, key: Any) -> Result:
     key = _for_each_axis(parts, array)
     if not any(map(_is_array, key)):
         return _sliced(array_operand(array, "x"), key)
-    # Beside an array, an integer counts as one. The result has their axes in their place if they
-    # are neighbours, and otherwise first.
+    # As in NumPy, once the index has an array, its integers count as arrays too. The axes that the
+    # arrays produce stay in place if the arrays are adjacent in the index, and otherwise go first.
     places = [p for p, k in enumerate(key) if _is_array(k) or isinstance(k, int)]
     given = [
         p for p, k in enumerate(parts) if k is not Ellipsis and (_is_array(k) or isinstance(k, int))

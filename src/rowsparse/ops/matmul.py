@@ -190,12 +190,16 @@ class DenseProduct(Operator):
 
 
 def _turned(x: Array) -> Array:
-    """Return a batch of rows as one of columns, or the other way round."""
+    """Swap the last two axes of a batch of row or column vectors, which takes only a reshape."""
     return reshape(x, (*x.shape[:-2], x.shape[-1], x.shape[-2]))
 
 
 def _dense_product(a: Array, b: Array) -> Array:
-    """Return `a @ b`. Batches of looked-up rows with one vector each become a sum, which fuses."""
+    """Return the dense product `a @ b`.
+
+    If one operand is a batch of looked-up rows and the other a batch of vectors, the product is
+    written as a multiplication and a sum. `fuse` can then compute it without storing the rows.
+    """
     dtype = DenseProduct().infer(type_of(a), type_of(b)).dtype
     if dtype in FLOATS and type_of(a).stype == type_of(b).stype == DENSE:
         for rows, vector, axis in ((a, b, -1), (b, a, -2)):

@@ -88,7 +88,10 @@ def _with_constants(op: Elementwise, constants: tuple[_Constant, ...]) -> Elemen
 
 
 def _apply(op: Elementwise, *args: Operand) -> Result:
-    """Apply `op`. Beside a sparse array, a number is a constant, since it decides the storage."""
+    """Apply `op`. If any argument is sparse, numbers become constants of the operator.
+
+    Their values decide the result's storage: `maximum(x, 0)` is sparse, but `maximum(x, 1)` is not.
+    """
     if not any(type_of(x).stype in SPARSE for x in args):
         return apply(op, *args)
     constants = tuple(
@@ -117,7 +120,8 @@ def _compare(name: str, formula: Callable[..., Expr], *args: Operand) -> Result:
     types = list(map(type_of, args))
     dtype, numbers = common_type(*types), [x for x in args if type_of(x).stype == NUMBER]
     if dtype in FLOATS and not any(t.dtype in FLOATS for t in types):
-        # uint64 meets a signed type. float64 is exact enough only where that one is negative.
+        # uint64 with a signed type promotes to float64, which loses digits. That is harmless where
+        # the signed value is negative. Elsewhere, the two are compared as uint64.
         signed = next(x for x, t in zip(args, types, strict=True) if t.dtype.kind == "i")
         rough, exact = (_apply(_test(name, formula, x), *args) for x in (dtype, UINT64))
         if _is_fixed(signed):
@@ -140,7 +144,7 @@ _DOCSTRING = """Return `x {sign} y`, elementwise, with NumPy's broadcasting.
 
 Args:
     x: An array of any storage type, or a number.
-    y: Another.
+    y: An array or a number that broadcasts with `x`.
 
 Returns:
     An array of bools. It is sparse if the comparison is false wherever the sparse arguments store
@@ -287,8 +291,8 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Result:
 
     Args:
         condition: An array of any storage type. An element is true if it is not zero.
-        x: An array of any storage type, or a number.
-        y: Another.
+        x: The values where `condition` is true, as an array of any storage type or a number.
+        y: The values elsewhere, in the same form.
 
     Returns:
         An array that is sparse if it has to be zero wherever the sparse arguments store nothing, as

@@ -187,9 +187,10 @@ def stop_gradient(x: ArrayLike) -> Result:
 
 @dataclass(frozen=True)
 class Stored(Operator):
-    """The identity operator, whose argument `fuse` has to store.
+    """An identity operator that makes `fuse` write its argument to memory.
 
-    Half types are rounded only when they are stored, so only then do all kernels see equal values.
+    Half types are rounded only when they are stored, so this makes all later kernels see the same
+    values.
     """
 
     name = "identity"

@@ -59,7 +59,7 @@ def asarray(x: ArrayLike, stype: str | None = None) -> Result:
 
     Raises:
         ValueError: If `stype` is unknown, or does not allow the number of dimensions that `x` has.
-        TypeError: If the element type of `x` is not supported. Only dense arrays may be bool.
+        TypeError: If the element type of `x` is neither bool nor a supported kind of number.
 
     Example:
         >>> import rowsparse as rs

@@ -126,11 +126,17 @@ class ScaledByNorms(Algorithm):
 
     @abstractmethod
     def measured(self) -> Rule:
-        """Return a function of the rule's other arguments that gives two arrays to measure."""
+        """Return a function that gives the two arrays whose norms are passed to `ratio`.
+
+        It takes the same arguments as the update rule, except for `ratio`.
+        """
 
     @abstractmethod
     def ratio(self, first: float, second: float) -> float:
-        """Return the ratio, given the two norms. Neither is zero: the ratio is then 1."""
+        """Return the step's scale factor, given the norms of the two arrays from `measured`.
+
+        If either norm is zero, this is not called and the factor is 1.
+        """
 
 
 @cache

@@ -25,7 +25,8 @@ from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
 _StateKey = tuple[int, str]  # a parameter's number, and the name of a table of its state
 
-# The options of every optimizer class. One that this optimizer lacks gives away another's state.
+# The option names of all optimizer classes. `load_state_dict` refuses a state with one that this
+# optimizer lacks, since another kind of optimizer must have saved it.
 _ALL_OPTION_NAMES = {"lazy"}
 
 _ARGUMENT_DOCS = {
@@ -79,7 +80,7 @@ class Optimizer:
 
     @public
     def _start(self, params: tree.ArrayTree, lazy: bool, **options: Any) -> None:
-        """Do the constructor's work, given every option by keyword."""
+        """Check the parameters and allocate their state. The generated `__init__` calls this."""
         options.update(self._fixed_options)
         if lazy is not True:
             raise ValueError(

@@ -20,9 +20,10 @@ _SWEEP_EVERY = 16  # steps
 
 
 class ClosedFormHistory(StepHistory):
-    """A history whose ring holds the zero-gradient transition from each recent step to now.
+    """A history that keeps, for each recent step, the closed form of all the steps since then.
 
-    Ring and sweep both cost about `sqrt(height)` a step.
+    Each step extends every entry of the ring, and catches up a share of the table. The ring's size
+    is chosen so that both cost about `sqrt(height)` a step.
     """
 
     _first_in_ring = 1  # A transition can span any number of steps.

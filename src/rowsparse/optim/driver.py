@@ -27,13 +27,15 @@ class ParameterStep(NamedTuple):
     """One step of one parameter, whose gradient has been checked."""
 
     algorithm: Algorithm
-    step: int  # which counts from 1
-    number: int  # of the parameter, in its optimizer
+    step: int  # the number of this step, counted from 1
+    number: int  # the parameter's position in its optimizer
     gradient: Array
     arrays: Sequence[DenseArray]  # the parameter, and then its state
     every_row: bool = False  # whether the rows that a sparse gradient lacks take the step too
-    sections: Sequence[int] = ()  # the bounds of the tables in it, if each has norms of its own
-    sum_over_ranks: Callable[[list[float]], list[float]] | None = None  # if it is a shard
+    # If the parameter holds several tables, their bounds in rows. LAMB and LARS scale each apart.
+    sections: Sequence[int] = ()
+    # If the parameter is one rank's shard, a function that adds squared norms over all the ranks.
+    sum_over_ranks: Callable[[list[float]], list[float]] | None = None
 
     def seed(self, *more: int) -> int | None:
         """Return the seed for stochastic rounding, or None if the parameter needs none."""

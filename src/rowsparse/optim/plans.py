@@ -34,9 +34,10 @@ _update_for = cache(RowUpdate)  # all optimizers with one rule share its compile
 
 
 class RuleVariant:
-    """An update rule with those of its arguments that select code, such as None and bools.
+    """An update rule together with the arguments that select its code, such as None and bools.
 
-    There is one instance for each, so they are compared by identity.
+    Of the numeric arguments only the types are kept. `_variant` makes one instance for each
+    combination, so instances are compared by identity.
     """
 
     def __init__(self, rule: Rule, *arguments: tuple[str, Hashable]):
@@ -44,12 +45,12 @@ class RuleVariant:
         self._example = {name: x(1) if x in (int, float) else x for name, x in arguments}
 
     def input_count(self, dtype: DType, tables: int) -> int:
-        """Return how many of a layout's values come before its constants."""
+        """Return the number of the kernel's inputs: gradient, tables, any seed, and numbers."""
         numbers = sum(type(x) in (int, float) for x in self._example.values())
         return 1 + tables + (dtype in HALVES) + numbers
 
     def layout(self, kind: "UpdateKind") -> tuple[Layout, list[float]]:
-        """Return `RowUpdate._layout` for an update of that kind."""
+        """Trace the rule for an update of that kind, and return its layout and constants."""
         dtype, shapes = kind.dtype, kind.shapes
         gradient = array_type(shapes[0], kind.gradient_dtype, ROW_SPARSE if kind.sparse else DENSE)
         tables = [array_type(x, compute_type(dtype) if k else dtype) for k, x in enumerate(shapes)]
@@ -60,10 +61,10 @@ class RuleVariant:
 
 
 class UpdateKind(NamedTuple):
-    """All that the kernel of an update depends on, apart from the rule."""
+    """The types, shapes and storage that, together with the rule, determine an update's kernel."""
 
-    dtype: DType  # of the weight; the state has at least float32's precision
-    shapes: tuple[Shape, ...]  # of the weight, and then of its state
+    dtype: DType  # the weight's type; the state has at least float32's precision
+    shapes: tuple[Shape, ...]  # the weight's shape, and then that of each table of state
     gradient_dtype: DType
     sparse: bool
     every_row: bool  # whether the rows that a sparse gradient lacks take the step too

@@ -20,19 +20,22 @@ from rowsparse.optim.plans import RuleCall, RuleVariant, UpdateKind
 from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
 from rowsparse.program.program import EACH, PER_STEP, SCALAR, Buffer, Instruction, Program
 
-_SWEEP_STEPS = 64  # in which every row is caught up once; more would save little memory traffic
-_SMALLEST_EPS = 1e-12  # beside which the root of a subnormal float32 is lost in rounding
+_SWEEP_STEPS = 64  # Every row is caught up this often. A longer sweep would save little traffic.
+_SMALLEST_EPS = 1e-12  # Added to an `eps` this large, a subnormal float32's root is rounded away.
 
 
 class Replay(NamedTuple):
     """What the steps of a `ReplayHistory` have in common."""
 
     variant: RuleVariant
-    may_flush_subnormals: bool  # which idle rows decay into, and which are slow
+    may_flush_subnormals: bool  # Idle rows decay into subnormals, which are slow to compute with.
 
     @classmethod
     def of(cls, call: RuleCall) -> "Replay":
-        """Return how to replay `call`. Subnormals count only if a tiny `eps` lets them divide."""
+        """Return how to replay `call`.
+
+        Subnormals are flushed to zero, unless `eps` is so small that they could affect a divisor.
+        """
         return cls(call.variant, call.scalars.get("eps", 1.0) >= _SMALLEST_EPS)
 
 

@@ -16,7 +16,7 @@ from rowsparse.program.program import INDEXED, SCALAR, Buffer, build
 
 INTEGER_SCALAR = Buffer(INT64, SCALAR, wide=False)
 
-_ROWS_AT_ONCE = 1 << 17  # in a flush, which so allocates nothing the size of a large table
+_ROWS_AT_ONCE = 1 << 17  # A flush goes in chunks, so that it allocates nothing of a table's size.
 _SET_SLOTS = build([Buffer(INT32, INDEXED), INTEGER_SCALAR], {0: load(1, INT64)})
 
 
@@ -86,7 +86,10 @@ class StepHistory(ABC):
                 complete(self._prepare_catch_up(self._catching_up, rows, slots))
 
     def _are_remembered(self, ids: DenseArray) -> bool:
-        """Return whether `ids` are the remembered rows. Only on the CPU are they compared."""
+        """Return whether `ids` are the rows last given to `remember`, and so are up to date.
+
+        On a GPU they must be the same object, since comparing values would wait for the device.
+        """
         known = self._current_rows
         if known is None or ids is known or backend() is not CPU:
             return ids is known

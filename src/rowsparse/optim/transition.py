@@ -50,7 +50,7 @@ class Transition(ABC):
 
 
 class Rows(Enum):
-    """The answers of `Algorithm.zero_gradient` that need no closed form."""
+    """The results of `Algorithm.zero_gradient` for a rule that has, or needs, no `Transition`."""
 
     UNCHANGED = "A zero gradient changes neither the weight nor its state."
     REPLAY = "The update rule itself runs with a zero gradient, once for each missed step."

@@ -67,7 +67,7 @@ class Program:
     stores: tuple[tuple[int, int], ...]  # (slot, position of the value)
     runtime_constants: tuple[float, ...]  # the last buffers' operands; the backend appends them
     repeats: int | None = None
-    may_flush_subnormals: bool = False  # to zero, which a CPU does much faster than it keeps them
+    may_flush_subnormals: bool = False  # whether a CPU may treat subnormals as zero, for speed
 
     @property
     def key(self) -> Hashable:

@@ -55,9 +55,11 @@ class CompiledGraph:
         return sorted(seen.difference(self.inputs), key=lambda node: node.number)
 
     def rows_needed(self, tables: tuple[int, ...]) -> tuple[Schedule, list[int | None]]:
-        """Return what computes the ids of the rows that matter, in the inputs at these positions.
+        """Return a schedule that computes which rows the graph reads of the inputs at `tables`.
 
-        With it comes the number of its results for each, or None if all rows may matter.
+        The schedule's results name the rows, table after table, as arrays of ids or as sparse
+        arrays. The list that comes with it has the number of results for each table, or None if the
+        graph may read any of its rows.
         """
         if tables not in self._demands:
             nodes = [self.inputs[k] for k in tables]

@@ -36,7 +36,10 @@ current_graph_trace = _recording.get  # returns the running `GraphTrace`, or Non
 
 
 def trace_again() -> None:
-    """Keep the running trace from being used twice, as it has met something that may change."""
+    """Keep the running trace out of the cache, so that the next call traces the function again.
+
+    This is for a trace that has captured a value that may be different at the next call.
+    """
     if trace := current_graph_trace():
         trace.reusable = False
 
@@ -145,10 +148,11 @@ class Signatures(Generic[T]):
 
     In a signature, arrays count by type. So do Python numbers, unless an operator has needed one as
     a constant. Anything else, such as a bool or a string, counts by value. If `abstract` is set, an
-    `ArrayType` may stand for an array. With `defers_reads`, the caller must `catch_up` the tensors.
+    `ArrayType` may stand for an array. With `defers_reads`, tables are unwrapped without their
+    deferred optimizer steps, so the caller must call `ArgumentConverter.catch_up` before it runs.
     """
 
-    _defers_reads = False  # for those in the pickles of earlier releases
+    _defers_reads = False  # Instances that earlier releases pickled lack this attribute.
 
     def __init__(
         self,

@@ -83,10 +83,12 @@ class RowUpdate:
         scalars: Mapping[str, Argument],
         seeded: bool,
     ) -> tuple[Layout, list[float]] | None:
-        """Return the kernel's layout for arguments of these types, and its constants, if any.
+        """Trace the rule for arguments of these types, and return its layout and its constants.
 
-        The sources count through the gradient, the tables, the seed if there is one, the scalars
-        that are numbers, and the constants. With a seed, half precision is rounded stochastically.
+        The layout's sources are positions in this sequence: the gradient, the tables, the seed if
+        `seeded`, the scalars that are numbers, and the constants. With a seed, half precision is
+        rounded stochastically. The result is None if the kernel cannot be bound in advance, as when
+        the rule captures an array.
         """
         kernel, values = self._signatures((gradient, list(tables), 0 if seeded else None), scalars)
         numbers = sum(type(x) in (int, float) for x in scalars.values())

@@ -17,7 +17,7 @@ Word: TypeAlias = str | int  # an i64 operand: a register's name or a literal
 _UINT16: DType = np.dtype(np.uint16)
 _UINT8: DType = np.dtype(np.uint8)
 _FLUSH_SUBNORMALS = 0x8040  # the bits of the MXCSR register for results and for operands
-_BIAS_DIFFERENCE = (127 - 15) << 23  # of the exponents of float32 and float16, in float32's bits
+_BIAS_DIFFERENCE = (127 - 15) << 23  # float32's exponent bias less float16's, shifted into place
 _FLOAT_NAMES = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
 
 # Each primitive's instruction for floats, signed integers and unsigned integers.
@@ -240,7 +240,8 @@ class Assembler:
             x = self._to_float16_bits(x)
         return self.cast(x, _in_memory(dtype))
 
-    # Without instructions for the next two, LLVM would call a library that a process may not have.
+    # The next two methods convert float16 with integer arithmetic. On a processor that has no
+    # instructions for that, LLVM would otherwise call a library that may not be loaded.
 
     def _from_float16_bits(self, x: Value) -> Value:
         """Return the float32 value of the float16 whose bits are the integer `x`."""

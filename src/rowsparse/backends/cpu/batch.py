@@ -16,8 +16,8 @@ from rowsparse.backends.interrupts import Launch, in_turn
 
 BLOCK_HEADER = ("next", "function", "size")
 PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
-# The same without OpenMP. Waking a thread of the pool takes 45 us or more, which is the time that
-# the cheapest kernels take for 2**18 elements.
+# That threshold for Python's thread pool, which is used without OpenMP. Waking one of its threads
+# takes 45 us or more, which is the time that the cheapest kernels take for 2**18 elements.
 PER_POOL_THREAD = 1 << 20
 
 _END = bytes(8 * len(BLOCK_HEADER))
@@ -67,7 +67,11 @@ class KernelLaunch:
 
 
 def together(launches: Sequence[Launch]) -> Launch:
-    """Join the launches' blocks. Each thread goes through all, and takes what tasks are left."""
+    """Join independent launches into one, so that threads are woken only once for all of them.
+
+    The blocks of arguments are put end to end. Each thread goes through every block, and runs the
+    tasks that no other has claimed. Launches that are not native kernels run afterwards, in order.
+    """
     if len(launches) == 1:
         return launches[0]
     blocks, work, tasks, others, loop = [], 0, 0, [], _block_loop()
@@ -115,7 +119,11 @@ def _block_loop() -> NativeKernel:
 
 @cache
 def _caller() -> NativeKernel:
-    """Return the kernel for `_call_block`. In C, a function ignores the arguments that it lacks."""
+    """Return a kernel that calls the function in a block from `_call_block`, with its arguments.
+
+    It always passes `_MOST_ARGUMENTS` words. C's calling convention lets a function ignore the
+    surplus.
+    """
     asm = Assembler()
     task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
     with asm.when(asm.let(f"icmp sle i64 {task}, 0")):

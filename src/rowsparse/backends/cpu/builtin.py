@@ -1,4 +1,4 @@
-"""Wraps a kernel as a built-in function of Python, which takes NumPy's arrays for addresses.
+"""Wraps a kernel as a Python built-in function that takes NumPy arrays in place of pointers.
 
 Finding each array's address in Python, and passing it through ctypes, takes longer than a small
 kernel runs. The wrapper is one native function, written against CPython's stable ABI.
@@ -13,11 +13,12 @@ import numpy as np
 from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import DATA_FIELD
 
-MOST_WORDS = 64  # that the arguments of one call may come to
+MOST_WORDS = 64  # the most 64-bit words that the arguments of one call may be converted to
 
-_ARGUMENTS = 16  # that a function is called with. In C, it ignores those that it lacks.
+_ARGUMENTS = 16  # words passed to every kernel; in C's calling convention it ignores the surplus
 _METH_FASTCALL = 0x80
-_TYPE_FIELD, _FLAGS_FIELD = DATA_FIELD - 8, DATA_FIELD + 48  # of any object, and of an array
+# The byte offsets of the type pointer in any Python object, and of the flags in a NumPy array.
+_TYPE_FIELD, _FLAGS_FIELD = DATA_FIELD - 8, DATA_FIELD + 48
 _API = (
     *("PyLong_AsLongLong", "PyLong_FromLongLong", "PyTuple_GetItem", "PyErr_Occurred"),
     *("PyEval_SaveThread", "PyEval_RestoreThread"),

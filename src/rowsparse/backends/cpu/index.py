@@ -37,7 +37,10 @@ def kernel_address(name: str, module: str = "index_kernels") -> int:
 
 
 class Kernels:
-    """Has the kernels of one module as attributes. Each takes integers, and arrays for pointers."""
+    """Exposes the kernels of one module as attributes, each compiled or loaded on first use.
+
+    A kernel is called with integers, and with NumPy arrays for its pointer arguments.
+    """
 
     def __init__(self, module: str):
         self._module = module
@@ -123,7 +126,7 @@ def radix_digits(n: int, limit: int) -> tuple[int, int]:
 def queue_sort(
     ids: np.ndarray, limit: int, labels: np.ndarray | int, end: int | None
 ) -> Callable[[], tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Put the sort off until its result is asked for."""
+    """Return a function that does the sort. On the CPU, nothing is gained by starting earlier."""
     return partial(sort_into_segments, ids, limit, labels, end)
 
 
@@ -173,14 +176,14 @@ def merge_rows(
 
 
 def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:
-    """Take `ids` that may repeat, and leave out all those whose stamp is `now`."""
+    """Return the distinct `ids` whose stamp is not `now`, and their stamps. `ids` may repeat."""
     rows, found = _empty(len(ids)), _empty(len(ids))
     count = kernels.outdated(stamps, ids, len(ids), now, rows, found)
     return rows[:count], found[:count]
 
 
 def places_of_rows(ids: np.ndarray | int, count: int, height: int) -> np.ndarray:
-    """Fill in the places with one native call."""
+    """Return the position of each of `height` rows among the distinct `ids`, or -1 if absent."""
     kernels.places_of_rows(ids, count, height, places := empty((height,), INT64))
     return places
 

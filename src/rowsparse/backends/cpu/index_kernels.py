@@ -226,7 +226,8 @@ def collect_regular_bags(
             bad |= (row < 0) | (row >= height)
             ids[k] = shift + row
         return bad and height >= 0
-    for block in range((examples + 63) // 64):  # since a transposition cannot go in order
+    # The copy may be a transposition, so it takes 64 examples at a time to stay in cache.
+    for block in range((examples + 63) // 64):
         for t in range(count):
             place, height, shift, outside = (
                 layout[3 * t],
@@ -261,9 +262,11 @@ def collect_ragged_bags(
     tables: Int64Pointer,
     positions: Int64Pointer,
 ) -> int:
-    """Do what `collect_regular_bags` does, for offsets that `bag_length` has accepted.
+    """Copy the ids of bags of any lengths into `Entries`, and return whether the batch is invalid.
 
-    Unless `pools` is set, a bag that does not hold one id is bad too.
+    `bag_length` must have accepted the offsets. `layout` is `BagLayout.tables`, for `count` tables.
+    The batch is invalid if an id is out of range or, unless `pools` is set, if a bag does not hold
+    exactly one id.
     """
     target, bad = 0, False
     for example in range(examples):

@@ -89,7 +89,10 @@ class CompiledProgram:
     def run_if_small(
         self, operands: Sequence[KernelOperand], rows: int, starts: np.ndarray | None
     ) -> int:
-        """Run the kernel if it is a task for one thread, on contiguous arrays. Return if it was."""
+        """Run the kernel in one native call if it can be, and return whether it ran.
+
+        That needs contiguous arrays, and so little work that a second thread would not pay.
+        """
         if starts is None:
             size, count = self._group_size, -(-rows // self._group_size)
         else:
@@ -136,7 +139,10 @@ class CompiledProgram:
         changes: np.ndarray,
         memory: object,
     ) -> KernelLaunch:
-        """Do what `Compiled.repeated` specifies."""
+        """Return one launch that runs the kernel once for each row of `changes`.
+
+        Each run gets a copy of `words` in which that row's values replace those at `places`.
+        """
         one, count = self.prepare(rows, words), len(changes)
         blocks = patched_copies(one.block, len(HEADER), places, changes)
         return in_one_loop([blocks], one.work * count, one.tasks * count, memory)

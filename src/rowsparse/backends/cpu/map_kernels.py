@@ -132,7 +132,10 @@ def stamp_rows(
     uses: Int64Pointer,
     uses_step: int,
 ) -> int:
-    """Record `uses[k * uses_step]` uses of each row in turn. A map at address 0 is left out."""
+    """Give each row its map's next time of use, and add `uses[k * uses_step]` to its count.
+
+    Rows of a map whose entry in `headers` is 0 are skipped.
+    """
     for k in range(n):
         ahead = min(k + 32, n - 1)
         if headers[owners[ahead * step]]:
@@ -181,7 +184,10 @@ def number_keys(
 def drop_members(
     rows: Int64Pointer, n: int, others: Int64Pointer, m: int, slots: Int64Pointer, size: int
 ) -> int:
-    """Set those of the distinct `rows` that are among `others` to -1. `slots` is as above."""
+    """Set those of the distinct `rows` that are among `others` to -1.
+
+    `slots` is scratch space for a hash set. It must be all zero, and longer than `n`.
+    """
     for k in range(n):
         place = tag_of(rows[k]) * size >> 31
         while slots[place]:

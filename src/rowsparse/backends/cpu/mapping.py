@@ -42,12 +42,12 @@ def zeros_on_demand(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
 
 def own_zeros(count: int) -> np.ndarray:
-    """Return int64 zeros whose memory goes back to the system when they are freed."""
+    """Return int64 zeros. A large array bypasses `malloc`, so freeing it shrinks the process."""
     if count < 1 << 15:
         return np.zeros(count, np.int64)
     memory = _private(-1, 8 * count)
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # Linux may be built without them.
+        with suppress(OSError):  # Linux may be built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.int64)
 
@@ -65,7 +65,10 @@ def _libc() -> ctypes.CDLL:
 
 
 class _SharedMap:
-    """A read-only map. Unlike Python's own, it keeps no descriptor, so there may be thousands."""
+    """A read-only memory map that, unlike Python's `mmap`, keeps no file descriptor open.
+
+    A process can therefore map thousands of files without reaching its limit of descriptors.
+    """
 
     def __init__(self, descriptor: int, size: int):
         start = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
@@ -141,7 +144,7 @@ def _keep_writes_private() -> None:
     """Keep a forked child from changing its parent's rows, as it could not if they were in RAM."""
     flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE * (sys.platform == "linux")
     for start, memory in list(_scratch_maps.items()):
-        with suppress(FileNotFoundError), open(memory.path, "rb") as file:  # unless it is unused
+        with suppress(FileNotFoundError), open(memory.path, "rb") as file:
             access = mmap.PROT_READ | mmap.PROT_WRITE
             if _libc().mmap(start, len(memory), access, flags, file.fileno(), 0) != start:
                 raise OSError(ctypes.get_errno(), "cannot map a table's file in a forked process")
@@ -157,7 +160,10 @@ def folder_at(address: int) -> str | None:
 
 
 def is_in_a_file(address: int, size: int) -> bool:
-    """Return whether a large array at `address` is a memory map of a file. Only Linux tells."""
+    """Return whether the array at `address` is a memory map of a file.
+
+    The answer is always False for arrays below 4 MiB, and on systems other than Linux.
+    """
     if sys.platform != "linux" or size < 1 << 22:
         return False
     for line in Path("/proc/self/maps").read_bytes().splitlines():

@@ -38,7 +38,7 @@ def allocate(size: int) -> np.ndarray:
         if size <= len(memory) <= size + size // 4 and idle.pop(key, None) is not None:
             break
     else:
-        memory = np.empty(size + size // 16, np.uint8)  # the next batch has a few more rows
+        memory = np.empty(size + size // 16, np.uint8)  # so that a slightly larger result fits
     loan = np.frombuffer(memory.data, np.uint8)  # its views refer to it, and not to `memory`
     weakref.finalize(loan, _take_back, memory).atexit = False
     return loan

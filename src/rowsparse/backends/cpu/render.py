@@ -228,9 +228,10 @@ class _LLVMRenderer(Renderer):
     def _repeated_rows(
         self, top: Scope, slots: list[int], first: str, stop: str, counts: str
     ) -> None:
-        """Write a group of a program that repeats, with the loop over the rows innermost.
+        """Write the code for one group of a repeating program, with the loop over rows innermost.
 
-        A repetition has to wait for the last one of its row, and the other rows fill that time.
+        Each repetition on a row depends on the previous one. Going through all the rows before the
+        next repetition lets the processor overlap their latencies.
         """
         asm, longest = self.asm, self.asm.variable("i64")
         per_step = [slot for slot in slots if self.buffers[slot].rows == PER_STEP]

@@ -47,11 +47,13 @@ def locate_regular_bags(
     addresses: Int64Pointer,
     scales: Int64Pointer,
 ) -> int:
-    """Do `collect_regular_bags` and `locate_ids` in one pass, and give the scales' addresses too.
+    """Check the ids of equally long bags, and write the address of each one's row and int8 scale.
 
-    Return 1 if an id is out of range.
+    The batch is described as for `collect_regular_bags`, and the addresses go example by example. A
+    scale lies `scale_at` bytes into its row. The result is 1 if an id is out of range, and 0
+    otherwise.
     """
-    for example_block in range(0, examples, 64):  # whose ids stay in cache from table to table
+    for example_block in range(0, examples, 64):  # A block's ids stay in cache for all tables.
         for table in range(tables):
             place, height = layout[3 * table], layout[3 * table + 1]
             pages, records = words_at(headers[3 * table]), words_at(headers[3 * table + 1])
@@ -111,7 +113,7 @@ def locate_keys(
 def set_records(
     pages: Int64Pointer, slots: Int64Pointer, size: int, keys: Int64Pointer, n: int, first: int
 ) -> int:
-    """Give the keys the records from `first` on, and return how many of them had no slot."""
+    """Point key `k` at record `first + k` in the index, and return how many keys were new to it."""
     added = 0
     for k in range(n):
         prefetch(slots, tag_of(keys[min(k + 16, n - 1)]) * size >> 31)
@@ -140,7 +142,11 @@ def list_keys(pages: Int64Pointer, slots: Int64Pointer, size: int, keys: Int64Po
 
 
 def drop_removed(pages: Int64Pointer, slots: Int64Pointer, size: int) -> int:
-    """Empty the slots of keys that have no row, after which all must be moved. Count the others."""
+    """Empty the slots of removed keys, and return the number of keys that remain.
+
+    This leaves gaps in the probe sequences, so the caller must then rebuild the index with
+    `move_slots`.
+    """
     count = 0
     for k in range(size):
         if pages[3 * ((slots[k] & 0xFFFFFFFF) >> 8) + 2]:

@@ -125,9 +125,10 @@ def _openmp() -> ctypes.CDLL | None:
 
 
 def team_size() -> int:
-    """Return how many OpenMP threads to start, however few have work, or 0 without OpenMP.
+    """Return how many OpenMP threads to start, even if fewer have work, or 0 without OpenMP.
 
-    libgomp ends the surplus threads whenever a smaller team starts, and PyTorch's are the same.
+    libgomp ends its surplus threads whenever a smaller team starts. PyTorch shares those threads,
+    so a team smaller than PyTorch's would have them ended and created again at every step.
     """
     torch = sys.modules.get("torch")
     return max(get_num_threads(), torch.get_num_threads() if torch else 0) if _openmp() else 0
@@ -190,7 +191,7 @@ def in_parallel(kernel: Callable[[bytes], None], block: bytes, threads: int) -> 
 
 
 def _in_pool(kernel: Callable[[bytes], None], block: bytes, threads: int) -> None:
-    """Do the work of `in_parallel` with Python's threads."""
+    """Call `kernel(block)` on this thread and on Python's thread pool, where OpenMP is unusable."""
     helpers = []
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start, as at interpreter exit

@@ -94,7 +94,7 @@ class Adam(Algorithm):
 
 
 def checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
-    """Return the decays of two moving averages as Python floats, or raise if they are not such."""
+    """Return `betas` as two Python floats. Raise unless each is at least 0 and below 1."""
     if not hasattr(betas, "__len__") or len(betas) != 2:
         raise TypeError(f"betas must be a pair of numbers, not {betas!r}")
     b1, b2 = (float(constant_number(b, "betas")) for b in betas)
@@ -131,10 +131,12 @@ def adam(
 
 
 class _AdamDrift(Transition):
-    """The weight loses `m * sum(c / (sqrt(v) + 1 / u))`, with a `c` and a `u` for each step.
+    """The closed form of Adam's steps with a zero gradient, in which momentum moves the weight on.
 
-    The coefficients are the weight's decay, the products of `b1 / sqrt(b2)` and of `sqrt(b2)`, and
-    the sums of `c * u**j` for `j` up to 3. Those give the two-point Gauss rule for the terms.
+    Over a run of steps the weight loses `m * sum(c / (sqrt(v) + 1 / u))`, with one `c` and one `u`
+    for each step. The coefficients are the weight's decay, the products of `b1 / sqrt(b2)` and of
+    `sqrt(b2)`, and the sums of `c * u**j` for `j` up to 3. Those four moments define a two-point
+    Gauss quadrature, which approximates the sum by two terms. docs/catch-up.md has the derivation.
     """
 
     identity = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0)
@@ -173,5 +175,8 @@ class _AdamDrift(Transition):
 
 @lru_cache(maxsize=64)
 def _drift_for(eps: float) -> _AdamDrift:
-    """Return a transition for each `eps`, since two terms do not fit a run in which that jumps."""
+    """Return a separate transition for each `eps`, so that a change of `eps` starts a new run.
+
+    The two-term approximation is not accurate over a run of steps in which `eps` jumps.
+    """
     return _AdamDrift()

@@ -102,7 +102,10 @@ def rmsprop(
 
 
 class _Fading(Transition):
-    """Without momentum the weight stays, and the averages shrink by the product of the alphas."""
+    """The closed form of RMSprop's steps with a zero gradient and no momentum.
+
+    The weight stays as it is, and the moving averages shrink by the product of the alphas.
+    """
 
     identity = (1.0,)
 
@@ -117,7 +120,11 @@ class _Fading(Transition):
 
 
 class _Coasting(Transition):
-    """The coefficients are the products of the alphas and momenta, and a unit buffer's travel."""
+    """The closed form of RMSprop's steps with a zero gradient, in which momentum moves the weight.
+
+    The coefficients are the product of the alphas, the product of the momenta, and the distance
+    that a momentum buffer of 1 moves the weight.
+    """
 
     identity = (1.0, 1.0, 0.0)
 

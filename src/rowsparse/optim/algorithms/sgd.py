@@ -134,7 +134,11 @@ class _Decay(Transition):
 
 
 class _Momentum(Transition):
-    """The rule is linear, so the coefficients are what it makes of a unit weight and buffer."""
+    """The closed form of momentum SGD's steps with a zero gradient.
+
+    A step is linear in the weight and the buffer, so a run of steps is a 2 x 2 matrix. The
+    coefficients are the weight and buffer that result from `(1, 0)`, and then those from `(0, 1)`.
+    """
 
     identity = (1.0, 0.0, 0.0, 1.0)
 
