@@ -119,17 +119,7 @@ class BaseArray:
         return OVERLOADS["positive"](self)
 
     def sum(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
-        """Sum the elements over the given axes, as `rowsparse.sum` does.
-
-        Args:
-            axis: The axis or axes to reduce, or None for all of them.
-            keepdims: Whether to keep the reduced axes, with size 1.
-
-        Returns:
-            A dense array. Integers give 64-bit integers, as in NumPy.
-
-        Raises:
-            ValueError: If an axis is out of range or repeated.
+        """Return the dense sum over `axis`, or over all axes, as `rowsparse.sum` does.
 
         Example:
             >>> import rowsparse as rs
@@ -140,17 +130,9 @@ class BaseArray:
         return OVERLOADS["sum"](self, axis, keepdims)
 
     def mean(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
-        """Average the elements over the given axes, counting absent entries as zeros.
+        """Return the dense mean over `axis`, or over all axes, as `rowsparse.mean` does.
 
-        Args:
-            axis: The axis or axes to reduce, or None for all of them.
-            keepdims: Whether to keep the reduced axes, with size 1.
-
-        Returns:
-            A dense array. Integers give float64.
-
-        Raises:
-            ValueError: If an axis is out of range or repeated.
+        Absent entries count as zeros.
 
         Example:
             >>> import rowsparse as rs

@@ -88,9 +88,10 @@ def zeros(
         ctx: `mx.cpu()` or None.
         dtype: The element type, which is float32 by default.
         stype: "default", "row_sparse" or "csr". None gives a dense array.
+        out: An array of that shape to fill, in place of making a new one.
 
     Returns:
-        A new array, which stores nothing if it is sparse.
+        `out` if it is given, and otherwise a new array, which stores nothing if it is sparse.
 
     Raises:
         TypeError: If `ctx` is not a context, or `dtype` is not an integer or floating-point type.
@@ -118,18 +119,8 @@ def sparse_zeros(
 ) -> NDArray:
     """Make an array of zeros in a given storage type, as `mx.nd.sparse.zeros` or `empty`.
 
-    Args:
-        stype: "row_sparse", "csr" or "default".
-        shape: The size of each dimension.
-        ctx: `mx.cpu()` or None.
-        dtype: The element type, which is float32 by default.
-
-    Returns:
-        A new array, which stores nothing if it is sparse.
-
-    Raises:
-        TypeError: If `ctx` is not a context, or `dtype` is not an integer or floating-point type.
-        ValueError: If a size is negative, or `stype` is unknown or does not fit the shape.
+    `stype` is "row_sparse", "csr" or "default", and `shape` has the size of each dimension. The
+    other arguments, the result and the errors are those of `mx.nd.zeros`.
 
     Example:
         >>> import rowsparse.mxnet as mx
@@ -145,19 +136,9 @@ def ones(
     dtype: DTypeLike | None = None,
     out: NDArray | None = None,
 ) -> NDArray:
-    """Make an array of ones.
+    """Make a dense array of ones, of the given `shape` and by default of float32.
 
-    Args:
-        shape: The size of each dimension. `()` gives the shape `(1,)`.
-        ctx: `mx.cpu()` or None.
-        dtype: The element type, which is float32 by default.
-
-    Returns:
-        A new dense array.
-
-    Raises:
-        TypeError: If `ctx` is not a context, or `dtype` is not an integer or floating-point type.
-        ValueError: If a size is negative.
+    `ctx`, `dtype`, `out` and the errors are those of `mx.nd.zeros`.
 
     Example:
         >>> import rowsparse.mxnet as mx

@@ -113,8 +113,7 @@ def add_n(
 
     Args:
         arrays: A list or other iterable of arrays, or a dict whose values are arrays.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
@@ -122,10 +121,8 @@ def add_n(
         and dense otherwise. Integer types are kept. If `out` is given, it is returned.
 
     Raises:
-        ValueError: If `arrays` is empty or its shapes differ, or if `out` is read-only, has the
-            wrong shape or storage, or is missing with `accumulate`.
-        TypeError: If `arrays` is not a collection of numeric arrays, or if `out` cannot hold the
-            result's type or is given while the call is traced.
+        ValueError: If `arrays` is empty or its shapes differ.
+        TypeError: If `arrays` is not a collection of numeric arrays.
 
     Example:
         >>> import rowsparse as rs

@@ -87,25 +87,8 @@ def subtract(
 ) -> Result:
     """Return `x - y`, with NumPy's broadcasting and type promotion.
 
-    Two row-sparse arrays, or two CSR arrays, give the union of what they store. With a dense array
-    the result is dense. A sparse array with a scalar gives a dense result and a
-    `StorageFallbackWarning`.
-
-    Args:
-        x: An array of any storage type, or a number.
-        y: An array or a number that broadcasts with `x`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
-        accumulate: Whether to add the result to `out` instead of overwriting it.
-
-    Returns:
-        The elementwise difference. If `out` is given, it is returned.
-
-    Raises:
-        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
-            storage, or is missing with `accumulate`.
-        TypeError: If an operand is not numeric or both are bool, or if `out` cannot hold the
-            result's type or is given while the call is traced.
+    `x` and `y` are arrays of any storage type, or numbers. The result's storage, the options `out`
+    and `accumulate`, and the errors are those of `add`.
 
     Example:
         >>> import rowsparse as rs
@@ -131,21 +114,8 @@ def multiply(
     dense array or a scalar keeps its pattern. An entry that a sparse operand lacks stays absent,
     even times NaN or infinity.
 
-    Args:
-        x: An array of any storage type, or a number.
-        y: An array or a number that broadcasts with `x`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
-        accumulate: Whether to add the result to `out` instead of overwriting it.
-
-    Returns:
-        The elementwise product. If `out` is given, it is returned.
-
-    Raises:
-        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
-            storage, or is missing with `accumulate`.
-        TypeError: If an operand is not numeric or both are bool, or if `out` cannot hold the
-            result's type or is given while the call is traced.
+    `x` and `y` are arrays of any storage type, or numbers. The options `out` and `accumulate`, and
+    the errors, are those of `add`.
 
     Example:
         >>> import rowsparse as rs
@@ -164,27 +134,14 @@ def multiply(
 def divide(
     x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
 ) -> Result:
-    """Return `x / y`, with NumPy's broadcasting and type promotion.
+    """Return `x / y`, with NumPy's broadcasting and type promotion. Integers give float64.
 
     A sparse array over a scalar keeps its storage. Any other division with a sparse operand gives a
     dense result and a `StorageFallbackWarning`; `scatter_elemwise_div` divides only the stored
     rows.
 
-    Args:
-        x: An array of any storage type, or a number.
-        y: An array or a number that broadcasts with `x`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
-        accumulate: Whether to add the result to `out` instead of overwriting it.
-
-    Returns:
-        The elementwise quotient, which is float64 for integers. If `out` is given, it is returned.
-
-    Raises:
-        ValueError: If the shapes do not broadcast, or if `out` is read-only, has the wrong shape or
-            storage, or is missing with `accumulate`.
-        TypeError: If an operand is not numeric, or if `out` cannot hold the result's type or is
-            given while the call is traced.
+    `x` and `y` are arrays of any storage type, or numbers. The options `out` and `accumulate`, and
+    the errors, are those of `add`, except that both operands may be bool.
 
     Example:
         >>> import rowsparse as rs
@@ -242,19 +199,16 @@ def power(
     Args:
         x: An array of any storage type, or a number.
         p: The exponent, which is a number or an array that broadcasts with `x`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
         The elementwise power. If `out` is given, it is returned.
 
     Raises:
-        ValueError: If the shapes do not broadcast, if an integer array is raised to a constant
-            negative integer, or if `out` is read-only, has the wrong shape or storage, or is
-            missing with `accumulate`.
-        TypeError: If an operand is not numeric, or if `out` cannot hold the result's type or is
-            given while the call is traced.
+        ValueError: If the shapes do not broadcast, or if an integer array is raised to a constant
+            negative integer.
+        TypeError: If an operand is not numeric.
 
     Example:
         >>> import rowsparse as rs

@@ -170,17 +170,8 @@ def max(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> 
 def min(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
     """Return the smallest element of `x` over `axis`. Absent entries count as zeros.
 
-    Args:
-        x: An array of any storage type.
-        axis: The axis or axes to reduce, or None for all of them.
-        keepdims: Whether the reduced axes stay in the result, with size 1.
-
-    Returns:
-        A dense array in the element type of `x`. A NaN wins, and ties share the gradient equally.
-
-    Raises:
-        ValueError: If an axis is empty, out of range or repeated.
-        TypeError: If `x` is bool, or `axis` holds anything but integers.
+    `x` is an array of any storage type, and the result is dense. `axis`, `keepdims`, the treatment
+    of NaN and of ties, and the errors are those of `max`.
 
     Example:
         >>> import numpy as np, rowsparse as rs
@@ -259,16 +250,8 @@ def softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
 def log_softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
     """Return `x - logsumexp(x)` over `axis`, without overflow.
 
-    Args:
-        x: An array of any storage type.
-        axis: The axis or axes to normalize over. As in SciPy, None means all of them.
-
-    Returns:
-        A dense floating-point array of the shape of `x`. A sparse `x` gives a
-        `StorageFallbackWarning`.
-
-    Raises:
-        ValueError: If an axis is out of range or repeated.
+    `x` is an array of any storage type, and the result is a dense floating-point array of its
+    shape. `axis`, the warning for a sparse `x` and the errors are those of `softmax`.
 
     Example:
         >>> import numpy as np, rowsparse as rs

@@ -232,8 +232,7 @@ def multi_sum_sq(
         arrays: A list or other iterable of arrays, or a dict whose values are arrays. They may have
             any shapes, element types and storage.
         scale: A number that multiplies every element before it is squared.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
@@ -241,10 +240,7 @@ def multi_sum_sq(
         otherwise. If `out` is given, it is returned.
 
     Raises:
-        TypeError: If `arrays` is not a collection of numeric arrays, if `scale` is not a number, or
-            if `out` cannot hold the result's type or is given while the call is traced.
-        ValueError: If `out` is read-only, has the wrong shape or storage, or is missing with
-            `accumulate`.
+        TypeError: If `arrays` is not a collection of numeric arrays, or if `scale` is not a number.
 
     Example:
         >>> import numpy as np, rowsparse as rs

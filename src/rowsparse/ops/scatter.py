@@ -50,18 +50,15 @@ def scatter_plus_scalar(
     Args:
         x: An array of any storage type. A dense one stores all of its entries.
         s: A number, which is truncated first if `x` holds integers.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
         An array with the storage and element type of `x`. If `out` is given, it is returned.
 
     Raises:
-        ValueError: If `x` holds integers and `s` is not finite, or if `out` is read-only, has the
-            wrong shape or storage, or is missing with `accumulate`.
-        TypeError: If `s` is not a number, or if `out` cannot hold the result's type or is given
-            while the call is traced.
+        ValueError: If `x` holds integers and `s` is not finite.
+        TypeError: If `s` is not a number.
 
     Example:
         >>> import rowsparse as rs
@@ -79,23 +76,8 @@ def scatter_minus_scalar(
 ) -> Result:
     """Subtract `s` from the values that `x` stores, zeros included, and leave the rest absent.
 
-    The gradient of a sparse `x` is zero at the entries that it does not store.
-
-    Args:
-        x: An array of any storage type. A dense one stores all of its entries.
-        s: A number, which is truncated first if `x` holds integers.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
-        accumulate: Whether to add the result to `out` instead of overwriting it.
-
-    Returns:
-        An array with the storage and element type of `x`. If `out` is given, it is returned.
-
-    Raises:
-        ValueError: If `x` holds integers and `s` is not finite, or if `out` is read-only, has the
-            wrong shape or storage, or is missing with `accumulate`.
-        TypeError: If `s` is not a number, or if `out` cannot hold the result's type or is given
-            while the call is traced.
+    `x` is an array of any storage type, and `s` is a number. The result's type and storage, the
+    gradient, the options `out` and `accumulate`, and the errors are those of `scatter_plus_scalar`.
 
     Example:
         >>> import rowsparse as rs
@@ -161,8 +143,7 @@ def scatter_elemwise_div(
     Args:
         x: The dividend, an array of any storage type.
         y: The divisor, an array of any storage type or a number, which broadcasts with `x`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
@@ -170,11 +151,9 @@ def scatter_elemwise_div(
         If `out` is given, it is returned.
 
     Raises:
-        ValueError: If an integer is divided by zero (this error is also a `ZeroDivisionError`), if
-            the shapes do not broadcast or would repeat the rows of a row-sparse `x`, or if `out` is
-            read-only, has the wrong shape or storage, or is missing with `accumulate`.
-        TypeError: If an operand is not numeric, or if `out` cannot hold the result's type or is
-            given while the call is traced.
+        ValueError: If an integer is divided by zero (this error is also a `ZeroDivisionError`), or
+            if the shapes do not broadcast or would repeat the rows of a row-sparse `x`.
+        TypeError: If an operand is not numeric.
 
     Example:
         >>> import numpy as np, rowsparse as rs

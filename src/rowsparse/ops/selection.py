@@ -257,17 +257,9 @@ def maximum(x: ArrayLike, y: ArrayLike) -> Result:
 def minimum(x: ArrayLike, y: ArrayLike) -> Result:
     """Return the smaller of `x` and `y`, elementwise, or NaN where either is NaN.
 
-    Args:
-        x: An array of any storage type, or a number.
-        y: Another, which broadcasts with `x`.
-
-    Returns:
-        An array that is sparse if both are, or if one is and the other is a number that is not
-        negative. Where the two tie, each gets half of the gradient.
-
-    Raises:
-        ValueError: If the shapes do not broadcast.
-        TypeError: If an argument is not numeric, or both are bool.
+    `x` and `y` are arrays of any storage type, or numbers. The result is sparse if both are, or if
+    one is and the other is a number that is not negative. Broadcasting, the gradient at a tie and
+    the errors are those of `maximum`.
 
     Example:
         >>> import numpy as np, rowsparse as rs

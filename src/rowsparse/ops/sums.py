@@ -59,8 +59,7 @@ def square_sum(
         x: An array of any storage type.
         axis: The axis or axes to reduce, or None for all of them.
         keepdims: Whether the reduced axes stay in the result, with size 1.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
@@ -68,10 +67,8 @@ def square_sum(
         axis 0 is not reduced, and dense otherwise. If `out` is given, it is returned.
 
     Raises:
-        ValueError: If an axis is out of range or repeated, or if `out` is read-only, has the wrong
-            shape or storage, or is missing with `accumulate`.
-        TypeError: If `x` is bool, if `axis` holds anything but integers, or if `out` cannot hold
-            the result's type or is given while the call is traced.
+        ValueError: If an axis is out of range or repeated.
+        TypeError: If `x` is bool, or if `axis` holds anything but integers.
 
     Example:
         >>> import rowsparse as rs
@@ -149,18 +146,9 @@ class Mean(Reduction):
 def mean(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
     """Return the mean of `x` over `axis`. Absent entries count as zeros.
 
-    Args:
-        x: An array of any storage type.
-        axis: The axis or axes to reduce, or None for all of them.
-        keepdims: Whether the reduced axes stay in the result, with size 1.
-
-    Returns:
-        A dense array. Floating-point types are kept, and integers give float64. The mean over an
-        empty axis is NaN.
-
-    Raises:
-        ValueError: If an axis is out of range or repeated.
-        TypeError: If `axis` holds anything but integers.
+    `x` is an array of any storage type. `axis`, `keepdims` and the errors are those of `sum`. The
+    result is dense. Floating-point types are kept, and integers give float64. The mean over an
+    empty axis is NaN.
 
     Example:
         >>> import rowsparse as rs

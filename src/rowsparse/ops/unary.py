@@ -225,8 +225,7 @@ def clip(
         x: An array of any storage type, or a number.
         min: The lower bound, or None for no bound.
         max: The upper bound, or None for no bound. It wins if it is below `min`.
-        out: An array to write the result to, which is dense or has the result's storage. It may be
-            one of the inputs.
+        out: An array to write the result to, with the rules and errors given for `add`.
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
@@ -234,10 +233,8 @@ def clip(
         returned.
 
     Raises:
-        ValueError: If a bound excludes every value of the integer type of `x`, or if `out` is
-            read-only, has the wrong shape or storage, or is missing with `accumulate`.
-        TypeError: If a bound is not a number, or if `out` cannot hold the result's type or is given
-            while the call is traced.
+        ValueError: If a bound excludes every value of the integer type of `x`.
+        TypeError: If a bound is not a number.
 
     Example:
         >>> import rowsparse as rs

@@ -18,13 +18,8 @@ class AdamW(Adam):
     Args:
         params: The parameters to update.
         lr: The learning rate.
-        betas: The decays of `Adam`'s two moving averages, each at least 0 and below 1.
-        eps: What is added to the root, to keep the divisor from zero.
         weight_decay: The share of each weight that a step removes, per unit of learning rate.
-        amsgrad: Whether to divide by the largest `v` so far, as in Reddi, Kale and Kumar, "On the
-            convergence of Adam and beyond" (2018).
-        maximize: Whether to follow the gradient uphill.
-        seed: The seed for the stochastic rounding of half-precision weights.
+        betas, eps, amsgrad, maximize, seed: As for `Adam`.
 
     Raises:
         ValueError: If an option is out of its range.

@@ -27,12 +27,7 @@ class RowwiseAdagrad(Adagrad):
     Args:
         params: The parameters to update.
         lr: The learning rate.
-        lr_decay: How quickly the learning rate falls with the number of steps.
-        weight_decay: The factor of an L2 penalty.
-        initial_accumulator_value: The value that `sum` starts from.
-        eps: What is added to the root, to keep the divisor from zero.
-        maximize: Whether to follow the gradient uphill.
-        seed: The seed for the stochastic rounding of half-precision weights.
+        lr_decay, weight_decay, initial_accumulator_value, eps, maximize, seed: As for `Adagrad`.
 
     Raises:
         ValueError: If an option is negative or not finite.

@@ -19,10 +19,7 @@ class SparseAdam(Adam):
     Args:
         params: The parameters to update.
         lr: The learning rate.
-        betas: The decays `b1` and `b2` of the two moving averages, each at least 0 and below 1.
-        eps: What is added to the root, to keep the divisor from zero.
-        maximize: Whether to follow the gradient uphill.
-        seed: The seed for the stochastic rounding of half-precision weights.
+        betas, eps, maximize, seed: As for `Adam`.
 
     Raises:
         ValueError: If an option is out of its range.
