@@ -14,7 +14,7 @@ from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.kernels.rows import IndexedRows, rows_at
 from rowsparse.kernels.segments import Segments, segment_sum
-from rowsparse.program.expr import Expr, const, load, reduce, where
+from rowsparse.program.expr import Expr, attains, const, load, reduce, where
 from rowsparse.program.program import EACH, Buffer, Program, build
 
 
@@ -153,7 +153,6 @@ def pool_program(rows: Buffer, dtype: DType, mode: str) -> Program:
 @cache
 def _argmax_program(rows: Buffer, pooled: Buffer) -> Program:
     """Build the program for `Bags.argmax`. It finds the least position as a negated maximum."""
-    x, largest = load(0, rows.dtype), load(1, pooled.dtype)
-    wins = where(x.equals(x), x.equals(largest), const(1, x.equals(x).dtype))  # NaN is the largest
+    wins = attains(load(0, rows.dtype), load(1, pooled.dtype))
     first = -reduce("column", where(wins, -load(2, INT64), -(2**62)), "max")
     return build([rows, pooled, Buffer(INT64, EACH, wide=False), Buffer(INT64)], {3: first})

@@ -108,17 +108,12 @@ def _counts_along(x: CSRArray, axis: int) -> DenseArray:
     return counts
 
 
-def _attains(x: Expr, out: Expr) -> Expr:
-    """Return whether `x` is the extreme `out`, which a NaN always is."""
-    return expr.where(x.equals(x), x.equals(out), expr.const(1, x.equals(x).dtype))
-
-
 @lru_cache
 def _stored_hits(hit: bool) -> Elementwise:
     """Return the operator that marks the stored elements that attain the extreme, or the others."""
 
     def formula(x: Expr, out: Expr) -> Expr:
-        return expr.where(_attains(x, out), expr.const(hit, x.dtype), int(not hit))
+        return expr.where(expr.attains(x, out), expr.const(hit, x.dtype), int(not hit))
 
     return Elementwise("extreme_gradient", formula, lambda *_: np.dtype(np.float64), pattern_of=0)
 
@@ -128,7 +123,7 @@ def _share_among_ties(local: bool) -> Elementwise:
     """Return the operator of `(g, x, out, ties)` that gives the gradient of an extreme."""
     return Elementwise(
         "extreme_gradient",
-        lambda g, x, out, ties: expr.where(_attains(x, out), g / ties, 0),
+        lambda g, x, out, ties: expr.where(expr.attains(x, out), g / ties, 0),
         lambda g, x, *_: compute_type(quotient_type(x)),
         within=(1, 0) if local else (0,),
     )

@@ -11,7 +11,7 @@ import numpy as np
 from rowsparse.arrays.base import ArrayLike, Operand, Result
 from rowsparse.arrays.types import NUMBER, SPARSE, ArrayType
 from rowsparse.backends.dense import DeviceArray
-from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
+from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type
@@ -22,7 +22,6 @@ from rowsparse.program.expr import Expr
 
 T = TypeVar("T")
 
-UINT64 = np.dtype(np.uint64)
 _TRUE, _FALSE = expr.const(1, BOOL), expr.const(0, BOOL)
 
 

@@ -37,12 +37,7 @@ def _numpy_key(key: Key) -> Index:
 
 def _full_head(key: Key, g: Array, call: ForwardCall) -> Array:
     """Return a head gradient in full shape, which stays row-sparse if `key` keeps every row."""
-    if (
-        key[0] == WHOLE
-        and type_of(g).stype == ROW_SPARSE
-        and len(g.shape)
-        and g.shape[0] == call.out.shape[0]
-    ):
+    if key[0] == WHOLE and type_of(g).stype == ROW_SPARSE and g.shape[0] == call.out.shape[0]:
         return expand(g, call.out.shape)
     return dense_head(g, call)
 

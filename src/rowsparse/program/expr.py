@@ -181,6 +181,11 @@ def minimum(x: Expr, y: ExprLike) -> Expr:
     return where(x.equals(x), where(x <= y, x, y), x)
 
 
+def attains(x: Expr, extreme: Expr) -> Expr:
+    """Return whether `x` equals `extreme`, a maximum or minimum. A NaN always does, as it wins."""
+    return where(x.equals(x), x.equals(extreme), const(1, BOOL))
+
+
 def reduce(over: str, x: Expr, combine: str = "add") -> Expr:
     """Reduce `x` in 64 bits, combining its values by "add" or "max".
 
