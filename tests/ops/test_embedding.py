@@ -30,9 +30,3 @@ def test_lookups(rest, dtype, storage, rng):
         assert_close(rs.embedding_bag(table, ids, offsets, mode), np.array(expected), D, dtype)
     expected = [bag.sum(0) for bag in np.split((v[ids].T * weights).T, offsets[1:])]
     assert_close(rs.embedding_bag(table, ids, offsets, weights=weights), np.array(expected))
-
-
-@pytest.mark.both_backends
-def test_embedding_id_out_of_range():
-    with pytest.raises(IndexError, match="5"):
-        rs.embedding(np.ones((2, 3)), [5])

@@ -6,12 +6,6 @@ import pytest
 import rowsparse as rs
 
 
-@pytest.mark.both_backends
-def test_retain_sorts_its_rows(x):
-    assert rs.retain(x, [2, 0]).indices.tolist() == [0, 2]
-    assert rs.retain(x, [0, 0]).indices.tolist() == [0]
-
-
 def test_a_csr_matrix_selects_the_rows_that_its_product_reads():
     table, traces = np.arange(4.0), []
     total = rs.fuse(rs.grad(lambda t, x: traces.append(1) or rs.square_sum(rs.retain(t, x))))

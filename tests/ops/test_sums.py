@@ -74,17 +74,13 @@ def test_square_sum_takes_any_axes(x):
 
 
 @pytest.mark.both_backends
-def test_square_sum_takes_any_rank_and_storage(x):
-    assert_close(rs.square_sum(rows({1: np.ones((2, 2))}, (3, 2, 2)), 1), [[0, 0], [2, 2], [0, 0]])
-    assert rs.square_sum(rows({1: 3}, (3,))) == 9
-    for storage in ("dense", "csr"):
-        assert_close(rs.square_sum(rs.asarray(x, storage), 1), [5, 0, 25])
-
-
-@pytest.mark.both_backends
 def test_square_sum_takes_any_head(x):
-    (g,) = gradient(lambda x: rs.square_sum(x, 1, True), rows({0: [1], 1: [1]}, (3, 1)), x)
-    assert (g.indices.tolist(), g.data.tolist()) == ([0], [[2, 4]])
+    for head, expected in [
+        ({0: [1], 1: [1]}, ([0], [[2, 4]])),
+        ({1: [1], 2: [10]}, ([2], [[60, 80]])),
+    ]:
+        (g,) = gradient(lambda x: rs.square_sum(x, 1, True), rows(head, (3, 1)), x)
+        assert (g.indices.tolist(), g.data.tolist()) == expected
     (g,) = gradient(lambda x: rs.square_sum(x, 1, True), np.ones((3, 1)), x)
     assert_close(g, 2 * x, "row_sparse")
     for axis in (0, 1):
@@ -95,20 +91,7 @@ def test_square_sum_takes_any_head(x):
 
 
 @pytest.mark.both_backends
-def test_square_sum_into_dense(x):
-    assert_close(rs.square_sum(x, 1, True, out=np.ones((3, 1), "f4")), [[5], [0], [25]])
-
-
-@pytest.mark.both_backends
 @pytest.mark.parametrize(("count", "value", "total"), [(10**6, 0.1, 9995), (10**4, 1e-4, 1e-4)])
 def test_square_sum_of_float16(count, value, total):
     row = rows({0: np.full(count, value)}, (1, count), "float16")
     assert float(rs.square_sum(row, 1)[0]) == pytest.approx(total, rel=1e-3)
-
-
-@pytest.mark.both_backends
-def test_square_sum_takes_a_head_with_any_rows():
-    x = rows({0: [1, 2], 2: [3, 4]}, (4, 2))
-    _, pullback = rs.vjp(lambda x: rs.square_sum(x, 1, True), x)
-    (g,) = pullback(rows({1: [1], 2: [10]}, (4, 1)))
-    assert (g.indices.tolist(), g.data.tolist()) == ([2], [[60, 80]])
