@@ -1,4 +1,4 @@
-"""Tiny embedding tables, and optimizer steps on them with literal gradients."""
+"""Tiny embedding tables, and optimizer steps on them."""
 
 import torch
 
@@ -16,6 +16,13 @@ def backward(module, entries):
     ids, values = (torch.tensor([entry[k] for entry in entries]) for k in range(2))
     out = module(ids.long())
     out.backward(values.to(out.dtype)[:, None].expand_as(out))
+
+
+def step(model, optimizer, ids):
+    """Take one optimizer step on a loss of the model's result for `ids`."""
+    optimizer.zero_grad()
+    model(ids).sin().sum().backward()
+    optimizer.step()
 
 
 def after(steps, name, module=None, **options):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import random
 import warnings
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_pickle
 from tests.support.features import (
     HEIGHT,
     KEYS,
@@ -179,7 +179,7 @@ class Program:
             model.float().double()
 
     def go_on_with_a_copy(self):
-        clone = self._random.choice([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+        clone = self._random.choice([copy.deepcopy, through_a_pickle])
         self._optimizer, self._ours = clone((self._optimizer, self._ours))
 
     def resume_from_a_checkpoint(self):

@@ -1,8 +1,6 @@
 """Tests that every read and write of a table or its state sees current rows."""
 
 import copy
-import io
-import pickle
 import warnings
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from tests.support.copies import through_a_file, through_a_pickle
 from tests.support.embeddings import is_behind
 from tests.support.momentum import HEIGHT, ROW_500, build, equals_its_twin, train
 from tests.support.processes import output_of, start_python
@@ -37,12 +36,6 @@ ROW_READS = {
 }
 
 
-def through_a_file(x):
-    file = io.BytesIO()
-    torch.save(x, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
 WHOLE_READS = {
     "data": lambda p: p.data,
     "detach": lambda p: p.detach(),
@@ -58,8 +51,8 @@ WHOLE_READS = {
     "vector": lambda p: nn.utils.parameters_to_vector([p]),
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
-    "pickle": lambda p: pickle.loads(pickle.dumps(p)),
-    "torch.save": through_a_file,
+    "pickle": through_a_pickle,
+    "torch.save": lambda p: through_a_file(p, weights_only=True),
     "Parameter": nn.Parameter,
     "vmap": lambda p: torch.func.vmap(lambda i: p[i])(torch.arange(HEIGHT)),
     "compiled": lambda p: torch.compile(lambda x: x * 1, backend="aot_eager")(p),

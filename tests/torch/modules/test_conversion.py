@@ -1,7 +1,6 @@
 """Tests `convert`, and converted models under compilation, checkpointing and autocast."""
 
 import copy
-import io
 import warnings
 
 import pytest
@@ -11,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_file
 from tests.support.twins import Model, batch, loss_of, twins
 
 
@@ -30,10 +30,7 @@ def test_convert():
     before = list(model.state_dict()), list(model.parameters())
     assert rst.convert(rst.convert(model)) is model
     assert (list(model.state_dict()), list(model.parameters())) == before
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    for other in (model, copy.deepcopy(model), torch.load(file, weights_only=False)):
+    for other in (model, copy.deepcopy(model), through_a_file(model, weights_only=False)):
         assert (type(other.users), type(other.items)) == (rst.Embedding, rst.EmbeddingBag)
         assert isinstance(other.more[0], Initialized)
         assert isinstance(other.more[0], rst.Embedding)
@@ -71,13 +68,9 @@ def test_other_ways_to_run_a_model(way):
 
 
 def test_convert_names_the_tables_that_it_leaves_alone():
-    class Scaled(nn.Embedding):
-        def forward(self, ids):
-            return 2 * super().forward(ids)
-
     normed = nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2))
     with pytest.warns(UserWarning, match=r"computed weight: b \(ParametrizedEmbedding\)\. "):
-        rst.convert(nn.ModuleDict({"a": Scaled(3, 2), "b": normed}))
+        rst.convert(nn.ModuleDict({"a": Doubled(3, 2), "b": normed}))
 
 
 @pytest.mark.parametrize("looked_up", [False, True])

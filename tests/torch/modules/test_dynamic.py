@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import tempfile
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_pickle
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::rowsparse.torch.DenseStepWarning", "error:.*the loss"
@@ -161,7 +161,7 @@ class Twins(RuleBasedStateMachine):
         for part, state in list(zip(parts, saved, strict=True))[::order]:
             part.load_state_dict(state)
 
-    @rule(clone=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
+    @rule(clone=st.sampled_from([copy.deepcopy, through_a_pickle]))
     def go_on_with_a_copy(self, clone):
         self.optimizer, self.ours = clone((self.optimizer, self.ours))
 

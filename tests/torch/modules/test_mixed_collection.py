@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import pickletools
 import zipfile
 
@@ -14,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_pickle
 from tests.support.embeddings import is_behind
 from tests.support.features import EVERY_KIND, assert_trains_as_apart, build, call, random_batch
 from tests.support.memory import peak_bytes
@@ -91,7 +91,7 @@ def test_unstacked_tables_are_read_in_place_whatever_their_strides():
 def test_a_history_is_looked_up_in_a_stacked_table(way):
     ours, twin = two_tables(padding_idx=0)
     model = nn.ModuleDict({"features": ours, "history": ours["item"]})
-    clone = {"copied": copy.deepcopy, "pickled": lambda x: pickle.loads(pickle.dumps(x))}
+    clone = {"copied": copy.deepcopy, "pickled": through_a_pickle}
     model = clone.get(way, lambda x: x)(model)
     assert model.history is model.features.item and isinstance(model.history, rst.Embedding)
 

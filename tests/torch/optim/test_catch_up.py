@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import pickle
 import warnings
 
@@ -15,6 +14,7 @@ from torch.testing import assert_close
 
 import rowsparse.torch as rst
 from rowsparse.torch.table.store import store_of
+from tests.support.copies import through_a_file, through_a_pickle
 from tests.support.embeddings import after, backward, is_behind, table
 from tests.support.twins import RULES, Model, distance, train, twins
 
@@ -73,13 +73,6 @@ def test_random_gaps_schedules_and_scales(seed):
         assert_close(found, x, rtol=1e-9, atol=0, check_dtype=False, check_device=key != "step")
 
 
-def through_a_file(x):
-    file = io.BytesIO()
-    torch.save(x, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
 def raw(module):
     return next(module.parameters()).detach()
 
@@ -90,7 +83,7 @@ READS = {
     "weight": lambda module, optimizer: module.weight,
     "state_dict": lambda module, optimizer: nn.Sequential(module).state_dict()["0.weight"],
     "eval": lambda module, optimizer: raw(nn.Sequential(module).eval()),
-    "pickle": lambda module, optimizer: raw(pickle.loads(pickle.dumps(module))),
+    "pickle": lambda module, optimizer: raw(through_a_pickle(module)),
     "deepcopy": lambda module, optimizer: raw(copy.deepcopy((optimizer, module))[1]),
     "to": lambda module, optimizer: raw(module.double()).float(),
     "sync": lambda module, optimizer: optimizer.sync() or raw(module),
@@ -156,14 +149,14 @@ def test_steps_that_grad_scaler_skips():
 def test_checkpoints_and_a_switch_from_torch(name, options, order):
     ours, theirs = pairs(Model(), name, options)
     train(*theirs, range(10))
-    saved = through_a_file([part.state_dict() for part in theirs])
+    saved = through_a_file([part.state_dict() for part in theirs], weights_only=False)
     train(*theirs, range(10, 40))
     for first in (10, 25):
         train(*ours, range(100, 105))  # leaves steps pending, which loading must not apply
         for part, state in list(zip(ours, saved, strict=True))[::order]:
             part.load_state_dict(state)
         train(*ours, range(first, first + 15))
-        saved = [through_a_file(part.state_dict()) for part in ours[::order]][::order]
+        saved = [through_a_file(x.state_dict(), weights_only=False) for x in ours[::order]][::order]
     assert distance(ours[0], theirs[0]) < 1e-5
 
 

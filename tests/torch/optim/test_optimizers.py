@@ -1,7 +1,6 @@
 """Tests the optimizers against PyTorch's, and against known values where PyTorch has none."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_file
 from tests.support.embeddings import after, backward, table
 from tests.support.twins import Model, distance, train, twins
 
@@ -59,10 +59,7 @@ def test_state_of_a_half_table_comes_back_bit_for_bit():
     optimizer, other = (rst.optim.Adam(module.parameters(), lazy=True) for _ in range(2))
     backward(module, [(0, 0.3)])
     optimizer.step()
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
-    file.seek(0)
-    other.load_state_dict(torch.load(file))
+    other.load_state_dict(through_a_file(optimizer.state_dict(), weights_only=True))
     assert other.state[module.weight]["exp_avg"].dtype == torch.float32
     assert_close(other.state[module.weight], optimizer.state[module.weight], rtol=0, atol=0)
 

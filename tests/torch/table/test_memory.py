@@ -14,15 +14,10 @@ from torch.testing import assert_close
 
 import rowsparse.torch as rst
 from rowsparse.torch.table.memory import folder_of
+from tests.support.embeddings import step
 from tests.support.paths import ROOT
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and files")
-
-
-def step(model, optimizer, ids):
-    optimizer.zero_grad()
-    model(ids).sin().sum().backward()
-    optimizer.step()
 
 
 def collection(folder):

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 import threading
 
 import pytest
@@ -15,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.support.copies import through_a_pickle
 from tests.support.interrupts import interrupted
 from tests.support.momentum import ROW_500, build, train
 
@@ -213,7 +213,7 @@ class Twins(RuleBasedStateMachine):
             for part in (side.optimizer, side.model):
                 part.load_state_dict(copy.deepcopy(part.state_dict()))
 
-    @rule(clone=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
+    @rule(clone=st.sampled_from([copy.deepcopy, through_a_pickle]))
     def go_on_with_a_copy(self, clone):
         for side in self.sides:
             side.optimizer.zero_grad()

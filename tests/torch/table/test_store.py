@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.support.embeddings import step
 from tests.support.interrupts import interrupted
 from tests.support.processes import output_of, start_python
 
@@ -185,7 +186,7 @@ def trained(*batches):
     model = rst.EmbeddingCollection([*tables, nn.Embedding(50, 1), nn.Embedding(50, 1)])
     optimizer = rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for keys in batches:
-        step(model, optimizer, keys)
+        step(model, optimizer, as_batch(keys))
     return model, optimizer
 
 
@@ -193,15 +194,9 @@ def as_batch(keys):
     return torch.tensor([*keys, *keys[1:]])[:, None].expand(-1, 4)
 
 
-def step(model, optimizer, keys):
-    optimizer.zero_grad()
-    model(as_batch(keys)).sin().sum().backward()
-    optimizer.step()
-
-
 def outcome(parts):
     """Return all that each table holds after one more step, as lists."""
-    step(*parts, [3, 40, 41])
+    step(*parts, as_batch([3, 40, 41]))
     model, optimizer = parts
     found = [model[k].state_dict() for k in (0, 1)] + [
         {"stack": model[2].weight, "": model[3].weight}
