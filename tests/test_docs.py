@@ -169,7 +169,7 @@ def test_wheel_works_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT / "src" / "rowsparse", source / "src" / "rowsparse")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    options = ["-q", "--no-deps", "--no-build-isolation", "--target", site]
+    options = ["-q", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     code = f"""
         import sys; sys.path.insert(0, {str(site)!r})
