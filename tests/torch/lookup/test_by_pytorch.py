@@ -23,21 +23,24 @@ def dynamic_shapes():
     return [{0: torch.export.Dim.AUTO}] * 4
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_model_runs_without_rowsparse(strict, tmp_path):
-    ours, theirs = trained_pair()
-    assert is_behind(ours.users.weight)
-    program = torch.export.export(ours, inputs(0), dynamic_shapes=dynamic_shapes(), strict=strict)
-    torch.export.save(program, tmp_path / "model.pt2")
+def test_an_exported_model_runs_without_rowsparse(tmp_path):
+    paths = {strict: str(tmp_path / f"strict-{strict}.pt2") for strict in (False, True)}
+    for strict, path in paths.items():
+        ours, theirs = trained_pair()
+        assert is_behind(ours.users.weight)
+        options = {"dynamic_shapes": dynamic_shapes(), "strict": strict}
+        torch.export.save(torch.export.export(ours, inputs(0), **options), path)
     torch.save((inputs(1, 9), theirs(*inputs(1, 9))), tmp_path / "case.pt")
     code = f"""
         import sys, torch
         sys.modules["rowsparse"] = None
         given, expected = torch.load({str(tmp_path / "case.pt")!r})
-        model = torch.export.load({str(tmp_path / "model.pt2")!r}).module()
-        print(float((model(*given) - expected).detach().abs().max()))
+        for path in {list(paths.values())!r}:
+            model = torch.export.load(path).module()
+            print(float((model(*given) - expected).detach().abs().max()))
     """
-    assert float(output_of(start_python(code))) < 1e-5
+    error, strict_error = map(float, output_of(start_python(code)).split())
+    assert error < 1e-5 and strict_error < 1e-5
 
 
 def test_onnx(tmp_path):
