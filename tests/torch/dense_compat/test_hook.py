@@ -54,6 +54,7 @@ WHOLE_READS = {
     "pickle": through_a_pickle,
     "torch.save": lambda p: through_a_file(p, weights_only=True),
     "Parameter": nn.Parameter,
+    "as_subclass": lambda p: p.as_subclass(torch.Tensor),
     "vmap": lambda p: torch.func.vmap(lambda i: p[i])(torch.arange(HEIGHT)),
     "compiled": lambda p: torch.compile(lambda x: x * 1, backend="aot_eager")(p),
     "rs": lambda p: rs.abs(p),
@@ -211,11 +212,6 @@ def test_checkpoints_load_without_rowsparse(tmp_path):
         print(*(round(x["weight"][500].item(), 6) for x in saved[:2]))
     """
     assert output_of(start_python(code)).split() == [str(ROW_500)] * 2
-
-
-def test_as_subclass_is_current():
-    model, _ = train(*build())
-    assert model.weight.as_subclass(torch.Tensor)[500].item() == pytest.approx(ROW_500)
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
