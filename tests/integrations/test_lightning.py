@@ -54,7 +54,7 @@ def test_training_equals_the_dense_twin(algorithm, averaged, tmp_path):
 
 
 class Batches(lightning.LightningModule):
-    """Each example is the number of a batch, so that two ranks with one equal a rank with two."""
+    """Each example stands for a whole batch, so two ranks with one each equal one with two."""
 
     def __init__(self, library, way):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Tests that one definition serves NumPy and PyTorch, and is never lazy by omission."""
+"""Tests that one `Algorithm` gives a NumPy and a PyTorch optimizer, and what its defaults are."""
 
 import inspect
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ class Feature(NamedTuple):
 
 
 def dense_table(feature, seed):
-    """Return the twin of a table. That of a dynamic one has each key's first row."""
+    """Return a table's dense twin, whose rows are those that a dynamic table gives new `KEYS`."""
     values = torch.tensor(first_rows(KEYS.numpy(), seed, feature.width)).double()
     if feature.mode is None:
         return nn.Embedding.from_pretrained(values, freeze=False)
@@ -42,7 +42,10 @@ def our_table(feature, seed):
 
 
 def build(features, holder):
-    """Return our tables, named "t0", "t1" and so on, "apart", "stacked" or "unstacked"."""
+    """Return our tables, named "t0", "t1" and so on.
+
+    `holder` is "apart" for a `ModuleDict`, or "stacked" or "unstacked" for a collection.
+    """
     tables = {f"t{k}": our_table(feature, k) for k, feature in enumerate(features)}
     if holder == "apart":
         return nn.ModuleDict(tables)

@@ -70,7 +70,7 @@ READS = [
 
 
 def run(code, w):
-    """Run one of the lines above, and return what it has read."""
+    """Run a line of `ROW_EDITS`, `OTHER_EDITS` or `READS` on `w`, and return its `out`, if any."""
     names = {"w": w, "mask": torch.arange(len(w)) % 3 == 0, "torch": torch, "copy": copy}
     exec(code if w.is_cpu else code.replace("grad.numpy()", "grad.data"), names)
     return names.get("out")

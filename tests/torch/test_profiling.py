@@ -16,7 +16,7 @@ IDS, GRAPH = torch.tensor([3, 5, 3]), torch.eye(50).to_sparse()
 
 def constrain(table):
     with torch.no_grad():
-        table.weight.clamp_(-1, 1)  # the line
+        table.weight.clamp_(-1, 1)  # The warning must name this line.
 
 
 # Each is a function that returns a term of the loss, and words that the message must have.

@@ -73,7 +73,7 @@ class Program:
                 [ours, call_table(self._ours[name], bags.as_keys(self._features[k]))], 1
             )
             theirs = torch.cat([theirs, self._twin.look_up(k, bags, self._reference)], 1)
-        for name in self._pick_own_parameter():  # and one that does not call the module
+        for name in self._pick_own_parameter():  # a use that reads the weight without the module
             read, ids = self._random.choice([*ROW_READS.values()]), torch.randint(HEIGHT, (2,))
             ours = ours + read(self._ours[name].weight, ids).sum()
             theirs = theirs + read(self._twin[name].weight, ids).sum()
@@ -157,7 +157,7 @@ class Program:
     def interrupt_a_read(self):
         batch = random_batch(self._features, 3)
         self._ours.eval()
-        if "sharded" not in {x.kind for x in self._features}:  # which needs all ranks to go on
+        if "sharded" not in {x.kind for x in self._features}:  # Ranks cannot stop halfway.
             self._interrupted(lambda: call(self._ours, self._features, batch))
         self._ours.train()
         self._interrupted(self._optimizer.state_dict)

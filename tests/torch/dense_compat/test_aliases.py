@@ -1,4 +1,4 @@
-"""Tests that no step is deferred while a table can be read in a way that we cannot see."""
+"""Tests that no step is deferred while another tensor or process shares a table's memory."""
 
 import gc
 import warnings

@@ -1,4 +1,4 @@
-"""Tests PyTorch's own clipping on sparse gradients, and the other idioms of trainers."""
+"""Tests the norm and clamp kernels that let PyTorch's own clipping take sparse gradients."""
 
 import math
 import warnings

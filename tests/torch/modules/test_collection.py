@@ -160,7 +160,7 @@ def test_the_number_of_launches_does_not_grow_with_the_tables(kind, monkeypatch)
 
 
 def test_saving_needs_no_dlpack(monkeypatch):
-    """It refuses a tensor that is on another GPU than the current one."""
+    """DLPack refuses a tensor that is on a GPU other than the current one."""
     monkeypatch.delattr(torch.Tensor, "__dlpack__")
     ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)])
     rows = ours.state_dict()["1.weight"]

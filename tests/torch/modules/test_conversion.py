@@ -88,7 +88,7 @@ def test_a_dense_gradient_warns_once(looked_up):
 
 
 class Stateful(nn.Embedding):
-    """Has its own pickling, an option that is computed, and attributes with likely names."""
+    """Has its own pickling, a computed `max_norm`, and attributes that could clash with ours."""
 
     max_norm = property(lambda self: self.limit, lambda self, _: None)
 

@@ -77,7 +77,7 @@ def test_mean_loss_and_gradients_approach_the_full_ones(kind, monkeypatch):
     assert_close(gradients(loss.eval()(queries, table, targets), queries, table), expected)
 
 
-def test_draws_are_not_occurrences():
+def test_only_targets_count_towards_admitting_or_keeping_a_key():
     table = rst.DynamicEmbedding(2, min_count=2)
     table.insert(KEYS[29:], torch.ones(1, 2))
     loss = rst.SampledSoftmaxLoss(COUNTS, 500, keys=KEYS)

@@ -26,7 +26,7 @@ def pairs(model, name="AdamW", options=RULES[0][1]):
     return [(m, getattr(library, name)(m.parameters(), **options)) for m, library in libraries]
 
 
-def test_pitfalls():
+def test_rows_outside_the_batch_reach_the_known_values_of_dense_training():
     for name in ("SGD", "AdamW"):
         found = after([[(0, 0)]] * 3, name, table(start=1.0), lr=0.1, weight_decay=0.5)
         assert found == pytest.approx([0.857375] * 2)

@@ -1,4 +1,7 @@
-"""Tests that bound lookups and updates notice whatever changes between two steps."""
+"""Tests that bound lookups and updates notice whatever changes between two steps.
+
+A call that repeats is *bound*: later calls reuse its prepared launch and skip most checks.
+"""
 
 import warnings
 
@@ -51,7 +54,8 @@ def test_a_change_between_steps(change, name):
             optimizer.zero_grad()
             if step == 3:
                 CHANGES[change](module, optimizer)
-            if (change, name, step) == ("state", "Adagrad", 3):  # PyTorch's would have no state.
+            if (change, name, step) == ("state", "Adagrad", 3):
+                # PyTorch's Adagrad makes its state only in its constructor.
                 optimizer = library.Adagrad(module.parameters(), lr=0.1)
             module(torch.tensor([[step, 3], [len(module.weight) - 1, 0]])).sin().sum().backward()
             optimizer.step()

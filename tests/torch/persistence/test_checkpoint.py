@@ -1,4 +1,7 @@
-"""Tests `save_checkpoint` and `load_checkpoint` in one process. test_ranks.py has the rest."""
+"""Tests `save_checkpoint` and `load_checkpoint` in one process.
+
+Checkpoints of several ranks are tested in tests/torch/distributed/test_ranks.py.
+"""
 
 import copy
 import os

@@ -84,7 +84,7 @@ def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
     dense.weight.data.copy_(before[:9])
     for model, library in ((table, rst.optim), (dense, torch.optim)):
         optimizer = getattr(library, name)(model.parameters(), **options)
-        for k in range(600):  # more than two sweeps
+        for k in range(600):  # enough for the background catch-up to pass every row twice
             step(model, optimizer, torch.tensor([k % 7 if k > 5 else 7]))
     table.eval()
     assert file.read_bytes()[8 * 320 :] == before[8:].numpy().tobytes()

@@ -1,4 +1,4 @@
-"""Tests that a store changes as a whole or not at all, whatever else happens meanwhile."""
+"""Tests that threads, interrupts and failed allocations never leave a table half changed."""
 
 import copy
 import itertools
@@ -202,7 +202,7 @@ def outcome(parts):
         {"stack": model[2].weight, "": model[3].weight}
     ]
     found = [{name: x.tolist() for name, x in state.items()} for state in found]
-    for state in found[:2]:  # Times may skip, but must keep their order.
+    for state in found[:2]:  # An interrupt may use up timestamps, so compare only their order.
         for name in ("last_used", "candidate_last_seen", "lookup_starts"):
             state[name] = np.argsort(state[name], kind="stable").tolist()
     return found, [x["momentum_buffer"].tolist() for x in optimizer.state_dict()["state"].values()]
