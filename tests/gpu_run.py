@@ -75,6 +75,8 @@ LEFT_OUT = [
     "test_long_runs_keep_their_size_and_count_in_64_bits",
     "runTest",
 ]
+if HAS_CARD and not torch.backends.cuda.is_built():  # A simulated card lacks Inductor and resizing.
+    LEFT_OUT += ["*inductor", "test_a_weight_whose_memory_has_been_freed_is_refused"]
 
 
 def matches(text, pattern):
