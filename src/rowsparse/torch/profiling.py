@@ -18,7 +18,7 @@ from rowsparse.torch.diagnosis import causes
 from rowsparse.torch.diagnosis.causes import Cause
 from rowsparse.torch.diagnosis.warning import Line, users_line
 from rowsparse.torch.modules.conversion import parameter_names
-from rowsparse.torch.modules.table_module import VersionedModule
+from rowsparse.torch.modules.table_module import VersionedModule, check_model
 from rowsparse.torch.table.store import Store, is_special, store_of, stores_of
 
 _TALL = 10_000  # rows, from which a parameter that is no table is listed
@@ -243,8 +243,7 @@ def profile(model: nn.Module) -> Iterator[Report]:
         >>> str(report).splitlines()[0]
         'item.weight (100000 x 2): converted, 2 rows a step; sparse'
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     report = Report(model)
     with ExitStack() as stack:
         report._watch(model, stack)

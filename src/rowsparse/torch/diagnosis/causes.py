@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rowsparse.torch import internals
-from rowsparse.torch.diagnosis.warning import Line, users_line, warn_of_dense_step
+from rowsparse.torch.diagnosis.warning import DenseStepWarning, Line, users_line
 
 SMALL = 1 << 17  # values in a table, up to which a dense step is no slower than a sparse one
 LINE = "rowsparse line"  # the key in a node's metadata for the line that made it
@@ -115,7 +116,8 @@ class Reporter:
             shape, place = " x ".join(map(str, self.shape)), f" at {line}" if line else ""
             table = f"table {self.name!r} ({shape})" if self.name else f"a table of {shape}"
             message = f"a step of {table} is dense, because{place} {cause.reason}. {cause.remedy}"
-            warn_of_dense_step(message, line)
+            origin = line or Line("rowsparse", 0, "rowsparse")
+            warnings.warn_explicit(message, DenseStepWarning, *origin)
 
     def report_dense_gradient(self, weight: torch.Tensor) -> None:
         """Report the use that has made a gradient dense, at the end of the weight's own node."""

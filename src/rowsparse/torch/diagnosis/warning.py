@@ -1,7 +1,6 @@
 """Gives warnings that point at the user's own code."""
 
 import sys
-import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -52,8 +51,3 @@ def users_line() -> Line | None:
 def warn(message: str) -> None:
     """Warn at the user's line that called into rowsparse or PyTorch."""
     warn_at_caller(message, UserWarning, _LIBRARIES)
-
-
-def warn_of_dense_step(message: str, line: Line | None) -> None:
-    """Give a `DenseStepWarning` at `line`."""
-    warnings.warn_explicit(message, DenseStepWarning, *(line or ("rowsparse", 0, "rowsparse")))

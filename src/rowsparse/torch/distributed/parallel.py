@@ -38,10 +38,6 @@ def _is_table(module: nn.Module) -> bool:
     return is_sparse or isinstance(module, TableModule)
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, TableModule) and bool(module._placement.groups)
-
-
 def _on_gradient(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
     """Queue the averaging of the tables, if it is due, when any parameter gets its gradient."""
     if (model := wrapper()) is not None and (
@@ -160,7 +156,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         parameters then start those and PyTorch's reductions in different orders, which gloo allows
         only in different groups.
         """
-        sharded: list[Any] = [m for m in self.module.modules() if _is_sharded(m)]
+        tables = (m for m in self.module.modules() if isinstance(m, TableModule))
+        sharded: list[Any] = [m for m in tables if m._placement.groups]
         ranks = dist.get_process_group_ranks(self.process_group)
         for module in sharded:
             if dist.get_process_group_ranks(module._placement.group or dist.group.WORLD) != ranks:

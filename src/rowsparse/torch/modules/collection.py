@@ -134,8 +134,11 @@ class EmbeddingCollection(VersionedModule):
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
-        if self._served:
-            return self._look_up_served(input, offsets, per_sample_weights)
+        if served := self._served:
+            arguments = input, offsets, per_sample_weights
+            if isinstance(served, ServedTables):
+                return router.look_up_served(self._description, served, *arguments)
+            return self._look_up_partly_served(*arguments)
         children, sources = internals.children_of(self), self._stack_list()
         own = [children[name] for name in self._own_names]
         for name, table in zip(self._own_names, own):  # noqa: B905
@@ -157,11 +160,6 @@ class EmbeddingCollection(VersionedModule):
             if all(isinstance(x, Served) and x._lookup_description for x in tables):
                 vars(self)["_kept_description"] = changes, description
         return description
-
-    def _look_up_served(self, *arguments: Any) -> torch.Tensor:
-        if isinstance(served := self._served, ServedTables):
-            return router.look_up_served(self._description, served, *arguments)
-        return self._look_up_partly_served(*arguments)
 
     @uncompiled
     def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
@@ -408,11 +406,9 @@ def _mode(module: nn.Module) -> str | None:
 
 
 def _options(module: Any) -> dict[str, Any]:
-    names = (
-        "padding_idx",
-        "scale_grad_by_freq",
-        *("mode", "include_last_offset") * bool(_mode(module)),
-    )
+    names = ["padding_idx", "scale_grad_by_freq"]
+    if _mode(module):
+        names += ["mode", "include_last_offset"]
     sparse = getattr(module, "_was_sparse", module.sparse)
     return {"sparse": sparse, **{name: getattr(module, name) for name in names}}
 

@@ -14,7 +14,7 @@ from rowsparse.torch.autograd.accumulation import GradientAccumulator, accumulat
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.diagnosis.warning import warn
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
-from rowsparse.torch.modules.table_module import TableModule, VersionedModule
+from rowsparse.torch.modules.table_module import TableModule, VersionedModule, check_model
 from rowsparse.torch.optim.conversion import convert_optimizer
 from rowsparse.torch.table.memory import use_huge_pages
 from rowsparse.torch.table.store import store_for, store_of, stores_of
@@ -22,6 +22,7 @@ from rowsparse.torch.table.store import store_for, store_of, stores_of
 M = TypeVar("M", bound=nn.Module)
 C = TypeVar("C", bound=nn.Module | nn.Parameter | torch.optim.Optimizer)
 
+_TORCH_CLASSES = nn.Embedding, nn.EmbeddingBag
 _OUR_CLASSES: dict[type[nn.Module], type[TableModule]] = {
     nn.Embedding: Embedding,
     nn.EmbeddingBag: EmbeddingBag,
@@ -110,12 +111,10 @@ def _convert_parameter(p: nn.Parameter) -> None:
 
 def _convert_modules(model: nn.Module) -> None:
     addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
-    others = (m for m in model.modules() if not isinstance(m, tuple(_OUR_CLASSES)))
+    others = (m for m in model.modules() if not isinstance(m, _TORCH_CLASSES))
     tied, left_alone = {p for m in others for p in m.parameters(recurse=False)}, []
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or isinstance(
-            module, TableModule
-        ):
+        if not isinstance(module, _TORCH_CLASSES) or isinstance(module, TableModule):
             continue
         if (weight := internals.own_weight(module)) is None:
             left_alone.append(f"{name or 'the model'} ({type(module).__name__})")
@@ -132,7 +131,7 @@ def _convert_modules(model: nn.Module) -> None:
     for p, name in parameter_names(model).items():
         if name and (store := store_of(p)):
             store.reporter.name = name
-    has_modules = any(isinstance(m, (*_OUR_CLASSES, TableModule)) for m in model.modules())
+    has_modules = any(isinstance(m, (*_TORCH_CLASSES, TableModule)) for m in model.modules())
     if left_alone:
         warn(
             f"convert left these tables as they are, since they have a computed weight: "
@@ -194,8 +193,7 @@ def revert(model: M) -> M:
         >>> type(rst.revert(table)) is torch.nn.Embedding, table.sparse
         (True, False)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     ours = [m for m in model.modules() if isinstance(m, VersionedModule)]
     collections: list[Any] = [m for m in ours if "_revert" in vars(type(m))]
     stacked = {table for m in collections for table in m._stacked.values()}
@@ -223,7 +221,7 @@ def revert(model: M) -> M:
 def _original_class(kind: type) -> type:
     """Return the class that `revert` gives a table of class `kind`, or raise if there is none."""
     for base in kind.__bases__:
-        is_plain = issubclass(base, tuple(_OUR_CLASSES)) and not issubclass(base, TableModule)
+        is_plain = issubclass(base, _TORCH_CLASSES) and not issubclass(base, TableModule)
         if is_plain and _converted_class(base) is kind:
             return base
     raise TypeError(f"PyTorch has no class to revert a {kind.__name__} to")

@@ -65,11 +65,8 @@ class DynamicTable(TableModule):
             raise ValueError(f"std must be finite and not negative, but is {std}")
         if dtype is not None and dtype not in FLOAT_TYPES:
             raise TypeError(f"dtype must be a floating-point type, not {dtype}")
-        self.padding_idx, self.eviction, self._folder = (
-            padding_idx,
-            eviction,
-            checked_folder(folder),
-        )
+        self.padding_idx, self.eviction = padding_idx, eviction
+        self._folder = checked_folder(folder)
         like = torch.empty(0, device=device, dtype=dtype)
         self.weight = nn.Parameter(
             new_rows((1, embedding_dim), like.dtype, like.device, self._folder)
@@ -283,11 +280,8 @@ class DynamicTable(TableModule):
 
     # Checkpoints and pickles
 
-    def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
-        dynamic_state_dict.save(self, state, prefix)
-
-    def _before_loading(self, loading: internals.ModuleLoading) -> None:
-        dynamic_state_dict.load(self, loading)
+    _after_saving = dynamic_state_dict.save
+    _before_loading = dynamic_state_dict.load
 
     def __getattr__(self, name: str) -> Any:
         # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.

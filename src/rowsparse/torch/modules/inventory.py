@@ -9,7 +9,7 @@ from torch import nn
 from rowsparse.torch import internals
 from rowsparse.torch.modules.collection import EmbeddingCollection, check_names
 from rowsparse.torch.modules.directory import Directory
-from rowsparse.torch.modules.table_module import TableModule
+from rowsparse.torch.modules.table_module import TableModule, check_model
 
 
 class NamedTable(NamedTuple):
@@ -83,8 +83,7 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
         TypeError: If `model` is not a module.
         ValueError: If it is served.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     tables: dict[object, NamedTable] = {}
     tied: set[int] = set()
     for name, module in _named_modules(model):

@@ -79,9 +79,7 @@ class SampledSoftmaxLoss(nn.Module):
         # Class `i` is drawn for the integers from `_bounds[i]` up to the next bound.
         self._bounds = torch.from_numpy(np.append(0, np.ceil(q * 2**62).astype(np.int64).cumsum()))
         self._keys = None if keys is None else torch.from_numpy(as_keys(keys))
-        if self._keys is not None and not len(self._keys) == len(torch.unique(self._keys)) == len(
-            q
-        ):
+        if (ids := self._keys) is not None and not len(ids) == len(torch.unique(ids)) == len(q):
             raise ValueError(f"keys must have a distinct key for each of the {len(q)} counts")
 
     def extra_repr(self) -> str:
@@ -141,10 +139,8 @@ class SampledSoftmaxLoss(nn.Module):
             )
         check_tensor(queries, "queries", None, integers=False)
         check_tensor(targets, "targets", None)
-        shape = (
-            *targets.shape,
-            *([table.embedding_dim] if has_usual_forward(table) else queries.shape[-1:]),
-        )
+        width = [table.embedding_dim] if has_usual_forward(table) else queries.shape[-1:]
+        shape = (*targets.shape, *width)
         if queries.shape != shape or not queries.ndim:
             raise ValueError(f"queries must have the shape {shape}, not {tuple(queries.shape)}")
         count = len(self._bounds) - 1

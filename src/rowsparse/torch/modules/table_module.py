@@ -29,6 +29,12 @@ _OPTIONS = frozenset(
 )
 
 
+def check_model(model: object) -> None:
+    """Raise `TypeError` unless the argument `model` of a public function is a module."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
 def checked_folder(folder: Any) -> str | None:
     """Return the option `folder` as an absolute path, which later changes of directory spare."""
     if folder is not None and not isinstance(folder, str | os.PathLike):

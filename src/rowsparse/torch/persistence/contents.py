@@ -72,7 +72,7 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
                 first = (value.storage_offset() - whole.storage_offset()) // max(whole.stride(0), 1)
                 if (in_stack := (id(whole), (first, first + len(value)))) in tables:
                     value, place = whole, in_stack
-        table = tables.get(place) if place else None
+        table = tables.get(place)
         entry = entries.setdefault(place or key, StateEntry([], [], value, table))
         entry.keys.append(key)
         entry.names.append(plain_name(model, key))

@@ -79,23 +79,7 @@ class _CheckpointLoad:
             kind, _, name = key.partition(".")
             if kind not in ("model", "optimizer"):
                 self._arrays[name][kind] = partial(self._reader.pieces, key)
-        self._saved_names: dict[str, str] = {}  # by the entries' own
-        for entry in self._entries:
-            found = (
-                [self._header["names"].get(name) for name in entry.names]
-                if entry.keys
-                else entry.names
-            )
-            if not any(found):
-                raise ValueError(f"the checkpoint lacks {entry.title}")
-            self._saved_names[entry.name] = next(filter(None, found))
-            if entry.keys:
-                self._check_entry(entry, self._saved_names[entry.name])
-            elif (shape := self._header["outside"].get(entry.name)) not in (
-                None,
-                entry.value.shape,
-            ):
-                raise ValueError(f"the optimizer's {entry.name} must have the shape {tuple(shape)}")
+        self._saved_names = {x.name: self._checked_name(x) for x in self._entries}
         if others := set(self._header["names"].values()) - set(self._saved_names.values()):
             raise ValueError(f"the checkpoint has {sorted(others)}, which the model lacks")
         if optimizer:
@@ -109,16 +93,23 @@ class _CheckpointLoad:
         rows = shape[0] if shape else 1
         return SavedTable(rows, self._arrays[name], self._header["dynamic"].get(name))
 
-    def _check_entry(self, entry: StateEntry, name: str) -> None:
+    def _checked_name(self, entry: StateEntry) -> str:
+        """Return the name that an entry was saved under, or raise if it is missing or differs."""
+        if not entry.keys:  # The optimizer has this parameter, and the model does not.
+            if (saved := self._header["outside"].get(entry.name)) not in (None, entry.value.shape):
+                raise ValueError(f"the optimizer's {entry.name} must have the shape {tuple(saved)}")
+            return entry.name
+        if not (name := next(filter(None, map(self._header["names"].get, entry.names)), "")):
+            raise ValueError(f"the checkpoint lacks {entry.title}")
         is_object = name in self._header["objects"] or name.endswith("_extra_state")
         saved = () if is_object else tuple(self._reader.tensors[f"model.{name}"].size)
         height = entry.directory().check(self._saved_table(name, saved), entry.title)
-        if not is_object and saved != (
-            shape := (height, *entry.value.shape[1:])[: entry.value.ndim]
-        ):
+        shape = () if is_object else (height, *entry.value.shape[1:])[: entry.value.ndim]
+        if saved != shape:
             raise ValueError(
                 f"{entry.title} needs the shape {shape}, but the checkpoint has {saved}"
             )
+        return name
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if not (saved := self._header.get("optimizer")):

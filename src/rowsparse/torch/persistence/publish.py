@@ -24,7 +24,8 @@ from rowsparse.kernels.row_formats import FORMATS
 from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
 from rowsparse.torch.persistence.changed_rows import PublishedPart, shape_of
 from rowsparse.torch.persistence.contents import contents_of
-from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
+from rowsparse.torch.ranks.collectives import from_every_rank, rank_and_size
+from rowsparse.torch.ranks.placement import UNSHARDED
 from rowsparse.torch.table.store import stores_of, with_locks
 
 T = TypeVar("T")
@@ -76,10 +77,8 @@ def publish(
         >>> torch.allclose(served(keys), rows, atol=0.01)
         True
     """
-    tables = tables_of(model)
-    with_locks(
-        stores_of(model.parameters()), _Publication(tables).run, model, folder, dtype, tolerance
-    )
+    publication = _Publication(tables_of(model))
+    with_locks(stores_of(model.parameters()), publication.run, model, folder, dtype, tolerance)
 
 
 class _Publication:
@@ -87,13 +86,12 @@ class _Publication:
 
     def __init__(self, tables: list[NamedTable]):
         self._tables = tables
-        self._groups = list({g for x in tables for g in x.directory().placement.groups})
+        placements = [x.directory().placement for x in tables]
+        self._groups = list({g for x in placements for g in x.groups})
         if len(self._groups) > 1:
             raise ValueError("to be published, all sharded tables must be in one process group")
         self._rank, self._size = rank_and_size(*self._groups) if self._groups else (0, 1)
-
-    def _everywhere(self, work: Callable[[], T]) -> T:
-        return on_every_rank(work, *self._groups) if self._groups else work()
+        self._everywhere = next((x for x in placements if x.groups), UNSHARDED).on_every_rank
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
         self._everywhere(lambda: None if self._rank else work())
@@ -126,11 +124,8 @@ class _Publication:
             raise TypeError(f"tolerance must be a number, not {tolerance!r}")
         if not float(tolerance) >= 0:
             raise ValueError(f"tolerance must not be negative or NaN, but is {tolerance}")
-        self._folder, self._dtype, self._shapes = (
-            Path(folder),
-            dtype,
-            tuple(map(shape_of, self._tables)),
-        )
+        self._folder, self._dtype = Path(folder), dtype
+        self._shapes = tuple(map(shape_of, self._tables))
         self._others, self._objects = _other_state(model)
         if self._rank:
             self._others = {}
@@ -169,8 +164,9 @@ class _Publication:
             return whole
         tensors = self._everywhere(lambda: [x.changes(version, tolerance) for x in self._shares])
         changes = self._draft(number, last.files, tensors)
-        old, new = (len(x.text()) + sum(y.size for y in x.files) for x, _ in (changes, whole))
-        return whole if old > _MOST_WHOLES * new or len(changes[0].files) > _MOST_FILES else changes
+        total, base = (len(x.text()) + sum(y.size for y in x.files) for x, _ in (changes, whole))
+        is_too_large = total > _MOST_WHOLES * base or len(changes[0].files) > _MOST_FILES
+        return whole if is_too_large else changes
 
     def _draft(
         self, number: int, kept: tuple[File, ...], tables: list[dict[str, Streamed]]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rowsparse.exports import exported_from
+from rowsparse.torch.modules.table_module import check_model
 from rowsparse.torch.persistence import checkpoint_files
 from rowsparse.torch.persistence.checkpoint_files import Written
 from rowsparse.torch.persistence.contents import StateEntry, contents_of
@@ -54,14 +55,13 @@ def save_checkpoint(
 
 def checked_arguments(folder: Any, model: Any, optimizer: Any) -> Path:
     """Return the folder as a path, or raise if an argument has the wrong type."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     if not isinstance(optimizer, MaybeOptimizer):
         raise TypeError(f"optimizer must be an Optimizer or None, not {type(optimizer).__name__}")
     return Path(folder)
 
 
-def checked_contents(model: nn.Module, optimizer: MaybeOptimizer = None) -> list[StateEntry]:
+def checked_contents(model: nn.Module, optimizer: MaybeOptimizer) -> list[StateEntry]:
     """Return a model's entries, and one with no keys for each other parameter of the optimizer."""
     entries = contents_of(model)
     known = {id(x.value) for x in entries}
@@ -81,7 +81,7 @@ def checked_contents(model: nn.Module, optimizer: MaybeOptimizer = None) -> list
     return entries
 
 
-def has_rows(x: object, parameter: torch.Tensor) -> bool:
+def _has_rows(x: object, parameter: torch.Tensor) -> bool:
     """Return whether a value in an optimizer's state has a row for each of its parameter's."""
     return isinstance(x, torch.Tensor) and x.ndim > 0 and x.shape[:1] == parameter.shape[:1]
 
@@ -141,7 +141,7 @@ def _add(
     else:
         header["outside"][name] = entry.value.shape
     if state:
-        by_rows = [k for k, x in state.items() if has_rows(x, entry.value)]
+        by_rows = [k for k, x in state.items() if _has_rows(x, entry.value)]
         header["state"][name] = by_rows, {k: x for k, x in state.items() if k not in by_rows}
         for k in by_rows:
             tensors[f"optimizer.{name}.{k}"] = own._replace(

@@ -19,6 +19,7 @@ from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
 from rowsparse.torch.modules.inventory import collections_of, plain_name, tables_of, unstack_all
 from rowsparse.torch.modules.served import make_served
+from rowsparse.torch.modules.table_module import check_model
 from rowsparse.torch.persistence.changed_rows import shape_of
 from rowsparse.torch.persistence.contents import contents_of
 from rowsparse.torch.persistence.gate import Gate
@@ -54,8 +55,7 @@ def serve(model: M, folder: str | os.PathLike[str]) -> M:
     Example:
         See `publish`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     with _one_at_a_time, torch.inference_mode(False), torch.no_grad():
         (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, Path(folder))
     return model
@@ -86,10 +86,8 @@ class _Server:
             model.eval()
             return
         check_tables(self._shapes, version.manifest, folder)
-        state, buffers = (
-            self._other_state(version, folder),
-            _unsaved_buffers(model, version, folder),
-        )
+        state = self._other_state(version, folder)
+        buffers = _unsaved_buffers(model, version, folder)
         tables = {}
         for module, name in self._names.items():
             tables[module] = ServedTables([version.tables[name]], module._device_when_served())
@@ -122,11 +120,8 @@ class _Server:
                     )
             if getattr(old, "is_meta", False) and not self._current:
                 value = value.to(old.dtype)
-                value = (
-                    nn.Parameter(value, old.requires_grad)
-                    if isinstance(old, nn.Parameter)
-                    else value
-                )
+                if isinstance(old, nn.Parameter):
+                    value = nn.Parameter(value, old.requires_grad)
             state |= dict.fromkeys(entry.keys, value)
         if others := [x for x in published if not x.startswith("buffer/")]:
             raise ValueError(f"{folder} has {others}, which the model lacks")
@@ -187,17 +182,13 @@ def _check_attributes(model: nn.Module, weights: set[int]) -> None:
                     )
 
 
-def _device_for(x: torch.Tensor) -> torch.device:
-    return torch.device("cpu") if x.is_meta else x.device
-
-
 def _unsaved_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
     """Return values for the buffers that no `state_dict` has. A cache of another size is kept."""
     found: dict[torch.Tensor, torch.Tensor] = {}
     for name, x in model.named_buffers():
         value = version.tensors.get(f"buffer/{plain_name(model, name)}")
         if value is not None and (x.is_meta or x.shape == value.shape):
-            found[x] = from_numpy(value.copy()).to(_device_for(x), x.dtype)
+            found[x] = from_numpy(value.copy()).to("cpu" if x.is_meta else x.device, x.dtype)
         elif x.is_meta and plain_name(model, name) not in version.tensors:
             raise ValueError(f"the buffer {name!r} is on the meta device, and {folder} lacks it")
     named = model.named_buffers(remove_duplicate=False)
