@@ -72,18 +72,8 @@ class ShardedEmbedding(_Sharded, Embedding):
 class ShardedEmbeddingBag(_Sharded, EmbeddingBag):
     """An `EmbeddingBag` whose rows are split over the ranks of a process group.
 
-    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
-    build and call the tables in the same order and use each result in their loss, if need be with
-    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
-
-    Args:
-        *args: The arguments of `torch.nn.EmbeddingBag`, which describe the whole table.
-        group: The process group, or None for the default one.
-        folder: A folder in whose files this rank's rows and their optimizer state live.
-        **options: The keyword arguments of `torch.nn.EmbeddingBag`.
-
-    Raises:
-        ValueError: If `scale_grad_by_freq` is set, or a given weight is not of the table's shape.
+    It takes the arguments of `torch.nn.EmbeddingBag`, which describe the whole table. See
+    `ShardedEmbedding` for `group` and `folder`, the errors, and the rules that all ranks must keep.
 
     Example:
         On each of two ranks:

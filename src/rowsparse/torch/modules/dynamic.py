@@ -370,27 +370,12 @@ class DynamicEmbedding(DynamicTable):
 class DynamicEmbeddingBag(DynamicTable):
     """A `DynamicEmbedding` that pools the rows of each bag of keys, as `EmbeddingBag` does.
 
-    A key without a row counts as a row of zeros, also in a mean or a maximum.
+    It takes the arguments of `DynamicEmbedding`, with the same errors, and the two below. A key
+    without a row counts as a row of zeros, also in a mean or a maximum.
 
     Args:
-        embedding_dim: The length of each row.
         mode: How a bag's rows are pooled: "sum", "mean" or "max".
         include_last_offset: Whether `offsets` has one more entry, where the last bag ends.
-        capacity: The most keys that may have rows, or None for no limit. At that number, a key
-            leaves for each new one.
-        min_count: The occurrence, in training mode, at which a key gets its row.
-        std: The standard deviation of a new row's normal values.
-        seed: The number on which, with its key, a new row's values depend.
-        device: The device of the weight. The keys stay on the host.
-        dtype: The floating-point type of the weight.
-        padding_idx: A key that never gets a row, reads as zeros, and is left out of every bag.
-        eviction: Which key leaves: with "lru" the least recently used, and with "lfu" the one with
-            the fewest occurrences, and among equals the least recent.
-        folder: A folder in whose files the rows and their optimizer state live, in place of memory.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of its range.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -441,21 +426,8 @@ class DynamicEmbeddingBag(DynamicTable):
     ) -> torch.Tensor:
         """Look up the rows of each bag of keys, and pool them.
 
-        Args:
-            input: The integer keys: a vector that `offsets` divides into bags, or a dense or jagged
-                matrix with a bag in each row.
-            offsets: The position where each bag starts, if `input` is a vector.
-            per_sample_weights: A floating-point factor for each key, in the shape of `input`.
-
-        Returns:
-            A matrix with a row for each bag. That of an empty bag is zero.
-
-        Raises:
-            TypeError: If an argument has the wrong layout or element type.
-            ValueError: If the shapes, devices or offsets do not fit. Nothing has changed then.
-            RuntimeError: If `capacity` leaves no room for the new keys. Nothing has changed then.
-            OSError: If the table has to grow, and its folder's disk is full.
-            NotImplementedError: If there are `per_sample_weights` and `mode` is not "sum", or if
-                the table is exported, or is on several ranks and not sharded.
+        The arguments, result and errors are those of `EmbeddingBag.forward`, except that no key is
+        out of range. It also raises what `DynamicEmbedding.forward` does. If the shapes, devices or
+        offsets do not fit, nothing has changed.
         """
         return self._look_up(input, offsets, per_sample_weights)

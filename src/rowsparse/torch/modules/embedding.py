@@ -196,22 +196,13 @@ class Embedding(FixedTable, nn.Embedding):
 class EmbeddingBag(FixedTable, nn.EmbeddingBag):
     """A `torch.nn.EmbeddingBag` whose gradient is a COO tensor of distinct sorted rows.
 
-    It has PyTorch's arguments, input forms and `state_dict` keys. The gradient is dense only if
-    the weight also has a dense use, such as a tied output layer. There is no second derivative.
+    It has PyTorch's arguments, input forms and `state_dict` keys. See `Embedding` for the limits
+    of the gradient, and for the arguments that are not listed here.
 
     Args:
-        num_embeddings: The number of rows in the table.
-        embedding_dim: The length of each row.
-        max_norm: If given, a row with a larger norm is scaled down to it, in place, when looked up.
-        norm_type: The `p` of the p-norm for `max_norm`, which must be positive.
-        scale_grad_by_freq: Whether to divide a row's gradient by the count of its id in the input.
         mode: How a bag's rows are pooled: "sum", "mean" or "max".
-        sparse: Ignored, except by `revert`. The attribute is set to true.
         include_last_offset: Whether `offsets` has one more entry, where the last bag ends.
         padding_idx: An id that is left out of every bag, and so gets no gradient.
-        device: The device of the weight, which must be the CPU or CUDA at a lookup.
-        dtype: The element type of the weight.
-        folder: A folder in whose files the rows and their optimizer state live, in place of memory.
 
     Example:
         >>> import torch, rowsparse.torch as rst
