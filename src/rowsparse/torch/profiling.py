@@ -21,7 +21,7 @@ from rowsparse.torch.modules.conversion import parameter_names
 from rowsparse.torch.modules.table_module import VersionedModule, check_model
 from rowsparse.torch.table.store import Store, is_special, store_of, stores_of
 
-_TALL = 10_000  # rows, from which a parameter that is no table is listed
+_TALL = 10_000  # A parameter with this many rows is reported even if it is not a table.
 _LOOKUPS = nn.Embedding, nn.EmbeddingBag, VersionedModule
 
 
@@ -32,13 +32,16 @@ def _now() -> float:
 
 
 class _Entry:
-    """What is known of one parameter. It is the hook's `Owner` if the parameter has no store."""
+    """The findings for one parameter.
+
+    A parameter that has not been converted has no store, so its entry serves as its `hook.Owner`.
+    """
 
     def __init__(self, name: str, p: torch.Tensor):
         self.name, self.shape, self.is_converted = name, tuple(p.shape), store_of(p) is not None
         self.is_frozen, self.lock = not p.requires_grad, threading.RLock()
-        self.rows: list[int] = []  # that had a gradient, at each step
-        self.unstepped: int | None = None  # that have one now, which no step has used yet
+        self.rows: list[int] = []  # for each step, the number of rows that had a gradient
+        self.unstepped: int | None = None  # that number for a gradient that awaits its step
         self.causes: dict[tuple[Cause, Line | None], None] = {}
 
     def note(self, cause: Cause, line: Line | None) -> None:
@@ -114,7 +117,7 @@ class Report:
         self._reporters.clear()
 
     def _watch(self, model: nn.Module, stack: ExitStack) -> None:
-        """Register all hooks, and have `stack` take them off."""
+        """Register the hooks that measure the model, and have `stack` remove them on exit."""
         for p, entry in self._entries.items():
             if store := store_of(p):
                 store.reporter.name = entry.name
@@ -173,7 +176,7 @@ class Report:
 
     @internals.without_subclass_hooks
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Count the tables' part of the step, by the values that it has changed."""
+        """Charge the tables with a part of the step's time, in proportion to the values changed."""
         sizes = {p: self._values_changed(p) for p in _stepped(optimizer)}
         share = sum(sizes.get(p, 0) for p in self._entries) / max(sum(sizes.values()), 1)
         if self._began:

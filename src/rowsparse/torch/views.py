@@ -62,7 +62,7 @@ def current_stream() -> Any:
     return None if index is None else torch.cuda.current_stream(index)
 
 
-# Every backend but the CPU's is a `Gpu`, which knows tensors. The protocol leaves that part out.
+# Every backend but the CPU's is a `Gpu`, whose methods for tensors the protocol does not declare.
 
 
 def mixed_devices(name: str, device: torch.device | str) -> ValueError:
@@ -76,7 +76,7 @@ def view_of(x: torch.Tensor) -> DenseArray:
 
 
 def source_of(x: torch.Tensor) -> Source:
-    """Return a dense tensor as something for kernels to read. The caller must keep it alive."""
+    """Return the address of a dense tensor, or else a view. The caller must keep `x` alive."""
     if backend() is CPU and x.is_contiguous() and not x.is_neg() and (address := x.data_ptr()):
         return address
     if x.numel() and not x.data_ptr():

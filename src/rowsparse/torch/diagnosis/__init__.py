@@ -1,1 +1,1 @@
-"""Finds out why a step is dense, and tells the user, at the line that is the cause."""
+"""Finds out why a table's step is dense, and warns at the user's line that causes it."""

@@ -12,10 +12,10 @@ import torch
 from rowsparse.torch import internals
 from rowsparse.torch.diagnosis.warning import DenseStepWarning, Line, users_line
 
-SMALL = 1 << 17  # values in a table, up to which a dense step is no slower than a sparse one
+SMALL = 1 << 17  # Up to this many values in a table, a dense step is no slower than a sparse one.
 LINE = "rowsparse line"  # the key in a node's metadata for the line that made it
 
-# The nodes of autograd that pick rows, and those that take a view of some rows or columns.
+# The nodes of autograd that pick rows, that view some rows or columns, and that are linear.
 _PICKS = ("Index", "IndexSelect", "Embedding", "EmbeddingBag", "Gather", "_RowRead")
 _SLICES = ("Slice", "Select")
 _LINEAR = ("Sum", "Mean", "Add", "Sub", "Mul", "Div", "Stack", "View", "Squeeze", "ToCopy")
@@ -94,9 +94,9 @@ class Reporter:
     """Tells the user why one table's steps are dense.
 
     Attributes:
-        name: That of the table in the model that was last converted or profiled.
+        name: The table's name in the model that was last converted or profiled.
         listeners: The running profiles, which are told of every dense step in place of a warning.
-        shape: That of the table, when it was last seen.
+        shape: The table's shape when it was last seen.
         seconds: The time that bringing every row up to date for the user's code has taken.
     """
 
@@ -120,7 +120,7 @@ class Reporter:
             warnings.warn_explicit(message, DenseStepWarning, *origin)
 
     def report_dense_gradient(self, weight: torch.Tensor) -> None:
-        """Report the use that has made a gradient dense, at the end of the weight's own node."""
+        """Report the use that made a gradient dense. Call this once autograd has stored that."""
         self.shape = weight.shape
         if self.listeners or (self.shape.numel() > SMALL and "gradient" not in self._warned):
             for cause, line in dense_uses(weight)[: None if self.listeners else 1]:
@@ -131,7 +131,7 @@ class Reporter:
 def _roots_of_backward_passes() -> list[Any]:
     """Return the nodes at which the running backward passes have started, in any thread.
 
-    Autograd does not tell, so they are read from the first argument of its two public functions.
+    Autograd has no API for that, so they are read from the frames of its `backward` and `grad`.
     """
     entries = {torch.autograd.backward.__code__: "tensors", torch.autograd.grad.__code__: "outputs"}
     outputs: list[Any] = []
@@ -169,7 +169,7 @@ def _uses_in_graph(weight: torch.Tensor) -> list[tuple[Cause, Line | None]]:
         nodes = list(_while_tall(use, users, len(weight)))
         line = next((node.metadata[LINE] for node in nodes if LINE in node.metadata), None)
         found[_cause(nodes, users, len(weight)), line] = None
-    ordered = sorted(found, key=lambda use: use[0] is INDEXING)  # which is the easiest to mend
+    ordered = sorted(found, key=lambda use: use[0] is INDEXING)  # Indexing goes last.
     return ordered if own else [(OTHER_USE, None)]
 
 
@@ -204,7 +204,7 @@ def _propagates(node: Any) -> bool:
 
 
 def _cause(nodes: Sequence[Any], users: dict[Any, list[Any]], height: int) -> Cause:
-    """Return what a use is for, given the result of `_while_tall`."""
+    """Classify a dense use of a table, given the nodes that `_while_tall` yields for it."""
     picks = [_is(node, *_PICKS, *_SLICES) for node in nodes]
     if _is(nodes[0], "CompiledFunction"):
         return COMPILED

@@ -1,4 +1,7 @@
-"""Training across processes, on collectives that both gloo and NCCL offer."""
+"""The public tools for training on several ranks: data parallelism, sharding and sparse sums.
+
+They use only collectives that both gloo and NCCL offer.
+"""
 
 from rowsparse import exports as _exports
 from rowsparse.torch.distributed.parallel import DistributedDataParallel

@@ -90,9 +90,9 @@ def shard(model: M, group: Group = None) -> M:
     """Spread every table of a model over the ranks, in place. This is a collective.
 
     A fixed table is cut into equal runs of rows, and a dynamic table's keys go to ranks by a hash.
-    The values are rank 0's. If that has a fixed table on the meta device, it gets standard normal
-    values share by share. Each table gets a new parameter, also in a stack. A weight that is tied
-    to another kind of layer in `model` stays whole on every rank, and so does a bare parameter.
+    The values are rank 0's. A fixed table that rank 0 has on the meta device gets standard normal
+    values share by share. Each table, even a stacked one, gets a new parameter. A weight that is
+    tied to another kind of layer in `model` stays whole on every rank, as does a bare parameter.
 
     Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
 
@@ -133,7 +133,7 @@ def shard(model: M, group: Group = None) -> M:
 
 
 def _described(table: NamedTable) -> tuple[object, ...]:
-    """Return what all ranks must agree on."""
+    """Return the name, class, shape, type and options of a table, on which ranks must agree."""
     options = (f"{x}={getattr(table.module, x)}" for x in _OPTIONS if hasattr(table.module, x))
     shape = table.directory().height, table.shape[1]
     return table.name, type(table.module).__name__, shape, table.weight.dtype, *options
@@ -212,7 +212,7 @@ def _device_of(group: Group) -> torch.device:
 
 
 class _Replaced(nn.Parameter):
-    """A parameter that shares have replaced. Whatever still trains it would do so in vain."""
+    """A parameter that `shard` has replaced. It raises, so that nothing goes on training it."""
 
     @property
     def grad(self) -> NoReturn:

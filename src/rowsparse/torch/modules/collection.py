@@ -69,12 +69,12 @@ class EmbeddingCollection(VersionedModule):
 
     _names: tuple[str, ...]
     _stacked: dict[str, InStack]  # The other tables are children, and so are the stacks.
-    _own_names: tuple[str, ...]  # of those others
-    # The place, name and parameter's number of each stacked table and then of each other, as JSON.
+    _own_names: tuple[str, ...]  # the names of the tables that are not stacked
+    # JSON with each table's position, name and parameter number. The stacked tables come first.
     _members: str
-    # What `serve` has given all the tables, or True if it has left some, which are tied, alone.
+    # The published rows if `serve` has replaced all tables, or True if it has skipped tied ones.
     _served: ServedTables | bool = False
-    _kept_description = -1, ""
+    _kept_description = -1, ""  # `Served.changes_of_options` when it was made, and its text
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
@@ -266,7 +266,7 @@ class EmbeddingCollection(VersionedModule):
         self._register()
 
     def _serve(self, served: Mapping[nn.Module, ServedTables]) -> None:
-        """Look up these versions of the tables from now on. Tied tables have none."""
+        """Look up these published versions from now on. Tied tables have none, and stay as is."""
         own = [served.get(self[name]) for name in self._names]
         rows = [x.tables[0] for x in own if x]
         self._served = ServedTables(rows, own[0].device) if own[0] and all(own) else any(own)
@@ -284,7 +284,10 @@ class EmbeddingCollection(VersionedModule):
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _description(members: str, tables: tuple[str, ...]) -> str:
-    """Return the description of a collection, given its `_members` and that of each of them."""
+    """Return a collection's description, given its `_members` and its tables' descriptions.
+
+    `torch.compile` takes the result as a constant, and so does not trace the cached function.
+    """
     return _cached_description(members, tables)
 
 

@@ -15,11 +15,11 @@ Notes = dict[str, Any] | None  # plain values that a table is saved with
 
 
 class SavedTable(NamedTuple):
-    """What `Directory.listing` gave on all the ranks that held a table, joined in their order."""
+    """A table's results of `Directory.listing` from all ranks, concatenated in rank order."""
 
-    rows: int  # the number that were in use
+    rows: int  # the number of rows that were in use
     arrays: Mapping[str, Pieces]
-    notes: Notes  # rank 0's
+    notes: Notes  # those of rank 0
 
 
 class Directory:
@@ -38,10 +38,10 @@ class Directory:
         height: The number of rows in the whole table, or None if its ids are keys.
     """
 
-    kind = "not dynamic"  # for messages
+    kind = "not dynamic"  # what error messages call this kind of table
     reserved = 0  # the rows at the start of the parameter that belong to no id
-    array_names: tuple[str, ...] = ()  # of the arrays of `listing`
-    state_entries: tuple[str, ...] = ()  # that the module's `state_dict` has for those arrays
+    array_names: tuple[str, ...] = ()  # the names of the arrays that `listing` returns
+    state_entries: tuple[str, ...] = ()  # the keys that stand for those arrays in a `state_dict`
 
     def __init__(self, module: Any = None, placement: Placement = UNSHARDED, own_height: int = 0):
         self.module, self.placement, self._own_height = module, placement, own_height
@@ -64,7 +64,7 @@ class Directory:
         return np.zeros(0, np.int64)
 
     def listing(self) -> tuple[dict[str, np.ndarray], Notes]:
-        """Return the arrays and notes that `restored` needs. They name no row and no rank."""
+        """Return the arrays and notes to save for `restored`, free of row and rank numbers."""
         return {}, None
 
     # Loading
@@ -78,13 +78,13 @@ class Directory:
     def restored(self, saved: SavedTable, placement: Placement) -> tuple[RowNumbers, "Directory"]:
         """Return which saved rows this rank takes under `placement`, and a directory for those.
 
-        They will lie in that order, after the reserved ones. Nothing changes yet.
+        The rows keep their order, and follow the reserved rows. Nothing changes yet.
         """
         own = placement.block(saved.rows)[0]
         return own, type(self)(self.module, placement, len(own))
 
     def prepare_loading(self, weight: torch.Tensor, new: Any) -> list[Launch]:
-        """Return the steps that make the table ready for the rows of a result of `restored`."""
+        """Return the steps that switch the table to `new`, a directory from `restored`."""
         return []
 
     # Sharding
@@ -98,5 +98,5 @@ class Directory:
         self.module._fill_share(values, self.placement, seed)
 
     def install(self, module: Any, seed: int) -> None:
-        """Make a result of `restored` that of `module`, which is about to get its new parameter."""
+        """Give `module` this directory from `restored`, just before it gets its new parameter."""
         module._placement = self.placement

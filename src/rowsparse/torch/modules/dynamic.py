@@ -109,9 +109,9 @@ class DynamicTable(TableModule):
     def insert(self, keys: Keys, rows: torch.Tensor | np.ndarray) -> None:
         """Give these keys these rows, with fresh optimizer state and no pending steps.
 
-        A key needs no occurrences for that, and becomes the most recently used. Of one that is
-        given twice, the last row counts. At `capacity`, other keys leave. For a sharded table this
-        is a collective, in which any rank may name any key, and higher ranks come later.
+        The keys need not reach `min_count`, and become the most recently used. If a key is given
+        twice, its last row counts. At `capacity`, other keys are evicted. For a sharded table this
+        is a collective, in which any rank may name any key, and the highest rank's row counts.
 
         Args:
             keys: The integer keys, in any shape.
@@ -166,10 +166,10 @@ class DynamicTable(TableModule):
         self._change(lambda index, weight: index.remove(weight, own))
 
     def expire(self, unused_for: int) -> torch.Tensor:
-        """Remove the keys that none of the last `unused_for` training lookups of this table held.
+        """Remove the keys that were in none of this table's last `unused_for` training lookups.
 
         Keys that await admission lose their counts by the same rule. An inserted key counts as
-        held by the lookup before it. For a sharded table this is a collective.
+        used in the lookup before it. For a sharded table this is a collective.
 
         Args:
             unused_for: The number of lookups.
@@ -199,13 +199,13 @@ class DynamicTable(TableModule):
     def _on_owners(
         self, call: str, checked: Callable[[], tuple[np.ndarray, torch.Tensor]]
     ) -> tuple[np.ndarray, torch.Tensor]:
-        """Return the checked keys and rows, or for a sharded table those that are this rank's."""
+        """Return the keys and rows from `checked`, after sending each to the rank that owns it."""
         return self._placement.send_to_owners(call, *self._placement.on_every_rank(checked))
 
     @uncompiled
     @internals.without_subclass_hooks
     def _change(self, change: Callable[[KeyIndex, torch.Tensor], T]) -> T:
-        """Return the result of a change to this rank's index and weight, made under their lock."""
+        """Return `change(index, weight)` for this rank's table, called under the table's lock."""
         weight = self._table()
         if self._store_of_weight(weight) is None and weight.is_meta:
             self._check_plain(weight)
@@ -253,7 +253,7 @@ class DynamicTable(TableModule):
         )
 
     def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
-        """Return the index, or raise if the weight is used in a way that it cannot be."""
+        """Return the index, or raise if the weight is replicated, shared, replaced or tied."""
         index, store, training = self._key_index, store_of(weight), self.training
         is_replica = not self._placement.groups and (training or internals.running_ddp())
         if is_replica and rank_and_size()[1] > 1:
@@ -322,16 +322,16 @@ class DynamicEmbedding(DynamicTable):
 
     Args:
         embedding_dim: The length of each row.
-        capacity: The most keys that may have rows, or None for no limit. At that number, a key
-            leaves for each new one.
+        capacity: The most keys that may have rows, or None for no limit. At that number, each new
+            key evicts another.
         min_count: The occurrence, in training mode, at which a key gets its row.
         std: The standard deviation of a new row's normal values.
-        seed: The number on which, with its key, a new row's values depend.
+        seed: The seed for new rows, whose values depend on it and on their keys.
         device: The device of the weight. The keys stay on the host.
         dtype: The floating-point type of the weight.
         padding_idx: A key that never gets a row, reads as zeros, and is left out of every bag.
-        eviction: Which key leaves: with "lru" the least recently used, and with "lfu" the one with
-            the fewest occurrences, and among equals the least recent.
+        eviction: Which key is evicted: with "lru" the least recently used, and with "lfu" the one
+            with the fewest occurrences, and among equals the least recent.
         folder: A folder in whose files the rows and their optimizer state live, in place of memory.
 
     Raises:

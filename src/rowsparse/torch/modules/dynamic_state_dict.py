@@ -19,11 +19,14 @@ from rowsparse.torch.table.saved_keys import ARRAYS, arrays_of, from_arrays, rec
 from rowsparse.torch.table.store import store_of, with_locks
 
 VERSION = 2
-ENTRIES = ("version", *ARRAYS[VERSION])  # beside the weight
+ENTRIES = ("version", *ARRAYS[VERSION])  # what a `state_dict` has beside the weight
 
 
 class _ShareOfSeveral(torch.Tensor):
-    """Stops `torch.distributed.checkpoint`, which would take the ranks' shares for copies."""
+    """A tensor that makes `torch.distributed.checkpoint` refuse a sharded dynamic table.
+
+    That would take the ranks' different shares for replicas, and save only one of them.
+    """
 
     __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
 
@@ -38,13 +41,13 @@ class _ShareOfSeveral(torch.Tensor):
 
 
 def saved_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
-    """Return the version, and copies of all that an index knows."""
+    """Return the `state_dict` entries for an index: the format's version, and copied arrays."""
     arrays = {name: torch.from_numpy(x) for name, x in arrays_of(index).items()}
     return {"version": torch.tensor(VERSION, device="cpu"), **arrays}
 
 
 def loaded_keys(saved: Mapping[str, torch.Tensor]) -> KeyIndex:
-    """Undo `saved_keys`, or raise `ValueError` if its result is damaged."""
+    """Return the index that `saved_keys` saved, or raise `ValueError` if the data is damaged."""
     if any(x.layout != torch.strided or x.is_meta for x in saved.values()):
         raise ValueError("its tensors must be dense, and have values")
     if (version := saved["version"].reshape(-1).tolist()) not in [[n] for n in ARRAYS]:
@@ -76,7 +79,7 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
 
 
 def load(module: Any, loading: internals.ModuleLoading) -> None:
-    """Load the keys and rows as a whole. What is left for PyTorch is a copy onto itself."""
+    """Load the keys and rows together, and leave PyTorch only the weight to copy onto itself."""
     state, prefix, names = loading.state, loading.prefix, ("weight", *ENTRIES)
     given = {name: state.pop(prefix + name) for name in names if prefix + name in state}
     if not given:

@@ -46,7 +46,7 @@ class FixedTable(TableModule):
             store.aliases.source = next(given, None)
 
     def _build_in_place(self, args: Any, options: Any, folder: Folder, *group: Group) -> None:
-        """Do the constructor's work with rows in a folder, or with this rank's share of a group."""
+        """Construct the table in a folder or as a shard, without first building it in memory."""
         given = inspect.signature(self._torch_class).bind(*args, **options).arguments
         whole, device = given.pop("_weight", None), given.pop("device", None)
         FixedTable.__init__(self, **given, device="meta")
@@ -85,7 +85,7 @@ class FixedTable(TableModule):
 
     @torch.no_grad()
     def _fill_share(self, weight: torch.Tensor, placement: BlockPlacement, seed: int) -> None:
-        """Give this rank's rows their initial values. Each block of those has a seed of its own."""
+        """Draw this rank's initial rows in seeded blocks that are the same for any rank count."""
         rows, step = placement.rows, max(_RANDOM_BLOCK // max(self.embedding_dim, 1), 1)
         generator = torch.Generator(weight.device)
         for first in range(rows.start - rows.start % step, rows.stop, step):

@@ -15,14 +15,14 @@ from rowsparse.torch.modules.table_module import TableModule, check_model
 class NamedTable(NamedTuple):
     """One table, with all the modules that look its rows up."""
 
-    names: list[str]  # of those modules, which may each have several
+    names: list[str]  # all the names that those modules have in the model
     modules: list[Any]
     weight: torch.Tensor  # the parameter
-    rows: slice | None  # of that, if it is a stack
+    rows: slice | None  # the table's rows in the parameter, if that is a stack
 
     @property
     def name(self) -> str:
-        """The first of the names."""
+        """The table's first name in the model, under which it is saved and published."""
         return self.names[0]
 
     @property
@@ -32,16 +32,16 @@ class NamedTable(NamedTuple):
 
     @property
     def module(self) -> Any:
-        """The first of the modules."""
+        """The first module that looks the table up."""
         return self.modules[0]
 
     def directory(self) -> Directory:
-        """Return what tells the ids of the table's rows as they are now."""
+        """Return the table's current `Directory`, which says which id each row has."""
         return self.module._directory(self.shape[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the rows that this rank holds."""
+        """The shape of the part of the table that this rank holds."""
         height = self.rows.stop - self.rows.start if self.rows else len(self.weight)
         return height, *self.weight.shape[1:]
 
@@ -51,7 +51,7 @@ class NamedTable(NamedTuple):
 
 
 def plain_name(model: nn.Module, name: str) -> str:
-    """Return the name of a part of a model, without what wrappers have added to it."""
+    """Return the name of a part of a model, without the `module.` or the like that wrappers add."""
     parts, module = [], model
     for part in name.split("."):
         if not internals.is_added_by_wrapper(module, part):
@@ -65,7 +65,7 @@ _NOTHING = nn.Module()
 
 
 def _named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yield a model's modules by all their names, with the tables of stacks in place of those."""
+    """Yield each module under all its names, with the stacked tables in place of their stacks."""
     stacks = set()
     for name, module in model.named_modules(remove_duplicate=False):
         if module not in stacks:

@@ -18,7 +18,7 @@ from rowsparse.torch.table.saved_keys import records_of, share_of
 
 
 class KeyDirectory(Directory):
-    """Lists the keys of `index` as records. Row 0 is for the keys that have no row."""
+    """Maps rows to keys by a table's `KeyIndex`. Row 0 is reserved for keys that have no row."""
 
     kind, reserved = "dynamic", 1
     array_names, state_entries = ("keys", "candidates"), ENTRIES

@@ -1,4 +1,4 @@
-"""What `revert` makes of a collection."""
+"""The collection of PyTorch's own tables that `revert` turns an `EmbeddingCollection` into."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ def name_for(key: str | int, names: Sequence[str]) -> str:
 class PlainCollection(nn.Module):
     """Has the call of an `EmbeddingCollection`, and PyTorch's own tables as its children."""
 
-    _pools: Sequence[bool]  # whether each is a bag
+    _pools: Sequence[bool]  # for each table, whether it is an `EmbeddingBag`
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __getitem__(self, key: str | int) -> nn.Module:
@@ -51,7 +51,7 @@ class PlainCollection(nn.Module):
 def call_separately(
     tables: Iterable[nn.Module], pools: Sequence[bool], *arguments: Any
 ) -> torch.Tensor:
-    """Do the lookup of a collection by calling each of its modules. Those that `pools` are bags."""
+    """Look up a collection's batch by calling each table. `pools` says which ones are bags."""
     calls = [
         partial(_with_last_offset, x) if is_bag and getattr(x, "include_last_offset", False) else x
         for x, is_bag in zip(tables, pools, strict=True)

@@ -34,8 +34,8 @@ class SampledSoftmaxLoss(nn.Module):
     `log(exp(s[y]) + sum(exp(s[n]) / (samples * q[n]))) - s[y]`. It tends to the full loss as
     `samples` grows. In eval mode it is that loss, computed in pieces.
 
-    For a dynamic table the targets are occurrences, and the draws are not: they admit, count and
-    refresh no key.
+    In a dynamic table, only the lookup of the targets counts as a use of their keys. A key that
+    is merely drawn gets no row, comes no closer to `min_count`, and is not saved from eviction.
 
     Args:
         counts: The frequency of each class.
@@ -75,7 +75,7 @@ class SampledSoftmaxLoss(nn.Module):
             raise ValueError(f"uniform must be from 0 to 1, not {uniform}")
         shares = _shares(counts)
         q = (1 - float(uniform)) * shares + float(uniform) / len(shares)
-        # These are no buffers, which `half` would round and every forward pass of DDP broadcast.
+        # These are not buffers, since `half` would round those and DDP broadcast them at each call.
         # Class `i` is drawn for the integers from `_bounds[i]` up to the next bound.
         self._bounds = torch.from_numpy(np.append(0, np.ceil(q * 2**62).astype(np.int64).cumsum()))
         self._keys = None if keys is None else torch.from_numpy(as_keys(keys))
@@ -108,7 +108,8 @@ class SampledSoftmaxLoss(nn.Module):
         try:
             queries, classes = self._checked(queries, table, targets)
         except Exception:
-            if getattr(table, "_placement", UNSHARDED).groups:  # A failed lookup tells the others.
+            # The other ranks are waiting in a lookup. One that fails here makes them raise too.
+            if getattr(table, "_placement", UNSHARDED).groups:
                 with suppress(Exception):
                     table(None)
             raise
@@ -132,7 +133,7 @@ class SampledSoftmaxLoss(nn.Module):
         return -F.log_softmax(torch.cat([first[:, None], scores], 1), 1)[:, 0].mean()
 
     def _checked(self, queries: Any, table: Any, targets: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the queries that count as a matrix, and their classes on the CPU."""
+        """Return the queries whose targets are not ignored, and those targets on the CPU."""
         if isinstance(table, _NO_SINGLE_ROWS) or not isinstance(table, nn.Module):
             raise TypeError(
                 f"table must be a module that looks up single rows, not {type(table).__name__}"
@@ -196,7 +197,7 @@ def _scored(queries: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor) ->
 
 
 def _shares(counts: Any) -> np.ndarray:
-    """Return each class's share of the counts, or raise if they are not such."""
+    """Return the counts divided by their sum, or raise if they are not valid frequencies."""
     given = np.asarray(counts.double().numpy(force=True) if torch.is_tensor(counts) else counts)
     if given.dtype.kind not in "biuf":
         raise TypeError(f"counts must hold real numbers, not {given.dtype}")

@@ -50,11 +50,11 @@ def _read_only_if_alias(function: Any, args: Any, options: Any) -> Any:
 
 
 class Served(TableModule):
-    """The first base class of a served table, whose other is the class that it had."""
+    """The mixin that a served table's class puts before the class that the table had."""
 
-    changes_of_options = 0  # of any served table, so that a collection need not ask each of its own
+    changes_of_options = 0  # counted over all served tables, to expire collections' descriptions
     _served: ServedTables
-    _copied_weight: tuple[object, torch.Tensor | None] = None, None  # and the version that it is of
+    _copied_weight: tuple[object, torch.Tensor | None] = None, None  # a version, and its `weight`
 
     def _look_up(self, input: Any, offsets: Any = None, weights: Any = None) -> torch.Tensor:
         return router.look_up_served(self._description, self._served, input, offsets, weights)

@@ -53,7 +53,7 @@ class _StackView(torch.Tensor, metaclass=_LikeTensor):
 
 
 class InStack(TableModule):
-    """The first base class of a stacked table, whose other is `Embedding` or `EmbeddingBag`."""
+    """The mixin that a stacked table's class puts before `Embedding` or `EmbeddingBag`."""
 
     _stack_module: TableModule  # which is not registered as a child
     _first_row: int
@@ -83,7 +83,7 @@ class InStack(TableModule):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling() and internals.may_be_traced_by_fx():
-            return self.forward(*args, **options)  # It refuses a module that is nobody's child.
+            return self.forward(*args, **options)  # fx refuses a module that is not a child.
         return super().__call__(*args, **options)
 
     def _alone(self) -> nn.Module:
@@ -126,7 +126,7 @@ def class_in_stack(kind: type[TableModule]) -> type[InStack]:
 
 
 def unstack(tables: Sequence[InStack], copies: bool) -> None:
-    """Give tables copies or views of their rows as parameters. Those that shared rows still do."""
+    """Give tables copies or views of their rows as parameters. Tied tables stay tied."""
     weights: dict[tuple[nn.Module, int, int], nn.Parameter] = {}
     for table in tables:
         if (rows := _place(table)) not in weights:

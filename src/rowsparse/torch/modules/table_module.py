@@ -1,4 +1,4 @@
-"""The base classes of our modules, which have their pickle format and their way to a lookup."""
+"""The base classes of our modules, which define how those are pickled and how they look rows up."""
 
 import os
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def check_model(model: object) -> None:
 
 
 def checked_folder(folder: Any) -> str | None:
-    """Return the option `folder` as an absolute path, which later changes of directory spare."""
+    """Return the option `folder` as an absolute path, so that `os.chdir` does not affect it."""
     if folder is not None and not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path or None, not {folder!r}")
     return None if folder is None else os.path.abspath(folder)
@@ -66,7 +66,7 @@ class VersionedModule(internals.ModuleWithState):
         return attributes
 
     def _unpickled(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Undo `_pickled`."""
+        """Return the attributes to restore, given the state that `_pickled` returned."""
         return state
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -88,10 +88,10 @@ class TableModule(VersionedModule):
 
     weight: torch.Tensor
     max_norm: float | None
-    _input_form = ROWS  # of the input
-    _lookup_description: str | None = None  # if the options can change only by assignment
+    _input_form = ROWS  # whether a call gives single ids or bags of them
+    _lookup_description: str | None = None  # cached, unless an option can change unseen
     _placement: Placement = UNSHARDED
-    _folder: str | None = None  # whose files hold the rows
+    _folder: str | None = None  # the folder whose files hold the rows, if any
 
     def _register(self) -> None:
         internals.check_modules()
@@ -127,7 +127,7 @@ class TableModule(VersionedModule):
             self._remember_description()
 
     def _remember_description(self) -> None:
-        """Keep the description, unless an option can change unseen, as a tensor or property can."""
+        """Cache the description, unless an option is a tensor or property and can change unseen."""
         attributes = vars(self)
         is_fixed = all(
             name in attributes and not isinstance(attributes[name], torch.Tensor)
@@ -153,11 +153,11 @@ class TableModule(VersionedModule):
         raise NotImplementedError
 
     def _directory(self, own_height: int) -> Directory:
-        """Return the directory of the table, for which its parameter has so many rows here."""
+        """Return the table's directory, given the number of rows that it has on this rank."""
         return Directory(self, self._placement, own_height)
 
     def _parameter_and_rows(self, name: str) -> tuple[torch.Tensor | None, slice | None]:
-        """Return the parameter unless it is computed, and the table's rows in it unless all."""
+        """Return the parameter (None if computed), and the table's slice of it (None if all)."""
         return internals.own_weight(self), None
 
     def _device_when_served(self) -> torch.device:
@@ -166,7 +166,7 @@ class TableModule(VersionedModule):
         return torch.device("cpu") if device.type == "meta" else device
 
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
-        """Give the weight's store the parts of this kind of table."""
+        """Attach to the weight's store what this kind of table needs, such as its placement."""
         if isinstance(self._placement, ShardedPlacement):
             share.mark(weight, self._placement)
         if self._folder and weight.numel() and folder_of(weight) != self._folder:
@@ -187,7 +187,7 @@ class TableModule(VersionedModule):
         description = self._lookup_description or self._describe()
         return router.look_up(description, (self,), input, offsets, weights)
 
-    # What the router needs
+    # The methods of `router.ParameterHolder`
 
     def _table(self) -> torch.Tensor:
         """Return the weight, which under a parametrization is computed."""
@@ -203,15 +203,15 @@ class TableModule(VersionedModule):
         pass
 
     def train(self, mode: bool = True) -> Self:
-        """Set the training mode as PyTorch does. Leaving it brings rows in memory up to date."""
+        """Set the training mode as PyTorch does. Eval mode brings rows in memory up to date."""
         if (
             not mode
             and (weight := internals.own_weight(self)) is not None
             and (store := store_of(weight))
         ):
-            if not self._folder:  # which would write the whole file
+            if not self._folder:  # There a flush would write the whole file.
                 store.flush_for_user(causes.EVAL)
-            if not store.followers:  # Nothing may ever train it, and serving needs no hook.
+            if not store.followers:  # With no optimizer of ours, the weight needs no hook.
                 store.keep_watching(weight, False)
         return super().train(mode)
 

@@ -1,1 +1,1 @@
-"""Saves and loads checkpoints, publishes a model while it trains, and serves that."""
+"""Writes models to folders and reads them back: checkpoints, and published versions to serve."""

@@ -20,7 +20,7 @@ _MOST_VALUES = 1 << 20  # in a piece, of which a comparison holds several copies
 
 
 def shape_of(table: NamedTable) -> TableShape:
-    """Return what the folder records of a table."""
+    """Return a table's names, width and height, as the manifest of a folder records them."""
     return TableShape(tuple(table.names), table.shape[1], table.directory().height)
 
 
@@ -63,7 +63,7 @@ class PublishedPart:
         return found if len(rows) else {}
 
     def whole(self) -> dict[str, Streamed]:
-        """Return the tensors of a whole version. Only keys need to be written with the rows."""
+        """Return the tensors of a whole version. Ids are included only if they are keys."""
         return self._tensors(self._used, with_ids=self._directory.height is None)
 
     def changes(self, last: Version, tolerance: float) -> dict[str, Streamed]:

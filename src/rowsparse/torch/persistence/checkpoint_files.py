@@ -38,11 +38,11 @@ from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, ra
 from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at, span_within, take_share
 
 VERSION, _HEADER, _METADATA = 1, "rowsparse", ".metadata"
-_FILE_BYTES = 1 << 22  # at which a file is full. PyTorch holds its tensors until it is closed.
+_FILE_BYTES = 1 << 22  # Files are kept small, since PyTorch holds all of a file's tensors at once.
 
 
 class Written(NamedTuple):
-    """This rank's part of a tensor of `height` rows: `rows` of `values`, to go from `first` on.
+    """This rank's part of a saved tensor of `height` rows: `values[rows]`, from row `first` on.
 
     A tensor of no dimensions counts as a single row.
     """
@@ -53,7 +53,7 @@ class Written(NamedTuple):
     height: int = 0
 
     def items(self, name: str) -> Iterator[WriteItem]:
-        """Yield the description of each piece."""
+        """Yield a `WriteItem` for each piece of this rank's part."""
         x, rest = self.values, self.values.shape[1:]
         spans = pieces_of((len(self.rows), *rest), x.itemsize)
         for span in spans or [slice(0, 0)] * (self.height == rank_and_size()[0] == 0):
@@ -176,7 +176,7 @@ def write(folder: Path, own: Mapping[str, Written], header: Mapping[str, Any]) -
         on_every_rank(check_shared)
         torch.serialization.set_crc32_options(True)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # not in use
+            warnings.filterwarnings("ignore", "torch.distributed is")  # ... not initialized
             save(state, storage_writer=writer, planner=_Planner(tensors), no_dist=size == 1)
     except CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
@@ -191,7 +191,7 @@ class CheckpointReader:
 
     Attributes:
         header: What was saved beside the tensors.
-        identity: What tells the checkpoint from others.
+        identity: The checksum of the metadata, which tells the checkpoint from others.
         tensors: The description of each tensor, by its name.
 
     Raises:

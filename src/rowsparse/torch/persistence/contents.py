@@ -14,14 +14,14 @@ from rowsparse.torch.table.store import flush
 class StateEntry(NamedTuple):
     """One value of a `state_dict`. The keys of a dynamic table go with its weight."""
 
-    keys: list[str]  # under which the `state_dict` has it
+    keys: list[str]  # all the keys under which the `state_dict` has the value
     names: list[str]  # those keys, without what wrappers have added to them
-    value: Any  # which for a table in a stack is the whole stack
+    value: Any  # For a table in a stack, this is the whole stack.
     table: NamedTable | None
 
     @property
     def name(self) -> str:
-        """The first of the names."""
+        """The name under which the entry is saved and published."""
         return self.names[0]
 
     @property
@@ -30,7 +30,7 @@ class StateEntry(NamedTuple):
         return self.table.title if self.table else repr(self.name)
 
     def directory(self) -> Directory:
-        """Return the directory of a table, or one that takes any other value for a fixed table."""
+        """Return the table's directory. Any other value is treated as an unsharded fixed table."""
         if self.table:
             return self.table.directory()
         return Directory(own_height=len(self.value) if getattr(self.value, "ndim", 0) else 1)

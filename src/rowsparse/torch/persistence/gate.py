@@ -17,7 +17,7 @@ class Gate:
         self._inside = threading.local()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return `function` as a reader."""
+        """Return a wrapper that calls `function` while holding the lock as a reader."""
 
         @wraps(function)
         def call(*args: Any, **options: Any) -> Any:

@@ -68,13 +68,15 @@ def _load(folder: Path, model: nn.Module, optimizer: MaybeOptimizer) -> None:
 
 
 class _CheckpointLoad:
-    """The loading of one checkpoint. Making it checks that, and only `apply` changes anything."""
+    """Loads a checkpoint in stages: the constructor checks, `prepare` reads, `apply` changes."""
 
     def __init__(self, folder: Path, model: nn.Module, optimizer: MaybeOptimizer):
         self._reader, self._model, self._optimizer = CheckpointReader(folder), model, optimizer
         self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
         self.identity = self._reader.identity
-        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(dict)  # those of each directory
+        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(
+            dict
+        )  # by table, then by array name
         for key in self._reader.tensors:
             kind, _, name = key.partition(".")
             if kind not in ("model", "optimizer"):
@@ -133,7 +135,9 @@ class _CheckpointLoad:
     def prepare(self) -> None:
         """Read the keys and the optimizer's state, and allocate the rows of dynamic tables."""
         self._steps: list[Launch] = []
-        self._rows: dict[str, RowNumbers] = {}  # of the saved tensors, that this rank takes
+        self._rows: dict[
+            str, RowNumbers
+        ] = {}  # for each entry, the saved rows that this rank takes
         self._states: dict[torch.Tensor, dict[str, Any]] = {}
         firsts: dict[int, StateEntry] = {}
         for entry in self._entries:
@@ -179,7 +183,7 @@ class _CheckpointLoad:
         self._reader.fill(out[reserved:] if reserved else out, name, self._rows[entry.name])
 
     def apply(self) -> None:
-        """Fill the parameters in place, and load all else the usual way."""
+        """Fill the parameters in place, and load everything else through `load_state_dict`."""
         internals.without_subclass_hooks(complete_in_turn)(self._steps)
         others: dict[str, Any] = {}
         for entry in self._entries:
@@ -207,6 +211,7 @@ class _CheckpointLoad:
         if not isinstance(optimizer, base.Optimizer):
             state = {k: self._states[p] for k, p in enumerate(parameters) if p in self._states}
             return optimizer.load_state_dict({"state": state, "param_groups": groups})
-        optimizer.load_state_dict({"state": {}, "param_groups": groups})  # which would copy a state
+        # The state is assigned directly, since `load_state_dict` would copy it.
+        optimizer.load_state_dict({"state": {}, "param_groups": groups})
         for p, own in self._states.items():
             optimizer.state[p] = {**own, "step": step_tensor(int(own.get("step", 1)))}

@@ -30,7 +30,7 @@ from rowsparse.torch.table.store import stores_of, with_locks
 
 T = TypeVar("T")
 
-_MOST_WHOLES = 3  # the size of the folder, in whole versions
+_MOST_WHOLES = 3  # The folder may grow to this many times the size of a whole version.
 _MOST_FILES = 4096  # of one version; a server maps each, and a process can have only so many maps
 _OUR_FILES = re.compile(r"\d{8,}-\d+-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{16}\.draft")
 
@@ -82,7 +82,7 @@ def publish(
 
 
 class _Publication:
-    """The work of one call. Rank 0 writes the tables that are not sharded, and all else."""
+    """One call of `publish`. Each rank writes its shards, and rank 0 also everything else."""
 
     def __init__(self, tables: list[NamedTable]):
         self._tables = tables
@@ -142,7 +142,7 @@ class _Publication:
             check_tables(self._shapes, last := read_manifest(self._folder), self._folder)
             return last
         names = [x.name for x in self._folder.iterdir()] if self._folder.is_dir() else []
-        if ".lock" not in names and sys.platform != "win32":  # Rank 0 has made it in its own.
+        if ".lock" not in names and sys.platform != "win32":  # Rank 0 made it in its folder.
             raise self._not_shared()
         if NAME in names and not any(map(_OUR_FILES.fullmatch, names)):
             raise ValueError(f"{self._folder / NAME} is not from publish; choose another folder")

@@ -62,7 +62,7 @@ def checked_arguments(folder: Any, model: Any, optimizer: Any) -> Path:
 
 
 def checked_contents(model: nn.Module, optimizer: MaybeOptimizer) -> list[StateEntry]:
-    """Return a model's entries, and one with no keys for each other parameter of the optimizer."""
+    """Return a model's entries, plus a keyless one for each parameter only the optimizer has."""
     entries = contents_of(model)
     known = {id(x.value) for x in entries}
     given = [p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]]

@@ -81,7 +81,7 @@ class _Server:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
 
     def update(self, model: nn.Module, folder: Path) -> None:
-        """Take up the folder's newest version, after all of it has been checked."""
+        """Switch the model to the folder's newest version, after all of that has been checked."""
         if (version := newest_version(folder, self._current)) is self._current:
             model.eval()
             return
@@ -183,7 +183,10 @@ def _check_attributes(model: nn.Module, weights: set[int]) -> None:
 
 
 def _unsaved_buffers(model: nn.Module, version: Version, folder: Path) -> dict[str, torch.Tensor]:
-    """Return values for the buffers that no `state_dict` has. A cache of another size is kept."""
+    """Return the published values of the buffers that are not in the `state_dict`.
+
+    A buffer whose shape differs from the published one is taken for a cache, and is left alone.
+    """
     found: dict[torch.Tensor, torch.Tensor] = {}
     for name, x in model.named_buffers():
         value = version.tensors.get(f"buffer/{plain_name(model, name)}")

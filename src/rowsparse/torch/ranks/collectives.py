@@ -1,4 +1,4 @@
-"""Calls the collectives of `torch.distributed` so that ranks fail together, and end safely."""
+"""Wraps the collectives of `torch.distributed`, so that ranks raise together and exit cleanly."""
 
 from collections import deque
 from collections.abc import Callable

@@ -64,15 +64,16 @@ def _gathered(
 def announce(
     subject: str | None, group: Group, device: torch.device, numbers: Sequence[int] = ()
 ) -> list[list[int]]:
-    """Do `all_gather_counts` with room for a count for each rank and for a lookup's fingerprint.
+    """Check that all ranks are at the step `subject`, and return each one's `numbers`.
 
-    So ranks that are at different stages send messages of one length, and get a clear error.
+    This is `all_gather_counts` with a message of fixed length: a count for each rank, and a
+    lookup's fingerprint. Ranks at different steps therefore get a clear error.
     """
     return all_gather_counts(_padded(numbers, group), subject, group, device)
 
 
 def announce_without_waiting(subject: str, group: Group, device: torch.device) -> None:
-    """Do `announce` with no numbers, and leave the comparison of the subjects to the device."""
+    """Assert on the device that all ranks are at the step `subject`. The host does not wait."""
     checksums = _gathered(_padded((), group), subject, group, device)[:, 0]
     internals.assert_on_device(
         (checksums == checksums[0]).all(), "all ranks must make the same calls, in the same order"
@@ -109,9 +110,9 @@ def all_to_all_parts(
     received: Sequence[Sequence[int]],
     group: Group,
 ) -> list[torch.Tensor]:
-    """Do `all_to_all_rows` for matrices of any widths and types, in one collective.
+    """Exchange the rows of several matrices of any widths and types, in one collective.
 
-    `sent` and `received` have the counts of each matrix.
+    For each matrix, `sent` and `received` have the counts that `all_to_all_rows` takes.
     """
     sizes = [[x.shape[1] * x.itemsize] for x in parts]
     outgoing, incoming = (np.array(counts) * sizes for counts in (sent, received))

@@ -1,9 +1,9 @@
 """Lets the ranks check that they are looking up the same sharded tables.
 
-At its first lookup, a table gets a number that is the same on all ranks. Before that, it differs
-from others of its shape only in when it was made. Ranks that have made equally many such tables
-must therefore call the same one of them. If one has made more, nothing can be told, and nothing is
-checked.
+At its first lookup, a table gets a number that is the same on all ranks. Until then, only the order
+of creation tells it from other tables of its shape. If the ranks have created equally many of
+those, they must all call the one at the same position. If one rank has created more, such as a copy
+of its own, positions cannot be compared and that check is skipped.
 """
 
 import zlib
@@ -17,7 +17,7 @@ from rowsparse.torch.ranks.collectives import Group
 
 # For each shape, an entry for each table that was built, copied or unpickled since the last lookup.
 _recent: dict[Shape, list[None]] = {}
-_lookups: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # their number so far, by group
+_lookups: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # how many each group has made
 
 
 class TableIdentity:
@@ -31,7 +31,7 @@ class TableIdentity:
 
 
 def fingerprint(tables: Sequence[TableIdentity]) -> list[int]:
-    """Return checksums of the tables' first lookups, and of new ones' siblings and positions."""
+    """Return checksums of the tables' first lookups, and of new tables' counts and positions."""
     new = [x for x in tables if not x.first_lookup]
     lists = (
         [x.first_lookup for x in tables],

@@ -43,11 +43,11 @@ class Placement:
         return {}
 
     def writers(self, ranks: int) -> range:
-        """Return which of so many ranks write their rows when the table is saved or published."""
+        """Return which ranks, out of `ranks`, write rows when the table is saved or published."""
         return range(1)
 
     def block(self, height: int) -> tuple[range, int]:
-        """Return this rank's rows of a fixed table and the whole height, given that of a weight."""
+        """Return this rank's row numbers and the table's full height, given the local height."""
         return range(height), height
 
     def whole(self, x: torch.Tensor) -> torch.Tensor:
@@ -55,7 +55,7 @@ class Placement:
         return x
 
     def part(self, x: Any) -> Any:
-        """Return this rank's rows of what `whole` gave, and any other value as it is."""
+        """Return this rank's rows of a value from a `state_dict`, or other values unchanged."""
         return x
 
     def on_every_rank(self, work: Callable[[], T]) -> T:
@@ -137,7 +137,11 @@ def _overwrites_shards(wrapper: object) -> bool:
 
 @cache
 def _watch_for_wrappers() -> None:
-    """Tell placements of their wrapper, since one with a reducer in Python never says it runs."""
+    """Record in each placement when PyTorch's `DistributedDataParallel` wraps its table.
+
+    A lookup cannot always find that out itself: with its reducer in Python, the wrapper does not
+    mark itself as running.
+    """
 
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         for module in child.modules() if child is not None and _overwrites_shards(parent) else ():

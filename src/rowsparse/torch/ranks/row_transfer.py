@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 
 class _ReturnTrip:
-    """The way back of one lookup's gradients, which `gradients` holds before and after it."""
+    """Returns one lookup's gradients to the ranks that hold the rows, replacing `gradients`."""
 
     gradients: Sequence[torch.Tensor]  # of those matrices that need one
 
@@ -42,7 +42,7 @@ class _ReturnTrip:
         self._backend, self._stream, self.trains = backend(), current_stream(), trains
 
     def travel(self) -> None:
-        """Send each row's gradient to the rank that holds the row, divided by the ranks' number."""
+        """Send each row's gradient to the rank that holds the row, and divide by the rank count."""
         sent, received, group, number = self._route
         on_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         check = announce if self._backend is CPU else announce_without_waiting
