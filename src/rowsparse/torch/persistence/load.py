@@ -74,9 +74,7 @@ class _CheckpointLoad:
         self._reader, self._model, self._optimizer = CheckpointReader(folder), model, optimizer
         self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
         self.identity = self._reader.identity
-        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(
-            dict
-        )  # by table, then by array name
+        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(dict)  # by table, then by name
         for key in self._reader.tensors:
             kind, _, name = key.partition(".")
             if kind not in ("model", "optimizer"):
