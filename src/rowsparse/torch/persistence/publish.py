@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from numbers import Real
@@ -11,12 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock
 from torch import nn
 
 from rowsparse.backends.gpu.conversions import to_numpy
 from rowsparse.dtypes import as_dtype
 from rowsparse.exports import exported_from
-from rowsparse.io.atomic import locked, replacing, sync_folder
+from rowsparse.io.atomic import replacing, sync_folder
 from rowsparse.io.manifest import NAME, DamageError, File, Manifest, check_tables, read_manifest
 from rowsparse.io.published import Version
 from rowsparse.io.tensors import TYPE_CODES, Draft, Streamed
@@ -107,7 +107,7 @@ class _Publication:
             raise ValueError(f"the ranks differ in dtype, tolerance or tables: {subjects}")
         self._on_rank_0(lambda: self._folder.mkdir(parents=True, exist_ok=True))
         with ExitStack() as stack:
-            self._on_rank_0(lambda: stack.enter_context(locked(self._folder)))
+            self._on_rank_0(lambda: stack.enter_context(FileLock(self._folder / ".lock")))
             last = self._everywhere(self._last_manifest)
             if len(set(self._gathered(last))) > 1:
                 raise self._not_shared()
@@ -142,7 +142,7 @@ class _Publication:
             check_tables(self._shapes, last := read_manifest(self._folder), self._folder)
             return last
         names = [x.name for x in self._folder.iterdir()] if self._folder.is_dir() else []
-        if ".lock" not in names and sys.platform != "win32":  # Rank 0 made it in its folder.
+        if ".lock" not in names:  # Rank 0 made it in its folder.
             raise self._not_shared()
         if NAME in names and not any(map(_OUR_FILES.fullmatch, names)):
             raise ValueError(f"{self._folder / NAME} is not from publish; choose another folder")
