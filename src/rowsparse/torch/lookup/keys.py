@@ -1,10 +1,14 @@
-"""The stage of a lookup that turns the keys of dynamic tables into rows."""
+"""The stage of a lookup that turns the keys of dynamic tables into rows.
+
+A lookup in training counts its keys, and gives rows to those that have occurred often enough. When
+an activation checkpoint repeats it during the backward pass, it only checks that it finds the same
+rows as before.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,12 +22,17 @@ from rowsparse.torch import internals
 from rowsparse.torch.table.index import Admission, KeyIndex, Pin
 from rowsparse.torch.table.store import own_store, without_rows
 
+_NOT_COUNTED = 0  # in place of the header of a map, makes `record_uses` skip that map
+
 _are_occurrences = ContextVar("are_occurrences", default=True)
 
 
 @contextmanager
 def without_occurrences() -> Iterator[None]:
-    """Have this thread's lookups in a `with` block admit, count and refresh no key."""
+    """Keep this thread's lookups from counting keys, admitting them or marking them as used.
+
+    This is for keys that do not occur in the data, such as the negatives of a sampled softmax.
+    """
     token = _are_occurrences.set(False)
     try:
         yield
@@ -32,7 +41,7 @@ def without_occurrences() -> Iterator[None]:
 
 
 def counts_keys(module: Any) -> bool:
-    """Return whether a lookup in a dynamic table is one of training."""
+    """Return whether a lookup in this dynamic table counts its keys and may admit new ones."""
     return module.training and _are_occurrences.get()
 
 
@@ -45,13 +54,14 @@ class KeyedModule(Protocol):
         """Return the index, or raise if the table cannot be looked up as things are."""
 
     def _admission(self) -> Admission:
-        """Return the present options."""
+        """Return the module's current options for admission and eviction."""
 
 
 class KeyLookup:
-    """The keys of some distinct dynamic tables in one batch. Making it changes nothing.
+    """Finds the rows of one batch's keys in several distinct tables, and plans their admission.
 
-    The entries are on the host. Each stands for one occurrence, or for as many as `uses` says.
+    No table changes until `admit` is called. The entries must be on the host. Each stands for one
+    occurrence of its key, or for as many as `uses` says.
 
     Attributes:
         admissions: The steps that admit and count the new keys.
@@ -72,22 +82,22 @@ class KeyLookup:
         self._rows = find_rows(headers, self._tables, self._keys)
         self._lacking = self._tables_with_missing_keys()
         self.admissions: list[Launch] = []
-        is_repeated = internals.current_backward_pass() >= 0  # by an activation checkpoint
+        self._counted_headers = [_NOT_COUNTED] * len(modules)
+        self._numbers: list[tuple[KeyIndex, int]] = []  # of this lookup, in each table that counts
+        if internals.current_backward_pass() >= 0:  # An activation checkpoint is recomputing.
+            self._check_recomputation(modules)
+            return
         for k, module in enumerate(modules):
-            if not (counts := counts_keys(module)) or is_repeated:
-                headers[k] = 0
-            if counts and is_repeated:
-                self._check_rows_are_as_before(k, module._admission())
-            elif counts and k in self._lacking:
-                self._plan_admission(k, module._admission())
-            elif module.training and not counts and (is_repeated or not torch.is_grad_enabled()):
+            index = self._indexes[k]
+            if counts_keys(module):
+                self._counted_headers[k] = headers[k]
+                self._numbers.append((index, index.lookups.latest + 1))
+                if k in self._lacking:
+                    self._plan_admission(k, module._admission())
+            elif module.training and not torch.is_grad_enabled():
+                # This may be the first pass of a reentrant checkpoint, which leaves no pin.
                 own = self._of_table(k)
-                if not self._indexes[k].reads_as_before(
-                    self._keys[own], self._rows[own], is_repeated
-                ):
-                    raise _changed()
-        self._used = headers if any(headers) else None
-        self._numbers = [(x, x.lookups.latest + 1) for x in compress(self._indexes, headers)]
+                index.note_read(self._keys[own], self._rows[own])
 
     def _tables_with_missing_keys(self) -> set[int]:
         if np.count_nonzero(self._rows) == len(self._rows):
@@ -109,21 +119,39 @@ class KeyLookup:
             )
         self.admissions += steps
 
-    def _check_rows_are_as_before(self, k: int, options: Admission) -> None:
-        keys, rows = self._keys[self._of_table(k)], self._rows[self._of_table(k)]
-        gained = any(np.isin(pin.missing, keys[rows > 0]).any() for pin in self._indexes[k].pins())
-        if gained or (k in self._lacking and options.min_count == 1):
-            raise _changed()
+    def _check_recomputation(self, modules: Sequence[KeyedModule]) -> None:
+        """Raise if a lookup that is being recomputed finds other rows than its first pass did.
+
+        The first pass has already counted and admitted the keys, so this one must do neither.
+        """
+        for k, module in enumerate(modules):
+            if not module.training:
+                continue
+            index, own = self._indexes[k], self._of_table(k)
+            keys, rows = self._keys[own], self._rows[own]
+            if _are_occurrences.get():
+                # With `min_count=1` the first pass gave every key a row, so none may lack one.
+                lost = module._admission().min_count == 1 and k in self._lacking
+                changed = lost or any(
+                    np.isin(x.missing, keys[rows > 0]).any() for x in index.pins()
+                )
+            else:
+                changed = index.differs_from_noted_read(keys, rows)
+            if changed:
+                raise RuntimeError(
+                    "keys have gained or lost their rows since the lookup that is being "
+                    "recomputed; move the table out of the activation checkpoint"
+                )
 
     def record_uses(self) -> None:
         """Make the rows the most recently used ones, in the tables that are being trained."""
         for index, number in self._numbers:
             index.begin_lookup(number)
-        if self._used:
-            record_uses(self._used, self._tables, self._rows, self._uses)
+        if self._numbers:
+            record_uses(self._counted_headers, self._tables, self._rows, self._uses)
 
     def finish(self) -> tuple[Entries, bool, list[Pin]]:
-        """Return the entries as rows, whether any key has none, and a pin for each table."""
+        """Return the entries with rows for keys, whether any key lacks a row, and the new pins."""
         rows, tables = self._rows, self._tables
         pins = [Pin(index, rows, tables, k) for k, index in enumerate(self._indexes)]
         lacking = self._lacking and self._tables_with_missing_keys()
@@ -133,13 +161,6 @@ class KeyLookup:
             own_store(weight).catch_up(backend().arange(1))
             weight.data[0] = 0  # An initializer may have written to it.
         return self._entries._replace(ids=rows), bool(lacking), pins
-
-
-def _changed() -> RuntimeError:
-    return RuntimeError(
-        "keys have gained or lost their rows since the lookup that is being recomputed; "
-        "move the table out of the activation checkpoint"
-    )
 
 
 def admit(lookups: Sequence[KeyLookup]) -> None:
@@ -184,6 +205,7 @@ def _after_pass(
     weights: Sequence[torch.Tensor],
     keeps_graph: bool,
 ) -> None:
+    """Release the pins, and drop the gradient of any row that was removed during the pass."""
     for pin, known, weight in zip(pins, removed, weights, strict=True):
         if pin.removed is not known:
             # Another thread removed keys while the gradient was under way.

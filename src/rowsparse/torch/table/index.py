@@ -16,7 +16,7 @@ from rowsparse.torch.table.store import own_store
 
 _CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024  # whose counts a table with a capacity keeps
 _FEWEST_LOOKUPS = 1024  # that are recorded before those of no key's last use are dropped
-_MOST_FIRST_READS = 1024  # that are kept for `reads_as_before`
+_MOST_NOTED_READS = 1024  # the number of lookups that `note_read` remembers
 _NONE = np.zeros(0, np.int64)
 
 
@@ -83,7 +83,7 @@ class KeyIndex:
         self.share = 0, 1
         self._pins: set[weakref.ref[Pin]] = set()
         self._most_lookups = _FEWEST_LOOKUPS
-        self._first_reads: dict[int, int] = {}
+        self._noted_reads: dict[int, int] = {}
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an index holds addresses; copy or pickle its table")
@@ -97,18 +97,15 @@ class KeyIndex:
             self._most_lookups = max(2 * len(self.lookups), self.map.height // 8, _FEWEST_LOOKUPS)
         self.lookups.begin(number, self.map.time)
 
-    def reads_as_before(self, keys: np.ndarray, rows: np.ndarray, is_repeated: bool) -> bool:
-        """Return whether a repeated lookup has found its first rows, or else note those.
+    def note_read(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        """Remember which rows a lookup found, in case an activation checkpoint recomputes it."""
+        self._noted_reads[hash(keys.tobytes())] = hash(rows.tobytes())
+        if len(self._noted_reads) > _MOST_NOTED_READS:
+            del self._noted_reads[next(iter(self._noted_reads))]
 
-        This is for drawn keys in a reentrant activation checkpoint, whose first pass has no pin.
-        """
-        name, found = hash(keys.tobytes()), hash(rows.tobytes())
-        if is_repeated:
-            return self._first_reads.get(name, found) == found
-        self._first_reads[name] = found
-        if len(self._first_reads) > _MOST_FIRST_READS:
-            del self._first_reads[next(iter(self._first_reads))]
-        return True
+    def differs_from_noted_read(self, keys: np.ndarray, rows: np.ndarray) -> bool:
+        """Return whether `note_read` has seen these keys with other rows."""
+        return self._noted_reads.get(hash(keys.tobytes())) not in (None, hash(rows.tobytes()))
 
     def digest(self) -> list[int]:
         """Return the height and a checksum of the keys, which a saved optimizer state carries."""
