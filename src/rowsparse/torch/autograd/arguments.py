@@ -34,6 +34,7 @@ from rowsparse.torch.autograd.tracer import AutogradTracer
 from rowsparse.torch.dense_compat.hook import Watched, row_ids
 from rowsparse.torch.table.store import Store, store_of
 from rowsparse.torch.views import (
+    FLOAT_TYPES,
     backend_for,
     can_share_memory,
     mixed_devices,
@@ -45,7 +46,6 @@ from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import current_graph_trace, trace_again
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _Output: TypeAlias = TensorArray | ConcreteArray  # an argument that a call writes to
 
@@ -146,7 +146,7 @@ class TensorArguments:
             return None
         device, grad_enabled = tensors[0].device, torch.is_grad_enabled()
         for x in tensors:
-            ordinary = type(x) in _ORDINARY and x.layout is torch.strided and x.dtype in _FLOATS
+            ordinary = type(x) in _ORDINARY and x.layout is torch.strided and x.dtype in FLOAT_TYPES
             if not ordinary or x.device != device or (grad_enabled and x.requires_grad):
                 return None
         self.unwrap(tensors[0], "arrays[0]")  # This chooses the backend.

@@ -11,7 +11,7 @@ from typing import Protocol, TypeAlias
 import torch
 
 from rowsparse.arrays.base import Array, BaseArray, Operand
-from rowsparse.arrays.sparse import ConcreteArray, SparseArray
+from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType
 from rowsparse.backends import CurrentBackend, backend, running_on
 from rowsparse.dtypes import FLOATS
@@ -183,11 +183,6 @@ def _tensor_behind(x: Operand) -> torch.Tensor | None:
     return None
 
 
-def _without_values(x: Operand) -> SparseArray | None:
-    """Return only the pattern and type of a sparse array, for `_refilled`, and None otherwise."""
-    return with_values(untraced(x), None)
-
-
 def _refilled(like: Operand | None, tensor: torch.Tensor) -> Array:
     """Return an operand with the pattern of `like` and the values `tensor`, traced if needed."""
     view = with_values(like, unhooked_view_of(tensor))  # the forward pass caught its rows up
@@ -251,7 +246,8 @@ class _GraphFunction(torch.autograd.Function):
         ctx.saved_positions = list(tensors)
         ctx.save_for_backward(*tensors.values())
         budget = sum(x.numel() for x in outputs.values())
-        values: list[Operand | None] = list(map(_without_values, everything))
+        # Of what the backward pass does not read, only the pattern of a sparse array is kept.
+        values: list[Operand | None] = [with_values(untraced(x), None) for x in everything]
         for k in passes.read_by_backward:
             if k not in tensors:
                 values[k] = _snapshot(everything[k], budget * (k < len(args)))

@@ -311,9 +311,8 @@ def _watched_class(kind: type[torch.Tensor], is_behind: bool) -> type:
 
 def watch(x: torch.Tensor, is_behind: bool) -> None:
     """Send every function of `x` through the hook from now on."""
-    x.__class__ = _watched_class(
-        x.unwatched_class if isinstance(x, Watched) else type(x), is_behind
-    )
+    kind = x.unwatched_class if isinstance(x, Watched) else type(x)
+    x.__class__ = _watched_class(kind, is_behind)
 
 
 def unwatch(x: object) -> None:

@@ -37,10 +37,8 @@ def look_up(
 ) -> torch.Tensor:
     """Do the lookup of tables that have these parameters, and whose input has that form."""
     if form != COLLECTION:
-        table = tables[0]
-        return _look_up_one(
-            table, parameters[0], table.include_last_offset, input, offsets, weights
-        )
+        has_end = tables[0].include_last_offset
+        return _look_up_one(tables[0], parameters[0], has_end, input, offsets, weights)
     calls = [partial(_look_up_one, table, parameters[table.source], False) for table in tables]
     return look_up_separately(calls, [x.mode is not None for x in tables], input, offsets, weights)
 

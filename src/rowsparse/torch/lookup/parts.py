@@ -158,11 +158,8 @@ class Part:
             self.subject = f"{dtype} tables of {sizes} x {width}, trainable {trains}"
             self.on_owner = owner = copy.copy(self)
             owner.pooling = Pooling(as_dtype(dtype), width, len(tables) > 1, "sum", False, False)
-            owner.result_width, owner.max_norm, owner.has_padding = (
-                width,
-                self.table.max_norm,
-                False,
-            )
+            owner.result_width, owner.has_padding = width, False
+            owner.max_norm = self.table.max_norm
 
     def without_padding_keys(self, entries: Entries) -> Entries:
         """Return entries on the host without the padding of dynamic tables, which has no row."""

@@ -80,9 +80,8 @@ def _outside_the_compiler(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
     """Do `_by_kernels` for any input."""
-    return _for_any_layout(
-        description, partial(_by_kernels, description, sources, tables), arguments
-    )
+    run = partial(_by_kernels, description, sources, tables)
+    return _for_any_layout(description, run, arguments)
 
 
 def _for_any_layout(

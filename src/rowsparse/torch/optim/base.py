@@ -233,9 +233,8 @@ class Optimizer(torch.optim.Optimizer):
             if missing := set(rule.algorithm.optional_state) - present[p]:
                 flush(p)
                 self.state[p].update(dict.fromkeys(missing))
-            (step := OptimizerStep(self.state, vars(self)["_reporters"])).add_group(
-                [p], number, rule, Division()
-            )
+            step = OptimizerStep(self.state, vars(self)["_reporters"])
+            step.add_group([p], number, rule, Division())
             step.take(stores)
 
     @uncompiled

@@ -14,7 +14,7 @@ from rowsparse.exports import exported_from
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.gradient_views import coalesced, stored_values
+from rowsparse.torch.autograd.accumulation import as_gradient, rows_of
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import SparseGradient, replace_parts, settle
 from rowsparse.torch.ranks.collectives import Group, collective
@@ -30,14 +30,24 @@ def _as_list(tensors: Tensors) -> list[torch.Tensor]:
 
 
 def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `x` with any repeated rows summed, and the values that the result stores."""
+    """Return `x` with any repeated rows summed, and the values that the result stores.
+
+    The gradients of PyTorch's own embeddings can share one buffer, and so are copied. They are not
+    marked coalesced, except that a single row always is, so the mark counts only for several rows.
+    """
     if x.is_complex() and x.layout != torch.strided:
         raise TypeError(f"a sparse gradient must be real, not {x.dtype}")
     x = x.resolve_conj() if x.is_complex() else settle(x)
-    if x.is_sparse and not (x.is_coalesced() and internals.coo_count(x) > 1):
+    if not x.is_sparse:
+        return x, x if x.layout == torch.strided else x.values()
+    if not (x.is_coalesced() and internals.coo_count(x) > 1):
         with running_on(backend_for(x, "a gradient")):
-            x = coalesced(x)
-    return x, stored_values(x)
+            if x.sparse_dim() == 1:
+                rows = rows_of(x)
+                x = as_gradient(rows.copy() if len(rows.data) == internals.coo_count(x) else rows)
+            else:
+                x = x.coalesce().clone()
+    return x, internals.coo_values(x)
 
 
 def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
@@ -51,7 +61,7 @@ def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch
             g, values[p] = _coalesced_with_values(given)
             if g is not given and type(given) is SparseGradient:
                 replace_parts(given, g)
-                values[p] = stored_values(given)
+                values[p] = internals.coo_values(given)
             elif g is not given:
                 p.grad = g
     return values
@@ -163,23 +173,18 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """Scale dense and sparse gradients in place by `min(1, max_norm / (norm + 1e-6))`.
 
-    Repeated rows are summed first. If a parameter is a sharded table, the norm covers all shards,
-    and every rank must make the call.
+    The norm is computed by `get_total_norm`, which describes `norm_type`, `error_if_nonfinite`,
+    `foreach` and further errors. As there, every rank must make the call if a table is sharded.
 
     Args:
         parameters: One parameter or several. Those without a gradient are skipped.
         max_norm: The largest norm that the gradients may have together.
-        norm_type: The order of the norm, which must be positive and may be `inf`.
-        error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
-        foreach: Accepted as in PyTorch, and ignored.
 
     Returns:
-        The norm before clipping, as `get_total_norm` gives it.
+        The norm before clipping.
 
     Raises:
-        ValueError: If `max_norm` is negative or `norm_type` is not positive.
-        TypeError: If a sparse gradient is complex.
-        RuntimeError: If `error_if_nonfinite` is set and the norm is not finite.
+        ValueError: If `max_norm` is negative.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -218,12 +223,10 @@ def _clip_by_norm(
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp dense and sparse gradients in place to the range from `-clip_value` to `clip_value`.
 
-    Repeated rows are summed first.
+    Repeated rows are summed first. `parameters` and `foreach` are as in `clip_grad_norm_`.
 
     Args:
-        parameters: One parameter or several. Those without a gradient are skipped.
         clip_value: The largest magnitude that an element may have.
-        foreach: Accepted as in PyTorch, and ignored.
 
     Raises:
         ValueError: If `clip_value` is negative.

@@ -40,11 +40,9 @@ def state_table(
     if p.is_complex():
         pairs = None if x is None else as_real(x.to(p.dtype))
         table = state_table(as_real(p), pairs, name, (*shape, 2), algorithm, copy)
-        return (
-            x
-            if x is not None and table is pairs and x.dtype == p.dtype
-            else torch.view_as_complex(table)
-        )
+        if x is not None and table is pairs and x.dtype == p.dtype:
+            return x
+        return torch.view_as_complex(table)
     dtype = compute_type(as_dtype(p.dtype))
     if x is not None and not copy and (x.dtype, x.device) == (torch_type(dtype), p.device):
         return x

@@ -170,10 +170,8 @@ class OptimizerStep:
         """
         kind, device, size, *_ = bundle
         numbers, steps, methods, counts, gradients, *tables = members
-        step, values = (
-            steps[0],
-            [*map(internals.coo_values, gradients)] if kind.sparse else gradients,
-        )
+        step = steps[0]
+        values = [*map(internals.coo_values, gradients)] if kind.sparse else gradients
         columns: list[Sequence[int]] = [[*map(_address, x)] for x in (values, *tables)]
         if steps.count(step) < len(steps) or 0 in chain(*columns):
             return False

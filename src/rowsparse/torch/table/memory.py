@@ -54,12 +54,12 @@ def zeros_beside(weight: torch.Tensor, shape: Shape, dtype: DType) -> torch.Tens
 
     If it maps any other file, they take memory on demand.
     """
-    if folder := folder_of(weight):
-        with torch.inference_mode(False):
+    with torch.inference_mode(False):
+        if folder := folder_of(weight):
             return tensor_of(zeros_in_folder(shape, dtype, folder))
-    with running_on(backend_for(weight, "a parameter")), torch.inference_mode(False):
-        is_mapped = backend() is CPU and is_in_a_file(weight.data_ptr(), weight.nbytes)
-        return tensor_of((zeros_on_demand if is_mapped else backend().zeros)(shape, dtype))
+        with running_on(backend_for(weight, "a parameter")):
+            is_mapped = backend() is CPU and is_in_a_file(weight.data_ptr(), weight.nbytes)
+            return tensor_of((zeros_on_demand if is_mapped else backend().zeros)(shape, dtype))
 
 
 @internals.without_subclass_hooks

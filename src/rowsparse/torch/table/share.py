@@ -37,12 +37,6 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     return g
 
 
-def _has_peers(weight: nn.Parameter) -> bool:
-    """Return whether other ranks hold shards of the same table."""
-    placement = of(weight)
-    return placement is not None and dist.get_world_size(placement.group) > 1
-
-
 def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> None:
     """Raise if PyTorch's clipping or its plain `GradScaler` is reading a shard's gradient.
 
@@ -52,9 +46,10 @@ def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> No
     while caller and caller.f_globals.get("__name__", "").startswith("torch."):
         if caller.f_code is _CLIPPING and _GRAD.__get__(weight) is not None:
             raise NotImplementedError(NO_NORM)
-        if caller.f_code in _SCALING and weight.requires_grad and _has_peers(weight):
+        if caller.f_code in _SCALING and weight.requires_grad and (placement := of(weight)):
             kind = type(caller.f_locals["self"])  # A subclass may ask the other ranks afterwards.
-            if kind.__name__ == "GradScaler" and kind.__module__.startswith("torch."):
+            is_plain = kind.__name__ == "GradScaler" and kind.__module__.startswith("torch.")
+            if is_plain and placement.share[1] > 1:
                 raise NotImplementedError(_NO_PLAIN_SCALER)
         caller = caller.f_back
 
