@@ -1,4 +1,10 @@
-"""Lets the operators take tensors, as views without a copy and as nodes of PyTorch's autograd."""
+"""Connects rowsparse to PyTorch's autograd.
+
+`arguments.py`, `sparse_arrays.py` and `tracer.py` let the operators of `rs` take tensors, without a
+copy and as nodes of autograd. `accumulation.py` sums the sparse gradients of those nodes and of
+lookups into `.grad`, and `gradient_views.py` reads them back. Importing this package registers the
+support for tensors with the engine.
+"""
 
 from rowsparse.engine import tensor_support
 from rowsparse.torch import internals

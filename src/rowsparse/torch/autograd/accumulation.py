@@ -61,7 +61,8 @@ class GradientAccumulator:
         self._uses: dict[weakref.ref[Node], torch.Size] = {}
         self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
         self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
-        self._has_stored = self._has_pooled = False
+        self._has_stored = False  # whether `_store` has set `.grad` in this pass
+        self._has_pooled = False  # whether any pass has had to sum several uses
         self._is_for_table = False
         self.was_indexed = False  # whether indexing has made a sparse contribution in this pass
         self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
@@ -91,12 +92,12 @@ class GradientAccumulator:
         handle.append(target.register_prehook(partial(self._store, leaf, handle)))
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
-        """See to the storing of the coalesced gradient `g`, which a compiled graph returns."""
+        """Prepare to store the coalesced gradient `g`, which a compiled graph will return."""
         self.expect_any(leaf)
         self._sent = g
 
     def expect_any(self, leaf: torch.Tensor) -> None:
-        """See whatever gradient reaches the leaf through the graphs that are now alive."""
+        """Hook into the leaf's node, so that `_store` sees the gradient of any use."""
         target: Node = torch.autograd.graph.get_gradient_edge(leaf).node
         if self not in target.metadata:
             self._hook_into(target, leaf)
@@ -154,10 +155,11 @@ class GradientAccumulator:
     def _store(
         self, leaf: torch.Tensor, handle: list[Any], incoming: _NodeGradients
     ) -> _NodeGradients | None:
-        """Add a sparse gradient to `.grad`, and pass nothing on. Leave any other to PyTorch.
+        """Add a sparse gradient to `.grad` in PyTorch's place, as a pre-hook of the leaf's node.
 
-        PyTorch does not take our lock, so `.grad` is not touched while it is at work. It is also
-        left a gradient that other hooks on the node expect, or that no longer suits the leaf.
+        Returning None leaves the gradient to PyTorch. That happens if it is dense, if other hooks
+        on the node expect it, or if it no longer suits the leaf. It also happens while PyTorch is
+        adding to `.grad` in another thread, since PyTorch does not take our lock.
         """
         if (new := incoming[0]) is None:
             return None
@@ -198,6 +200,7 @@ class GradientAccumulator:
                     g.is_from_indexing = True
 
     def _put_in_order(self, leaf: torch.Tensor) -> None:
+        """Coalesce what PyTorch has stored, report it if dense, and put it in DDP's layout."""
         store, thread = store_of(leaf), threading.get_ident()
         if (g := leaf.grad) is None:
             return self._left_to_pytorch.discard(thread)
@@ -212,7 +215,7 @@ class GradientAccumulator:
                 store.reporter.report_dense_gradient(leaf)
             if store.followers and not store.stays_watched:
                 store.watch_uses(leaf)
-        # `DistributedDataParallel` has settled on one layout, whatever uses a step makes.
+        # `DistributedDataParallel` expects the same layout in every step.
         if self._wrapper and self._wrapper():
             if self._wrapper_needs_sparse is True and not g.is_sparse:
                 every_row = torch.arange(len(g), device=g.device)[None]
@@ -267,7 +270,7 @@ def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
 
 @internals.without_subclass_hooks
 def accumulator_of_table(weight: torch.Tensor) -> None:
-    """Give a table's parameter its accumulator now, which reports a gradient that is dense."""
+    """Attach the accumulator before any lookup, so that it can report a dense gradient."""
     if weight.requires_grad:
         accumulator_of(weight)
 
@@ -309,7 +312,7 @@ def known_pattern(ids: torch.Tensor, height: int) -> Pattern | None:
 
 
 def assert_unchanged(known: Sequence[tuple[torch.Tensor, Pattern]]) -> None:
-    """Compare indices with their patterns on the GPU, since the usual check would wait for it."""
+    """Assert on the GPU that ids still equal their patterns, without waiting for the device."""
     for device in {ids.device for ids, _ in known}:
         pairs = [(ids, tensor_of(x.indices)) for ids, x in known if ids.device == device]
         given, made = zip(*pairs, strict=True)

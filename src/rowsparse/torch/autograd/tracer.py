@@ -206,7 +206,7 @@ def _snapshot(x: Operand, budget: int) -> Operand:
     return with_values(x, values_of(x).copy())
 
 
-_Leaves: TypeAlias = dict[int, torch.Tensor]  # those with a sparse gradient, by their positions
+_Leaves: TypeAlias = dict[int, torch.Tensor]  # the leaves that get a sparse gradient, by position
 # A forward pass that has run: the passes, the arguments, the results and the leaves.
 _FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Operand], list[Array], _Leaves]
 

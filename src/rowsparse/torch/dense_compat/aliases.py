@@ -26,12 +26,12 @@ class Aliases:
         self._presumed_sources = 0  # `convert` never sees the source, and can only count holders
 
     def presume_sources(self, weight: torch.Tensor) -> bool:
-        """Take all that now holds the weight's memory for its source. Return whether any does."""
+        """Count every present alias of the weight as a source, and return whether there is any."""
         self._presumed_sources = internals.other_holders(weight)
         return self._presumed_sources > 0
 
     def forget_dead_sources(self, weight: torch.Tensor, our_views: int) -> None:
-        """Stop excusing the sources that are gone, so that no later alias is taken for one."""
+        """Forget the sources that are gone, so that no later alias is mistaken for one."""
         if (
             self.source is not None
             and self.source.untyped_storage() is not weight.untyped_storage()
@@ -69,7 +69,7 @@ class Aliases:
 
 
 def _cause(x: torch.Tensor, aliases: int) -> Cause | None:
-    """Return how `x` can be read unseen, if it can. The reason lacks its subject."""
+    """Return how `x` can be read around the hook, or None. The caller prefixes the subject."""
     kind = x.unwatched_class if isinstance(x, Watched) else type(x)
     lazy = "Pass lazy=True, if the rows that a gradient lacks may stay as they are"
     if kind is not torch.Tensor and internals.has_own_hook(kind):

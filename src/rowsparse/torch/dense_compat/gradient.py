@@ -1,4 +1,4 @@
-"""A sparse gradient that takes whatever a dense one would.
+"""A sparse gradient that accepts the functions that a dense one would.
 
 PyTorch's COO tensor lacks most functions. This subclass tries a function on the stored rows first.
 Otherwise the function gets a dense `Mirror` of the rows that it can reach, whose views are true
@@ -47,8 +47,8 @@ class SparseGradient(torch.Tensor):
 
     _table: "weakref.ref[Any] | None" = None  # the store, if this is its `.grad`
     _shared: Shared | None = None
-    _line: Line | None = None  # that of the user's which last asked for a mirror
-    is_from_indexing = False  # whether only our optimizers expect it to be sparse
+    _line: Line | None = None  # the user's line that last needed a mirror, for the warning
+    is_from_indexing = False  # whether PyTorch would have made it dense, as for `weight[ids]`
 
     @classmethod
     def __torch_function__(
@@ -165,7 +165,10 @@ def _report_growth(g: Any, count: int, line: Line | None) -> None:
 def _call_for_each(
     function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    """Call a function of lists in place, with each gradient apart, since that may fail halfway."""
+    """Call an in-place `_foreach_` function separately for each sparse gradient in its lists.
+
+    A single call could fail halfway, and its retry on mirrors would change some tensors twice.
+    """
     lists = [x for x in args if isinstance(x, list | tuple)]
     apart = [any(type(x) is SparseGradient for x in items) for items in zip(*lists, strict=True)]
 
@@ -210,7 +213,7 @@ def _on_stored_rows(
     if "norm" in name and any(
         _is_negative(x) for x in (*rest[:1], *map(options.get, ("p", "ord")))
     ):
-        return NotImplemented  # which depends on the rows that are not stored
+        return NotImplemented  # A norm of negative order depends on the absent rows too.
     try:
         return function(*args, **options)
     except (RuntimeError, TypeError, BufferError):  # The mirror raises again if the call is wrong.
@@ -218,7 +221,7 @@ def _on_stored_rows(
 
 
 def _assign(g: SparseGradient, new: torch.Tensor) -> None:
-    """Do `g.data = new`, after which earlier views and aliases no longer show the gradient."""
+    """Carry out `g.data = new`, after which earlier views and aliases no longer follow `g`."""
     if new.is_sparse:
         unshare(g).data = new
         if type(new) is SparseGradient:
@@ -263,7 +266,7 @@ def _on_mirrors(
     gradients: Sequence[Any],
     rows: torch.Tensor | None,
 ) -> Any:
-    # A mirror would cut autograd's graph, so a tensor in that gets a copy, for reading only.
+    # A mirror would cut autograd's graph, so a tensor in that graph gets a read-only dense copy.
     copies = {id(g): g.to_dense() for g in gradients if g.requires_grad or not g.ndim}
     dense = {id(g): mirror_of(g, rows) for g in gradients if id(g) not in copies} | copies
     args, options = _replaced((args, options), lambda g: dense[id(g)])
@@ -295,7 +298,7 @@ def settle(g: torch.Tensor) -> torch.Tensor:
 
 
 def unshare(g: torch.Tensor) -> torch.Tensor:
-    """Settle a gradient for the last time before it gets other memory, and return it."""
+    """Settle a gradient, and part it from its aliases and views before it gets new memory."""
     if type(settle(g)) is SparseGradient and (shared := vars(g).pop("_shared", None)):
         shared.remove(g)
     return g
@@ -309,6 +312,6 @@ def as_dense(g: SparseGradient) -> torch.Tensor:
 
 
 def replace_parts(g: torch.Tensor, other: torch.Tensor) -> None:
-    """Give a settled gradient the values of `other`, of its shape and layout, by one assignment."""
+    """Give a settled gradient the ids and values of `other`, which has its shape and layout."""
     g.data = other
     settle(g)

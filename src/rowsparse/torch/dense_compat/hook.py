@@ -26,7 +26,7 @@ from rowsparse.torch.diagnosis.causes import DATA, WHOLE_READ, Cause
 
 T = TypeVar("T")
 
-ATTRIBUTE = "_rowsparse"  # under which a tensor refers to its table's store
+ATTRIBUTE = "_rowsparse"  # the name of the attribute by which a tensor refers to its table's store
 
 
 class Owner(Protocol):
@@ -41,13 +41,13 @@ class Owner(Protocol):
         """Bring every row up to date, since the user's code needs that."""
 
     def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
-        """Do the user's `weight.grad = g`."""
+        """Carry out the user's assignment `weight.grad = g`."""
 
     def keep_watching(self, weight: Any, stays: bool) -> None:
         """Set whether the weight goes through the hook even while no step is pending."""
 
     def note_use(self, weight: torch.Tensor, node: Any) -> None:
-        """Learn that the weight has gone into a function whose result has this node of autograd."""
+        """Record a use of the weight by a function whose result has this autograd node."""
 
 
 class RowAccess(NamedTuple):
@@ -59,8 +59,8 @@ class RowAccess(NamedTuple):
     ids: torch.Tensor
 
 
-# Does a read with a sparse gradient, or returns None. The optimizers set this, since only under
-# them may a gradient that was dense become sparse.
+# A function that reads rows with a sparse gradient, or returns None if it cannot. `optim/base.py`
+# sets it, since only our optimizers can take a sparse gradient where PyTorch gives a dense one.
 read_sparsely: Callable[[RowAccess], torch.Tensor | None] | None = None
 
 _PROPERTIES = (
@@ -141,8 +141,8 @@ class Watched:
         watched = [x for x in tree.flatten((args, options))[0] if isinstance(x, Watched)]
         if not is_eager and internals.is_making_fx():
             for x in watched:
-                if owner := _owner(flush(x)):  # A table of state has none any more.
-                    owner.keep_watching(x, False)  # until its next gradient
+                if owner := _owner(flush(x)):  # Optimizer state has no owner once flushed.
+                    owner.keep_watching(x, False)  # Its next gradient turns watching on again.
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
             result = _on_some_rows(function, watched[0], args, options, is_eager)
         else:
@@ -158,7 +158,7 @@ class Watched:
             _note_use(watched, result)
         return result
 
-    # These skip the hook, or look at the class before they call a function that is intercepted.
+    # PyTorch's versions of these methods bypass the hook, or inspect the class before reaching it.
 
     def as_subclass(self, cls: type[T]) -> T:
         return _unwatched([self], lambda: self.as_subclass(cls))
@@ -218,7 +218,7 @@ def _note_use(watched: Sequence[Any], result: object) -> None:
 
 
 def _unwatched(tensors: Sequence[Any], work: Callable[[], T]) -> T:
-    """Return `work()`, during which these tensors have their own classes and take no step."""
+    """Call `work` with the tensors flushed, locked and back in their original classes."""
     if not tensors:
         return work()
     x, *others = tensors
@@ -245,7 +245,7 @@ def _is_compiling_for_training() -> bool:
 def detach_for(caller: FrameType | None, x: torch.Tensor) -> torch.Tensor:
     """Return `x.detach()`, in the class of `x` if the caller is `nn.Parameter(x)`.
 
-    That constructor raises unless `detach` keeps the class, and has no other way to say who asks.
+    That constructor raises unless `detach` keeps the class, and only its frame identifies it.
     """
     detached = torch.Tensor.detach(x)
     is_constructor = caller is not None and caller.f_code is nn.Parameter.__new__.__code__

@@ -59,7 +59,7 @@ class Mirror:
     def reconcile(self, g: torch.Tensor) -> None:
         """Carry edits over in both directions. `g` gains the rows that have become nonzero."""
         (ids,), values = _parts(g)
-        if not torch.equal(ids, self._ids):  # by a function on `g`, before which the two agreed
+        if not torch.equal(ids, self._ids):  # A function has changed `g` since the two agreed.
             return self.take_from(g)
         inside = self.rows[ids]
         stored, shown = values[inside], self.dense[self._shown]
@@ -85,7 +85,7 @@ class Mirror:
 
 
 class Shared:
-    """The COO tensors that would share their memory if they were dense, and their mirror."""
+    """A COO tensor and its aliases, such as `.data`, which are kept equal, and their mirror."""
 
     def __init__(self, g: torch.Tensor):
         self._members, self._parts = [weakref.ref(g)], _parts(g)
@@ -96,11 +96,11 @@ class Shared:
         self._members.append(weakref.ref(g))
 
     def remove(self, g: torch.Tensor) -> None:
-        """Let a tensor go its own way."""
+        """Stop keeping `g` equal to the others."""
         self._members = [member for member in self._members if member() is not g]
 
     def settle(self) -> bool:
-        """Make all members and the mirror agree. Return whether that can be needed again."""
+        """Make all members and the mirror agree, and return whether any alias or view remains."""
         members = [g for member in self._members if (g := member()) is not None]
         changed = (
             g for g in members if not all(map(torch.Tensor.is_set_to, _parts(g), self._parts))

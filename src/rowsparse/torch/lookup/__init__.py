@@ -1,12 +1,13 @@
-"""The one path that every table module's lookup takes.
+"""Reads rows from tables, and gives those reads sparse gradients.
 
 A module describes its tables (`description.py`) and calls `router.look_up`. Under a compiler or a
-tracer, that turns to `operator.py` or `by_pytorch.py`. Otherwise `run.py` takes the batch through
-these stages, and `node.py` has the backward pass:
+tracer, that turns to `operator.py` or `by_pytorch.py`. Otherwise `plan.py` divides the tables into
+parts (`parts.py`), `run.py` takes the batch through these stages, and `node.py` differentiates it:
 
     check (batch.py) -> ask other ranks (remote.py) -> find the keys' rows (keys.py)
-    -> catch up and pool (read.py)
+    -> catch up, renormalize and pool (read.py, max_norm.py)
 
-`bound.py` repeats a short lookup that has passed those stages with fewer calls. Served tables skip
-the stages that only training needs, in `published.py`.
+`bound.py` is a shortcut for a simple lookup whose arguments are like those of an earlier one.
+`published.py` reads served tables, and skips the stages that only training needs.
+`indexed_weight.py` handles reads that use no module of ours, such as `weight[ids]`.
 """

@@ -1,4 +1,4 @@
-"""Every form of input to a lookup, and every error about it."""
+"""Checks the ids, offsets and weights of a lookup, in every form that the modules accept."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -39,16 +39,16 @@ def _as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
 
 
 class Batch:
-    """The arguments of one lookup. Making it checks their types and shapes, and `collect` the rest.
+    """The arguments of one lookup. Types and shapes are checked at once, and values by `collect`.
 
     Args:
         description: The tables that the arguments are for.
-        heights: The height of each of those, or `ANY_KEY` if its ids are not to be checked.
+        heights: The height of each table, or `ANY_KEY` if its ids are not to be checked.
         device: Where the tables are.
 
     Attributes:
         weights: The per-sample weights, if there are any.
-        shape: That of the result, without its last dimension.
+        shape: The shape of the result, without its last dimension.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Batch:
                 )
 
     def move_to_host(self) -> None:
-        """Fetch the ids and offsets from a device, in one wait."""
+        """Copy the ids and offsets to the host together, so that the device is waited for once."""
         given = [self._ids.view(-1), *([] if self._offsets is None else [tensor_of(self._offsets)])]
         ids, offsets = np.split(host.download(torch.cat(given)), [self._ids.numel()])
         self._ids, self._offsets = torch.from_numpy(ids), None if len(given) == 1 else offsets

@@ -1,7 +1,8 @@
-"""Repeats a short lookup whose arguments are like those of one that has passed every check.
+"""A fast route for a lookup whose arguments are like those of one that passed every check.
 
-The table's store keeps what was bound. Whatever does not fit, a bad id included, takes the whole
-route through `run.py`, which has the error messages.
+To *bind* a lookup is to prepare its kernels for one shape of input, and keep them in the table's
+store. Any call that does not fit, or has a bad id, takes the whole route through `run.py`, which
+has the error messages.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,14 +20,14 @@ from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.table.store import Store
 from rowsparse.torch.views import tensor_of
 
-_MOST_SHAPES = 8  # of input, that one table remembers
+_MOST_SHAPES = 8  # the number of input shapes that one table remembers
 
 
 class _Bound(NamedTuple):
     are_alike: Callable[..., bool]  # takes the weight, the input, and the offsets if there are any
     lookup: BoundLookup
     shape: tuple[int, ...]  # of the result
-    offsets: tuple[int, ...]  # the arguments of `bag_length` that follow them, and then its result
+    offsets: tuple[int, ...]  # the sizes that `is_regular` checks the offsets against, if any
 
 
 def can_bind(part: Part) -> bool:
@@ -47,15 +48,10 @@ def bind(
     entries: Entries,
     shape: tuple[int, ...],
 ) -> None:
-    """Bind a lookup that has just been checked, unless its input's shape is new.
+    """Bind a lookup of one part that has just passed its checks, if its shape came before.
 
-    Args:
-        description: The text that describes the tables.
-        store: That of the weight.
-        part: The only part of the lookup.
-        tensors: The weight, the input, and the offsets if there are any.
-        entries: The bags that were collected.
-        shape: That of the result.
+    `tensors` are the weight, the input, and the offsets if there are any. `entries` are the bags
+    that were collected from them, and `shape` is the shape of the result.
     """
     weight, input, *offsets = tensors
     if type(input) is not torch.Tensor:

@@ -35,7 +35,7 @@ def look_up(
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Do the lookup of tables that have these parameters, and whose input has that form."""
+    """Look up a batch with `F.embedding` and `F.embedding_bag`, whose gradients are dense."""
     if form != COLLECTION:
         has_end = tables[0].include_last_offset
         return _look_up_one(tables[0], parameters[0], has_end, input, offsets, weights)
@@ -68,7 +68,7 @@ def look_up_separately(
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Do the lookup of a collection by calling each table. Those that `pools` are bags."""
+    """Split a collection's batch and call each table. `pools` says which tables take bags."""
     count, results = len(tables), []
     if offsets is None:
         if input.ndim not in (2, 3) or input.shape[1] != count:

@@ -1,7 +1,7 @@
 """Describes the tables of a lookup by plain values, and turns those into JSON and back.
 
 A traced graph can hold only tensors and constants, so that text is what it stores. The text is also
-the key under which all that follows from it is cached.
+the key under which a lookup's plan is cached.
 """
 
 import json
@@ -10,7 +10,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 VERSION = 2
-ROWS, BAGS, COLLECTION = "rows", "bags", "collection"  # the forms of input, as for each module
+ROWS, BAGS, COLLECTION = (
+    "rows",
+    "bags",
+    "collection",
+)  # input as to an Embedding, a bag, a collection
 
 
 class Table(NamedTuple):
@@ -24,15 +28,15 @@ class Table(NamedTuple):
     include_last_offset: bool = False
     index_kind: str = "identity"  # or "hashed", for a table of keys
     placement: str = "local"  # or how it is divided among ranks: by "block" or by "hash"
-    height: int | None = None  # if it is not that of the parameter
-    first_row: int = 0  # in the parameter
+    height: int | None = None  # set if it differs from the parameter's, as in a stack or a shard
+    first_row: int = 0  # where the table starts in its parameter
     source: int = 0  # the number of its parameter, among those of the lookup
-    name: str = ""  # in its collection
+    name: str = ""  # the table's name in its collection
     group: str = ""  # the name of a sharded table's process group, unless that is the default one
 
 
 class Description(NamedTuple):
-    """The tables that a batch is for, and the places of those that are to be looked up."""
+    """The tables that a batch is for. `chosen` has the positions of those to be looked up."""
 
     form: str
     tables: tuple[Table, ...]
@@ -49,7 +53,7 @@ def describe(form: str, tables: Sequence[Table], chosen: Sequence[int] | None = 
 
 @lru_cache(maxsize=4096)
 def parsed(text: str) -> Description:
-    """Undo `describe`."""
+    """Return the description for a text that `describe` made, in this release or an earlier one."""
     found = json.loads(text)
     if isinstance(found, list):
         return _from_version_1(*found)

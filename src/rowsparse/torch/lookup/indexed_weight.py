@@ -22,7 +22,7 @@ from rowsparse.torch.views import FLOAT_TYPES, backend_for
 
 T = TypeVar("T")
 
-_NEED_PYTORCH = ("max_norm", "scale_grad_by_freq", "sparse", "out")  # options, if they are set
+_NEED_PYTORCH = ("max_norm", "scale_grad_by_freq", "sparse", "out")  # options that we leave to it
 
 
 def read_sparsely(access: hook.RowAccess) -> torch.Tensor | None:
@@ -51,7 +51,7 @@ def read_sparsely(access: hook.RowAccess) -> torch.Tensor | None:
 
 
 def _may_be_sparse(table: torch.Tensor) -> bool:
-    """Return whether our optimizer takes the gradient, and PyTorch's DDP cannot expect it."""
+    """Return whether our optimizer takes the gradient, and no DDP of PyTorch's needs it dense."""
     store = store_of(table)
     if not (store and store.followers and store.stays_watched and table.dtype in FLOAT_TYPES):
         return False
@@ -108,9 +108,9 @@ def _index(table: torch.Tensor, ids: torch.Tensor, index: Any) -> torch.Tensor |
 
 
 class _RowRead(torch.autograd.Function):
-    """Returns `read(table, ids, *others)`, which must be linear in the table.
+    """The autograd node of `read(table, ids, *others)`, which must be linear in the table.
 
-    `single` is None if the rows are pooled. Otherwise it holds the padding id, or None.
+    `single` is None if the rows are pooled. Otherwise it is a 1-tuple of the padding id or None.
     """
 
     @staticmethod

@@ -41,9 +41,9 @@ class _Context(FunctionContext, Protocol):
     """What `_LookupNode` keeps for its backward pass."""
 
     next_functions: Sequence[tuple[Any, int]]  # the node of each input that is a tensor
-    lookup: Lookup  # or a `SortedBatch`, which has all that a plain sum needs of one
+    lookup: Lookup  # or, from `bound.py`, a `SortedBatch`, which can stand in for a plain sum
     backend: CurrentBackend
-    is_sparse: bool  # which tells the search for dense uses to pass this node by
+    is_sparse: bool  # tells the search for the cause of a dense gradient to skip this node
     accumulators: list[GradientAccumulator | None]  # for the tables that are leaves
     pins: Sequence[Pin]  # for dynamic tables
     leaves: Sequence[torch.Tensor]  # the dynamic tables
@@ -86,7 +86,7 @@ class _LookupNode(torch.autograd.Function):
 
 
 def _without_gradient(ctx: _Context) -> tuple[torch.Tensor | None, ...]:
-    """Return the gradients for a result that has got none. Those of other uses still pass here."""
+    """Handle a result that got no gradient. As the last use, it still returns the pooled sum."""
     if ctx.pins and not internals.keeps_graph():
         for pin in ctx.pins:
             pin.release()

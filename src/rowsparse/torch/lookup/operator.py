@@ -95,7 +95,7 @@ def _gradient(
     description: str,
     of_weights: bool,
 ) -> torch.Tensor:
-    """Return the gradient of the weights or of the table."""
+    """Return the gradient of the per-sample weights if `of_weights`, and otherwise the table's."""
     with internals.autograd_inside_an_operator():
         # The forward pass has brought the rows that this reads up to date, and scaled them.
         alias = torch.Tensor.detach(table).requires_grad_(not of_weights)
@@ -158,7 +158,7 @@ def _backward(ctx: Any, head: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 def _with_other_uses(ctx: Any, table: torch.Tensor, g: torch.Tensor) -> torch.Tensor | None:
     """Return what this node passes on: the sum over all uses if it is the last, or else None."""
-    if ctx.accumulator is None:  # The table is no leaf.
+    if ctx.accumulator is None:  # The table is not a leaf.
         return g.to_dense()
     if is_special(table):  # In a trace, the sum has to be an operator too.
         parts = ctx.accumulator.pool(ctx, [g])

@@ -19,18 +19,18 @@ from rowsparse.torch.lookup.description import BAGS, Description, Table
 
 
 class Weight(NamedTuple):
-    """All that the division depends on of one parameter."""
+    """The properties of one parameter that decide which tables can share a launch."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
     is_plain: bool = True  # whether kernels can read its rows by their addresses
-    number: int = 0  # which is the same for parameters that are one tensor
+    number: int = 0  # equal for tied parameters, which are the same tensor
 
     @property
     def kind(self) -> Hashable:
-        """What parameters have in common if one launch can read them all."""
+        """A value that is equal for parameters that one launch can read together."""
         return self.shape[1:], self.dtype, self.requires_grad, self.is_plain or (self.number,)
 
 
@@ -67,13 +67,13 @@ def divide(
     """Return the turn of each part and the places of its tables, in the order of the turns.
 
     The tables of a part are pooled alike. They lie either all in one parameter, or each in its own
-    of one kind. Tables that would count or admit ids in the same rows take turns, as they would
-    apart.
+    of one kind. Tied tables that would count or admit ids in the same rows get successive *turns*,
+    so that the result is as if they were looked up one after another.
 
     Args:
         description: The tables.
-        kinds: For each parameter, a value that it shares with those that one launch can read too.
-        numbers: For each parameter, a number that it shares with those that are the same tensor.
+        kinds: The `Weight.kind` of each parameter.
+        numbers: The `Weight.number` of each parameter.
     """
     parts: dict[tuple[int, Hashable], list[int]] = {}
     uses: Counter[tuple[int, int]] = Counter()
@@ -100,18 +100,18 @@ class Part:
 
     Attributes:
         turn: Parts of a later turn see the keys that those of an earlier one have admitted.
-        places: The places of the tables in the lookup.
-        table: The first of them, which has the options of all.
+        places: The positions of the tables in the lookup's description.
+        table: The first table. The others are pooled with the same options.
         sources: The numbers of their parameters.
         heights: The heights of those parameters.
         pooling: How their bags are pooled.
-        max_norm: The limit on their rows, unless the ranks that hold those apply it.
+        max_norm: The limit on the rows' norms. It is None if `on_owner` applies the limit.
         layout: Which bags of a batch are theirs.
         padding_rows: For each parameter, its rows that are the padding of a table.
         needs_origins: Whether the lookup has to know the table of each id.
         has_keys: Whether the tables are dynamic.
         on_owner: For sharded tables, the part that reads their rows on the ranks that hold them.
-        subject: For those, what all ranks must agree on.
+        subject: For sharded tables, a summary that the ranks compare to detect a mismatch.
     """
 
     def __init__(

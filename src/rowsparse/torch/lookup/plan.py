@@ -1,4 +1,4 @@
-"""What can be worked out about a lookup before its batch is known."""
+"""Works out and caches all that a lookup can know before it sees its batch."""
 
 from functools import lru_cache
 from itertools import groupby
@@ -17,13 +17,13 @@ from rowsparse.torch.views import backend_for
 class LookupPlan:
     """All that follows from a description and from the shapes and types of its parameters.
 
-    It holds no tensor and no address, so it cannot go stale or keep a model alive. It is cached by
-    its arguments, of which `_choices` are the current backend and the one that the user asked for.
+    It holds no tensor and no address, so it cannot go stale or keep a model alive. `_choices`, the
+    current and the requested backend, is an argument only to be part of the cache's key.
 
     Attributes:
         limits: The height of each table, against which its ids are checked.
         sharded: For each process group, the numbers of the parts whose rows are spread over it.
-        keyed: For each turn, the numbers of the parts that have keys.
+        keyed: The numbers of the parts whose tables are dynamic, grouped by `Part.turn`.
         can_bind: Whether its lookups may be repeated by `bound.py`.
     """
 

@@ -1,7 +1,8 @@
 """The lookup in served tables, whose rows lie in published files and never change.
 
-It has the checks and the parts of any other, and needs no lock, catch-up or gradient. The ids are
-handled on the host. Tables of one width are described as if they were in one stack.
+It checks its input and divides its tables as a lookup in training does, but needs no lock, catch-up
+or gradient. The ids are handled on the host. Tables of one width are described as if they shared a
+parameter, so that one launch can read them.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from rowsparse.torch.lookup.read import PartRead
 from rowsparse.torch.lookup.run import Results
 from rowsparse.torch.views import backend_for, tensor_of
 
-_MOST_SHAPES = 64  # of input, that a plan remembers; a server's batches differ in size
+_MOST_SHAPES = 64  # the number of input shapes that a plan remembers; a server's batches vary
 
 
 class _PlacedPart(NamedTuple):
@@ -37,7 +38,7 @@ class _PlacedPart(NamedTuple):
 
 
 class _ServedPlan(LookupPlan):
-    """A plan with the lookups that were bound for it. Those hold no address."""
+    """A plan with its bound lookups. They hold no address, so all versions can share them."""
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -78,7 +79,7 @@ class ServedTables:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
 
     def place(self) -> None:
-        """Give a GPU the rows that it lacks, which would otherwise wait for the first lookup."""
+        """Copy the rows to the GPU now, so that the first lookup does not have to."""
         with running_on(backend_for(torch.empty((1,), device=self.device), "a table")):
             for table in self.tables:
                 table.placed()
@@ -103,7 +104,7 @@ class ServedTables:
         return known
 
     def run(self, description: str, arguments: Any) -> Results:
-        """Do what `run_lookup` does."""
+        """Look up the input, offsets and weights in `arguments`, and return the parts' results."""
         plan, placed = self._plan(description)
         if (results := _repeat(plan, placed, *arguments)) is not None:
             return results, plan.places
@@ -141,7 +142,7 @@ def _bind(
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
 ) -> None:
-    """Bind a lookup that has just been checked, unless its input's shape is new, as in bound.py."""
+    """Prepare `_repeat` for a lookup that has just passed its checks, if its shape came before."""
     if not plan.can_bind or weights is not None or type(input) is not torch.Tensor:
         return
     if (key := (placed[0].form.name, input.shape)) not in plan.bound:

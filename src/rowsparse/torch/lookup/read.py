@@ -1,4 +1,4 @@
-"""One part of a lookup on its way through the stages, up to the pooling of its rows."""
+"""Carries one part of a lookup through the stages, and then pools its rows."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -25,14 +25,18 @@ Stores: TypeAlias = Sequence[Store | None]
 
 
 class PartRead:
-    """One part on its way through the stages. In the end, its ids are rows of its `_tables`."""
+    """The ids of one `Part` in one batch, and the tensors from which their rows are read.
 
-    _learns: DenseArray | None = None  # whether each id gets a gradient, unless all do
-    _uses: np.ndarray | None = None  # how many occurrences each key stands for, unless one
+    The stages replace keys by rows, and shards by the rows that were fetched. By the time of
+    `pool`, every id is a row number in one of `_tables`.
+    """
+
+    _learns: DenseArray | None = None  # whether each id gets a gradient; None if all do
+    _uses: np.ndarray | None = None  # how many occurrences each key stands for; None if one each
     _pins: Sequence[Pin] = ()
 
     def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
-        """Take the part's entries, and the parameters and stores of the lookup or of the part."""
+        """Take the part's entries. `tables` and `stores` may be the whole lookup's, or its own."""
         if len(tables) > len(part.sources):
             tables, stores = [tables[k] for k in part.sources], [stores[k] for k in part.sources]
         self._part, self.entries, self._heights = part, entries, part.heights
@@ -43,7 +47,7 @@ class PartRead:
             self.entries = part.without_padding_keys(entries)
 
     def for_other_ranks(self, asked: Asked, modules: Any) -> "PartRead":
-        """Return the read of what the ranks have asked of this rank's shares of the tables."""
+        """Return a read of the rows that the ranks have requested from this rank's shards."""
         read = PartRead(self._part.on_owner, asked.entries, self._tables, self._stores)
         read._uses = asked.uses
         if self._part.has_padding:
@@ -61,7 +65,7 @@ class PartRead:
         return self.entries.only(np.asarray(self._learns))
 
     def take_fetched(self, rows: torch.Tensor, places: np.ndarray) -> None:
-        """Go on with rows from other ranks or from published files, as the table."""
+        """Use rows from other ranks or from published files as the table, with `places` as ids."""
         self.entries = self.entries._replace(ids=places)
         self._tables, self._stores, self._heights = [rows], [None], [len(rows)]
 
@@ -71,12 +75,12 @@ class PartRead:
         return keys.KeyLookup(sources, self._tables, self.entries, self._uses)
 
     def take_rows(self, lookup: keys.KeyLookup) -> None:
-        """Go on with the rows in place of the keys, once those have been admitted."""
+        """Replace the keys by their rows, after `keys.admit` has run."""
         self.entries, lacks_keys, self._pins = lookup.finish()
         self._learns = self.entries.ids != 0 if lacks_keys else None
 
     def lookup(self, weights: torch.Tensor | None, sorts_on_host: bool) -> Lookup:
-        """Return the lookup of the rows, which has read none yet."""
+        """Return the kernels' `Lookup` for these ids on the current backend. No row is read yet."""
         if self._pins:  # A later turn may have grown these tables again.
             self._heights = [pin.note_height() for pin in self._pins]
         factors = None if weights is None else view_of(hook.flush(weights)).ravel()

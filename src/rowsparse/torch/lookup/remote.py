@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Asked(NamedTuple):
-    """What all ranks ask of this rank's shares of one part's tables, with a bag for each id."""
+    """The ids that all ranks request from this rank for one part, each in a bag of its own."""
 
     entries: Entries
     uses: np.ndarray | None  # for keys, how often each occurs in its rank's batch
@@ -37,9 +37,9 @@ class _Request:
     """The distinct ids of one part, in the order of their ranks and then of their tables.
 
     Attributes:
-        counts: Their number, for each rank and table.
+        counts: The number of ids for each rank and table.
         columns: For each rank, its ids, and for keys also how often each occurs.
-        places: The position of each of the batch's ids among them.
+        places: The position of each of the batch's ids among the distinct ones.
     """
 
     def __init__(self, entries: Entries, placements: Sequence[ShardedPlacement], has_keys: bool):
@@ -60,12 +60,12 @@ class _Request:
 
 
 class Exchange:
-    """One lookup in the parts whose tables are spread over one process group.
+    """The communication of one lookup, for the parts that are sharded over one process group.
 
     Each method but `check` is a collective.
 
     Attributes:
-        numbers: Those of the parts, among all of the lookup.
+        numbers: The positions of these parts in the lookup's plan.
         admits: Whether any of the tables may admit keys.
     """
 

@@ -36,7 +36,7 @@ class ParameterHolder(Protocol):
 def look_up(
     description: str, sources: Sequence[ParameterHolder], input: Any, offsets: Any, weights: Any
 ) -> torch.Tensor:
-    """Look a batch up in the tables of a description, whose parameters `sources` hold."""
+    """Look up a batch in the described tables, whose parameters the modules `sources` hold."""
     tables = [sources[0]._table()] if len(sources) == 1 else [x._table() for x in sources]
     if internals.is_eager() and type(input) is torch.Tensor and (store := store_of(tables[0])):
         if store.bound_lookups and weights is None:
@@ -79,7 +79,7 @@ def _by_kernels(
 def _outside_the_compiler(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    """Do `_by_kernels` for any input."""
+    """Run our kernels on a plain or jagged input. Under `torch.compile` this breaks the graph."""
     run = partial(_by_kernels, description, sources, tables)
     return _for_any_layout(description, run, arguments)
 
@@ -98,7 +98,7 @@ def _for_any_layout(
 def look_up_served(
     describe: Callable[[], str], served: ServedTables, input: Any, offsets: Any, weights: Any
 ) -> torch.Tensor:
-    """Do `look_up` for served tables. Under the compiler that is a graph break."""
+    """Look up a batch in served tables. Under `torch.compile` this breaks the graph."""
     if internals.is_eager() and type(input) is torch.Tensor:
         return _from_files(describe(), served, (input, offsets, weights))
     if isinstance(input, Proxy) or by_pytorch.is_needed():
@@ -132,7 +132,7 @@ def _by_pytorch(description: str, tables: Sequence[torch.Tensor], arguments: Any
     return by_pytorch.look_up(form, [Table(*values) for values in fields], tables, *arguments)
 
 
-# The compiler calls these three functions at once, and takes their results as constants.
+# The compiler runs these three functions while it traces, and keeps their results as constants.
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -154,14 +154,15 @@ def _operator_calls(description: str) -> tuple[tuple[tuple[int, str], ...], "_Ru
     return tuple((source, text) for source, text, _ in calls), _runs(tuple(x for *_, x in calls))
 
 
-# A run is a stretch of neighbouring tables in one result. This has the number of tables in each
-# result's runs, and then the result and number of each run, in the order of the tables.
+# Says how to interleave results that each hold some of the tables. A run is a stretch of
+# neighbouring tables that are in the same result. The first item has, for each result, the lengths
+# of its runs. The second lists all runs in the order of the tables, as (result, run within it).
 _Runs = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, int], ...]]
 
 
 @lru_cache(maxsize=1024)
 def _runs(places: tuple[tuple[int, ...], ...]) -> _Runs:
-    """Return the runs of results that hold the tables at these places."""
+    """Return how to interleave results, given the positions of the tables that each holds."""
     result_of = {place: k for k, held in enumerate(places) for place in held}
     counts: list[list[int]] = [[] for _ in places]
     order = []

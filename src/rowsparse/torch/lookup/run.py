@@ -17,20 +17,18 @@ from rowsparse.torch.lookup.read import PartRead, Stores, Tables
 from rowsparse.torch.lookup.remote import Exchange
 from rowsparse.torch.table.store import store_of, with_locks
 
-Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]  # and the places of their tables
+# The result of each part of a lookup, and the positions of each part's tables.
+Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]
 
 _signature = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 @internals.without_subclass_hooks
 def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -> Results:
-    """Do a lookup with our kernels, and return the result of each part.
+    """Run a lookup with our kernels, and return the result of each part.
 
-    Args:
-        description: The text that describes the tables.
-        modules: The module of each parameter, which only dynamic and sharded tables need.
-        tables: The parameters.
-        arguments: The input, the offsets and the per-sample weights.
+    `tables` are the parameters, and `modules` their modules, which only dynamic and sharded tables
+    need. `arguments` are the input, the offsets and the per-sample weights.
     """
     stores = [*map(store_of, tables)]
     if None in stores and modules:
@@ -70,7 +68,7 @@ def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
 
 
 def _has_addresses(x: torch.Tensor) -> bool:
-    """Return whether each row is where its number says. The memory may even have been freed."""
+    """Return whether kernels can address the rows: `x` is plain, contiguous and not freed."""
     is_plain = x.is_contiguous() and not internals.has_own_dispatch(x)
     return is_plain and (x.data_ptr() != 0 or not x.numel())
 
@@ -88,7 +86,7 @@ def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> 
 def _with_rows(
     plan: LookupPlan, modules: Any, tables: Tables, stores: Stores, arguments: Any
 ) -> tuple[Batch, list[PartRead]]:
-    """Do `_collect` on the host, find the rows of dynamic tables, and fetch those of shards."""
+    """Check a batch on the host, find the rows of its keys, and fetch rows from other ranks."""
     exchanges = [Exchange(x, plan.parts, modules, plan.device) for x in plan.sharded]
     try:
         for exchange in exchanges:

@@ -60,7 +60,7 @@ hook.read_sparsely = indexed_weight.read_sparsely
 
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
-_Repeats = list[tuple[int, torch.Tensor, GroupRule]]  # as `OptimizerStep.add_group` returns
+_Repeats = list[tuple[int, torch.Tensor, GroupRule]]  # parameters that need a further step
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -99,7 +99,7 @@ class Optimizer(torch.optim.Optimizer):
         def __init__(self, params: ParamsT, *args: Any, **options: Any): ...
 
     def _start(self, params: ParamsT, **options: Any) -> None:
-        """Do the constructor's work, given every option by keyword."""
+        """Initialize the optimizer. The generated constructor calls this with every option."""
         super().__init__(params, {**options, **self._fixed_options})
 
     def add_param_group(self, param_group: _ParamGroup) -> None:
@@ -150,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._algorithm_class.from_options(options)
 
     def _rule(self, number: int, group: _ParamGroup) -> GroupRule:
-        """Return the rule of a parameter group, made anew if an option may have changed."""
+        """Return a parameter group's rule, which is cached while its options stay the same."""
         options = [*map(group.get, self.defaults, self.defaults.values())]
         rules = vars(self).setdefault("_rules", {})
         if number in rules and all(map(is_, options, rules[number][0])):
@@ -223,9 +223,10 @@ class Optimizer(torch.optim.Optimizer):
         return step, repeats
 
     def _step_repeatedly(self, step: OptimizerStep, repeats: _Repeats, stores: list[Store]) -> None:
-        """Take `step`, and then one for each parameter that was put off or is listed again.
+        """Take `step`, and then a separate one for each parameter that could not be part of it.
 
-        That is what PyTorch does, where a momentum buffer that is missing starts anew each time.
+        Such a parameter is listed twice, or shares memory with another. As in PyTorch, a momentum
+        buffer that was missing before `step` starts anew in each of these steps.
         """
         present = {p: {k for k, x in self.state[p].items() if x is not None} for _, p, _ in repeats}
         step.take(stores)
@@ -254,8 +255,8 @@ class Optimizer(torch.optim.Optimizer):
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.
 
-        Reads through PyTorch and rowsparse do that by themselves. This is for the few that cannot
-        be seen, such as one of the array that a table was built from.
+        Reads through PyTorch and rowsparse do that by themselves. Call this before a read that
+        they cannot intercept, such as one of the NumPy array that a table was built from.
 
         Example:
             >>> import numpy as np, torch, rowsparse.torch as rst
@@ -399,7 +400,7 @@ class Optimizer(torch.optim.Optimizer):
     def _restored_state(
         self, p: torch.Tensor, saved: State, algorithm: Algorithm
     ) -> tuple[State, list[int] | None]:
-        """Return the state for `p`, with its tables checked and copied, and its digest if any."""
+        """Return a checked copy of the saved state of `p`, and a dynamic table's digest of keys."""
         state, digest = store.loaded_state(saved) if (store := store_of(p)) else (dict(saved), None)
         size = (digest[0], *p.shape[1:]) if digest else tuple(p.shape)
         for name, shape in algorithm.state_shapes(size).items():

@@ -29,8 +29,8 @@ class Bundle(NamedTuple):
     kind: UpdateKind
     backend: CurrentBackend
     nbytes: int  # of each weight
-    members: list[int]  # their positions
-    pick: Callable[[Sequence[Any]], Sequence[Any]]  # takes their entries from a list
+    members: list[int]  # the positions of the parameters in the lists given to `Division.update`
+    pick: Callable[[Sequence[Any]], Sequence[Any]]  # selects the members' entries from such a list
 
 
 class Division:
@@ -52,9 +52,9 @@ class Division:
         """Divide the parameters anew, if anything has changed. Subclass hooks must be off.
 
         Args:
-            algorithm: What updates them.
-            columns: Their step counts, their gradients, they themselves, and each kind of state.
-            every_row: For each, whether the rows that its gradient lacks take the step too.
+            algorithm: The algorithm that updates the parameters.
+            columns: Parallel lists of step counts, gradients, parameters, and each kind of state.
+            every_row: For each parameter, whether the rows without a gradient take the step now.
         """
         made_for = backend(), requested_backend(), len(columns), every_row
         if made_for == self._made_for and self._are_alike(*chain(*columns)):

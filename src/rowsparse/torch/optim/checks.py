@@ -24,9 +24,10 @@ def checked_step(
     old: Mapping[str, Any],
     every_row: bool,
 ) -> tuple[driver.ParameterStep, dict[str, torch.Tensor]]:
-    """Return the step of any parameter on the current backend, or raise if it cannot be taken.
+    """Check one parameter's step, and return it for the current backend, with its state.
 
-    With it come the tables of state, which are those in `old` unless they had to be made anew.
+    This is the general route, for parameters that are in no `Bundle`. The tables of state are those
+    in `old`, unless they were missing or had to be converted.
     """
     if p.layout != torch.strided or not (p.is_floating_point() or p.is_complex()):
         raise TypeError(

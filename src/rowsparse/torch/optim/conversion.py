@@ -30,7 +30,7 @@ def convert_optimizer(optimizer: Any) -> None:
         raise TypeError("other code has replaced this optimizer's step; convert it before that")
     kind, groups = _OURS[name], optimizer.param_groups
     accepted = inspect.signature(kind).parameters
-    # A new optimizer checks the options and the state, and supplies the options that are ours.
+    # A new optimizer checks the options and the state, and has defaults for our extra options.
     options = {option: x for option, x in optimizer.defaults.items() if option in accepted}
     ours = kind([dict(group) for group in groups], **options)
     state = {

@@ -50,12 +50,14 @@ _address = torch.Tensor.data_ptr
 
 
 class GroupRule(NamedTuple):
-    """What follows from the options of a parameter group."""
+    """The algorithm of a parameter group, and the facts about it that every step needs."""
 
     algorithm: Algorithm
-    names: tuple[str, ...]  # of the tables of state
+    names: tuple[str, ...]  # the names of its tables of state
     moves_others: bool  # whether a step moves the rows that a sparse gradient lacks
-    is_scaled: bool  # by norms, so that no plan can take the step
+    is_scaled: (
+        bool  # whether the update depends on norms of the whole tensor, and so has no bundles
+    )
 
     @classmethod
     def of(cls, algorithm: Algorithm, lazy: bool) -> "GroupRule":
@@ -71,9 +73,9 @@ class _DenseUpdates(NamedTuple):
     backend: CurrentBackend
     kernel: BoundProgram
     rows: int
-    columns: list[Sequence[int]]  # each of those arguments, for every parameter
-    numbers: Sequence[float]  # the other arguments
-    memory: object
+    columns: list[Sequence[int]]  # one list for each argument that differs between parameters
+    numbers: Sequence[float]  # the arguments that all parameters share
+    memory: object  # keeps the tensors behind the addresses alive
 
 
 class OptimizerStep:
@@ -81,7 +83,7 @@ class OptimizerStep:
 
     Args:
         states: The optimizer's state of each parameter.
-        reporters: For each parameter that is no table, by its number, what reports its dense steps.
+        reporters: The `Reporter` of each parameter that is not a table, by the parameter's number.
         put_off: The `id` of each parameter that is left for a later step.
     """
 
@@ -98,16 +100,19 @@ class OptimizerStep:
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
         self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
-        self._counts: list[tuple[Sequence[torch.Tensor], int]] = []  # with their new value
-        self._own_ids: list[tuple[torch.Tensor, Any]] = []  # on a GPU, with the ids that they were
+        self._counts: list[
+            tuple[Sequence[torch.Tensor], int]
+        ] = []  # step counts, and their new value
+        self._own_ids: list[tuple[torch.Tensor, Any]] = []  # GPU ids, and their expected patterns
         self._afterwards: list[Callable[[], None]] = []
 
     def add_group(
         self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule, division: Division
     ) -> list[tuple[int, torch.Tensor, GroupRule]]:
-        """Check the steps of those parameters that have a gradient. They count from `first`.
+        """Check and add the steps of those parameters that have a gradient.
 
-        One that is put off or listed again needs a later step. It is returned with number and rule.
+        The parameters are numbered from `first`. Any that is put off or was listed before needs a
+        later step, and is returned with its number and rule.
         """
         repeats, updated, numbers, weights, gradients = [], self._updated, [], [], []
         for number, p in enumerate(parameters, first):
@@ -164,9 +169,11 @@ class OptimizerStep:
                 self._add_checked(*checked_step(*step), p, methods[k])
 
     def _add_bundle(self, algorithm: Algorithm, bundle: Bundle, *members: Sequence[Any]) -> bool:
-        """Add some members' steps, or return False if the steps differ or any memory does not suit.
+        """Add the steps of some members of a bundle, or return False and add nothing.
 
-        `members` are their numbers, steps, methods of catch-up, step counts, gradients and tables.
+        It fails if their step counts differ, or if a kernel cannot safely use their memory or ids.
+        The caller then tries each member alone, and finally `checked_step`. `members` are parallel
+        lists of numbers, steps, methods of catch-up, step counts, gradients, weights and state.
         """
         kind, device, size, *_ = bundle
         numbers, steps, methods, counts, gradients, *tables = members
@@ -264,7 +271,7 @@ class OptimizerStep:
         p: torch.Tensor,
         method: Method | None,
     ) -> None:
-        """Add what `checked_step` has returned, on the current backend."""
+        """Add the step of a parameter that is in no bundle, to run on the current backend."""
         algorithm, step, _, g, *_ = checked
         self._general[backend()].append(checked)
         self._spans.append(_span_of(p))
@@ -289,7 +296,7 @@ class OptimizerStep:
         return set(compress(self._updated, np.tril(overlaps, -1).any(1)))
 
     def take(self, stores: Sequence[Store]) -> None:
-        """Change the parameters, and tell their stores. Once begun, that outlasts an exception."""
+        """Update the parameters. An interrupted update is finished before the exception goes on."""
         if self._own_ids:
             assert_unchanged(self._own_ids)
         for device, steps in self._general.items():
@@ -331,7 +338,10 @@ def _stores_every_row(g: torch.Tensor) -> bool:
 
 
 def _dense_if_better(g: torch.Tensor) -> torch.Tensor | None:
-    """Return a gradient of short rows as a dense one, if PyTorch will check its ids for that."""
+    """Return a gradient in dense form if its rows are so short that this is faster, or None.
+
+    This is done only on the CPU, where `index_copy_` checks the ids.
+    """
     if not (is_better_dense(g.shape) and g.is_cpu and is_plain_rows(g) and g.is_coalesced()):
         return None
     values = internals.coo_values(g).detach()

@@ -14,8 +14,9 @@ from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap, record_uses
 from rowsparse.kernels.lookup_times import LookupTimes
 from rowsparse.torch.table.store import own_store
 
-_CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024  # whose counts a table with a capacity keeps
-_FEWEST_LOOKUPS = 1024  # that are recorded before those of no key's last use are dropped
+# These limit how many keys without a row are counted, in a table that has a capacity.
+_CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024
+_FEWEST_LOOKUPS = 1024  # The record of lookups is pruned only once it is longer than this.
 _MOST_NOTED_READS = 1024  # the number of lookups that `note_read` remembers
 _NONE = np.zeros(0, np.int64)
 
@@ -33,13 +34,13 @@ class Admission(NamedTuple):
 class Pin:
     """Keeps the rows that one lookup has read from being evicted, until its backward pass is over.
 
-    Only the lookup's node of autograd keeps a pin alive. It is made from the rows of a lookup in
-    several tables, the number of each row's table, and the number of this one.
+    Only the lookup's autograd node keeps a pin alive. A lookup may cover several tables, so
+    `tables` has the table of each of `rows`, and `number` says which table this pin is for.
 
     Attributes:
         height: The height that the table had when it was read.
         missing: The keys that the lookup has read as zeros.
-        removed: The rows that have lost their keys since, all the same.
+        removed: The rows that were removed or overwritten since, which a pin does not prevent.
     """
 
     __slots__ = ("__weakref__", "_found", "_reference", "height", "index", "missing", "removed")
@@ -73,7 +74,7 @@ class KeyIndex:
 
     Attributes:
         map: The keys that have rows. It has as many rows as the weight.
-        candidates: The keys that have none yet.
+        candidates: The keys that have been seen too rarely to get a row, with their counts.
         lookups: When each training lookup began.
         share: The rank whose keys these are, and the number of ranks that share the table.
     """
@@ -123,7 +124,7 @@ class KeyIndex:
         options: Admission,
         uses: np.ndarray | None = None,
     ) -> tuple[np.ndarray, list[Launch]]:
-        """Plan the counting and admission of those `keys` of a training batch whose `rows` are 0.
+        """Plan how to count and admit a batch's new keys, which are those whose `rows` are 0.
 
         Each key stands for one occurrence, or for as many as `uses` says.
 
@@ -158,10 +159,9 @@ class KeyIndex:
     def prepare_insertion(
         self, weight: torch.Tensor, keys: np.ndarray, values: torch.Tensor, options: Admission
     ) -> list[Launch]:
-        """Return the steps that give distinct `keys` these rows, and make them the most recent.
+        """Return the steps that set the rows of distinct `keys` and mark them as just used.
 
-        Raises:
-            RuntimeError: If the capacity leaves no room.
+        This raises as `prepare_admission` does.
         """
         store, rows = own_store(weight), self.map.find(keys)
         places, known = np.flatnonzero(rows == 0), rows[rows > 0]
@@ -185,9 +185,10 @@ class KeyIndex:
         options: Admission,
         forgotten: np.ndarray = _NONE,
     ) -> tuple[np.ndarray, int, list[Launch]]:
-        """Do `KeyMap.prepare_change` for new keys, and evict others than `batch` to make room.
+        """Return the rows for new keys, the table's new height, and the steps that add the keys.
 
-        The evicted rows lose their gradients, and so do the rows `forgotten`.
+        If the table is full, rows that are not in `batch` are evicted. They lose their gradients,
+        and so do the rows `forgotten`.
         """
         capacity, evicted = options.capacity, _NONE
         if capacity and len(keys) and (surplus := self.map.count + len(keys) - capacity) > 0:
@@ -200,7 +201,7 @@ class KeyIndex:
     def _least_needed(
         self, weight: torch.Tensor, count: int, batch: np.ndarray, options: Admission
     ) -> np.ndarray:
-        """Return `count` rows that nothing needs, by the rule of eviction, or raise if too few."""
+        """Choose `count` rows to evict, sparing any that a batch or a gradient still needs."""
         kept, capacity = [batch, *(pin.rows for pin in self.pins())], options.capacity
         if (unapplied := own_store(weight).unapplied_rows(weight)) is not None:
             kept.append(unapplied.cpu().numpy())
@@ -226,7 +227,7 @@ class KeyIndex:
         complete_in_turn([*steps, lambda: self._tell_pins(rows)])
 
     def expire(self, weight: torch.Tensor, unused_for: int) -> np.ndarray:
-        """Remove the keys and candidates that none of the last lookups held. Return those keys."""
+        """Forget all keys unseen for `unused_for` lookups, and return those that had rows."""
         start = self.lookups.start_after(self.lookups.latest - unused_for)
         keys, candidates = (
             x.keys[(x.times != UNUSED) & (x.times < (self.map.time if start is None else start))]

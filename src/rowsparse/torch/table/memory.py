@@ -1,4 +1,4 @@
-"""Allocates the arrays that have a row for each of a table's: its weight and optimizer state."""
+"""Allocates a table's weight and optimizer state, in memory or in mapped files."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25  # Linux's advice to use huge pages, and
 
 @internals.without_subclass_hooks
 def folder_of(x: torch.Tensor) -> str | None:
-    """Return the folder in one of whose files we keep `x`, or None if it is elsewhere."""
+    """Return the folder of the file that we have mapped for `x`, or None if there is none."""
     return folder_at(x.data_ptr()) if x.is_cpu and not internals.has_own_dispatch(x) else None
 
 
@@ -52,7 +52,7 @@ def copy_of(
 def zeros_beside(weight: torch.Tensor, shape: Shape, dtype: DType) -> torch.Tensor:
     """Return zeros on the device of `weight`, and in its folder if it has one.
 
-    If it maps any other file, they take memory on demand.
+    If `weight` maps a file that is not ours, the zeros take memory only as they are written.
     """
     with torch.inference_mode(False):
         if folder := folder_of(weight):
@@ -66,7 +66,7 @@ def zeros_beside(weight: torch.Tensor, shape: Shape, dtype: DType) -> torch.Tens
 def use_huge_pages(x: torch.Tensor) -> None:
     """Ask Linux to hold a table in huge pages, in place. Random rows then miss the TLB less."""
     if sys.platform == "linux" and x.is_cpu and x.nbytes >= 2 * HUGE_PAGE:
-        if is_in_a_file(x.data_ptr(), x.nbytes):  # which this would read whole
+        if is_in_a_file(x.data_ptr(), x.nbytes):  # The advice would read the whole file.
             return
         storage = x.untyped_storage()
         for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE):

@@ -22,19 +22,19 @@ from rowsparse.torch.dense_compat.aliases import Aliases
 from rowsparse.torch.diagnosis.causes import WHOLE_READ, Cause, Reporter
 from rowsparse.torch.views import backend_for, current_stream, view_of
 
-_READS_BEFORE_WARNING = 3  # reads of a whole table, in consecutive steps
+_READS_BEFORE_WARNING = 3  # the number of consecutive steps in which a whole table is read
 
-Method: TypeAlias = Transition | Replay  # by which missed steps are caught up
+Method: TypeAlias = Transition | Replay  # missed steps are applied in closed form, or one by one
 
 
 class DeferredStep(NamedTuple):
     """One checked step of an optimizer, which is left pending for the rows without a gradient."""
 
-    number: int  # which counts from 1
+    number: int  # the first step is number 1
     method: Method
     call: RuleCall
     seed: int | None  # for stochastic rounding
-    rows: DenseArray  # that the gradient stores
+    rows: DenseArray  # the rows that have a gradient, and so take the step at once
     tensors: Sequence[torch.Tensor]  # the weight and then its state
 
 
@@ -52,7 +52,7 @@ class _Held(NamedTuple):
 
     @classmethod
     def of(cls, x: torch.Tensor, shape: torch.Size) -> "_Held":
-        """Hold a weight of that shape, or a table of its state."""
+        """Hold `x`, which is a weight of the given shape or a table of its optimizer state."""
         alias = torch.Tensor.detach(x)
         # Kernels take matrices. Reshaping the view instead would add a holder of a GPU's memory.
         view = view_of(alias.reshape(len(x), -1) if len(shape) != 2 and x.shape == shape else alias)
@@ -74,10 +74,10 @@ class PendingSteps:
     is completed before the exception goes on.
 
     Attributes:
-        lock: Is held by whatever reads or changes the rows, their gradient or their state.
+        lock: The lock to hold while reading or changing the rows, their gradient or their state.
         history: The recent steps, or None before the first one that could be deferred.
-        aliases: Counts the other holders of the table's memory.
-        reporter: Tells the user of dense steps.
+        aliases: The count of the other holders of the table's memory.
+        reporter: What warns the user about steps that touch every row.
         stays_watched: Whether the weight goes through the hook even while no step is pending.
     """
 
@@ -91,7 +91,7 @@ class PendingSteps:
         self._last_read, self._reads_in_a_row = 0, 0
 
     def keep_watching(self, weight: torch.Tensor, stays: bool = True) -> None:
-        """Set `stays_watched`, unless the weight's class has a hook of its own."""
+        """Set `stays_watched`. It remains false for a class with its own `__torch_function__`."""
         kind = weight.unwatched_class if isinstance(weight, hook.Watched) else type(weight)
         with self.lock:
             self.stays_watched = stays and not internals.has_own_hook(kind)
@@ -108,9 +108,9 @@ class PendingSteps:
     # Reads
 
     def pending(self) -> StepHistory | None:
-        """Return the history, ready to catch rows up, if any may be behind. Hold the lock.
+        """Return the history of steps if any row may be behind, and otherwise None.
 
-        The steps of another backend are flushed.
+        The caller must hold the lock. Steps that were taken on another backend are flushed first.
         """
         if self._held and self._backend is not backend():
             self.flush()
@@ -124,7 +124,7 @@ class PendingSteps:
     def _order_streams(self, writes: bool) -> None:
         """Make this CUDA stream wait for any other that has caught rows up.
 
-        Catching up writes to the table, but to the user it is a read, which nobody orders.
+        Catching up writes to the table, but users see only a read, and so synchronize nothing.
         """
         stream = current_stream()
         if stream and self._stream and stream != self._stream:
@@ -185,7 +185,7 @@ class PendingSteps:
         self._held = []
 
     def flush_for_user(self, cause: Cause = WHOLE_READ) -> None:
-        """Flush, and report it if the user's code needs that at step after step."""
+        """Flush for a read by the user's code, and warn if that happens in consecutive steps."""
         if not self._held:
             return
         step = self.history.step if self.history and self.history.behind else None
@@ -200,9 +200,10 @@ class PendingSteps:
 
     @internals.without_subclass_hooks
     def built_from_unknown(self, weight: torch.Tensor) -> None:
-        """Take whatever else holds the weight's memory now for the tensor that it was built from.
+        """Treat whatever now shares the weight's memory as the tensor that it was built from.
 
-        The weight is watched until it is first used, to notice if that tensor has gone by then.
+        Such a source does not keep steps from being deferred; see `dense_compat/aliases.py`. The
+        weight is watched until it is first used, to notice if the source has been freed by then.
         """
         if self.aliases.presume_sources(weight) and weight.is_cpu:
             with running_on(backend_for(weight, "weight")):
@@ -231,7 +232,7 @@ class PendingSteps:
         )
 
     def why_not_defer(self, tensors: Sequence[torch.Tensor]) -> Cause | None:
-        """Return why some reads of the weight or its state cannot be seen, if that is so.
+        """Return why the step cannot be left pending, such as a live alias, or None if it can.
 
         The caller must hold no view of them, and must have flushed unless `continues_with` holds.
         """
@@ -242,9 +243,10 @@ class PendingSteps:
     def prepare(
         self, step: DeferredStep, device: CurrentBackend
     ) -> tuple[list[Launch], Callable[[], None]]:
-        """Return `StepHistory.prepare_step` for `step`. Hold the lock until all of that has run.
+        """Return the launches that add `step` to the history, and a function to call after them.
 
-        The caller must have flushed, unless `continues_with` holds.
+        The caller must have flushed, unless `continues_with` holds, and must keep the lock until
+        all of them have run.
         """
         if device is not backend():
             with running_on(device):

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 RowNumbers: TypeAlias = range | np.ndarray  # the numbers of some rows of a table, in order
-# Gives the consecutive pieces of an array each time that it is called, with their first rows.
+# A function that yields an array piece by piece, each with the number of its first row.
 Pieces: TypeAlias = Callable[[], Iterable[tuple[int, np.ndarray]]]
 
 _FEWEST_BYTES, _MOST_BYTES = 1 << 21, 1 << 26
 
 
 def pieces_of(shape: Sequence[int], itemsize: int, most: int = _MOST_BYTES) -> list[slice]:
-    """Divide the rows of an array into pieces of a 64th of it, but from 2 MB to `most` bytes."""
+    """Divide an array into slices of rows, each a 64th of it but from 2 MB to `most` bytes."""
     row = max(math.prod(shape[1:]) * itemsize, 1)
     step = max(min(max(shape[0] * row // 64, _FEWEST_BYTES), most) // row, 1)
     return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
@@ -40,6 +40,6 @@ def span_within(rows: Any, first: int, stop: int) -> slice:
 
 
 def take_share(out: torch.Tensor, rows: RowNumbers, piece: torch.Tensor, first: int) -> None:
-    """Fill `out`, which is for `rows` of a table, from the piece that starts at row `first`."""
+    """Copy from a piece that starts at row `first` into `out`, which holds only `rows`."""
     span = span_within(rows, first, first + len(piece))
     out[span] = rows_at(piece, rows[span], first)

@@ -16,14 +16,14 @@ from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.pieces import Pieces, span_within
 
 _FIRST_ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
-ARRAYS = {  # their names, by the version of the state
+ARRAYS = {  # the names of the saved arrays, for each version of the format
     1: _FIRST_ARRAYS,
     2: (*_FIRST_ARRAYS, "counts", "lookup_numbers", "lookup_starts", "share"),
 }
 
 
 def arrays_of(index: KeyIndex) -> dict[str, np.ndarray]:
-    """Return copies of all that an index knows, by their names in the latest version."""
+    """Return copies of an index's contents, named as in the latest version of the format."""
     known, waiting = index.map, index.candidates.map
     seen = np.flatnonzero(waiting.times != UNUSED)
     seen = seen[np.argsort(waiting.times[seen])]
@@ -38,7 +38,7 @@ def arrays_of(index: KeyIndex) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> KeyIndex:
-    """Undo `arrays_of` of any version, or raise `ValueError` if its result is damaged."""
+    """Rebuild an index from the arrays of any version, or raise `ValueError` if they are bad."""
     keys, last_used, seen, times, counts = (arrays[name] for name in _FIRST_ARRAYS)
     index = KeyIndex()
     index.map = known = KeyMap.from_rows(keys, last_used)
@@ -72,11 +72,11 @@ class Records(NamedTuple):
 
     keys: np.ndarray
     candidates: np.ndarray
-    lookups: int  # their number so far
+    lookups: int  # the number of training lookups so far
 
 
 def records_of(index: KeyIndex) -> tuple[np.ndarray, Records]:
-    """Return the rows that are in use, and the records of an index in the order of those."""
+    """Return the rows that are in use, and an index's records with the keys in that order."""
 
     def lines(known: KeyMap, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         rows = np.flatnonzero(known.times != UNUSED)
@@ -92,9 +92,10 @@ def records_of(index: KeyIndex) -> tuple[np.ndarray, Records]:
 
 
 def _in_one_sequence(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Order the uses on all ranks.
+    """Put the records of several ranks, each of which has its own clock, on one clock.
 
-    Returns the times of row 0, the keys and the candidates, and the lookups' numbers and starts.
+    The results are the new times of row 0, the keys and the candidates, as one array; the numbers
+    of the lookups; and the time at which each of those lookups starts.
     """
     lookups, times = (
         np.concatenate([[UNUSED], records.keys[:, k], records.candidates[:, k]]) for k in (1, 2)
@@ -121,9 +122,10 @@ def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> 
 def share_of(
     keys: Pieces, candidates: Pieces, lookups: int, share: tuple[int, int], has_counts: bool
 ) -> tuple[np.ndarray, KeyIndex]:
-    """Return the positions of one share's keys among a table's records, and an index of those.
+    """Return the positions of one rank's keys among a table's records, and an index of them.
 
-    The records come in pieces, so that a rank never holds those of the others.
+    `share` is that rank and the number of ranks. The records come in pieces, so that a rank never
+    holds all those of the others.
     """
     (places, own), (_, waiting) = _own_lines(keys, share), _own_lines(candidates, share)
     return places, from_records(Records(own, waiting, lookups), share, has_counts)

@@ -28,7 +28,7 @@ _NO_PLAIN_SCALER = (
 
 @uncompiled
 def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
-    """Return the gradient of a shard, from which `of` then finds that shard."""
+    """Return a shard's gradient, linked to its store so that `of` can tell its placement."""
     g = _GRAD.__get__(weight)
     if g is not None:
         vars(g)[hook.ATTRIBUTE] = store_of(weight)
@@ -40,8 +40,8 @@ def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
 def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> None:
     """Raise if PyTorch's clipping or its plain `GradScaler` is reading a shard's gradient.
 
-    Both would decide from this rank's rows alone. Neither announces itself, so their public
-    functions are looked for among PyTorch's calls that have led here.
+    Both would decide from this rank's rows alone. Neither offers a hook, so this searches
+    the PyTorch frames on the call stack for their public functions.
     """
     while caller and caller.f_globals.get("__name__", "").startswith("torch."):
         if caller.f_code is _CLIPPING and _GRAD.__get__(weight) is not None:

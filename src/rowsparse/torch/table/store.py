@@ -1,4 +1,4 @@
-"""The store, which has all that a table's parameter owns, and changes its rows as a whole."""
+"""Defines `Store`, the bookkeeping that is attached to each table's parameter."""
 
 import weakref
 from collections import OrderedDict
@@ -33,34 +33,35 @@ from rowsparse.torch.table.pending import PendingSteps
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
 
-DIGEST = "keys_digest"  # the entry of a saved state that says for which keys it is
+DIGEST = "keys_digest"  # the entry of a saved optimizer state that identifies the table's keys
 
 
 class Follower(Protocol):
-    """An optimizer, whose state has to follow the rows."""
+    """An optimizer, whose state must be resized and reset along with the table's rows."""
 
     def _row_state(self, p: torch.Tensor) -> tuple[State, float]:
         """Return the state of `p`, and the value that its tables start from."""
 
 
 class Digestible(Protocol):
-    """What a store needs of an index that gives rows to keys."""
+    """What a store needs of `KeyIndex`, whose module imports this one."""
 
     def digest(self) -> list[int]:
         """Return the height, and a checksum of each row's key."""
 
 
 class Store(PendingSteps):
-    """Is an attribute of a table's parameter, so modules that are tied share it.
+    """Keeps a table's rows, their gradient and their optimizer state consistent with each other.
 
-    Methods that take the weight need subclass hooks to be off, and the lock to be held.
+    It is an attribute of the parameter, so modules with tied weights share it. Methods that take
+    the weight need subclass hooks to be off, and the lock to be held.
 
     Attributes:
         sections: The bounds of the tables whose rows the parameter holds, if there are several.
-        index: What gives the rows to keys, or None if ids are the numbers of rows.
+        index: The map from keys to rows of a dynamic table, or None for any other table.
         placement: How the table is split over ranks, or None if this process has all of it.
         followers: The optimizers that have the parameter.
-        loaded_digest: That of an optimizer state that was loaded, until it has been confirmed.
+        loaded_digest: The digest of the keys in a loaded optimizer state, until `confirm_state`.
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
         bound_lookups: What `lookup/bound.py` keeps for the table's recent shapes of input.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
@@ -76,7 +77,7 @@ class Store(PendingSteps):
         self.is_indexed_only, self.is_replicated = False, False
         self.bound_lookups: dict[object, Any] = {}
         self.reference = weakref.ref(self)
-        self.has_stepped = False  # whether a follower has, since the last gradient arrived
+        self.has_stepped = False  # whether an optimizer has stepped since the last gradient came
         self._version_at_gradient: int | None = None
         self._gradient: torch.Tensor | None = None
 
@@ -85,30 +86,30 @@ class Store(PendingSteps):
         return OrderedDict, ()
 
     def add_follower(self, weight: torch.Tensor, optimizer: Follower) -> None:
-        """Have an optimizer's state follow the rows. Under it, indexing the weight is sparse."""
+        """Register one of our optimizers, under which indexing the weight has a sparse gradient."""
         self.followers.add(optimizer)
         self.watch_uses(weight)
 
     @property
     def ids_are_rows(self) -> bool:
-        """Whether an id is the number of a row in the parameter, which so needs no module."""
+        """Whether ids are the parameter's row numbers, as they are without keys or shards."""
         return self.index is None and self.placement is None
 
     def watch_uses(self, weight: torch.Tensor) -> None:
-        """Send the uses of the weight through the hook, if ids are the numbers of its rows."""
+        """Have the hook intercept every use of the weight, unless it is dynamic or sharded."""
         self.keep_watching(weight, self.ids_are_rows)
 
     # The gradient
 
     def note_use(self, weight: torch.Tensor, node: Any) -> None:
-        """Record the line of a use of the weight, and have its accumulator see the gradient."""
+        """Record the user's line for a warning, and tell the accumulator to expect a gradient."""
         node.metadata.setdefault(LINE, users_line())
         if weight.is_leaf:
             for accumulator in internals.hooks_after_accumulation(weight):
                 getattr(accumulator, "expect_any", lambda _: None)(weight)
 
     def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
-        """Do the user's `weight.grad = g`."""
+        """Carry out the user's `weight.grad = g`, and report it if that makes the step dense."""
         was_sparse = weight.grad is not None and weight.grad.is_sparse
         weight.grad = g
         if type(g) in (torch.Tensor, SparseGradient) and is_plain_rows(g):
@@ -132,7 +133,7 @@ class Store(PendingSteps):
         return self.at_present_height(weight, g)
 
     def at_present_height(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
-        """Return a gradient in the shape of the weight, if the index has changed that meanwhile.
+        """Return `g` resized to the weight, in case a dynamic table has since changed its height.
 
         Even `.grad` can be behind, if PyTorch was scaling it while another thread admitted keys.
         """
@@ -150,7 +151,7 @@ class Store(PendingSteps):
     def unapplied_rows(self, weight: torch.Tensor) -> torch.Tensor | None:
         """Return the rows that have a gradient, unless an optimizer has used that already.
 
-        One of PyTorch's optimizers does not say so. There, any write to the weight counts.
+        PyTorch's optimizers do not report their steps, so any write to the weight counts as one.
         """
         was_written = self._version_at_gradient not in (None, internals.version(weight))
         if (g := weight.grad) is None or (self.has_stepped if self.followers else was_written):
@@ -232,9 +233,10 @@ class Store(PendingSteps):
         return saved
 
     def loaded_state(self, saved: State) -> tuple[State, list[int] | None]:
-        """Undo `saved_state`. Also return the digest, which starts with the height of the state.
+        """Return this rank's state from a result of `saved_state`, and a dynamic table's digest.
 
-        That may differ from the table's, which can be loaded later. There is none without an index.
+        The digest starts with the height of the saved state. That may differ from the table's
+        height, since the table can be loaded after its optimizer.
         """
         state = {k: self.placement.part(x) if self.placement else x for k, x in saved.items()}
         if not self.index:
@@ -245,7 +247,7 @@ class Store(PendingSteps):
 
 
 def unwatched_state(state: State) -> State:
-    """Return `state` with views for its tables, whose class no later step will change."""
+    """Return `state` with plain views of its tables, which the hook will never intercept."""
     return {k: x if k == "step" or not torch.is_tensor(x) else x.detach() for k, x in state.items()}
 
 
@@ -280,7 +282,7 @@ def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
     shape, g = (height, *weight.shape[1:]), weight.grad
     new = zeros_beside(weight, shape, as_dtype(weight.dtype))
     dense = None if g is None or g.is_sparse else zeros_beside(weight, shape, as_dtype(g.dtype))
-    # Autograd keeps the shape in the node that stores `.grad`, and drops that if the type changes.
+    # Autograd's node for `.grad` remembers the old shape. A change of dtype discards that node.
     other_type = torch.float64 if new.dtype is torch.float32 else torch.float32
     placeholder = new.new_zeros((), dtype=other_type).expand(shape)
 
@@ -308,14 +310,14 @@ def stores_of(tensors: Iterable[torch.Tensor]) -> list[Store]:
 
 
 def own_store(weight: torch.Tensor) -> Store:
-    """Return the store of `weight`, which from now on is a table's parameter."""
+    """Return the store of `weight`, and attach a new one first if it has none."""
     if (store := store_of(weight)) is None:
         store = vars(weight)[hook.ATTRIBUTE] = Store()
     return store
 
 
 def store_for(weight: torch.Tensor) -> Store | None:
-    """Return the store of a table's weight, which gets one if it is a parameter that has values."""
+    """Return the store of a weight. An ordinary parameter that has none is given one."""
     store = store_of(weight)
     if store is None and isinstance(weight, torch.nn.Parameter) and not is_special(weight):
         return own_store(weight)
@@ -342,7 +344,7 @@ _lock, _acquire, _release = attrgetter("lock"), methodcaller("acquire"), methodc
 
 
 def with_locks(stores: Iterable[Store | None], work: Callable[..., T], *args: Any) -> T:
-    """Return `work(*args)`, which holds the locks of all `stores` meanwhile."""
+    """Call `work(*args)` while holding the locks of all `stores`, and return its result."""
     locks = [*map(_lock, filter(None, stores))]
     if len(locks) == 1:
         with locks[0]:
