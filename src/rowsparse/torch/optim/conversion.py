@@ -5,15 +5,8 @@ from typing import Any
 
 import torch
 
-from rowsparse.torch import internals
-from rowsparse.torch.optim import classes
+from rowsparse.torch import internals, optim
 from rowsparse.torch.optim.base import Optimizer
-
-_OURS = {
-    name: x
-    for name, x in vars(classes).items()
-    if isinstance(x, type) and issubclass(x, Optimizer) and x is not Optimizer
-}
 
 
 def convert_optimizer(optimizer: Any) -> None:
@@ -21,14 +14,14 @@ def convert_optimizer(optimizer: Any) -> None:
     if isinstance(optimizer, Optimizer):
         return optimizer._follow(optimizer._all_parameters())
     name = type(optimizer).__name__
-    if name not in _OURS or type(optimizer) is not getattr(torch.optim, name, None):
+    if name not in optim.__all__ or type(optimizer) is not getattr(torch.optim, name, None):
         raise TypeError(
             f"rowsparse has no optimizer for {type(optimizer).__module__}.{name}. It converts "
-            f"those of torch.optim itself, and has {', '.join(sorted(_OURS))}"
+            f"those of torch.optim itself, and has {', '.join(sorted(optim.__all__))}"
         )
     if "step" in vars(optimizer) and not internals.is_schedulers_step(optimizer.step):
         raise TypeError("other code has replaced this optimizer's step; convert it before that")
-    kind, groups = _OURS[name], optimizer.param_groups
+    kind, groups = getattr(optim, name), optimizer.param_groups
     accepted = inspect.signature(kind).parameters
     # A new optimizer checks the options and the state, and has defaults for our extra options.
     options = {option: x for option, x in optimizer.defaults.items() if option in accepted}

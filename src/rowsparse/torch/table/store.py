@@ -164,13 +164,10 @@ class Store(PendingSteps):
 
         They work in place, since another thread may be clipping that tensor, or dropping it.
         """
-        if (
-            (g := weight.grad) is None
-            or not len(rows)
-            or (rest := without_rows(settle(g), rows)) is g
-        ):
+        if (g := weight.grad) is None or not len(rows):
             return []
-        return [partial(replace_parts, g, rest)]
+        rest = without_rows(settle(g), rows)
+        return [] if rest is g else [partial(replace_parts, g, rest)]
 
     # The rows
 
