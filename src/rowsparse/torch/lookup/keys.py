@@ -130,11 +130,9 @@ class KeyLookup:
             index, own = self._indexes[k], self._of_table(k)
             keys, rows = self._keys[own], self._rows[own]
             if _are_occurrences.get():
+                gained = any(np.isin(pin.missing, keys[rows > 0]).any() for pin in index.pins())
                 # With `min_count=1` the first pass gave every key a row, so none may lack one.
-                lost = module._admission().min_count == 1 and k in self._lacking
-                changed = lost or any(
-                    np.isin(x.missing, keys[rows > 0]).any() for x in index.pins()
-                )
+                changed = gained or (k in self._lacking and module._admission().min_count == 1)
             else:
                 changed = index.differs_from_noted_read(keys, rows)
             if changed:

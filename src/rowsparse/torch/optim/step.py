@@ -55,9 +55,7 @@ class GroupRule(NamedTuple):
     algorithm: Algorithm
     names: tuple[str, ...]  # the names of its tables of state
     moves_others: bool  # whether a step moves the rows that a sparse gradient lacks
-    is_scaled: (
-        bool  # whether the update depends on norms of the whole tensor, and so has no bundles
-    )
+    is_scaled: bool  # whether the update needs norms of the whole tensor, which bundles cannot give
 
     @classmethod
     def of(cls, algorithm: Algorithm, lazy: bool) -> "GroupRule":
@@ -100,9 +98,7 @@ class OptimizerStep:
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
         self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
-        self._counts: list[
-            tuple[Sequence[torch.Tensor], int]
-        ] = []  # step counts, and their new value
+        self._counts: list[tuple[Sequence[torch.Tensor], int]] = []  # step counts, and new value
         self._own_ids: list[tuple[torch.Tensor, Any]] = []  # GPU ids, and their expected patterns
         self._afterwards: list[Callable[[], None]] = []
 
