@@ -10,11 +10,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 VERSION = 2
-ROWS, BAGS, COLLECTION = (
-    "rows",
-    "bags",
-    "collection",
-)  # input as to an Embedding, a bag, a collection
+# The forms of input: those of `Embedding`, `EmbeddingBag` and `EmbeddingCollection`.
+ROWS, BAGS, COLLECTION = "rows", "bags", "collection"
 
 
 class Table(NamedTuple):
