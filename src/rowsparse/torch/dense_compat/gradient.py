@@ -271,7 +271,7 @@ def _on_mirrors(
     dense = {id(g): mirror_of(g, rows) for g in gradients if id(g) not in copies} | copies
     args, options = _replaced((args, options), lambda g: dense[id(g)])
     result = function(*args, **options)
-    if any(not x.is_inference() and internals.was_written(x) for x in copies.values()):
+    if any(map(internals.was_written, copies.values())):
         raise RuntimeError("this sparse tensor cannot be changed in place; call to_dense() first")
     return next((g for g in gradients if dense[id(g)] is result), result)
 
