@@ -22,7 +22,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowsparse.engine.tensor_support import uncompiled
 
@@ -425,12 +424,6 @@ def has_own_hook(kind: type[torch.Tensor]) -> bool:
 _is_profiling = _private("torch._C:_autograd._profiler_enabled", lambda: True)
 _hooks_before_all = _private("torch.optim.optimizer:_global_optimizer_pre_hooks", {0: None})
 _hooks_after_all = _private("torch.optim.optimizer:_global_optimizer_post_hooks", {0: None})
-_for_other_optimizers: set[int] = set()  # the keys of those global hooks that our own steps skip
-
-
-def before_other_optimizers_step(hook: Callable[..., Any]) -> None:
-    """Register a hook before every optimizer's step, which must do nothing for one of ours."""
-    _for_other_optimizers.add(register_optimizer_step_pre_hook(hook).id)
 
 
 def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
@@ -446,7 +439,7 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
         is_observed = (
             getattr(self, "_optimizer_step_pre_hooks", True)
             or getattr(self, "_optimizer_step_post_hooks", True)
-            or (_hooks_before_all and _hooks_before_all.keys() - _for_other_optimizers)
+            or _hooks_before_all
             or _hooks_after_all
             or _is_profiling()
         )

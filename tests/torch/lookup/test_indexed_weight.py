@@ -49,42 +49,25 @@ def test_the_gradient_is_dense_under_another_optimizer(ours_is_alive):
     assert not ours.grad.is_sparse and torch.equal(ours, theirs)
 
 
-class DeepInside(torch.optim.Optimizer):
-    """Reads the gradients several calls below its `step`, and needs them to be dense."""
+def test_an_optimizer_that_makes_its_own_gradient_gets_a_dense_one():
+    class FromLoss(torch.optim.Optimizer):
+        def step(self, loss):
+            loss.backward()
+            return self.param_groups[0]["params"][0].grad.layout
 
-    def step(self, closure=None):
-        loss = closure() if closure else None
-        self.descend(5)
-        return loss
-
-    @torch.no_grad()
-    def descend(self, depth):
-        for p in () if depth else self.param_groups[0]["params"]:
-            assert not p.grad.is_sparse
-            p -= p.grad
-        return depth and self.descend(depth - 1)
+    _ours = rst.optim.Adam([p := rst.convert(bare())])
+    assert FromLoss([p], {}).step(p[IDS].sum()) is torch.strided
 
 
-@pytest.mark.parametrize("closure", [None, "by position", "by keyword"])
-def test_another_optimizer_gets_a_dense_gradient_wherever_it_reads_it(closure):
-    p = rst.convert(bare())
-    _ours, other = rst.optim.Adam([p]), DeepInside([p], {})
-    expected = p.detach().index_add(0, IDS, -torch.ones(len(IDS), 2).double())
+def test_a_wrapper_around_our_optimizer_leaves_the_gradient_sparse():
+    class Wrapper(torch.optim.Optimizer):
+        def step(self):
+            ours.step()
 
-    def backward():
-        p[IDS].sum().backward()
-        return 7
-
-    backward()
-    assert p.grad.is_sparse
-    if closure:
-        p.grad = None
-        assert (
-            other.step(backward) if closure == "by position" else other.step(closure=backward)
-        ) == 7
-    else:
-        other.step()
-    assert_close(p.detach(), expected)
+    ours = rst.optim.Adam([p := rst.convert(bare())])
+    p[IDS].sum().backward()
+    Wrapper([p], {}).step()
+    assert p.grad.is_sparse and ours.state[p]["step"] == 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

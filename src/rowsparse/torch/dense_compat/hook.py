@@ -43,6 +43,9 @@ class Owner(Protocol):
     def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
         """Carry out the user's assignment `weight.grad = g`."""
 
+    def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
+        """Give a gradient that comes from indexing the layout that this optimizer expects."""
+
     def keep_watching(self, weight: Any, stays: bool) -> None:
         """Set whether the weight goes through the hook even while no step is pending."""
 
@@ -96,7 +99,8 @@ _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
     torch.Tensor.__setitem__: ("table", "index"),
 }
 _DATA: Any = torch.Tensor.data  # the descriptor
-_SET_GRADIENT = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+_GRAD: Any = torch.Tensor.grad
+_GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
 
 
 class Watched:
@@ -117,8 +121,8 @@ class Watched:
             is_behind = any([getattr(kind, "is_behind", False) for kind in types])
             if function in UNWATCHED_FUNCTIONS or not is_behind:
                 return internals.call_without_subclass_hooks(function, args, options or {})
-        elif function == _SET_GRADIENT:
-            return _set_gradient(*args)
+        elif function in _GRADIENT_ACCESS:
+            return _access_gradient(sys._getframe().f_back, *args)
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())
@@ -177,12 +181,34 @@ class Watched:
 
 
 @internals.without_subclass_hooks
-def _set_gradient(x: torch.Tensor, g: torch.Tensor | None) -> None:
-    """Carry out the user's assignment `x.grad = g`, of which a table's store has to know."""
-    if isinstance(g, torch.Tensor) and (owner := _owner(x)):
-        owner.set_gradient(x, g)
+def _access_gradient(caller: FrameType | None, x: torch.Tensor, *new: Any) -> torch.Tensor | None:
+    """Get or set `x.grad`. Another library's optimizer gets a gradient from indexing as dense."""
+    if not new:
+        is_open = getattr(x.grad, "is_from_indexing", False)
+        if is_open and (optimizer := _stepping_optimizer(caller)) and (owner := _owner(x)):
+            owner.show_gradient_to(x, optimizer)
+        return x.grad
+    if isinstance(new[0], torch.Tensor) and (owner := _owner(x)):
+        owner.set_gradient(x, new[0])
     else:
-        x.grad = g
+        x.grad = new[0]
+    return None
+
+
+def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
+    """Return the innermost optimizer whose `step` is running within a few calls of `frame`.
+
+    PyTorch's hooks on a step could not tell this. They also run for a wrapper around one of our
+    optimizers, which never reads the gradient, and before a step that makes its own gradient.
+    """
+    for _ in range(3):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "step":
+            optimizer = frame.f_locals.get("self")
+            return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+        frame = frame.f_back
+    return None
 
 
 @internals.without_subclass_hooks

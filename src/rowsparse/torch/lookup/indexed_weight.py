@@ -5,8 +5,8 @@ pass, so the node can give either. It is dense wherever other code would see it 
 """
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from rowsparse.torch.autograd.accumulation import add_use, sum_of
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import FLOAT_TYPES, backend_for
-
-T = TypeVar("T")
 
 _NEED_PYTORCH = ("max_norm", "scale_grad_by_freq", "sparse", "out")  # options that we leave to it
 
@@ -57,34 +55,6 @@ def _may_be_sparse(table: torch.Tensor) -> bool:
         return False
     has_ranks = dist.is_available() and dist.is_initialized()
     return (table.is_cpu or table.is_cuda) and (store.is_replicated or not has_ranks)
-
-
-@cache
-def _watch_other_optimizers() -> None:
-    """From now on, give any optimizer that is not ours the dense gradient that it expects."""
-    internals.before_other_optimizers_step(_before_step)
-
-
-@uncompiled
-def _before_step(optimizer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Make the optimizer's gradients from indexing dense, now and after each call of a closure."""
-    given = (p for group in optimizer.param_groups for p in group["params"])
-    tables = [(p, x) for p in given if (x := store_of(p)) and optimizer not in x.followers]
-
-    @internals.without_subclass_hooks
-    def make_dense(loss: T) -> T:
-        for p, store in tables:
-            store.show_gradient_to(p, optimizer)
-        return loss
-
-    def wrapped(x: Any) -> Any:
-        return (lambda *a, **k: make_dense(x(*a, **k))) if callable(x) else x
-
-    if not any(store.followers for _, store in make_dense(tables)):
-        return None
-    if "closure" in options:
-        return args, {**options, "closure": wrapped(options["closure"])}
-    return (args[0], *map(wrapped, args[1:2]), *args[2:]), options
 
 
 def _pool(
@@ -133,7 +103,6 @@ class _RowRead(torch.autograd.Function):
         if ctx.is_sparse and head is not None:
             parts.append(sum_of(_sparse_gradient(ctx, head, inputs)))
             ctx.accumulator.was_indexed = True
-            _watch_other_optimizers()
         with running_on(backend_for(table, "a table")):
             total = ctx.accumulator.gradient(ctx, parts)
         if not ctx.is_sparse and head is not None:

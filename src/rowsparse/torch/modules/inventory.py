@@ -81,7 +81,7 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
 
     Raises:
         TypeError: If `model` is not a module.
-        ValueError: If it is served.
+        ValueError: If it is served, or has a tie that a table's kind does not allow.
     """
     check_model(model)
     tables: dict[object, NamedTable] = {}
@@ -102,6 +102,8 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
 def _needs_its_module(table: NamedTable) -> bool:
     """Return whether the parameter alone does not say which id each row has."""
     directory = table.directory()
+    if directory.array_names and directory.height is not None:  # `serve` would undo the tie.
+        raise ValueError(f"{table.title} is {directory.kind}, and cannot be tied to another layer")
     return bool(directory.array_names or directory.placement.groups)
 
 
