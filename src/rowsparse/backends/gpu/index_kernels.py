@@ -203,11 +203,12 @@ def collect_ids(
         live = k < stop
         used, table, position = live, k * 0, k
         if length > 0:
-            bag = k // length
-            table, within = bag % tables, k - bag * length
-            source = bag // tables * batch_tables + tl.load(layout + table * 3)
-            position = source * length + within
-            tl.store(starts + bag + 1, k + 1, mask=live & (within == length - 1))
+            if batch_tables > 1:  # One table is spared these divisions, which are slow in 64 bits.
+                bag = k // length
+                table = bag % tables
+                source = bag // tables * batch_tables + tl.load(layout + table * 3)
+                position = k + (source - bag) * length
+            tl.store(starts + k + 1, (k + 1) * length, mask=live & (k < bags))
             tl.store(starts, 0, mask=first == 0)
         else:
             used = live & (k < tl.load(starts + bags))

@@ -1,6 +1,7 @@
 """Chooses how a row program's work is divided among thread blocks and threads.
 
-The constants come from the compiler's reports for sm_90, and from timings on an H100.
+The constants come from the compiler's reports for sm_90. Those for segments and chunks were the
+fastest on an H100, in the geometric mean over 19 sums of widths from 1 to 512.
 """
 
 import math
@@ -29,7 +30,7 @@ _INDEX_BYTES = 8
 _MOST_REGISTERS = 255  # that the hardware allows
 _SEGMENT_WARPS = 1  # all the groups of a thread block wait for the longest
 _SEGMENT_PER_THREAD = 4
-_SEGMENT_UNROLLS = 8, 2  # rows of a group that are loaded at once, to hide the latency of each
+_SEGMENT_UNROLLS = 4, 1  # rows of a group that are loaded at once, to hide the latency of each
 _CHUNK_DIVISOR = 4  # see `chunk_rows`
 _NARROW_COLUMNS, _NARROW_WARPS = 4, 8  # for the second pass of a reduction, which has one group
 _GROUP_ELEMENTS, _MOST_GROUPS = 1 << 14, 2048  # for its first pass

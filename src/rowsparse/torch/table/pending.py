@@ -10,6 +10,7 @@ import torch
 
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.gpu import host
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.optim.closed_form import ClosedFormHistory
 from rowsparse.optim.plans import RuleCall
@@ -128,6 +129,7 @@ class PendingSteps:
         """
         stream = current_stream()
         if stream and self._stream and stream != self._stream:
+            host.refuse_capture(torch.device(self._backend.device))  # The wait would spoil it.
             stream.wait_stream(self._stream)
         if writes:
             self._stream = stream
