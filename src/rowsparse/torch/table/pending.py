@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -129,7 +129,7 @@ class PendingSteps:
         """
         stream = current_stream()
         if stream and self._stream and stream != self._stream:
-            host.refuse_capture(torch.device(self._backend.device))  # The wait would spoil it.
+            host.refuse_capture(cast(torch.device, self._backend.device))  # Waiting would spoil it.
             stream.wait_stream(self._stream)
         if writes:
             self._stream = stream
