@@ -4,7 +4,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from io import BufferedReader
 from itertools import chain
 from pathlib import Path
@@ -15,10 +15,10 @@ import safetensors
 
 from rowsparse.backends import cpu
 from rowsparse.backends.cpu.memory import CACHE_LINE
-from rowsparse.backends.cpu.recycling import HUGE_PAGE
 from rowsparse.dtypes import as_dtype
 
 MOST_HEADER_BYTES = 100_000_000  # The safetensors library refuses a longer header.
+BLOCK = 1 << 21  # bytes. Linux can cache, and later map, a huge page only if one write fills it.
 
 _DTYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16"},
@@ -106,22 +106,31 @@ class Draft:
         self._header = len(text).to_bytes(8, "little") + text
         self.size = len(self._header) + end
 
-    def write(self, path: Path) -> int:
-        """Write the file through to the disk, and return its CRC-32."""
-        checksum, pending = 0, bytearray()
+    def write(self, path: Path) -> list[int]:
+        """Write the file through to the disk, and return its CRC-32 up to the end of each block.
+
+        The last of those is the whole file's, and two neighbours check the block between them.
+        """
+        checksums = [0]
         with path.open("xb") as file:
-            for piece in chain(
-                [np.frombuffer(self._header, np.uint8)], *(x.pieces for _, x in self._tensors)
-            ):
-                data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
-                checksum = zlib.crc32(data, checksum)
-                # Linux can cache, and later map, a huge page only if one write fills it.
-                for first in range(0, len(data), HUGE_PAGE):
-                    pending += data[first : first + HUGE_PAGE]
-                    if len(pending) >= HUGE_PAGE:
-                        file.write(memoryview(pending)[:HUGE_PAGE])
-                        del pending[:HUGE_PAGE]
-            file.write(pending)
+            for block in self._blocks():
+                checksums.append(zlib.crc32(block, checksums[-1]))
+                file.write(block)
             file.flush()
             os.fsync(file.fileno())
-        return checksum
+        return checksums[1:]
+
+    def _blocks(self) -> Iterator[memoryview | bytearray]:
+        """Yield the file's bytes in blocks of `BLOCK`, of which only the last may be shorter."""
+        pending = bytearray()
+        header = [np.frombuffer(self._header, np.uint8)]
+        for piece in chain(header, *(x.pieces for _, x in self._tensors)):
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+            while len(pending) + len(data) >= BLOCK:
+                block, data = data[: BLOCK - len(pending)], data[BLOCK - len(pending) :]
+                pending += block if pending else b""
+                yield pending or block
+                pending = bytearray()
+            pending += data
+        if pending:
+            yield pending

@@ -179,7 +179,7 @@ class _Publication:
 
     def _write(self, manifest: Manifest, draft: Draft) -> None:
         kept, new = manifest.files[: -self._size], manifest.files[-self._size :]
-        checksum = self._everywhere(lambda: draft.write(self._folder / new[self._rank].name))
+        checksum = self._everywhere(lambda: draft.write(self._folder / new[self._rank].name)[-1])
         checksums = self._gathered(f"{checksum:08x}")
         files = [x._replace(crc32=y) for x, y in zip(new, checksums, strict=True)]
 
