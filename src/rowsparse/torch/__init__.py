@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
     from rowsparse.torch.modules.sampled_softmax import SampledSoftmaxLoss
     from rowsparse.torch.optim.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
-    from rowsparse.torch.persistence.load import load_checkpoint
+    from rowsparse.torch.persistence.load import LoadedCheckpoint, load_checkpoint
     from rowsparse.torch.persistence.publish import publish
     from rowsparse.torch.persistence.save import save_checkpoint
     from rowsparse.torch.persistence.serve import serve
@@ -29,6 +29,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
+    "LoadedCheckpoint",
     "SampledSoftmaxLoss",
     "clip_grad_norm_",
     "clip_grad_value_",
@@ -54,7 +55,7 @@ _MODULE_OF = {
     "EmbeddingCollection": "modules.collection",
     "SampledSoftmaxLoss": "modules.sampled_softmax",
     "save_checkpoint": "persistence.save",
-    "load_checkpoint": "persistence.load",
+    **dict.fromkeys(["load_checkpoint", "LoadedCheckpoint"], "persistence.load"),
     "publish": "persistence.publish",
     "serve": "persistence.serve",
     "profile": "profiling",

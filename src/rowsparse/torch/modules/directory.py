@@ -72,7 +72,10 @@ class Directory:
     def check(self, saved: SavedTable, title: str) -> int:
         """Return how many rows a saved table must have, or raise `ValueError` if it cannot fit."""
         if saved.arrays.keys() != set(self.array_names):
-            raise ValueError(f"{title} is {self.kind} here, but of another kind in the checkpoint")
+            raise ValueError(
+                f"{title} is {self.kind} here, but of another kind in the checkpoint, which has "
+                f"{' and '.join(saved.arrays) or 'nothing'} beside its rows"
+            )
         return saved.rows if self.height is None else self.height
 
     def restored(self, saved: SavedTable, placement: Placement) -> tuple[RowNumbers, "Directory"]:

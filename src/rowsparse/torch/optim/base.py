@@ -1,7 +1,9 @@
 """The base class of `rowsparse.torch.optim`, which runs an `Algorithm` by PyTorch's rules."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from inspect import Parameter
 from itertools import chain
 from operator import is_
@@ -61,6 +63,21 @@ hook.read_sparsely = indexed_weight.read_sparsely
 _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters under "params"
 
 _Repeats = list[tuple[int, torch.Tensor, GroupRule]]  # parameters that need a further step
+
+_shares_state = ContextVar("shares_state", default=False)
+
+
+@contextmanager
+def sharing_state() -> Iterator[None]:
+    """Let `state_dict` and `load_state_dict` pass this rank's tensors as they are, with no copy.
+
+    The caller then answers for which rank and which keys their rows belong to.
+    """
+    token = _shares_state.set(True)
+    try:
+        yield
+    finally:
+        _shares_state.reset(token)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -133,10 +150,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def _row_state(self, p: torch.Tensor) -> tuple[State, float]:
         """Return the state of `p` and its initial value, for a store whose rows change."""
-        if not (state := self.state.get(p)):
-            return {}, 0.0
+        return (state, self._initial_state(p)) if (state := self.state.get(p)) else ({}, 0.0)
+
+    def _initial_state(self, p: torch.Tensor) -> float:
+        """Return the value at which the tables in the state of `p` start."""
         groups = (g for g in self.param_groups if any(q is p for q in g["params"]))
-        return state, self._algorithm(next(groups, {})).initial_state
+        return self._algorithm(next(groups, {})).initial_state
 
     def _algorithm(self, group: _ParamGroup) -> Algorithm:
         """Return the algorithm for a parameter group's present options, after checking them."""
@@ -292,6 +311,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _saved(self) -> StateDict:
         self.sync()
+        if _shares_state.get():
+            return super().state_dict()
         if share.in_use():
             self._fill_state()  # A distributed checkpoint is loaded only into what is there.
         saved = super().state_dict()
@@ -401,11 +422,15 @@ class Optimizer(torch.optim.Optimizer):
         self, p: torch.Tensor, saved: State, algorithm: Algorithm
     ) -> tuple[State, list[int] | None]:
         """Return a checked copy of the saved state of `p`, and a dynamic table's digest of keys."""
-        state, digest = store.loaded_state(saved) if (store := store_of(p)) else (dict(saved), None)
-        size = (digest[0], *p.shape[1:]) if digest else tuple(p.shape)
+        store, copies = store_of(p), not _shares_state.get()
+        state, digest = store.loaded_state(saved) if store and copies else (dict(saved), None)
+        heights = (
+            [len(x) for x in state.values() if getattr(x, "ndim", 0)] if not copies else digest
+        )
+        size = (heights[0], *p.shape[1:]) if heights and store and store.index else tuple(p.shape)
         for name, shape in algorithm.state_shapes(size).items():
             if state.get(name) is not None:
-                state[name] = state_table(p, state[name], name, shape, algorithm, copy=True)
+                state[name] = state_table(p, state[name], name, shape, algorithm, copies)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
         state["step"] = step_tensor(int(state.get("step", 1)))

@@ -1,264 +1,151 @@
-"""Writes and reads the files of `torch.distributed.checkpoint`, one piece of a tensor at a time."""
+"""Moves tensors into and out of a checkpoint's files, piece by piece and on all ranks."""
 
-import io
-import os
-import pickle
-import re
-import shutil
-import warnings
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import (
-    SavePlan,
-    SavePlanner,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
-from torch.distributed.checkpoint.state_dict_saver import save
+from filelock import FileLock
 
-from rowsparse.io.atomic import sync_folder
+from rowsparse.dtypes import as_dtype
+from rowsparse.io import checkpoint_folder
+from rowsparse.io.checkpoint_folder import DataFile, StoredCheckpoint
+from rowsparse.io.paths import new_token
+from rowsparse.io.stored_tensors import Chunk, StoredTensor
+from rowsparse.io.tensors import TYPE_CODES, Draft, Streamed
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
 from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at, span_within, take_share
 
-VERSION, _HEADER, _METADATA = 1, "rowsparse", ".metadata"
-_FILE_BYTES = 1 << 22  # Files are kept small, since PyTorch holds all of a file's tensors at once.
+_MOST_OPENINGS = 20  # Ranks open a folder again if a saver came between them.
+
+
+def _bytes_of(x: torch.Tensor) -> np.ndarray:
+    """View a contiguous tensor as bytes. `numpy()` would leave its storage impossible to resize."""
+    flat = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return np.from_dlpack(flat) if len(flat) else np.zeros(0, np.uint8)
 
 
 class Written(NamedTuple):
-    """This rank's part of a saved tensor of `height` rows: `values[rows]`, from row `first` on.
-
-    A tensor of no dimensions counts as a single row.
-    """
+    """This rank's part of a saved tensor, which is `values[rows]`, or all of it."""
 
     values: torch.Tensor
-    rows: RowNumbers
-    first: int = 0
-    height: int = 0
+    rows: RowNumbers | None = None
 
-    def items(self, name: str) -> Iterator[WriteItem]:
-        """Yield a `WriteItem` for each piece of this rank's part."""
-        x, rest = self.values, self.values.shape[1:]
-        spans = pieces_of((len(self.rows), *rest), x.itemsize)
-        for span in spans or [slice(0, 0)] * (self.height == rank_and_size()[0] == 0):
-            start, shape, size = (
-                torch.Size((first, *others)[: x.ndim])
-                for first, others in (
-                    (self.first + span.start, [0] * len(rest)),
-                    (span.stop - span.start, rest),
-                    (self.height, rest),
-                )
-            )
-            data = TensorWriteData(
-                ChunkStorageMetadata(start, shape), TensorProperties(x.dtype), size
-            )
-            yield WriteItem(MetadataIndex(name, start), WriteItemType.SHARD, tensor_data=data)
+    @property
+    def type_name(self) -> str:
+        """The name of the tensor's type."""
+        return str(self.values.dtype).removeprefix("torch.")
 
-    def piece(self, start: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
-        """Return the values of one piece."""
-        if not shape:
-            return self.values
-        first = start[0] - self.first
-        return rows_at(self.values, self.rows[first : first + shape[0]]).contiguous()
-
-
-class _Planner(DefaultSavePlanner):
-    def __init__(self, tensors: Mapping[str, Written]):
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._tensors = tensors
-
-    def create_local_plan(self) -> SavePlan:
-        items = [item for name, x in self._tensors.items() for item in x.items(name)]
-        return SavePlan([*super().create_local_plan().items, *items])
-
-    def resolve_data(self, write_item: WriteItem) -> Any:
-        if (data := write_item.tensor_data) is None:
-            return super().resolve_data(write_item)
-        return self._tensors[write_item.index.fqn].piece(data.chunk.offsets, data.chunk.sizes)
-
-
-class _Writer(FileSystemWriter):
-    """Writes into a new subfolder, and in the end replaces the metadata in one step."""
-
-    may_be_current = False  # whether the folder's metadata may refer to the new files
-
-    def __init__(self, folder: Path, parts: str):
-        super().__init__(folder)
-        self._folder, self._parts = folder, folder / parts
-
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Any:
-        results, done = [], torch.futures.Future[Any]()
-        for k, items in enumerate(_by_file(plan.items)):
-            prefix = f"{self._parts.name}/{plan.storage_data.prefix}{k}_"
-            one = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
-            try:
-                results += super().write_data(one, planner).wait()
-            except RuntimeError as error:  # with which `torch.save` hides a failed write
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else error
-                ) from None
-        sync_folder(self._parts)
-        done.set_result(results)
-        return done
-
-    def finish(self, metadata: Metadata, results: Any) -> None:
-        FileSystemWriter(self._parts).finish(metadata, results)
-        with (self._parts / _METADATA).open("rb+") as file:
-            file.write(_checksum(file.read()))  # PyTorch ignores what follows the pickle.
-            file.flush()
-            os.fsync(file.fileno())
-        self.may_be_current = True
-        (self._parts / _METADATA).replace(self._folder / _METADATA)
-        sync_folder(self._folder)
-        for old in self._folder.iterdir():
-            if old != self._parts and re.fullmatch("parts-[0-9a-f]{16}", old.name):
-                shutil.rmtree(old, ignore_errors=True)
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
-
-
-def _by_file(items: Iterable[WriteItem]) -> Iterator[list[WriteItem]]:
-    file, size = [], 0
-    for item in items:
-        file.append(item)
-        if data := item.tensor_data:
-            size += data.chunk.sizes.numel() * data.properties.dtype.itemsize
-        if size >= _FILE_BYTES:
-            yield file
-            file, size = [], 0
-    if file:
-        yield file
-
-
-def _joined(own: Mapping[str, Written]) -> dict[str, Written]:
-    """Place this rank's part of each tensor after those of the lower ranks."""
-    everyone, placed = from_every_rank({name: len(x.rows) for name, x in own.items()}), {}
-    for name, x in own.items():
-        counts = [theirs.get(name, 0) for theirs in everyone]
-        placed[name] = x._replace(first=sum(counts[: rank_and_size()[0]]), height=sum(counts))
-    return placed
+    def streamed(self) -> Streamed:
+        """Return the part for a file. A type that safetensors lacks gets a last axis of bytes."""
+        x = torch.atleast_1d(self.values.detach())  # type: ignore[no-untyped-call]
+        rows = range(len(x)) if self.rows is None else self.rows
+        shape = len(rows), *x.shape[1:]
+        pieces = (
+            _bytes_of(rows_at(x, rows[span]).resolve_conj().resolve_neg().contiguous().cpu())
+            for span in pieces_of(shape, x.itemsize)
+        )
+        if self.type_name in TYPE_CODES:
+            return Streamed(as_dtype(self.type_name), shape[: self.values.ndim], pieces)
+        return Streamed(np.dtype(np.uint8), (*shape[: self.values.ndim], x.itemsize), pieces)
 
 
 def write(folder: Path, own: Mapping[str, Written], header: Mapping[str, Any]) -> None:
     """Replace the checkpoint in `folder` by every rank's parts of tensors, and rank 0's header."""
-    tensors = _joined(own)
-    (rank, size), parts = rank_and_size(), from_every_rank(f"parts-{os.urandom(8).hex()}")[0]
+    rank, token = rank_and_size()[0], from_every_rank(new_token())[0]
+    draft = on_every_rank(lambda: Draft({name: x.streamed() for name, x in own.items()}, {}))
+    types = {name: x.type_name for name, x in own.items() if x.type_name not in TYPE_CODES}
 
-    def check_shared() -> None:
-        if not (folder / parts).is_dir():
-            raise ValueError(f"all ranks must name one folder that they share, and {folder} is not")
+    def on_rank_0(work: Callable[[], object]) -> None:
+        on_every_rank(lambda: None if rank else work())
 
-    had_checksums, writer = torch.serialization.get_crc32_options(), _Writer(folder, parts)
-    state = {} if rank else {_HEADER: {**header, "version": VERSION}}
-    try:
-        on_every_rank(lambda: None if rank else (folder / parts).mkdir(parents=True))
-        on_every_rank(check_shared)
-        torch.serialization.set_crc32_options(True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # ... not initialized
-            save(state, storage_writer=writer, planner=_Planner(tensors), no_dist=size == 1)
-    except CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
-    finally:
-        torch.serialization.set_crc32_options(had_checksums)
-        if not (rank or writer.may_be_current):
-            shutil.rmtree(folder / parts, ignore_errors=True)
+    def begin() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(FileLock(folder / checkpoint_folder.LOCK))
+        checkpoint_folder.remove_unused(folder)
+        stack.callback(clean_up)
+
+    def clean_up() -> None:
+        with suppress(OSError, ValueError):  # The next save tries again.
+            checkpoint_folder.remove_unused(folder)
+
+    def write_own_file() -> DataFile:
+        if not (folder / checkpoint_folder.LOCK).exists():
+            raise checkpoint_folder.not_shared(folder)
+        name = checkpoint_folder.file_name(token, rank)
+        return DataFile(name, draft.size, draft.write(folder / name))
+
+    with ExitStack() as stack:
+        on_rank_0(begin)
+        files = from_every_rank(on_every_rank(write_own_file))
+        on_rank_0(partial(checkpoint_folder.commit, folder, token, files, types, header))
 
 
-class CheckpointReader:
-    """An opened checkpoint.
+def open_on_every_rank(folder: Path, stack: ExitStack) -> StoredCheckpoint:
+    """Open one and the same checkpoint on all ranks, until `stack` is closed."""
+    for _ in range(_MOST_OPENINGS):
+        stored = on_every_rank(lambda: stack.enter_context(StoredCheckpoint(folder)))
+        if len(set(from_every_rank(stored.identity))) == 1:
+            return stored
+        stored.close()
+    raise ValueError(f"all ranks must load one checkpoint, but others have another than {folder}")
 
-    Attributes:
-        header: What was saved beside the tensors.
-        identity: The checksum of the metadata, which tells the checkpoint from others.
-        tensors: The description of each tensor, by its name.
 
-    Raises:
-        ValueError: If the folder holds no checkpoint of ours that this release can read.
-    """
+def type_of(stored: StoredTensor) -> torch.dtype:
+    """Return the type of a stored tensor."""
+    if not isinstance(dtype := vars(torch).get(stored.dtype), torch.dtype):
+        raise ValueError(f"the checkpoint has the type {stored.dtype}, which this PyTorch lacks")
+    return dtype
 
-    def __init__(self, folder: Path):
-        self._folder = folder
-        if not (folder / _METADATA).is_file():
-            raise ValueError(f"there is no checkpoint in {folder}")
-        data = (folder / _METADATA).read_bytes()
-        if _checksum(data[:-4]) != data[-4:]:
-            raise ValueError(
-                f"the checkpoint in {folder} has a damaged {_METADATA}, or is not from "
-                "save_checkpoint; load one of torch.distributed.checkpoint with that"
-            )
-        metadata, self.identity = pickle.loads(data), data[-4:]
-        self.tensors: dict[str, Any] = dict(metadata.state_dict_metadata)
-        self._places = metadata.storage_data
-        del self.tensors[_HEADER]
-        self.header = torch.load(self._checked(MetadataIndex(_HEADER)), "cpu", weights_only=False)
-        if self.header["version"] > VERSION:
-            raise ValueError(f"the checkpoint in {folder} is from a later release of rowsparse")
 
-    def _bytes(self, index: MetadataIndex) -> io.BytesIO:
-        place = self._places[index]
-        with (self._folder / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            return io.BytesIO(file.read(place.length))
+def _runs(stored: StoredTensor, rows: RowNumbers) -> Iterator[tuple[Chunk, int, int]]:
+    """Yield short runs of rows that cover `rows`: a chunk, and where in it each starts and stops."""
+    if len(rows) and rows[-1] >= stored.rows:
+        raise ValueError("the checkpoint is inconsistent: one of its tensors lacks rows")
+    for chunk in stored.chunks if stored.row_bytes else ():
+        for piece in pieces_of((chunk.rows,), stored.row_bytes):
+            wanted = rows[span_within(rows, chunk.first + piece.start, chunk.first + piece.stop)]
+            if len(wanted):
+                yield chunk, int(wanted[0]) - chunk.first, int(wanted[-1]) + 1 - chunk.first
 
-    def _checked(self, index: MetadataIndex) -> io.BytesIO:
-        try:
-            if zipfile.ZipFile(data := self._bytes(index)).testzip():
-                raise zipfile.BadZipFile("its checksum is wrong")
-        except Exception as error:
-            path = self._folder / self._places[index].relative_path
-            raise ValueError(f"{index.fqn!r} is missing or damaged in {path}: {error}") from None
-        data.seek(0)
-        return data
 
-    def verify(self, names: Iterable[str]) -> None:
-        """Raise `ValueError` if some tensors are damaged. Each rank checks a part of them."""
-        (rank, size), wanted = rank_and_size(), set(names)
-        for index in [x for x in self._places if x.fqn in wanted][rank::size]:
-            self._checked(index)
+def check(stored: StoredTensor, rows: RowNumbers) -> None:
+    """Raise `ValueError` if `fill` would, so that it cannot fail halfway."""
+    type_of(stored)
+    for chunk, start, stop in _runs(stored, rows):
+        chunk.check(start * stored.row_bytes, stop * stored.row_bytes)
 
-    def fill(self, out: torch.Tensor, name: str, rows: RowNumbers | None = None) -> torch.Tensor:
-        """Fill `out` with all of a tensor or with some of its rows, and return it."""
-        for chunk in self.tensors[name].chunks:
-            index = MetadataIndex(name, chunk.offsets)
-            if not out.ndim:
-                return out.copy_(self._piece(index))
-            first, wanted = chunk.offsets[0], range(len(out)) if rows is None else rows
-            if (span := span_within(wanted, first, first + chunk.sizes[0])).stop > span.start:
-                take_share(out, wanted, self._piece(index), first)
-        return out
 
-    def pieces(self, name: str) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the pieces of a tensor in order, each with the number of its first row."""
-        for chunk in sorted(self.tensors[name].chunks, key=lambda x: x.offsets[0]):
-            yield chunk.offsets[0], self._piece(MetadataIndex(name, chunk.offsets)).numpy()
+def fill(out: torch.Tensor, stored: StoredTensor, rows: RowNumbers) -> None:
+    """Copy some rows of a stored tensor into the first rows of `out`."""
+    dtype, out = type_of(stored), torch.atleast_1d(out)  # type: ignore[no-untyped-call]
+    is_plain = out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg())
+    for chunk, start, stop in _runs(stored, rows):
+        place = out[span_within(rows, chunk.first + start, chunk.first + stop)]
+        shape = stop - start, *stored.shape[1:]
+        is_direct = is_plain and (place.shape, place.dtype) == (shape, dtype)
+        piece = place if is_direct else torch.empty(shape, dtype=dtype, device="cpu")
+        chunk.read(start * stored.row_bytes, _bytes_of(piece).data)
+        if not is_direct:
+            take_share(out, rows, piece, chunk.first + start)
+    if not out.is_inference():
+        torch.autograd.graph.increment_version(out)
 
-    def _piece(self, index: MetadataIndex) -> torch.Tensor:
-        piece: torch.Tensor = torch.load(self._bytes(index), "cpu", weights_only=True)
-        return piece
 
-    def read(self, name: str) -> torch.Tensor:
-        """Return all of a tensor, on the CPU."""
-        saved = self.tensors[name]
-        return self.fill(torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu"), name)
+def read(stored: StoredTensor) -> torch.Tensor:
+    """Return all of a stored tensor, on the CPU."""
+    out = torch.empty(stored.shape, dtype=type_of(stored), device="cpu")
+    fill(out, stored, range(stored.rows))
+    return out
+
+
+def pieces(stored: StoredTensor) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield a stored array in at least one piece, each with the number of its first row."""
+    for span in pieces_of((stored.rows,), stored.row_bytes) or [slice(0, 0)]:
+        shape = span.stop - span.start, *stored.shape[1:]
+        out = torch.empty(shape, dtype=type_of(stored), device="cpu")
+        fill(out, stored, range(span.start, span.stop))
+        yield span.start, out.numpy()

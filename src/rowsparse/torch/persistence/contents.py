@@ -1,5 +1,6 @@
 """Lists what a model's `state_dict` holds, without copying any table."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 from rowsparse.torch import internals
 from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
-from rowsparse.torch.table.store import flush
+from rowsparse.torch.persistence.values import is_plain
+from rowsparse.torch.ranks.collectives import rank_and_size
+from rowsparse.torch.table.store import flush, store_of
 
 
 class StateEntry(NamedTuple):
@@ -59,11 +62,7 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
             continue
         value, place = state[key], None
         if isinstance(value, torch.Tensor):
-            if (
-                internals.has_own_dispatch(value)
-                or value.layout is not torch.strided
-                or value.is_quantized
-            ):
+            if not is_plain(value):
                 raise TypeError(
                     f"{key!r} must be a plain dense tensor, but is {type(value)}, {value.layout}"
                 )
@@ -79,3 +78,44 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
         for name in table.directory().state_entries if table else ():
             del state[key.removesuffix("weight") + name]
     return list(entries.values())
+
+
+def checked_contents(model: nn.Module) -> list[StateEntry]:
+    """Return `contents_of(model)`, or raise `ValueError` if a checkpoint could not hold that."""
+    entries = contents_of(model)
+    for entry in entries:
+        if getattr(entry.value, "is_meta", False):
+            raise ValueError(f"{entry.title} is on the meta device; call shard or to_empty first")
+        if any(rank_and_size(x) != rank_and_size() for x in entry.directory().placement.groups):
+            raise ValueError(f"{entry.title} is sharded over only some of the ranks")
+    found = {id(x.value) for x in entries}
+    own = {id(x) for x in (*model.parameters(), *model.buffers())}
+    has_copies = any(torch.is_tensor(x.value) and id(x.value) not in own for x in entries)
+    for table in tables_of(model) if has_copies else ():
+        if id(table.weight) not in found and _has_moving_rows(table.weight):
+            raise ValueError(
+                f"the model's state_dict lacks the parameter of {table.title}, whose rows mean "
+                "nothing without its module; keep the hooks on state_dict from copying it"
+            )
+    return entries
+
+
+def _has_moving_rows(p: torch.Tensor) -> bool:
+    return bool((store := store_of(p)) and not store.ids_are_rows)
+
+
+def entries_by_parameter(
+    parameters: list[torch.Tensor], entries: list[StateEntry]
+) -> dict[torch.Tensor, list[StateEntry]]:
+    """Return the entries in each of an optimizer's parameters, of which a stack has several.
+
+    A parameter that the model lacks gets an entry without keys.
+    """
+    known = defaultdict(list)
+    for entry in entries:
+        known[id(entry.value)].append(entry)
+    for k, p in enumerate(parameters):
+        if id(p) not in known and _has_moving_rows(p):
+            raise ValueError(f"the optimizer's parameter {k} is a table that the model lacks")
+        known.setdefault(id(p), [StateEntry([], [f"parameter {k}"], p, None)])
+    return {p: known[id(p)] for p in parameters}

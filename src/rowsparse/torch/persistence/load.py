@@ -1,215 +1,253 @@
-"""Loads a checkpoint into a model and its optimizer, after all of it has been checked."""
+"""Loads a checkpoint into a model and its optimizers, after all of it has been checked."""
 
+import copy
 import os
-from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from rowsparse.backends.interrupts import Launch, complete_in_turn, without_ctrl_c
-from rowsparse.dtypes import as_dtype
 from rowsparse.exports import exported_from
+from rowsparse.io.checkpoint_folder import StoredCheckpoint
 from rowsparse.torch import internals
 from rowsparse.torch.modules.directory import SavedTable
-from rowsparse.torch.optim import base
-from rowsparse.torch.optim.state import step_tensor
-from rowsparse.torch.persistence.checkpoint_files import CheckpointReader
-from rowsparse.torch.persistence.contents import StateEntry
-from rowsparse.torch.persistence.save import (
-    MaybeOptimizer,
-    checked_arguments,
-    checked_contents,
-    names_in,
-)
+from rowsparse.torch.persistence import checkpoint_files
+from rowsparse.torch.persistence.contents import StateEntry, checked_contents
+from rowsparse.torch.persistence.header import header_of
+from rowsparse.torch.persistence.load_optimizers import Match, OptimizerLoad, paired
+from rowsparse.torch.persistence.optimizers import loading_into
+from rowsparse.torch.persistence.save import Optimizers, checked_arguments, device_of
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank
-from rowsparse.torch.table.memory import zeros_beside
-from rowsparse.torch.table.pieces import Pieces, RowNumbers
+from rowsparse.torch.table.pieces import span_within
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 
 @exported_from("rowsparse.torch")
+class LoadedCheckpoint(NamedTuple):
+    """The result of `load_checkpoint`.
+
+    Attributes:
+        extra: What was given to `save_checkpoint` as `extra`, with its tensors on the CPU.
+        missing_keys: The names in the model's `state_dict` that the checkpoint lacks.
+        unexpected_keys: The names in the saved model's `state_dict` that this model lacks.
+
+    Example:
+        See `save_checkpoint`.
+    """
+
+    extra: Any
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+@exported_from("rowsparse.torch")
 def load_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: MaybeOptimizer = None
-) -> None:
-    """Load what `save_checkpoint` has saved into a newly built model and optimizer.
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    strict: bool = True,
+) -> LoadedCheckpoint:
+    """Load what `save_checkpoint` has saved. No code from the folder is run.
 
     This is a collective if there is a process group. The number of ranks may differ from that of
-    the saved run, and so may which tables are sharded, stacked or in a folder. Like any checkpoint
-    of `torch.distributed.checkpoint`, it holds pickles, so load only what you trust.
+    the saved run, and so may which tables are sharded, stacked or in a folder. If another process
+    is saving to the folder, this loads the old checkpoint or the new one, whole.
 
     Args:
         folder: The checkpoint's folder.
         model: The model, which may be wrapped in `DistributedDataParallel` or compiled.
-        optimizer: Its optimizer, of the class and groups that were saved, or None to skip that.
+        optimizer: Its optimizer or a list of several, as they were saved, or None to skip those.
+        strict: Whether both sides must have the same parts. Otherwise what they both have is
+            loaded, with its optimizer state, and a fixed table that is taller than the saved one
+            keeps its further rows.
+
+    Returns:
+        A named tuple `(extra, missing_keys, unexpected_keys)`.
 
     Raises:
         TypeError: If an argument has the wrong type.
-        ValueError: If anything is missing, is damaged or does not fit. Nothing has changed then.
+        ValueError: If anything is missing, is damaged or does not fit, or if the model or an
+            optimizer refuses its state. Nothing has changed then.
         OSError: If a table's folder lacks the room. Nothing has changed then.
 
     Example:
         See `save_checkpoint`.
     """
-    path = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
-    with_locks(stores_of(model.parameters()), _load, path, model, optimizer)
+    with device_of(model):
+        path, optimizers = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
+        return with_locks(stores_of(model.parameters()), _load, path, model, optimizers, strict)
 
 
 @torch.no_grad()
-def _load(folder: Path, model: nn.Module, optimizer: MaybeOptimizer) -> None:
-    loading = on_every_rank(partial(_CheckpointLoad, folder, model, optimizer))
-    if len(set(from_every_rank((loading.identity, optimizer is None)))) > 1:
-        raise ValueError("all ranks must load one checkpoint, and all or none give an optimizer")
-    on_every_rank(loading.prepare)
-    on_every_rank(partial(without_ctrl_c, loading.apply))
+def _load(
+    folder: Path, model: nn.Module, optimizers: list[torch.optim.Optimizer], strict: bool
+) -> LoadedCheckpoint:
+    if len(set(from_every_rank((len(optimizers), bool(strict))))) > 1:
+        raise ValueError("the ranks must agree on strict, and all or none give each optimizer")
+    with ExitStack() as stack:
+        stored = checkpoint_files.open_on_every_rank(folder, stack)
+        loading = on_every_rank(partial(_CheckpointLoad, stored, model, optimizers, strict))
+        on_every_rank(loading.read)
+        on_every_rank(partial(without_ctrl_c, loading.rehearse))
+        on_every_rank(loading.allocate)
+        on_every_rank(partial(without_ctrl_c, loading.apply))
+        return loading.result
 
 
 class _CheckpointLoad:
-    """Loads a checkpoint in stages: the constructor checks, `prepare` reads, `apply` changes."""
+    """Loads a checkpoint in stages, of which only the last one changes anything for good.
 
-    def __init__(self, folder: Path, model: nn.Module, optimizer: MaybeOptimizer):
-        self._reader, self._model, self._optimizer = CheckpointReader(folder), model, optimizer
-        self._header, self._entries = self._reader.header, checked_contents(model, optimizer)
-        self.identity = self._reader.identity
-        self._arrays: dict[str, dict[str, Pieces]] = defaultdict(dict)  # by table, then by name
-        for key in self._reader.tensors:
-            kind, _, name = key.partition(".")
-            if kind not in ("model", "optimizer"):
-                self._arrays[name][kind] = partial(self._reader.pieces, key)
-        self._saved_names = {x.name: self._checked_name(x) for x in self._entries}
-        if others := set(self._header["names"].values()) - set(self._saved_names.values()):
-            raise ValueError(f"the checkpoint has {sorted(others)}, which the model lacks")
-        if optimizer:
-            self._check_optimizer(optimizer)
-        self._reader.verify(
-            x for x in self._reader.tensors if optimizer or not x.startswith("optimizer.")
+    The model's own parameters and buffers are filled in place, since a copy could be too large.
+    That cannot be undone, so all that can fail comes first: checksums, allocation, and a rehearsal
+    of the code that the model and the optimizers run when they are loaded.
+    """
+
+    def __init__(
+        self,
+        stored: StoredCheckpoint,
+        model: nn.Module,
+        optimizers: list[torch.optim.Optimizer],
+        strict: bool,
+    ):
+        self._tensors, self._header = stored.tensors, header_of(stored)
+        self._model, self._optimizers, self._strict = model, optimizers, strict
+        self._entries, names = checked_contents(model), self._header["names"]
+        self._own = {id(x) for x in (*model.parameters(), *model.buffers())}
+        self._looked_up = {id(x.weight) for x in model.modules() if isinstance(x, _TORCH_TABLES)}
+        self._pairs: list[tuple[StateEntry, str]] = []  # with the name that each was saved under
+        missing = []
+        for entry in self._entries:
+            if name := next(filter(None, map(names.get, entry.names)), None):
+                self._check(entry, name)
+                self._pairs.append((entry, name))
+            elif strict:
+                raise ValueError(f"the checkpoint lacks {entry.title}{_ADVICE}")
+            else:
+                missing += _with_siblings(entry.keys, entry.directory().state_entries)
+        used, unexpected = {name for _, name in self._pairs}, []
+        for alias, name in names.items():
+            if name not in used:
+                siblings = self._header["tables"].get(name, {}).get("beside", ())
+                unexpected += _with_siblings([alias], siblings)
+        if strict and unexpected:
+            others = sorted(set(names.values()) - used)
+            raise ValueError(f"the checkpoint has {others}, which the model lacks{_ADVICE}")
+        self.result = LoadedCheckpoint(self._header["extra"], missing, unexpected)
+        saved_names = {entry.name: name for entry, name in self._pairs}
+        saved = self._header["optimizers"]
+        self._loads: list[OptimizerLoad] = paired(
+            optimizers, saved, self._entries, saved_names, strict
         )
 
-    def _saved_table(self, name: str, shape: Sequence[int]) -> SavedTable:
-        """Return what the checkpoint has beside the rows of a tensor of this shape."""
-        rows = shape[0] if shape else 1
-        return SavedTable(rows, self._arrays[name], self._header["dynamic"].get(name))
+    def _saved_table(self, name: str) -> SavedTable:
+        described = self._header["tables"].get(name, {})
+        arrays = {
+            kind: partial(checkpoint_files.pieces, self._tensors[x])
+            for kind, x in described.get("arrays", {}).items()
+        }
+        return SavedTable(self._tensors[f"model.{name}"].rows, arrays, described.get("notes"))
 
-    def _checked_name(self, entry: StateEntry) -> str:
-        """Return the name that an entry was saved under, or raise if it is missing or differs."""
-        if not entry.keys:  # The optimizer has this parameter, and the model does not.
-            if (saved := self._header["outside"].get(entry.name)) not in (None, entry.value.shape):
-                raise ValueError(f"the optimizer's {entry.name} must have the shape {tuple(saved)}")
-            return entry.name
-        if not (name := next(filter(None, map(self._header["names"].get, entry.names)), "")):
-            raise ValueError(f"the checkpoint lacks {entry.title}")
-        is_object = name in self._header["objects"] or name.endswith("_extra_state")
-        saved = () if is_object else tuple(self._reader.tensors[f"model.{name}"].size)
-        height = entry.directory().check(self._saved_table(name, saved), entry.title)
-        shape = () if is_object else (height, *entry.value.shape[1:])[: entry.value.ndim]
-        if saved != shape:
+    def _is_filled_in_place(self, entry: StateEntry, name: str) -> bool:
+        """Return False for what `load_state_dict` must take, as a buffer that changes its shape."""
+        x, saved = entry.value, self._tensors.get(f"model.{name}")
+        if isinstance(x, nn.Parameter) and id(x) in self._own:
+            return True
+        return id(x) in self._own and x.is_contiguous() and bool(saved and saved.shape == x.shape)
+
+    def _check(self, entry: StateEntry, name: str) -> None:
+        """Raise `ValueError` unless an entry can take what was saved under `name`."""
+        x, directory, is_object = entry.value, entry.directory(), name in self._header["objects"]
+        if not self._is_filled_in_place(entry, name):
+            return
+        if is_object:
+            raise ValueError(f"{entry.title} is a tensor here, but not in the checkpoint")
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{entry.title} was made in inference mode, so load it in that mode")
+        saved = self._tensors[f"model.{name}"].shape
+        shape = (directory.check(self._saved_table(name), entry.title), *x.shape[1:])[: x.ndim]
+        is_table = (store_of(x) or id(x) in self._looked_up) and not directory.array_names
+        has_grown = is_table and saved and saved[1:] == shape[1:] and saved[0] < shape[0]
+        if saved != shape and (self._strict or not has_grown):
             raise ValueError(
                 f"{entry.title} needs the shape {shape}, but the checkpoint has {saved}"
-            )
-        return name
-
-    def _check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if not (saved := self._header.get("optimizer")):
-            raise ValueError("the checkpoint was saved without an optimizer")
-        if saved["class"] != type(optimizer).__name__:
-            raise ValueError(
-                f"the optimizer must be {saved['class']}, not {type(optimizer).__name__}"
-            )
-        ours = [
-            {self._saved_names[x] for x in names_in(g, self._entries)}
-            for g in optimizer.param_groups
-        ]
-        if ours != (theirs := [set(group["params"]) for group in saved["groups"]]):
-            differing = sorted({x for a, b in zip(ours, theirs, strict=False) for x in a ^ b})
-            raise ValueError(
-                f"the optimizer's {len(ours)} groups of parameters do not match the checkpoint's "
-                f"{len(theirs)}; they differ in {differing}"
+                + _ADVICE * bool(has_grown)
             )
 
     @internals.without_subclass_hooks
-    def prepare(self) -> None:
-        """Read the keys and the optimizer's state, and allocate the rows of dynamic tables."""
-        self._steps: list[Launch] = []
-        self._rows: dict[
-            str, RowNumbers
-        ] = {}  # for each entry, the saved rows that this rank takes
-        self._states: dict[torch.Tensor, dict[str, Any]] = {}
-        firsts: dict[int, StateEntry] = {}
-        for entry in self._entries:
-            name, old = self._saved_names[entry.name], entry.directory()
-            stored = self._reader.tensors.get(f"model.{name}")
-            shape = stored.size if stored else getattr(entry.value, "shape", ())
-            self._rows[entry.name], new = old.restored(
-                self._saved_table(name, shape), old.placement
-            )
-            self._steps += old.prepare_loading(entry.value, new)
-            if self._optimizer:
-                self._read_state(entry, firsts.setdefault(id(entry.value), entry))
+    def read(self) -> None:
+        """Check the bytes that will be filled in place, and read all others."""
+        self._matches: dict[str, Match] = {}  # by the names of the entries that are filled in place
+        self._values: dict[str, Any] = {}  # of the others, by their keys in the `state_dict`
+        for entry, name in self._pairs:
+            if name in self._header["objects"]:
+                self._values |= dict.fromkeys(entry.keys, self._header["objects"][name])
+            elif self._is_filled_in_place(entry, name):
+                old, saved = entry.directory(), self._saved_table(name)
+                rows, new = old.restored(saved, old.placement)
+                rows = rows[span_within(rows, 0, saved.rows)]  # in case the table has grown
+                checkpoint_files.check(self._tensors[f"model.{name}"], rows)
+                self._matches[entry.name] = Match(entry, name, rows, new)
+            else:
+                value = checkpoint_files.read(self._tensors[f"model.{name}"])
+                self._values |= dict.fromkeys(entry.keys, value)
+        for load in self._loads:
+            load.read(self._tensors, self._matches)
 
-    def _read_state(self, entry: StateEntry, first: StateEntry) -> None:
-        """Read an entry's optimizer state. `first` is the first entry that has its parameter."""
-        name, p = self._saved_names[entry.name], entry.value
-        saved, of_first = (
-            self._header["state"].get(self._saved_names[x.name]) for x in (entry, first)
-        )
-        if entry is not first and repr(saved) != repr(of_first):
+    def rehearse(self) -> None:
+        """Load all but the tensors that are filled in place, and then put the old state back."""
+        old = {k: _copy_of(x.value) for x, _ in self._pairs for k in x.keys if k in self._values}
+        try:
+            with loading_into(self._optimizers, undo=True):
+                self._load_by_state_dicts(copy.deepcopy(self._values))
+        except Exception as error:
             raise ValueError(
-                f"the optimizer has taken other steps on {entry.title} than on {first.title}, so "
-                "they cannot share a stack; build the collection with stack=False"
-            )
-        if not saved:
-            return
-        state, rows = self._states.setdefault(p, dict(saved[1])), self._rows[entry.name]
-        for key in saved[0]:
-            stored = self._reader.tensors[f"optimizer.{name}.{key}"]
-            of_other_tables = len(p) - len(entry.own_rows(p))  # in a stack
-            height = of_other_tables + entry.directory().reserved + len(rows)
-            shape, dtype = (height, *stored.size[1:]), stored.properties.dtype
-            if key not in state:
-                state[key] = (
-                    zeros_beside(p, shape, as_dtype(dtype))
-                    if store_of(p)
-                    else p.new_empty(shape, dtype=dtype)
-                )
-            self._fill(entry, state[key], f"optimizer.{name}.{key}")
+                f"the model or its optimizer refuses the checkpoint: {type(error).__name__}: {error}"
+            ) from error
+        finally:
+            with suppress(Exception):  # A module may refuse a state that it had before any load.
+                self._load_model(old)
 
-    def _fill(self, entry: StateEntry, x: torch.Tensor, name: str) -> None:
-        out, reserved = entry.own_rows(x), entry.directory().reserved
-        self._reader.fill(out[reserved:] if reserved else out, name, self._rows[entry.name])
+    @internals.without_subclass_hooks
+    def allocate(self) -> None:
+        """Allocate what the tables need, such as the rows for a dynamic table's keys."""
+        self._steps: list[Launch] = []
+        for entry, _, _, new in self._matches.values():
+            self._steps += entry.directory().prepare_loading(entry.value, new)
 
     def apply(self) -> None:
-        """Fill the parameters in place, and load everything else through `load_state_dict`."""
+        """Change the model and the optimizers."""
         internals.without_subclass_hooks(complete_in_turn)(self._steps)
-        others: dict[str, Any] = {}
-        for entry in self._entries:
-            if (name := self._saved_names[entry.name]) in self._header["objects"]:
-                others |= dict.fromkeys(entry.keys, self._header["objects"][name])
-            elif entry.keys and isinstance(entry.value, nn.Parameter):
-                self._fill(entry, entry.value, f"model.{name}")
-                others |= dict.fromkeys(() if entry.table else entry.keys, entry.value)
-            elif entry.keys:
-                others |= dict.fromkeys(entry.keys, self._reader.read(f"model.{name}"))
-        self._model.load_state_dict(
-            internals.with_module_versions(others, self._model), strict=False
-        )
-        if self._optimizer:
-            self._load_optimizer(self._optimizer)
+        for match in self._matches.values():
+            match.fill(match.entry.value, self._tensors[f"model.{match.name}"])
+        with loading_into(self._optimizers, undo=False):
+            self._load_by_state_dicts(self._values)
 
-    def _load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        numbers, groups = iter(range(len(parameters))), []
-        for ours, saved in zip(
-            optimizer.param_groups, self._header["optimizer"]["groups"], strict=True
-        ):
-            options = {k: x for k, x in saved.items() if k != "param_names"}
-            groups.append({**options, "params": [next(numbers) for _ in ours["params"]]})
-        if not isinstance(optimizer, base.Optimizer):
-            state = {k: self._states[p] for k, p in enumerate(parameters) if p in self._states}
-            return optimizer.load_state_dict({"state": state, "param_groups": groups})
-        # The state is assigned directly, since `load_state_dict` would copy it.
-        optimizer.load_state_dict({"state": {}, "param_groups": groups})
-        for p, own in self._states.items():
-            optimizer.state[p] = {**own, "step": step_tensor(int(own.get("step", 1)))}
+    def _load_by_state_dicts(self, values: dict[str, Any]) -> None:
+        self._load_model(values)
+        for load in self._loads:
+            load.apply()
+
+    def _load_model(self, values: dict[str, Any]) -> None:
+        """Call `load_state_dict`, in which what is filled in place stands for itself."""
+        entries = (x.entry for x in self._matches.values() if not x.entry.table)
+        state = {key: x.value for x in entries for key in x.keys} | values
+        self._model.load_state_dict(internals.with_module_versions(state, self._model), False)
+
+
+_TORCH_TABLES = nn.Embedding, nn.EmbeddingBag
+_ADVICE = "; pass strict=False to load what both have"
+
+
+def _copy_of(x: Any) -> Any:
+    return x.detach().clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x)
+
+
+def _with_siblings(keys: Sequence[str], siblings: Sequence[str]) -> list[str]:
+    """Return the keys of a weight, each followed by those that its table has beside it."""
+    return [y for x in keys for y in (x, *(x.removesuffix("weight") + z for z in siblings))]

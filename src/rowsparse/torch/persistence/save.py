@@ -1,42 +1,59 @@
-"""Saves a model and its optimizer. docs/distributed.md describes the format."""
+"""Saves the state of a job. docs/checkpoints.md describes the format."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from rowsparse.exports import exported_from
+from rowsparse.io.paths import local_path
 from rowsparse.torch.modules.table_module import check_model
-from rowsparse.torch.persistence import checkpoint_files
+from rowsparse.torch.persistence import checkpoint_files, values
 from rowsparse.torch.persistence.checkpoint_files import Written
-from rowsparse.torch.persistence.contents import StateEntry, contents_of
+from rowsparse.torch.persistence.contents import StateEntry, checked_contents, entries_by_parameter
+from rowsparse.torch.persistence.optimizers import (
+    OptimizerState,
+    check_complete,
+    checked_optimizers,
+    class_names,
+    state_of,
+    tensors_in,
+)
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
-MaybeOptimizer = torch.optim.Optimizer | None
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 @exported_from("rowsparse.torch")
 def save_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: MaybeOptimizer = None
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
 ) -> None:
-    """Save a model and its optimizer, so that they load under any number of ranks or none.
+    """Save a job's state, so that it loads under any number of ranks or none.
 
     This is a collective if there is a process group. Each rank writes its shares of the sharded
     tables, piece by piece, and rank 0 all else. An earlier checkpoint in the folder is replaced
-    whole, or not at all.
+    whole, or not at all. Other files in the folder are left alone.
 
     Args:
         folder: The checkpoint's folder, which all ranks must share. It is made if need be.
         model: The model, which may be wrapped in `DistributedDataParallel` or compiled.
-        optimizer: Its optimizer, if the state of that is to be saved too.
+        optimizer: Its optimizer, or a list of several, if their state is to be saved too.
+        extra: Plain values, arrays and tensors in any nesting, such as a scheduler's `state_dict`
+            and the place in the data. On several ranks, rank 0's is saved.
 
     Raises:
-        TypeError: If an argument has the wrong type, or a tensor is not dense and plain.
-        ValueError: If the ranks' models differ, a tensor is on the meta device, or a table is
-            sharded over only some of the ranks.
+        TypeError: If an argument has the wrong type, a tensor of the model is not dense and plain,
+            or a value could not be loaded without running code.
+        ValueError: If `folder` is a URL, the ranks' models differ, a tensor is on the meta device,
+            a table is sharded over only some of the ranks, or some state would be left out.
         OSError: If the files cannot be written.
 
     Example:
@@ -44,41 +61,134 @@ def save_checkpoint(
         >>> table, new = rst.DynamicEmbedding(4), rst.DynamicEmbedding(4)
         >>> rows = table(torch.tensor([-7, 2**62]))
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     rst.save_checkpoint(folder, table)
-        ...     rst.load_checkpoint(folder, new)
+        ...     rst.save_checkpoint(folder, table, extra={"epoch": 3})
+        ...     rst.load_checkpoint(folder, new).extra
+        {'epoch': 3}
         >>> torch.equal(new(torch.tensor([-7, 2**62])), rows)
         True
     """
-    path = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
-    with_locks(stores_of(model.parameters()), _save, path, model, optimizer)
+    with device_of(model):
+        path, optimizers = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
+        with_locks(stores_of(model.parameters()), _save, path, model, optimizers, extra)
 
 
-def checked_arguments(folder: Any, model: Any, optimizer: Any) -> Path:
-    """Return the folder as a path, or raise if an argument has the wrong type."""
+def device_of(model: object) -> torch.cuda.device_of:
+    """Return a context that makes the model's GPU current, so that collectives use that one."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    return torch.cuda.device_of(
+        next((p for p in parameters if p.is_cuda), torch.empty(0, device="cpu"))
+    )
+
+
+def checked_arguments(
+    folder: Any, model: Any, optimizer: Any
+) -> tuple[Path, list[torch.optim.Optimizer]]:
+    """Return the folder as a path and the optimizers as a list, or raise if an argument is bad."""
     check_model(model)
-    if not isinstance(optimizer, MaybeOptimizer):
-        raise TypeError(f"optimizer must be an Optimizer or None, not {type(optimizer).__name__}")
-    return Path(folder)
+    return local_path(folder), checked_optimizers(optimizer)
 
 
-def checked_contents(model: nn.Module, optimizer: MaybeOptimizer) -> list[StateEntry]:
-    """Return a model's entries, plus a keyless one for each parameter only the optimizer has."""
-    entries = contents_of(model)
-    known = {id(x.value) for x in entries}
-    given = [p for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]]
-    entries += [
-        StateEntry([], [f"parameter {k}"], p, None)
-        for k, p in enumerate(given)
-        if id(p) not in known
-    ]
-    for entry in entries:
-        if not entry.keys and (store := store_of(entry.value)) and not store.ids_are_rows:
-            raise ValueError(f"the optimizer's {entry.name} is a table that the model lacks")
-        if getattr(entry.value, "is_meta", False):
-            raise ValueError(f"{entry.title} is on the meta device; call shard or to_empty first")
-        if any(rank_and_size(x) != rank_and_size() for x in entry.directory().placement.groups):
-            raise ValueError(f"{entry.title} is sharded over only some of the ranks")
-    return entries
+@torch.no_grad()
+def _save(
+    folder: Path, model: nn.Module, optimizers: list[torch.optim.Optimizer], extra: Any
+) -> None:
+    contents = on_every_rank(lambda: _Contents(model, optimizers, extra))
+    for rank, theirs in enumerate(from_every_rank(contents.layout)):
+        if differing := sorted({name for name, _ in contents.layout.items() ^ theirs.items()}):
+            raise ValueError(
+                f"this rank and rank {rank} differ in the model or its state: {differing}"
+            )
+    checkpoint_files.write(folder, contents.tensors, contents.header)
+
+
+class _Contents:
+    """What this rank contributes to a checkpoint.
+
+    Attributes:
+        tensors: Its parts of the tensors, by name.
+        header: All else, as JSON. Only rank 0 has it.
+        layout: What must be the same on all ranks, for their parts to fit together.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: list[torch.optim.Optimizer], extra: Any):
+        self._rank, self._size = rank_and_size()
+        self.tensors: dict[str, Written] = {}
+        self.layout: dict[str, object] = {"the number of optimizers": len(optimizers)}
+        self._entries, states = checked_contents(model), [*map(state_of, optimizers)]
+        check_complete(optimizers, states)
+        self._rows = {x.name: x.directory().rows() for x in self._entries if self._writes(x)}
+        objects = {x.name: x.value for x in self._entries if not isinstance(x.value, torch.Tensor)}
+        tables = {x.name: self._add_entry(x) for x in self._entries}
+        saved = [
+            {"class": class_names(x)[-1], **self._add_optimizer(f"optimizer{k or ''}", state)}
+            for k, (x, state) in enumerate(zip(optimizers, states, strict=True))
+        ]
+        parts = {
+            "names": ("the names", {y: x.name for x in self._entries for y in x.names}),
+            "tables": ("the notes of tables", {k: x for k, x in tables.items() if x}),
+            "objects": ("model.state_dict()", objects),
+            "optimizers": ("the state of the optimizers", saved),
+            "extra": ("extra", extra),
+        }
+        self.header = {
+            name: values.encoded(x, title, self._add_value)
+            for name, (title, x) in (() if self._rank else parts.items())
+        }
+
+    def _writes(self, entry: StateEntry) -> bool:
+        return self._rank in entry.directory().placement.writers(self._size)
+
+    def _add(self, name: str, entry: StateEntry, part: Written) -> str:
+        while name in self.tensors:
+            name += "'"
+        self.tensors[name] = part
+        if len(entry.directory().placement.writers(self._size)) > 1:
+            self.layout[name] = part.values.dtype, part.values.shape[1:]
+        return name
+
+    def _add_value(self, x: torch.Tensor) -> str:
+        self.tensors[name := f"value:{len(self.tensors)}"] = Written(x)
+        return name
+
+    def _add_entry(self, entry: StateEntry) -> dict[str, Any] | None:
+        """Add this rank's part of an entry, and return what the header says of it, if anything."""
+        directory = entry.directory()
+        self.layout[entry.name] = directory.placement.writers(self._size)
+        if not (isinstance(entry.value, torch.Tensor) and self._writes(entry)):
+            return None
+        own = Written(entry.own_rows(entry.value), self._rows[entry.name])
+        self._add(f"model.{entry.name}", entry, own)
+        arrays, notes = directory.listing()
+        names = {
+            kind: self._add(f"{kind}.{entry.name}", entry, Written(torch.from_numpy(x)))
+            for kind, x in arrays.items()
+        }
+        found = {"arrays": names, "notes": notes, "beside": directory.state_entries}
+        return found if any(found.values()) else None
+
+    def _add_optimizer(self, prefix: str, state: OptimizerState) -> dict[str, Any]:
+        """Add the optimizer's tensors that have a row for each of a parameter's. Return the rest."""
+        held, saved = entries_by_parameter(state.parameters(), self._entries), {}
+        for p, own in state.states.items():
+            by_rows = {k: x.to_dense() for k, x in own.items() if _has_rows(x, p)}
+            others = {k: x for k, x in own.items() if k not in by_rows}
+            for entry in filter(self._writes, held[p] if own else ()):
+                rows, names = self._rows.get(entry.name), {}
+                for k, x in by_rows.items():
+                    part = Written(entry.own_rows(x), rows)
+                    names[k] = self._add(f"{prefix}.{entry.name}.{k}", entry, part)
+                saved[entry.name] = {"rows": names, "others": others}
+        _check_unmoved([saved, state.loose, state.rest], held)
+        return {
+            "groups": [
+                {**group, "params": [x.name for p in group["params"] for x in held[p]]}
+                for group in state.groups
+            ],
+            "state": saved,
+            "outside": {x.name: tuple(p.shape) for p, (x, *_) in held.items() if not x.keys},
+            "loose": state.loose,
+            "rest": state.rest,
+        }
 
 
 def _has_rows(x: object, parameter: torch.Tensor) -> bool:
@@ -86,64 +196,12 @@ def _has_rows(x: object, parameter: torch.Tensor) -> bool:
     return isinstance(x, torch.Tensor) and x.ndim > 0 and x.shape[:1] == parameter.shape[:1]
 
 
-def _save(folder: Path, model: nn.Module, optimizer: MaybeOptimizer) -> None:
-    entries = on_every_rank(lambda: checked_contents(model, optimizer))
-    (rank, size), known = rank_and_size(), optimizer.state if optimizer else {}
-    states: list[dict[str, Any]] = [
-        known.get(x.value, {}) if torch.is_tensor(x.value) else {} for x in entries
-    ]
-    writers = [x.directory().placement.writers(size) for x in entries]
-    # Where several ranks write parts of an entry, they must have the same kinds of state for it.
-    layout = [
-        (x.name, ranks, sorted(state) if len(ranks) > 1 else ())
-        for x, state, ranks in zip(entries, states, writers, strict=True)
-    ]
-    for other, theirs in enumerate(from_every_rank(layout)):
-        if theirs != layout:
-            names = sorted({x[0] for x in (*layout, *theirs) if x not in layout or x not in theirs})
+def _check_unmoved(state: object, held: dict[torch.Tensor, list[StateEntry]]) -> None:
+    """Raise if state that is saved as it is belongs to a table whose rows move when it is loaded."""
+    shapes = {x.shape for x in tensors_in(state)}
+    for p, (entry, *_) in held.items():
+        if (store := store_of(p)) and not store.ids_are_rows and p.shape in shapes:
             raise ValueError(
-                f"this rank and rank {other} differ in the model or its state: {names}"
-            )
-    tensors: dict[str, Written] = {}
-    header: dict[str, Any] = {x: {} for x in ("names", "objects", "dynamic", "state", "outside")}
-    for entry, state, ranks in zip(entries, states, writers, strict=True):
-        if rank in ranks:
-            _add(entry, state, tensors, header)
-    if optimizer:
-        groups = [{**group, "params": names_in(group, entries)} for group in optimizer.param_groups]
-        header["optimizer"] = {"class": type(optimizer).__name__, "groups": groups}
-    checkpoint_files.write(folder, tensors, header)
-
-
-def names_in(group: dict[str, Any], entries: list[StateEntry]) -> list[str]:
-    """Return the names of the entries that an optimizer's group of parameters holds."""
-    held = set(map(id, group["params"]))
-    return [x.name for x in entries if id(x.value) in held]
-
-
-def _add(
-    entry: StateEntry, state: dict[str, Any], tensors: dict[str, Written], header: dict[str, Any]
-) -> None:
-    """Add this rank's part of an entry and of its optimizer state to what will be written."""
-    name, directory = entry.name, entry.directory()
-    header["names"] |= dict.fromkeys(entry.names[: len(entry.keys)], name)
-    if not isinstance(entry.value, torch.Tensor):
-        header["objects"][name] = entry.value
-        return
-    arrays, notes = directory.listing()
-    for kind, lines in arrays.items():
-        tensors[f"{kind}.{name}"] = Written(torch.from_numpy(lines), range(len(lines)))
-    if notes is not None:
-        header["dynamic"][name] = notes
-    own = Written(entry.own_rows(entry.value), directory.rows())
-    if entry.keys:
-        tensors[f"model.{name}"] = own
-    else:
-        header["outside"][name] = entry.value.shape
-    if state:
-        by_rows = [k for k, x in state.items() if _has_rows(x, entry.value)]
-        header["state"][name] = by_rows, {k: x for k, x in state.items() if k not in by_rows}
-        for k in by_rows:
-            tensors[f"optimizer.{name}.{k}"] = own._replace(
-                values=entry.own_rows(state[k].to_dense())
+                f"the optimizer has rows for {entry.title} elsewhere than in state[weight][name], "
+                "so they could not follow that table's rows to other places"
             )

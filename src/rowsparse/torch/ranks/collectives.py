@@ -1,8 +1,9 @@
 """Wraps the collectives of `torch.distributed`, so that ranks raise together and exit cleanly."""
 
+import pickle
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -35,11 +36,27 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
 
 
 def from_every_rank(value: T, group: Group = None) -> list[T]:
-    """Return every rank's `value`, which is pickled on its way."""
-    values = [value] * rank_and_size(group)[1]
-    if len(values) > 1:
-        dist.all_gather_object(values, value, group)
-    return values
+    """Return every rank's `value`, which is pickled on its way.
+
+    `dist.all_gather_object` would not go through `collective`. A group that has no backend for the
+    CPU sends through the current GPU.
+    """
+    if (size := rank_and_size(group)[1]) <= 1:
+        return [value]
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+
+    def gathered(own: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(own, device=device) for _ in range(size)]
+        collective(dist.all_gather, parts, own.to(device), group)
+        return [x.cpu() for x in parts]
+
+    data = b"" if value is None else pickle.dumps(value)
+    lengths = [int(x) for x in gathered(torch.tensor([len(data)], device="cpu"))]
+    if not any(lengths):
+        return [value] * size
+    parts = gathered(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
+    pairs = zip(parts, lengths, strict=True)
+    return [pickle.loads(x.numpy()) if n else cast(T, None) for x, n in pairs]
 
 
 def on_every_rank(work: Callable[[], T], group: Group = None) -> T:

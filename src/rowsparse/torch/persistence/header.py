@@ -1,0 +1,39 @@
+"""Reads what a checkpoint has beside its tensors, and upgrades that of format 1."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from rowsparse.io.checkpoint_folder import StoredCheckpoint
+from rowsparse.torch.modules.dynamic_state_dict import ENTRIES
+from rowsparse.torch.persistence import checkpoint_files, values
+
+
+def header_of(stored: StoredCheckpoint) -> dict[str, Any]:
+    """Return the header as `save.py` builds it, or raise `ValueError`."""
+    if stored.format == 1:
+        return _upgraded(values.first_header(stored.header), stored.tensors)
+    return {
+        name: values.decoded(x, lambda key: checkpoint_files.read(stored.tensors[key]))
+        for name, x in stored.header.items()
+    }
+
+
+def _upgraded(old: dict[str, Any], tensors: Collection[str]) -> dict[str, Any]:
+    arrays: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in tensors:
+        kind, _, name = key.partition(".")
+        if kind not in ("model", "optimizer"):
+            arrays[name][kind] = key
+    tables = {
+        name: {"arrays": x, "notes": old["dynamic"].get(name), "beside": ENTRIES}
+        for name, x in arrays.items()
+    }
+    state = {
+        name: {"rows": {k: f"optimizer.{name}.{k}" for k in by_rows}, "others": others}
+        for name, (by_rows, others) in old["state"].items()
+    }
+    # That format had one optimizer at most, and nothing of it beside its parameters' state.
+    rest = {"state": state, "outside": old["outside"], "loose": {}, "rest": None}
+    optimizers = [old["optimizer"] | rest] if "optimizer" in old else []
+    return old | {"tables": tables, "optimizers": optimizers, "extra": None}
