@@ -1,12 +1,15 @@
 """Tests tables whose rows live in the files of a folder."""
 
 import copy
+import ctypes
 import errno
 import gc
 import os
 import pickle
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +19,15 @@ import rowsparse.torch as rst
 from rowsparse.torch.table.memory import folder_of
 from tests.support.embeddings import step
 from tests.support.paths import ROOT
+from tests.support.processes import start_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and files")
+
+
+def files_in(folder):
+    """Return the inodes of the files in `folder` that this process maps."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if f"{folder}/" in line}
 
 
 def collection(folder):
@@ -32,6 +42,7 @@ def collection(folder):
     )
 
 
+@linux_only
 def test_results_are_those_in_memory_and_files_go_with_their_tables(tmp_path):
     states = []
     for folder in (None, tmp_path / "new"):
@@ -49,16 +60,18 @@ def test_results_are_those_in_memory_and_files_go_with_their_tables(tmp_path):
         str(folder)
     }
     gc.collect()
-    assert len(os.listdir(folder)) == 8
+    assert len(files_in(folder)) == 8
     del model, optimizer
     gc.collect()
-    assert not os.listdir(folder)
+    assert not files_in(folder) and not os.listdir(folder)
 
 
-def test_bad_folders_and_devices(tmp_path):
+def test_bad_folders_and_devices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     for error, options in [
         (TypeError, {"folder": 3}),
+        (ValueError, {"folder": "s3://bucket/run"}),
         (OSError, {"folder": tmp_path / "file"}),
     ]:
         for make in (
@@ -71,6 +84,9 @@ def test_bad_folders_and_devices(tmp_path):
     with pytest.raises(ValueError, match="folder"):
         table.share_memory()
     assert folder_of(table.weight) == str(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert folder_of(rst.Embedding(3, 2, folder="~/run").weight) == str(tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -80,14 +96,14 @@ def test_bad_folders_and_devices(tmp_path):
 def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
     torch.manual_seed(0)
     table, dense = rst.Embedding(4000, 80, folder=tmp_path), torch.nn.Embedding(9, 80)
-    (file,), before = tmp_path.iterdir(), table.weight.detach().clone()
+    address, before = table.weight.data_ptr(), table.weight.detach().clone()
     dense.weight.data.copy_(before[:9])
     for model, library in ((table, rst.optim), (dense, torch.optim)):
         optimizer = getattr(library, name)(model.parameters(), **options)
         for k in range(600):  # enough for the background catch-up to pass every row twice
             step(model, optimizer, torch.tensor([k % 7 if k > 5 else 7]))
     table.eval()
-    assert file.read_bytes()[8 * 320 :] == before[8:].numpy().tobytes()
+    assert ctypes.string_at(address, before.nbytes)[8 * 320 :] == before[8:].numpy().tobytes()
     assert_close(table.weight[:9], dense.weight, rtol=2e-3, atol=2e-3)
 
 
@@ -111,7 +127,6 @@ def test_a_full_disk_leaves_the_table_usable(allowed, tmp_path, monkeypatch):
     for run in runs:
         step(*run, torch.arange(3, 40))
     assert_close(*(table.state_dict() for table in tables))
-    assert all(x.stat().st_blocks * 512 >= x.stat().st_size for x in tmp_path.iterdir())
 
 
 @linux_only
@@ -131,3 +146,21 @@ def test_a_forked_child_leaves_its_parents_rows_alone(tmp_path):
             os._exit(int(not table(keys + 10).any()))
         assert os.waitpid(child, 0)[1] == 0
         assert_close(table(keys), rows)
+
+
+@linux_only
+def test_many_tables_train_with_few_descriptors_and_a_kill_leaves_no_file(tmp_path):
+    process = start_python(f"""
+        import os, resource, signal, torch, rowsparse.torch as rst
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        tables = [rst.Embedding(4, 2, folder={str(tmp_path)!r}) for _ in range(400)]
+        before = tables[-1].weight.detach().clone()
+        optimizer = rst.optim.Adam([x.weight for x in tables], lr=1)
+        sum(x(torch.arange(4)).sum() for x in tables).backward()
+        optimizer.step()
+        torch.testing.assert_close(tables[-1].weight.detach(), before - 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    errors = process.communicate()[1]
+    assert process.returncode == -signal.SIGKILL, errors
+    assert not os.listdir(tmp_path)

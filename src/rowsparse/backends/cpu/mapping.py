@@ -16,7 +16,13 @@ import numpy as np
 
 from rowsparse.dtypes import DType
 
+if sys.platform == "linux":
+    import fcntl
+
 _MAP_FIXED = 0x10
+_MREMAP_TO_ADDRESS = 3  # Linux's MREMAP_MAYMOVE | MREMAP_FIXED
+_GET_FLAGS, _SET_FLAGS = 0x80086601, 0x40086602  # Linux's requests for the attributes of a file
+_COMPRESSED, _NO_COPY_ON_WRITE = 0x4, 0x800000  # two such attributes, which exclude each other
 _MAP_NORESERVE = 0x4000  # Linux's flag for a mapping that may be larger than memory
 
 
@@ -25,6 +31,13 @@ def _private(descriptor: int, size: int) -> mmap.mmap:
     if sys.platform == "linux":
         return mmap.mmap(descriptor, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
+
+
+def _advise(memory: mmap.mmap, advice: str) -> None:
+    """Give advice that the system may lack or refuse, as Linux does if it has no huge pages."""
+    if hasattr(mmap, advice):
+        with suppress(OSError):
+            memory.madvise(getattr(mmap, advice))
 
 
 def map_file(file: BinaryIO) -> np.ndarray:
@@ -36,8 +49,7 @@ def zeros_on_demand(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """Return zeros that take memory only for the small pages that are written to."""
     count = math.prod(shape)
     memory = _private(-1, max(count * dtype.itemsize, 1))
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    _advise(memory, "MADV_NOHUGEPAGE")
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
@@ -46,9 +58,7 @@ def own_zeros(count: int) -> np.ndarray:
     if count < 1 << 15:
         return np.zeros(count, np.int64)
     memory = _private(-1, 8 * count)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # Linux may be built without huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    _advise(memory, "MADV_HUGEPAGE")
     return np.frombuffer(memory, np.int64)
 
 
@@ -60,29 +70,42 @@ def _libc() -> ctypes.CDLL:
         [*span, *[ctypes.c_int] * 3, ctypes.c_int64],
         ctypes.c_ssize_t,
     )
-    libc.munmap.argtypes, libc.madvise.argtypes = span, [*span, ctypes.c_int]
+    libc.munmap.argtypes = span
+    libc.madvise.argtypes = libc.mprotect.argtypes = [*span, ctypes.c_int]
+    if sys.platform == "linux":
+        libc.mremap.argtypes = [*span, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+        libc.mremap.restype = ctypes.c_ssize_t
     return libc
 
 
-class _SharedMap:
-    """A read-only memory map that, unlike Python's `mmap`, keeps no file descriptor open.
+def _checked(result: int) -> int:
+    """Return the result of a call into the C library, unless it stands for an error."""
+    if result == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
+
+
+class _Map:
+    """A memory map that, unlike Python's `mmap`, keeps no file descriptor open.
 
     A process can therefore map thousands of files without reaching its limit of descriptors.
     """
 
-    def __init__(self, descriptor: int, size: int):
-        start = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if start == -1:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        weakref.finalize(self, _libc().munmap, start, size).atexit = False
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (start, True)}
+    def __init__(self, descriptor: int, size: int, flags: int, writable: bool = False):
+        access = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        self.start = _checked(_libc().mmap(None, size, access, flags, descriptor, 0))
+        self.size = size
+        self.unmap = weakref.finalize(self, _libc().munmap, self.start, size)
+        self.unmap.atexit = False
+        data = self.start, not writable
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data}
 
 
 def map_read_only(file: BinaryIO, size: int) -> np.ndarray:
     """Return the `size` bytes of a file, in pages that all processes share."""
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
-    return np.asarray(_SharedMap(file.fileno(), size))
+    return np.asarray(_Map(file.fileno(), size, mmap.MAP_SHARED))
 
 
 def release_pages(mapped: np.ndarray) -> None:
@@ -91,63 +114,94 @@ def release_pages(mapped: np.ndarray) -> None:
         _libc().madvise(mapped.ctypes.data, mapped.nbytes, mmap.MADV_DONTNEED)
 
 
-class _ScratchMap(mmap.mmap):
+class _ScratchMap(_Map):
+    """A writable map of a file that has no name, and so ends with the last process that maps it.
+
+    A forked child needs a private map of the same file, and cannot open it. On Linux that map is
+    made in advance, which costs only addresses. Other systems cannot move a map, so there a
+    descriptor stays open.
+    """
+
     folder: str
-    path: str
+
+    def __init__(self, descriptor: int, size: int):
+        super().__init__(descriptor, size, mmap.MAP_SHARED, writable=True)
+        self._is_private = False
+        if sys.platform == "linux":
+            self._spare = _Map(descriptor, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        else:
+            self._descriptor = os.dup(descriptor)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        if hasattr(mmap, "MADV_RANDOM"):  # Rows are read one by one, and their neighbours seldom.
+            _libc().madvise(self.start, size, mmap.MADV_RANDOM)
+
+    def make_private(self) -> None:
+        """Keep later writes from the file. Doing that twice would drop the writes in between."""
+        if self._is_private:
+            return
+        start, size, access = self.start, self.size, mmap.PROT_READ | mmap.PROT_WRITE
+        if sys.platform == "linux":
+            _checked(_libc().mremap(self._spare.start, size, size, _MREMAP_TO_ADDRESS, start))
+            self._spare.unmap.detach()
+        else:
+            flags = mmap.MAP_PRIVATE | _MAP_FIXED
+            _checked(_libc().mmap(start, size, mmap.PROT_READ, flags, self._descriptor, 0))
+        self._is_private = True
+        # A limit on memory can refuse this. The child can then only read, which most children do.
+        _libc().mprotect(start, size, access)
 
 
-_scratch_maps: weakref.WeakValueDictionary[int, _ScratchMap] = weakref.WeakValueDictionary()
+class _WindowsScratchMap(mmap.mmap):
+    """A map whose own handle keeps a temporary file until the map is freed or the process ends."""
+
+    folder: str
+
+
+_scratch_maps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def zeros_in_folder(shape: tuple[int, ...], dtype: DType, folder: str) -> np.ndarray:
-    """Return zeros that live in a new file, which is removed when they are freed.
+    """Return zeros in a new file, which goes when they are freed or the process ends in any way.
 
     Raises:
         OSError: If the disk lacks the room. All of it is reserved now, since a write to a map
             that finds the disk full ends the process.
     """
-    count = math.prod(shape)
-    size = max(count * dtype.itemsize, 1)
+    size = math.prod(shape) * dtype.itemsize
+    kind = _WindowsScratchMap if sys.platform == "win32" else _ScratchMap
     os.makedirs(folder, exist_ok=True)
-    descriptor, path = tempfile.mkstemp(".rows", dir=folder)
     try:
-        with open(descriptor, "r+b") as file:
-            _reserve(file, size)
-            memory = _ScratchMap(descriptor, size)
-    except BaseException as error:
-        os.unlink(path)
+        with tempfile.TemporaryFile(suffix=".rows", dir=folder) as file:
+            _reserve(file, max(size, 1))
+            memory = kind(file.fileno(), max(size, 1))
+    except OSError as error:
         error.add_note(f"A table needs a file of {size:,} bytes in {folder}.")
         raise
-    weakref.finalize(memory, _remove, path, os.getpid())
-    if hasattr(mmap, "MADV_RANDOM"):  # Rows are read one by one, and their neighbours seldom.
-        memory.madvise(mmap.MADV_RANDOM)
-    array = np.frombuffer(memory, dtype, count)
-    memory.path, memory.folder, _scratch_maps[array.ctypes.data] = path, folder, memory
-    return array.reshape(shape)
+    array = np.asarray(memory)
+    memory.folder, _scratch_maps[array.ctypes.data] = folder, memory
+    return array[:size].view(dtype).reshape(shape)
 
 
 def _reserve(file: BinaryIO, size: int) -> None:
+    """Give an empty file `size` zeros that can be overwritten even when the disk is full."""
     if sys.platform == "linux":
+        # Otherwise btrfs uses the reserved blocks for the first write only, and new ones later.
+        # File systems that overwrite in place refuse the attribute.
+        flags = ctypes.c_int()
+        with suppress(OSError):
+            fcntl.ioctl(file, _GET_FLAGS, flags)
+            flags.value = flags.value & ~_COMPRESSED | _NO_COPY_ON_WRITE
+            fcntl.ioctl(file, _SET_FLAGS, flags)
         os.posix_fallocate(file.fileno(), 0, size)
     else:
         file.writelines(bytes(min(1 << 20, size - k)) for k in range(0, size, 1 << 20))
         file.flush()
 
 
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child, such as the worker of a data loader
-        with suppress(OSError):
-            os.unlink(path)
-
-
 def _keep_writes_private() -> None:
     """Keep a forked child from changing its parent's rows, as it could not if they were in RAM."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE * (sys.platform == "linux")
-    for start, memory in list(_scratch_maps.items()):
-        with suppress(FileNotFoundError), open(memory.path, "rb") as file:
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            if _libc().mmap(start, len(memory), access, flags, file.fileno(), 0) != start:
-                raise OSError(ctypes.get_errno(), "cannot map a table's file in a forked process")
+    for memory in list(_scratch_maps.values()):
+        memory.make_private()
 
 
 if sys.platform != "win32":

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rowsparse import old_pickles
+from rowsparse.io.paths import local_path
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.diagnosis import causes
@@ -39,7 +40,7 @@ def checked_folder(folder: Any) -> str | None:
     """Return the option `folder` as an absolute path, so that `os.chdir` does not affect it."""
     if folder is not None and not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path or None, not {folder!r}")
-    return None if folder is None else os.path.abspath(folder)
+    return None if folder is None else os.path.abspath(local_path(folder))
 
 
 class VersionedModule(internals.ModuleWithState):
