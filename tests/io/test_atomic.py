@@ -1,5 +1,7 @@
 """Tests that a save replaces its file in one step or not at all."""
 
+import errno
+import os
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +13,7 @@ import pytest
 import rowsparse as rs
 from rowsparse.io import atomic
 from tests.support.assertions import assert_close
-from tests.support.processes import start_python
+from tests.support.processes import output_of, start_python
 
 
 def test_a_failed_save_leaves_the_earlier_file(tmp_path):
@@ -44,6 +46,37 @@ def test_a_file_has_the_usual_permissions(tmp_path):
     rs.save(tmp_path / "a", {})
     (tmp_path / "b").touch()
     assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
+    (tmp_path / "a").chmod(0o640)
+    rs.save(tmp_path / "a", {})
+    assert (tmp_path / "a").stat().st_mode & 0o777 == 0o640
+
+
+def test_each_file_is_written_once_as_a_mounted_bucket_demands(tmp_path):
+    code = f"""
+        import os, sys, numpy as np, rowsparse as rs, rowsparse.mxnet as mx
+
+        def bucket(event, args):
+            if event in ("open", "os.chmod") and str(args[0]).startswith({str(tmp_path)!r}):
+                assert event == "open"
+                assert not (args[2] & (os.O_WRONLY | os.O_RDWR) and os.path.exists(args[0]))
+
+        sys.addaudithook(bucket)
+        for save, x in 2 * [(rs.save, np.ones(2)), (mx.nd.save, mx.nd.ones(2))]:
+            save(path := {str(tmp_path / "a")!r}, dict(x=x))
+            print(rs.load(path)["x"].sum())
+    """
+    assert output_of(start_python(code)).split() == 4 * ["2.0"]
+
+
+def test_a_sync_may_be_unsupported_but_may_not_fail(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EINVAL, "unsupported")))
+    rs.save(tmp_path / "a", {"x": 1})
+    atomic.sync_folder(tmp_path)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EIO, "lost")))
+    for call in (lambda: rs.save(tmp_path / "a", {"x": 2}), lambda: atomic.sync_folder(tmp_path)):
+        with pytest.raises(OSError, match="lost"):
+            call()
+    assert rs.load(tmp_path / "a")["x"] == 1
 
 
 def test_windows_refusal_to_replace_a_mapped_file_is_explained(tmp_path, monkeypatch):

@@ -2,13 +2,16 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
 
 import rowsparse as rs
-from rowsparse.io import checkpoint
+import rowsparse.mxnet as mx
+from rowsparse.io import checksums
+from rowsparse.io.tensors import Draft, Streamed
 from tests.support.arrays import FLOATS, INTEGERS, STORAGES, random_array, rows
 from tests.support.assertions import assert_same_bits
 from tests.support.processes import output_of, start_python
@@ -76,6 +79,7 @@ def test_inconsistent_files(tensors, metadata, text, tmp_path):
     rs.save(path, {"x": rows({0: [1], 2: [1]}, (3, 1))})
     with safetensors.safe_open(path, "numpy") as file:
         parts = safetensors.numpy.load_file(path) | tensors, file.metadata() | metadata
+    del parts[1][checksums.KEY]
     tensors, metadata = ({k: v for k, v in part.items() if v is not None} for part in parts)
     safetensors.numpy.save_file(tensors, path, metadata)
     with pytest.raises(ValueError, match=text):
@@ -105,10 +109,68 @@ def test_another_programs_file_and_a_memory_map(tmp_path):
 
 def test_a_header_that_would_not_load_is_refused(tmp_path, monkeypatch):
     rs.save(path := tmp_path / "file", {"x": 1})
-    monkeypatch.setattr(checkpoint, "MOST_HEADER_BYTES", 1000)
-    with pytest.raises(OSError, match="header"):
+    monkeypatch.setattr("rowsparse.io.tensors.MOST_HEADER_BYTES", 1000)
+    with pytest.raises(ValueError, match="header"):
         rs.save(path, {"x" * 1000: 1})
+    with pytest.raises(ValueError, match="Unicode"):
+        rs.save(path, {"\ud800": 1})
     assert list(rs.load(path)) == ["x"]
+
+
+def test_a_draft_refuses_what_the_library_would():
+    x = Streamed(np.dtype("int8"), (0,), ())
+    for arguments in [({"__metadata__": x}, {}), ({"x": x}, {"a": 1}), ({}, {"a": "\ud800"})]:
+        with pytest.raises(ValueError, match="metadata"):
+            Draft(*arguments)
+
+
+def write_tensor(path, code, shape, data):
+    header = json.dumps({"x": {"dtype": code, "shape": shape, "data_offsets": [0, len(data)]}})
+    path.write_bytes((128).to_bytes(8, "little") + header.encode().ljust(128) + data)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_types_that_only_other_programs_write(mmap, tmp_path):
+    for code, dtype in {
+        "C64": np.complex64,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    }.items():
+        x = np.array([[0.5, 1], [2, 8]]).astype(dtype)
+        write_tensor(tmp_path / code, code, x.shape, x.tobytes())
+        np.testing.assert_array_equal(rs.load(tmp_path / code, mmap)["x"], x, strict=True)
+    write_tensor(tmp_path / "four", "F4", [2, 2], bytes([0x21, 0xF4]))
+    assert rs.load(tmp_path / "four", mmap)["x"].astype(float).tolist() == [[0.5, 1], [2, -6]]
+    write_tensor(tmp_path / "six", "F6_E2M3", [4], bytes(3))
+    with pytest.raises(ValueError, match="unsupported type F6_E2M3"):
+        rs.load(tmp_path / "six", mmap)
+
+
+@pytest.mark.parametrize("is_zip", [False, True])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
+def test_a_file_of_torch_save_is_named(is_zip, protocol, tmp_path):
+    torch, path = pytest.importorskip("torch"), tmp_path / "model.pt"
+    torch.save(torch.ones(2), path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    for load in (rs.load, mx.nd.load):
+        with pytest.raises(ValueError, match=r"file of torch\.save; open it with torch\.load"):
+            load(path)
+
+
+@pytest.mark.parametrize("library", [rs, mx.nd], ids=["rs", "mx.nd"])
+def test_urls_are_refused_and_the_home_folder_is_found(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    arrays = {"x": np.ones(2) if library is rs else mx.nd.ones(2)}
+    for call in (library.load, lambda path: library.save(path, arrays)):
+        with pytest.raises(ValueError, match="URL"):
+            call("s3://bucket/run")
+    library.save("~/run", arrays)
+    assert list(library.load("~/run")) == ["x"]
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 def test_large_files_take_only_the_memory_that_is_used(tmp_path):

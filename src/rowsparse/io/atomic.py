@@ -1,19 +1,24 @@
 """Replaces a file atomically, so that a failed write leaves the earlier one whole."""
 
+import errno
 import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# With these a file system says that it has no such call, and not that data was lost.
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF}
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield the path of a draft, which replaces `path` only if the `with` block does not raise.
 
-    The draft is a hidden file in the same folder. It is synced to disk before it is renamed, and
-    gets the permissions of the file that it replaces. A symbolic link is followed.
+    The block must create the draft, a hidden file in the same folder, and close it. Nothing else
+    opens it for writing, which a mounted bucket would refuse. It is synced to disk before it is
+    renamed, and gets the permissions of the file that it replaces. A symbolic link is followed.
 
     Raises:
         FileNotFoundError: If the folder of `path` does not exist.
@@ -24,12 +29,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     draft = target.with_name(f".{os.urandom(8).hex()}.draft")
     try:
-        draft.touch()
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
+        _sync(draft)
+        with suppress(FileNotFoundError):
+            if (mode := target.stat().st_mode) != draft.stat().st_mode:
+                draft.chmod(stat.S_IMODE(mode))
         try:
             draft.replace(target)
         except PermissionError as error:
@@ -44,10 +48,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Have the names in a folder written to disk. Windows needs no such call, and has none."""
+    """Have the names in a folder written to disk, if its file system can. Windows needs no call."""
     if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with suppress(PermissionError):  # A folder can be writable and not readable.
+            _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    """Wait until a file or folder is on disk. Only Windows needs the right to write for that."""
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)

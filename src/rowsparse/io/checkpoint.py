@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.construction import CLASSES, map_parts
@@ -19,15 +20,16 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.tracing import concrete
-from rowsparse.io import params
+from rowsparse.io import checksums, params
 from rowsparse.io.atomic import replacing
-from rowsparse.io.tensors import MOST_HEADER_BYTES, TensorFile, header_size
+from rowsparse.io.formats import refuse_other_formats
+from rowsparse.io.paths import local_path
+from rowsparse.io.tensors import TensorFile
 
 _VERSION = "1"
-_PARTS = {ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
+_PARTS = {DENSE: ("data",), ROW_SPARSE: ("data", "indices"), CSR: ("data", "indices", "indptr")}
 
 _Saved: TypeAlias = ArrayLike | Sequence["_Saved"] | Mapping[str, "_Saved"]
-_Loaded: TypeAlias = ConcreteArray | list["_Loaded"] | dict[str, "_Loaded"]
 _LayoutEntry: TypeAlias = dict[str, Any]  # a JSON object that describes an array, a list or a dict
 
 
@@ -49,17 +51,18 @@ def _on_host(x: ArrayLike, name: str) -> SimpleNamespace:
 
 
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
-    """Write a dict of arrays to a safetensors file.
+    """Write a dict of arrays to a safetensors file, with checksums.
 
     If the save fails or is killed, an earlier file at `path` stays whole.
 
     Args:
-        path: The file to write, in a folder that exists.
+        path: The file to write, in a folder that exists. A leading `~` is the home folder.
         arrays: Arrays or tensors of any storage and type, under string keys. It may hold further
             dicts, lists and tuples. A number, or a list of only numbers, is saved as one array.
 
     Raises:
         TypeError: If `arrays` is not a dict, a key is not a string, or a value is not an array.
+        ValueError: If `path` is a URL, or the keys do not fit in a safetensors header.
         OSError: If the file cannot be written.
 
     Example:
@@ -70,6 +73,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
         ...     rs.load(f"{folder}/run.safetensors")["grad"]
         RowSparseArray(shape=(3,), dtype=float64, stored=1)
     """
+    path = local_path(path, "path")
     if not isinstance(arrays, dict):
         raise TypeError(f"arrays must be a dict, not {type(arrays).__name__}")
     tensors: dict[str, np.ndarray] = {}
@@ -78,7 +82,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
         """Add `x` to the file's tensors, and return the unique name that it got."""
         while name in tensors or name == "__metadata__":
             name += "'"
-        tensors[name] = np.asarray(x, order="C")
+        tensors[name] = np.asarray(x)
         return name
 
     def describe(x: Any, keys: tuple[str | int, ...]) -> _LayoutEntry:
@@ -99,13 +103,7 @@ def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
 
     metadata = {"rowsparse.version": _VERSION, "rowsparse.layout": json.dumps(describe(arrays, ()))}
     with replacing(path) as draft:
-        try:
-            safetensors.numpy.save_file(tensors, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        with draft.open("rb") as file:
-            if (size := header_size(file)) > MOST_HEADER_BYTES:
-                raise OSError(f"cannot write {path}: a header of {size:,} bytes would not load")
+        checksums.write(draft, tensors, metadata)
 
 
 def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
@@ -116,6 +114,7 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
         mmap: Whether values stay on disk until they are read. Writing to them then leaves the file
             alone. The file must not be changed in place meanwhile. `save` can replace it,
             except on Windows, where that raises `PermissionError` while any of its arrays is alive.
+            Values that stay on disk are not compared with the file's checksums.
 
     Returns:
         The saved dict, with NumPy arrays for dense arrays and tensors, rowsparse arrays for sparse
@@ -123,7 +122,8 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
         "1" and so on. Another program's safetensors file gives its tensors by name.
 
     Raises:
-        ValueError: If the file is truncated or inconsistent, or has another format or version.
+        ValueError: If the file is truncated, inconsistent or does not match its checksums, if it
+            has another format or version, or if `path` is a URL.
         OSError: If the file cannot be opened.
         MemoryError: If the arrays do not fit in memory.
 
@@ -134,13 +134,25 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
         ...     rs.load(f"{folder}/run.safetensors")
         {'layers': [array([1., 1.])], 'epoch': array(3)}
     """
-    with open(path, "rb") as start:
-        if start.read(len(params.MAGIC)).startswith((params.MAGIC, params.ZIP_MAGIC)):
-            arrays = params.read(path, mmap)
-            return arrays if isinstance(arrays, dict) else {str(k): x for k, x in enumerate(arrays)}
+    if params.is_params(path := local_path(path, "path")):
+        return params.by_name(params.read(path, mmap))
+    with opened(path, mmap) as file:
+        layout, reader = layout_of(file), checksums.CheckedFile(file)
+
+        def build(entry: _LayoutEntry, names: list[str]) -> ConcreteArray:
+            parts = [reader.read(name, is_used_at_once=k > 0) for k, name in enumerate(names)]
+            return parts[0] if entry["stype"] == DENSE else _sparse(entry, parts)
+
+        return map_layout(layout, file, build)
+
+
+@contextmanager
+def opened(path: Path, mmap: bool = False) -> Iterator[TensorFile]:
+    """Open a safetensors file. What a damaged one raises in the block becomes `ValueError`."""
     try:
-        with open(path, "rb") as file:
-            return _read(TensorFile(file, path, map_file(file) if mmap else None))
+        with path.open("rb") as file:
+            refuse_other_formats(file)
+            yield TensorFile(file, path, map_file(file) if mmap else None)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
     except KeyError as error:
@@ -149,43 +161,53 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> dict[str, Result]:
         raise ValueError(f"{path} cannot be loaded: {error}") from None
 
 
-def _read(file: TensorFile) -> dict[str, _Loaded]:
-    """Rebuild the saved dict from a file, and check its layout against its tensors."""
-    metadata = file.metadata
-    version = metadata.get("rowsparse.version")
+def layout_of(file: TensorFile) -> dict[str, _LayoutEntry]:
+    """Return the entries of a file's dict. Another program's file has one for each tensor."""
+    version = file.metadata.get("rowsparse.version")
     if version is None:
-        if "rowsparse.layout" in metadata:
+        if "rowsparse.layout" in file.metadata:
             raise ValueError("it has a layout, but no format version")
-        return {name: file.read(name) for name in file.entries}
+        return {name: {"stype": DENSE, "data": name} for name in file.entries}
     if version != _VERSION:
         raise ValueError(f"it has format version {version}, and this release reads {_VERSION}")
+    return json.loads(file.metadata["rowsparse.layout"])["dict"]
+
+
+def map_layout(
+    layout: dict[str, _LayoutEntry],
+    file: TensorFile,
+    build: Callable[[_LayoutEntry, list[str]], object],
+) -> dict[str, Any]:
+    """Rebuild the saved dict, and check that its layout names each tensor of the file once.
+
+    `build` gets each array's entry and the names of its tensors, with that of the values first.
+    """
     unread = set(file.entries)
 
-    def tensor(name: str) -> np.ndarray:
-        if name not in unread:
-            raise ValueError(f"the tensor {name!r} is missing")
-        unread.remove(name)
-        return file.read(name)
-
-    def build(entry: _LayoutEntry) -> _Loaded:
+    def visit(entry: _LayoutEntry) -> object:
         if "dict" in entry:
-            return {key: build(item) for key, item in entry["dict"].items()}
+            return {key: visit(item) for key, item in entry["dict"].items()}
         if "list" in entry:
-            return [build(item) for item in entry["list"]]
-        if entry["stype"] == DENSE:
-            return tensor(entry["data"])
-        parts = [tensor(entry[part]) for part in _PARTS[entry["stype"]]]
-        kind: Callable[..., SparseArray] = CLASSES[entry["stype"]]
-        try:
-            x = kind(*parts, entry["shape"])
-        except (ValueError, TypeError, IndexError) as error:
-            raise ValueError(f"{entry['data']!r} is inconsistent: {error}") from None
-        if not np.array_equal(x.indices, parts[1]):
-            raise ValueError(f"{entry['indices']!r} is not sorted and distinct")
-        return x
+            return [visit(item) for item in entry["list"]]
+        names = [entry[part] for part in _PARTS[entry["stype"]]]
+        for name in names:
+            if name not in unread:
+                raise ValueError(f"the tensor {name!r} is missing")
+            unread.remove(name)
+        return build(entry, names)
 
-    entries = json.loads(metadata["rowsparse.layout"])["dict"]
-    arrays = {key: build(entry) for key, entry in entries.items()}
+    arrays = {key: visit(entry) for key, entry in layout.items()}
     if unread:
         raise ValueError(f"its layout does not mention the tensor {min(unread)!r}")
     return arrays
+
+
+def _sparse(entry: _LayoutEntry, parts: list[np.ndarray]) -> SparseArray:
+    kind: Callable[..., SparseArray] = CLASSES[entry["stype"]]
+    try:
+        x = kind(*parts, entry["shape"])
+    except (ValueError, TypeError, IndexError) as error:
+        raise ValueError(f"{entry['data']!r} is inconsistent: {error}") from None
+    if not np.array_equal(x.indices, parts[1]):
+        raise ValueError(f"{entry['indices']!r} is not sorted and distinct")
+    return x

@@ -3,9 +3,9 @@
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import BufferedReader
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from rowsparse.backends import cpu
 from rowsparse.backends.cpu.mapping import map_file
 from rowsparse.dtypes import BOOL, INT64, DType, as_dtype
 from rowsparse.io.atomic import replacing
+from rowsparse.io.formats import refuse_other_formats
+from rowsparse.io.paths import local_path
 
 MAGIC = struct.pack("<QQ", 0x112, 0)
-ZIP_MAGIC = b"PK\x03\x04"  # MXNet 2 writes zip archives, which start with these bytes.
 # The numbers that start an array in each version. Before version 1, its rank came first.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = (  # in the order of their codes
@@ -28,6 +29,25 @@ _DTYPES = (  # in the order of their codes
 )
 _INDEX_ARRAYS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
 _MAX_DIMENSIONS = 32
+
+_T = TypeVar("_T")
+
+
+class Header(NamedTuple):
+    """What a file says of an array before its values.
+
+    Attributes:
+        parts: The type and shape of the values, and then of each array of indices.
+    """
+
+    stype: str
+    shape: Shape
+    parts: list[tuple[DType, Shape]]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values and indices in the file."""
+        return sum(math.prod(shape) * dtype.itemsize for dtype, shape in self.parts)
 
 
 class _Reader:
@@ -95,11 +115,12 @@ class _Reader:
             stop = self._file.seek(first + math.prod(shape) * dtype.itemsize)
             return self._map[first:stop].view(dtype).reshape(shape)
         out = cpu.empty(shape, dtype)
-        self._file.readinto(out.reshape(-1).view(np.uint8).data)
+        if self._file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+            raise ValueError("it was truncated while it was read")
         return np.asarray(out.view(np.uint8) != 0) if dtype == BOOL else out
 
-    def array(self) -> ConcreteArray | None:
-        """Read one array of any storage and version, or return None for a placeholder."""
+    def header(self) -> Header | None:
+        """Read the start of an array of any version, or return None for a placeholder."""
         version = self.number("I", "an array")
         stype = self.choice(STORAGE_TYPES, "storage type") if version in (_V2, _V3) else DENSE
         stored = None if stype == DENSE else self.shape()
@@ -109,8 +130,18 @@ class _Reader:
         self.raw(8, "a device")
         dtype = self.dtype()
         layouts = [(self.dtype(), self.shape()) for _ in _INDEX_ARRAYS[stype]]
-        data = self.values(dtype, shape if stored is None else stored)
-        indices = [self.values(*layout) for layout in layouts]
+        return Header(stype, shape, [(dtype, shape if stored is None else stored), *layouts])
+
+    def skip(self, header: Header) -> Header:
+        """Pass over the values and indices that follow a header, and return the header."""
+        self._claim(header.nbytes, f"an array of shape {header.shape}")
+        self._file.seek(header.nbytes, os.SEEK_CUR)
+        return header
+
+    def array(self, header: Header) -> ConcreteArray:
+        """Read the values and indices that follow a header."""
+        stype, shape, parts = header
+        data, *indices = (self.values(*part) for part in parts)
         if stype != CSR:
             return RowSparseArray(data, indices[0], shape) if indices else data
         indptr, columns = indices
@@ -121,6 +152,17 @@ class _Reader:
         return CSRArray(data[used], columns[used], indptr, shape)
 
 
+def is_params(path: os.PathLike[str]) -> bool:
+    """Return whether a file starts as MXNet's do."""
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def by_name(arrays: list[_T] | dict[str, _T]) -> dict[str, _T]:
+    """Return the arrays of a file as a dict, with the keys "0", "1" and so on if they have none."""
+    return arrays if isinstance(arrays, dict) else {str(k): x for k, x in enumerate(arrays)}
+
+
 def read(
     path: str | os.PathLike[str], mmap: bool = False
 ) -> list[ConcreteArray | None] | dict[str, ConcreteArray | None]:
@@ -128,17 +170,27 @@ def read(
 
     A placeholder for no array is None. A damaged file raises `ValueError`.
     """
-    with open(path, "rb") as file:
+    return _read(path, mmap, _Reader.array)
+
+
+def read_headers(path: str | os.PathLike[str]) -> list[Header | None] | dict[str, Header | None]:
+    """Return what `read` does with each array's header in its place, and read no values."""
+    return _read(path, False, _Reader.skip)
+
+
+def _read(
+    path: str | os.PathLike[str], mmap: bool, take: Callable[[_Reader, Header], _T]
+) -> list[_T | None] | dict[str, _T | None]:
+    with open(local_path(path, "fname"), "rb") as file:
         reader, place = _Reader(file, mmap), ""
         try:
-            if file.peek(len(ZIP_MAGIC)).startswith(ZIP_MAGIC):
-                raise ValueError("it is an npz archive, as MXNet 2 writes; open it with numpy.load")
+            refuse_other_formats(file)
             if reader.raw(len(MAGIC), "the header") != MAGIC:
                 raise ValueError("it does not start as MXNet's files do")
             arrays = []
             for k in range(reader.count("arrays")):
                 place = f" (in array {k})"
-                arrays.append(reader.array())
+                arrays.append(take(reader, header) if (header := reader.header()) else None)
             place = " (among the names)"
             names = [
                 reader.raw(reader.number("Q", "a name"), "a name").decode()
@@ -180,7 +232,7 @@ def write(
     path: str | os.PathLike[str], arrays: Sequence[ConcreteArray], names: Sequence[str]
 ) -> None:
     """Write `arrays` to a file, replacing it atomically. `names` is empty or has one for each."""
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(local_path(path, "fname")) as draft, draft.open("xb") as file:
         file.write(MAGIC + struct.pack("<Q", len(arrays)))
         for x in arrays:
             _write_array(file, x)

@@ -356,7 +356,7 @@ def load(fname: str | os.PathLike[str]) -> list[NDArray | None] | dict[str, NDAr
 
     Raises:
         OSError: If the file cannot be read.
-        ValueError: If the file is damaged or in another format.
+        ValueError: If the file is damaged or in another format, or `fname` is a URL.
 
     Example:
         >>> import tempfile, rowsparse.mxnet as mx
@@ -383,6 +383,7 @@ def save(
 
     Raises:
         TypeError: If an item is not an `NDArray`, or a key is not a string.
+        ValueError: If `fname` is a URL.
         OSError: If the file cannot be written.
 
     Example:
