@@ -218,16 +218,23 @@ class BlockPlacement(ShardedPlacement):
     def whole(self, x: torch.Tensor) -> torch.Tensor:
         """Return a `DTensor` view of this rank's rows `x`.
 
-        `torch.distributed.checkpoint` takes it for the whole table.
+        `torch.distributed.checkpoint` takes it for the whole table. Libraries that would write
+        it to a single file raise `ValueError`.
         """
         from torch.distributed import tensor  # imported late, since that takes a second
+
+        from rowsparse.torch.ranks import saved_share
 
         group: Any = self.group or dist.group.WORLD
         mesh = DeviceMesh.from_group(group, x.device.type)
         like = torch.empty((self.height, *x.shape[1:]), device="meta")
-        return tensor.DTensor.from_local(
+        result = tensor.DTensor.from_local(
             x.detach(), mesh, [tensor.Shard(0)], shape=like.shape, stride=like.stride()
         )
+        if self.share[1] > 1:
+            saved_share.refuse_lightning_checkpoint()
+            result.__class__ = saved_share.dtensor_share()
+        return result
 
     def part(self, x: Any) -> Any:
         """Return this rank's rows of a `DTensor` from `whole`, or of a plain tensor of all rows.
