@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md on two gloo ranks that refuse sparse tensors, as NCCL does.
+"""Runs a function on two gloo ranks that refuse sparse tensors, as NCCL does.
 
 Each rank is `python -m tests.integrations.ranks FOLDER MODULE FUNCTION`.
 """
@@ -25,6 +25,29 @@ def recipe(marker, **names):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text())
     (code,) = (block for block in blocks if marker in block)
     return code, {"torch": torch, "rst": rst, **names}
+
+
+class Tables(torch.nn.Module):
+    """A fixed table of odd height that two modules share, a dynamic one, and a dense layer."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fixed, self.tied = rst.Embedding(9, 2), rst.Embedding(9, 2)
+        self.tied.weight = self.fixed.weight
+        self.dynamic = rst.DynamicEmbedding(2, min_count=2, seed=1)
+        self.head = torch.nn.Linear(2, 1)
+
+    def forward(self, ids):
+        rows = self.fixed(ids % 9) * self.tied(ids % 4) + self.dynamic(ids * 2**50)
+        return (self.head(rows) - 1).square().mean()
+
+
+def by_key(state, prefix=""):
+    """Return a `state_dict` of `Tables` in a form that does not depend on the keys' rows."""
+    (model := Tables()).load_state_dict({k.removeprefix(prefix): x for k, x in state.items()})
+    keys = model.dynamic.keys().sort().values
+    return [keys, model.eval().dynamic(keys), model.fixed.weight, *model.head.parameters()]
 
 
 def on_two_ranks(function, folder):

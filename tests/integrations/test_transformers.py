@@ -1,13 +1,17 @@
 """Tests Transformers' `Trainer` on tiny models that are built from a config."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
-from tests.integrations.ranks import REFUSAL, on_two_ranks, recipe
+from rowsparse.torch.transformers import SparseTrainer
+from tests.integrations.ranks import REFUSAL, Tables, by_key, on_two_ranks, recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:.*(shares its memory|not been converted)")
 
@@ -81,30 +85,111 @@ def test_the_recipe_keeps_the_trainers_groups_of_weight_decay(tmp_path):
     assert_close(weights_of(names["model"]), expected, rtol=1e-3, atol=1e-3)
 
 
-def train_by_the_recipe(folder):
-    def train(**options):
-        code, names = recipe("optimizer_cls_and_kwargs", **setting(folder, 2, **options))
-        model, types, layouts = names["model"], set(), set()
-        model.classifier.register_forward_hook(lambda *args: types.add(args[2].dtype))
-        exec(code.removesuffix("trainer.train()\n"), names)
-        names["trainer"].create_optimizer().register_step_pre_hook(
-            lambda *_: layouts.add(model.get_input_embeddings().weight.grad.layout)
-        )
-        exec(recipe("with patch(")[0], names)
-        assert types == {torch.bfloat16 if options else torch.float32}
-        assert layouts == {torch.sparse_coo}
-        return weights_of(model)
+class SparseSeq2SeqTrainer(SparseTrainer, transformers.Seq2SeqTrainer): ...
 
-    results = [train(), train(bf16=True)]
+
+def train_replicas(folder, kind, **options):
+    names = setting(folder, 2, **options)
+    model, types, layouts = rst.convert(names["model"]), set(), set()
+    model.classifier.register_forward_hook(lambda *args: types.add(args[2].dtype))
+    optimizer = rst.optim.AdamW, {"lr": names["arguments"].learning_rate}
+    trainer = kind(
+        model, names["arguments"], train_dataset=names["data"], optimizer_cls_and_kwargs=optimizer
+    )
+    trainer.create_optimizer().register_step_pre_hook(
+        lambda *_: layouts.add(model.get_input_embeddings().weight.grad.layout)
+    )
+    trainer.train()
+    assert types == {torch.bfloat16 if options else torch.float32}
+    assert layouts == {torch.sparse_coo}
+    assert trainer.model_wrapped.bucket_bytes_cap == options.get("ddp_bucket_cap_mb", 25) << 20
+    return weights_of(model)
+
+
+class TablesConfig(transformers.PretrainedConfig):
+    model_type = "tables"
+
+
+class TablesModel(transformers.PreTrainedModel):
+    config_class = TablesConfig
+    _tied_weights_keys = {"tables.tied.weight": "tables.fixed.weight"}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__(TablesConfig())
+        self.tables = Tables()
+
+    def forward(self, ids, labels):
+        return {"loss": self.tables(ids)}
+
+
+def tables_trainer(folder, ranks):
+    arguments = transformers.Seq2SeqTrainingArguments(
+        folder,
+        per_device_train_batch_size=4 // ranks,
+        num_train_epochs=2,
+        max_grad_norm=0.5,
+        save_strategy="epoch",
+        eval_strategy="epoch",
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    ids = torch.randint(30, (16, 2), generator=torch.Generator().manual_seed(0))
+    data = [{"ids": x, "labels": 0} for x in ids]
+    model = rst.distributed.shard(TablesModel()) if ranks > 1 else TablesModel()
+    optimizers = rst.optim.AdamW(model.parameters(), lr=0.05, eps=1e-4), None
+    return SparseSeq2SeqTrainer(model, arguments, None, data, data, optimizers=optimizers)
+
+
+def refuse_to_save_shares(folder, model):
+    refused = pytest.raises(ValueError, match=r"rowsparse\.torch\.save_checkpoint")
+    with refused:
+        model.save_pretrained(folder)
+    with refused:
+        model.save_pretrained(folder, state_dict=model.state_dict())
+    with refused:
+        save_file(model.state_dict(), folder / "model.safetensors")
+    torch.save(model.state_dict(), path := folder / f"share-{dist.get_rank()}")
+    assert b"rowsparse" not in path.read_bytes()
+    model.load_state_dict(torch.load(path))
+
+
+def train_on_each_rank(folder):
+    results = [
+        train_replicas(folder, SparseTrainer),
+        train_replicas(folder, SparseTrainer, bf16=True, ddp_bucket_cap_mb=3),
+    ]
+    ours = rst.distributed.DistributedDataParallel
+    with patch("torch.nn.parallel.DistributedDataParallel", ours):  # as in release 0.3.0's docs
+        assert_close(train_replicas(folder, transformers.Trainer), results[0], rtol=0, atol=0)
+
+    tables_trainer(folder / "first", 2).train()
+    dist.barrier()
+    (trainer := tables_trainer(folder / "second", 2)).train(str(folder / "first/checkpoint-4"))
+    trainer.save_model(folder / "second")
+    refuse_to_save_shares(folder / "refused", trainer.model)
+    del trainer.model.tables.dynamic
+    refuse_to_save_shares(folder / "refused", trainer.model)
+
     with pytest.raises(RuntimeError, match=REFUSAL):
-        exec(*recipe("optimizer_cls_and_kwargs", **setting(folder, 2)))
+        train_replicas(folder, transformers.Trainer)
     return results
 
 
-def test_the_recipe_for_several_ranks_equals_one_dense_process(tmp_path):
-    first, second = on_two_ranks(train_by_the_recipe, tmp_path)
+def test_two_ranks_train_save_and_resume_as_one_process_does(tmp_path):
+    first, second = on_two_ranks(train_on_each_rank, tmp_path)
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first[0], by_the_trainers_own_optimizer(tmp_path), rtol=1e-3, atol=1e-3)
+
+    assert not list(tmp_path.glob("refused/*.safetensors"))
+    (alone := tables_trainer(tmp_path / "alone", 1)).train()
+    (resumed := tables_trainer(tmp_path / "alone", 1)).train(str(tmp_path / "first/checkpoint-4"))
+    saved = load_file(tmp_path / "second/model.safetensors")
+    saved["tables.tied.weight"] = saved["tables.fixed.weight"]
+    expected, *found = (
+        by_key(x, "tables.") for x in (alone.model.state_dict(), resumed.model.state_dict(), saved)
+    )
+    assert_close(found, [expected] * 2, rtol=1e-3, atol=1e-4)
 
 
 def test_from_pretrained_says_what_loads_a_dynamic_table(tmp_path):
