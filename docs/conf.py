@@ -18,6 +18,7 @@ default_role = "code"
 myst_heading_anchors, myst_fence_as_directive = 3, ["mermaid"]
 autodoc_typehints, autodoc_inherit_docstrings, add_module_names = "none", False, True
 autodoc_default_options = {"members": True, "undoc-members": True}
+autodoc_mock_imports = ["accelerate", "lightning", "transformers"]
 napoleon_use_ivar = True
 
 
