@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -154,7 +155,15 @@ def refuse_to_save_shares(folder, model):
     model.load_state_dict(torch.load(path))
 
 
+def save_shares_in_the_background(folder):
+    old, new = (rst.distributed.ShardedEmbedding(9, 2) for _ in range(2))
+    dcp.async_save(old.state_dict(), checkpoint_id=folder).result()
+    dcp.load(new.state_dict(), checkpoint_id=folder)
+    assert torch.equal(new.weight, old.weight)
+
+
 def train_on_each_rank(folder):
+    save_shares_in_the_background(folder / "background")
     results = [
         train_replicas(folder, SparseTrainer),
         train_replicas(folder, SparseTrainer, bf16=True, ddp_bucket_cap_mb=3),

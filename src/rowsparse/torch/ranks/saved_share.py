@@ -94,4 +94,7 @@ def dtensor_share() -> Any:
             _refuse_one_file()
             return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
+    # `async_save` copies the attributes that this names, and no others. In the class statement it
+    # would add new slots, and a `DTensor` could then not take this class.
+    ShareOfRows.__slots__ = DTensor.__slots__  # type: ignore[assignment]
     return ShareOfRows
