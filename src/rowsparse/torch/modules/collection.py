@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -100,9 +101,8 @@ class EmbeddingCollection(VersionedModule):
         self._own_names = tuple(name for name in self._names if name not in self._stacked)
         sources = {name: stacks.index(x._stack_module) for name, x in self._stacked.items()}
         sources |= {name: k for k, name in enumerate(self._own_names, len(stacks))}
-        self._members = json.dumps(
-            [(self._names.index(name), name, k) for name, k in sources.items()]
-        )
+        places = {name: k for k, name in enumerate(self._names)}
+        self._members = json.dumps([(places[name], name, k) for name, k in sources.items()])
 
     def _stack_list(self) -> list[Any]:
         stacks = internals.children_of(self).get("_stacks")
@@ -306,11 +306,18 @@ def _save_by_table(module: EmbeddingCollection, state: dict[str, Any], prefix: s
         x: state.pop(f"{prefix}_stacks.{k}.weight") for k, x in enumerate(module._stack_list())
     }
     views = saved_tables(module._stacked, stacks)
-    for name in module._names if views else ():
+    if not views:
+        return
+    keys_of = defaultdict(list)
+    for key in state:
+        if key.startswith(prefix):
+            name, dot, _ = key[len(prefix) :].partition(".")
+            keys_of[name + dot].append(key)
+    for name in module._names:
         if name in views:
             state[f"{prefix}{name}.weight"] = views[name]
         else:
-            state.update({k: state.pop(k) for k in list(state) if k.startswith(f"{prefix}{name}.")})
+            state.update({key: state.pop(key) for key in keys_of[f"{name}."]})
 
 
 def check_names(names: Iterable[str]) -> None:
