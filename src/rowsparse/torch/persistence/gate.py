@@ -7,14 +7,21 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rowsparse.torch.table.forks import renewed_in_children
+
 
 class Gate:
     """A readers-writer lock. Each reading thread holds a lock of its own, and the writer all."""
 
     def __init__(self) -> None:
+        self._inside = threading.local()
+        self.renew_locks()
+        renewed_in_children.add(self)
+
+    def renew_locks(self) -> None:
+        """Start with no reader and no writer, as a forked child must."""
         self._entrance = threading.RLock()  # at which new calls wait for the writer
         self._locks: WeakKeyDictionary[threading.Thread, Any] = WeakKeyDictionary()
-        self._inside = threading.local()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a wrapper that calls `function` while holding the lock as a reader."""
@@ -38,7 +45,6 @@ class Gate:
     def closed(self) -> Iterator[None]:
         """Wait for the calls that are under way, and hold new ones back during the block."""
         with self._entrance, ExitStack() as stack:
-            for thread, lock in list(self._locks.items()):
-                if thread.is_alive():  # In a forked child, the parent's threads are not.
-                    stack.enter_context(lock)
+            for lock in list(self._locks.values()):
+                stack.enter_context(lock)
             yield

@@ -21,6 +21,7 @@ from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.aliases import Aliases
 from rowsparse.torch.diagnosis.causes import WHOLE_READ, Cause, Reporter
+from rowsparse.torch.table.forks import renewed_in_children
 from rowsparse.torch.views import backend_for, current_stream, view_of
 
 _READS_BEFORE_WARNING = 3  # the number of consecutive steps in which a whole table is read
@@ -90,6 +91,14 @@ class PendingSteps:
         self._backend: CurrentBackend = CPU
         self._stream: Any = None  # the CUDA stream on which a read has last caught rows up
         self._last_read, self._reads_in_a_row = 0, 0
+        renewed_in_children.add(self)
+
+    def renew_locks(self) -> None:
+        """Replace the lock in a forked child, if another thread of the parent held it."""
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:
+            self.lock = threading.RLock()
 
     def keep_watching(self, weight: torch.Tensor, stays: bool = True) -> None:
         """Set `stays_watched`. It remains false for a class with its own `__torch_function__`."""
