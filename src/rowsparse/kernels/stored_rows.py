@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from rowsparse.dtypes import FLOAT32, INT64
 from rowsparse.kernels.row_formats import RowFormat
 
 _PAGE = 256  # records, as in stored_kernels.py
+_UPLOADED_AT_ONCE = 1 << 24  # bytes
 _FIRST_TABLE = np.zeros(1, INT64)
 _kernels, _map_kernels = index.Kernels("stored_kernels"), index.Kernels("map_kernels")
 
@@ -60,7 +62,8 @@ class StoredRows:
         self._index = np.zeros(1 if height is None else 0, INT64)
         self._slots_in_use = 0
         self._placed: dict[CurrentBackend, Placed] = {}
-        self._uploaded: dict[CurrentBackend, list[DenseArray]] = {}  # earlier versions' rows
+        # The pages and rows of the first segments, which need not be placed again.
+        self._laid_out: dict[CurrentBackend, tuple[np.ndarray, list[DenseArray]]] = {}
 
     def extended(self, segments: Sequence[Segment]) -> Self:
         """Return the table with later segments, or raise `ValueError` if they do not fit it."""
@@ -71,10 +74,13 @@ class StoredRows:
             self._check(ids, rows)
         new = copy.copy(self)
         new._segments, new._placed = [*self._segments, *segments], {}
-        new._uploaded = {device: x.memory for device, x in self._placed.copy().items()}
-        pages = new._pages(new._rows_on(CPU))
-        firsts = _PAGE * np.cumsum([-(-x.size // _PAGE) for x in new._segments])
-        numbered = list(zip(segments, firsts[len(self._segments) - 1 :].tolist(), strict=False))
+        new._laid_out = {device: x[1:] for device, x in self._placed.copy().items()}
+        if CPU in self._laid_out:
+            new._laid_out[CPU] = self._laid_out[CPU]
+        pages, _ = new._laid_out[CPU] = new._layout_on(CPU)
+        counts = [-(-x.size // _PAGE) for x in segments]
+        firsts = [_PAGE * x for x in accumulate(counts, initial=len(pages) - sum(counts))]
+        numbered = list(zip(segments, firsts, strict=False))
         if self.height is not None:
             new._number_rows(numbered, self.height * is_first)
         elif firsts[-1] >= 1 << 32:
@@ -130,20 +136,27 @@ class StoredRows:
         size = len(self._index)
         self._slots_in_use += _kernels.set_records(pages, self._index, size, keys, len(keys), first)
 
-    def _rows_on(self, device: CurrentBackend) -> list[DenseArray]:
-        """Return each segment's rows on `device`. A segment of removed keys gets the zero row."""
-        memory = self._uploaded.pop(device, []).copy()
-        for _, rows in self._segments[len(memory) :]:
-            memory.append(memory[0] if rows is None else device.from_host(rows))
-        return memory
+    def _layout_on(self, device: CurrentBackend) -> tuple[np.ndarray, list[DenseArray]]:
+        """Return the pages, and each segment's rows on `device`. Removed keys get the zero row."""
+        pages, memory = self._laid_out.get(device) or (np.empty((0, 3), INT64), [])
+        if (start := len(memory)) == len(self._segments):
+            return pages, memory
+        memory = memory.copy()
+        for _, rows in self._segments[start:]:
+            memory.append(memory[0] if rows is None else _rows_on(device, rows))
+        return np.concatenate([pages, self._pages(memory, device, start)]), memory
 
-    def _pages(self, memory: Sequence[DenseArray], device: CurrentBackend = CPU) -> np.ndarray:
+    def _pages(
+        self, memory: Sequence[DenseArray], device: CurrentBackend, start: int
+    ) -> np.ndarray:
+        """Return the pages of the segments from number `start` on."""
         step = self.form.row_bytes or self.form.dtype.itemsize  # Zero marks removed keys.
+        segments = self._segments[start:]
         firsts = [
             (0 if ids is None else ids.ctypes.data, device.address(x), step * (x is not memory[0]))
-            for (ids, _), x in zip(self._segments, memory, strict=True)
+            for (ids, _), x in zip(segments, memory[start:], strict=True)
         ]
-        counts = np.array([-(-x.size // _PAGE) for x in self._segments])
+        counts = np.array([-(-x.size // _PAGE) for x in segments])
         pages = np.repeat(np.array(firsts), counts, 0)
         before = _PAGE * (np.arange(len(pages)) - np.repeat(counts.cumsum() - counts, counts))
         pages[:, 0] += before * INT64.itemsize
@@ -153,7 +166,7 @@ class StoredRows:
     def placed(self) -> Placed:
         """Return the table for the current backend. A GPU gets a copy of the rows that it lacks."""
         if (device := backend()) not in self._placed:
-            pages = self._pages(memory := self._rows_on(device), device)
+            pages, memory = self._layout_on(device)
             header = pages.ctypes.data, self._index.ctypes.data, len(self._index)
             self._placed.setdefault(device, Placed(header, pages, memory))
         return self._placed[device]
@@ -174,6 +187,17 @@ class StoredRows:
             header, pages, memory = self.placed()
             addresses = locate(np.array(header), None, ids, self.height is None)
             return np.asarray(self.form.read(addresses, memory)), addresses != pages[0, 1]
+
+
+def _rows_on(device: CurrentBackend, rows: np.ndarray) -> DenseArray:
+    """Return the rows on `device`. Once this returns, any stream of a GPU may read its copy."""
+    if device is CPU or not rows.size:
+        return device.from_host(rows)
+    out, step = device.empty(rows.shape, rows.dtype), max(_UPLOADED_AT_ONCE // rows[0].nbytes, 1)
+    for first in range(0, len(rows), step):
+        out[first : first + step] = device.from_host(rows[first : first + step])
+        out[first, :1].tolist()  # This waits for the piece, so that the host holds only one.
+    return out
 
 
 def _copy_of(x: np.ndarray) -> np.ndarray:
