@@ -340,7 +340,7 @@ def record_job(folder):
         train_job(model, optimizer, steps)
         for dtype in ("float32", "float16", "int8"):
             rst.publish(model, folder / f"published-{dtype}", dtype=dtype)
-            (folder / f"published-{dtype}" / ".lock").unlink()
+            (folder / f"published-{dtype}" / ".rowsparse.lock").unlink()
             answers[dtype] = job_answers(rst.serve(job(1)[0], folder / f"published-{dtype}"))
     loss = rst.SampledSoftmaxLoss([1, 0, 3], 7, keys=[5, 2, 9], uniform=0, ignore_index=1)
     torch.save({"trained": job_answers(model), "served": answers, "loss": loss}, folder / "job.pt")

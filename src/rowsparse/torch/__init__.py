@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rowsparse.torch.persistence.load import LoadedCheckpoint, load_checkpoint
     from rowsparse.torch.persistence.publish import publish
     from rowsparse.torch.persistence.save import save_checkpoint
-    from rowsparse.torch.persistence.serve import serve
+    from rowsparse.torch.persistence.serve import serve, version_of
     from rowsparse.torch.profiling import profile
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "revert",
     "save_checkpoint",
     "serve",
+    "version_of",
 ]
 
 # The public names are imported on first use. They import PyTorch's compiler, which takes seconds
@@ -57,7 +58,7 @@ _MODULE_OF = {
     "save_checkpoint": "persistence.save",
     **dict.fromkeys(["load_checkpoint", "LoadedCheckpoint"], "persistence.load"),
     "publish": "persistence.publish",
-    "serve": "persistence.serve",
+    **dict.fromkeys(["serve", "version_of"], "persistence.serve"),
     "profile": "profiling",
     "distributed": "distributed",
     "optim": "optim",

@@ -56,7 +56,7 @@ def test_every_version_is_within_the_tolerance_of_what_was_trained(dtype, tolera
             optimizer.step()
         model["user"].remove(KEYS[torch.randint(600, (9,))])
         model["a"].weight.data[version] += 1
-        rst.publish(model, tmp_path / "run", dtype=dtype, tolerance=tolerance)
+        rst.publish(model, tmp_path / "run", dtype=dtype, tolerance=tolerance, keep=1)
         tables = rs.load_tables(tmp_path / "run")
         assert tables["user"].keys().tolist() == sorted(model["user"].keys().tolist())
         for name, ids in (("user", KEYS), ("a", torch.arange(600)), ("b", torch.arange(600))):
@@ -73,7 +73,7 @@ def test_a_version_has_only_the_rows_that_changed_by_more_than_the_tolerance(tmp
     table = rst.DynamicEmbedding(2)
     table.insert(range(100), torch.zeros(100, 2))
     rst.publish(table, tmp_path)
-    table.remove([7]), table.insert([1, 2, 3, -9], [[0.5, 0], [0, 0.75], [np.nan, np.inf], [0, 0]])
+    table.remove([7]), table.insert([1, 2, 3, -9], [[0.5, 0], [0, 0.75], [0, np.inf], [0, 0]])
     rst.publish(table, tmp_path, tolerance=0.5)
     assert sorted(newest(tmp_path)["keys/"]) == [-9, 2, 3]
     assert newest(tmp_path)["removed/"].tolist() == [7]
@@ -82,7 +82,7 @@ def test_a_version_has_only_the_rows_that_changed_by_more_than_the_tolerance(tmp
     table.insert([1, 7], [[1.0, 0], [2, 2]])  # Small changes add up, and a key returns.
     rst.publish(table, tmp_path, tolerance=0.5)
     assert rs.load_tables(tmp_path)[""][[1, 7, 2**64 - 9]].tolist() == [[1, 0], [2, 2], [0, 0]]
-    rst.publish(table, tmp_path, dtype="float16")
+    rst.publish(table, tmp_path, dtype="float16", keep=1)
     assert [x.name for x in tmp_path.glob("*.safetensors")] == [files_of(tmp_path)[0].name]
 
 
@@ -102,6 +102,8 @@ def test_what_is_refused_publishes_nothing(tmp_path):
         )
 
     rst.publish(model(), tmp_path)
+    (with_nan := model())["top"] = nn.Linear(50, 3)
+    with_nan["top"].weight.data[1, 7] = np.nan
     before = {x.name: x.read_bytes() for x in tmp_path.iterdir()}
     for error, match, given, options in [
         (ValueError, "dtype", model(), {"dtype": "int4"}),
@@ -109,7 +111,14 @@ def test_what_is_refused_publishes_nothing(tmp_path):
         (TypeError, "tolerance", model(), {"tolerance": "1"}),
         (TypeError, "Module", {}, {}),
         (ValueError, "'shops' is 5 rows", model(height=5), {}),
-        (ValueError, "'shops'.*int8", model(np.nan), {"dtype": "int8"}),
+        (ValueError, "dtype", model(), {"dtype": {"shops": "int4"}}),
+        (ValueError, r"\['shop'\].*\['shops'\]", model(), {"dtype": {"shop": "int8"}}),
+        (ValueError, "keep", model(), {"keep": 0}),
+        (TypeError, "keep", model(), {"keep": 1.5}),
+        (ValueError, "'shops'.*row of 0 has a NaN", model(np.nan), {}),
+        (ValueError, "'shops'.*NaN", model(np.nan), {"dtype": "float16"}),
+        (ValueError, "'top.weight'.*NaN", with_nan, {}),
+        (ValueError, "'shops'.*int8", model(np.inf), {"dtype": "int8"}),
         (ValueError, "'shops'.*float16", model(1e6), {"dtype": "float16"}),
         (ValueError, "'shops'.*meta", model().to("meta"), {}),
         (ValueError, "'shops' is served", rst.serve(model(), tmp_path), {}),
@@ -119,9 +128,6 @@ def test_what_is_refused_publishes_nothing(tmp_path):
     with mock.patch("os.fsync", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
         rst.publish(model(1.0), tmp_path)
     assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == before
-    (other := tmp_path / "other").mkdir(), (other / "manifest.json").write_text("{}")
-    with pytest.raises(ValueError, match="not from publish"):
-        rst.publish(model(), other)
     for error, ids in [(IndexError, 4), (IndexError, [-1]), (TypeError, [0.5]), (TypeError, "a")]:
         with pytest.raises(error):
             rs.load_tables(tmp_path)["shops"][ids]
@@ -150,7 +156,8 @@ def test_a_reader_whose_files_are_removed_takes_the_next_version(tmp_path):
     rst.publish(table, tmp_path)
 
     def publish_first(*args):
-        patch.stop(), table.weight.data.fill_(7), rst.publish(table, tmp_path, dtype="float16")
+        patch.stop(), table.weight.data.fill_(7)
+        rst.publish(table, tmp_path, dtype="float16", keep=1)
         return opening(*args)
 
     (patch := mock.patch.object(published, "_open", publish_first)).start()
@@ -206,11 +213,7 @@ def test_readers_see_whole_versions_while_the_publisher_runs_stops_and_is_killed
         print(rs.load_tables({str(tmp_path)!r})["a"][5][0], "torch" in sys.modules)
     """
     assert output_of(start_python(code)).split() == [str(number()), "False"]
-    rst.publish(
-        nn.ModuleDict({"a": rst.DynamicEmbedding(64), "b": rst.Embedding(2000, 64)}), tmp_path
-    )
-    assert {*tmp_path.iterdir()} == {
-        *files_of(tmp_path),
-        tmp_path / "manifest.json",
-        tmp_path / ".lock",
-    }
+    model = nn.ModuleDict({"a": rst.DynamicEmbedding(64), "b": rst.Embedding(2000, 64)})
+    rst.publish(model, tmp_path, keep=1)
+    others = tmp_path / "manifest.json", tmp_path / ".rowsparse.lock"
+    assert {*tmp_path.iterdir()} == {*files_of(tmp_path), *others}

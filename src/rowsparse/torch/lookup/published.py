@@ -24,7 +24,7 @@ from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import PartRead
 from rowsparse.torch.lookup.run import Results
-from rowsparse.torch.views import backend_for, tensor_of
+from rowsparse.torch.views import backend_for, current_stream, tensor_of
 
 _MOST_SHAPES = 64  # the number of input shapes that a plan remembers; a server's batches vary
 
@@ -51,18 +51,22 @@ class _ServedPlan(LookupPlan):
 
 @lru_cache(maxsize=1024)
 def _plan_for(
-    description: str, shapes: tuple[tuple[int | None, int], ...], device: torch.device, choices: Any
+    description: str,
+    shapes: tuple[tuple[int | None, int, str], ...],
+    device: torch.device,
+    choices: Any,
 ) -> _ServedPlan:
     form, tables, _ = parsed(description)
-    widths, most = list({width for _, width in shapes}), max(n or 1 for n, _ in shapes)
+    widths, most = list({x[1] for x in shapes}), max(x[0] or 1 for x in shapes)
     stacked = [
         x._replace(
             source=widths.index(width),
+            group=dtype,  # which keeps rows of different types in different parts
             height=1 if n is None else n,
             first_row=0,
             scale_grad_by_freq=False,
         )
-        for x, (n, width) in zip(tables, shapes, strict=True)
+        for x, (n, width, dtype) in zip(tables, shapes, strict=True)
     ]
     stacks = [((most, width), torch.float32, device, False) for width in widths]
     return _ServedPlan(describe(form, stacked), choices, *stacks)
@@ -74,6 +78,7 @@ class ServedTables:
     def __init__(self, tables: Sequence[StoredRows], device: torch.device):
         self.tables, self.device = tables, device
         self._plans: dict[object, tuple[_ServedPlan, list[_PlacedPart]]] = {}
+        self._streams: set[object] = set()  # the CUDA streams that have read the rows
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
@@ -88,7 +93,7 @@ class ServedTables:
         """Return the plan, and each part's headers and memory."""
         key = description, backend(), requested_backend()
         if (known := self._plans.get(key)) is None:
-            shapes = tuple((x.height, x.form.width) for x in self.tables)
+            shapes = tuple((x.height, x.form.width, x.form.name) for x in self.tables)
             plan = _plan_for(description, shapes, self.device, key[1:])
             with running_on(plan.backend):
                 placed = [[self.tables[k].placed() for k in places] for places in plan.places]
@@ -103,6 +108,14 @@ class ServedTables:
             known = self._plans[key] = plan, parts
         return known
 
+    def _keep_for_stream(self) -> None:
+        """Keep the rows' memory from being reused until this stream's kernels have read it."""
+        if (stream := current_stream()) is not None and stream not in self._streams:
+            for table in self.tables:
+                for rows in table.placed().memory:
+                    tensor_of(rows).record_stream(stream)
+            self._streams.add(stream)
+
     def run(self, description: str, arguments: Any) -> Results:
         """Look up the input, offsets and weights in `arguments`, and return the parts' results."""
         plan, placed = self._plan(description)
@@ -112,6 +125,7 @@ class ServedTables:
             batch = Batch(plan.description, plan.limits, plan.device, *arguments)
             if plan.backend is not CPU:
                 batch.move_to_host()
+                self._keep_for_stream()
             with running_on(CPU):
                 found = [batch.collect(x.layout, len(x.places) > 1) for x in plan.parts]
                 reads = [PartRead(x, y, (), ()) for x, y in zip(plan.parts, found, strict=True)]
@@ -145,7 +159,7 @@ def _bind(
     """Prepare `_repeat` for a lookup that has just passed its checks, if its shape came before."""
     if not plan.can_bind or weights is not None or type(input) is not torch.Tensor:
         return
-    if (key := (placed[0].form.name, input.shape)) not in plan.bound:
+    if (key := input.shape) not in plan.bound:
         if len(plan.bound) >= _MOST_SHAPES:
             plan.bound.clear()
         plan.bound[key] = None
@@ -165,7 +179,7 @@ def _repeat(
     """Return the results of a lookup if one like it has been bound and its ids are good."""
     if weights is not None or type(input) is not torch.Tensor or input.is_nested:
         return None
-    if not (bound := plan.bound.get((placed[0].form.name, input.shape))):
+    if not (bound := plan.bound.get(input.shape)):
         return None
     (are_alike, reads), results = bound, []
     if not (are_alike(input) if offsets is None else are_alike(input, offsets)):

@@ -107,6 +107,15 @@ def _needs_its_module(table: NamedTable) -> bool:
     return bool(directory.array_names or directory.placement.groups)
 
 
+def stacked_weight_names(tables: Sequence[NamedTable]) -> set[str]:
+    """Return the `state_dict` names of the stacked tables' weights, without wrappers' additions.
+
+    Only its name tells such a weight from another tensor if it was made in inference mode, where a
+    view does not know its base.
+    """
+    return {f"{name}.weight" for x in tables if x.rows for name in x.names}
+
+
 def collections_of(model: nn.Module) -> list[EmbeddingCollection]:
     """Return the collections in a model."""
     return [x for x in model.modules() if isinstance(x, EmbeddingCollection)]

@@ -40,14 +40,22 @@ class PublishedPart:
         numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         return self._directory.ids(numbers)
 
-    def _encoded(self, rows: RowNumbers) -> np.ndarray:
-        values = rows_at(self._table.values(), rows).cpu()
+    def _encoded(self, rows: RowNumbers, refuses_nan: bool = True) -> np.ndarray:
+        tensor = rows_at(self._table.values(), rows).cpu()
+        values = (tensor if tensor.dtype is torch.float64 else tensor.float()).numpy()
         try:
-            return self._form.encode(
-                (values if values.dtype is torch.float64 else values.float()).numpy()
-            )
+            encoded = self._form.encode(values)
         except OverflowError as error:
+            self._refuse_nan(rows, values)
             raise ValueError(f"{self._table.title} cannot be published: {error}") from None
+        if refuses_nan and self._form.name != "int8":  # whose encoding has raised already
+            self._refuse_nan(rows, values)
+        return encoded
+
+    def _refuse_nan(self, rows: RowNumbers, values: np.ndarray) -> None:
+        if np.isnan(values.max(initial=0)):
+            problem = f"the row of {self._ids(rows)[np.isnan(values).any(1).argmax()]} has a NaN"
+            raise ValueError(f"{self._table.title} cannot be published: {problem}") from None
 
     def _tensors(self, rows: RowNumbers, with_ids: bool) -> dict[str, Streamed]:
         name, form, pieces = self._table.name, self._form, self._pieces(rows)
@@ -77,13 +85,14 @@ class PublishedPart:
     def _changed_rows(self, last: Version, tolerance: float) -> Iterator[np.ndarray]:
         for rows in self._pieces(self._used):
             old, is_known = last.tables[self._table.name].read(self._ids(rows))
-            last.release_pages()
+            last.note_read(old.nbytes)
             with running_on(CPU):
-                new = self._form.decode(self._encoded(rows))
-            places = np.flatnonzero((new.view(np.int32) != old.view(np.int32)).any(1))
+                new = self._form.decode(self._encoded(rows, refuses_nan=False))
+            differs = new != old  # A NaN always does, and is refused when its row is written.
+            places = np.flatnonzero(differs.any(1) if differs.any() else False)
             a, b = new[places], old[places]
             with np.errstate(invalid="ignore"):
                 is_close = (abs(a.astype(np.float64) - b) <= tolerance) | (a == b)
-            is_known[places] &= (is_close | (np.isnan(a) & np.isnan(b))).all(1)
+            is_known[places] &= is_close.all(1)
             stale = np.flatnonzero(~is_known)
             yield stale + rows.start if isinstance(rows, range) else rows[stale]

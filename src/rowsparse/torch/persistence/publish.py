@@ -2,37 +2,49 @@
 
 import json
 import os
-import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from numbers import Real
-from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from filelock import FileLock
 from torch import nn
 
+from rowsparse.arrays.keys import checked_integer
 from rowsparse.backends.gpu.conversions import to_numpy
 from rowsparse.dtypes import as_dtype
 from rowsparse.exports import exported_from
-from rowsparse.io.atomic import replacing, sync_folder
-from rowsparse.io.manifest import NAME, DamageError, File, Manifest, check_tables, read_manifest
+from rowsparse.io import published_folder
+from rowsparse.io.manifest import MOST_COLUMNS, DamageError, File, Listing, Manifest, check_tables
+from rowsparse.io.paths import local_path
 from rowsparse.io.published import Version
-from rowsparse.io.tensors import TYPE_CODES, Draft, Streamed
+from rowsparse.io.published_folder import LOCK, listing_to_continue, remove_unused_files
+from rowsparse.io.tensors import MOST_HEADER_BYTES, TYPE_CODES, Draft, Streamed
 from rowsparse.kernels.row_formats import FORMATS
-from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
+from rowsparse.torch.modules.inventory import (
+    NamedTable,
+    plain_name,
+    stacked_weight_names,
+    tables_of,
+)
 from rowsparse.torch.persistence.changed_rows import PublishedPart, shape_of
 from rowsparse.torch.persistence.contents import contents_of
 from rowsparse.torch.ranks.collectives import from_every_rank, rank_and_size
 from rowsparse.torch.ranks.placement import UNSHARDED
-from rowsparse.torch.table.store import stores_of, with_locks
+from rowsparse.torch.table.forks import no_fork
+from rowsparse.torch.table.store import flush, stores_of, with_locks
 
 T = TypeVar("T")
 
-_MOST_WHOLES = 3  # The folder may grow to this many times the size of a whole version.
+_MOST_WHOLES = 3  # A version's files may grow to this many times the size of a whole one.
 _MOST_FILES = 4096  # of one version; a server maps each, and a process can have only so many maps
-_OUR_FILES = re.compile(r"\d{8,}-\d+-[0-9a-f]{8}\.safetensors|\.[0-9a-f]{16}\.draft")
+_FEWEST_REMEMBERED = 8  # files of a version; fewer are quickly opened again
+
+# The version that each model was last compared with, so that its files need not be parsed again.
+_remembered: WeakKeyDictionary[nn.Module, Version] = WeakKeyDictionary()
 
 
 @exported_from("rowsparse.torch")
@@ -40,15 +52,16 @@ def publish(
     model: nn.Module,
     folder: str | os.PathLike[str],
     *,
-    dtype: str = "float32",
+    dtype: str | Mapping[str, str] = "float32",
     tolerance: float = 0.0,
-) -> None:
+    keep: int = 2,
+) -> int:
     """Write a new version of a model's weights, for `serve` and `rowsparse.load_tables`.
 
     The first version is whole. Later ones have all other tensors, and only those rows of the tables
-    that are new, removed or changed. If `dtype` changes, or the folder would pass three times the
-    size of a whole version, the new one is whole and the older ones are removed. A reader sees a
-    whole version or the one before, even if this is killed.
+    that are new, removed or changed. If `dtype` changes, or a version's files would pass three
+    times the size of a whole one, the new one is whole. A reader sees a whole version or the one
+    before, even if this is killed. Other files in the folder are left alone.
 
     If the model has sharded tables, this is a collective of their ranks, which share the folder.
 
@@ -56,15 +69,21 @@ def publish(
         model: The model, whose tables have been converted. It may be wrapped or compiled.
         folder: The folder, which is made if need be.
         dtype: The type of the tables' rows: "float32", "float16", or "int8" with a scale and an
-            offset for each row.
+            offset for each row. In a dict of those by table name, the tables that are left out are
+            float32.
         tolerance: A row is written again if, rounded to `dtype`, some value of it differs by more
             than this from what was last published for it.
+        keep: How many versions stay servable, this one included. Files that none needs are removed.
+
+    Returns:
+        The version's number. A folder's first version is number 1.
 
     Raises:
         TypeError: If an argument has the wrong type, or the model has state that is neither a
             plain tensor nor JSON.
         ValueError: If an option is out of its range, the folder has other tables than the model,
-            or `dtype` cannot hold a table's values. Nothing has been published then.
+            a row or a parameter has a NaN, `dtype` cannot hold a table's values, or the extra state
+            has over 100 MB of JSON. Nothing has been published then.
         OSError: If the files cannot be written.
 
     Example:
@@ -72,13 +91,17 @@ def publish(
         >>> table, keys = rst.DynamicEmbedding(4), torch.tensor([-7, 2**62])
         >>> rows = table(keys)
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     rst.publish(table, folder, dtype="int8")
+        ...     number = rst.publish(table, folder, dtype="int8")
         ...     served = rst.serve(rst.DynamicEmbedding(4), folder)
         >>> torch.allclose(served(keys), rows, atol=0.01)
         True
     """
-    publication = _Publication(tables_of(model))
-    with_locks(stores_of(model.parameters()), publication.run, model, folder, dtype, tolerance)
+    publication = _Publication(tables := tables_of(model))
+    # NCCL sends objects through the current device, which must be that of the sharded tables.
+    cards = [x.weight.device for x in tables if x.weight.is_cuda and x.directory().placement.groups]
+    with torch.cuda.device(cards[0]) if cards else nullcontext():
+        stores = stores_of(model.parameters())
+        return with_locks(stores, publication.run, model, folder, dtype, tolerance, keep)
 
 
 class _Publication:
@@ -99,85 +122,123 @@ class _Publication:
     def _gathered(self, value: T) -> list[T]:
         return from_every_rank(value, *self._groups) if self._groups else [value]
 
-    def run(self, model: nn.Module, folder: Any, dtype: Any, tolerance: Any) -> None:
-        """Check the arguments, and publish."""
-        self._everywhere(lambda: self._prepare(model, folder, dtype, tolerance))
-        subjects = self._gathered((dtype, tolerance, self._shapes))
+    def run(self, model: nn.Module, folder: Any, dtype: Any, tolerance: Any, keep: Any) -> int:
+        """Check the arguments, publish, and return the version's number."""
+        self._everywhere(lambda: self._prepare(model, folder, dtype, tolerance, keep))
+        subjects = self._gathered((self._dtypes, tolerance, self._keep, self._shapes))
         if any(x != subjects[0] for x in subjects):
-            raise ValueError(f"the ranks differ in dtype, tolerance or tables: {subjects}")
-        self._on_rank_0(lambda: self._folder.mkdir(parents=True, exist_ok=True))
+            raise ValueError(f"the ranks differ in dtype, tolerance, keep or tables: {subjects}")
         with ExitStack() as stack:
-            self._on_rank_0(lambda: stack.enter_context(FileLock(self._folder / ".lock")))
-            last = self._everywhere(self._last_manifest)
-            if len(set(self._gathered(last))) > 1:
+            self._on_rank_0(lambda: stack.enter_context(self._lock()))
+            old, number = found = self._everywhere(self._listing)
+            if any(x != found for x in self._gathered(found)):
                 raise self._not_shared()
+            self._on_rank_0(lambda: remove_unused_files(self._folder, old))
             try:
-                self._write(*self._plan(last, tolerance))
-            finally:
+                self._write(old, *self._plan(model, old, number, tolerance))
+            except BaseException:
                 if not self._rank:
-                    self._remove_unused_files()
+                    with suppress(OSError, ValueError):  # The manifest may be the new one by now.
+                        remove_unused_files(self._folder, listing_to_continue(self._folder)[0])
+                raise
+        return number
 
-    def _prepare(self, model: nn.Module, folder: Any, dtype: Any, tolerance: Any) -> None:
-        if dtype not in FORMATS:
-            raise ValueError(f"dtype must be one of {FORMATS}, not {dtype!r}")
+    def _prepare(
+        self, model: nn.Module, folder: Any, dtype: Any, tolerance: Any, keep: Any
+    ) -> None:
+        self._dtypes = _dtypes_of(self._tables, dtype)
+        self._keep = checked_integer(keep, "keep", 1, sys.maxsize)
         if not isinstance(tolerance, Real):
             raise TypeError(f"tolerance must be a number, not {tolerance!r}")
         if not float(tolerance) >= 0:
             raise ValueError(f"tolerance must not be negative or NaN, but is {tolerance}")
-        self._folder, self._dtype = Path(folder), dtype
-        self._shapes = tuple(map(shape_of, self._tables))
-        self._others, self._objects = _other_state(model)
+        self._folder, self._shapes = local_path(folder), tuple(map(shape_of, self._tables))
+        for table in self._tables:
+            if table.shape[1] > MOST_COLUMNS:
+                raise ValueError(f"{table.title} is wider than {MOST_COLUMNS:,}")
+        with no_fork:
+            for p in model.parameters():
+                flush(p)
+        self._others, self._objects = _other_state(model, stacked_weight_names(self._tables))
         if self._rank:
             self._others = {}
-        own = [x for x in self._tables if self._rank in x.directory().placement.writers(self._size)]
-        self._shares = [PublishedPart(x, dtype) for x in own]
+        self._shares = [
+            PublishedPart(x, own_dtype)
+            for x, own_dtype in zip(self._tables, self._dtypes, strict=True)
+            if self._rank in x.directory().placement.writers(self._size)
+        ]
+
+    def _lock(self) -> Any:
+        if not (self._folder / LOCK).exists():
+            listing_to_continue(self._folder)  # Another program's folder gets not even a lock.
+            self._folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._folder / LOCK)
 
     def _not_shared(self) -> ValueError:
         return ValueError(
             f"all ranks must name one folder that they share, and {self._folder} is not"
         )
 
-    def _last_manifest(self) -> Manifest | None:
-        with suppress(DamageError):
-            check_tables(self._shapes, last := read_manifest(self._folder), self._folder)
-            return last
-        names = [x.name for x in self._folder.iterdir()] if self._folder.is_dir() else []
-        if ".lock" not in names:  # Rank 0 made it in its folder.
+    def _listing(self) -> tuple[Listing, int]:
+        listing, number = listing_to_continue(self._folder)
+        if listing.versions:
+            check_tables(self._shapes, listing.versions[-1], self._folder)
+        elif not (self._folder / LOCK).exists():  # Rank 0 made it in its folder.
             raise self._not_shared()
-        if NAME in names and not any(map(_OUR_FILES.fullmatch, names)):
-            raise ValueError(f"{self._folder / NAME} is not from publish; choose another folder")
-        return None
+        return listing, number
 
-    def _last_version(self, last: Manifest) -> Version | None:
-        with suppress(DamageError):
-            return Version(self._folder, last, None, (self._rank, self._size))
-        return None
+    def _opened(self, manifest: Manifest, earlier: Version | None = None) -> Version | None:
+        """Return a version on every rank, or None on every rank if it is damaged."""
 
-    def _plan(self, last: Manifest | None, tolerance: float) -> tuple[Manifest, Draft]:
-        """Return the next manifest, without the new checksums, and this rank's file."""
-        number = last.number + 1 if last else 1
-        whole = self._draft(number, (), [x.whole() for x in self._shares])
-        if not last or (last.dtype, last.tables) != (self._dtype, self._shapes):
-            return whole
-        version = self._everywhere(lambda: self._last_version(last))
-        if not all(self._gathered(bool(version))) or not version:
-            return whole
+        def open_it() -> Version | None:
+            share = self._rank, self._size
+            known = earlier if earlier and earlier.is_intact(self._folder, share) else None
+            with suppress(DamageError):
+                return Version(self._folder, manifest, known, share)
+            return None
+
+        version = self._everywhere(open_it)
+        return version if all(self._gathered(bool(version))) else None
+
+    def _plan(
+        self, model: nn.Module, old: Listing, number: int, tolerance: float
+    ) -> tuple[list[Manifest], Draft]:
+        """Return the versions to keep, the new one without its checksums, and this rank's file."""
+        kept, earlier = [*old.versions[::-1][: self._keep - 1][::-1]], _remembered.pop(model, None)
+        whole, whole_draft = self._draft(number, (), [x.whole() for x in self._shares])
+        last = old.versions[-1] if old.versions else None
+        if not last or (last.dtypes, last.tables) != (self._dtypes, self._shapes):
+            return [*kept, whole], whole_draft
+        if not (version := self._opened(last, earlier)):
+            return [*filter(self._opened, kept[:-1]), whole], whole_draft
+        del earlier  # and with it its index
         tensors = self._everywhere(lambda: [x.changes(version, tolerance) for x in self._shares])
-        changes = self._draft(number, last.files, tensors)
-        total, base = (len(x.text()) + sum(y.size for y in x.files) for x, _ in (changes, whole))
-        is_too_large = total > _MOST_WHOLES * base or len(changes[0].files) > _MOST_FILES
-        return whole if is_too_large else changes
+        changes, draft = self._draft(number, last.files, tensors)
+        if _size_of(changes) > _MOST_WHOLES * _size_of(whole) or len(changes.files) > _MOST_FILES:
+            return [*kept, whole], whole_draft
+        # Windows would not let the user remove files that stay mapped.
+        if len(last.files) >= _FEWEST_REMEMBERED and sys.platform != "win32":
+            version.release_pages()
+            _remembered[model] = version
+        return [*kept, changes], draft
 
     def _draft(
         self, number: int, kept: tuple[File, ...], tables: list[dict[str, Streamed]]
     ) -> tuple[Manifest, Draft]:
         tensors = self._others | {k: x for some in tables for k, x in some.items()}
         draft = Draft(tensors, {"objects": self._objects})
-        name = f"{number:08}-{self._rank}-{os.urandom(4).hex()}.safetensors"
-        files = self._gathered(File(name, draft.size, "0" * 8))
-        return Manifest(number, self._dtype, self._shapes, (*kept, *files), files[0].name), draft
+        file = File(published_folder.new_file_name(number, self._rank), draft.size, "0" * 8)
+        header = draft.size - 8 - sum(x.nbytes for x in tensors.values())
+        files, headers = zip(*self._gathered((file, header)), strict=True)
+        if max(headers) > MOST_HEADER_BYTES:
+            raise ValueError(
+                f"the model's extra state and names take {max(headers):,} bytes as JSON, but a "
+                f"file has room for {MOST_HEADER_BYTES:,}; keep large state in a tensor"
+            )
+        return Manifest(number, self._dtypes, self._shapes, (*kept, *files), files[0].name), draft
 
-    def _write(self, manifest: Manifest, draft: Draft) -> None:
+    def _write(self, old: Listing, versions: list[Manifest], draft: Draft) -> None:
+        *earlier, manifest = versions
         kept, new = manifest.files[: -self._size], manifest.files[-self._size :]
         checksum = self._everywhere(lambda: draft.write(self._folder / new[self._rank].name)[-1])
         checksums = self._gathered(f"{checksum:08x}")
@@ -186,25 +247,36 @@ class _Publication:
         def commit() -> None:
             if not all((self._folder / x.name).exists() for x in new):
                 raise self._not_shared()
-            sync_folder(self._folder)
-            with replacing(self._folder / NAME) as path:
-                path.write_text(manifest._replace(files=(*kept, *files)).text(), "ascii")
-            sync_folder(self._folder)
+            final = [*earlier, manifest._replace(files=(*kept, *files))]
+            remove_unused_files(self._folder, published_folder.commit(self._folder, old, final))
 
         self._on_rank_0(commit)
 
-    def _remove_unused_files(self) -> None:
-        """Remove older versions, and what failed or killed calls have left."""
-        used: set[str] = set()
-        with suppress(DamageError):
-            used = {x.name for x in read_manifest(self._folder).files}
-        for path in self._folder.iterdir():
-            if path.name not in used and _OUR_FILES.fullmatch(path.name):
-                with suppress(OSError):  # Windows keeps a file while a server maps it.
-                    path.unlink()
+
+def _size_of(version: Manifest) -> int:
+    """Return the bytes of a version's files, and roughly those of their lines in the manifest."""
+    return sum(x.size for x in version.files) + 100 * len(version.files)
 
 
-def _other_state(model: nn.Module) -> tuple[dict[str, Streamed], str]:
+def _dtypes_of(tables: list[NamedTable], dtype: Any) -> tuple[str, ...]:
+    """Return the type of each table's rows, given the argument `dtype`."""
+    for x in dtype.values() if isinstance(dtype, Mapping) else [dtype]:
+        if x not in FORMATS:
+            raise ValueError(f"dtype must be one of {FORMATS}, or a dict of those, not {x!r}")
+    if not isinstance(dtype, Mapping):
+        return (str(dtype),) * len(tables)
+    names = dict.fromkeys(name for x in tables for name in x.names)
+    if unknown := [x for x in dtype if x not in names]:
+        raise ValueError(f"dtype names {unknown}, but the model's tables are {list(names)}")
+    found = []
+    for table in tables:
+        if len(given := {str(dtype[x]) for x in table.names if x in dtype} or {"float32"}) > 1:
+            raise ValueError(f"{table.names} are one table, but dtype gives it {sorted(given)}")
+        found.append(given.pop())
+    return tuple(found)
+
+
+def _other_state(model: nn.Module, stacked: set[str]) -> tuple[dict[str, Streamed], str]:
     """Return a model's tensors that are not tables, and the rest of its state as JSON."""
     tensors, objects = {}, {}
     for entry in contents_of(model):
@@ -212,17 +284,26 @@ def _other_state(model: nn.Module) -> tuple[dict[str, Streamed], str]:
             raise ValueError(f"{entry.title} is on the meta device, and so has no values")
         if not isinstance(entry.value, torch.Tensor):
             objects[entry.name] = _checked_json(entry.value, entry.title)
-        elif entry.table is None and not _can_be_stored(entry.value):
+        elif entry.table or entry.name in stacked:
+            continue
+        elif not _can_be_stored(entry.value):
             raise TypeError(
                 f"{entry.title} has the type {entry.value.dtype}, which is not supported"
             )
-        elif entry.table is None:
+        elif _is_parameter_with_nan(entry.value):
+            raise ValueError(f"{entry.title} cannot be published: it has a NaN")
+        else:
             tensors[f"tensors/{entry.name}"] = entry.value
     # A server that is built on the meta device also needs the buffers that no `state_dict` has.
     for name, x in model.named_buffers():
         if f"tensors/{plain_name(model, name)}" not in tensors and _can_be_stored(x):
             tensors[f"tensors/buffer/{plain_name(model, name)}"] = x
     return {name: _streamed(x) for name, x in tensors.items()}, json.dumps(objects)
+
+
+def _is_parameter_with_nan(x: torch.Tensor) -> bool:
+    has_floats = isinstance(x, nn.Parameter) and x.is_floating_point() and x.numel() > 0
+    return has_floats and bool(x.detach().amax().isnan())
 
 
 def _can_be_stored(x: torch.Tensor) -> bool:

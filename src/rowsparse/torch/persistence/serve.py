@@ -1,7 +1,7 @@
-"""Gives a model the newest version of a published folder, while other threads go on calling it."""
+"""Gives a model a version of a published folder, while other threads go on calling it."""
 
 import os
-import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -13,56 +13,98 @@ from rowsparse.backends.gpu.conversions import from_numpy
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.exports import exported_from
 from rowsparse.io.manifest import check_tables
-from rowsparse.io.published import Version, newest_version
+from rowsparse.io.paths import local_path
+from rowsparse.io.published import Version, open_version
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
-from rowsparse.torch.modules.inventory import collections_of, plain_name, tables_of, unstack_all
+from rowsparse.torch.modules.inventory import (
+    collections_of,
+    plain_name,
+    stacked_weight_names,
+    tables_of,
+    unstack_all,
+)
 from rowsparse.torch.modules.served import make_served
 from rowsparse.torch.modules.table_module import check_model
 from rowsparse.torch.persistence.changed_rows import shape_of
 from rowsparse.torch.persistence.contents import contents_of
+from rowsparse.torch.persistence.extra_state import extra_state_restorer
 from rowsparse.torch.persistence.gate import Gate
+from rowsparse.torch.table.forks import no_fork
 
 M = TypeVar("M", bound=nn.Module)
 
 _ATTRIBUTE = "_rowsparse_server"
-_one_at_a_time = threading.Lock()
+_one_at_a_time = Gate()  # which has only writers
 
 
 @exported_from("rowsparse.torch")
-def serve(model: M, folder: str | os.PathLike[str]) -> M:
-    """Give a model the newest version that `publish` has written, and put it in eval mode.
+def serve(model: M, folder: str | os.PathLike[str], *, version: int | None = None) -> M:
+    """Give a model a version that `publish` has written, and put it in eval mode.
 
     Its tables keep their calls, give float32, and become read-only maps of the files, which
-    processes share. On a GPU they are copies on the device. Call this again to take up a later
-    version: it reads only what is new, while other threads go on. Each call of `model`, and each
-    lookup, sees one version.
+    processes share. On a GPU they are copies on the device. Call this again to take up another
+    version, while other threads go on. For a later one it reads only what is new. Each call of
+    `model`, and each lookup, sees one version.
 
     Args:
         model: A model that is built by the same code as the published one, and is converted but
             not sharded. Its parameters and buffers on the meta device come to the CPU.
         folder: The folder that was published to.
+        version: The number that `publish` returned, or None for the newest version. It may be
+            lower than the one that is being served.
 
     Returns:
         The same `model`.
 
     Raises:
-        TypeError: If `model` is not a module.
-        ValueError: If the folder has no version, if its newest one is damaged, or if the model
-            does not match it. Nothing has changed then.
+        TypeError: If an argument has the wrong type.
+        ValueError: If the folder lacks the version, if that is damaged, or if the model does not
+            match it. Nothing has changed then, nor if a module's `set_extra_state` raises.
 
     Example:
         See `publish`.
     """
     check_model(model)
-    with _one_at_a_time, torch.inference_mode(False), torch.no_grad():
-        (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, Path(folder))
+    path = local_path(folder)
+    with _one_at_a_time.closed(), torch.inference_mode(False), torch.no_grad():
+        (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, path, version)
     return model
+
+
+@exported_from("rowsparse.torch")
+def version_of(model: nn.Module) -> int:
+    """Return the number of the version that a model serves.
+
+    Args:
+        model: A model that has been given to `serve`. It may have been wrapped or compiled since.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If it is not served.
+
+    Example:
+        >>> import tempfile, rowsparse.torch as rst
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     numbers = [rst.publish(rst.Embedding(9, 4), folder) for _ in range(3)]
+        ...     served = rst.serve(rst.Embedding(9, 4), folder, version=2)
+        >>> numbers, rst.version_of(served)
+        ([1, 2, 3], 2)
+    """
+    check_model(model)
+    if server := vars(model).get(_ATTRIBUTE):
+        return int(server.number)
+    for name, child in model.named_children():
+        if internals.is_added_by_wrapper(model, name):
+            return version_of(child)
+    raise ValueError("the model has no version, since it has not been given to serve")
 
 
 class _Server:
     """What a served model keeps between versions. It is an attribute of that model."""
+
+    number: int  # that of the version being served
 
     def __init__(self, model: nn.Module):
         tables = tables_of(model)
@@ -73,16 +115,17 @@ class _Server:
                 )
         self._shapes, self._gate = tuple(map(shape_of, tables)), Gate()
         self._names = {module: x.name for x in tables for module in x.modules}
-        self._entries = [x for x in contents_of(model) if x.table is None]
+        stacked = stacked_weight_names(tables)
+        self._entries = [x for x in contents_of(model) if not (x.table or x.name in stacked)]
         self._current: Version | None = None
         _check_attributes(model, {id(x.weight) for x in tables})
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a served model cannot be copied or pickled; call serve for each copy")
 
-    def update(self, model: nn.Module, folder: Path) -> None:
-        """Switch the model to the folder's newest version, after all of that has been checked."""
-        if (version := newest_version(folder, self._current)) is self._current:
+    def update(self, model: nn.Module, folder: Path, number: int | None) -> None:
+        """Switch the model to one of the folder's versions, after all of that has been checked."""
+        if (version := open_version(folder, number, self._current)) is self._current:
             model.eval()
             return
         check_tables(self._shapes, version.manifest, folder)
@@ -92,8 +135,18 @@ class _Server:
         for module, name in self._names.items():
             tables[module] = ServedTables([version.tables[name]], module._device_when_served())
             tables[module].place()
-        with self._gate.closed():
-            without_ctrl_c(partial(self._install, model, version, tables, state, buffers))
+        if any(x.device.type != "cpu" for x in tables.values()):
+            version.release_pages()
+        tensors = [*model.parameters(), *model.buffers()]
+        cards = {x.device for x in tensors if x.is_cuda}
+        restore = extra_state_restorer(model)
+        install = partial(self._install, model, version, tables, state, buffers, restore)
+        # Tensors that were made in inference mode can be changed only in that mode.
+        mode = torch.inference_mode(any(map(torch.Tensor.is_inference, tensors)))
+        with self._gate.closed(), no_fork, mode, torch.no_grad():
+            _wait_for(cards)  # Calls that have returned may have kernels queued, on any stream.
+            without_ctrl_c(install)
+            _wait_for(cards)
 
     def _other_state(self, version: Version, folder: Path) -> dict[str, Any]:
         """Return the version's `state_dict` without the tables, or raise if it does not fit."""
@@ -134,9 +187,15 @@ class _Server:
         tables: dict[nn.Module, ServedTables],
         state: dict[str, Any],
         buffers: dict[str, torch.Tensor],
+        restore_extra_state: Callable[[], None],
     ) -> None:
         # Extra state goes first, since a module may refuse it.
-        _load(model, {k: state.pop(k) for k in list(state) if k.endswith("_extra_state")}, False)
+        extra = {k: state.pop(k) for k in list(state) if k.endswith("_extra_state")}
+        try:
+            _load(model, extra, False)
+        except BaseException:
+            restore_extra_state()
+            raise
         is_one_lookup = not self._entries and _is_plain_table(model)
         unstack_all(model)
         for module, served in tables.items():
@@ -152,8 +211,14 @@ class _Server:
             setattr(model.get_submodule(path), own_name, x)
         if not (self._current or is_one_lookup):
             internals.wrap_calls(model, self._gate.around)
-        vars(model)[_ATTRIBUTE], self._current = self, version
+        self._current, self.number = version, version.manifest.number
+        vars(model)[_ATTRIBUTE] = self
         model.eval()
+
+
+def _wait_for(cards: set[torch.device]) -> None:
+    for device in cards:
+        torch.cuda.synchronize(device)
 
 
 def _load(model: nn.Module, state: dict[str, Any], assign: bool) -> None:
