@@ -4,7 +4,8 @@
 rows or ranks, so that those of several ranks can be joined, and divided in another way.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from rowsparse.kernels.admission import Candidates, ranks_of
 from rowsparse.kernels.key_map import UNUSED, KeyMap
 from rowsparse.kernels.lookup_times import LookupTimes
 from rowsparse.torch.table.index import KeyIndex
-from rowsparse.torch.table.pieces import Pieces, span_within
+from rowsparse.torch.table.pieces import Pieces, in_one_piece, span_within
 
 _FIRST_ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
 ARRAYS = {  # the names of the saved arrays, for each version of the format
@@ -91,32 +92,46 @@ def records_of(index: KeyIndex) -> tuple[np.ndarray, Records]:
     return rows, Records(keys, candidates, index.lookups.latest)
 
 
-def _in_one_sequence(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Put the records of several ranks, each of which has its own clock, on one clock.
+def _spans(*columns: np.ndarray) -> list[np.ndarray]:
+    """Merge the lookups' numbers, first times, last times and counts of records, by number."""
+    order = columns[0].argsort()
+    numbers, *others = (x.take(order) for x in columns)
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1))
+    merges = zip((np.minimum, np.maximum, np.add), others, strict=True)
+    return [numbers[starts], *(merge.reduceat(x, starts) for merge, x in merges)]
 
-    The results are the new times of row 0, the keys and the candidates, as one array; the numbers
-    of the lookups; and the time at which each of those lookups starts.
+
+def _on_one_clock(
+    own: np.ndarray, everyone: Sequence[Pieces], latest: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give some records times that every rank works out alike, and that keep the saved order.
+
+    Each lookup gets a stretch of time that is long enough for the records of all ranks. So even
+    records from ranks that each had their own clock are in the order of their lookups.
+
+    Args:
+        own: The lookups and times of this rank's records, as two columns.
+        everyone: The records of all ranks.
+        latest: The number of the latest lookup.
+
+    Returns:
+        The new times, the numbers of the lookups, and the time at which each of those starts.
     """
-    lookups, times = (
-        np.concatenate([[UNUSED], records.keys[:, k], records.candidates[:, k]]) for k in (1, 2)
-    )
-    order = np.lexsort((times, lookups))
-    times[order], lookups = np.arange(UNUSED, len(order) + UNUSED), lookups[order[1:]]
-    numbers = np.union1d(lookups[np.diff(lookups, prepend=-1) > 0], [records.lookups])
-    return times, numbers, lookups.searchsorted(numbers)
-
-
-def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> KeyIndex:
-    """Return an index that gives the keys the rows from 1 on, or raise `ValueError`."""
-    keys, candidates, _ = records
-    times, numbers, starts = _in_one_sequence(records)
-    arrays = (
-        *(np.append(0, keys[:, 0]), times[: len(keys) + 1]),
-        *(candidates[:, 0], times[len(keys) + 1 :], candidates[:, 3]),
-        np.append(0, keys[:, 3]) if has_counts else np.zeros(0, np.int64),
-        *(numbers, starts, np.array(share)),
-    )
-    return from_arrays(dict(zip(ARRAYS[2], arrays, strict=True)))
+    spans = [np.zeros(0, np.int64)] * 4
+    for _, x in chain.from_iterable(pieces() for pieces in everyone):
+        times = x[:, 2].copy()
+        found = _spans(x[:, 1].copy(), times, times, np.ones_like(times))
+        spans = _spans(*map(np.append, spans, found))
+    if latest not in spans[0]:
+        spans = _spans(*map(np.append, spans, (latest, 0, 0, 0)))
+    numbers, firsts, lasts, counts = spans
+    lengths = lasts - firsts + counts
+    starts = lengths.cumsum() - lengths
+    times = own[:, 1] + (starts - firsts)[numbers.searchsorted(own[:, 0])]
+    if not np.diff(np.sort(times)).all():  # Equal times move apart.
+        order, steps = times.argsort(), np.arange(len(times))
+        times[order] = np.maximum.accumulate(times[order] - steps) + steps
+    return times, numbers, starts
 
 
 def share_of(
@@ -124,11 +139,29 @@ def share_of(
 ) -> tuple[np.ndarray, KeyIndex]:
     """Return the positions of one rank's keys among a table's records, and an index of them.
 
-    `share` is that rank and the number of ranks. The records come in pieces, so that a rank never
-    holds all those of the others.
+    The index gives those keys the rows from 1 on. `share` is that rank and the number of ranks. The
+    records come in pieces, so that a rank never holds all those of the others.
+
+    Raises:
+        ValueError: If the records are damaged.
     """
     (places, own), (_, waiting) = _own_lines(keys, share), _own_lines(candidates, share)
-    return places, from_records(Records(own, waiting, lookups), share, has_counts)
+    times, numbers, starts = _on_one_clock(
+        np.concatenate([own[:, 1:3], waiting[:, 1:3]]), (keys, candidates), lookups
+    )
+    arrays = (
+        *(np.append(0, own[:, 0]), np.append(UNUSED, times[: len(own)])),
+        *(waiting[:, 0], times[len(own) :], waiting[:, 3]),
+        np.append(0, own[:, 3]) if has_counts else np.zeros(0, np.int64),
+        *(numbers, starts, np.array(share)),
+    )
+    return places, from_arrays(dict(zip(ARRAYS[2], arrays, strict=True)))
+
+
+def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> KeyIndex:
+    """Return the index that `share_of` does, for records that are in memory."""
+    keys, candidates, lookups = records
+    return share_of(in_one_piece(keys), in_one_piece(candidates), lookups, share, has_counts)[1]
 
 
 def _own_lines(pieces: Pieces, share: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
