@@ -287,6 +287,8 @@ class DynamicTable(TableModule):
         # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
         if name in dynamic_state_dict.ENTRIES:
             return dynamic_state_dict.saved_keys(self._key_index)[name]
+        if name == dynamic_state_dict.EXCEEDED and self.capacity:
+            return torch.tensor(self.capacity, device="cpu")
         if name == "_key_index" and "_saved_keys" in vars(self):  # after unpickling
             vars(self)[name] = dynamic_state_dict.loaded_keys(vars(self).pop("_saved_keys"))
             return vars(self)[name]

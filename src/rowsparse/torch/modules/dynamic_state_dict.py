@@ -20,6 +20,7 @@ from rowsparse.torch.table.store import store_of, with_locks
 
 VERSION = 2
 ENTRIES = ("version", *ARRAYS[VERSION])  # what a `state_dict` has beside the weight
+EXCEEDED = "exceeded_capacity"  # one more entry, of a table that has more keys than its capacity
 
 
 class _ShareOfSeveral(torch.Tensor):
@@ -62,6 +63,11 @@ def loaded_keys(saved: Mapping[str, torch.Tensor]) -> KeyIndex:
     return from_arrays({name: saved[name].numpy(force=True) for name in names})
 
 
+def is_overfull(module: Any) -> bool:
+    """Return whether a table has more keys than its capacity, as after that has been lowered."""
+    return bool(module.capacity and module._key_index.map.count > module.capacity)
+
+
 def save(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Add the keys to a `state_dict` that holds the weight, both as they are at one moment.
 
@@ -72,6 +78,8 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
         if not isinstance(state[f"{prefix}weight"], nn.Parameter):
             state[f"{prefix}weight"] = copy_of(module.weight, module._folder)
         state.update({prefix + name: x for name, x in saved_keys(module._key_index).items()})
+        if is_overfull(module):
+            state[prefix + EXCEEDED] = getattr(module, EXCEEDED)
         if module._key_index.share[1] > 1:
             state[f"{prefix}share"].__class__ = _ShareOfSeveral
 
@@ -81,7 +89,9 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
 def load(module: Any, loading: internals.ModuleLoading) -> None:
     """Load the keys and rows together, and leave PyTorch only the weight to copy onto itself."""
     state, prefix, names = loading.state, loading.prefix, ("weight", *ENTRIES)
-    given = {name: state.pop(prefix + name) for name in names if prefix + name in state}
+    given = {
+        name: state.pop(prefix + name) for name in (*names, EXCEEDED) if prefix + name in state
+    }
     if not given:
         return loading.missing.extend(prefix + name for name in names if name != "weight")
     try:
@@ -106,7 +116,12 @@ def _checked(module: Any, given: Mapping[str, torch.Tensor]) -> tuple[KeyIndex, 
     weight, shape = given["weight"], (index.map.height, module.embedding_dim)
     if weight.shape != shape or not weight.is_floating_point():
         raise ValueError(f"weight must be floating-point of shape {shape}, not {weight.shape}")
-    if module.capacity and index.map.count > max(module.capacity, module._key_index.map.count):
+    needed = index.map.count
+    if EXCEEDED in given:  # The state loads into a table that is built like the one it came from.
+        if given[EXCEEDED].dtype is not torch.int64 or given[EXCEEDED].ndim:
+            raise ValueError(f"{EXCEEDED} must be one int64")
+        needed = min(needed, int(given[EXCEEDED]))
+    if module.capacity and needed > max(module.capacity, module._key_index.map.count):
         raise ValueError(f"it has {index.map.count} keys, but capacity is {module.capacity}")
     if index.share == (share := module._placement.share):
         return index, weight

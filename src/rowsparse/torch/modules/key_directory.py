@@ -10,7 +10,7 @@ from rowsparse.kernels.admission import ranks_of
 from rowsparse.kernels.key_map import UNUSED
 from rowsparse.kernels.stored_rows import StoredRows
 from rowsparse.torch.modules.directory import Directory, Notes, SavedTable
-from rowsparse.torch.modules.dynamic_state_dict import ENTRIES
+from rowsparse.torch.modules.dynamic_state_dict import ENTRIES, EXCEEDED, is_overfull
 from rowsparse.torch.ranks.placement import Placement
 from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.pieces import RowNumbers
@@ -26,6 +26,8 @@ class KeyDirectory(Directory):
     def __init__(self, module: Any, placement: Placement, index: KeyIndex):
         super().__init__(module, placement)
         self.height, self._index = None, index
+        if is_overfull(module):
+            self.state_entries = (*ENTRIES, EXCEEDED)
 
     def rows(self) -> RowNumbers:
         return np.flatnonzero(self._index.map.times != UNUSED)
@@ -46,7 +48,7 @@ class KeyDirectory(Directory):
     def check(self, saved: SavedTable, title: str) -> int:
         count, capacity = super().check(saved, title), self.module.capacity
         assert saved.notes
-        # Shares round their room up, so a full table may have a few keys beyond its capacity.
+        # The shares of release 0.3.0 rounded their room up, and so could exceed the capacity.
         if capacity and capacity < min(count, saved.notes["capacity"] or count):
             raise ValueError(f"{title} has capacity={capacity}, too little for {count} keys")
         return count
