@@ -11,6 +11,7 @@ from torch import nn
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
 from rowsparse.torch.modules.directory import SavedTable
+from rowsparse.torch.modules.dynamic_weight import DynamicWeight
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTable
 from rowsparse.torch.modules.inventory import NamedTable, check_unstacking, tables_of, unstack_all
 from rowsparse.torch.modules.table_module import Folder
@@ -241,5 +242,5 @@ def _install(model: nn.Module, shares: list[_Share]) -> None:
         if store := store_of(old):
             store.flush()
             store.keep_watching(old, False)
-        if type(old) is nn.Parameter and old.requires_grad:
+        if type(old) in (nn.Parameter, DynamicWeight) and old.requires_grad:
             old.__class__ = _Replaced

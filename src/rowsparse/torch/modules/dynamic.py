@@ -16,6 +16,7 @@ from rowsparse.torch import internals
 from rowsparse.torch.lookup.description import BAGS, Table
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.modules import dynamic_state_dict
+from rowsparse.torch.modules.dynamic_weight import KEYS, make_dynamic, pickled_keys
 from rowsparse.torch.modules.key_arguments import as_keys, as_rows
 from rowsparse.torch.modules.key_directory import KeyDirectory
 from rowsparse.torch.modules.table_module import Folder, TableModule, checked_folder
@@ -228,6 +229,7 @@ class DynamicTable(TableModule):
     def _equip(self, weight: torch.Tensor, store: Store) -> None:
         store.index = store.index or self._key_index
         super()._equip(weight, store)
+        make_dynamic(weight, store)
 
     def _directory(self, own_height: int) -> KeyDirectory:
         return KeyDirectory(self, self._placement, self._key_index)
@@ -295,9 +297,7 @@ class DynamicTable(TableModule):
         return super().__getattr__(name)
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        saved = with_locks(
-            [store_of(self._table())], dynamic_state_dict.saved_keys, self._key_index
-        )
+        saved = with_locks([store_of(self._table())], pickled_keys, self._key_index)
         attributes.pop("_key_index", None)
         return {**super()._pickled(attributes), "_saved_keys": saved}
 
@@ -306,6 +306,8 @@ class DynamicTable(TableModule):
         if weight is not None and (store := store_of(weight)) and store.index:  # in a shallow copy
             state.pop("_saved_keys", None)
             state["_key_index"] = store.index
+        elif weight is not None and KEYS in vars(weight):
+            state["_saved_keys"] = vars(weight).pop(KEYS)
         return state
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
