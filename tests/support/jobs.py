@@ -184,10 +184,10 @@ def sharded_keys_are_changed_together(folder):
     for key in KEYS:
         small(key)
     before = all_keys(small.keys())
-    assert len(small.keys()) == 2
+    assert len(before) == small.capacity
     crowd = torch.cat([x.clone() for x in from_every_rank(small.keys())])
     for call in (small, lambda keys: small.insert(keys, torch.ones(len(keys), 1))):
-        with pytest.raises(RuntimeError):  # One rank has no room, so none admits anything.
+        with pytest.raises(RuntimeError):  # There is no room, so no rank admits anything.
             call(torch.cat([crowd, torch.tensor([12345])]))
     assert all_keys(small.keys()) == before
 

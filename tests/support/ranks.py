@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
 import rowsparse.torch as rst
-from tests.support import jobs
+from tests.support import capacities, jobs
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
 from tests.support.features import EVERY_KIND, assert_trains_as_apart
@@ -456,7 +456,8 @@ if __name__ == "__main__":
     for line in sys.stdin:
         check, _, folder = line.strip().partition(" ")
         FOLDER = Path(folder)
-        globals()[check]() if check in globals() else getattr(jobs, check)(FOLDER)
+        module = capacities if hasattr(capacities, check) else jobs
+        globals()[check]() if check in globals() else getattr(module, check)(FOLDER)
         dist.barrier()
         print("passed", file=answers, flush=True)
     dist.destroy_process_group()

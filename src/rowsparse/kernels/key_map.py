@@ -274,14 +274,17 @@ def record_uses(
     owners: np.ndarray | None,
     rows: np.ndarray,
     uses: np.ndarray | None = None,
+    times: np.ndarray | None = None,
 ) -> None:
     """Record that the result of `find_rows` was used, row after row. A header of 0 is skipped.
 
-    Each row stands for one use, or for as many as `uses` says.
+    Each row stands for one use, or for as many as `uses` says. It gets its map's next time, or its
+    entry in `times`. Those must rise for each map, from the map's `time` or later.
     """
     whose = (_FIRST_MAP, 0) if owners is None else (owners, 1)
     counts = (_ONCE, 0) if uses is None else (uses, 1)
-    _kernels.stamp_rows(np.array(headers), *whose, rows, len(rows), *counts)
+    clock = (_ONCE, 0) if times is None else (times, 1)
+    _kernels.stamp_rows(np.array(headers), *whose, rows, len(rows), *counts, *clock)
 
 
 def number_distinct(keys: np.ndarray, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rowsparse.torch as rst
-from tests.support import jobs
+from tests.support import capacities, jobs
 from tests.support.rank_processes import Ranks
 
 CHECKS = [
@@ -29,6 +29,8 @@ CHECKS = [
     "collectives_do_not_grow_with_the_tables",
     "shard_takes_the_values_of_rank_0",
     "sharded_keys_are_changed_together",
+    "shards_evict_as_one_process",
+    "shards_make_room_together",
     "shard_refuses_on_every_rank",
     "a_sampled_softmax_over_shards",
     "shards_are_published_together",
@@ -75,6 +77,14 @@ def test_a_killed_run_resumes_under_another_number_of_ranks(ranks, tmp_path):
     rst.load_checkpoint(tmp_path / "job", *(last := jobs.start(9)))
     jobs.train(*last, range(10, 15))
     torch.testing.assert_close(jobs.answers(last[0]), jobs.unbroken(15)[1], rtol=1e-6, atol=1e-6)
+
+
+def test_a_full_table_keeps_its_order_under_other_numbers_of_ranks(ranks, tmp_path):
+    ranks[2].run("fill_and_save", tmp_path)
+    ranks[3].run("resume_full_and_save", tmp_path)
+    rst.load_checkpoint(tmp_path / "full", table := rst.DynamicEmbedding(1, capacity=100))
+    (new := rst.DynamicEmbedding(1, capacity=100)).load_state_dict(table.state_dict())
+    capacities.assert_evicts_in_order(new, capacities.ORDER[10:110])
 
 
 @pytest.fixture

@@ -131,10 +131,13 @@ def stamp_rows(
     n: int,
     uses: Int64Pointer,
     uses_step: int,
+    times: Int64Pointer,
+    has_times: int,
 ) -> int:
     """Give each row its map's next time of use, and add `uses[k * uses_step]` to its count.
 
-    Rows of a map whose entry in `headers` is 0 are skipped.
+    With `has_times`, the map's clock is first set to `times[k]`. Rows of a map whose entry in
+    `headers` is 0 are skipped.
     """
     for k in range(n):
         ahead = min(k + 32, n - 1)
@@ -142,6 +145,8 @@ def stamp_rows(
             prefetch(words_at(words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
         if headers[owners[k * step]]:
             header = words_at(headers[owners[k * step]])
+            if has_times:
+                header[3] = times[k]
             words_at(header[2])[2 * rows[k] + 1] = header[3] if rows[k] else -1
             header[3] += 1
             if header[4] and rows[k]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,12 @@ from rowsparse.backends.bags import Entries
 from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.kernels.key_map import find_rows, record_uses
 from rowsparse.torch import internals
-from rowsparse.torch.table.index import Admission, KeyIndex, Pin
+from rowsparse.torch.table.index import Admission, Arrivals, KeyIndex, Pin
+from rowsparse.torch.table.shared_capacity import Need
 from rowsparse.torch.table.store import own_store, without_rows
 
 _NOT_COUNTED = 0  # in place of the header of a map, makes `record_uses` skip that map
+_NONE = np.zeros(0, np.int64)
 
 _are_occurrences = ContextVar("are_occurrences", default=True)
 
@@ -57,14 +59,23 @@ class KeyedModule(Protocol):
         """Return the module's current options for admission and eviction."""
 
 
+class Uses(NamedTuple):
+    """What the keys that a shard is asked for stand for, in the batches of the ranks that ask."""
+
+    counts: np.ndarray  # how often each key occurs
+    times: np.ndarray  # when it occurs last, on the clock that the ranks share
+
+
 class KeyLookup:
     """Finds the rows of one batch's keys in several distinct tables, and plans their admission.
 
     No table changes until `admit` is called. The entries must be on the host. Each stands for one
-    occurrence of its key, or for as many as `uses` says.
+    occurrence of its key, unless the tables are shards, which have `uses`.
 
     Attributes:
-        admissions: The steps that admit and count the new keys.
+        admissions: The steps that admit and count the new keys. For shards, `plan_admissions` adds
+            them, once `evictions` is set.
+        evictions: For shards, the rows that the ranks have chosen to evict, by table.
     """
 
     def __init__(
@@ -72,9 +83,9 @@ class KeyLookup:
         modules: Sequence[KeyedModule],
         weights: Sequence[torch.Tensor],
         entries: Entries,
-        uses: np.ndarray | None,
+        uses: Uses | None,
     ):
-        self._weights, self._entries, self._uses = weights, entries, uses
+        self._modules, self._weights, self._entries, self._uses = modules, weights, entries, uses
         self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
         self._keys = np.asarray(entries.ids)
         self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
@@ -82,6 +93,8 @@ class KeyLookup:
         self._rows = find_rows(headers, self._tables, self._keys)
         self._lacking = self._tables_with_missing_keys()
         self.admissions: list[Launch] = []
+        self.evictions: dict[int, np.ndarray] = {}
+        self._arrivals: dict[int, tuple[Any, Admission, Arrivals]] = {}
         self._counted_headers = [_NOT_COUNTED] * len(modules)
         self._numbers: list[tuple[KeyIndex, int]] = []  # of this lookup, in each table that counts
         if internals.current_backward_pass() >= 0:  # An activation checkpoint is recomputing.
@@ -93,11 +106,13 @@ class KeyLookup:
                 self._counted_headers[k] = headers[k]
                 self._numbers.append((index, index.lookups.latest + 1))
                 if k in self._lacking:
-                    self._plan_admission(k, module._admission())
+                    self._count_arrivals(k)
             elif module.training and not torch.is_grad_enabled():
                 # This may be the first pass of a reentrant checkpoint, which leaves no pin.
                 own = self._of_table(k)
                 index.note_read(self._keys[own], self._rows[own])
+        if self._arrivals and not uses:
+            self.plan_admissions()
 
     def _tables_with_missing_keys(self) -> set[int]:
         if np.count_nonzero(self._rows) == len(self._rows):
@@ -110,14 +125,31 @@ class KeyLookup:
         """Return the NumPy index of the keys that belong to table `k`."""
         return slice(None) if self._tables is None else np.flatnonzero(self._tables == k)
 
-    def _plan_admission(self, k: int, options: Admission) -> None:
-        own, weight = self._of_table(k), self._weights[k]
-        uses = None if self._uses is None else self._uses[own]
-        with torch.inference_mode(False):
-            self._rows[own], steps = self._indexes[k].prepare_admission(
-                weight, self._keys[own], self._rows[own], options, uses
-            )
-        self.admissions += steps
+    def _count_arrivals(self, k: int) -> None:
+        own, options = self._of_table(k), self._modules[k]._admission()
+        uses = [x[own] for x in self._uses or ()]
+        found = self._indexes[k].arrivals(self._keys[own], self._rows[own], options, *uses)
+        self._arrivals[k] = own, options, found
+
+    def need(self, k: int) -> Need:
+        """Return the room that this batch needs in table `k`."""
+        new = int(self._arrivals[k][2].due.sum()) if k in self._arrivals else 0
+        options, rows = self._modules[k]._admission(), self._rows[self._of_table(k)]
+        return Need(self._indexes[k], self._weights[k], options, new, rows)
+
+    def plan_admissions(self) -> None:
+        """Allocate all that the new keys need, or raise if there is no room for them."""
+        for k, rows in self.evictions.items():
+            if len(rows) and k not in self._arrivals:  # This rank makes room for another's keys.
+                self._count_arrivals(k)
+        for k, (own, options, arrivals) in self._arrivals.items():
+            evicted = self.evictions.get(k, _NONE) if self._uses else None
+            with torch.inference_mode(False):
+                self._rows[own], steps = self._indexes[k].prepare_admission(
+                    self._weights[k], arrivals, self._rows[own], options, evicted
+                )
+            self.admissions += steps
+        self._arrivals.clear()
 
     def _check_recomputation(self, modules: Sequence[KeyedModule]) -> None:
         """Raise if a lookup that is being recomputed finds other rows than its first pass did.
@@ -146,7 +178,7 @@ class KeyLookup:
         for index, number in self._numbers:
             index.begin_lookup(number)
         if self._numbers:
-            record_uses(self._counted_headers, self._tables, self._rows, self._uses)
+            record_uses(self._counted_headers, self._tables, self._rows, *self._uses or ())
 
     def finish(self) -> tuple[Entries, bool, list[Pin]]:
         """Return the entries with rows for keys, whether any key lacks a row, and the new pins."""

@@ -32,7 +32,7 @@ class PartRead:
     """
 
     _learns: DenseArray | None = None  # whether each id gets a gradient; None if all do
-    _uses: np.ndarray | None = None  # how many occurrences each key stands for; None if one each
+    _uses: keys.Uses | None = None  # for a shard, the occurrences that its keys stand for
     _pins: Sequence[Pin] = ()
 
     def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):

@@ -14,7 +14,7 @@ from rowsparse.torch.lookup import bound, keys
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.plan import LookupPlan, plan_for
 from rowsparse.torch.lookup.read import PartRead, Stores, Tables
-from rowsparse.torch.lookup.remote import Exchange
+from rowsparse.torch.lookup.remote import Exchange, FindKeys
 from rowsparse.torch.table.store import store_of, with_locks
 
 # The result of each part of a lookup, and the positions of each part's tables.
@@ -109,9 +109,7 @@ def _with_rows(
             own[k] = reads[k].for_other_ranks(asked, modules)
     for turn in plan.keyed:
         find = partial(_find_keys, [own[k] for k in turn], modules)
-        for exchange in exchanges:
-            find = partial(exchange.agreed, find) if exchange.admits else find
-        keys.admit(lookups := find())
+        keys.admit(lookups := _planned_together(find, turn, exchanges) if exchanges else find())
         for k, lookup in zip(turn, lookups, strict=True):
             own[k].take_rows(lookup)
     for exchange in exchanges:
@@ -124,6 +122,25 @@ def _with_rows(
 
 def _find_keys(reads: Sequence[PartRead], modules: Any) -> list[keys.KeyLookup]:
     return [read.find_keys(modules) for read in reads]
+
+
+def _planned(find: FindKeys) -> list[keys.KeyLookup]:
+    for lookup in (lookups := find()):
+        lookup.plan_admissions()
+    return lookups
+
+
+def _planned_together(
+    find: FindKeys, turn: Sequence[int], exchanges: Sequence[Exchange]
+) -> list[keys.KeyLookup]:
+    """Plan the admissions of the parts `turn`. If any step raises on one rank, all ranks raise."""
+    admitting = [exchange for exchange in exchanges if exchange.admits]
+    for exchange in admitting:
+        find = partial(exchange.make_room, turn, find)
+    find = partial(_planned, find)
+    for exchange in admitting:
+        find = partial(exchange.agreed, find)
+    return find()
 
 
 def _pool_all(

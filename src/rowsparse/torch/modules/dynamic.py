@@ -25,6 +25,7 @@ from rowsparse.torch.ranks.placement import HashPlacement
 from rowsparse.torch.table.index import Admission, KeyIndex
 from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.saved_keys import from_arrays
+from rowsparse.torch.table.shared_capacity import room_for_insertion
 from rowsparse.torch.table.store import Store, own_store, store_of, with_locks
 from rowsparse.torch.views import FLOAT_TYPES
 
@@ -137,14 +138,19 @@ class DynamicTable(TableModule):
             return given, as_rows(rows, keys, self._table()).clone()
 
         def change(index: KeyIndex, weight: torch.Tensor) -> None:
+            lasts, options = number_distinct(own, None)[0].copy(), self._admission()
+            distinct, start, evicted = own[lasts], index.map.time, None
+            for group in self._placement.groups:
+                start, evicted = room_for_insertion(index, weight, distinct, options, group)
+
             def plan() -> list[Launch]:
-                lasts = number_distinct(own, None)[0].copy()
                 chosen = values[torch.from_numpy(lasts).to(values.device)]
-                return index.prepare_insertion(weight, own[lasts], chosen, self._admission())
+                times = start + places[lasts]
+                return index.prepare_insertion(weight, distinct, chosen, times, options, evicted)
 
-            complete_in_turn(self._placement.on_every_rank(plan))
+            complete_in_turn(self._placement.on_every_rank(plan, weight))
 
-        own, values = self._on_owners("insert", checked)
+        own, places, values = self._on_owners("insert", checked)
         self._change(change)
 
     def remove(self, keys: Keys) -> None:
@@ -190,7 +196,7 @@ class DynamicTable(TableModule):
             tensor([5])
         """
         count = self._placement.on_every_rank(
-            lambda: checked_integer(unused_for, "unused_for", 0, 2**63 - 1)
+            lambda: checked_integer(unused_for, "unused_for", 0, 2**63 - 1), self._table()
         )
         self._placement.agree(f"expire({count})", self._table().device)
         keys = self._change(lambda index, weight: index.expire(weight, count))
@@ -199,9 +205,10 @@ class DynamicTable(TableModule):
     @uncompiled
     def _on_owners(
         self, call: str, checked: Callable[[], tuple[np.ndarray, torch.Tensor]]
-    ) -> tuple[np.ndarray, torch.Tensor]:
-        """Return the keys and rows from `checked`, after sending each to the rank that owns it."""
-        return self._placement.send_to_owners(call, *self._placement.on_every_rank(checked))
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
+        """Return what `Placement.send_to_owners` does for the keys and rows from `checked`."""
+        keys, rows = self._placement.on_every_rank(checked, self._table())
+        return self._placement.send_to_owners(call, keys, rows)
 
     @uncompiled
     @internals.without_subclass_hooks
@@ -235,10 +242,8 @@ class DynamicTable(TableModule):
         return KeyDirectory(self, self._placement, self._key_index)
 
     def _admission(self) -> Admission:
-        room = self.capacity
-        if room:  # A checkpoint may have brought this rank more than its part.
-            room = max(-(-room // self._placement.share[1]), min(self._key_index.map.count, room))
-        return Admission(room, self.min_count, self.std, self.seed, self.eviction)
+        ranks = self._key_index.share[1]
+        return Admission(self.capacity, self.min_count, self.std, self.seed, self.eviction, ranks)
 
     def _check_share(self, weight: torch.Tensor) -> None:
         """Raise unless a sharded table can be looked up on this rank."""
@@ -327,7 +332,7 @@ class DynamicEmbedding(DynamicTable):
     Args:
         embedding_dim: The length of each row.
         capacity: The most keys that may have rows, or None for no limit. At that number, each new
-            key evicts another.
+            key evicts another. For a sharded table it counts the keys of all ranks.
         min_count: The occurrence, in training mode, at which a key gets its row.
         std: The standard deviation of a new row's normal values.
         seed: The seed for new rows, whose values depend on it and on their keys.

@@ -37,25 +37,33 @@ def all_gather_counts(
         RuntimeError: If another rank has failed.
         ValueError: If another rank has a different `subject`.
     """
-    rows = host.read(_gathered(numbers, subject, group, device))
-    for rank, (theirs, *_) in enumerate(() if subject is None else rows):
+    return all_gather_words(np.array(numbers, np.int64), subject, group, device).tolist()
+
+
+def all_gather_words(
+    words: np.ndarray, subject: str | None, group: Group, device: torch.device
+) -> np.ndarray:
+    """Do what `all_gather_counts` does for a vector of int64, and return a row for each rank."""
+    rows = host.download(_gathered(words, subject, group, device))
+    checksums = rows[:, 0].tolist()
+    for rank, theirs in enumerate(() if subject is None else checksums):
         if theirs == _FAILED:
             raise RuntimeError(
                 f"rank {rank} was given bad input or has failed; its own error names the cause"
             )
-        if theirs != rows[dist.get_rank(group)][0]:
+        if theirs != checksums[dist.get_rank(group)]:
             raise ValueError(
                 f"this rank has {subject}, but rank {rank} has something else; all ranks must "
                 "make the same calls, forward and backward, in the same order"
             )
-    return [row[1:] for row in rows]
+    return rows[:, 1:]
 
 
 def _gathered(
-    numbers: Sequence[int], subject: str | None, group: Group, device: torch.device
+    numbers: Sequence[int] | np.ndarray, subject: str | None, group: Group, device: torch.device
 ) -> torch.Tensor:
     checksum = _FAILED if subject is None else zlib.crc32(repr(subject).encode())
-    mine = host.from_host(np.array([checksum, *numbers], np.int64), device)
+    mine = host.from_host(np.concatenate([[checksum], numbers], dtype=np.int64), device)
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     collective(dist.all_gather, gathered, mine, group)
     return torch.stack(gathered)

@@ -3,6 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -58,9 +59,15 @@ class Placement:
         """Return this rank's rows of a value from a `state_dict`, or other values unchanged."""
         return x
 
-    def on_every_rank(self, work: Callable[[], T]) -> T:
-        """Return `work()`. If it raises on any rank that has a share of the table, all raise."""
-        return on_every_rank(work, *self.groups) if self.groups else work()
+    def on_every_rank(self, work: Callable[[], T], table: torch.Tensor | None = None) -> T:
+        """Return `work()`. If it raises on any rank that has a share of the table, all raise.
+
+        The ranks communicate through the device of `table`, or without it through the current one.
+        """
+        if not self.groups:
+            return work()
+        with torch.cuda.device_of(table) if table is not None else nullcontext():  # type: ignore[no-untyped-call]
+            return on_every_rank(work, *self.groups)
 
     def agree(self, call: str, device: torch.device, counts: Sequence[int] = ()) -> list[list[int]]:
         """Raise unless all ranks make this call on this table, and return each one's `counts`."""
@@ -68,9 +75,13 @@ class Placement:
 
     def send_to_owners(
         self, call: str, keys: np.ndarray, rows: torch.Tensor
-    ) -> tuple[np.ndarray, torch.Tensor]:
-        """Send keys and their rows to the ranks that hold them, and return those that arrive."""
-        return keys, rows
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
+        """Send keys and their rows to the ranks that hold them.
+
+        Returns:
+            The keys that arrive, their rising positions among the keys of all ranks, and the rows.
+        """
+        return keys, np.arange(len(keys)), rows
 
 
 UNSHARDED = Placement()
@@ -172,15 +183,18 @@ class HashPlacement(ShardedPlacement):
 
     def send_to_owners(
         self, call: str, keys: np.ndarray, rows: torch.Tensor
-    ) -> tuple[np.ndarray, torch.Tensor]:
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
         (me, size), ranks = self.share, ranks_of(keys, self.share[1])
         order, sent = ranks.argsort(kind="stable"), np.bincount(ranks, minlength=size).tolist()
         subject = f"{call} for {rows.dtype} rows of {rows.shape[1]}"
-        received = [row[me] for row in self.agree(subject, rows.device, sent)]
-        parts = [torch.from_numpy(keys[order, None]).to(rows.device), rows[torch.from_numpy(order)]]
+        everyone = self.agree(subject, rows.device, sent)
+        received, first = [row[me] for row in everyone], sum(sum(x[:size]) for x in everyone[:me])
+        pairs = np.stack([keys[order], first + order], 1)
+        parts = [torch.from_numpy(pairs).to(rows.device), rows[torch.from_numpy(order)]]
         with running_on(backend_for(rows, "rows")):
             own, rows = all_to_all_parts(parts, [sent] * 2, [received] * 2, self.group)
-        return own.numpy(force=True).ravel(), rows
+        keys, places = own.numpy(force=True).T.copy()
+        return keys, places, rows
 
 
 class BlockPlacement(ShardedPlacement):

@@ -1,5 +1,6 @@
 """The index of a dynamic table, which gives keys their rows by admission, growth and eviction."""
 
+import math
 import weakref
 import zlib
 from functools import partial
@@ -20,6 +21,8 @@ _FEWEST_LOOKUPS = 1024  # The record of lookups is pruned only once it is longer
 _MOST_NOTED_READS = 1024  # the number of lookups that `note_read` remembers
 _NONE = np.zeros(0, np.int64)
 
+SMALLEST_OFFER = 16  # the value of `KeyIndex.next_offer` while nothing is evicted
+
 
 class Admission(NamedTuple):
     """The options that decide when a key gets a row, and with which values."""
@@ -29,6 +32,28 @@ class Admission(NamedTuple):
     std: float
     seed: int
     eviction: str
+    ranks: int  # the number of ranks that share the capacity
+
+
+class Arrivals(NamedTuple):
+    """The distinct keys of a batch that have no rows."""
+
+    keys: np.ndarray
+    times: np.ndarray  # of each key's last occurrence
+    earlier: np.ndarray  # how often each had occurred before this batch
+    counts: np.ndarray  # how often each has occurred now
+    due: np.ndarray  # whether each is to get a row
+    places: np.ndarray  # the positions in the batch that have these keys
+    which: np.ndarray  # the number of the key at each of those positions
+
+
+def no_room(options: Admission, count: int) -> RuntimeError:
+    """Return the error for a full table that can evict nothing for `count` new keys."""
+    return RuntimeError(
+        f"capacity={options.capacity} leaves no room for {count} of the new keys: the other rows "
+        "are needed by this batch, by a backward pass that is still to come, or by a gradient "
+        "that has not been applied. Raise capacity, or step more often"
+    )
 
 
 class Pin:
@@ -77,11 +102,12 @@ class KeyIndex:
         candidates: The keys that have been seen too rarely to get a row, with their counts.
         lookups: When each training lookup began.
         share: The rank whose keys these are, and the number of ranks that share the table.
+        next_offer: How many rows a share first offers for eviction; see `shared_capacity.py`.
     """
 
     def __init__(self) -> None:
         self.map, self.candidates, self.lookups = KeyMap(), Candidates(), LookupTimes()
-        self.share = 0, 1
+        self.share, self.next_offer = (0, 1), SMALLEST_OFFER
         self._pins: set[weakref.ref[Pin]] = set()
         self._most_lookups = _FEWEST_LOOKUPS
         self._noted_reads: dict[int, int] = {}
@@ -116,17 +142,38 @@ class KeyIndex:
         """Return the pins of the lookups whose backward pass may still come."""
         return [pin for reference in self._pins.copy() if (pin := reference())]
 
-    def prepare_admission(
+    def arrivals(
         self,
-        weight: torch.Tensor,
         keys: np.ndarray,
         rows: np.ndarray,
         options: Admission,
         uses: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, list[Launch]]:
-        """Plan how to count and admit a batch's new keys, which are those whose `rows` are 0.
+        times: np.ndarray | None = None,
+    ) -> Arrivals:
+        """Count a batch's new keys, which are those whose `rows` are 0. Nothing changes yet.
 
-        Each key stands for one occurrence, or for as many as `uses` says.
+        `uses` and `times` are as for `record_uses`.
+        """
+        places = np.flatnonzero(rows == 0)[::-1]  # backwards, to find each key's last occurrence
+        new, last, which, counts = np.unique(keys[places], True, True, True)
+        if uses is not None:
+            counts = np.bincount(which, uses[places]).astype(np.int64)
+        times = self.map.time + places[last] if times is None else times[places[last]]
+        earlier = self.candidates.counts_of(new)
+        counts = counts + earlier
+        return Arrivals(new, times, earlier, counts, counts >= options.min_count, places, which)
+
+    def prepare_admission(
+        self,
+        weight: torch.Tensor,
+        arrivals: Arrivals,
+        rows: np.ndarray,
+        options: Admission,
+        evicted: np.ndarray | None,
+    ) -> tuple[np.ndarray, list[Launch]]:
+        """Plan how to count and admit the new keys of a batch that has found `rows`.
+
+        A share of a table is told which rows are `evicted`. With None, they are chosen here.
 
         Returns:
             The row that each key will have, and the steps for `complete_in_turn`.
@@ -134,20 +181,16 @@ class KeyIndex:
         Raises:
             RuntimeError: If the capacity leaves no room.
         """
-        capacity = options.capacity
-        places = np.flatnonzero(rows == 0)[::-1]  # backwards, to find each key's last occurrence
-        new, last, which, counts = np.unique(keys[places], True, True, True)
-        if uses is not None:
-            counts = np.bincount(which, uses[places]).astype(np.int64)
-        times, earlier = self.map.time + places[last], self.candidates.counts_of(new)
-        due = (counts := counts + earlier) >= options.min_count
-        limit = capacity and max(_CANDIDATES_PER_ROW * capacity, _FEWEST_CANDIDATES)
+        new, times, earlier, counts, due, places, which = arrivals
+        limit = options.capacity and max(
+            -(-_CANDIDATES_PER_ROW * options.capacity // options.ranks), _FEWEST_CANDIDATES
+        )
         counting = self.candidates.prepare_change(new, counts * ~due, times, limit)
-        if not due.any():
+        if not due.any() and (evicted is None or not len(evicted)):
             return rows, counting
         given, new = np.zeros(len(new), np.int64), new[due]
         added, height, steps = self._prepare_adding(
-            weight, new, times[due], earlier[due], rows, options
+            weight, new, times[due], earlier[due], rows, options, evicted
         )
         values = torch.from_numpy(first_rows(new, options.seed, weight.shape[1]))
         values = (values if options.std == 1 else values * options.std).to(weight)
@@ -157,22 +200,28 @@ class KeyIndex:
         return rows, steps + counting
 
     def prepare_insertion(
-        self, weight: torch.Tensor, keys: np.ndarray, values: torch.Tensor, options: Admission
+        self,
+        weight: torch.Tensor,
+        keys: np.ndarray,
+        values: torch.Tensor,
+        times: np.ndarray,
+        options: Admission,
+        evicted: np.ndarray | None,
     ) -> list[Launch]:
-        """Return the steps that set the rows of distinct `keys` and mark them as just used.
+        """Return the steps that set the rows of distinct `keys` and mark them as used at `times`.
 
-        This raises as `prepare_admission` does.
+        This evicts and raises as `prepare_admission` does.
         """
         store, rows = own_store(weight), self.map.find(keys)
         places, known = np.flatnonzero(rows == 0), rows[rows > 0]
-        new, times = keys[places], self.map.time + places
+        new = keys[places]
         earlier = self.candidates.counts_of(new)
         rows[places], height, steps = self._prepare_adding(
-            weight, new, times, earlier, known, options, forgotten=known
+            weight, new, times[places], earlier, known, options, evicted, forgotten=known
         )
-        steps += self.candidates.prepare_change(new, np.zeros_like(new), times, None)
+        steps += self.candidates.prepare_change(new, np.zeros_like(new), times[places], None)
         steps += store.prepare_reset(weight, height, rows, values)
-        stamp = partial(record_uses, [self.map.header], None, rows, np.zeros_like(rows))
+        stamp = partial(record_uses, [self.map.header], None, rows, np.zeros_like(rows), times)
         return [*steps, stamp, partial(self._tell_pins, known)]
 
     def _prepare_adding(
@@ -183,6 +232,7 @@ class KeyIndex:
         uses: np.ndarray,
         batch: np.ndarray,
         options: Admission,
+        evicted: np.ndarray | None,
         forgotten: np.ndarray = _NONE,
     ) -> tuple[np.ndarray, int, list[Launch]]:
         """Return the rows for new keys, the table's new height, and the steps that add the keys.
@@ -190,30 +240,29 @@ class KeyIndex:
         If the table is full, rows that are not in `batch` are evicted. They lose their gradients,
         and so do the rows `forgotten`.
         """
-        capacity, evicted = options.capacity, _NONE
-        if capacity and len(keys) and (surplus := self.map.count + len(keys) - capacity) > 0:
-            evicted = self._least_needed(weight, surplus, batch, options)
-        most_rows = capacity + 1 if capacity else MOST_ROWS
+        capacity, store, count = options.capacity, own_store(weight), self.map.count + len(keys)
+        if evicted is None:
+            surplus = count - capacity if capacity and len(keys) else 0
+            evicted = self.least_needed(weight, surplus, batch, options) if surplus > 0 else _NONE
+            if len(evicted) < surplus:
+                raise no_room(options, surplus - len(evicted))
+        most_rows = _most_keys(options, count - len(evicted)) + 1
         rows, height, steps = self.map.prepare_change(evicted, keys, times, most_rows, uses)
-        steps += own_store(weight).prepare_forgetting(weight, np.concatenate([evicted, forgotten]))
+        steps += store.prepare_forgetting(weight, np.concatenate([evicted, forgotten]))
+        # New keys take the lowest free rows, so those above the last of them stay empty.
+        if len(evicted) and len(empty := evicted[evicted > rows[-1]] if len(rows) else evicted):
+            steps += store.prepare_reset(weight, height, empty, 0)
         return rows, height, steps
 
-    def _least_needed(
+    def least_needed(
         self, weight: torch.Tensor, count: int, batch: np.ndarray, options: Admission
     ) -> np.ndarray:
-        """Choose `count` rows to evict, sparing any that a batch or a gradient still needs."""
-        kept, capacity = [batch, *(pin.rows for pin in self.pins())], options.capacity
+        """Choose up to `count` rows to evict, sparing any that a batch or a gradient needs."""
+        kept = [batch, *(pin.rows for pin in self.pins())]
         if (unapplied := own_store(weight).unapplied_rows(weight)) is not None:
             kept.append(unapplied.cpu().numpy())
         choose = self.map.least_frequent if options.eviction == "lfu" else self.map.least_recent
-        rows = choose(count, np.concatenate(kept))
-        if len(rows) < count:
-            raise RuntimeError(
-                f"capacity={capacity} leaves no room for {count - len(rows)} of the new keys: the "
-                "other rows are needed by this batch, by a backward pass that is still to come, or "
-                "by a gradient that has not been applied. Raise capacity, or step more often"
-            )
-        return rows
+        return choose(count, np.concatenate(kept))
 
     def remove(self, weight: torch.Tensor, keys: np.ndarray) -> None:
         """Drop all that is known of `keys`."""
@@ -260,3 +309,12 @@ class KeyIndex:
 
         store.flush()
         return [take_over, *store.prepare_reset(weight, new.height, changed, 0)]
+
+
+def _most_keys(options: Admission, count: int) -> int:
+    """Return for how many keys a table or share of `count` keys may allocate rows as it grows."""
+    if not options.capacity:
+        return MOST_ROWS - 1
+    even = -(-options.capacity // options.ranks)
+    likely = even + 6 * math.isqrt(even)  # six standard deviations above an even share
+    return likely if count <= likely < options.capacity else options.capacity
