@@ -6,6 +6,7 @@ flights that have not been trained on. Its AUC is printed beside the trainer's f
 """
 
 import argparse
+import contextlib
 import os
 import queue
 import sys
@@ -24,6 +25,7 @@ import rowsparse.torch as rst
 FLIGHTS = Path(__file__).with_name("nycflights13.csv.gz")
 FEATURES = ["date", "date origin hour", "date dest", "hour", "carrier", "flight", "tailnum"]
 WIDTH, BATCH, PERIOD, ASKED = 8, 128, 8192, 256  # The last three are numbers of flights.
+KEPT = 100  # versions, so that the server finds each one however far it falls behind
 
 
 def read_flights(count):
@@ -41,56 +43,53 @@ def build_model():
     return nn.Sequential(rst.EmbeddingCollection(tables), top, nn.Flatten(0))
 
 
-def train(rank, ranks, periods, keys, late, folder, news):
-    """Train on some periods, each of which starts at that flight. Every rank runs this."""
+def train(rank, ranks, stop, keys, late, folder, news):
+    """Train up to the flight `stop`, from where the checkpoint says. Every rank runs this."""
     torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / f"rendezvous-{periods[0]}"), ranks)
+    store = dist.FileStore(str(folder / f"rendezvous-{stop}"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     model = rst.distributed.DistributedDataParallel(rst.distributed.shard(build_model()))
     optimizer = rst.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=1e-5)
-    if periods[0]:
-        rst.load_checkpoint(folder / "checkpoint", model, optimizer)
-    for first in periods:
+    done = 0
+    if (folder / "checkpoint").exists():
+        done = rst.load_checkpoint(folder / "checkpoint", model, optimizer).extra["flights"]
+    for first in range(done, stop, PERIOD):
         for start in range(first, first + PERIOD, BATCH):
             own = slice(start + rank, start + BATCH, ranks)
             optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(model(keys[own]), late[own]).backward()
             optimizer.step()
-        rst.publish(model, folder / "published", dtype="int8", tolerance=0.002)
+        version = rst.publish(model, folder / "published", dtype="int8", tolerance=0.002, keep=KEPT)
         with torch.no_grad():
             asked = slice(first + PERIOD, first + PERIOD + ASKED)
             scores = model.eval()(keys[asked])
         model.train()
         if rank == 0:
-            news.put((asked, scores.tolist()))
-            news.join()  # A trainer need not wait. This one does, so that both score one version.
-    rst.save_checkpoint(folder / "checkpoint", model, optimizer)
+            news.put((version, asked, scores.tolist()))
+    rst.save_checkpoint(folder / "checkpoint", model, optimizer, extra={"flights": stop})
     del model
-    dist.barrier()
     dist.destroy_process_group()
 
 
 def versions(trainers, news):
     """Yield what the trainers announce, until they end. If one fails, raise its error."""
-    while not trainers.join(0):
-        try:
+    while not (trainers.join(0) and news.empty()):
+        with contextlib.suppress(queue.Empty):
             yield news.get(timeout=0.1)
-        except queue.Empty:
-            continue
-        news.task_done()
 
 
 def main(folder, count, all_ranks):
-    (keys, late), news = read_flights(count), mp.get_context("spawn").JoinableQueue()
-    periods = range(0, len(keys) - PERIOD - ASKED + 1, PERIOD)
-    halves = periods[: len(periods) // 2], periods[len(periods) // 2 :]
+    (keys, late), news = read_flights(count), mp.get_context("spawn").Queue()
+    periods = (len(keys) - ASKED) // PERIOD
+    stops = periods // 2 * PERIOD, periods * PERIOD
     server, labels, trained, served = build_model(), [], [], []
-    for half, ranks in zip(halves, all_ranks, strict=True):
-        print(f"{ranks} ranks {'resume' if half[0] else 'start'}")
-        trainers = mp.spawn(train, (ranks, half, keys, late, folder, news), ranks, join=False)
-        for asked, scores in versions(trainers, news):
+    for stop, ranks in zip(stops, all_ranks, strict=True):
+        print(f"{ranks} ranks {'resume' if labels else 'start'}")
+        trainers = mp.spawn(train, (ranks, stop, keys, late, folder, news), ranks, join=False)
+        for version, asked, scores in versions(trainers, news):
+            rst.serve(server, folder / "published", version=version)
             with torch.no_grad():
-                served += rst.serve(server, folder / "published")(keys[asked]).tolist()
+                served += server(keys[asked]).tolist()
             labels, trained = labels + late[asked].tolist(), trained + scores
             a, b = (roc_auc_score(labels, x) for x in (trained, served))
             print(f"after {asked.start:,} flights, AUC so far: trainer {a:.4f}, server {b:.4f}")

@@ -38,6 +38,8 @@ ORDER = [
     "torch/dense_compat/test_aliases.py",
     "torch/modules/test_mixed_collection.py",
     "torch/modules/test_dynamic.py",
+    "torch/persistence/test_checkpoint.py",
+    "torch/persistence/test_serve.py",
     "torch/optim/test_layerwise.py",
     "torch/lookup/test_indexed_weight.py",
     "torch/test_random_programs.py",

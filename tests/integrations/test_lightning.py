@@ -178,6 +178,14 @@ def save_and_resume_shards(folder):
         trainer.save_checkpoint(folder / "refused.ckpt")
     with pytest.raises(ValueError, match=r"rowsparse\.torch\.save_checkpoint"):
         fit_sharded(1, PastedStrategy(), callbacks=[ModelCheckpoint(folder, "refused")])
+    trainer, ids = fit_sharded(1, PastedStrategy())
+    with pytest.raises(TypeError, match="overwrites"):
+        trainer.test(trainer.lightning_module, ids, verbose=False)
+    trainer, _ = fit_sharded(1, PastedStrategy())
+    trainer.optimizers = []
+    del trainer.lightning_module.model.fixed, trainer.lightning_module.model.tied
+    with pytest.raises(ValueError, match=r"rowsparse\.torch\.save_checkpoint"):
+        trainer.save_checkpoint(folder / "refused.ckpt")
 
 
 def fit_on_each_rank(folder):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.torch.distributed.gathering import whole_tables
 from rowsparse.torch.transformers import SparseTrainer
 from tests.integrations.ranks import REFUSAL, Tables, by_key, on_two_ranks, recipe
 
@@ -177,8 +178,19 @@ def train_on_each_rank(folder):
     (trainer := tables_trainer(folder / "second", 2)).train(str(folder / "first/checkpoint-4"))
     trainer.save_model(folder / "second")
     refuse_to_save_shares(folder / "refused", trainer.model)
-    del trainer.model.tables.dynamic
-    refuse_to_save_shares(folder / "refused", trainer.model)
+    for names in (["dynamic"], ["fixed", "tied"]):
+        model = rst.distributed.shard(TablesModel())
+        for name in names:
+            delattr(model.tables, name)
+        refuse_to_save_shares(folder / "refused", model)
+    full = rst.distributed.shard(rst.DynamicEmbedding(2, capacity=3))
+    for key in range(20):
+        full(torch.tensor([key])).sum().backward()
+        full.zero_grad()
+    with whole_tables(full, True):
+        state = full.state_dict()
+    (new := rst.distributed.shard(rst.DynamicEmbedding(2, capacity=3))).load_state_dict(state)
+    assert sorted(new.keys().tolist()) == sorted(full.keys().tolist())
 
     with pytest.raises(RuntimeError, match=REFUSAL):
         train_replicas(folder, transformers.Trainer)

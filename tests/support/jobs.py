@@ -249,6 +249,42 @@ def resume_and_save(folder):
     rst.save_checkpoint(folder / "job", *run)
 
 
+def checkpoints_of_a_changed_model(folder):
+    """Save shards with two optimizers, and start taller shards from them."""
+    rank, rows = dist.get_rank(), torch.arange(4.0)[:, None]
+
+    def build(height):
+        table = rst.Embedding.from_pretrained(torch.arange(height * 1.0)[:, None] - 9, False)
+        model = rsd.shard(nn.ModuleDict({"table": table, "top": nn.Linear(1, 1)}))
+        return model, [rst.optim.Adagrad(x.parameters(), lr=0) for x in model.values()]
+
+    model, optimizers = build(4)
+    model["table"].weight.data += 9
+    model["table"](torch.arange(4)).sum().backward()
+    optimizers[0].step()
+    rst.save_checkpoint(folder, model, optimizers, extra={"rank": rank})
+    new, others = build(9)
+    assert rst.load_checkpoint(folder, new, others, strict=False) == ({"rank": 0}, [], [])
+    assert_close(new["table"](torch.arange(9)), torch.cat([rows, torch.arange(-5.0, 0)[:, None]]))
+    sums = others[0].state[new["table"].weight]["sum"].ravel().tolist()
+    assert sums == [x < 4 for x in new["table"].local_rows]
+
+    before = new["table"].weight.detach().clone().add_(1)
+    new["table"].weight.data += 1
+    hook = new.register_load_state_dict_post_hook(lambda *_: {0: None, 2: None}[rank])
+    with pytest.raises(ValueError, match="KeyError"):  # on rank 1 alone
+        rst.load_checkpoint(folder, new, strict=False)
+    assert torch.equal(new["table"].weight, before)
+    hook.remove()
+    new.register_state_dict_post_hook(lambda _, x, *a: x.update({k: x[k].clone() for k in x}))
+    with pytest.raises(ValueError, match="hooks on state_dict"):
+        rst.save_checkpoint(folder, new)
+
+
+def save_and_end(folder):
+    rst.save_checkpoint(folder, rsd.shard(rst.Embedding(9, 2)))
+
+
 def save_until_killed(folder):
     """Save again and again with the number of the save in every row, while rank 0 is killed."""
     (table := rsd.shard(rst.DynamicEmbedding(64)))(torch.arange(20_000))

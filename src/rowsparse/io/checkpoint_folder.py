@@ -22,12 +22,11 @@ from rowsparse.io import first_checkpoints
 from rowsparse.io.atomic import sync_folder
 from rowsparse.io.paths import is_token
 from rowsparse.io.stored_tensors import Chunk, StoredTensor
-from rowsparse.io.tensors import BLOCK, TYPE_CODES, TensorFile
+from rowsparse.io.tensors import BLOCK, TYPE_NAMES, TensorFile
 
 FORMAT, INDEX, LOCK = 2, "rowsparse-checkpoint.json", ".rowsparse.lock"
 
 _OUR_FILES = re.compile(r"checkpoint-(\w+)(-\d+\.safetensors|\.json)")
-_TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 _START = '{{"crc32": "{:08x}", '  # of the index. That checksum covers all that follows.
 
 
@@ -80,7 +79,8 @@ class _Heads(NamedTuple):
 
 def holds_checkpoint(folder: Path) -> bool:
     """Return whether a folder has a checkpoint of either format, even a damaged one."""
-    return (folder / INDEX).exists() or (folder / first_checkpoints.METADATA).is_file()
+    is_first = (folder / first_checkpoints.METADATA).is_file() and any(folder.glob("parts-*"))
+    return is_first or (folder / INDEX).exists()
 
 
 # Writing. The caller of these holds the folder's lock.
@@ -244,7 +244,7 @@ class StoredCheckpoint(ExitStack):
             raise ValueError(f"{path} is missing or damaged: {error}") from None
         for name, (entry, offset, size) in entries.items():
             shape = tuple(entry["shape"][: -1 if name in types else None])
-            dtype, rows = types.get(name) or _TYPE_NAMES[entry["dtype"]], math.prod(shape[:1])
+            dtype, rows = types.get(name) or TYPE_NAMES[entry["dtype"]], math.prod(shape[:1])
             old = self.tensors.get(name, StoredTensor(dtype, (0, *shape[1:]), 0, []))
             if (old.dtype, old.shape[1:]) != (dtype, shape[1:]):
                 raise ValueError(f"{path} is damaged: its {name!r} does not fit the other ranks'")

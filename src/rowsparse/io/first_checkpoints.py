@@ -76,6 +76,8 @@ class _Archive(io.RawIOBase):
     def repacked(self) -> bytes:
         """Return an archive of the checked entries, without the attributes that no sum covers."""
         with zipfile.ZipFile(self) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
+            if len(old.infolist()) != struct.unpack("<H", self._data[-12:-10].data)[0]:
+                raise ValueError("an archive lacks entries")
             for entry in old.infolist():
                 new.writestr(entry.filename, old.read(entry))
         return out.getvalue()
@@ -166,8 +168,7 @@ def remove_unused(folder: Path, metadata: bytes | None) -> None:
     for parts in folder.glob("parts-*"):
         if _PARTS.fullmatch(parts.name) and parts.name.encode() not in (metadata or b""):
             with suppress(OSError):  # as when a user has put other files there
-                ours = [x for x in parts.iterdir() if _IN_PARTS.fullmatch(x.name)]
-                for path in ours:
-                    path.unlink()
-                if ours:
-                    parts.rmdir()
+                for path in parts.iterdir():
+                    if _IN_PARTS.fullmatch(path.name):
+                        path.unlink()
+                parts.rmdir()

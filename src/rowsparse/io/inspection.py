@@ -1,6 +1,7 @@
 """Lists and verifies the arrays of any file that `rs.load` reads, in little memory."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from rowsparse.arrays.types import Shape
@@ -44,22 +45,24 @@ def list_arrays(path: str | os.PathLike[str]) -> Listing:
         ValueError: If the file is truncated, has a damaged header, or has another format.
         OSError: If the file cannot be read.
     """
-    return _inspect(path, verify=False)
+    return _inspect(path, None)
 
 
-def verify_arrays(path: str | os.PathLike[str]) -> Listing:
+def verify_arrays(path: str | os.PathLike[str], progress: Callable[[int], object] = int) -> Listing:
     """Compare all of a file with its checksums, piece by piece, and return its listing.
 
-    Of a file without checksums, only the headers and the length can be checked.
+    Of a file without checksums, only the headers and the length can be checked. `progress` is
+    called with the size of each tensor that has passed.
 
     Raises:
         ValueError: If the file is truncated or damaged, or has another format.
         OSError: If the file cannot be read.
     """
-    return _inspect(path, verify=True)
+    return _inspect(path, progress)
 
 
-def _inspect(path: str | os.PathLike[str], verify: bool) -> Listing:
+def _inspect(path: str | os.PathLike[str], progress: Callable[[int], object] | None) -> Listing:
+    """List a file, and with `progress` also verify it."""
     if params.is_params(path := local_path(path, "path")):
         arrays = [
             StoredArray(name, x.stype, x.shape, x.parts[0][0].name, x.nbytes)
@@ -72,8 +75,10 @@ def _inspect(path: str | os.PathLike[str], verify: bool) -> Listing:
         has_checksums = checksums.KEY in file.metadata
 
         def describe(entry: dict[str, Any], names: list[str]) -> StoredArray:
-            for name in names if verify and has_checksums else ():
-                reader.check(name)
+            if progress and has_checksums:
+                for name in names:
+                    reader.check(name)
+                    progress(file.nbytes(name))
             values, nbytes = file.entries[names[0]], sum(map(file.nbytes, names))
             shape, code = tuple(entry.get("shape", values["shape"])), values["dtype"]
             return StoredArray("", entry["stype"], shape, TYPE_NAMES.get(code, code), nbytes)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import safetensors
@@ -215,6 +215,9 @@ class PublishedTable:
 
     def __init__(self, rows: StoredRows):
         self._rows = rows
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a published table maps its files; call load_tables in each process")
 
     def __getitem__(self, ids: Any) -> np.ndarray:
         """Return a row for each integer, which is zeros for a key that a dynamic table lacks."""

@@ -34,6 +34,7 @@ CHECKS = [
     "shard_refuses_on_every_rank",
     "a_sampled_softmax_over_shards",
     "shards_are_published_together",
+    "checkpoints_of_a_changed_model",
     "the_kind_of_table_in_the_guide_works_everywhere",
 ]
 
@@ -58,7 +59,9 @@ def test_pytorchs_own_wrapper(check, ranks, tmp_path):
     ranks[3].run(check, tmp_path)
 
 
-@pytest.mark.parametrize(("size", "check"), [(1, "training"), (4, "all_reduce")])
+@pytest.mark.parametrize(
+    ("size", "check"), [(1, "training"), (4, "all_reduce"), (2, "save_and_end")]
+)
 def test_all_reduce_by_other_routes_and_a_clean_exit(size, check, tmp_path):
     (group := Ranks(size)).run(check, tmp_path)
     codes, logs = group.close()

@@ -34,7 +34,7 @@ from rowsparse.torch.modules.stack import (
 )
 from rowsparse.torch.modules.table_module import TableModule, VersionedModule
 from rowsparse.torch.table.memory import copy_of
-from rowsparse.torch.table.store import flush
+from rowsparse.torch.table.store import flush, stores_of, with_locks
 
 
 @exported_from("rowsparse.torch")
@@ -378,10 +378,15 @@ def _can_be_stacked(module: nn.Module) -> bool:
 def _copied(tables: dict[str, Any]) -> dict[str, Any]:
     """Return copies of tables that are not stacked, in the same process groups and folders."""
     done: dict[int, Any] = {id(g): g for x in tables.values() for g in x._placement.groups}
-    for table in tables.values():
-        if table._folder and id(weight := table.weight) not in done:
-            done[id(weight)] = nn.Parameter(copy_of(weight, table._folder), weight.requires_grad)
-    return copy.deepcopy(tables, done)
+
+    def copies() -> dict[str, Any]:
+        for table in tables.values():
+            if table._folder and id(weight := table.weight) not in done:
+                rows = copy_of(weight, table._folder)
+                done[id(weight)] = nn.Parameter(rows, weight.requires_grad)
+        return copy.deepcopy(tables, done)
+
+    return with_locks(stores_of(p for x in tables.values() for p in x.parameters()), copies)
 
 
 def _stacked_copies(tables: Mapping[str, Any]) -> tuple[nn.ModuleList, dict[str, InStack]]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from rowsparse.backends.interrupts import complete_in_turn
 from rowsparse.torch import internals
+from rowsparse.torch.ranks.saved_share import SavedShare, refuse_lightning_checkpoint
 from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.memory import copy_of, new_rows
 from rowsparse.torch.table.pieces import in_one_piece, pieces_of, take_share
@@ -23,7 +24,7 @@ ENTRIES = ("version", *ARRAYS[VERSION])  # what a `state_dict` has beside the we
 EXCEEDED = "exceeded_capacity"  # one more entry, of a table that has more keys than its capacity
 
 
-class _ShareOfSeveral(torch.Tensor):
+class _ShareOfSeveral(SavedShare, torch.Tensor):
     """A tensor that makes `torch.distributed.checkpoint` refuse a sharded dynamic table.
 
     That would take the ranks' different shares for replicas, and save only one of them.
@@ -38,7 +39,7 @@ class _ShareOfSeveral(torch.Tensor):
         return self.clone().as_subclass(type(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._checked().clone().__reduce_ex__(protocol)
 
 
 def saved_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
@@ -81,6 +82,8 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
         if is_overfull(module):
             state[prefix + EXCEEDED] = getattr(module, EXCEEDED)
         if module._key_index.share[1] > 1:
+            if not isinstance(state[f"{prefix}weight"], nn.Parameter):
+                refuse_lightning_checkpoint()
             state[f"{prefix}share"].__class__ = _ShareOfSeveral
 
     with_locks([store_of(module.weight)], snapshot)

@@ -24,6 +24,7 @@ from rowsparse.torch.optim.bundles import Division
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import GroupRule, OptimizerStep
 from rowsparse.torch.table import share
+from rowsparse.torch.table.memory import copy_of, folder_of
 from rowsparse.torch.table.store import (
     State,
     Store,
@@ -335,13 +336,33 @@ class Optimizer(torch.optim.Optimizer):
                     self.state[p] = {**tables, "step": step_tensor(0)}
 
     def __getstate__(self) -> dict[str, Any]:
+        return with_locks(self._stores(), self._pickled)
+
+    def _pickled(self) -> dict[str, Any]:
+        """Return the attributes. The state of a dynamic table is a copy, with its keys' digest.
+
+        If another thread evicts keys between the pickling of table and optimizer, the digest makes
+        the restored pair raise, where it would give keys the state of others.
+        """
         self.sync()
         state = super().__getstate__()
         if tables := [p for p in self._all_parameters() if store_of(p)]:
             views = {p: unwatched_state(self.state[p]) for p in tables if p in self.state}
+            digests = []
+            for p, own in views.items():
+                if index := own_store(p).index:
+                    own.update(
+                        {
+                            k: copy_of(x, folder_of(x))
+                            for k, x in own.items()
+                            if getattr(x, "ndim", 0)
+                        }
+                    )
+                    digests.append((p, own_store(p).loaded_digest or index.digest()))
             state |= {
                 "state": defaultdict(dict, {**self.state, **views}),
                 "_rowsparse_tables": tables,
+                "_rowsparse_digests": digests,
             }
         return state
 
@@ -349,9 +370,12 @@ class Optimizer(torch.optim.Optimizer):
         state = dict(state)
         # The modules may be restored after this. Release 0.2.0 listed only dynamic tables.
         tables = [*state.pop("_rowsparse_tables", ()), *state.pop("_dynamic", ())]
+        digests = state.pop("_rowsparse_digests", ())
         super().__setstate__(state)
         for p in tables:
             own_store(p)
+        for p, digest in digests:
+            own_store(p).loaded_digest = digest
         self._follow(self._all_parameters())
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -424,10 +448,10 @@ class Optimizer(torch.optim.Optimizer):
         """Return a checked copy of the saved state of `p`, and a dynamic table's digest of keys."""
         store, copies = store_of(p), not _shares_state.get()
         state, digest = store.loaded_state(saved) if store and copies else (dict(saved), None)
-        heights = (
-            [len(x) for x in state.values() if getattr(x, "ndim", 0)] if not copies else digest
-        )
-        size = (heights[0], *p.shape[1:]) if heights and store and store.index else tuple(p.shape)
+        size = tuple(p.shape)
+        if store and store.index:  # whose height changes only when the table itself is loaded
+            heights = digest or [len(x) for x in state.values() if getattr(x, "ndim", 0)]
+            size = (*heights, len(p))[0], *size[1:]
         for name, shape in algorithm.state_shapes(size).items():
             if state.get(name) is not None:
                 state[name] = state_table(p, state[name], name, shape, algorithm, copies)

@@ -102,7 +102,7 @@ def type_of(stored: StoredTensor) -> torch.dtype:
 
 
 def _runs(stored: StoredTensor, rows: RowNumbers) -> Iterator[tuple[Chunk, int, int]]:
-    """Yield short runs of rows that cover `rows`: a chunk, and where in it each starts and stops."""
+    """Yield short runs that cover `rows`: a chunk, and where in it each starts and stops."""
     if len(rows) and rows[-1] >= stored.rows:
         raise ValueError("the checkpoint is inconsistent: one of its tensors lacks rows")
     for chunk in stored.chunks if stored.row_bytes else ():

@@ -11,6 +11,7 @@ from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
 from rowsparse.torch.persistence.values import is_plain
 from rowsparse.torch.ranks.collectives import rank_and_size
+from rowsparse.torch.table.forks import no_fork
 from rowsparse.torch.table.store import flush, store_of
 
 
@@ -82,7 +83,8 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
 
 def checked_contents(model: nn.Module) -> list[StateEntry]:
     """Return `contents_of(model)`, or raise `ValueError` if a checkpoint could not hold that."""
-    entries = contents_of(model)
+    with no_fork:  # Rows are caught up here, and no child may inherit half of that.
+        entries = contents_of(model)
     for entry in entries:
         if getattr(entry.value, "is_meta", False):
             raise ValueError(f"{entry.title} is on the meta device; call shard or to_empty first")

@@ -21,10 +21,13 @@ from rowsparse.torch.persistence.contents import StateEntry, checked_contents
 from rowsparse.torch.persistence.header import header_of
 from rowsparse.torch.persistence.load_optimizers import Match, OptimizerLoad, paired
 from rowsparse.torch.persistence.optimizers import loading_into
-from rowsparse.torch.persistence.save import Optimizers, checked_arguments, device_of
-from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank
+from rowsparse.torch.persistence.save import Optimizers, checked_arguments
+from rowsparse.torch.ranks.collectives import device_of, from_every_rank, on_every_rank
 from rowsparse.torch.table.pieces import span_within
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
+
+_TORCH_TABLES = nn.Embedding, nn.EmbeddingBag
+_ADVICE = "; pass strict=False to load what both have"
 
 
 @exported_from("rowsparse.torch")
@@ -206,8 +209,9 @@ class _CheckpointLoad:
             with loading_into(self._optimizers, undo=True):
                 self._load_by_state_dicts(copy.deepcopy(self._values))
         except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
             raise ValueError(
-                f"the model or its optimizer refuses the checkpoint: {type(error).__name__}: {error}"
+                f"the model or an optimizer refuses the checkpoint: {cause}"
             ) from error
         finally:
             with suppress(Exception):  # A module may refuse a state that it had before any load.
@@ -238,10 +242,6 @@ class _CheckpointLoad:
         entries = (x.entry for x in self._matches.values() if not x.entry.table)
         state = {key: x.value for x in entries for key in x.keys} | values
         self._model.load_state_dict(internals.with_module_versions(state, self._model), False)
-
-
-_TORCH_TABLES = nn.Embedding, nn.EmbeddingBag
-_ADVICE = "; pass strict=False to load what both have"
 
 
 def _copy_of(x: Any) -> Any:

@@ -16,6 +16,8 @@ from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pieces import RowNumbers
 from rowsparse.torch.table.store import store_of
 
+_OF_PARAMETERS = "params", "param_names"  # the entries of a group that are no options
+
 
 class Match(NamedTuple):
     """An entry of the model, with what it takes from the checkpoint."""
@@ -136,9 +138,6 @@ class OptimizerLoad:
         now._replace(groups=groups, states=states, loose=loose, rest=rest).load_into(
             self._optimizer
         )
-
-
-_OF_PARAMETERS = "params", "param_names"  # the entries of a group that are no options
 
 
 def _names_in(saved: Mapping[str, Any]) -> set[str]:

@@ -6,6 +6,7 @@ and wrappers take part.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,7 @@ class OptimizerState(NamedTuple):
     def load_into(self, optimizer: Optimizer) -> None:
         """Give the optimizer this state. One of ours keeps the very tensors."""
         groups = [{**x, "params": y} for x, y in zip(self.groups, self.numbers, strict=True)]
-        pairs = zip(sum(self.numbers, []), self.parameters(), strict=True)
+        pairs = zip(chain(*self.numbers), self.parameters(), strict=True)
         state = {k: self.states[p] for k, p in pairs if p in self.states}
         with base.sharing_state():
             optimizer.load_state_dict(
@@ -94,7 +95,7 @@ def state_of(optimizer: Optimizer) -> OptimizerState:
     numbers = [list(group["params"]) for group in groups]
     is_usual = isinstance(state, Mapping) and [*map(len, held)] == [*map(len, numbers)]
     loose = dict(state) if is_usual else {}
-    pairs = zip(sum(numbers, []), sum(held, []), strict=False)
+    pairs = zip(chain(*numbers), chain(*held), strict=False)
     states = {p: loose.pop(k) for k, p in pairs if k in loose}
     if not is_usual or not all(isinstance(x, Mapping) for x in states.values()):
         raise TypeError(

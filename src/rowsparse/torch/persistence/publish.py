@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from numbers import Real
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -32,7 +32,7 @@ from rowsparse.torch.modules.inventory import (
 )
 from rowsparse.torch.persistence.changed_rows import PublishedPart, shape_of
 from rowsparse.torch.persistence.contents import contents_of
-from rowsparse.torch.ranks.collectives import from_every_rank, rank_and_size
+from rowsparse.torch.ranks.collectives import device_of, from_every_rank, rank_and_size
 from rowsparse.torch.ranks.placement import UNSHARDED
 from rowsparse.torch.table.forks import no_fork
 from rowsparse.torch.table.store import flush, stores_of, with_locks
@@ -96,10 +96,8 @@ def publish(
         >>> torch.allclose(served(keys), rows, atol=0.01)
         True
     """
-    publication = _Publication(tables := tables_of(model))
-    # NCCL sends objects through the current device, which must be that of the sharded tables.
-    cards = [x.weight.device for x in tables if x.weight.is_cuda and x.directory().placement.groups]
-    with torch.cuda.device(cards[0]) if cards else nullcontext():
+    publication = _Publication(tables_of(model))
+    with device_of(model):
         stores = stores_of(model.parameters())
         return with_locks(stores, publication.run, model, folder, dtype, tolerance, keep)
 
@@ -226,15 +224,9 @@ class _Publication:
         self, number: int, kept: tuple[File, ...], tables: list[dict[str, Streamed]]
     ) -> tuple[Manifest, Draft]:
         tensors = self._others | {k: x for some in tables for k, x in some.items()}
-        draft = Draft(tensors, {"objects": self._objects})
+        draft = self._everywhere(lambda: Draft(tensors, {"objects": self._objects}))
         file = File(published_folder.new_file_name(number, self._rank), draft.size, "0" * 8)
-        header = draft.size - 8 - sum(x.nbytes for x in tensors.values())
-        files, headers = zip(*self._gathered((file, header)), strict=True)
-        if max(headers) > MOST_HEADER_BYTES:
-            raise ValueError(
-                f"the model's extra state and names take {max(headers):,} bytes as JSON, but a "
-                f"file has room for {MOST_HEADER_BYTES:,}; keep large state in a tensor"
-            )
+        files = self._gathered(file)
         return Manifest(number, self._dtypes, self._shapes, (*kept, *files), files[0].name), draft
 
     def _write(self, old: Listing, versions: list[Manifest], draft: Draft) -> None:
@@ -298,7 +290,12 @@ def _other_state(model: nn.Module, stacked: set[str]) -> tuple[dict[str, Streame
     for name, x in model.named_buffers():
         if f"tensors/{plain_name(model, name)}" not in tensors and _can_be_stored(x):
             tensors[f"tensors/buffer/{plain_name(model, name)}"] = x
-    return {name: _streamed(x) for name, x in tensors.items()}, json.dumps(objects)
+    if len(text := json.dumps(objects)) > MOST_HEADER_BYTES:
+        raise ValueError(
+            f"the model's extra state takes {len(text):,} bytes as JSON, but a file has room for "
+            f"{MOST_HEADER_BYTES:,}; keep large state in a tensor"
+        )
+    return {name: _streamed(x) for name, x in tensors.items()}, text
 
 
 def _is_parameter_with_nan(x: torch.Tensor) -> bool:

@@ -22,7 +22,12 @@ from rowsparse.torch.persistence.optimizers import (
     state_of,
     tensors_in,
 )
-from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
+from rowsparse.torch.ranks.collectives import (
+    device_of,
+    from_every_rank,
+    on_every_rank,
+    rank_and_size,
+)
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
@@ -70,14 +75,6 @@ def save_checkpoint(
     with device_of(model):
         path, optimizers = on_every_rank(lambda: checked_arguments(folder, model, optimizer))
         with_locks(stores_of(model.parameters()), _save, path, model, optimizers, extra)
-
-
-def device_of(model: object) -> torch.cuda.device_of:
-    """Return a context that makes the model's GPU current, so that collectives use that one."""
-    parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    return torch.cuda.device_of(
-        next((p for p in parameters if p.is_cuda), torch.empty(0, device="cpu"))
-    )
 
 
 def checked_arguments(
@@ -167,7 +164,7 @@ class _Contents:
         return found if any(found.values()) else None
 
     def _add_optimizer(self, prefix: str, state: OptimizerState) -> dict[str, Any]:
-        """Add the optimizer's tensors that have a row for each of a parameter's. Return the rest."""
+        """Add the state that has a row for each of its parameter's, and return the rest."""
         held, saved = entries_by_parameter(state.parameters(), self._entries), {}
         for p, own in state.states.items():
             by_rows = {k: x.to_dense() for k, x in own.items() if _has_rows(x, p)}
@@ -197,7 +194,7 @@ def _has_rows(x: object, parameter: torch.Tensor) -> bool:
 
 
 def _check_unmoved(state: object, held: dict[torch.Tensor, list[StateEntry]]) -> None:
-    """Raise if state that is saved as it is belongs to a table whose rows move when it is loaded."""
+    """Raise if state that is saved as it is belongs to a table whose rows move on loading."""
     shapes = {x.shape for x in tensors_in(state)}
     for p, (entry, *_) in held.items():
         if (store := store_of(p)) and not store.ids_are_rows and p.shape in shapes:

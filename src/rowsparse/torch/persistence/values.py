@@ -110,12 +110,8 @@ def decoded(x: Any, read: Callable[[str], torch.Tensor]) -> Any:
 
 def _array(data: bytes, dtype: str, shape: Any, order: Any = "C") -> Any:
     """Return a NumPy array, or a scalar if `shape` is None. NumPy refuses objects in a buffer."""
-    size = 1 if shape is None else math.prod(shape)
-    flat = (
-        np.frombuffer(data, dtype).copy()
-        if data
-        else np.zeros(size * (shape is None or not size), dtype)
-    )
+    is_empty_text = not np.dtype(dtype).itemsize
+    flat = np.zeros(1, dtype) if is_empty_text else np.frombuffer(data, dtype).copy()
     return flat[0] if shape is None else flat.reshape(shape, order=order)
 
 

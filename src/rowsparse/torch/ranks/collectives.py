@@ -3,6 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -35,6 +36,13 @@ def rank_and_size(group: Group = None) -> tuple[int, int]:
     return 0, 1
 
 
+def device_of(model: object) -> AbstractContextManager[object]:
+    """Return a context that makes a model's GPU the current one, for `from_every_rank`."""
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    device = next((p.device for p in parameters if p.is_cuda), None)
+    return nullcontext() if device is None else torch.cuda.device(device)
+
+
 def from_every_rank(value: T, group: Group = None) -> list[T]:
     """Return every rank's `value`, which is pickled on its way.
 
@@ -56,7 +64,7 @@ def from_every_rank(value: T, group: Group = None) -> list[T]:
         return [value] * size
     parts = gathered(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
     pairs = zip(parts, lengths, strict=True)
-    return [pickle.loads(x.numpy()) if n else cast(T, None) for x, n in pairs]
+    return [pickle.loads(x.numpy().tobytes()) if n else cast(T, None) for x, n in pairs]
 
 
 def on_every_rank(work: Callable[[], T], group: Group = None) -> T:

@@ -54,6 +54,20 @@ def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> No
         caller = caller.f_back
 
 
+def _refuse_lightnings_broadcast(weight: nn.Parameter, caller: FrameType | None) -> None:
+    """Raise if Lightning is about to copy rank 0's shard over the others, as before evaluation."""
+    name, placement = caller.f_globals.get("__name__", "") if caller else "", of(weight)
+    if (
+        name.startswith(("lightning.", "pytorch_lightning."))
+        and placement
+        and placement.share[1] > 1
+    ):
+        raise TypeError(
+            "Lightning's DDPStrategy overwrites every shard with rank 0's before it evaluates; "
+            "use rowsparse.torch.lightning.SparseDDPStrategy"
+        )
+
+
 class ShardParameter(nn.Parameter):
     """A parameter that holds one rank's rows. It marks its gradient as sharded when that is read.
 
@@ -76,7 +90,10 @@ class ShardParameter(nn.Parameter):
         self.grad = None
 
     def detach(self) -> torch.Tensor:
-        return hook.detach_for(sys._getframe(1), self)
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "_sync_module_states":
+            _refuse_lightnings_broadcast(self, caller.f_back)
+        return hook.detach_for(caller, self)
 
 
 def mark(weight: torch.Tensor, placement: ShardedPlacement) -> None:
