@@ -39,7 +39,6 @@ ORDER = [
     "torch/modules/test_mixed_collection.py",
     "torch/modules/test_dynamic.py",
     "torch/persistence/test_checkpoint.py",
-    "torch/persistence/test_serve.py",
     "torch/optim/test_layerwise.py",
     "torch/lookup/test_indexed_weight.py",
     "torch/test_random_programs.py",
@@ -73,6 +72,11 @@ LEFT_OUT = [
     "test_an_interrupted_backward_pass_leaves_the_old_sum_or_the_new",
     # It compares saved keys, which are on the CPU, with keys on the default device.
     "test_a_random_program_equals_its_dense_twin*dynamic",
+    # They train on keys that are on the CPU, or compare with tensors that come back there.
+    "test_a_run_goes_on_unstacked_in_a_folder_and_compiled",
+    "test_what_does_not_fit_is_named_and_changes_nothing",
+    "test_a_failed_save_leaves_the_earlier_checkpoint_and_no_files",
+    "test_extra_comes_back_as_it_was",
     # They take thousands of steps.
     "test_long_runs_keep_their_size_and_count_in_64_bits",
     "runTest",
