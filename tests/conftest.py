@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
+from rowsparse import backends
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -76,6 +77,9 @@ def rng():
 def _restore_settings():
     count = rs.get_num_threads()
     yield
+    if (left := backends.backend()) is not backends.CPU:
+        backends.make_current(backends.CPU)  # so that only this test fails
+        pytest.fail(f"the test has left {left} as the current backend")
     rs.set_num_threads(count)
     if HAS_TORCH:
         torch.autograd.set_detect_anomaly(False)  # which importing RecBole turns on

@@ -187,9 +187,10 @@ def train_on_each_rank(folder):
     for key in range(20):
         full(torch.tensor([key])).sum().backward()
         full.zero_grad()
+    full.capacity = 2
     with whole_tables(full, True):
         state = full.state_dict()
-    (new := rst.distributed.shard(rst.DynamicEmbedding(2, capacity=3))).load_state_dict(state)
+    (new := rst.distributed.shard(rst.DynamicEmbedding(2, capacity=2))).load_state_dict(state)
     assert sorted(new.keys().tolist()) == sorted(full.keys().tolist())
 
     with pytest.raises(RuntimeError, match=REFUSAL):

@@ -10,18 +10,19 @@ import rowsparse
 _SOURCE = str(Path(rowsparse.__file__).parent)
 
 
-def interrupted(work, at):
+def interrupted(work, at, within=""):
     """Call `work` with Ctrl-C at the `at`-th call or return in our code; say if it came to that.
 
-    Those are the points where Python looks for signals, apart from the ends of loops.
+    Those are the points where Python looks for signals, apart from the ends of loops. Only those
+    count that are in files whose paths in the package start with `within`.
     """
-    left = at
+    left, start = at, str(Path(_SOURCE, within))
 
     def count(frame, event, _):
         nonlocal left
         if frame.f_code.co_flags & inspect.CO_GENERATOR:  # closing one would swallow the exception
             return
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(_SOURCE):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(start):
             left -= 1
             if left == -1:
                 sys.setprofile(None)

@@ -28,6 +28,9 @@ _current: ContextVar[CurrentBackend] = ContextVar("backend", default=CPU)
 _asked: ContextVar[str | None] = ContextVar("asked", default=None)
 
 backend = _current.get  # returns the current backend
+# Ctrl-C can arrive just inside a `running_on` block or just before its exit, and so leave its
+# backend current. The functions by which users enter then put the earlier one back with this.
+make_current = _current.set
 requested_backend = _asked.get  # returns the name given to the innermost `use_backend`, or None
 
 

@@ -19,6 +19,7 @@ from rowsparse.backends import (
     CPU,
     CurrentBackend,
     backend,
+    make_current,
     requested_backend,
     running_on,
     triton_on,
@@ -118,8 +119,13 @@ def _call_in_context(
             return result
         finally:
             _current_call.reset(token)
-    with running_on(needed):
-        return _call_in_context(f, args, options, redispatched=True)
+    before = backend()
+    try:
+        with running_on(needed):
+            return _call_in_context(f, args, options, redispatched=True)
+    except KeyboardInterrupt:
+        make_current(before)
+        raise
 
 
 def public(f: Callable[P, T]) -> Callable[P, T]:

@@ -24,6 +24,8 @@ from rowsparse.io.stored_tensors import Chunk, StoredTensor
 METADATA, _HEADER = ".metadata", "rowsparse"
 _PARTS = re.compile(r"parts-[0-9a-f]{16}")
 _IN_PARTS = re.compile(r"__\d+_\d+_\d+\.distcp|\.metadata(\.tmp)?")
+# Any other entry could make `torch.load` take an archive for TorchScript, and run that.
+_IN_ARCHIVE = re.compile(r"archive/(data\.pkl|data/\d+|byteorder|version)")
 _DTYPE = re.compile(r"bool|(?:b?float|u?int|complex)(\d+)(_e\dm\d\w*)?")
 _RECORDS = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|filesystem) \w+|torch\.serialization _get_layout"
@@ -76,10 +78,12 @@ class _Archive(io.RawIOBase):
     def repacked(self) -> bytes:
         """Return an archive of the checked entries, without the attributes that no sum covers."""
         with zipfile.ZipFile(self) as old, zipfile.ZipFile(out := io.BytesIO(), "w") as new:
-            if len(old.infolist()) != struct.unpack("<H", self._data[-12:-10].data)[0]:
+            if min(len(old.infolist()), 0xFFFF) != struct.unpack("<H", self._data[-12:-10].data)[0]:
                 raise ValueError("an archive lacks entries")
             for entry in old.infolist():
-                new.writestr(entry.filename, old.read(entry))
+                data = old.read(entry)
+                if _IN_ARCHIVE.fullmatch(entry.filename):
+                    new.writestr(entry.filename, data)
         return out.getvalue()
 
     def storage(self, size: int) -> np.ndarray:

@@ -81,7 +81,12 @@ def commit(folder: Path, old: Listing, versions: Sequence[Manifest]) -> Listing:
 
 
 def remove_unused_files(folder: Path, listing: Listing) -> None:
-    """Remove the versions that the folder's listing lacks, and what failed or killed calls left."""
+    """Remove the versions that the folder's listing lacks, and what failed or killed calls left.
+
+    Beside a damaged manifest, all files stay until it is replaced, since someone may rescue them.
+    """
+    if not listing.versions and os.path.lexists(folder / NAME):
+        return
     for name in sorted(set(os.listdir(folder)) - listing.files_in_use()):
         if (_has_token(name) or name in listing.retired) and not is_held(folder / name):
             with suppress(OSError):  # Windows keeps a file while a server maps it.

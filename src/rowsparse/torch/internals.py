@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
 
+from rowsparse.backends import backend, make_current
 from rowsparse.engine.tensor_support import uncompiled
 
 P = ParamSpec("P")
@@ -355,12 +356,13 @@ def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        guard = subclass_hooks_off()
+        guard, before = subclass_hooks_off(), backend()
         try:
             with guard:
                 return f(*args, **options)
         except KeyboardInterrupt:  # which may have come just before the block's own exit
             guard.__exit__(None, None, None)
+            make_current(before)
             raise
 
     return call

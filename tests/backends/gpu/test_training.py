@@ -1,6 +1,7 @@
 """Tests the PyTorch modules and optimizers on a device."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -10,11 +11,13 @@ from torch import nn
 
 import rowsparse as rs
 import rowsparse.torch as rst
+from rowsparse import backends
 from rowsparse.backends.gpu import host
 from rowsparse.torch.autograd import accumulation
 from rowsparse.torch.table import pending
 from tests.support.embeddings import is_behind
 from tests.support.features import Bags, Feature, build, call, random_batch
+from tests.support.interrupts import interrupted
 from tests.support.staging import free_interpreter_views
 from tests.support.twins import REPLAYED, RULES, Model, distance, train, twins
 
@@ -212,6 +215,33 @@ def test_a_read_waits_for_rows_that_another_stream_catches_up(device, monkeypatc
         read(ids)
     second.wait_stream.assert_called_once_with(first)
     third.wait_stream.assert_called_once_with(second)
+
+
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
+def test_ctrl_c_never_leaves_the_gpu_as_the_current_backend(device):
+    table, ids = rst.Embedding(300, 1, device=device), torch.tensor([1], device=device)
+    optimizer = rst.optim.SGD(table.parameters(), weight_decay=0.1)
+    calls = [
+        lambda: table(ids).sum().backward(),
+        lambda: rst.clip_grad_norm_(table.parameters(), 1.0),
+        lambda: rst.get_total_norm([table.weight.grad]),
+        optimizer.step,
+        optimizer.state_dict,
+        optimizer.sync,
+        lambda: table.weight[ids].sum().backward(),
+        lambda: table.weight.sum(),
+        lambda: rs.square_sum(ids),
+    ]
+    left = set()
+    for k, work in enumerate(calls):
+        for at in itertools.count():
+            optimizer.zero_grad(), calls[0](), free_interpreter_views(), optimizer.step()
+            if not interrupted(work, at, within="backends/__init__.py"):
+                break
+            if backends.backend() is not backends.CPU:
+                left.add(k)
+                backends.make_current(backends.CPU)
+    assert not left
 
 
 @pytest.mark.parametrize("shape", [(300,), (300, 2, 2)], ids=str)

@@ -74,7 +74,8 @@ def test_any_model_and_optimizer(library, tmp_path):
     rst.load_checkpoint(tmp_path, new, its_optimizer)
     assert_close(new.state_dict(), model.state_dict())
     assert its_optimizer.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
-    assert_close(its_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+    states = (x.state_dict()["state"] for x in (its_optimizer, optimizer))
+    assert_close(*states, check_device=False)  # Step counts come back on the CPU.
 
 
 def changed(change):
@@ -136,7 +137,9 @@ def test_parameters_outside_the_model_must_fit_too(tmp_path):
 
     (run := build(3))[1].step()
     rst.save_checkpoint(tmp_path, *run)
-    with pytest.raises(ValueError, match=r"parameter 0 must have the shape \(3,\)"):
+    with pytest.raises(
+        ValueError, match=r"parameter 1 of 1 outside the model must have the shape \(3,\)"
+    ):
         rst.load_checkpoint(tmp_path, *build(5))
     with pytest.raises(ValueError, match="table that the model lacks"):
         rst.save_checkpoint(tmp_path, run[0], rst.optim.Adam(rst.DynamicEmbedding(1).parameters()))
@@ -176,6 +179,18 @@ class Place:
 
 
 VALUES = [
+    *(
+        b"",
+        {"a": 1, "b": "c"},
+        [0.5, math.nan],
+        Counter({np.int64(1): 2}),
+        np.array([1, [2]], object),
+    ),
+    *(
+        np.ones(2, [("a", "i4"), ("b", "f4", 2)]),
+        np.datetime64("2020-01"),
+        nn.Parameter(torch.ones(1)),
+    ),
     *(None, True, -(10**30), 0.1, math.inf, "\ud800é", b"\0", 2j, range(1, 9, 2), Path("a/b")),
     *((), [[1], (2,)], {1, 2}, frozenset(), deque([1], 3), {(1, 2): {None: 3}}, {"float": "nan"}),
     *(
@@ -209,7 +224,7 @@ def test_extra_comes_back_as_it_was(tmp_path):
         assert type(x) is type(y) and repr(x) == repr(y)
 
 
-@pytest.mark.parametrize("value", [Point(1, 2), Place(3), print, lambda: 0, np.array([None])])
+@pytest.mark.parametrize("value", [Point(1, 2), Place(3), print, lambda: 0])
 def test_what_could_not_be_loaded_is_refused_when_it_is_saved(value, tmp_path):
     with pytest.raises(TypeError, match=r"extra\['a'\]\[0\] must be made of plain values"):
         rst.save_checkpoint(tmp_path / "new", nn.Identity(), extra={"a": [value]})
@@ -267,6 +282,33 @@ def test_other_shapes_are_refused_even_without_strict(table, tmp_path):
     rst.save_checkpoint(tmp_path, rst.Embedding(3, 2))
     with pytest.raises(ValueError, match="needs the shape"):
         rst.load_checkpoint(tmp_path, table, strict=False)
+
+
+def test_state_follows_its_parameter_into_another_arrangement(tmp_path):
+    def build(*layers):
+        model = nn.Sequential(rst.Embedding(3, 1), nn.PReLU(), *layers)
+        return model, [nn.Parameter(torch.ones(1)) for _ in range(2)]
+
+    old, outside = build()
+    pair = [rst.optim.Adam(old[0].parameters()), rst.optim.Adam([old[1].weight, *outside])]
+    for k, p in enumerate([*old.parameters(), *outside], 1):
+        p.grad = torch.full_like(p, 10.0 * k)
+    [x.step() for x in pair]
+    rst.save_checkpoint(tmp_path, old, pair)
+    new, outside = build(nn.PReLU())
+    optimizer = rst.optim.Adam(parameters := [*new.parameters(), *outside])
+    rst.load_checkpoint(tmp_path, new, optimizer, strict=False)
+    found = [optimizer.state[p].get("exp_avg", torch.zeros(1)).mean().item() for p in parameters]
+    assert found == pytest.approx([1, 2, 0, 3, 4])
+
+
+def test_a_state_that_zeros_would_spoil_is_not_extended(tmp_path):
+    old, new = nn.Embedding(2, 1), nn.Embedding(3, 1)
+    old.weight.sum().backward()
+    (optimizer := torch.optim.Rprop(old.parameters())).step()
+    rst.save_checkpoint(tmp_path, old, optimizer)
+    with pytest.raises(ValueError, match="cannot be extended"):
+        rst.load_checkpoint(tmp_path, new, torch.optim.Rprop(new.parameters()), strict=False)
 
 
 class Wrapper(torch.optim.Optimizer):

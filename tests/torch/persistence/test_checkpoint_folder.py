@@ -7,6 +7,7 @@ import pickle
 import shutil
 import sys
 import zlib
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -24,7 +25,7 @@ from tests.support.published import build, exit_code, fill, in_child, value_of
 pytestmark = pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")
 
 KILLED = 9
-# Release 0.3.0 wrote the first for `fill(build(), 1)`, and the second for the last test's module.
+# Release 0.3.0 wrote the first for `fill(build(), 1)`, and the second for `Noted`, after one step.
 FIRST = ROOT / "tests/releases/0.3.0/small-checkpoint"
 WITH_VALUES = ROOT / "tests/releases/0.3.0/checkpoint-with-values"
 
@@ -265,13 +266,36 @@ def test_format_1_from_python_3_13_loads(tmp_path):
     assert loaded(folder) == 1
 
 
-def test_format_1_with_numpy_values_and_paths_loads():
-    class Noted(torch.nn.Module):
-        get_extra_state = dict
+class Noted(torch.nn.Module):
+    """Has values of many kinds as its extra state, and a parameter outside it in its optimizer."""
 
-        def set_extra_state(self, note):
-            self.note = note
+    def __init__(self):
+        super().__init__()
+        self.weight, self.note = torch.nn.Parameter(torch.ones(1)), None
+        self.optimizer = torch.optim.Adam([self.weight, torch.nn.Parameter(torch.ones(2))])
 
-    rst.load_checkpoint(WITH_VALUES, model := Noted())
-    expected = [np.float64(0.5), np.arange(6).reshape(2, 3).T, Path("a/b")]
-    assert repr(model.note) == repr(expected)
+    def get_extra_state(self):
+        return [
+            *(
+                np.float64(0.5),
+                np.arange(6).reshape(2, 3).T,
+                np.array(["2020"], "M8[D]"),
+                Path("a"),
+            ),
+            *(
+                np.ones(2, [("a", ">i4"), ("b", "f4", 2)]),
+                np.array([1, "a"], object),
+                np.ones((0, 2)),
+            ),
+            *(deque([np.ones(1)], 3), defaultdict(list, a=[1]), range(3), frozenset([1]), b""),
+            *(2**3000, torch.eye(2).to_sparse(), torch.float16, slice(2)),
+        ]
+
+    def set_extra_state(self, note):
+        self.note = note
+
+
+def test_format_1_with_values_of_many_kinds_loads():
+    rst.load_checkpoint(WITH_VALUES, model := Noted(), model.optimizer)
+    assert repr(model.note) == repr(model.get_extra_state())
+    assert [x["exp_avg"].shape for x in model.optimizer.state.values()] == [(1,), (2,)]

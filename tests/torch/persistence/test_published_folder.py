@@ -56,6 +56,15 @@ def test_a_damaged_manifest_is_published_over_with_a_later_number(tmp_path):
         assert numbers_in(tmp_path) == [number] and not unused_files(tmp_path)
 
 
+def test_a_failed_publish_leaves_the_files_of_a_damaged_manifest(tmp_path):
+    rst.publish(build(), tmp_path)
+    (tmp_path / "manifest.json").write_bytes((tmp_path / "manifest.json").read_bytes() + b"x")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="float16"):
+        rst.publish(fill(build(), 1e9), tmp_path, dtype="float16")
+    assert contents(tmp_path).items() >= before.items()
+
+
 def publish_until(operations, model, folder, options):
     """Publish, and exit just before or after the file operation that has this number."""
     count = itertools.count()

@@ -201,7 +201,7 @@ def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None
     PyTorch's hooks on a step could not tell this. They also run for a wrapper around one of our
     optimizers, which never reads the gradient, and before a step that makes its own gradient.
     """
-    for _ in range(3):
+    for _ in range(6):  # The compiler and a default device each add a call.
         if frame is None:
             break
         if frame.f_code.co_name == "step":

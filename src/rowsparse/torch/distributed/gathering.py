@@ -4,6 +4,7 @@ The results are the states that a model without shards would have, and load unde
 ranks.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from torch.optim.optimizer import StateDict
 
 from rowsparse.kernels.key_map import UNUSED
 from rowsparse.torch.modules.directory import SavedTable
-from rowsparse.torch.modules.dynamic_state_dict import saved_keys
+from rowsparse.torch.modules.dynamic_state_dict import EXCEEDED, saved_keys
 from rowsparse.torch.modules.inventory import NamedTable, tables_of
 from rowsparse.torch.modules.table_module import TableModule
 from rowsparse.torch.ranks.collectives import collective, from_every_rank, on_every_rank
@@ -103,6 +104,8 @@ def whole_tables(model: nn.Module, keeps: bool) -> Iterator[None]:
             gathering = _Gathering(table, keeps)
             entries = {"weight": gathering.rows(table.weight)}
             entries |= saved_keys(gathering.index) if gathering.index else {}
+            if gathering.index and gathering.index.map.count > (table.module.capacity or math.inf):
+                entries[EXCEEDED] = getattr(table.module, EXCEEDED)
             for module in table.modules if keeps else ():
                 hooks.enter_context(module.register_state_dict_post_hook(partial(_put, entries)))
                 hooks.enter_context(module.register_forward_pre_hook(_refuse_lookup))

@@ -41,6 +41,9 @@ def pickled_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
 class DynamicWeight(nn.Parameter):
     """A parameter whose copies are plain parameters that carry the keys of their rows."""
 
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return repr(nn.Parameter(self.detach(), self.requires_grad))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
             memo[id(self)] = self._snapshot(may_share=False)

@@ -157,7 +157,7 @@ def get_total_norm(
     """
     stored = internals.without_subclass_hooks(_coalesced_with_values)
     pairs = [(x, stored(hook.flush(x))[1]) for x in _as_list(tensors)]
-    return _total_norm(pairs, norm_type, error_if_nonfinite)
+    return internals.without_subclass_hooks(_total_norm)(pairs, norm_type, error_if_nonfinite)
 
 
 @exported_from("rowsparse.torch")

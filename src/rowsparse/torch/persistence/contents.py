@@ -116,8 +116,14 @@ def entries_by_parameter(
     known = defaultdict(list)
     for entry in entries:
         known[id(entry.value)].append(entry)
-    for k, p in enumerate(parameters):
-        if id(p) not in known and _has_moving_rows(p):
-            raise ValueError(f"the optimizer's parameter {k} is a table that the model lacks")
-        known.setdefault(id(p), [StateEntry([], [f"parameter {k}"], p, None)])
+    outside = [p for p in dict.fromkeys(parameters) if id(p) not in known]
+    for k, p in enumerate(outside):
+        if _has_moving_rows(p):
+            raise ValueError("the optimizer has a table that the model lacks")
+        known[id(p)].append(StateEntry([], [name_outside(k, len(outside))], p, None))
     return {p: known[id(p)] for p in parameters}
+
+
+def name_outside(number: int, count: int) -> str:
+    """Name one of the parameters that only an optimizer has. If their count changes, none fits."""
+    return f"parameter {number + 1} of {count} outside the model"

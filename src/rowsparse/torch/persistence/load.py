@@ -1,7 +1,7 @@
 """Loads a checkpoint into a model and its optimizers, after all of it has been checked."""
 
-import copy
 import os
+import pickle
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -207,7 +207,7 @@ class _CheckpointLoad:
         old = {k: _copy_of(x.value) for x, _ in self._pairs for k in x.keys if k in self._values}
         try:
             with loading_into(self._optimizers, undo=True):
-                self._load_by_state_dicts(copy.deepcopy(self._values))
+                self._load_by_state_dicts({k: _copy_of(x) for k, x in self._values.items()})
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise ValueError(
@@ -245,7 +245,8 @@ class _CheckpointLoad:
 
 
 def _copy_of(x: Any) -> Any:
-    return x.detach().clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x)
+    """Copy a value of a `state_dict`. `deepcopy` would take ten times as long on a vocabulary."""
+    return x.detach().clone() if isinstance(x, torch.Tensor) else pickle.loads(pickle.dumps(x))
 
 
 def _with_siblings(keys: Sequence[str], siblings: Sequence[str]) -> list[str]:

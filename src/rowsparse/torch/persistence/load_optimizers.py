@@ -17,6 +17,7 @@ from rowsparse.torch.table.pieces import RowNumbers
 from rowsparse.torch.table.store import store_of
 
 _OF_PARAMETERS = "params", "param_names"  # the entries of a group that are no options
+_WITHOUT_ZERO_STATE = torch.optim.LBFGS, torch.optim.Rprop  # for which zeros are no fresh start
 
 
 class Match(NamedTuple):
@@ -110,6 +111,12 @@ class OptimizerLoad:
                 )
         state, directory = dict(saved[0]["others"]), found[0].directory
         filled = directory.reserved + sum(len(x.rows) for x in found)
+        has_further_rows = directory.height and p.ndim and filled < len(p)
+        if has_further_rows and isinstance(self._optimizer, _WITHOUT_ZERO_STATE):
+            raise ValueError(
+                f"the state of {type(self._optimizer).__name__} cannot be extended to the further "
+                f"rows of {found[0].entry.title}; load the model without the optimizer"
+            )
         for key, name in saved[0]["rows"].items():
             shape = filled if directory.height is None else len(p), *tensors[name].shape[1:]
             state[key] = x = _zeros_for(p, shape, checkpoint_files.type_of(tensors[name]))
@@ -150,6 +157,16 @@ def _zeros_for(p: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> t
     return torch.zeros(shape, dtype=dtype, device=p.device)
 
 
+def _with_its_like(chosen: Mapping[str, Any], saved: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Add to a saved optimizer the further parameters of the others of its class."""
+    joined = dict(chosen)
+    for other in saved:
+        if other["class"] == chosen["class"] and not _names_in(other) & _names_in(joined):
+            joined["groups"] = [*joined["groups"], *other["groups"]]
+            joined |= {key: joined[key] | other[key] for key in ("state", "outside")}
+    return joined
+
+
 def paired(
     optimizers: Sequence[torch.optim.Optimizer],
     saved: Sequence[Mapping[str, Any]],
@@ -177,6 +194,6 @@ def paired(
         load = OptimizerLoad(optimizer, entries, names)
         chosen = saved[k] if strict else max([*saved[k : k + 1], *saved], key=load.suitability)
         if strict or load.suitability(chosen)[0]:
-            load.take(chosen, strict)
+            load.take(chosen if strict else _with_its_like(chosen, saved), strict)
             loads.append(load)
     return loads

@@ -4,11 +4,12 @@ Loading runs no code from a checkpoint. So whatever JSON and tensors cannot hold
 `torch.load(weights_only=True)`, which builds only PyTorch's types and those that the user allows.
 """
 
+import copy
 import io
 import math
 import pickle
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ import torch
 from rowsparse.torch import internals
 
 _SEQUENCES = {x.__name__: x for x in (list, tuple, set, frozenset)}
-_DICTS = {x.__name__: x for x in (dict, OrderedDict)}
+_DICTS = {x.__name__: x for x in (dict, OrderedDict, Counter)}
 _FACTORIES = {x.__name__: x for x in (bool, int, float, str, list, set, dict)}  # of a defaultdict
-_ALLOW = "torch.serialization.add_safe_globals"
+ALLOW = "torch.serialization.add_safe_globals"
 
 
 def encoded(x: Any, title: str, add: Callable[[torch.Tensor], str]) -> Any:
@@ -39,6 +40,10 @@ def encoded(x: Any, title: str, add: Callable[[torch.Tensor], str]) -> Any:
         return {"path": str(x)}
     if kind is range:
         return {"range": [x.start, x.stop, x.step]}
+    if kind is bytes:
+        return {"bytes": x.hex()}
+    if (kind is list and _are_json(x)) or (kind is dict and _is_flat(x)):
+        return {"json": x}  # A vocabulary would otherwise take a call for each word.
     if kind in _SEQUENCES.values() or kind is deque:
         items = [encoded(y, f"{title}[{k}]", add) for k, y in enumerate(x)]
         return {kind.__name__: items} | ({"maxlen": x.maxlen} if kind is deque else {})
@@ -48,14 +53,15 @@ def encoded(x: Any, title: str, add: Callable[[torch.Tensor], str]) -> Any:
         pairs = [[encoded(z, f"{title}[{k!r}]", add) for z in (k, y)] for k, y in x.items()]
         factory = {"factory": x.default_factory.__name__} if kind is defaultdict else {}
         return {kind.__name__: pairs} | factory
-    if (kind is np.ndarray or isinstance(x, np.generic)) and x.dtype.kind in "biufcSUmM":
-        data = add(_as_tensor(x.tobytes()))
-        return {
-            "numpy": data,
-            "dtype": x.dtype.str,
-            "shape": x.shape if kind is np.ndarray else None,
-        }
-    if isinstance(x, torch.Tensor) and is_plain(x) and not x.is_meta:
+    if kind is np.ndarray and x.dtype == object:
+        return {"objects": encoded(x.ravel().tolist(), title, add), "shape": x.shape}
+    if (kind is np.ndarray or isinstance(x, np.generic)) and not x.dtype.hasobject:
+        dtype = encoded(np.lib.format.dtype_to_descr(x.dtype), title, add)
+        if kind is np.ndarray:
+            return {"array": add(_as_tensor(x.tobytes())), "dtype": dtype, "shape": x.shape}
+        return {"scalar": x.tobytes().hex(), "dtype": dtype}
+    is_tensor = isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
+    if is_tensor and is_plain(x) and not x.is_meta:
         return {"tensor": add(x)}
     try:
         torch.save(x, file := io.BytesIO())
@@ -63,9 +69,19 @@ def encoded(x: Any, title: str, add: Callable[[torch.Tensor], str]) -> Any:
     except Exception:
         raise TypeError(
             f"{title} must be made of plain values and tensors, but is a {kind.__name__}; save its "
-            f"state_dict or its fields instead, or allow its class with {_ALLOW}"
+            f"state_dict or its fields instead, or allow its class with {ALLOW}"
         ) from None
     return {"torch": add(_as_tensor(file.getvalue()))}
+
+
+def _are_json(items: Collection[Any]) -> bool:
+    """Return whether JSON keeps each of these as it is, and none is a container."""
+    kinds = set(map(type, items))
+    return all(map(math.isfinite, items)) if kinds == {float} else kinds <= {bool, int, str}
+
+
+def _is_flat(x: dict[Any, Any]) -> bool:
+    return set(map(type, x)) <= {str} and _are_json(x.values())
 
 
 def is_plain(x: torch.Tensor) -> bool:
@@ -91,15 +107,21 @@ def decoded(x: Any, read: Callable[[str], torch.Tensor]) -> Any:
         items = (decoded(y, read) for y in content)
         return deque(items, x["maxlen"]) if kind == "deque" else _SEQUENCES[kind](items)
     if kind in _DICTS or kind == "defaultdict":
-        pairs = ((decoded(k, read), decoded(y, read)) for k, y in content)
-        return (
-            _DICTS[kind](pairs) if kind in _DICTS else defaultdict(_FACTORIES[x["factory"]], pairs)
-        )
-    if kind == "numpy":
-        return _array(read(content).numpy().tobytes(), x["dtype"], x["shape"])
+        pairs = {decoded(k, read): decoded(y, read) for k, y in content}
+        if kind in _DICTS:
+            return _DICTS[kind](pairs)
+        return defaultdict(_FACTORIES[x["factory"]], pairs)
+    if kind == "objects":
+        return np.fromiter(decoded(content, read), object).reshape(x["shape"])
+    if kind in ("array", "scalar"):
+        data = read(content).numpy().tobytes() if kind == "array" else bytes.fromhex(content)
+        dtype = np.lib.format.descr_to_dtype(decoded(x["dtype"], read))
+        return array_from(data, dtype, x.get("shape"))
     if kind == "torch":
         return _unpickled(read(content).numpy().tobytes())
     makers: dict[str, Any] = {
+        "json": copy.copy,
+        "bytes": bytes.fromhex,
         "float": float,
         "path": Path,
         "range": lambda y: range(*y),
@@ -108,11 +130,11 @@ def decoded(x: Any, read: Callable[[str], torch.Tensor]) -> Any:
     return makers[kind](content)
 
 
-def _array(data: bytes, dtype: str, shape: Any, order: Any = "C") -> Any:
+def array_from(data: bytes, dtype: np.dtype, shape: Any) -> Any:
     """Return a NumPy array, or a scalar if `shape` is None. NumPy refuses objects in a buffer."""
-    is_empty_text = not np.dtype(dtype).itemsize
+    is_empty_text = not dtype.itemsize
     flat = np.zeros(1, dtype) if is_empty_text else np.frombuffer(data, dtype).copy()
-    return flat[0] if shape is None else flat.reshape(shape, order=order)
+    return flat[0] if shape is None else flat.reshape(shape)
 
 
 def _unpickled(data: bytes) -> Any:
@@ -123,53 +145,7 @@ def _unpickled(data: bytes) -> Any:
         if isinstance(error, pickle.UnpicklingError):
             with suppress(Exception):
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-        cause = f"it names {sorted(names)}; if you trust those, allow them with {_ALLOW}"
+        cause = f"it names {sorted(names)}; if you trust those, allow them with {ALLOW}"
         raise ValueError(
             f"the checkpoint has a value that cannot be loaded safely: {cause if names else error}"
         ) from None
-
-
-# Format 1 pickled its whole header. These stand in for NumPy's parts of a pickle, whose own
-# `__setstate__` could be made to take bytes for pointers.
-
-
-class _PickledType:
-    def __init__(self, code: str, *flags: object):
-        self.code = code
-
-    def __setstate__(self, state: Any) -> None:
-        self.code = state[1] + self.code  # the byte order
-
-
-class _PickledArray:
-    def __init__(self, *blank: object):
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        _, shape, dtype, is_fortran, data = state
-        self.array = _array(data, dtype.code, shape, "CF"[is_fortran])
-
-
-_STAND_INS: list[Any] = [
-    (_PickledType, "numpy.dtype"),
-    (_PickledArray, "numpy.ndarray"),
-    (_PickledArray, "numpy._core.multiarray._reconstruct"),
-    (lambda dtype, data: _array(data, dtype.code, None), "numpy._core.multiarray.scalar"),
-    *((Path, f"pathlib{x}.{y}Path") for x in ("", "._local") for y in ("Posix", "Windows")),
-]
-
-
-def first_header(data: bytes) -> Any:
-    """Return the header of a checkpoint of format 1, or raise `ValueError`."""
-    with suppress(ValueError):
-        return _unpickled(data)
-    with torch.serialization.safe_globals(_STAND_INS):
-        return _with_arrays(_unpickled(data))
-
-
-def _with_arrays(x: Any) -> Any:
-    if type(x) in _DICTS.values():
-        return type(x)((k, _with_arrays(y)) for k, y in x.items())
-    if type(x) in (list, tuple):
-        return type(x)(map(_with_arrays, x))
-    return x.array if type(x) is _PickledArray else x
