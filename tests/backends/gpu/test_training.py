@@ -221,21 +221,22 @@ def test_a_read_waits_for_rows_that_another_stream_catches_up(device, monkeypatc
 def test_ctrl_c_never_leaves_the_gpu_as_the_current_backend(device):
     table, ids = rst.Embedding(300, 1, device=device), torch.tensor([1], device=device)
     optimizer = rst.optim.SGD(table.parameters(), weight_decay=0.1)
-    calls = [
-        lambda: table(ids).sum().backward(),
+    calls = [  # On a GPU the backward pass runs in another thread, which no signal reaches.
+        lambda: table(ids),
         lambda: rst.clip_grad_norm_(table.parameters(), 1.0),
         lambda: rst.get_total_norm([table.weight.grad]),
         optimizer.step,
         optimizer.state_dict,
         optimizer.sync,
-        lambda: table.weight[ids].sum().backward(),
+        lambda: table.weight[ids],
         lambda: table.weight.sum(),
         lambda: rs.square_sum(ids),
     ]
     left = set()
     for k, work in enumerate(calls):
         for at in itertools.count():
-            optimizer.zero_grad(), calls[0](), free_interpreter_views(), optimizer.step()
+            optimizer.zero_grad(), table(ids).sum().backward()
+            free_interpreter_views(), optimizer.step()
             if not interrupted(work, at, within="backends/__init__.py"):
                 break
             if backends.backend() is not backends.CPU:

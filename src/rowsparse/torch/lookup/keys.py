@@ -85,7 +85,12 @@ class KeyLookup:
         entries: Entries,
         uses: Uses | None,
     ):
-        self._modules, self._weights, self._entries, self._uses = modules, weights, entries, uses
+        self._table_modules, self._weights, self._entries, self._uses = (
+            modules,
+            weights,
+            entries,
+            uses,
+        )
         self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
         self._keys = np.asarray(entries.ids)
         self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
@@ -126,7 +131,7 @@ class KeyLookup:
         return slice(None) if self._tables is None else np.flatnonzero(self._tables == k)
 
     def _count_arrivals(self, k: int) -> None:
-        own, options = self._of_table(k), self._modules[k]._admission()
+        own, options = self._of_table(k), self._table_modules[k]._admission()
         uses = [x[own] for x in self._uses or ()]
         found = self._indexes[k].arrivals(self._keys[own], self._rows[own], options, *uses)
         self._arrivals[k] = own, options, found
@@ -134,7 +139,7 @@ class KeyLookup:
     def need(self, k: int) -> Need:
         """Return the room that this batch needs in table `k`."""
         new = int(self._arrivals[k][2].due.sum()) if k in self._arrivals else 0
-        options, rows = self._modules[k]._admission(), self._rows[self._of_table(k)]
+        options, rows = self._table_modules[k]._admission(), self._rows[self._of_table(k)]
         return Need(self._indexes[k], self._weights[k], options, new, rows)
 
     def plan_admissions(self) -> None:

@@ -127,7 +127,7 @@ class _CheckpointLoad:
         missing = []
         for entry in self._entries:
             if name := next(filter(None, map(names.get, entry.names)), None):
-                self._check(entry, name)
+                self._check_entry(entry, name)
                 self._pairs.append((entry, name))
             elif strict:
                 raise ValueError(f"the checkpoint lacks {entry.title}{_ADVICE}")
@@ -163,7 +163,7 @@ class _CheckpointLoad:
             return True
         return id(x) in self._own and x.is_contiguous() and bool(saved and saved.shape == x.shape)
 
-    def _check(self, entry: StateEntry, name: str) -> None:
+    def _check_entry(self, entry: StateEntry, name: str) -> None:
         """Raise `ValueError` unless an entry can take what was saved under `name`."""
         x, directory, is_object = entry.value, entry.directory(), name in self._header["objects"]
         if not self._is_filled_in_place(entry, name):
@@ -186,10 +186,10 @@ class _CheckpointLoad:
     def read(self) -> None:
         """Check the bytes that will be filled in place, and read all others."""
         self._matches: dict[str, Match] = {}  # by the names of the entries that are filled in place
-        self._values: dict[str, Any] = {}  # of the others, by their keys in the `state_dict`
+        self._other_values: dict[str, Any] = {}  # of the others, by their keys in the `state_dict`
         for entry, name in self._pairs:
             if name in self._header["objects"]:
-                self._values |= dict.fromkeys(entry.keys, self._header["objects"][name])
+                self._other_values |= dict.fromkeys(entry.keys, self._header["objects"][name])
             elif self._is_filled_in_place(entry, name):
                 old, saved = entry.directory(), self._saved_table(name)
                 rows, new = old.restored(saved, old.placement)
@@ -198,16 +198,18 @@ class _CheckpointLoad:
                 self._matches[entry.name] = Match(entry, name, rows, new)
             else:
                 value = checkpoint_files.read(self._tensors[f"model.{name}"])
-                self._values |= dict.fromkeys(entry.keys, value)
+                self._other_values |= dict.fromkeys(entry.keys, value)
         for load in self._loads:
             load.read(self._tensors, self._matches)
 
     def rehearse(self) -> None:
         """Load all but the tensors that are filled in place, and then put the old state back."""
-        old = {k: _copy_of(x.value) for x, _ in self._pairs for k in x.keys if k in self._values}
+        old = {
+            k: _copy_of(x.value) for x, _ in self._pairs for k in x.keys if k in self._other_values
+        }
         try:
             with loading_into(self._optimizers, undo=True):
-                self._load_by_state_dicts({k: _copy_of(x) for k, x in self._values.items()})
+                self._load_by_state_dicts({k: _copy_of(x) for k, x in self._other_values.items()})
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise ValueError(
@@ -230,7 +232,7 @@ class _CheckpointLoad:
         for match in self._matches.values():
             match.fill(match.entry.value, self._tensors[f"model.{match.name}"])
         with loading_into(self._optimizers, undo=False):
-            self._load_by_state_dicts(self._values)
+            self._load_by_state_dicts(self._other_values)
 
     def _load_by_state_dicts(self, values: dict[str, Any]) -> None:
         self._load_model(values)
