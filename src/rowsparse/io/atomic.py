@@ -2,11 +2,14 @@
 
 import errno
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+LOCK = ".rowsparse.lock"  # the file that savers and publishers of a folder take turns to lock
 
 # With these a file system says that it has no such call, and not that data was lost.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF}
@@ -45,6 +48,22 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def commit_file(path: Path, draft: Path, data: bytes) -> None:
+    """Replace the file that names a folder's other files, once their names are on disk.
+
+    `data` is written to `draft`, a new file in that folder, which is then renamed to `path`.
+    """
+    with draft.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    with suppress(OSError):  # There may be no file yet, and a mounted bucket has no modes.
+        shutil.copymode(path, draft)
+    sync_folder(path.parent)
+    draft.replace(path)
+    sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple, Self
 import safetensors
 
 from rowsparse.io import first_checkpoints
-from rowsparse.io.atomic import sync_folder
-from rowsparse.io.paths import is_token
+from rowsparse.io.atomic import commit_file
+from rowsparse.io.paths import is_token, not_shared
 from rowsparse.io.stored_tensors import Chunk, StoredTensor
 from rowsparse.io.tensors import BLOCK, TYPE_NAMES, TensorFile
 
-FORMAT, INDEX, LOCK = 2, "rowsparse-checkpoint.json", ".rowsparse.lock"
+FORMAT, INDEX = 2, "rowsparse-checkpoint.json"
 
 _OUR_FILES = re.compile(r"checkpoint-(\w+)(-\d+\.safetensors|\.json)")
 _START = '{{"crc32": "{:08x}", '  # of the index. That checksum covers all that follows.
@@ -129,18 +129,8 @@ def commit(
         "header": header,
     }
     rest = json.dumps(fields, allow_nan=False).encode().removeprefix(b"{")
-    with (draft := folder / f"checkpoint-{token}.json").open("xb") as file:
-        file.write(_START.format(zlib.crc32(rest)).encode() + rest)
-        file.flush()
-        os.fsync(file.fileno())
-    sync_folder(folder)
-    draft.replace(folder / INDEX)
-    sync_folder(folder)
-
-
-def not_shared(folder: Path) -> ValueError:
-    """Return the error for ranks that do not see each other's files."""
-    return ValueError(f"all ranks must name one folder that they share, and {folder} is not")
+    data = _START.format(zlib.crc32(rest)).encode() + rest
+    commit_file(folder / INDEX, folder / f"checkpoint-{token}.json", data)
 
 
 # Reading

@@ -20,6 +20,11 @@ def local_path(path: object, name: str = "folder") -> Path:
     return Path(os.path.expanduser(text))
 
 
+def not_shared(folder: Path) -> ValueError:
+    """Return the error for ranks that do not see each other's files."""
+    return ValueError(f"all ranks must name one folder that they share, and {folder} is not")
+
+
 def new_token() -> str:
     """Return 20 hexadecimal digits for a file's name: 12 at random, and their checksum."""
     return _with_checksum(os.urandom(6).hex())

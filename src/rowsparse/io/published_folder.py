@@ -1,23 +1,20 @@
 """Changes a published folder, and touches only the files that a publisher wrote.
 
 Those are the files that a valid manifest names, and those whose names have one of our tokens. The
-caller of a function that changes the folder must hold the lock at `LOCK`.
+caller of a function that changes the folder must hold the lock at `atomic.LOCK`.
 """
 
 import json
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rowsparse.io.atomic import sync_folder
+from rowsparse.io.atomic import commit_file
 from rowsparse.io.holds import is_held
 from rowsparse.io.manifest import FILE_NAME, NAME, DamageError, Listing, Manifest, read_listing
 from rowsparse.io.paths import is_token, new_token
-
-LOCK = ".rowsparse.lock"
 
 _DRAFT_NAME = re.compile(r"\.(manifest)-([0-9a-f]+)\.draft")
 # Every manifest of ours has all of these, and damage in one place spoils at most one.
@@ -68,15 +65,7 @@ def commit(folder: Path, old: Listing, versions: Sequence[Manifest]) -> Listing:
     # Files of format 1 have no token, and so stay in the manifest until they are gone.
     retired = [x for x in sorted(unused) if not _has_token(x) and (folder / x).exists()]
     new = new._replace(retired=tuple(retired))
-    sync_folder(folder)
-    with (draft := folder / f".manifest-{new_token()}.draft").open("xb") as file:
-        file.write(new.text().encode())
-        file.flush()
-        os.fsync(file.fileno())
-    with suppress(OSError):  # There may be no manifest yet, and a mounted bucket has no modes.
-        shutil.copymode(folder / NAME, draft)
-    draft.replace(folder / NAME)
-    sync_folder(folder)
+    commit_file(folder / NAME, folder / f".manifest-{new_token()}.draft", new.text().encode())
     return new
 
 

@@ -18,7 +18,8 @@ import torch
 
 import rowsparse.torch as rst
 from rowsparse.io import checkpoint_folder, tensors
-from rowsparse.io.checkpoint_folder import INDEX, LOCK
+from rowsparse.io.atomic import LOCK
+from rowsparse.io.checkpoint_folder import INDEX
 from tests.support.paths import ROOT
 from tests.support.published import build, exit_code, fill, in_child, value_of
 

@@ -12,8 +12,9 @@ from filelock import FileLock
 
 from rowsparse.dtypes import as_dtype
 from rowsparse.io import checkpoint_folder
+from rowsparse.io.atomic import LOCK
 from rowsparse.io.checkpoint_folder import DataFile, StoredCheckpoint
-from rowsparse.io.paths import new_token
+from rowsparse.io.paths import new_token, not_shared
 from rowsparse.io.stored_tensors import Chunk, StoredTensor
 from rowsparse.io.tensors import TYPE_CODES, Draft, Streamed
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
@@ -64,7 +65,7 @@ def write(folder: Path, own: Mapping[str, Written], header: Mapping[str, Any]) -
 
     def begin() -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder / checkpoint_folder.LOCK))
+        stack.enter_context(FileLock(folder / LOCK))
         checkpoint_folder.remove_unused(folder)
         stack.callback(clean_up)
 
@@ -73,8 +74,8 @@ def write(folder: Path, own: Mapping[str, Written], header: Mapping[str, Any]) -
             checkpoint_folder.remove_unused(folder)
 
     def write_own_file() -> DataFile:
-        if not (folder / checkpoint_folder.LOCK).exists():
-            raise checkpoint_folder.not_shared(folder)
+        if not (folder / LOCK).exists():
+            raise not_shared(folder)
         name = checkpoint_folder.file_name(token, rank)
         return DataFile(name, draft.size, draft.write(folder / name))
 

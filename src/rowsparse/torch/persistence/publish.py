@@ -18,10 +18,11 @@ from rowsparse.backends.gpu.conversions import to_numpy
 from rowsparse.dtypes import as_dtype
 from rowsparse.exports import exported_from
 from rowsparse.io import published_folder
+from rowsparse.io.atomic import LOCK
 from rowsparse.io.manifest import MOST_COLUMNS, DamageError, File, Listing, Manifest, check_tables
-from rowsparse.io.paths import local_path
+from rowsparse.io.paths import local_path, not_shared
 from rowsparse.io.published import Version
-from rowsparse.io.published_folder import LOCK, listing_to_continue, remove_unused_files
+from rowsparse.io.published_folder import listing_to_continue, remove_unused_files
 from rowsparse.io.tensors import MOST_HEADER_BYTES, TYPE_CODES, Draft, Streamed
 from rowsparse.kernels.row_formats import FORMATS
 from rowsparse.torch.modules.inventory import (
@@ -130,7 +131,7 @@ class _Publication:
             self._on_rank_0(lambda: stack.enter_context(self._lock()))
             old, number = found = self._everywhere(self._listing)
             if any(x != found for x in self._gathered(found)):
-                raise self._not_shared()
+                raise not_shared(self._folder)
             self._on_rank_0(lambda: remove_unused_files(self._folder, old))
             try:
                 self._write(old, *self._plan(model, old, number, tolerance))
@@ -172,17 +173,12 @@ class _Publication:
             self._folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self._folder / LOCK)
 
-    def _not_shared(self) -> ValueError:
-        return ValueError(
-            f"all ranks must name one folder that they share, and {self._folder} is not"
-        )
-
     def _listing(self) -> tuple[Listing, int]:
         listing, number = listing_to_continue(self._folder)
         if listing.versions:
             check_tables(self._shapes, listing.versions[-1], self._folder)
         elif not (self._folder / LOCK).exists():  # Rank 0 made it in its folder.
-            raise self._not_shared()
+            raise not_shared(self._folder)
         return listing, number
 
     def _opened(self, manifest: Manifest, earlier: Version | None = None) -> Version | None:
@@ -238,7 +234,7 @@ class _Publication:
 
         def commit() -> None:
             if not all((self._folder / x.name).exists() for x in new):
-                raise self._not_shared()
+                raise not_shared(self._folder)
             final = [*earlier, manifest._replace(files=(*kept, *files))]
             remove_unused_files(self._folder, published_folder.commit(self._folder, old, final))
 
