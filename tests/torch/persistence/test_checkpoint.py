@@ -413,6 +413,16 @@ def test_a_refusal_by_the_users_code_changes_nothing(refuser, tmp_path):
     assert (model.note, model[1].note, optimizer.param_groups[0]["lr"]) == ("old", "old", 3)
 
 
+def test_a_refused_load_does_not_run_a_parametrization(tmp_path):
+    rst.save_checkpoint(tmp_path, nn.Identity())
+    table = nn.utils.parametrizations.spectral_norm(nn.Embedding(9, 4))
+    nn.init.normal_(table.parametrizations.weight.original)  # Its next iteration would show.
+    before = copy.deepcopy(table.state_dict())
+    with pytest.raises(ValueError, match="lacks"):
+        rst.load_checkpoint(tmp_path, table)
+    assert_close(table.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_buffer_may_resize_itself_but_must_otherwise_fit(tmp_path):
     def build():
         observer = torch.ao.quantization.PerChannelMinMaxObserver()

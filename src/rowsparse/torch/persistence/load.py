@@ -122,7 +122,8 @@ class _CheckpointLoad:
         self._model, self._optimizers, self._strict = model, optimizers, strict
         self._entries, names = checked_contents(model), self._header["names"]
         self._own = {id(x) for x in (*model.parameters(), *model.buffers())}
-        self._looked_up = {id(x.weight) for x in model.modules() if isinstance(x, _TORCH_TABLES)}
+        tables = (x for x in model.modules() if isinstance(x, _TORCH_TABLES))
+        self._table_weights = {id(internals.own_weight(x)) for x in tables}  # converted or not
         self._pairs: list[tuple[StateEntry, str]] = []  # with the name that each was saved under
         missing = []
         for entry in self._entries:
@@ -174,7 +175,7 @@ class _CheckpointLoad:
             raise ValueError(f"{entry.title} was made in inference mode, so load it in that mode")
         saved = self._tensors[f"model.{name}"].shape
         shape = (directory.check(self._saved_table(name), entry.title), *x.shape[1:])[: x.ndim]
-        is_table = (store_of(x) or id(x) in self._looked_up) and not directory.array_names
+        is_table = (store_of(x) or id(x) in self._table_weights) and not directory.array_names
         has_grown = is_table and saved and saved[1:] == shape[1:] and saved[0] < shape[0]
         if saved != shape and (self._strict or not has_grown):
             raise ValueError(
