@@ -68,6 +68,13 @@ def _defer_on_small_tables(request, monkeypatch):
         monkeypatch.setattr(causes, "SMALL", 0)
 
 
+@pytest.fixture(autouse=True)
+def _seed_pytorch():
+    """Give a test the same random tensors, whichever tests its process has run before."""
+    if HAS_TORCH:
+        torch.manual_seed(0)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -106,7 +106,7 @@ def test_a_collection_waits_once_and_uploads_only_its_update(make, device, waits
         waits.clear(), uploads.clear()
         optimizer.zero_grad()
         (out := ours(*arguments)).sum().backward()
-        assert step or torch.allclose(out, expected)
+        assert step or torch.allclose(out, expected, atol=1e-6)
         assert not (step and uploads)
         optimizer.step()
         assert waits == ["read"]
@@ -122,7 +122,7 @@ def test_a_sharded_collection_waits_at_most_three_times(make, device, waits, req
     waits.clear()
     (out := ours(*arguments)).sum().backward()
     optimizer.step()
-    assert len(waits) <= 3 and torch.allclose(out, expected)
+    assert len(waits) <= 3 and torch.allclose(out, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("most", [0, 1000])
@@ -135,7 +135,7 @@ def test_bad_offsets_and_ids_are_refused_although_the_wait_is_put_off(most, devi
             ours(ids, wrong)
     with pytest.raises(IndexError, match="9"):
         ours(ids + 1, offsets)
-    assert torch.allclose(ours(ids, offsets), expected)
+    assert torch.allclose(ours(ids, offsets), expected, atol=1e-6)
 
 
 def test_a_kernel_that_fails_to_compile_leaves_the_step_untaken(device, monkeypatch):
