@@ -35,7 +35,7 @@ def start_up() -> Iterator[list[str]]:
             warm.append(min(timed(call, cache) for _ in range(3)))
     what = "Python, the import and a first result; slowest of `square_sum`, `add_n`, `tanh`"
     yield [f"{what}; warm cache", f"{max(warm):.2f} s"]
-    yield ["The same, cold cache", f"{max(cold):.2f} s"]
+    yield [f"{what}; cold cache", f"{max(cold):.2f} s"]
 
 
 def peak(f: Callable[[], Any]) -> int:

@@ -4,17 +4,27 @@ import itertools
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from harness import Workload
+from harness import Sides, Workloads, environment, temporary_folder, wanted
 from inputs import HEIGHT, WIDTH, rng
-from training import BAGS, PER_BAG, bag, bag_step, batches, fbgemm
+from torch import nn
+from training import (
+    BAGS,
+    LARGE,
+    PER_BAG,
+    adagrad_step,
+    batches,
+    fbgemm,
+    fbgemm_step,
+    many_tables_step,
+)
 
 import rowsparse.torch as rst
 
@@ -74,21 +84,64 @@ def torchrec_step(keys: torch.Tensor) -> Callable[[], None]:
     return lambda: table(rows(next(given).view(-1), offsets), offsets).backward(head)
 
 
-def steps() -> Iterator[Workload]:
-    keys = random_keys(HEIGHT)
-    ours, fixed = dynamic_step(keys), bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad)
-    yield Workload("2,000,000 random keys", ours, {"our fixed table": fixed})
-    yield Workload("The same", ours, {"TorchRec": torchrec_step(keys & (2**62 - 1))})
-    for title, shift in [("Keys in sequence", 0), ("Keys that differ in their high bits", 42)]:
-        yield Workload(title, dynamic_step(torch.arange(HEIGHT) << shift), {"random keys": ours})
-    with tempfile.TemporaryDirectory() as folder:
-        mapped = dynamic_step(keys, folder=folder)
-        yield Workload("In a `folder`, with the hot rows cached", mapped, {"in memory": ours})
-    fixed = bag_step(bag(rst.EmbeddingBag, _FULL), rst.optim.Adagrad)
-    for rule in ("lru", "lfu"):
-        full = dynamic_step(keys[:_FULL], new=256, capacity=_FULL, eviction=rule)
-        title = f'Full at 1,000,000 keys, with 256 new ones a step, `"{rule}"`'
-        yield Workload(title, full, {"our fixed table": fixed})
+def random_step(**options: Any) -> Callable[[], None]:
+    return dynamic_step(random_keys(HEIGHT), **options)
+
+
+def patterned(shift: int) -> Sides:
+    return dynamic_step(torch.arange(HEIGHT) << shift), {"random keys": random_step()}
+
+
+def in_a_folder() -> Sides:
+    return random_step(folder=temporary_folder()), {"in memory": random_step()}
+
+
+def full(rule: str) -> Sides:
+    ours = dynamic_step(random_keys(_FULL), new=256, capacity=_FULL, eviction=rule)
+    return ours, {"our fixed table": adagrad_step(_FULL)}
+
+
+def only_new_keys(capacity: int = 100_000) -> Sides:
+    table = rst.DynamicEmbedding(WIDTH, capacity=capacity)
+    optimizer, head = rst.optim.Adagrad(table.parameters(), lr=0.01), torch.randn(256, WIDTH)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        table(random_keys(256)).backward(head)
+        optimizer.step()
+
+    for _ in range(capacity // 256 + 1):
+        step()
+    sizes = {"tables": 1, "shape": (capacity, WIDTH), "batch": 256}
+    return step, {
+        "torch sparse on a fixed table": many_tables_step(
+            nn.Embedding, torch.optim.Adagrad, **sizes
+        )
+    }
+
+
+STEPS: Workloads = {
+    f"{LARGE}, raw keys, Adagrad": lambda: (
+        random_step(),
+        {"FBGEMM on row numbers": fbgemm_step("EXACT_ADAGRAD")},
+    ),
+    "2,000,000 random keys, beside our fixed table": lambda: (
+        random_step(),
+        {"our fixed table": adagrad_step()},
+    ),
+    "2,000,000 random keys, beside managed collisions": lambda: (
+        random_step(),
+        {"TorchRec": torchrec_step(random_keys(HEIGHT) & (2**62 - 1))},
+    ),
+    "2,000,000 keys in sequence": partial(patterned, 0),
+    "2,000,000 keys that differ in their high bits": partial(patterned, 42),
+    "2,000,000 keys in a `folder`, with the hot rows cached": in_a_folder,
+    **{
+        f'Full at 1,000,000 keys, with 256 new ones a step, `"{rule}"`': partial(full, rule)
+        for rule in ("lru", "lfu")
+    },
+    "Full at 100,000 keys, evicting for a batch of 256 new keys, Adagrad": only_new_keys,
+}
 
 
 def memory_under_eviction() -> str:
@@ -144,12 +197,14 @@ GROWTH_HEADER = (
 
 
 def in_a_new_process(*arguments: str) -> str:
-    return subprocess.check_output([sys.executable, __file__, *arguments], text=True).strip()
+    command = [sys.executable, __file__, *arguments]
+    return subprocess.check_output(command, env=environment(tuned=False), text=True).strip()
 
 
 def growth_rows() -> Iterator[list[str]]:
     for count in (2_000_000, 6_000_000, 20_000_000):
-        yield in_a_new_process(str(count)).split()
+        if wanted(f"Growth to {count:,} keys"):
+            yield in_a_new_process(str(count)).split()
 
 
 if __name__ == "__main__":

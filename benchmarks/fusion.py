@@ -1,14 +1,13 @@
 """Times `fuse(grad(loss))` and a step, for plainly written losses around lookups."""
 
 import itertools
-import tempfile
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse
-from harness import Workload
+from harness import Sides, Workloads, temporary_folder
 from inputs import rng, skewed_ids
 
 import rowsparse as rs
@@ -16,7 +15,7 @@ import rowsparse as rs
 _WORDS, _WIDTH, _NEGATIVES, _WINDOW = 12_000, 100, 5, 5
 
 
-def factorization_machine(features: int) -> Workload:
+def factorization_machine(features: int) -> Sides:
     """Both sides start from a batch of SciPy's, and keep nothing from an earlier one."""
     rank, rows, stored = 16, 256, 7
     data = []
@@ -54,11 +53,10 @@ def factorization_machine(features: int) -> Workload:
             total[columns] = new = total[columns] + g * g
             table[columns] = old - 0.01 * g / (np.sqrt(new) + 1e-10)
 
-    title = f"Factorization machine, 256 x 7 of {features:,} features, rank 16, Adagrad"
-    return Workload(title, ours, {"SciPy by hand": by_hand})
+    return ours, {"SciPy by hand": by_hand}
 
 
-def skip_gram() -> Iterator[Workload]:
+def skip_gram(batch: int) -> Sides:
     """Both sides train on the same 1,024,000 pairs. Ours are drawn beforehand, with negatives."""
     from gensim.models import Word2Vec
 
@@ -77,15 +75,12 @@ def skip_gram() -> Iterator[Workload]:
         scores = rs.sum(outputs[contexts] * inputs[words][:, None], axis=2)
         return rs.sum(rs.softplus(signs * scores))
 
-    def ours(batch: int) -> Any:
-        params = [(rng.random((_WORDS, _WIDTH), "float32") - 0.5) / _WIDTH for _ in range(2)]
-        optimizer = rs.optim.SGD(params, lr=0.001)
+    params = [(rng.random((_WORDS, _WIDTH), "float32") - 0.5) / _WIDTH for _ in range(2)]
+    optimizer = rs.optim.SGD(params, lr=0.001)
 
-        def epoch() -> None:
-            for k in range(0, len(words), batch):
-                optimizer.step(gradients(params, words[k : k + batch], contexts[k : k + batch]))
-
-        return epoch
+    def epoch() -> None:
+        for k in range(0, len(words), batch):
+            optimizer.step(gradients(params, words[k : k + batch], contexts[k : k + batch]))
 
     options = {
         "sample": 0,
@@ -96,18 +91,25 @@ def skip_gram() -> Iterator[Workload]:
     model = Word2Vec(vector_size=_WIDTH, window=_WINDOW, sg=1, min_count=1, **options)
     model.build_vocab_from_freq({str(k): int(n) for k, n in enumerate(shares)})
     sentences = text.astype(str).tolist()
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "text")).write_text("\n".join(map(" ".join, sentences)))
-        sizes = {"total_words": text.size, "epochs": 1}
-        peers = {
-            "gensim": lambda: model.train(sentences, **sizes),
-            "gensim from a file": lambda: model.train(corpus_file=str(path), **sizes),
-        }
-        for batch in (1024, 8192):
-            title = f"Skip-gram, 12,000 x 100, 5 negatives, SGD: a million pairs, {batch:,} a batch"
-            yield Workload(title, ours(batch), peers)
+    (path := Path(temporary_folder(), "text")).write_text("\n".join(map(" ".join, sentences)))
+    sizes = {"total_words": text.size, "epochs": 1}
+    return epoch, {
+        "gensim": lambda: model.train(sentences, **sizes),
+        "gensim from a file": lambda: model.train(corpus_file=str(path), **sizes),
+    }
 
 
-def workloads() -> Iterator[Workload]:
-    yield from map(factorization_machine, (10_000, 1_000_000))
-    yield from skip_gram()
+STEPS: Workloads = {
+    **{
+        f"Factorization machine, 256 x 7 of {n:,} features, rank 16, Adagrad": partial(
+            factorization_machine, n
+        )
+        for n in (10_000, 1_000_000)
+    },
+    **{
+        f"Skip-gram, 12,000 x 100, 5 negatives, SGD: a million pairs, {n:,} a batch": partial(
+            skip_gram, n
+        )
+        for n in (1024, 8192)
+    },
+}

@@ -21,6 +21,7 @@ import triton
 from harness import HEADER, ROUNDS, Workload, measure, publish, row, rows_printed_by, seconds, table
 from inputs import HEIGHT, STORED, WIDTH, bert_shapes, skewed_ids, uniform_rows
 from torch import nn
+from training import Apart
 
 import rowsparse as rs
 import rowsparse.torch as rst
@@ -131,7 +132,7 @@ def many_tables(batch: int) -> Iterator[Workload]:
     name = f"{tables} modules of {shape[0]:,} x 16, batch {batch:,}, Adagrad"
     yield Workload(name, modules, {"torch sparse": sparse})
     collection = rst.EmbeddingCollection(
-        [nn.Embedding(*shape, device=DEVICE) for _ in range(tables)]
+        [nn.Embedding(*shape, device=DEVICE) for _ in range(tables)], stack=True
     )
     optimizer = rst.optim.Adagrad(collection.parameters(), lr=0.01)
     ids = training.batches((batch, tables), shape[0], DEVICE)
@@ -143,20 +144,15 @@ def many_tables(batch: int) -> Iterator[Workload]:
         optimizer.step()
 
     yield Workload(
-        f"A collection of those {tables}, batch {batch:,}", step, {"our modules": modules}
+        f"A stacked collection of {tables} tables of {shape[0]:,} x 16, batch {batch:,}, Adagrad",
+        step,
+        {"our modules": modules},
     )
 
 
 def layers(*widths: int) -> nn.Sequential:
     pairs = itertools.pairwise(widths)
     return nn.Sequential(*(x for pair in pairs for x in (nn.Linear(*pair), nn.ReLU())))
-
-
-class Apart(nn.ModuleList):
-    """A table for each column of the ids."""
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return torch.cat([table(x) for table, x in zip(self, ids.unbind(1), strict=True)], 1)
 
 
 class Stacked(nn.Module):
@@ -215,7 +211,8 @@ def whole_model(batch: int, height: int) -> Iterator[Workload]:
         sparse = torch.optim.SparseAdam(model.tables.parameters())
         peers[f"`SparseAdam`{suffix}"] = step_of(model, dense, sparse)
     title = f"A model of 7 dense layers and {TABLES} tables of {height:,} x {WIDTH}"
-    for name, kind in (("as a collection", rst.EmbeddingCollection), ("as modules", Apart)):
+    stacked = partial(rst.EmbeddingCollection, stack=True)
+    for name, kind in (("as a collection", stacked), ("as modules", Apart)):
         model = rst.convert(build(kind, sparse=False))
         ours = step_of(model, rst.optim.AdamW(model.parameters()))
         yield Workload(f"{title} {name}, batch {batch:,}, AdamW", ours, peers)

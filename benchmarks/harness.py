@@ -1,9 +1,14 @@
 """Times the sides of a workload in turns, and writes the results into the docs."""
 
+import atexit
+import gc
 import json
+import os
 import re
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +18,48 @@ from typing import Any
 DOCS = Path(__file__).parent.parent / "docs"
 ROUNDS = 7
 _TURN = 0.04  # seconds; long enough for the previous side's threads to stop spinning
+# With these, glibc keeps freed memory, so that a peer's time is not mostly page faults.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+
+Step = Callable[[], Any]
+Sides = tuple[Any, ...]  # the fields of a `Workload` that follow its name
+Workloads = dict[str, Callable[[], Sides]]  # by name; each is built only when it is timed
+
+
+@dataclass
+class Settings:
+    only: "re.Pattern[str] | str" = ""  # the names to time
+    quick: bool = False
+    publishes: bool = True
+    matched: bool = False  # whether `only` has matched a name
+
+
+settings = Settings()
+
+
+def environment(*, tuned: bool) -> dict[str, str]:
+    """The variables for a new process. One that measures memory must not be tuned."""
+    others = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR}
+    return {**others, **_ALLOCATOR} if tuned else others
+
+
+def choose_allocator(*, tuned: bool) -> None:
+    """Start this process again if need be, since glibc reads its settings only once."""
+    if (variables := environment(tuned=tuned)) != dict(os.environ):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+
+
+def temporary_folder() -> str:
+    """A folder that lasts until the process ends."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder.name
+
+
+def wanted(name: str) -> bool:
+    found = bool(re.search(settings.only, name))
+    settings.matched |= found
+    return found
 
 
 @dataclass
@@ -40,7 +87,7 @@ def seconds(
 ) -> list[float]:
     """Each side's median time for one call. `wait` lets queued work finish."""
     turns: list[list[float]] = [[] for _ in sides]
-    for round in range(rounds + 1):
+    for round in range((3 if settings.quick else rounds) + 1):
         for side, medians in zip(sides, turns, strict=True):
             times: list[float] = []
             end = time.perf_counter() + _TURN
@@ -59,7 +106,18 @@ def measure(
 ) -> Result:
     ours, *others = seconds([workload.ours, *workload.peers.values()], wait, rounds)
     peers = dict(zip(workload.peers, others, strict=True))
-    result = Result(workload.name, ours, peers, workload.traffic)
+    return shown(Result(workload.name, ours, peers, workload.traffic))
+
+
+def measure_all(workloads: Workloads, rounds: int = ROUNDS) -> list[Result]:
+    results = []
+    for name in filter(wanted, workloads):
+        results.append(measure(Workload(name, *workloads[name]()), rounds=rounds))
+        gc.collect()  # the tables, before the next ones are built
+    return results
+
+
+def shown(result: Result) -> Result:
     print(*row(result), sep=" | ", flush=True)
     return result
 
@@ -96,6 +154,8 @@ def rows_printed_by(command: Sequence[str], limit: float) -> tuple[list[list[str
 
 def publish(section: str, text: str, page: str = "benchmarks.md") -> None:
     """Replace the text between a section's two markers."""
+    if not settings.publishes:
+        return
     start, end, path = f"<!-- {section} -->", f"<!-- end {section} -->", DOCS / page
     before, _, after = re.split(f"{start}|{end}", path.read_text("utf-8"))
     path.write_text(f"{before}{start}\n{text}\n{end}{after}", "utf-8")

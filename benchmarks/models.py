@@ -2,14 +2,16 @@
 
 import itertools
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from dynamic import random_keys
-from harness import Workload
+from harness import Sides, Step, Workloads
 from inputs import rng, skewed_ids
 from torch import nn
 from training import batches, fbgemm, many_tables_step
@@ -18,45 +20,41 @@ import rowsparse as rs
 import rowsparse.torch as rst
 
 
-def modules() -> Iterator[Workload]:
-    cases = [("Adagrad", 128), ("Adagrad", 2048), ("SGD", 128), ("AdamW", 128)]
-    for name, batch in cases:
-        peer = "SparseAdam" if name == "AdamW" else name
-        ours = many_tables_step(rst.Embedding, getattr(rst.optim, name), batch=batch)
-        theirs = many_tables_step(nn.Embedding, getattr(torch.optim, peer), batch=batch)
-        title = f"26 modules of 100,000 x 16, batch {batch:,}, {name}"
-        yield Workload(title, ours, {"`SparseAdam`" if peer != name else "torch sparse": theirs})
+def modules(name: str, batch: int) -> Sides:
+    peer = "SparseAdam" if name == "AdamW" else name
+    ours = many_tables_step(rst.Embedding, getattr(rst.optim, name), batch=batch)
+    theirs = many_tables_step(nn.Embedding, getattr(torch.optim, peer), batch=batch)
+    return ours, {"`SparseAdam`" if peer != name else "torch sparse": theirs}
 
 
-def collection(
-    tables: int, height: int, width: int, batch: int, length: int, weighted: bool = False
-) -> list[Any]:
-    """Our step and FBGEMM's, on the same ids in FBGEMM's layout."""
-    ids = batches((tables, batch * length), height, "cpu")
-    offsets, head = torch.arange(tables * batch + 1) * length, torch.randn(batch, tables * width)
-    weights = torch.rand(tables * batch * length) if weighted else None
-    ours = rst.EmbeddingCollection(
-        [nn.EmbeddingBag(height, width, mode="sum") for _ in range(tables)]
-    )
-    update = rst.optim.RowwiseAdagrad(ours.parameters(), lr=0.01)
-    theirs = fbgemm("EXACT_ROWWISE_ADAGRAD", height, width, tables)
+@dataclass
+class Bags:
+    """Tables under row-wise Adagrad, whose ids come in FBGEMM's layout."""
 
-    def step() -> None:
-        update.zero_grad()
-        ours(next(ids).view(-1), offsets, weights).backward(head)
-        update.step()
+    tables: int = 26
+    height: int = 100_000
+    width: int = 16
+    batch: int = 128
+    length: int = 1
+    weighted: bool = False
 
-    return [step, {"FBGEMM": lambda: theirs(next(ids).view(-1), offsets, weights).backward(head)}]
+    def backward(self, module: nn.Module) -> Step:
+        count = self.tables * self.batch
+        ids = batches((count, self.length), self.height, "cpu")
+        offsets = torch.arange(count + 1) * self.length
+        weights = torch.rand(count * self.length) if self.weighted else None
+        head = torch.randn(self.batch, self.tables * self.width)
+        return lambda: module(next(ids).view(-1), offsets, weights).backward(head)
 
+    def step(self, stack: bool) -> Step:
+        bags = [nn.EmbeddingBag(self.height, self.width, mode="sum") for _ in range(self.tables)]
+        ours = rst.EmbeddingCollection(bags, stack=stack)
+        update, backward = rst.optim.RowwiseAdagrad(ours.parameters(), lr=0.01), self.backward(ours)
+        return lambda: (update.zero_grad(), backward(), update.step())
 
-def collections() -> Iterator[Workload]:
-    for batch in (128, 2048):
-        title = f"A collection of those 26, batch {batch:,}, row-wise Adagrad"
-        yield Workload(title, *collection(26, 100_000, 16, batch, 1))
-    title = "The same at batch 128, as bags of 3 ids with per-sample weights"
-    yield Workload(title, *collection(26, 100_000, 16, 128, 3, weighted=True))
-    title = "A collection of 100 bags of 20,000 x 32, batch 512, 3 ids each"
-    yield Workload(title, *collection(100, 20_000, 32, 512, 3))
+    def sides(self, stack: bool) -> Sides:
+        theirs = fbgemm("EXACT_ROWWISE_ADAGRAD", self.height, self.width, self.tables)
+        return self.step(stack), {"FBGEMM": self.backward(theirs)}
 
 
 def unstacked_step(tables: list[nn.Module], keys: torch.Tensor) -> Callable[[], None]:
@@ -76,17 +74,14 @@ def unstacked_step(tables: list[nn.Module], keys: torch.Tensor) -> Callable[[], 
     return step
 
 
-def unstacked_collections() -> Iterator[Workload]:
-    peer = {"torch sparse": many_tables_step(nn.Embedding, torch.optim.Adagrad, batch=128)}
-    fixed = [nn.Embedding(100_000, 16) for _ in range(26)]
-    title = "A collection of the 26 with `stack=False`, batch 128, Adagrad"
-    yield Workload(title, unstacked_step(fixed, torch.arange(100_000)), peer)
-    dynamic = [rst.DynamicEmbedding(16) for _ in range(26)]
-    title = "The same with dynamic tables of 100,000 keys; the peer is given row numbers"
-    yield Workload(title, unstacked_step(dynamic, random_keys(100_000)), peer)
+def beside_modules(dynamic: bool) -> Sides:
+    tables = [rst.DynamicEmbedding(16) if dynamic else nn.Embedding(100_000, 16) for _ in range(26)]
+    ours = unstacked_step(tables, random_keys(100_000) if dynamic else torch.arange(100_000))
+    peer = "torch sparse on row numbers" if dynamic else "torch sparse"
+    return ours, {peer: many_tables_step(nn.Embedding, torch.optim.Adagrad, batch=128)}
 
 
-def one_table() -> Iterator[Workload]:
+def one_table() -> Sides:
     height, ids, head = 10**6, batches((1, 256), 10**6, "cpu"), torch.randn(256, 64)
     theirs, offsets = fbgemm("EXACT_ADAGRAD", height, 64), torch.arange(257)
     ours, sparse = (
@@ -94,50 +89,35 @@ def one_table() -> Iterator[Workload]:
         for kind, library in ((rst.Embedding, rst.optim), (nn.Embedding, torch.optim))
     )
     peers = {"torch sparse": sparse, "FBGEMM": lambda: theirs(next(ids)[0], offsets).backward(head)}
-    yield Workload("One table of 1,000,000 x 64, 256 ids, Adagrad", ours, peers)
+    return ours, peers
 
 
-def small_tables() -> Iterator[Workload]:
-    sizes = {"tables": 2, "shape": (2000, 64), "batch": 256}
-    yield Workload(
-        "Two tables of 2,000 x 64, 256 ids, Adam",
-        many_tables_step(rst.Embedding, rst.optim.Adam, **sizes),
-        {"dense fused": many_tables_step(nn.Embedding, torch.optim.Adam, fused=True, **sizes)},
-    )
-    sizes = {"tables": 1, "shape": (300_000, 1), "batch": 256, "weight_decay": 1e-5}
-    yield Workload(
-        "One table of 300,000 x 1, 256 ids, Adam with `weight_decay`",
-        many_tables_step(rst.Embedding, rst.optim.Adam, **sizes),
-        {"dense fused": many_tables_step(nn.Embedding, torch.optim.Adam, fused=True, **sizes)},
-    )
+def small_tables(tables: int, shape: tuple[int, int], **options: Any) -> Sides:
+    step = partial(many_tables_step, tables=tables, shape=shape, batch=256, **options)
+    dense = step(nn.Embedding, torch.optim.Adam, fused=True)
+    return step(rst.Embedding, rst.optim.Adam), {"dense fused": dense}
 
 
-def dense_layers() -> Iterator[Workload]:
+def dense_layers() -> Sides:
     def step(optimizer: Any) -> Callable[[], None]:
         parameters = list(nn.Sequential(*(nn.Linear(128, 128) for _ in range(50))).parameters())
         for p in parameters:
             p.grad = torch.randn_like(p)
         return optimizer(parameters, fused=True).step
 
-    title = "`AdamW.step` on 50 dense layers of 128 x 128"
-    yield Workload(title, step(rst.optim.AdamW), {"fused `AdamW`": step(torch.optim.AdamW)})
+    return step(rst.optim.AdamW), {"fused `AdamW`": step(torch.optim.AdamW)}
 
 
-def inference() -> Iterator[Workload]:
-    theirs = nn.EmbeddingBag(10**6, 64, mode="sum").eval()
-    ours = rst.convert(nn.EmbeddingBag(10**6, 64, mode="sum")).eval()
-
-    def call(module: nn.Module, bags: int) -> Callable[[], None]:
+def inference(bags: int) -> Sides:
+    def call(module: nn.Module) -> Step:
         ids = batches((bags, 20), 10**6, "cpu")
         return lambda: module(next(ids))
 
-    with torch.no_grad():
-        for bags in (1, 4096):
-            title = f"Inference, {bags:,} x 20 ids in 1,000,000 x 64"
-            yield Workload(title, call(ours, bags), {"`nn.EmbeddingBag`": call(theirs, bags)})
+    ours, theirs = (nn.EmbeddingBag(10**6, 64, mode="sum").eval() for _ in range(2))
+    return call(rst.convert(ours)), {"`nn.EmbeddingBag`": call(theirs)}
 
 
-def two_towers() -> Iterator[Workload]:
+def two_towers() -> Sides:
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "two_towers.py"))
     sizes, batch = {"aircraft": 4037, "dates": 365, "flights": 5706}, 256
     params, shares = example["initial"](sizes, 32, rng), rng.standard_normal(batch, "float32")
@@ -155,20 +135,41 @@ def two_towers() -> Iterator[Workload]:
         nn.functional.cross_entropy(scores, diagonal).backward()
         update.step()
 
-    yield Workload(
-        "The two-tower example in NumPy, batch 256",
-        lambda: optimizer.step(gradients(params, *next(turns), shares)),
-        {"torch sparse": sparse},
-    )
+    return lambda: optimizer.step(gradients(params, *next(turns), shares)), {"torch sparse": sparse}
 
 
-ALL = [
-    modules,
-    collections,
-    unstacked_collections,
-    one_table,
-    small_tables,
-    dense_layers,
-    inference,
-    two_towers,
-]
+_26 = "26 tables of 100,000 x 16"
+STEPS: Workloads = {
+    **{
+        f"26 modules of 100,000 x 16, batch {batch:,}, {name}": partial(modules, name, batch)
+        for name, batch in [("SGD", 128), ("Adagrad", 128), ("Adagrad", 2048), ("AdamW", 128)]
+    },
+    **{
+        f"{kind} collection of {_26}, batch {batch:,}, row-wise Adagrad": partial(
+            Bags(batch=batch).sides, stack
+        )
+        for kind, stack in [("Unstacked", False), ("Stacked", True)]
+        for batch in (128, 2048)
+    },
+    f"Unstacked collection of {_26}, 128 weighted bags of 3, row-wise Adagrad": partial(
+        Bags(length=3, weighted=True).sides, stack=False
+    ),
+    "Unstacked collection of 100 tables of 20,000 x 32, 512 bags of 3, row-wise Adagrad": partial(
+        Bags(100, 20_000, 32, 512, 3).sides, stack=False
+    ),
+    f"Unstacked collection of {_26}, batch 128, Adagrad": partial(beside_modules, dynamic=False),
+    "Collection of 26 dynamic tables of 100,000 x 16, batch 128, Adagrad": partial(
+        beside_modules, dynamic=True
+    ),
+    "One table of 1,000,000 x 64, 256 ids, Adagrad": one_table,
+    "Two tables of 2,000 x 64, 256 ids, Adam": partial(small_tables, 2, (2000, 64)),
+    "One table of 300,000 x 1, 256 ids, Adam with `weight_decay`": partial(
+        small_tables, 1, (300_000, 1), weight_decay=1e-5
+    ),
+    "`AdamW.step` on 50 dense layers of 128 x 128": dense_layers,
+    "The two-tower example in NumPy, batch 256": two_towers,
+}
+INFERENCE: Workloads = {  # to be timed under `torch.no_grad`
+    f"Inference, {bags:,} x 20 ids in 1,000,000 x 64": partial(inference, bags)
+    for bags in (1, 4096)
+}

@@ -1,16 +1,38 @@
 """Runs the benchmarks, and writes their tables and charts into docs/."""
 
 import argparse
+import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from harness import (
+    DOCS,
+    HEADER,
+    Result,
+    choose_allocator,
+    environment,
+    measure_all,
+    publish,
+    row,
+    seconds,
+    settings,
+    table,
+    wanted,
+)
+
+if __name__ == "__main__":  # before the slow imports, since it may start the process again
+    choose_allocator(tuned="--default-allocator" not in sys.argv)
 
 import costs
+import dlrm
 import dynamic
 import fusion
 import kernels
@@ -22,8 +44,7 @@ import third_party
 import torch
 import trainers
 import training
-from harness import DOCS, HEADER, Result, measure, publish, row, seconds, table
-from matplotlib.figure import Figure
+import variations
 
 import rowsparse as rs
 
@@ -50,6 +71,21 @@ def machine() -> str:
     )
 
 
+def report(section: str, results: list[Result]) -> None:
+    if settings.publishes:  # `machine` takes a while
+        publish(section, f"{machine()}\n\n{table(HEADER, map(row, results))}")
+
+
+@contextmanager
+def drawing(name: str, width: float, height: float) -> Iterator[Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(width, height), layout="constrained")
+    yield figure.subplots()
+    if settings.publishes:
+        figure.savefig(DOCS / name, dpi=110)
+
+
 def mxnet_seconds(python: str, results: list[Result]) -> list[str]:
     script, names = Path(__file__).with_name("mxnet_peer.py"), [r.name for r in results]
     answer = subprocess.check_output([python, script], input="\n".join(names), text=True)
@@ -57,29 +93,29 @@ def mxnet_seconds(python: str, results: list[Result]) -> list[str]:
 
 
 def chart(results: list[Result]) -> None:
-    figure = Figure(figsize=(9, 0.36 * len(results) + 1), layout="constrained")
-    axes, names = figure.subplots(), [r.name.replace("`", "") for r in results]
-    bars = axes.barh(names, [r.ratio - 1 for r in results], left=1, color="#7db7e0")
-    axes.bar_label(bars, [f"{r.ratio:.1f}" for r in results], padding=3)
-    axes.set(xscale="log", xlabel="fastest peer's time / rowsparse's time", xlim=(0.8, 40))
-    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
-    axes.invert_yaxis()
-    figure.savefig(DOCS / "operators.png", dpi=110)
+    names = [r.name.replace("`", "") for r in results]
+    with drawing("operators.png", 9, 0.36 * len(results) + 1) as axes:
+        bars = axes.barh(names, [r.ratio - 1 for r in results], left=1, color="#7db7e0")
+        axes.bar_label(bars, [f"{r.ratio:.1f}" for r in results], padding=3)
+        axes.set(xscale="log", xlabel="fastest peer's time / rowsparse's time", xlim=(0.8, 40))
+        axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+        axes.invert_yaxis()
 
 
 def operators(options: argparse.Namespace) -> None:
-    results = [measure(w) for family in kernels.ALL for w in family(kernels.Inputs())]
+    results = measure_all(kernels.workloads(kernels.ALL))
     if options.mxnet:
         for result, time in zip(results, mxnet_seconds(options.mxnet, results), strict=True):
             result.peers.update({"MXNet": float(time)} if time else {})
-    publish("operators", f"{machine()}\n\n{table(HEADER, map(row, results))}")
-    chart([r for r in results if not any(x.startswith("our") for x in r.peers)])
+    report("operators", results)
+    if settings.publishes:
+        chart([r for r in results if not any(x.startswith("our") for x in r.peers)])
 
 
 def variants(options: argparse.Namespace) -> None:
     def column(**changes: object) -> list[Result]:
         print(changes, flush=True)
-        return [measure(w) for f in kernels.ANY_WIDTH for w in f(kernels.Inputs(**changes))]
+        return measure_all(kernels.workloads(kernels.ANY_WIDTH, **changes))
 
     columns = {f"Width {width}": column(width=width) for width in (1, 8, 24, 40, 256)}
     columns |= {"float16": column(dtype="float16"), "bfloat16": column(dtype=ml_dtypes.bfloat16)}
@@ -99,41 +135,54 @@ def other_costs(options: argparse.Namespace) -> None:
 
 
 def ordinary_models(options: argparse.Namespace) -> None:
-    rows = [row(measure(w, rounds=21)) for family in models.ALL for w in family()]
-    publish("models", f"{machine()}\n\n{table(HEADER, rows)}")
+    results = measure_all(models.STEPS, rounds=21)
+    with torch.no_grad():
+        results += measure_all(models.INFERENCE, rounds=21)
+    report("models", results)
+
+
+def whole_dlrm(options: argparse.Namespace) -> None:
+    report("dlrm", measure_all(dlrm.STEPS, rounds=21))
 
 
 def steps(options: argparse.Namespace) -> None:
-    results = [measure(w, rounds=35) for w in training.steps()]
-    results += [*map(measure, training.whole_reads()), *training.replay()]
-    results += [trainers.through_lightning(), *map(measure, trainers.compiled())]
-    publish("steps", f"{machine()}\n\n{table(HEADER, map(row, results))}")
+    results = measure_all(training.STEPS, rounds=35)
+    report("steps", [*results, *training.replay(), *trainers.through_lightning()])
+
+
+def varied_steps(options: argparse.Namespace) -> None:
+    report("variations", measure_all(variations.STEPS))
 
 
 def limits(options: argparse.Namespace) -> None:
-    rows = [row(measure(w)) for w in trainers.limits()]
-    publish("limits", table(HEADER, rows), "when-it-helps.md")
+    publish("limits", table(HEADER, map(row, measure_all(trainers.LIMITS))), "when-it-helps.md")
 
 
 def third_party_models(options: argparse.Namespace) -> None:
     text = table(third_party.HEADER, third_party.rows())
-    publish("third-party", f"{machine()}\n\n{text}", "when-it-helps.md")
+    if settings.publishes:
+        publish("third-party", f"{machine()}\n\n{text}", "when-it-helps.md")
 
 
 def dynamic_tables(options: argparse.Namespace) -> None:
-    growth = table(dynamic.GROWTH_HEADER, dynamic.growth_rows())
-    rows = [row(measure(w, rounds=21)) for w in dynamic.steps()]
-    publish("dynamic", f"{table(HEADER, rows)}\n\n{growth}\n\n{dynamic.in_a_new_process()}")
+    parts = [table(HEADER, map(row, measure_all(dynamic.STEPS, rounds=21)))]
+    if growth := list(dynamic.growth_rows()):
+        parts.append(table(dynamic.GROWTH_HEADER, growth))
+    if wanted("Memory under eviction"):
+        parts.append(dynamic.in_a_new_process())
+    print(*parts[1:], sep="\n")
+    publish("dynamic", "\n\n".join(parts))
 
 
 def fused_lookups(options: argparse.Namespace) -> None:
-    publish("fusion", table(HEADER, [row(measure(w)) for w in fusion.workloads()]))
+    publish("fusion", table(HEADER, map(row, measure_all(fusion.STEPS))))
 
 
 def served_tables(options: argparse.Namespace) -> None:
-    rows = [row(measure(w, rounds=21)) for w in serving.lookups()]
-    print(versions := table(serving.VERSIONS_HEADER, serving.version_rows()))
-    publish("serving", f"{versions}\n\n{table(HEADER, rows)}")
+    lookups = table(HEADER, map(row, measure_all(serving.LOOKUPS, rounds=21)))
+    if rows := list(serving.version_rows()):
+        print(versions := table(serving.VERSIONS_HEADER, rows))
+        publish("serving", f"{versions}\n\n{lookups}")
 
 
 def heights(options: argparse.Namespace) -> None:
@@ -146,25 +195,33 @@ def heights(options: argparse.Namespace) -> None:
         return [1e3 * seconds([make()])[0] for make in sides]
 
     rows = [10**4, 10**5, 10**6, 10**7]
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes, measured = figure.subplots(), list(map(times, rows))
+    measured = list(map(times, rows))
     print(measured)
-    axes.loglog(rows, measured, "o-", label=["dense fused AdamW", "rowsparse", "rowsparse, lazy"])
-    axes.set(xlabel="rows in the table", ylabel="ms per step, with clipping")
-    axes.legend()
-    figure.savefig(DOCS / "heights.png", dpi=110)
+    with drawing("heights.png", 7, 4) as axes:
+        axes.loglog(
+            rows, measured, "o-", label=["dense fused AdamW", "rowsparse", "rowsparse, lazy"]
+        )
+        axes.set(xlabel="rows in the table", ylabel="ms per step, with clipping")
+        axes.legend()
 
 
 def distributed(options: argparse.Namespace) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    script, env = Path(__file__).with_name("two_ranks.py"), {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run([*launcher, "--local-addr=127.0.0.1", script], env=env, check=True)
+    launcher += ["--local-addr=127.0.0.1", str(Path(__file__).with_name("two_ranks.py"))]
+    rows = []
+    for part, tuned in [("times", not options.default_allocator), ("memory", False)]:
+        env = environment(tuned=tuned) | {"OMP_NUM_THREADS": "1"}
+        rows += json.loads(subprocess.check_output([*launcher, part], env=env).splitlines()[-1])
+    print(text := table(["What", "Measured"], rows))
+    publish("distributed", text)
 
 
 SECTIONS = {
     "distributed": distributed,
     "models": ordinary_models,
+    "dlrm": whole_dlrm,
     "steps": steps,
+    "variations": varied_steps,
     "limits": limits,
     "third-party": third_party_models,
     "dynamic": dynamic_tables,
@@ -175,22 +232,37 @@ SECTIONS = {
     "variants": variants,
     "costs": other_costs,
 }
+_WHOLE = {"distributed", "heights", "costs"}  # the sections that `--only` cannot divide
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--mxnet", metavar="PYTHON", help="an interpreter that has MXNet 1.9.1")
+    trial = parser.add_argument_group("options that print, and publish nothing")
+    trial.add_argument("--only", metavar="REGEX", type=re.compile, help="time matching rows")
+    trial.add_argument("--quick", action="store_true", help="take three rounds")
+    trial.add_argument("--default-allocator", action="store_true", help="leave malloc untuned")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}")
+    if options.only and (whole := _WHOLE.intersection(options.sections)):
+        parser.error(f"--only cannot divide the section {min(whole)!r}")
+    settings.only, settings.quick = options.only or "", options.quick
+    settings.publishes = not (options.only or options.quick or options.default_allocator)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim's own code
     warnings.filterwarnings("ignore", "a step of .* is dense")
-    if len(options.sections) == 1:
-        return SECTIONS[options.sections[0]](options)
-    for name in options.sections or SECTIONS:  # apart, so that none inherits a warm heap
-        peer = ["--mxnet", options.mxnet] if options.mxnet else []
-        subprocess.run([sys.executable, __file__, name, *peer], check=True)
+    names = options.sections or [x for x in SECTIONS if not (options.only and x in _WHOLE)]
+    if len(names) == 1 or options.only:
+        for name in names:
+            SECTIONS[name](options)
+        if options.only and not settings.matched:
+            parser.error(f"no row matches {options.only.pattern!r}")
+        return
+    flags = [x for x in sys.argv[1:] if x not in SECTIONS]
+    for name in names:  # apart, so that none inherits a warm heap
+        subprocess.run([sys.executable, __file__, name, *flags], check=True)
 
 
 if __name__ == "__main__":

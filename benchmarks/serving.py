@@ -9,11 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from dynamic import random_keys
-from harness import Workload, ms
+from harness import Sides, Workloads, environment, ms, wanted
 from torch import nn
 from training import batches
 
@@ -30,12 +29,12 @@ def served(build: Callable[[], nn.Module], model: nn.Module) -> nn.Module:
         return rst.serve(build(), folder)
 
 
-def collection(tables: int, height: int, width: int, batch: int, length: int) -> list[Any]:
+def collection(tables: int, height: int, width: int, batch: int, length: int) -> Sides:
     """Ours, and PyTorch's int8 bag operator on one stack, whose side adds the tables' starts."""
 
     def build() -> nn.Module:
         bags = [nn.EmbeddingBag(height, width, mode="sum") for _ in range(tables)]
-        return rst.EmbeddingCollection(bags)
+        return rst.EmbeddingCollection(bags, stack=True)
 
     ours, ids = served(build, model := build()), batches((batch, tables * length), height, "cpu")
     stack = torch.ops.quantized.embedding_bag_byte_prepack(next(model.parameters()).detach())
@@ -47,16 +46,20 @@ def collection(tables: int, height: int, width: int, batch: int, length: int) ->
 
     given = itertools.cycle([x.view(batch, tables, length) for x in itertools.islice(ids, 16)])
     torch.testing.assert_close(ours(x := next(given)), theirs(x), rtol=0, atol=0.05 * length)
-    return [lambda: ours(next(given)), {"PyTorch's int8 operator": lambda: theirs(next(given))}]
+    return lambda: ours(next(given)), {"PyTorch's int8 operator": lambda: theirs(next(given))}
 
 
-def lookups() -> Iterator[Workload]:
-    for batch in (1, 128, 2048):
-        title = f"26 int8 tables of 100,000 x 16, batch {batch:,}"
-        yield Workload(title, *collection(26, 100_000, 16, batch, 1))
-    yield Workload("The same at width 20, batch 128", *collection(26, 100_000, 20, 128, 1))
-    title = "One of 1,000,000 x 64, 4,096 bags of 20"
-    yield Workload(title, *collection(1, 1_000_000, 64, 4096, 20))
+LOOKUPS: Workloads = {
+    **{
+        f"26 int8 tables of 100,000 x {width}, batch {batch:,}": partial(
+            collection, 26, 100_000, width, batch, 1
+        )
+        for width, batch in [(16, 1), (16, 128), (16, 2048), (20, 128)]
+    },
+    "One int8 table of 1,000,000 x 64, 4,096 bags of 20": partial(
+        collection, 1, 1_000_000, 64, 4096, 20
+    ),
+}
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -105,7 +108,9 @@ def versions(dtype: str, folder: Path) -> list[str]:
         )
         times.append([*map(timed, works)])
     publishing, serving, loading = map(statistics.median, zip(*times, strict=True))
-    private = int(subprocess.check_output([sys.executable, __file__, folder]))
+    private = int(
+        subprocess.check_output([sys.executable, __file__, folder], env=environment(tuned=False))
+    )
     return [
         f"`{dtype}`",
         f"{whole / _FLOAT32_BYTES:.2f}",
@@ -124,8 +129,9 @@ VERSIONS_HEADER = (
 
 def version_rows() -> Iterator[list[str]]:
     for dtype in ("float32", "int8"):
-        with tempfile.TemporaryDirectory() as folder:
-            yield versions(dtype, Path(folder))
+        if wanted(f"Versions in {dtype}"):
+            with tempfile.TemporaryDirectory() as folder:
+                yield versions(dtype, Path(folder))
 
 
 if __name__ == "__main__":

@@ -10,13 +10,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from harness import Workload, measure, ms
+from harness import Workload, measure, ms, wanted
 from inputs import skewed_ids
 from torch import Tensor, nn
 
@@ -32,7 +33,6 @@ _WARM_STEPS, _WARM_SECONDS = 300, 3  # whichever ends first
 
 @dataclass
 class Case:
-    name: str
     model: nn.Module
     batch: Callable[[], Any]
     loss: Callable[[Any, Any], Tensor]  # of a model and a batch
@@ -46,13 +46,13 @@ def ids(height: int, *shape: int) -> Tensor:
     return torch.from_numpy(skewed_ids(int(np.prod(shape)), height)).reshape(shape)
 
 
-def recbole() -> Iterator[Case]:
+def recbole(name: str) -> Case:
     np.float_, np.complex_, np.unicode_ = np.float64, np.complex128, np.str_
     from recbole.config import Config
     from recbole.data import Interaction
     from recbole.utils import FeatureType, get_model
 
-    def case(name: str, detail: str, heights: dict[str, int], batch: Callable[[], Any]) -> Case:
+    def case(heights: dict[str, int], batch: Callable[[], Any]) -> Case:
         """A model with RecBole's default sizes, which asks its data set only about the fields."""
         data = SimpleNamespace(
             num=heights.get,
@@ -62,7 +62,6 @@ def recbole() -> Iterator[Case]:
         settings = {"use_gpu": False, "train_neg_sample_args": None}  # Batches bring their own.
         model = get_model(name)(Config(name, "synthetic", config_dict=settings), data)
         return Case(
-            f"RecBole's {name}, {detail}",
             model,
             lambda: Interaction(batch()),
             lambda model, batch: model.calculate_loss(batch),
@@ -83,22 +82,20 @@ def recbole() -> Iterator[Case]:
 
     pair = {"user_id": USERS, "item_id": ITEMS}
     context = pair | {f"field_{k}": 10 ** (2 + k % 4) for k in range(24)}
-    yield case(
-        "BPR",
-        "batch 2,048",
-        pair,
-        lambda: fields(pair) | {"neg_item_id": torch.randint(ITEMS, (2048,))},
-    )
-    yield case("NeuMF", "batch 2,048", pair, lambda: labelled(pair))
-    yield case("DeepFM", "26 fields, batch 2,048", context, lambda: labelled(context))
-    yield case("SASRec", "full softmax, 128 sequences of 50", {"item_id": CATALOG}, sequences)
+    cases = {
+        "BPR": (pair, lambda: fields(pair) | {"neg_item_id": torch.randint(ITEMS, (2048,))}),
+        "NeuMF": (pair, lambda: labelled(pair)),
+        "DeepFM": (context, lambda: labelled(context)),
+        "SASRec": ({"item_id": CATALOG}, sequences),
+    }
+    return case(*cases[name])
 
 
 def edges(users: int, items: int, count: int) -> Tensor:
     return torch.stack([torch.arange(count) % users, ids(items, count)])
 
 
-def pyg_walks() -> Iterator[Case]:
+def pyg_walks() -> Case:
     from torch_geometric.nn import MetaPath2Vec
 
     # Node2Vec has the same loss, but needs pyg-lib, which is not on PyPI.
@@ -113,8 +110,7 @@ def pyg_walks() -> Iterator[Case]:
         num_nodes_dict={"user": USERS, "item": ITEMS},
     )
     sample = walker.loader().collate_fn
-    yield Case(
-        "PyG's MetaPath2Vec, 128 walks of 20",
+    return Case(
         walker,
         lambda: sample(torch.randint(USERS, (128,))),
         lambda model, walks: model.loss(*walks),
@@ -122,7 +118,7 @@ def pyg_walks() -> Iterator[Case]:
     )
 
 
-def pyg_propagation() -> Iterator[Case]:
+def pyg_propagation() -> Case:
     from torch_geometric.nn import LightGCN
     from torch_geometric.utils import to_undirected
 
@@ -137,11 +133,10 @@ def pyg_propagation() -> Iterator[Case]:
     def loss(model: Any, pairs: Tensor) -> Tensor:
         return model.recommendation_loss(*model(graph, pairs).chunk(2), node_id=pairs.unique())
 
-    name = "PyG's LightGCN, 2 layers over 150,000 edges, batch 2,048"
-    yield Case(name, LightGCN(users + items, 64, num_layers=2), pairs, loss)
+    return Case(LightGCN(users + items, 64, num_layers=2), pairs, loss)
 
 
-def pykeen() -> Iterator[Case]:
+def pykeen(name: str) -> Case:
     from pykeen import models
     from pykeen.training import SLCWATrainingLoop
     from pykeen.triples import KGInfo
@@ -157,14 +152,12 @@ def pykeen() -> Iterator[Case]:
     def loss(model: Any, batch: dict[str, Tensor]) -> Tensor:
         return SLCWATrainingLoop._process_batch_static(model, model.loss, None, batch, None, None)
 
-    for name in ("ComplEx", "TransE"):
-        graph = KGInfo(entities, relations, create_inverse_triples=False)
-        model = getattr(models, name)(triples_factory=graph, embedding_dim=64, random_seed=0)
-        title = f"PyKEEN's {name}, batch 1,024"
-        yield Case(title, model, triples, loss, lambda model: model.post_parameter_update())
+    graph = KGInfo(entities, relations, create_inverse_triples=False)
+    model = getattr(models, name)(triples_factory=graph, embedding_dim=64, random_seed=0)
+    return Case(model, triples, loss, lambda model: model.post_parameter_update())
 
 
-def gemma() -> Iterator[Case]:
+def gemma() -> Case:
     from transformers import Gemma3TextConfig, Gemma3TextForSequenceClassification
 
     config = Gemma3TextConfig(
@@ -176,14 +169,26 @@ def gemma() -> Iterator[Case]:
         head_dim=64,
         use_cache=False,
     )
-    yield Case(
-        "Transformers' Gemma 3 classifier, 2 layers, 8 texts of 64, clipped AdamW",
+    return Case(
         Gemma3TextForSequenceClassification(config),
         lambda: {"input_ids": ids(config.vocab_size, 8, 64), "labels": torch.randint(2, (8,))},
         lambda model, batch: model(**batch).loss,
         optimizer="AdamW",
         clip=1.0,
     )
+
+
+CASES = {
+    "RecBole's BPR, batch 2,048": partial(recbole, "BPR"),
+    "RecBole's NeuMF, batch 2,048": partial(recbole, "NeuMF"),
+    "RecBole's DeepFM, 26 fields, batch 2,048": partial(recbole, "DeepFM"),
+    "RecBole's SASRec, full softmax, 128 sequences of 50": partial(recbole, "SASRec"),
+    "PyG's MetaPath2Vec, 128 walks of 20": pyg_walks,
+    "PyG's LightGCN, 2 layers over 150,000 edges, batch 2,048": pyg_propagation,
+    "PyKEEN's ComplEx, batch 1,024": partial(pykeen, "ComplEx"),
+    "PyKEEN's TransE, batch 1,024": partial(pykeen, "TransE"),
+    "Transformers' Gemma 3 classifier, 2 layers, 8 texts of 64, clipped AdamW": gemma,
+}
 
 
 def step(case: Case, model: Any, optimizer: Any, batches: Sequence[Any]) -> Callable[[], None]:
@@ -200,7 +205,7 @@ def step(case: Case, model: Any, optimizer: Any, batches: Sequence[Any]) -> Call
     return run
 
 
-def workload(case: Case) -> Workload:
+def workload(name: str, case: Case) -> Workload:
     """The sides, which start from the same weights and take the same batches."""
     batches, dense = [case.batch() for _ in range(_BATCHES)], case.model.train()
     model = rst.convert(copy.deepcopy(dense))
@@ -218,7 +223,7 @@ def workload(case: Case) -> Workload:
     for _ in range(_WARM_STEPS):  # so that the timed steps have rows to catch up
         if time.perf_counter() < end:
             ours()
-    return Workload(case.name, ours, peers)
+    return Workload(name, ours, peers)
 
 
 def shapes(model: nn.Module) -> str:
@@ -235,7 +240,7 @@ def rows() -> Iterator[list[str]]:
     warnings.simplefilter("ignore", rst.DenseStepWarning)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PYSTOW_HOME"] = folder  # where PyKEEN writes
-        for case in itertools.chain(recbole(), pyg_walks(), pyg_propagation(), pykeen(), gemma()):
-            result = measure(workload(case), rounds=5)
-            peers = ", ".join(f"{name} {ms(taken)}" for name, taken in result.peers.items())
-            yield [case.name, shapes(case.model), ms(result.ours), peers, f"**{result.ratio:.2f}**"]
+        for name in filter(wanted, CASES):
+            result = measure(workload(name, case := CASES[name]()), rounds=5)
+            peers = ", ".join(f"{peer} {ms(taken)}" for peer, taken in result.peers.items())
+            yield [name, shapes(case.model), ms(result.ours), peers, f"**{result.ratio:.2f}**"]

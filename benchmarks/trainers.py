@@ -5,13 +5,14 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from harness import Result, Workload
+from harness import Result, Sides, Workloads, shown, wanted
 from inputs import HEIGHT, WIDTH
 from torch import nn
-from training import BAGS, PER_BAG, bag, bag_step, batches
+from training import BAGS, LARGE, PER_BAG, bag, batches
 
 import rowsparse.torch as rst
 
@@ -42,25 +43,17 @@ def lightning_seconds(kind: Any, optimizer: Any, steps: int) -> float:
     return statistics.mean(b - a for a, b in itertools.pairwise(starts[4:]))
 
 
-def through_lightning() -> Result:
+def through_lightning() -> Iterator[Result]:
+    if not wanted(title := f"{LARGE}, AdamW through Lightning, with `gradient_clip_val`"):
+        return
     sides = (rst.EmbeddingBag, rst.optim.AdamW, 64), (nn.EmbeddingBag, torch.optim.AdamW, 6)
     rounds = [[lightning_seconds(*side) for side in sides] for _ in range(3)]
     ours, dense = map(statistics.median, zip(*rounds, strict=True))
-    title = "AdamW through Lightning, with `gradient_clip_val`"
-    return Result(title, ours, {"dense fused `AdamW`": dense}, 0)
+    yield shown(Result(title, ours, {"dense fused `AdamW`": dense}, 0))
 
 
-def compiled() -> Iterator[Workload]:
-    module = torch.compile(bag(rst.EmbeddingBag), fullgraph=True)
-    yield Workload(
-        "Adagrad under `torch.compile`",
-        bag_step(module, rst.optim.Adagrad),
-        {"our eager step": bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad)},
-    )
-
-
-def limits() -> Iterator[Workload]:
-    def step(library: Any, height: int, use: str) -> Callable[[], None]:
+def limit(height: int, use: str) -> Sides:
+    def step(library: Any) -> Callable[[], None]:
         table = (rst if library is rst.optim else nn).Embedding(height, WIDTH)
         optimizer = library.AdamW(table.parameters(), fused=True)
         ids = batches((1, 256), height, "cpu")
@@ -77,6 +70,11 @@ def limits() -> Iterator[Workload]:
 
         return run
 
+    return step(rst.optim), {"dense fused `AdamW`": step(torch.optim)}
+
+
+LIMITS: Workloads = {
+    title: partial(limit, height, use)
     for title, height, use in [
         ("Lookups only, 200,000 rows", 200_000, ""),
         ("Lookups only, 20,000 rows", 20_000, ""),
@@ -85,6 +83,5 @@ def limits() -> Iterator[Workload]:
         ("A tied output layer, 200,000 rows", 200_000, "tied"),
         ("A penalty on the whole table, 200,000 rows", 200_000, "penalty"),
         ("Every row normalized after each step, 200,000 rows", 200_000, "constraint"),
-    ]:
-        peers = {"dense fused `AdamW`": step(torch.optim, height, use)}
-        yield Workload(title, step(rst.optim, height, use), peers)
+    ]
+}

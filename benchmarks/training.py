@@ -4,16 +4,18 @@ import itertools
 import statistics
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from harness import Result, Workload
+from harness import Result, Sides, Step, Workloads, shown, wanted
 from inputs import HEIGHT, WIDTH, skewed_ids
 from torch import nn
 
 import rowsparse.torch as rst
 
 BAGS, PER_BAG = 4096, 26
+LARGE = "2,000,000 x 64, 4,096 bags of 26"
 _BATCHES = 16  # that take turns, so that no side finds all its rows in the cache
 
 
@@ -21,6 +23,13 @@ def batches(shape: tuple[int, ...], height: int, device: str) -> Iterator[torch.
     count = shape[0] * shape[1]
     ids = [torch.tensor(skewed_ids(count, height), device=device) for _ in range(_BATCHES)]
     return itertools.cycle([x.reshape(shape) for x in ids])
+
+
+class Apart(nn.ModuleList):
+    """A table for each column of the ids."""
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.cat([table(x) for table, x in zip(self, ids.unbind(1), strict=True)], 1)
 
 
 def bag_step(
@@ -52,6 +61,33 @@ def fbgemm(rule: str, height: int = HEIGHT, width: int = WIDTH, tables: int = 1)
     spec = height, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
     return tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [spec] * tables, optimizer=getattr(tbe.OptimType, rule), learning_rate=0.01
+    )
+
+
+def torchrec_configs(tables: int, height: int, width: int) -> list[Any]:
+    from torchrec import EmbeddingBagConfig
+
+    names = [f"t{k}" for k in range(tables)]
+    return [EmbeddingBagConfig(height, width, x, feature_names=[x]) for x in names]
+
+
+def torchrec_sharded(configs: list[Any]) -> Any:
+    """FBGEMM's tables under row-wise Adagrad, which TorchRec splits by rows among several ranks."""
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from torchrec import EmbeddingBagCollection
+    from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan, types
+
+    tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
+    rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
+    sharder = embeddingbag.EmbeddingBagCollectionSharder(fused_params=rule)
+    ranks = torch.distributed.get_world_size()
+    place = sharding_plan.row_wise if ranks > 1 else partial(sharding_plan.table_wise, rank=0)
+    places = {x.name: place(compute_kernel="fused") for x in configs}
+    plan = sharding_plan.construct_module_sharding_plan(
+        tables, places, sharder, ranks, ranks, "cpu"
+    )
+    return DistributedModelParallel(
+        tables, device=torch.device("cpu"), plan=types.ShardingPlan({"": plan}), sharders=[sharder]
     )
 
 
@@ -93,42 +129,17 @@ def many_tables_step(
     return step
 
 
-def steps() -> Iterator[Workload]:
-    yield Workload(
-        "Adagrad",
-        bag_step(bag(rst.EmbeddingBag), rst.optim.Adagrad),
-        {
-            "torch sparse": bag_step(bag(nn.EmbeddingBag, sparse=True), torch.optim.Adagrad),
-            "FBGEMM": fbgemm_step("EXACT_ADAGRAD"),
-        },
-    )
-    yield Workload(
-        "Row-wise Adagrad",
-        bag_step(bag(rst.EmbeddingBag), rst.optim.RowwiseAdagrad),
-        {"FBGEMM": fbgemm_step("EXACT_ROWWISE_ADAGRAD")},
-    )
-    yield Workload(
-        "Clipping and AdamW, with the dense result",
-        adamw_step(HEIGHT),
-        {"dense fused `AdamW`": dense_adamw_step(HEIGHT)},
-    )
-    yield Workload(
-        "The same, beside our lazy step",
-        adamw_step(HEIGHT),
-        {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
-    )
+def adagrad_step(height: int = HEIGHT) -> Step:
+    return bag_step(bag(rst.EmbeddingBag, height), rst.optim.Adagrad)
 
 
-def whole_reads() -> Iterator[Workload]:
+def whole_reads() -> Sides:
     def reading(module: Any, optimizer: Any) -> Callable[[], None]:
         step = bag_step(module, optimizer, fused=True)
         return lambda: (step(), module.weight.detach().sum())
 
-    yield Workload(
-        "AdamW, with the whole table read at every step",
-        reading(bag(rst.EmbeddingBag), rst.optim.AdamW),
-        {"dense fused `AdamW`": reading(bag(nn.EmbeddingBag), torch.optim.AdamW)},
-    )
+    dense = reading(bag(nn.EmbeddingBag), torch.optim.AdamW)
+    return reading(bag(rst.EmbeddingBag), rst.optim.AdamW), {"dense fused `AdamW`": dense}
 
 
 def replay() -> Iterator[Result]:
@@ -137,21 +148,29 @@ def replay() -> Iterator[Result]:
     def times(step: Callable[[], None], count: int) -> list[float]:
         return timeit.repeat(step, number=1, repeat=count)
 
+    names = {
+        age: [
+            f"{LARGE}, `Adam(weight_decay=1e-5)` after {age:,} steps, {x}"
+            for x in ("mean", "slowest step")
+        ]
+        for age in (128, 3000)
+    }
+    if not (ages := [age for age in names if any(map(wanted, names[age]))]):
+        return
     ours = bag_step(bag(rst.EmbeddingBag), rst.optim.Adam, weight_decay=1e-5)
     dense = bag_step(bag(nn.EmbeddingBag), torch.optim.Adam, weight_decay=1e-5, fused=True)
     times(dense, 2)
-    peers: dict[str, float] = {}
-    for title, skipped in [
-        ("`Adam(weight_decay=1e-5)`", 128),
-        ("The same after 3,000 steps", 2744),
-    ]:
-        times(ours, skipped)
+    taken = 0
+    for age in ages:
+        times(ours, age - taken)
         sweeps = []
         for _ in range(2):
             sweeps += times(ours, 64)
-            peers["dense fused `Adam`"] = statistics.median(times(dense, 5))
-        yield Result(title, statistics.mean(sweeps), dict(peers), 0)
-        yield Result("Its slowest single step", max(sweeps), dict(peers), 0)
+            peers = {"dense fused `Adam`": statistics.median(times(dense, 5))}
+        taken = age + len(sweeps)
+        for name, time in zip(names[age], (statistics.mean(sweeps), max(sweeps)), strict=True):
+            if wanted(name):
+                yield shown(Result(name, time, peers, 0))
 
 
 def dense_adamw_step(height: int, device: str = "cpu") -> Callable[[], None]:
@@ -162,3 +181,25 @@ def dense_adamw_step(height: int, device: str = "cpu") -> Callable[[], None]:
 def adamw_step(height: int, device: str = "cpu", lazy: bool = False) -> Callable[[], None]:
     module = bag(rst.EmbeddingBag, height, device)
     return bag_step(module, rst.optim.AdamW, rst.clip_grad_norm_, lazy=lazy)
+
+
+STEPS: Workloads = {
+    f"{LARGE}, Adagrad": lambda: (adagrad_step(), {"FBGEMM": fbgemm_step("EXACT_ADAGRAD")}),
+    f"{LARGE}, Adagrad, beside PyTorch": lambda: (
+        adagrad_step(),
+        {"torch sparse": bag_step(bag(nn.EmbeddingBag, sparse=True), torch.optim.Adagrad)},
+    ),
+    f"{LARGE}, row-wise Adagrad": lambda: (
+        bag_step(bag(rst.EmbeddingBag), rst.optim.RowwiseAdagrad),
+        {"FBGEMM": fbgemm_step("EXACT_ROWWISE_ADAGRAD")},
+    ),
+    f"{LARGE}, clipped AdamW": lambda: (
+        adamw_step(HEIGHT),
+        {"dense fused `AdamW`": dense_adamw_step(HEIGHT)},
+    ),
+    f"{LARGE}, clipped AdamW, beside our lazy step": lambda: (
+        adamw_step(HEIGHT),
+        {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
+    ),
+    f"{LARGE}, AdamW, with the whole table read at every step": whole_reads,
+}

@@ -1,7 +1,9 @@
-"""The distributed figures. `run.py` starts this under torchrun."""
+"""The distributed figures. `run.py` starts this under torchrun, for "times" or "memory"."""
 
+import json
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import training
-from harness import ms, publish, table
+from harness import ms
 from inputs import HEIGHT, WIDTH, skewed_ids
 
 import rowsparse.torch as rst
@@ -47,37 +49,16 @@ def step_of(module: Any) -> Callable[[], None]:
     return training.bag_step(rsd.DistributedDataParallel(module), rst.optim.Adagrad)
 
 
-def torchrec_collection(names: list[str], height: int, width: int) -> Any:
-    """TorchRec's row-wise sharding, whose FBGEMM tables update themselves in the backward pass."""
-    import torchrec
-    from fbgemm_gpu.split_embedding_configs import EmbOptimType
-    from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan, types
-
-    configs = [torchrec.EmbeddingBagConfig(height, width, x, feature_names=[x]) for x in names]
-    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
-    sharder = embeddingbag.EmbeddingBagCollectionSharder(fused_params=rule)
-    plan = sharding_plan.construct_module_sharding_plan(
-        tables,
-        {x: sharding_plan.row_wise(compute_kernel="fused") for x in names},
-        sharder,
-        2,
-        2,
-        "cpu",
-    )
-    model = DistributedModelParallel(
-        tables, device=torch.device("cpu"), plan=types.ShardingPlan({"": plan}), sharders=[sharder]
-    )
-    return lambda ids, offsets: model(torchrec.KeyedJaggedTensor(names, ids, offsets=offsets))
-
-
 def collection_row(
     batch: int, count: int = 26, height: int = 100_000, width: int = 16
 ) -> list[str]:
+    from torchrec import KeyedJaggedTensor
+
     tables = [torch.nn.EmbeddingBag(height, width, mode="sum") for _ in range(count)]
-    ours = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables)))
+    ours = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables, stack=True)))
     update = rst.optim.RowwiseAdagrad(ours.parameters(), lr=0.01)
-    theirs = torchrec_collection([f"t{k}" for k in range(count)], height, width)
+    configs = training.torchrec_configs(count, height, width)
+    sharded, names = training.torchrec_sharded(configs), [x.name for x in configs]
     ids, offsets = training.batches((count, batch), height, "cpu"), torch.arange(count * batch + 1)
     head = torch.randn(batch, count * width)
 
@@ -86,14 +67,18 @@ def collection_row(
         ours(next(ids).view(-1), offsets).backward(head)
         update.step()
 
-    a, b = in_turns([step, lambda: theirs(next(ids).view(-1), offsets).values().backward(head)])
+    def theirs() -> None:
+        features = KeyedJaggedTensor(names, next(ids).view(-1), offsets=offsets)
+        sharded(features).values().backward(head)
+
+    a, b = in_turns([step, theirs])
     return [
-        f"`shard` of 26 tables of 100,000 x 16, batch {batch:,} a rank, row-wise Adagrad",
+        f"`shard` of 26 stacked tables of 100,000 x 16, batch {batch:,} a rank, row-wise Adagrad",
         f"{ms(a)} ms; TorchRec's row-wise sharding {ms(b)} ms: **{b / a:.2f}**",
     ]
 
 
-def figures() -> list[list[str]]:
+def memory() -> list[list[str]]:
     step_of(training.bag(rsd.ShardedEmbeddingBag, 100))()  # loads the code, before measuring
     before, sharded = peak_megabytes(), step_of(training.bag(rsd.ShardedEmbeddingBag))
     for _ in range(20):
@@ -101,6 +86,16 @@ def figures() -> list[list[str]]:
     peaks: list[Any] = [None] * 2
     dist.all_gather_object(peaks, peak_megabytes() - before)
     whole = 2 * HEIGHT * WIDTH * 4 / 1e6
+    return [
+        [
+            f"Each rank's memory for {whole:.0f} MB of sharded table and state",
+            " and ".join(f"{peak:.0f} MB ({peak / whole:.0%})" for peak in peaks),
+        ]
+    ]
+
+
+def times() -> list[list[str]]:
+    sharded = step_of(training.bag(rsd.ShardedEmbeddingBag))
     replicated = step_of(training.bag(rst.EmbeddingBag))
 
     ids = torch.tensor(np.unique(skewed_ids(100_000)))[None]
@@ -128,19 +123,14 @@ def figures() -> list[list[str]]:
                 strict=True,
             )
         ),
-        [
-            f"Each rank's memory for {whole:.0f} MB of sharded table and state",
-            " and ".join(f"{peak:.0f} MB ({peak / whole:.0%})" for peak in peaks),
-        ],
     ]
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     inputs.rng = np.random.default_rng(dist.get_rank())
-    text = table(["What", "Measured"], figures())
+    rows = {"times": times, "memory": memory}[sys.argv[1]]()
     if dist.get_rank() == 0:
-        print(text)
-        publish("distributed", text)
+        print(json.dumps(rows))
     dist.barrier()
     dist.destroy_process_group()
