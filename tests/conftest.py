@@ -17,7 +17,7 @@ if HAS_TORCH:
     import torch
 
     from rowsparse.torch.diagnosis import causes
-    from rowsparse.torch.optim import step
+    from rowsparse.torch.optim import update
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # before Triton is imported
@@ -63,8 +63,8 @@ def _backend(request):
 def _defer_on_small_tables(request, monkeypatch):
     """Let the tests' tiny tables have pending steps, unless a test is marked `usual_sizes`."""
     if HAS_TORCH and not request.node.get_closest_marker("usual_sizes"):
-        monkeypatch.setattr(step, "SMALL_FOR_CLOSED_FORM", 0)
-        monkeypatch.setattr(step, "SMALL_FOR_REPLAY", 0)
+        monkeypatch.setattr(update, "SMALL_FOR_CLOSED_FORM", 0)
+        monkeypatch.setattr(update, "SMALL_FOR_REPLAY", 0)
         monkeypatch.setattr(causes, "SMALL", 0)
 
 

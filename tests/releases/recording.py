@@ -27,7 +27,7 @@ from torch import nn
 import rowsparse as rs
 import rowsparse.mxnet as mx
 import rowsparse.torch as rst
-from rowsparse.torch.optim import step as stepping
+from rowsparse.torch.optim import update as stepping
 
 STEPS_BEFORE, STEPS_AFTER = range(5), range(5, 10)
 HEIGHT, WIDTH = 24, 3

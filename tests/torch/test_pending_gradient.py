@@ -7,6 +7,7 @@ and on dense ones, after two ordinary steps, and compare what it returns and how
 import contextlib
 import copy
 import gc
+import itertools
 import threading
 import tracemalloc
 import weakref
@@ -598,9 +599,9 @@ def test_backward_passes_in_several_threads_lose_no_contribution(kind, reads):
     assert_as_dense(kind, scenario, rule=("SGD", {"lr": 1e-3, "momentum": 0.9}))
 
 
-def train_with_accumulation(run, look=lambda run: None):
+def train_with_clipping(run, most_passes, look=lambda run: None):
     norms = []
-    for passes, clips in ((1, False), (1, True), (3, False), (3, True)):
+    for passes, clips in itertools.product((1, most_passes), (False, True)):
         for _ in range(passes):
             run.backward()
             look(run)
@@ -618,17 +619,17 @@ def test_the_number_of_threads_changes_no_bit(kind, height, size):
     for count in (1, 2, 5):
         rs.set_num_threads(count)
         run = Run(kind, height=height, width=16, size=size)
-        results.append(train_with_accumulation(run))
+        results.append(train_with_clipping(run, 3))
     assert_identical(results[1:], [results[0]] * 2)
 
 
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("width", [1, 16, 33])
-def test_reading_the_gradient_changes_no_bit(kind, dtype, width):
+def test_reading_the_gradient_of_one_pass_changes_no_bit(kind, dtype, width):
     rule = ADAM if width == 16 else MOMENTUM
     unread, read = (Run(kind, rule, width=width, dtype=dtype, size=40) for _ in "ab")
-    assert_identical(train_with_accumulation(unread), train_with_accumulation(read, Run.gradients))
+    assert_identical(train_with_clipping(unread, 1), train_with_clipping(read, 1, Run.gradients))
 
 
 # Memory

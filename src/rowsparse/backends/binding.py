@@ -31,7 +31,8 @@ def placeholders(count: int) -> list[Placeholder]:
     return [Placeholder(k) for k in range(count)]
 
 
-def _flattened(operands: Sequence[Any]) -> Iterator[Any]:
+def flattened(operands: Sequence[Any]) -> Iterator[Any]:
+    """Yield the operands, with each pair of an array and its index as two items."""
     for x in operands:
         yield from x if type(x) is tuple else (x,)
 
@@ -55,7 +56,7 @@ class BoundProgram:
     def __init__(self, program: Program, width: int, operands: Sequence[BoundOperand]):
         self._backend, self._program, self._width = backend(), program, width
         self._kernel, self._operands = self._backend.compiled(program, width), operands
-        words = list(_flattened(operands))
+        words = list(flattened(operands))
         fixed = [x for x in words if type(x) is not Placeholder]
         self._has_strided, self._fixed = any(map(_is_strided, fixed)), self._words(fixed)
         # A launch picks its words from its arguments, which are followed by the fixed words.
@@ -107,7 +108,7 @@ class BoundProgram:
             return arguments[x.position] if type(x) is Placeholder else x
 
         def run(copies: Sequence[Any]) -> None:
-            self._kernel.prepare(rows, self._words(list(_flattened(copies))), copies)()
+            self._kernel.prepare(rows, self._words(list(flattened(copies))), copies)()
 
         operands, arange = list(map(filled, self._operands)), self._backend.arange
         return once(partial(run_on_copies, run, arange, self._program, operands, self._width))

@@ -7,19 +7,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
 from rowsparse.backends import CPU, CurrentBackend, backend
 from rowsparse.backends.bags import Entries
+from rowsparse.backends.cpu.callable import WIDEST
+from rowsparse.backends.cpu.records import WORD
 from rowsparse.backends.dense import DenseArray
-from rowsparse.backends.protocol import KernelOperand, Source
-from rowsparse.dtypes import DType
+from rowsparse.backends.protocol import Source
+from rowsparse.dtypes import FLOAT64, DType
 from rowsparse.kernels.pooling import Bags, pool_program
 from rowsparse.kernels.rows import IndexedRows, dot_rows, gather, move_program, rows_at
 from rowsparse.kernels.segments import Segments, mean_weights, segment_sum, segment_sum_program
+from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.program.program import ADDRESS, INDEXED, Buffer
 
 TableMemory: TypeAlias = Source | list[int]  # one array, or the addresses of contiguous ones
-# The gradient of a lookup's result, and the distance in rows from one bag's row to the next.
-Head: TypeAlias = tuple[Source, int]
 
 _WORTH_OVERLAPPING = 1 << 16  # elements read; below this, the kernel has no other thread to use
 
@@ -53,6 +57,9 @@ class Pooling:
         mode: How a bag is pooled: "sum", "mean" or "max".
         by_frequency: Whether a row's gradient is divided by the number of times that its id came.
         is_padded: Whether the ids that get no gradient are also left out of their bags.
+
+    Attributes:
+        is_linear: Whether a gradient is a weighted sum of whole rows, which `Unsummed` can hold.
     """
 
     def __init__(
@@ -74,7 +81,12 @@ class Pooling:
             if mode == "sum"
             else pool_program(rows, dtype, mode)
         )
-        self.sum_heads = segment_sum_program(Buffer(dtype, INDEXED), dtype, None)
+        self.row_bytes = width * dtype.itemsize
+        self.is_linear = mode != "max" and not by_frequency and 0 < width <= WIDEST
+
+    def gradient_type(self, height: int) -> ArrayType:
+        """Return the type of the gradient of an array of that height."""
+        return array_type((height, self.width), self.dtype, ROW_SPARSE)
 
 
 class Lookup(Bags):
@@ -142,7 +154,7 @@ class Lookup(Bags):
         if not isinstance(storage, list):
             return storage, self.ids
         assert self._arrays is not None
-        size = self.pooling.width * self.pooling.dtype.itemsize
+        size = self.pooling.row_bytes
         shifts = _shifts(tuple(storage), self._host_firsts, size, backend())
         return storage, self.ids * size + shifts[self._arrays[: self.end]]
 
@@ -223,55 +235,60 @@ class Lookup(Bags):
         known = known or bounds.tolist()
         return [rows[a:b] for a, b in pairwise(known)], known
 
-    def gradient(self, head: Head) -> list[tuple[DenseArray, DenseArray]]:
-        """Return the rows and values for each array's gradient, given that of the result."""
-        segments = self.sort()
-        values = self._sum_for_each_row(head, segments)
-        if self.pooling.by_frequency:
+    def _scales(self, segments: Segments) -> tuple[DenseArray | None, DenseArray | None]:
+        """Return the factors of the gradient's terms, if any, and the sorted entries' index."""
+        if self.pooling.mode == "mean" and self.length != 1:
+            return mean_weights(self.starts), segments.bags
+        return self._weights, segments.order
+
+    def unsummed(self, head: int, owner: object) -> list[Unsummed]:
+        """Return each array's gradient as `NativeRead.unsummed` does, if `Pooling.is_linear`."""
+        segments, rows, pooling = self.sort(), self.learning_rows(), self.pooling
+        weights, index = self._scales(segments)
+        scales: Any = None if weights is None else weights[index].astype(FLOAT64)
+        starts, labels = CPU.address(segments.starts), CPU.address(segments.bags)
+        rest = labels, 0 if scales is None else CPU.address(scales), pooling.row_bytes
+        firsts = self._bounds or ()
+        words = [(len(x), CPU.address(x), starts + WORD * k, *rest) for x, k in zip(rows, firsts)]  # noqa: B905
+        records = np.array(words)
+        start, size = CPU.address(records), len(segments.bags) // len(rows) + 1
+        memory = records, rows, segments, scales, owner
+        return [
+            Unsummed(
+                pooling.gradient_type(n), start + k * records.strides[0], head, 1.0, size, memory
+            )
+            for k, n in enumerate(self.heights)
+        ]
+
+    def gradient(self, head: Source) -> list[RowSparseArray]:
+        """Return each array's gradient, given the contiguous one of the result."""
+        segments, pooling = self.sort(), self.pooling
+        heads = self._heads(head, segments.bags)
+        if pooling.mode == "max":
+            values = segments.sum_at_argmax(heads, pooling.dtype, self._argmax)._data
+        else:
+            values = segment_sum(heads, segments.starts, pooling.dtype, *self._scales(segments))
+        if pooling.by_frequency:
             each = backend().arange(len(values) + 1)
             sums, scales = rows_at(values, each[:-1]), mean_weights(segments.starts)
             values = segment_sum(sums, each, values.dtype, scales)
-        if backend() is not CPU:
-            # These are not copied: nothing writes to them, and catch-up skips rows that it
-            # recognizes by the identity of their array.
-            rows, bounds = self.learning_rows(), self._bounds or []
-        elif self._arrays is None:
-            return [(segments.rows.copy(), values)]
-        else:
-            rows, bounds = self._divide(segments.rows, self._bounds)
-        return [(x, values[a:b]) for x, (a, b) in zip(rows, pairwise(bounds))]  # noqa: B905
+        # The rows are not copied, since catch-up recognizes them by the identity of their array.
+        rows, bounds = self.learning_rows(), pairwise(self._bounds or ())
+        return [
+            row_sparse(values if len(rows) == 1 else values[a:b], Pattern(x), n)
+            for x, (a, b), n in zip(rows, bounds, self.heights, strict=True)
+        ]
 
-    def _sum_for_each_row(self, head: Head, segments: Segments) -> DenseArray:
-        pooling, weights, index, bags = self.pooling, self._weights, segments.order, segments.bags
-        if pooling.mode == "max":
-            return segments.sum_at_argmax(
-                self._heads(head, bags), pooling.dtype, self._argmax
-            )._data
-        if pooling.mode == "mean" and self.length != 1:
-            weights, index = mean_weights(self.starts), bags
-        if weights is not None:
-            return segment_sum(
-                self._heads(head, bags), segments.starts, pooling.dtype, weights, index
-            )
-        device, (source, step) = backend(), head
-        values = device.empty((len(segments.rows), pooling.width), pooling.dtype)
-        operands: list[KernelOperand] = [(source, bags if step == 1 else bags * step), values]
-        device.run(pooling.sum_heads, operands, len(bags), pooling.width, segments.starts)
-        return values
-
-    def _heads(self, head: Head, bags: DenseArray) -> IndexedRows:
+    def _heads(self, head: Source, bags: DenseArray) -> IndexedRows:
         """Select the head gradient's rows for these bags."""
-        (source, step), pooling = head, self.pooling
-        return IndexedRows(
-            source, bags if step == 1 else bags * step, INDEXED, (pooling.width,), pooling.dtype
-        )
+        return IndexedRows(head, bags, INDEXED, (self.pooling.width,), self.pooling.dtype)
 
     def keep_rows(self, storage: TableMemory) -> None:
         """Copy each id's row, so that `weights_gradient` does not read the arrays."""
         rows = gather(self._rows(storage))
         self.kept_rows = rows_at(rows, backend().arange(len(rows)))
 
-    def weights_gradient(self, head: Head, storage: TableMemory, count: int) -> DenseArray:
+    def weights_gradient(self, head: Source, storage: TableMemory, count: int) -> DenseArray:
         """Return the gradient of the batch's `count` weights, which is zero for unused ones."""
         assert self._weights is not None
         full, used = backend().zeros((count,), self._weights.dtype), len(self.ids)

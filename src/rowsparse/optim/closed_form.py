@@ -1,8 +1,9 @@
 """Catches rows up in one go, by the closed form of the steps that they have missed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Self
 
 from rowsparse.backends import backend
 from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
@@ -10,7 +11,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
 from rowsparse.optim.plans import RuleCall
-from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
+from rowsparse.optim.step_history import INTEGER_SCALAR, Ring, StepHistory
 from rowsparse.optim.transition import Transition
 from rowsparse.program.expr import load, position, where
 from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
@@ -19,52 +20,61 @@ from rowsparse.program.rounding import round_stochastically
 _SWEEP_EVERY = 16  # steps
 
 
-class ClosedFormHistory(StepHistory):
-    """A history that keeps, for each recent step, the closed form of all the steps since then.
+def sweep_parts_for(height: int) -> int:
+    """Return the number of parts in which to sweep a table.
 
-    Each step extends every entry of the ring, and catches up a share of the table. The ring's size
-    is chosen so that both cost about `sqrt(height)` a step.
+    Each step extends every entry of the ring, and catches up a share of the table. With this many
+    parts both cost about `sqrt(height)`. It is a power of two, so that tables of similar heights
+    can share a ring.
     """
+    return 1 << (math.isqrt(height) // 6).bit_length()
 
-    _first_in_ring = 1  # A transition can span any number of steps.
 
-    def __init__(self, transition: Transition, height: int):
-        super().__init__(transition, height, math.isqrt(height) // 4 + 1, _SWEEP_EVERY)
-        self._transition, self._seed = transition, 0
-        # The ring has an array for each coefficient, and then one for each factor.
-        self._ring = [backend().zeros((self._ring_size,), FLOAT64) for _ in transition.identity * 2]
-        for numbers, start in zip(self._ring, transition.identity, strict=False):
+class ClosedFormRing(Ring):
+    """A ring that keeps, for each recent step, the closed form of all the steps since then."""
+
+    first_reused = 1  # A transition can span any number of steps.
+    is_callable = True
+
+    def __init__(self, transition: Transition, step: int, sweep_parts: int):
+        super().__init__(transition, step, sweep_parts, _SWEEP_EVERY)
+        self._transition = transition
+        # There is an array for each coefficient, and then one for each factor.
+        self._arrays = [backend().zeros((self.size,), FLOAT64) for _ in transition.identity * 2]
+        for numbers, start in zip(self._arrays, transition.identity, strict=False):
             numbers[...] = start
         self._extending: BoundProgram | None = None
 
-    def _bind_catch_up(self, tables: Sequence[DenseArray]) -> BoundProgram:
-        rows, slots, seed, now = placeholders(4)
+    def copy(self) -> Self:
+        ring = type(self)(self._transition, self.step, self.sweep_parts)
+        ring._arrays = [x.copy() for x in self._arrays]
+        ring._set_time(self.step, self.now)
+        return ring
+
+    def catch_up_program(
+        self, tables: Sequence[DenseArray], slots: DenseArray
+    ) -> tuple[Program, list[BoundOperand]]:
+        rows, their_slots, seed, now = placeholders(4)
         operands: list[BoundOperand] = [
             *[(x, rows) for x in tables],
-            *[(x, slots) for x in self._ring[len(self._transition.identity) :]],
-            *(seed, now, (self._slots, rows)),
+            *[(x, their_slots) for x in self._arrays[len(self._transition.identity) :]],
+            *(seed, now, (slots, rows)),
         ]
-        program = _catch_up_program(self._transition, *[x.dtype for x in tables])
-        return BoundProgram(program, tables[0].shape[1], operands)
+        return _catch_up_program(self._transition, *[x.dtype for x in tables]), operands
 
-    def _prepare_catch_up(
-        self, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
+    def prepare_catch_up(
+        self, history: StepHistory, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
     ) -> Launch:
-        return kernel.prepare(len(rows), (rows, slots), (self._seed, self._now))
+        return kernel.prepare(len(rows), (rows, slots), (history.seed, self.now))
 
-    def _prepare_record(
-        self, call: RuleCall, seed: int | None, slot: int
-    ) -> tuple[list[Launch], Callable[[], None]]:
+    def _prepare_record(self, call: RuleCall, seed: int | None) -> tuple[list[Launch], Launch]:
         scalars = self._transition.scalars(call.scalars)
         if self._extending is None:
             program = _extend_program(self._transition, len(scalars))
-            operands = [*self._ring, *placeholders(len(scalars) + 1)]
+            operands = [*self._arrays, *placeholders(len(scalars) + 1)]
             self._extending = BoundProgram(program, 1, operands)
-
-        def finish() -> None:
-            self._seed = seed or 0
-
-        return [self._extending.at_addresses(self._ring_size, (*scalars, slot), self._ring)], finish
+        launch = self._extending.at_addresses(self.size, (*scalars, self.next), self._arrays)
+        return [launch], lambda: None
 
 
 @lru_cache(maxsize=256)

@@ -14,14 +14,16 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Shape, array_type
 from rowsparse.backends import CurrentBackend, backend, running_on
-from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
+from rowsparse.backends.binding import BoundOperand, BoundProgram, Placeholder, placeholders
+from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import HALVES, DType, compute_type
 from rowsparse.engine.loop_plan import Layout
 from rowsparse.kernels.storage import to_dense
+from rowsparse.kernels.unsummed import OUTPUT, ROWS, TERMS
 from rowsparse.optim.transition import Scalars
-from rowsparse.program.program import WITH_INDEX
+from rowsparse.program.program import SCALAR, SUMMED, WITH_INDEX
 from rowsparse.transforms.update import RowUpdate
 
 Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
@@ -29,6 +31,8 @@ Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as
 # In shorter rows, an update of every row is faster with a dense gradient, for which vectors can run
 # across the rows.
 SHORTEST_SCATTERED_ROW = 4
+
+_MOST_PLANS = 1 << 14  # A model may have thousands of tables of different heights.
 
 _update_for = cache(RowUpdate)  # all optimizers with one rule share its compiled kernels
 
@@ -43,11 +47,11 @@ class RuleVariant:
     def __init__(self, rule: Rule, *arguments: tuple[str, Hashable]):
         self.rule = rule
         self._example = {name: x(1) if x in (int, float) else x for name, x in arguments}
+        self.number_types = [x for _, x in arguments if x in (int, float)]
 
     def input_count(self, dtype: DType, tables: int) -> int:
         """Return the number of the kernel's inputs: gradient, tables, any seed, and numbers."""
-        numbers = sum(type(x) in (int, float) for x in self._example.values())
-        return 1 + tables + (dtype in HALVES) + numbers
+        return 1 + tables + (dtype in HALVES) + len(self.number_types)
 
     def layout(self, kind: "UpdateKind") -> tuple[Layout, list[float]]:
         """Trace the rule for an update of that kind, and return its layout and constants."""
@@ -134,16 +138,47 @@ class UpdatePlan(NamedTuple):
     rows_per_row: int  # how many of the kernel's rows make one of the weight's
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=_MOST_PLANS)
 def plan_update(variant: RuleVariant, kind: UpdateKind, device: CurrentBackend) -> UpdatePlan:
     """Compile and bind the kernel of an update for a backend."""
     with running_on(device):
-        (program, sources, rows_per_row, width), constants = variant.layout(kind)
+        layout, constants = variant.layout(kind)
         index, *inputs = placeholders(1 + variant.input_count(kind.dtype, len(kind.shapes)))
-        values = [*inputs, *constants]
-        operands: list[BoundOperand] = []
-        for source, buffer in zip(sources, program.buffers, strict=False):
-            value: Any = 0 if source is None else values[source]
-            operands.append((value, index) if buffer.rows in WITH_INDEX else value)
+        operands = _operands(layout, index, [*inputs, *constants])
         height = kind.shapes[0][0] if kind.shapes[0] else 1
+        program, _, rows_per_row, width = layout
         return UpdatePlan(BoundProgram(program, width, operands), height, rows_per_row)
+
+
+@lru_cache(maxsize=_MOST_PLANS)
+def plan_fused_update(variant: RuleVariant, kind: UpdateKind) -> CallableProgram | None:
+    """Return the program that updates a matrix by an `Unsummed` gradient, for `over_segments`.
+
+    Its own arguments are the weight, its state and any seed, and the shared ones are the numbers of
+    a `RuleCall`. The result is None if the rule's loop is not over the matrix's rows, or if its
+    kernel takes an integer as a float.
+    """
+    layout, constants = variant.layout(kind)
+    program, sources, rows_per_row, width = layout
+    if (rows_per_row, width) != (1, kind.shapes[0][1]):
+        return None
+    count = variant.input_count(kind.dtype, len(kind.shapes))
+    types = [*[int] * (count - len(variant.number_types)), *variant.number_types]
+    for buffer, source in zip(program.buffers, sources, strict=False):
+        is_given = buffer.rows == SCALAR and source is not None and source < count
+        if is_given and (buffer.dtype.kind == "f") != (types[source or 0] is float):
+            return None
+    inputs = placeholders(OUTPUT.position + count)[OUTPUT.position + 1 :]
+    pairs = zip(program.buffers, sources, strict=False)
+    buffers = [x._replace(rows=SUMMED) if source == 0 else x for x, source in pairs]
+    operands = _operands(layout, ROWS, [TERMS, *inputs, *constants])
+    return CallableProgram(program.with_buffers(buffers), width, operands)
+
+
+def _operands(layout: Layout, index: Placeholder, values: Sequence[Any]) -> list[BoundOperand]:
+    """Return the operands of a traced rule's program, given what stands for each of its inputs."""
+    operands: list[BoundOperand] = []
+    for source, buffer in zip(layout.sources, layout.program.buffers, strict=False):
+        value = 0 if source is None else values[source]
+        operands.append((value, index) if buffer.rows in WITH_INDEX else value)
+    return operands

@@ -3,7 +3,7 @@
 The arithmetic is that of dense training, but a row is read from memory once for many steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.optim.plans import RuleCall, RuleVariant, UpdateKind
-from rowsparse.optim.step_history import INTEGER_SCALAR, StepHistory
+from rowsparse.optim.step_history import INTEGER_SCALAR, Ring, StepHistory
 from rowsparse.program.program import EACH, PER_STEP, SCALAR, Buffer, Instruction, Program
 
 _SWEEP_STEPS = 64  # Every row is caught up this often. A longer sweep would save little traffic.
@@ -25,7 +25,7 @@ _SMALLEST_EPS = 1e-12  # Added to an `eps` this large, a subnormal float32's roo
 
 
 class Replay(NamedTuple):
-    """What the steps of a `ReplayHistory` have in common."""
+    """What the steps of a `ReplayRing` have in common."""
 
     variant: RuleVariant
     may_flush_subnormals: bool  # Idle rows decay into subnormals, which are slow to compute with.
@@ -39,43 +39,42 @@ class Replay(NamedTuple):
         return cls(call.variant, call.scalars.get("eps", 1.0) >= _SMALLEST_EPS)
 
 
-class ReplayHistory(StepHistory):
-    """A history that holds the numbers that the rule was given at each recent step."""
+class ReplayRing(Ring):
+    """A ring of one table, which holds the numbers that the rule was given at each recent step."""
 
-    def __init__(self, replay: Replay, height: int):
-        super().__init__(replay, height, _SWEEP_STEPS, 1)
+    def __init__(self, replay: Replay, step: int):
+        super().__init__(replay, step, _SWEEP_STEPS, 1)
         self._replay = replay
         # A row for the seed, if there is one, and for each number. The last step comes first.
-        self._numbers = np.zeros((0, self._ring_size))
+        self._numbers = np.zeros((0, self.size))
         self._on_device = backend().from_host(self._numbers)
 
-    def _bind_catch_up(self, tables: Sequence[DenseArray]) -> BoundProgram:
+    def catch_up_program(
+        self, tables: Sequence[DenseArray], slots: DenseArray
+    ) -> tuple[Program, list[BoundOperand]]:
         dtype, shapes = tables[0].dtype, tuple(x.shape for x in tables)
         program, sources, constants = _replay_program(self._replay, dtype, shapes)
         count = self._replay.variant.input_count(dtype, len(tables)) - 1 - len(tables)
         rows, missed, *numbers = placeholders(2 + count)
         values: list[BoundOperand] = [0, *[(x, rows) for x in tables], *numbers, *constants]
-        operands = [*[values[source or 0] for source in sources], missed]
-        return BoundProgram(program, tables[0].shape[1], operands)
+        return program, [*[values[source or 0] for source in sources], missed]
 
-    def _prepare_catch_up(
-        self, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
+    def prepare_catch_up(
+        self, history: StepHistory, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
     ) -> Launch:
-        missed = (slots * -1 + (self._now + self._ring_size)) % self._ring_size
+        missed = (slots * -1 + (self.now + self.size)) % self.size
         device, numbers = backend(), self._on_device
-        first, size = device.address(numbers), self._ring_size * FLOAT64.itemsize
+        first, size = device.address(numbers), self.size * FLOAT64.itemsize
         replay = kernel.prepare(
             len(rows), (rows, missed), range(first, first + len(numbers) * size, size)
         )
-        return device.together([replay, self._marking.prepare(len(rows), [rows], [self._now])])
+        return device.together([replay, history.prepare_marking(rows, self.now)])
 
-    def _prepare_record(
-        self, call: RuleCall, seed: int | None, slot: int
-    ) -> tuple[list[Launch], Callable[[], None]]:
+    def _prepare_record(self, call: RuleCall, seed: int | None) -> tuple[list[Launch], Launch]:
         newest = call.numbers if seed is None else (seed, *call.numbers)
-        numbers = np.zeros((len(newest), self._ring_size), FLOAT64)
+        numbers = np.zeros((len(newest), self.size), FLOAT64)
         numbers[:, 0] = newest
-        if self.behind:
+        if len(self._numbers):
             numbers[:, 1:] = self._numbers[:, :-1]
         on_device = backend().from_host(numbers)
 

@@ -23,6 +23,9 @@ OPTIONAL = "optional"  # row index[i], or zeros where that is negative
 ADDRESS = "address"  # the row at byte address index[i]; there is no array
 PIECE = "piece"  # the rows of group g lie together from byte address index[g]; there is no array
 WITH_INDEX = (INDEXED, OPTIONAL, ADDRESS, PIECE)
+# Row i is the sum of segment i of some other rows, rounded to the buffer's type. It is only read,
+# and only on the CPU; `backends/cpu/records.py` describes the operand.
+SUMMED = "summed"
 
 GROUP_SUMS = ("column", "total", "down")  # the reductions that are known only at a group's end
 REDUCTIONS = ("row", *GROUP_SUMS)

@@ -14,7 +14,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
@@ -234,6 +234,40 @@ def autograd_inside_an_operator() -> Iterator[None]:
         yield
 
 
+_without_modes = _private("torch._C:_DisableTorchDispatch", nullcontext)
+
+
+def on_plain_tensors() -> AbstractContextManager[object]:
+    """Return a context that makes ordinary tensors, even under inference mode or a tracer."""
+    if is_eager() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(outside_transforms())
+        stack.enter_context(_without_modes())
+        return stack.pop_all()
+
+
+@_if_it_works(lambda _: torch.autograd.Function._backward_cls, lambda *_: False)
+def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bool:
+    """Have each node of an autograd function passed to `callback` when its edges are asked for.
+
+    Returns whether that can be done.
+    """
+
+    def edges(node: Any) -> Any:
+        callback(node)
+        return edges_of(node)
+
+    function._backward_cls.next_functions = property(edges)
+    return True
+
+
+def edges_of(node: Any) -> Sequence[tuple[Any, int]]:
+    """Return the `next_functions` of an autograd function's node, and call no callback."""
+    return torch.autograd.function.BackwardCFunction.next_functions.__get__(node)  # type: ignore[attr-defined]
+
+
 def keeping_version(x: torch.Tensor) -> AbstractContextManager[object]:
     """Return a context in which a write to `x` does not count as one for autograd."""
     return nullcontext() if x.is_inference() else _preserving_version(x)
@@ -393,6 +427,26 @@ def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     """Return whether `register_hook` has been used on `leaf`. Subclass hooks must be off."""
     return bool(leaf._backward_hooks)
+
+
+@functools.cache
+def calls_hooks_without_gradient() -> bool:
+    """Return whether those hooks are called even if a pass has sent the leaf nothing.
+
+    This runs a backward pass, after which a process with a GPU cannot fork and use autograd. So it
+    is not tried at import.
+    """
+
+    def trial() -> bool:
+        called: list[object] = []
+        (x := _leaf()).register_post_accumulate_grad_hook(called.append)  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
+            total = x.sum()
+        total.grad_fn.register_hook(lambda *_: (None,))  # type: ignore[union-attr]
+        total.backward()  # type: ignore[no-untyped-call]
+        return len(called) == 1 and x.grad is None
+
+    return _works(trial)
 
 
 @without_subclass_hooks

@@ -79,11 +79,11 @@ def test_state_whose_memory_is_moved():
 def test_shared_memory_and_forked_children():
     code = """
         import os, warnings
-        from rowsparse.torch.optim import step
+        from rowsparse.torch.optim import update
         from rowsparse.torch.diagnosis import causes
         from tests.support.momentum import build, train
 
-        step.SMALL_FOR_CLOSED_FORM = causes.SMALL = 0
+        update.SMALL_FOR_CLOSED_FORM = causes.SMALL = 0
 
         def in_child(work):
             if not (child := os.fork()):

@@ -197,7 +197,7 @@ def test_long_runs_keep_their_size_and_count_in_64_bits():
         for _ in range(2500):
             optimizer.step()
         history = store_of(module.weight).history
-        sizes.append(len(pickle.dumps((history._ring, history._slots))))
+        sizes.append(len(pickle.dumps((history.ring._arrays, history._slots))))
     assert sizes[1] <= sizes[0] + 8
     assert module.weight[1].item() == pytest.approx((1 - 1e-6) ** 5001, rel=2e-6)
     assert optimizer.state_dict()["state"][0]["step"] == 2**40 + 5001

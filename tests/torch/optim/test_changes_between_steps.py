@@ -99,18 +99,18 @@ def test_a_lazy_rule_stays_lazy_on_a_small_table():
     assert (module.weight.ravel() == 1).tolist() == [False, True, True]
 
 
-def bound_twins(make, *arguments):
-    """Return our module and PyTorch's, after ours has bound a lookup of `arguments`."""
+def planned_twins(make, *arguments):
+    """Return our module and PyTorch's, after ours has planned a lookup of `arguments`."""
     ours, theirs = twins(make())
     for _ in range(3):
         ours(*arguments)
-    assert any(store_of(ours.weight).bound_lookups.values())
+    assert store_of(ours.weight).plans
     return ours, theirs
 
 
-def test_a_bound_lookup_takes_any_other_input_of_its_shape():
+def test_a_planned_lookup_takes_any_other_input_of_its_shape():
     ids, offsets = torch.arange(6), torch.tensor([0, 2, 4])
-    models = bound_twins(lambda: nn.EmbeddingBag(12, 4, mode="sum"), ids, offsets)
+    models = planned_twins(lambda: nn.EmbeddingBag(12, 4, mode="sum"), ids, offsets)
     for arguments in [
         (ids.flip(0), offsets),
         (ids, torch.tensor([0, 1, 5])),
@@ -132,9 +132,9 @@ def test_a_bound_lookup_takes_any_other_input_of_its_shape():
             models[0](ids, *bad)
 
 
-def test_a_bound_lookup_keeps_neither_the_input_nor_an_earlier_batch():
+def test_a_planned_lookup_keeps_neither_the_input_nor_an_earlier_batch():
     ids = torch.tensor([[1, 2], [2, 3]])
-    models = bound_twins(lambda: nn.Embedding(9, 4), ids)
+    models = planned_twins(lambda: nn.Embedding(9, 4), ids)
     for module in models:
         given = ids.clone()
         loss = module(given).sin().sum() + module(ids + 4).cos().sum()

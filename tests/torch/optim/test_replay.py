@@ -67,6 +67,6 @@ def test_the_history_does_not_grow_and_subnormals_work_afterwards():
     optimizer, sizes = rst.optim.Adam(module.parameters(), weight_decay=0.1), set()
     for first in (0, 200):
         run(module, optimizer, range(first, first + 200))
-        sizes.add(store_of(module.weight).history._numbers.shape)
+        sizes.add(store_of(module.weight).history.ring._numbers.shape)
     assert len(sizes) == 1
     assert np.float32(1e-38) / 10 > 0

@@ -20,6 +20,7 @@ PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
 # takes 45 us or more, which is the time that the cheapest kernels take for 2**18 elements.
 PER_POOL_THREAD = 1 << 20
 
+_TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
 _END = bytes(8 * len(BLOCK_HEADER))
 _MOST_ARGUMENTS = 12  # of a function that `single_task` calls
 _SINGLE_TASK = struct.Struct(f"{len(BLOCK_HEADER) + 1 + _MOST_ARGUMENTS}q")
@@ -34,8 +35,18 @@ class NativeKernel(NamedTuple):
     @classmethod
     def compile(cls, text: str) -> "NativeKernel":
         """Compile LLVM IR whose function is called `kernel`."""
-        address = native.function_address(text, lambda: (text, "kernel"))
+        return cls.at(native.function_address(text, lambda: (text, "kernel")))
+
+    @classmethod
+    def at(cls, address: int) -> "NativeKernel":
+        """Return the kernel whose code is at that address."""
         return cls(address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address))
+
+
+def tasks_for(work: int) -> int:
+    """Return the number of tasks into which to divide work on about that many elements."""
+    workers = min(threads.get_num_threads(), work // PER_THREAD) if work >= 2 * PER_THREAD else 1
+    return workers * _TASKS_PER_THREAD if workers > 1 else 1
 
 
 class KernelLaunch:

@@ -32,7 +32,10 @@ def kernel_address(name: str, module: str = "index_kernels") -> int:
         kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         return importlib.import_module(f"{__package__}.index_kernels").to_llvm(kernel)
 
-    source = name + files(__package__).joinpath(f"{module}.py").read_text("utf-8")
+    modules = dict.fromkeys([module, "index_kernels", "records"])  # all that its code depends on
+    source = name + "".join(
+        files(__package__).joinpath(f"{x}.py").read_text("utf-8") for x in modules
+    )
     return native.function_address(source, generate)
 
 

@@ -8,7 +8,7 @@ has, since its code is loaded without Numba's runtime.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numba
 from llvmlite import ir
@@ -18,6 +18,8 @@ from numba.core.typing import Context, Signature
 
 # What a Numba intrinsic returns: its signature, and the function that emits its instructions.
 Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 class _Pointer(Protocol):
@@ -33,6 +35,12 @@ class Int64Pointer(_Pointer, Protocol):
 
 class Int32Pointer(_Pointer, Protocol):
     """The annotation of a kernel's argument that points to int32."""
+
+
+def inlined(function: F) -> F:
+    """Let kernels call `function`, whose code becomes part of theirs."""
+    options = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+    return numba.extending.register_jitable(**options)(function)
 
 
 def to_llvm(kernel: Callable[..., int]) -> tuple[str, str]:
@@ -69,6 +77,12 @@ def prefetch(context: Context, array: Type, index: Type) -> Intrinsic:
         builder.call(function, [place, word(0), word(2), word(1)])
 
     return numba.types.void(array, index), generate
+
+
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def advanced(context: Context, array: Type, count: Type) -> Intrinsic:
+    """Return a pointer to `array[count]`."""
+    return array(array, count), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
 
 
 def counting_sort(
@@ -111,6 +125,48 @@ def counting_sort(
     return count
 
 
+@inlined
+def sort_keys(
+    labels: Int64Pointer,
+    n: int,
+    bits: int,
+    digit: int,
+    spare: Int64Pointer,
+    counters: Int64Pointer,
+    distinct: Int64Pointer,
+    starts: Int64Pointer,
+) -> int:
+    """Sort keys of the form `id << 32 | label` for `radix_sort`, and leave only their labels."""
+    mask, size = (1 << digit) - 1, 1 << digit
+    keys, places, counts = labels, counters, advanced(counters, size)  # for this digit and the next
+    for value in range(size):
+        counts[value] = 0
+    for k in range(n):
+        counts[keys[k] >> 32 & mask] += 1
+    for turn in range((bits + digit - 1) // digit):
+        shift, total = 32 + turn * digit, 0
+        for value in range(size):
+            places[value], total = total, total + counts[value]
+            counts[value] = 0
+        is_last = (turn + 1) * digit >= bits
+        for k in range(n):
+            key = keys[k]
+            place = places[key >> shift & mask]
+            places[key >> shift & mask] = place + 1
+            spare[place] = key
+            if not is_last:  # The next digit is counted on the way.
+                counts[key >> shift + digit & mask] += 1
+        keys, spare = spare, keys
+    count, previous = 0, -1
+    for k in range(n):
+        row = keys[k] >> 32
+        labels[k], distinct[count], starts[count] = keys[k] & 0xFFFFFFFF, row, k
+        count += row != previous
+        previous = row
+    starts[count] = n
+    return count
+
+
 def radix_sort(
     ids: Int64Pointer,
     n: int,
@@ -127,39 +183,12 @@ def radix_sort(
     `labels` gets `k // run` for each entry `k`, in sorted order. Ids and `n` must be below 2**31.
     `scratch` has `n + 2 * 2**digit` words, and `distinct` and `starts` have `n + 1`.
     """
-    mask, size = (1 << digit) - 1, 1 << digit
-    places, counts = n, n + size  # in `scratch`: for the present digit, and for the next
-    for value in range(size):
-        scratch[counts + value] = 0
-    keys, spare = labels, scratch
     label, left = 0, run
     for k in range(n):
-        keys[k] = ids[k] << 32 | label
-        scratch[counts + (ids[k] & mask)] += 1
+        labels[k] = ids[k] << 32 | label
         left -= 1
         label, left = label + (left == 0), left if left else run
-    for turn in range((bits + digit - 1) // digit):
-        shift, total = 32 + turn * digit, 0
-        for value in range(size):
-            scratch[places + value], total = total, total + scratch[counts + value]
-            scratch[counts + value] = 0
-        is_last = (turn + 1) * digit >= bits
-        for k in range(n):
-            key = keys[k]
-            place = scratch[places + (key >> shift & mask)]
-            scratch[places + (key >> shift & mask)] = place + 1
-            spare[place] = key
-            if not is_last:  # The next digit is counted on the way.
-                scratch[counts + (key >> shift + digit & mask)] += 1
-        keys, spare = spare, keys
-    count, previous = 0, -1
-    for k in range(n):
-        row = keys[k] >> 32
-        labels[k], distinct[count], starts[count] = keys[k] & 0xFFFFFFFF, row, k
-        count += row != previous
-        previous = row
-    starts[count] = n
-    return count
+    return sort_keys(labels, n, bits, digit, scratch, advanced(scratch, n), distinct, starts)
 
 
 def any_outside(ids: Int64Pointer, n: int, limit: int) -> int:
@@ -185,6 +214,7 @@ def is_csr_pattern(
     return not bad
 
 
+@inlined
 def bag_length(offsets: Int64Pointer, count: int, bags: int, n: int, allows_unused: int) -> int:
     """Return the length of every bag, 0 if they differ, or -1 if the `count` offsets are bad."""
     length = n // bags if bags else 0
@@ -326,6 +356,7 @@ def unpack(
     return count
 
 
+@inlined
 def outdated(
     stamps: Int32Pointer,
     ids: Int64Pointer,

@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rowsparse.backends.cpu import builtin, threads
-from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel, in_one_loop
+from rowsparse.backends.cpu import builtin
+from rowsparse.backends.cpu.batch import (
+    PER_THREAD,
+    KernelLaunch,
+    NativeKernel,
+    in_one_loop,
+    tasks_for,
+)
 from rowsparse.backends.cpu.memory import BLOCK, CACHE_LINE, address, empty
 from rowsparse.backends.cpu.render import HEADER, LANES, lanes_for, render
 from rowsparse.backends.dense import patched_copies, run_on_copies
@@ -18,7 +24,6 @@ from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WIT
 
 STREAM_FROM = 24 << 20  # bytes from which a result is written past the cache
 
-_TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
 _REPEATED_BLOCK = 1 << 10  # elements in a group that repeats, which has to stay in the L1 cache
 _USUAL_REPEATS = 16
 
@@ -38,6 +43,26 @@ def _compiled_width(width: int) -> int | None:
     return width if 0 < width <= 2 * LANES or (0 < width <= 256 and width % 4 == 0) else None
 
 
+def kernel_for(
+    program: Program, width: int | None, ragged: bool, streams: tuple[int, ...] = ()
+) -> NativeKernel:
+    """Return the machine code for the arguments of `render`, which equal programs share."""
+    if (key := (program.key, width, ragged, streams)) not in _kernels:
+        _kernels[key] = NativeKernel.compile(render(program, *key[1:]))
+    return _kernels[key]
+
+
+def block_layout(program: Program) -> struct.Struct:
+    """Return the types of the words in the block of a program's kernel."""
+    words = "".join(
+        {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
+        if b.rows == SCALAR
+        else "q" * (1 + (b.rows in WITH_INDEX))
+        for b in program.buffers
+    )
+    return struct.Struct("q" * len(HEADER) + words)
+
+
 class CompiledProgram:
     """A row program's kernel for one width, with all that its launches have in common.
 
@@ -45,21 +70,14 @@ class CompiledProgram:
     """
 
     def __init__(self, program: Program, width: int, ragged: bool, streams: tuple[int, ...]):
-        key = program.key, _compiled_width(width), ragged, streams
-        if key not in _kernels:
-            _kernels[key] = NativeKernel.compile(render(program, *key[1:]))
-        self._kernel, self._width, self._constants = _kernels[key], width, program.runtime_constants
+        own_width = _compiled_width(width)
+        self._kernel = kernel_for(program, own_width, ragged, streams)
+        self._width, self._constants = width, program.runtime_constants
         self.kinds = tuple(buffer.rows for buffer in program.buffers)
-        words = "".join(
-            {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
-            if b.rows == SCALAR
-            else "q" * (1 + (b.rows in WITH_INDEX))
-            for b in program.buffers
-        )
-        layout = struct.Struct("q" * len(HEADER) + words)
+        layout = block_layout(program)
         self._pack = partial(layout.pack, 0, self._kernel.address, layout.size)
         # Each task needs rows of scratch for its column sums, if the width is not compiled in.
-        self._scratch_rows = 0 if key[1] else sum(step.op == "column" for step in program.code)
+        self._scratch_rows = 0 if own_width else sum(step.op == "column" for step in program.code)
         # The cost of a row, in elements. A scattered one misses the cache.
         self._cost = max(width, LANES // 2) if INDEXED in self.kinds else width
         self._group_size = BLOCK // (width or 1) or 1
@@ -119,10 +137,8 @@ class CompiledProgram:
         """
         size = 0 if starts else groups or self._group_size
         count = groups if starts else -(-rows // size)
-        work, tasks, spare = (rows + count) * self._cost, 1, 0
-        if work >= 2 * PER_THREAD:
-            workers = min(threads.get_num_threads(), work // PER_THREAD)
-            tasks = max(min(workers * _TASKS_PER_THREAD, count), 1) if workers > 1 else 1
+        work, spare = (rows + count) * self._cost, 0
+        tasks = min(tasks_for(work), count or 1)
         if self._scratch_rows:
             scratch = empty((tasks * self._scratch_rows, self._width + LANES), FLOAT64)
             spare, memory = address(scratch), (memory, scratch)

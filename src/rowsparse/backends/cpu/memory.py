@@ -14,7 +14,7 @@ from rowsparse.dtypes import DType
 
 CACHE_LINE = 64
 BLOCK = 1 << 15  # elements in a piece, or in a group whose size the caller does not choose
-_ALIGN_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
+ALIGNED_FROM = 1 << 17  # bytes; below this, aligning costs more than split cache lines do
 DATA_FIELD = object.__basicsize__  # where NumPy's C ABI keeps an array's data pointer
 _word_at = c_ssize_t.from_address
 
@@ -45,7 +45,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
     NumPy asks the system for huge pages, so that is not done here.
     """
-    if (size := math.prod(shape) * dtype.itemsize) < _ALIGN_FROM:
+    if (size := math.prod(shape) * dtype.itemsize) < ALIGNED_FROM:
         return np.empty(shape, dtype)
     return _aligned(recycling.allocate(size + CACHE_LINE), shape, dtype)
 
@@ -53,7 +53,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 def zeros(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """Allocate an array of zeros. A large one starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGN_FROM:
+    if size < ALIGNED_FROM:
         return np.zeros(shape, dtype)
     return _aligned(np.zeros(size + CACHE_LINE, np.uint8), shape, dtype)
 

@@ -6,16 +6,20 @@ vectors run across the rows instead.
 
 Its argument is a block of 64-bit words: `HEADER`, and a word per buffer followed by a word for its
 index if it has one. The tasks get equal shares of the work.
+
+The row of a `SUMMED` buffer is added up on the stack before the program reads it, so a segment sum
+can feed any program without passing through memory.
 """
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from rowsparse.backends.cpu import records
 from rowsparse.backends.cpu.assembler import Assembler, Value, Word, constant, type_name
 from rowsparse.backends.cpu.batch import BLOCK_HEADER
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.backends.rendering import Renderer
-from rowsparse.dtypes import BOOL, FLOATS, INT32, INT64
+from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, compute_type
 from rowsparse.program.program import (
     ADDRESS,
     EACH,
@@ -26,7 +30,9 @@ from rowsparse.program.program import (
     PIECE,
     SAME,
     SCALAR,
+    SUMMED,
     WITH_INDEX,
+    Buffer,
     Program,
 )
 
@@ -37,6 +43,7 @@ _UNROLL = 8  # vectors per row up to which the column loop is written out
 # How far ahead scattered rows are prefetched. Rows that are only read pass sooner; at the shorter
 # distance, a sum over bags of width 64 takes a third longer.
 _READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 32, 16
+_TERMS_AHEAD = 16  # that distance for the rows that a `SUMMED` buffer adds up
 _LINES_AHEAD = 8  # cache lines that are prefetched of each; the hardware follows on from there
 _STREAM_AHEAD = 4096  # how many bytes ahead consecutive rows are prefetched
 
@@ -67,7 +74,7 @@ def render(program: Program, width: int | None, ragged: bool, streams: tuple[int
 
     A `width` of None is read at run time. With `ragged`, the groups are given by their `starts` and
     not by a size. The buffers in `streams` are written past the cache, and their vectors must be
-    aligned.
+    aligned. A program that has a `SUMMED` buffer needs a `width`.
     """
     return _LLVMRenderer(program, width, ragged, streams).render()
 
@@ -83,7 +90,7 @@ class _LLVMRenderer(Renderer):
         self.stores, self.flushes = program.stores, program.may_flush_subnormals
         self.width, self.ragged, self.streams = width, ragged, streams
         self.across_rows = width == 1 and not any(
-            buffer.rows in (INDEXED, OPTIONAL, ADDRESS) for buffer in self.buffers
+            buffer.rows in (INDEXED, OPTIONAL, ADDRESS, SUMMED) for buffer in self.buffers
         )
         self.lanes = lanes_for(width)
         if self.across_rows:
@@ -95,6 +102,7 @@ class _LLVMRenderer(Renderer):
         self.index: dict[int, str] = {}  # by slot, the pointer to the index array
         self.base: dict[int, str] = {}  # by slot, the pointer to the array
         self.accumulator: dict[int, str] = {}  # by position, the pointer to a reduction's state
+        self.terms: dict[int, list[str]] = {}  # by slot, the words of a `SUMMED` buffer's operand
         self.found: dict[int, str] = {}  # by slot, whether an `OPTIONAL` buffer has the row
 
     def _variation(self, op: str, args: tuple[int, ...], slot: int) -> int:
@@ -172,6 +180,9 @@ class _LLVMRenderer(Renderer):
                 top.rows[slot] = self._pointer(self._word("%block", k))
             else:
                 self.base[slot] = self._pointer(self._word("%block", k))
+            if buffer.rows == SUMMED:
+                fields = range(len(records.Terms._fields))
+                self.terms[slot] = [self._word(self.base[slot], field) for field in fields]
             if buffer.rows in WITH_INDEX:
                 k += 1
                 self.index[slot] = self._pointer(self._word("%block", k))
@@ -355,10 +366,68 @@ class _LLVMRenderer(Renderer):
         """Return a new scope in which the buffers in `slots` point to their rows at step `row`."""
         scope = Scope(dict(top.values), dict(top.rows))
         for slot in slots:
+            if self.buffers[slot].rows == SUMMED:
+                scope.rows[slot] = self._summed_row(slot, row)
+                continue
             scope.rows[slot], number = self._row_pointer(slot, row, group)
             if self.buffers[slot].rows == OPTIONAL:
                 self.found[slot] = self.asm.let(f"icmp sge i64 {number}, 0")
         return scope
+
+    def _summed_row(self, slot: int, segment: str) -> str:
+        """Add up one segment of a `SUMMED` buffer, and return the pointer to the rounded sum."""
+        assert self.width is not None
+        asm, dtype, top = self.asm, self.buffers[slot].dtype, Scope({}, {})
+        words = records.Terms(*self.terms[slot])
+        source, labels, scales, starts = map(
+            self._pointer, (words.source, words.labels, words.scales, words.starts)
+        )
+        total, out = (asm.variable(f"[{self.width + self.lanes} x i64]") for _ in range(2))
+        first, stop = self._range(starts, segment)
+        last = asm.let(f"sub i64 {words.end}, 1")
+
+        def term_at(k: str) -> str:
+            return asm.offset(source, asm.let(f"mul i64 {self._word(labels, k)}, {words.unit}"), 1)
+
+        def each_vector(body: Callable[[Scope, str, str], None]) -> None:
+            def at(scope: Scope) -> None:
+                column = scope.column
+                body(scope, asm.offset(total, column, 8), asm.offset(out, column, dtype.itemsize))
+
+            self._columns(top, at)
+
+        def add_terms(is_scaled: bool) -> None:
+            with asm.loop(first, stop) as k:
+                ahead = asm.smaller(asm.let(f"add i64 {k}, {_TERMS_AHEAD}"), last)
+                self._prefetch_row(term_at(ahead), self.buffers[slot])
+                term = term_at(k)
+                scale = asm.load(asm.offset(scales, k, 8), FLOAT64, 1) if is_scaled else None
+
+                def add(scope: Scope, sums: str, _: str) -> None:
+                    place = asm.offset(term, scope.column, dtype.itemsize)
+                    x = asm.cast(asm.load(place, dtype, scope.lanes, scope.mask), FLOAT64)
+                    old = asm.load(sums, FLOAT64, scope.lanes)
+                    if scale is None:
+                        asm.store(sums, FLOAT64, asm.apply("add", old, x))
+                    else:
+                        asm.store(
+                            sums, FLOAT64, asm.apply("fma", x, asm.splat(scale, x.lanes), old)
+                        )
+
+                each_vector(add)
+
+        def finish(scope: Scope, sums: str, rounded: str) -> None:
+            x = asm.cast(asm.load(sums, FLOAT64, scope.lanes), compute_type(dtype))
+            x = asm.widen(asm.narrow(x, dtype), dtype)
+            factor = asm.cast(asm.view(Value(words.factor, INT64), FLOAT64), x.dtype)
+            asm.store(rounded, dtype, asm.apply("mul", x, asm.splat(factor, x.lanes)))
+
+        each_vector(lambda _, sums, __: asm.store(sums, FLOAT64, constant(0, FLOAT64, self.lanes)))
+        for is_scaled in (False, True):
+            with asm.when(asm.let(f"icmp {'ne' if is_scaled else 'eq'} ptr {scales}, null")):
+                add_terms(is_scaled)
+        each_vector(finish)
+        return out
 
     def _element(self, slot: int, scope: Scope) -> str:
         """Return the pointer to the buffer's current column, or to zeros if it lacks the row."""
@@ -377,17 +446,20 @@ class _LLVMRenderer(Renderer):
         touched = {step.attr for step in self.code if step.op == "load"} | dict(self.stores).keys()
         for slot in slots:
             buffer = self.buffers[slot]
-            if buffer.rows == EACH or slot not in touched:
+            if buffer.rows in (EACH, SUMMED) or slot not in touched:
                 continue
             pointer, number = self._row_pointer(slot, ahead)
             if buffer.rows == OPTIONAL:  # a stray address would cost a page-table walk
                 found = asm.let(f"icmp sge i64 {number}, 0")
                 pointer = asm.let(f"select i1 {found}, ptr {pointer}, ptr {self.base[slot]}")
-            columns = (self.width or 1 << 20) if buffer.wide else 1
-            size = min(columns * buffer.dtype.itemsize, _LINES_AHEAD * CACHE_LINE)
-            # A row that does not start on a cache line ends in one more.
-            for byte in sorted({*range(0, size, CACHE_LINE), size - buffer.dtype.itemsize}):
-                asm.prefetch(asm.offset(pointer, byte, 1), level=2)
+            self._prefetch_row(pointer, buffer)
+
+    def _prefetch_row(self, pointer: str, buffer: Buffer) -> None:
+        columns = (self.width or 1 << 20) if buffer.wide else 1
+        size = min(columns * buffer.dtype.itemsize, _LINES_AHEAD * CACHE_LINE)
+        # A row that does not start on a cache line ends in one more.
+        for byte in sorted({*range(0, size, CACHE_LINE), size - buffer.dtype.itemsize}):
+            self.asm.prefetch(self.asm.offset(pointer, byte, 1), level=2)
 
     # Values
 

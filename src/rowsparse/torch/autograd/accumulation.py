@@ -1,32 +1,25 @@
-"""Brings row-sparse gradients to a leaf's `.grad`, as a COO tensor of distinct sorted rows.
+"""Brings the row-sparse gradients of a backward pass to a leaf's `.grad`.
 
-PyTorch adds sparse tensors slowly, in their own precision, and on a GPU by concatenating them. So
-the nodes that use a leaf pool their contributions, and the last of them to run returns the sum. A
-hook on the leaf's own node then adds that to `.grad`, under a lock and by a single assignment.
+A table's gradient stays pending if it can. Otherwise the last node that uses the leaf returns the
+sum over all uses, as a COO tensor of distinct sorted rows. A hook on the leaf's own node then adds
+that to `.grad`, under a lock and by a single assignment.
 """
 
 import threading
 import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
-from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 from rowsparse.arrays.base import Array
-from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.backends import CPU, backend, running_on
-from rowsparse.backends.dense import DenseArray
-from rowsparse.backends.gpu.conversions import from_numpy
-from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.sparse_arrays import to_torch, values_of
+from rowsparse.torch.autograd.uses import Node, Uses
 from rowsparse.torch.dense_compat.gradient import (
     SparseGradient,
     as_dense,
@@ -35,61 +28,103 @@ from rowsparse.torch.dense_compat.gradient import (
     replace_parts,
     settle,
 )
+from rowsparse.torch.dense_compat.hook import stored_gradient
+from rowsparse.torch.table.coo import coo_of, rows_of, sum_of
+from rowsparse.torch.table.pending_gradient import GradientPart, summed, total_of
 from rowsparse.torch.table.store import store_of
-from rowsparse.torch.views import backend_for, current_stream, tensor_of, view_of
+from rowsparse.torch.views import current_stream, tensor_of
 
-T = TypeVar("T")
-
-Node: TypeAlias = Any  # of autograd's graph; the `ctx` of an autograd function is one
 _NodeGradients: TypeAlias = tuple[torch.Tensor | None, ...]  # what autograd gives a node's hooks
 
-# The pattern and height of each gradient that we made on a GPU, by the storage of its ids.
-_known_patterns: MutableMapping[torch.UntypedStorage, tuple[Pattern, int]] = WeakIdKeyDictionary()
+
+def _nothing() -> None:
+    """Stand in for a weak reference that is dead."""
+
+
+class _Wrapper:
+    """The `DistributedDataParallel` of PyTorch's that reduces a leaf's gradient, if there is one.
+
+    Its reducer reads the gradient in C++, and expects the same layout in every step.
+    """
+
+    def __init__(self) -> None:
+        self.module: Callable[[], torch.nn.Module | None] = _nothing
+        self._needs_sparse: bool | None = None
+
+    def note(self, leaf: torch.Tensor) -> None:
+        """Remember the wrapper whose forward pass is running, if any is."""
+        if (module := internals.running_ddp()) is not None and self.module() is not module:
+            self._needs_sparse = internals.ddp_expects_sparse(module, leaf)
+            self.module = weakref.ref(module)
+
+    def set_layout(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
+        """Replace the leaf's gradient `g` if the wrapper needs the other layout."""
+        if self.module() is None:
+            return
+        if self._needs_sparse is True and not g.is_sparse:
+            every_row = torch.arange(len(g), device=g.device)[None]
+            leaf.grad = internals.coo_tensor(every_row, g, g.shape)
+        elif self._needs_sparse is False and g.is_sparse:
+            leaf.grad = g.to_dense()
 
 
 class GradientAccumulator:
     """Sums the contributions that the uses of one leaf make to its gradient.
 
-    A node that uses the leaf calls `add_use` in its forward pass. In its backward pass, it returns
-    the result of `gradient` for the leaf. The accumulator is also the leaf's hook, which PyTorch
-    calls after each backward pass. So it lives as long as the leaf, and is in no copy of it.
+    In a backward pass it is called at three points:
+
+    1. Each use calls `leave`, if `can_leave` allows that. Otherwise it calls `gradient`, and the
+       last such use returns the sum to autograd.
+    2. `_store`, a pre-hook of the leaf's own node, adds what arrives there to `.grad`, or leaves
+       that to PyTorch.
+    3. PyTorch calls the accumulator itself after that node. It makes the parts that were left
+       pending, and tidies up what PyTorch has stored. Being that hook, it lives as long as the
+       leaf, and is in no copy of it.
+
+    Attributes:
+        uses: The nodes that will call `gradient`.
+        wrapper: What reduces the gradient over ranks.
+        was_indexed: Whether indexing has made a sparse contribution in this pass.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_first_hook: bool = False) -> None:
+        self._is_first_hook = is_first_hook  # An earlier hook would miss what has been left.
+        self.uses, self.wrapper, self.was_indexed = Uses(), _Wrapper(), False
         self._lock = threading.RLock()  # for a leaf that has no store
-        # The shape that each use saw. Autograd has a node for each shape that a table has had.
-        self._uses: dict[weakref.ref[Node], torch.Size] = {}
-        self._sent: torch.Tensor | None = None  # the last sum that we made, which is coalesced
-        self._left_to_pytorch: set[int] = set()  # the threads in which PyTorch is adding to `.grad`
-        self._has_stored = False  # whether `_store` has set `.grad` in this pass
-        self._has_pooled = False  # whether any pass has had to sum several uses
         self._is_for_table = False
-        self.was_indexed = False  # whether indexing has made a sparse contribution in this pass
-        self._wrapper: weakref.ref[torch.nn.Module] | None = None  # a `DistributedDataParallel`
-        self._wrapper_needs_sparse: bool | None = None
+        self._node_hooks: Callable[[], Sized | None] = _nothing  # the pre-hooks of the leaf's node
+        # From point 1 to 3: each part that was left, with its node and the number of its pass.
+        self._left: dict[int, tuple[GradientPart, weakref.ref[Node], int]] = {}
+        # From point 1 to 2: the sum that we made, which needs no copy and no check.
+        self._sent: torch.Tensor | None = None
+        # From point 2 to 3: whether we have stored it, and the threads in which PyTorch is storing.
+        self._has_stored = False
+        self._left_to_pytorch: set[int] = set()
 
-    def note_wrapper(self, leaf: torch.Tensor) -> None:
-        """Find out which layout a running `DistributedDataParallel` needs for the gradient."""
-        wrapper = internals.running_ddp()
-        if wrapper is not None and not (self._wrapper and self._wrapper() is wrapper):
-            self._wrapper_needs_sparse = internals.ddp_expects_sparse(wrapper, leaf)
-            self._wrapper = weakref.ref(wrapper)
+    def can_leave(self, leaf: torch.Tensor) -> bool:
+        """Return whether all that can see a new gradient of a table has to ask for `.grad`.
 
-    def add_use(self, node: Node, leaf: torch.Tensor, target: Node | None) -> None:
-        """Expect a contribution from `node`, which leads to the leaf's own node `target`.
-
-        Subclass hooks must be off. A tensor that stands for the leaf in a trace has no `target`.
+        That is not so for hooks that are given it, or for whoever holds the present `.grad`.
         """
-        self._uses[weakref.ref(node, self._uses.pop)] = leaf.shape
-        if target is not None and self not in target.metadata:
-            self._hook_into(target, leaf)
-        if internals.running_ddp():
-            self.note_wrapper(leaf)
+        return (
+            stored_gradient(leaf) is None
+            and self._is_first_hook
+            and not internals.has_gradient_hooks(leaf)
+            and self.wrapper.module() is None
+            and len(self._node_hooks() or ()) <= 1
+        )
 
-    def _hook_into(self, target: Node, leaf: torch.Tensor) -> None:
-        handle: list[RemovableHandle] = []
-        target.metadata[self], self._is_for_table = True, store_of(leaf) is not None
-        handle.append(target.register_prehook(partial(self._store, leaf, handle)))
+    def leave(self, part: GradientPart, node: weakref.ref[Node], number: int) -> None:
+        """Add a part to the pending gradient once the backward pass `number` reaches the table."""
+        self._left[id(part)] = part, node, number
+
+    def hook_into(self, target: Node, leaf: torch.Tensor) -> None:
+        """Have `_store` see what arrives at `target`, which is the leaf's own node."""
+        if self not in target.metadata:
+            handle: list[Any] = []
+            target.metadata[self], self._is_for_table = True, store_of(leaf) is not None
+            handle.append(target.register_prehook(partial(self._store, leaf, handle)))
+            self._node_hooks = handle[0].hooks_dict_ref
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """Prepare to store the coalesced gradient `g`, which a compiled graph will return."""
@@ -98,41 +133,15 @@ class GradientAccumulator:
 
     def expect_any(self, leaf: torch.Tensor) -> None:
         """Hook into the leaf's node, so that `_store` sees the gradient of any use."""
-        target: Node = torch.autograd.graph.get_gradient_edge(leaf).node
-        if self not in target.metadata:
-            self._hook_into(target, leaf)
-
-    def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
-        """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
-        if len(self._uses) == 1 and not self._has_pooled:
-            return contributions
-        # The pool is kept on the nodes, so that it is freed with them if the pass fails.
-        key = id(self), internals.current_backward_pass()
-        if key not in node.metadata:
-            # Under threads, a live node can be missing from the uses, and then stays apart.
-            uses = self._uses.copy()
-            own_shape = uses.get(weakref.ref(node))
-            alike = (use() for use, shape in uses.items() if shape == own_shape)
-            nodes = [node, *(x for x in alike if x and x is not node and internals.will_run(x))]
-            self._has_pooled |= len(nodes) > 1
-            pool: tuple[list[None], list[T]] = [None] * len(nodes), []
-            for use in nodes:
-                use.metadata[key] = pool
-        waiting, pooled = node.metadata.pop(key)
-        waiting.pop()
-        pooled += contributions
-        return [] if waiting else pooled
+        self.hook_into(torch.autograd.graph.get_gradient_edge(leaf).node, leaf)
 
     def gradient(self, node: Node, parts: Sequence[Array | torch.Tensor]) -> torch.Tensor | None:
         """Add a node's contributions. Return the sum of all if it is the last, or else None.
 
         A tensor among them must be a coalesced COO tensor that nothing else holds.
         """
-        is_alone = len(self._uses) == len(parts) == 1 and not self._has_pooled
-        if is_alone and type(parts[0]) is torch.Tensor:
-            return self._send(parts[0])
         stream = current_stream()
-        if not (pooled := self.pool(node, [(part, stream) for part in parts])):
+        if not (pooled := self.uses.pool(node, [(part, stream) for part in parts])):
             return None
         total, its_stream = pooled[0]
         if len(pooled) > 1 or its_stream != stream:
@@ -143,13 +152,11 @@ class GradientAccumulator:
             total = add_n([rows_of(x) if isinstance(x, torch.Tensor) else x for x, _ in pooled])
             for other in others:  # It may reuse the memory of its part as soon as that is freed.
                 other.wait_stream(stream)
-        total = total if isinstance(total, torch.Tensor) else as_gradient(total)
-        return self._send(total) if is_plain_rows(total) else total
-
-    def _send(self, g: torch.Tensor) -> torch.Tensor:
-        if self._is_for_table:
-            g.__class__ = SparseGradient  # for the tensor hooks and `autograd.grad`
-        self._sent = g
+        g = total if isinstance(total, torch.Tensor) else as_gradient(total)
+        if is_plain_rows(g):
+            self._sent = g
+            if self._is_for_table:
+                g.__class__ = SparseGradient  # for the tensor hooks and `autograd.grad`
         return g
 
     def _store(
@@ -188,16 +195,36 @@ class GradientAccumulator:
         return (None,)
 
     def __call__(self, leaf: torch.Tensor) -> None:
-        """Put `.grad` in order at the end of the leaf's own node, unless `_store` has done so."""
-        has_stored, self._has_stored = self._has_stored, False
-        if not has_stored or self._left_to_pytorch or self._wrapper:
-            with internals.subclass_hooks_off():
+        """Finish the leaf's share of a backward pass, at the end of its own node."""
+        with internals.subclass_hooks_off():
+            if self._left:
+                self._add_what_was_left(leaf)
+            has_stored, self._has_stored = self._has_stored, False
+            was_indexed, self.was_indexed = self.was_indexed, False
+            if stored_gradient(leaf) is None:  # There is no gradient, or it is pending.
+                return self._left_to_pytorch.discard(threading.get_ident())
+            if not has_stored or self._left_to_pytorch or self.wrapper.module():
                 self._put_in_order(leaf)
-        if self.was_indexed:
-            with internals.subclass_hooks_off():
-                self.was_indexed = False
-                if type(g := leaf.grad) is SparseGradient:
-                    g.is_from_indexing = True
+            if was_indexed and type(g := leaf.grad) is SparseGradient:
+                g.is_from_indexing = True
+
+    def _add_what_was_left(self, leaf: torch.Tensor) -> None:
+        """Take over the parts of the running pass, and drop those of passes that have failed."""
+        number, parts = internals.current_backward_pass(), []
+        for key, (part, node, its_number) in self._left.copy().items():
+            if its_number == number:
+                parts.append(part)
+            if its_number == number or node() is None:
+                self._left.pop(key, None)
+        if not parts:
+            return
+        store = store_of(leaf)
+        with store.lock if store else self._lock:
+            if store and store.add_to_gradient(leaf, parts):
+                return
+            g = summed([total_of(parts)])[0].coo()  # Something has changed since they were left.
+            if not _add(leaf, g := store.receive(leaf, g) if store else g, True):
+                leaf.grad = stored_gradient(leaf) + g
 
     def _put_in_order(self, leaf: torch.Tensor) -> None:
         """Coalesce what PyTorch has stored, report it if dense, and put it in DDP's layout."""
@@ -215,13 +242,7 @@ class GradientAccumulator:
                 store.reporter.report_dense_gradient(leaf)
             if store.followers and not store.stays_watched:
                 store.watch_uses(leaf)
-        # `DistributedDataParallel` expects the same layout in every step.
-        if self._wrapper and self._wrapper():
-            if self._wrapper_needs_sparse is True and not g.is_sparse:
-                every_row = torch.arange(len(g), device=g.device)[None]
-                leaf.grad = internals.coo_tensor(every_row, g, g.shape)
-            elif self._wrapper_needs_sparse is False and g.is_sparse:
-                leaf.grad = g.to_dense()
+        self.wrapper.set_layout(leaf, g)
         if store and not self._left_to_pytorch and is_plain_rows(g := leaf.grad):
             as_table_gradient(g, store)
 
@@ -261,34 +282,36 @@ def _add(leaf: torch.Tensor, new: torch.Tensor, is_ours: bool) -> bool:
 
 def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
     """Return the accumulator of a leaf that requires a gradient. Subclass hooks must be off."""
-    for hook in internals.hooks_after_accumulation(leaf):
-        if type(hook) is GradientAccumulator:
-            return hook
-    leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator())  # type: ignore[no-untyped-call]
+    hooks = internals.hooks_after_accumulation(leaf)
+    if (accumulator := next((x for x in hooks if type(x) is GradientAccumulator), None)) is None:
+        leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator(not hooks))  # type: ignore[no-untyped-call]
+    if store := store_of(leaf):
+        store.accumulator = accumulator
     return accumulator
 
 
 @internals.without_subclass_hooks
 def accumulator_of_table(weight: torch.Tensor) -> None:
-    """Attach the accumulator before any lookup, so that it can report a dense gradient."""
+    """Attach the accumulator before any lookup, so that it can report a dense gradient.
+
+    If someone holds the weight's node of autograd, it also learns of the hooks on that.
+    """
     if weight.requires_grad:
-        accumulator_of(weight)
+        accumulator = accumulator_of(weight)
+        if internals.is_eager() and not weight.is_inference():
+            with torch.inference_mode(False), torch.enable_grad():
+                accumulator.expect_any(weight)
 
 
 @internals.without_subclass_hooks
 def add_use(node: Node, leaf: torch.Tensor) -> GradientAccumulator:
     """Tell the accumulator of `leaf`, which is an input of `node`, of that use, and return it."""
-    targets = (x for x, _ in node.next_functions if getattr(x, "variable", None) is leaf)
-    (accumulator := accumulator_of(leaf)).add_use(node, leaf, next(targets, None))
+    (accumulator := accumulator_of(leaf)).uses.add(weakref.ref(node), leaf.shape)
+    accumulator.wrapper.note(leaf)
+    for target, _ in node.next_functions:
+        if getattr(target, "variable", None) is leaf:
+            accumulator.hook_into(target, leaf)
     return accumulator
-
-
-def rows_as_gradient(rows: DenseArray, values: DenseArray, height: int) -> torch.Tensor:
-    """Return a COO tensor that takes over distinct sorted `rows` and their `values`."""
-    if backend() is not CPU:
-        return as_gradient(row_sparse(values, Pattern(rows), height))
-    ids = torch.from_numpy(rows[None])
-    return internals.coo_tensor(ids, from_numpy(values), (height, values.shape[1]))  # type: ignore[arg-type]
 
 
 def as_gradient(g: Array) -> torch.Tensor:
@@ -299,43 +322,5 @@ def as_gradient(g: Array) -> torch.Tensor:
         values = tensor_of(values_of(g))
     if not isinstance(g, SparseArray):
         return values
-    result = to_torch(g, values)
-    if backend() is not CPU:
-        _known_patterns[internals.coo_indices(result).untyped_storage()] = g._pattern, g.shape[0]
-    return result
-
-
-def known_pattern(ids: torch.Tensor, height: int) -> Pattern | None:
-    """Return the pattern for the indices of a gradient on a GPU, if we made it for that height."""
-    pattern, its_height = _known_patterns.get(ids.untyped_storage(), (None, None))
-    return pattern if pattern and its_height == height and ids.shape == (1, pattern.count) else None
-
-
-def assert_unchanged(known: Sequence[tuple[torch.Tensor, Pattern]]) -> None:
-    """Assert on the GPU that ids still equal their patterns, without waiting for the device."""
-    for device in {ids.device for ids, _ in known}:
-        pairs = [(ids, tensor_of(x.indices)) for ids, x in known if ids.device == device]
-        given, made = zip(*pairs, strict=True)
-        same = given[0] == made[0] if len(pairs) == 1 else torch.cat(given, 1) == torch.cat(made)
-        internals.assert_on_device(
-            same.all(), "a gradient's ids were changed in place; make a new tensor"
-        )
-
-
-def rows_of(g: torch.Tensor) -> RowSparseArray:
-    """Return a COO tensor with one sparse dimension as a row-sparse array, with its ids checked.
-
-    The array shares the tensor's values, unless they have to be sorted or summed.
-    """
-    ids, values = internals.coo_indices(g), view_of(internals.coo_values(g))
-    if backend() is not CPU and (pattern := known_pattern(ids, len(g))):
-        assert_unchanged([(ids, pattern)])
-        return row_sparse(values, pattern, len(g))
-    return RowSparseArray(values, view_of(ids[0]), g.shape)
-
-
-@uncompiled
-def sum_of(*gradients: torch.Tensor) -> torch.Tensor:
-    """Return the coalesced sum of COO tensors of rows, in memory of its own."""
-    with running_on(backend_for(gradients[0], "a gradient")):
-        return as_gradient(add_n([rows_of(g) for g in gradients]))
+    is_rows = g._pattern.indptr is None
+    return coo_of(g._pattern, values, g.shape[0]) if is_rows else to_torch(g, values)

@@ -7,7 +7,7 @@ from rowsparse.arrays.types import ROW_SPARSE
 from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.dispatch import operand
 from rowsparse.ops.storage import asarray
-from rowsparse.torch.autograd.accumulation import rows_of
+from rowsparse.torch.table.coo import rows_of
 from rowsparse.torch.views import view_of
 
 

@@ -33,6 +33,10 @@ class Owner(Protocol):
     """What the hook needs of the object that a watched tensor refers to."""
 
     lock: AbstractContextManager[bool]
+    gradient_parts: list[Any]  # what backward passes have left, and `.grad` does not hold yet
+
+    def show_gradient(self, weight: torch.Tensor) -> None:
+        """Add the `gradient_parts` to the gradient that PyTorch holds."""
 
     def catch_up_any(self, ids: torch.Tensor) -> None:
         """Bring the rows `ids` up to date, and ignore ids that are out of range."""
@@ -101,6 +105,34 @@ _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
 _DATA: Any = torch.Tensor.data  # the descriptor
 _GRAD: Any = torch.Tensor.grad
 _GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
+# Get and set the gradient that PyTorch holds, without the pending parts. Hooks must be off.
+stored_gradient, store_gradient = _GRAD.__get__, _GRAD.__set__
+
+
+def _show_pending_gradient(x: torch.Tensor) -> None:
+    if getattr(owner := x.__dict__.get(ATTRIBUTE), "gradient_parts", None):
+        owner.show_gradient(x)  # type: ignore[union-attr]
+
+
+@uncompiled
+def _get_gradient(x: torch.Tensor) -> torch.Tensor | None:
+    _show_pending_gradient(x)
+    return stored_gradient(x)
+
+
+@uncompiled
+def _set_gradient(x: torch.Tensor, g: torch.Tensor | None = None) -> None:
+    if (owner := _owner(x)) is None:
+        return store_gradient(x, g)
+    with owner.lock:
+        if g is not None:  # so that an interrupt cannot leave the old parts beside it
+            _show_pending_gradient(x)
+        store_gradient(x, g)
+        owner.gradient_parts.clear()
+
+
+# The `.grad` of the classes that may have a pending gradient. They say so in `shows_gradient`.
+GRADIENT = property(_get_gradient, _set_gradient, _set_gradient)
 
 
 class Watched:
@@ -154,6 +186,8 @@ class Watched:
         if result is NotImplemented:
             for x in watched:
                 flush(x, DATA if function == _DATA.__get__ else WHOLE_READ)
+            if function == _DATA.__set__ and isinstance(args[0], nn.Parameter):
+                _show_pending_gradient(args[0])  # while the weight still has its type and shape
             if only_ours:
                 result = _call_directly(function, args, options)
             elif watched:  # Another subclass has to see the call too.
@@ -201,7 +235,7 @@ def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None
     PyTorch's hooks on a step could not tell this. They also run for a wrapper around one of our
     optimizers, which never reads the gradient, and before a step that makes its own gradient.
     """
-    for _ in range(6):  # The compiler and a default device each add a call.
+    for _ in range(8):  # The property adds two calls, and the compiler and a default device more.
         if frame is None:
             break
         if frame.f_code.co_name == "step":
@@ -326,7 +360,9 @@ CURRENT_CLASSES: set[type] = {torch.Tensor, nn.Parameter}
 
 @cache
 def _watched_class(kind: type[torch.Tensor], is_behind: bool) -> type:
-    attributes = {"unwatched_class": kind, "is_behind": is_behind}
+    attributes: dict[str, Any] = {"unwatched_class": kind, "is_behind": is_behind}
+    if issubclass(kind, nn.Parameter) and kind.grad is _GRAD:
+        attributes |= {"grad": GRADIENT, "shows_gradient": True}
     watched = type(f"Watched{kind.__name__}", (Watched, kind), attributes)
     if kind in (torch.Tensor, nn.Parameter):
         internals.allow_foreach(watched)
@@ -344,4 +380,6 @@ def watch(x: torch.Tensor, is_behind: bool) -> None:
 def unwatch(x: object) -> None:
     """Give `x` its own class back."""
     if isinstance(x, Watched):
+        if "grad" in vars(type(x)):  # Its own class would not show a pending gradient.
+            _show_pending_gradient(x)  # type: ignore[arg-type]
         x.__class__ = x.unwatched_class  # type: ignore[assignment]

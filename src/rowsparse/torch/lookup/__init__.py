@@ -7,7 +7,7 @@ parts (`parts.py`), `run.py` takes the batch through these stages, and `node.py`
     check (batch.py) -> ask other ranks (remote.py) -> find the keys' rows (keys.py)
     -> catch up, renormalize and pool (read.py, max_norm.py)
 
-`bound.py` is a shortcut for a simple lookup whose arguments are like those of an earlier one.
+On the CPU, `native.py` does all that in one native call, unless a table needs a middle stage.
 `published.py` reads served tables, and skips the stages that only training needs.
 `indexed_weight.py` handles reads that use no module of ours, such as `weight[ids]`.
 """

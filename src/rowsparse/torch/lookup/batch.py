@@ -11,7 +11,7 @@ from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.bags import ANY_KEY, BagLayout, Entries
 from rowsparse.backends.gpu import host
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description, Table
-from rowsparse.torch.views import FLOAT_TYPES, source_of, tensor_of, view_of
+from rowsparse.torch.views import FLOAT_TYPES, source_of, view_of
 
 _INTEGER_TYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -36,6 +36,11 @@ def _as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
         check_tensor(x, name, device)
         x = x.long()
     return x.contiguous()
+
+
+def _plain_address(x: torch.Tensor) -> int:
+    """Return the address of a contiguous tensor's values, or 0 if its memory does not hold them."""
+    return 0 if x.is_neg() else x.data_ptr()
 
 
 class Batch:
@@ -67,7 +72,7 @@ class Batch:
             weights = None if weights is None else _jagged_values(weights, input)
             input, offsets, has_end = input.values(), input.offsets(), True
         self._ids = _as_int64(input, "input", device)
-        self._offsets = None if offsets is None else view_of(_as_int64(offsets, "offsets", device))
+        self._offsets = None if offsets is None else _as_int64(offsets, "offsets", device)
         self._heights, self._input, self.weights = heights, input, weights
         if weights is not None:
             self._check_weights(weights, input, device)
@@ -93,9 +98,32 @@ class Batch:
 
     def move_to_host(self) -> None:
         """Copy the ids and offsets to the host together, so that the device is waited for once."""
-        given = [self._ids.view(-1), *([] if self._offsets is None else [tensor_of(self._offsets)])]
+        given = [self._ids.view(-1), *([] if self._offsets is None else [self._offsets])]
         ids, offsets = np.split(host.download(torch.cat(given)), [self._ids.numel()])
-        self._ids, self._offsets = torch.from_numpy(ids), None if len(given) == 1 else offsets
+        self._ids = torch.from_numpy(ids)
+        self._offsets = None if len(given) == 1 else torch.from_numpy(offsets)
+
+    def for_native_call(self) -> tuple[int, int, int, int, int, int, int] | None:
+        """Return the batch's words of a `records.LookupCall`, or None if it needs the stages.
+
+        It does if the weights need a gradient, or if a tensor has no plain memory.
+        """
+        ids, offsets, weights = self._ids, self._offsets, self.weights
+        of_weights = 0, 0
+        of_offsets = (0, 0) if offsets is None else (_plain_address(offsets), offsets.numel())
+        if offsets is not None and not of_offsets[0]:
+            return None
+        if weights is not None:
+            if type(weights) is not torch.Tensor or (
+                weights.requires_grad and torch.is_grad_enabled()
+            ):
+                return None
+            self._factors = (weights.float() if weights.itemsize < 4 else weights).contiguous()
+            if not (of_weights := (_plain_address(self._factors), self._factors.itemsize))[0]:
+                return None
+        if not (address := _plain_address(ids)):
+            return None
+        return address, ids.numel(), *of_offsets, self._examples, *of_weights
 
     def collect(self, layout: BagLayout, with_origins: bool) -> Entries:
         """Check the ids and offsets of some tables, and return their bags."""
@@ -103,7 +131,7 @@ class Batch:
         return backend().collect_bags(
             source_of(ids),
             ids.numel(),
-            self._offsets,
+            None if self._offsets is None else view_of(self._offsets),
             self._examples,
             layout,
             with_origins,
@@ -127,7 +155,7 @@ class Batch:
             places = np.tile(np.arange(count), examples)
         else:
             with running_on(CPU):
-                given = as_starts(np.asarray(self._offsets), len(ids), "offsets")
+                given = as_starts(self._offsets.numpy(force=True), len(ids), "offsets")
             starts = np.append(given, len(ids))[: examples * count + 1]
             places = np.repeat(np.arange(count), examples)
         lengths = np.diff(starts)

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from rowsparse.backends import running_on
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.accumulation import add_use, sum_of
+from rowsparse.torch.autograd.accumulation import add_use
 from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.table.coo import sum_of
 from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import FLOAT_TYPES, backend_for
 

@@ -223,14 +223,19 @@ def for_present_keys(
                     "the table has grown between two lookups, and only a whole backward() can "
                     "follow that; call it without inputs, and read weight.grad"
                 )
+    return [
+        without_rows(g, rows) if len(rows) else g
+        for g, rows in zip(gradients, release_after_pass(pins, weights), strict=True)
+    ]
+
+
+def release_after_pass(pins: Sequence[Pin], weights: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    """Have the pins released at the end of the backward pass. Return their rows removed so far."""
     removed = [pin.removed for pin in pins]
     internals.after_backward_pass(
         partial(_after_pass, pins, removed, weights, internals.keeps_graph())
     )
-    return [
-        without_rows(g, rows) if len(rows) else g
-        for g, rows in zip(gradients, removed, strict=True)
-    ]
+    return removed
 
 
 @internals.without_subclass_hooks

@@ -4,6 +4,7 @@ The operator takes one parameter and a description, and runs the same code as an
 keeps nothing between its passes: its gradient comes from differentiating a second eager lookup.
 """
 
+import weakref
 from functools import lru_cache
 from typing import Any
 
@@ -15,13 +16,13 @@ from rowsparse.torch.autograd.accumulation import (
     GradientAccumulator,
     accumulator_of,
     add_use,
-    sum_of,
 )
 from rowsparse.torch.dense_compat.hook import UNWATCHED_FUNCTIONS
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description, describe, parsed
 from rowsparse.torch.lookup.node import NO_SECOND_DERIVATIVE
 from rowsparse.torch.lookup.parts import divide
 from rowsparse.torch.lookup.run import run_lookup
+from rowsparse.torch.table.coo import sum_of
 from rowsparse.torch.table.store import is_special, store_for, store_of
 from rowsparse.torch.views import backend_for
 
@@ -66,7 +67,7 @@ def _lookup(
     with torch.no_grad(), internals.keeping_version(table):
         out = _eager(description, True, table, input, offsets, weights)
     if table.requires_grad and store_of(table):
-        accumulator_of(table).note_wrapper(table)
+        accumulator_of(table).wrapper.note(table)
     return out
 
 
@@ -139,7 +140,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     table, ctx.accumulator, ctx.is_sparse = tensors[0], None, True
     if is_special(table):  # The compiler is tracing, and this tensor stands for the parameter.
         ctx.accumulator = vars(table).setdefault("_rowsparse_uses", GradientAccumulator())
-        ctx.accumulator.add_use(ctx, table, None)
+        ctx.accumulator.uses.add(weakref.ref(ctx), table.shape)
     elif table.requires_grad and table.is_leaf:
         ctx.accumulator = add_use(ctx, table)
 
@@ -161,7 +162,7 @@ def _with_other_uses(ctx: Any, table: torch.Tensor, g: torch.Tensor) -> torch.Te
     if ctx.accumulator is None:  # The table is not a leaf.
         return g.to_dense()
     if is_special(table):  # In a trace, the sum has to be an operator too.
-        parts = ctx.accumulator.pool(ctx, [g])
+        parts = ctx.accumulator.uses.pool(ctx, [g])
         return _sum(table, list(parts)) if parts else None
     with running_on(backend_for(g, "a gradient")):
         return ctx.accumulator.gradient(ctx, [g])

@@ -25,7 +25,7 @@ class Weight(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    is_plain: bool = True  # whether kernels can read its rows by their addresses
+    is_plain: bool = False  # whether kernels can read its rows by their addresses
     number: int = 0  # equal for tied parameters, which are the same tensor
 
     @property
@@ -107,6 +107,7 @@ class Part:
         pooling: How their bags are pooled.
         max_norm: The limit on the rows' norms. It is None if `on_owner` applies the limit.
         layout: Which bags of a batch are theirs.
+        padding: For each table, its padding as a row of its parameter, or -1.
         padding_rows: For each parameter, its rows that are the padding of a table.
         needs_origins: Whether the lookup has to know the table of each id.
         has_keys: Whether the tables are dynamic.
@@ -145,11 +146,11 @@ class Part:
             allows_unused=description.form == BAGS,
         )
         padding = [_padding_row(x, limits[k]) for k, x in zip(places, tables, strict=True)]
-        self._padding, self.has_padding = tuple(padding), max(padding) >= 0
-        self.padding_rows = [
-            tuple(sorted({n for n, x in zip(padding, tables) if n >= 0 and x.source == k}))  # noqa: B905
-            for k in self.sources
-        ]
+        self.padding, self.has_padding = tuple(padding), max(padding) >= 0
+        rows: dict[int, set[int]] = {source: set() for source in self.sources}
+        for row, table in zip(padding, tables, strict=True):
+            rows[table.source].add(row)
+        self.padding_rows = [tuple(sorted(x - {-1})) for x in rows.values()]
         self.needs_origins = len(self.sources) > 1 or self.has_padding
         self._padding_keys = [x.padding_idx for x in tables] if self.has_keys else []
         if not is_local:
@@ -174,8 +175,8 @@ class Part:
     def not_padding(self, entries: Entries) -> DenseArray:
         """Return whether each id is other than its table's padding."""
         if entries.tables is None:
-            return entries.ids != self._padding[0]
-        return entries.ids != constant(self._padding, backend())[entries.tables]
+            return entries.ids != self.padding[0]
+        return entries.ids != constant(self.padding, backend())[entries.tables]
 
 
 def _padding_row(table: Table, height: int) -> int:

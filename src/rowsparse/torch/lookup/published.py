@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from rowsparse.backends import CPU, backend, requested_backend, running_on
-from rowsparse.backends.bags import Entries
+from rowsparse.backends.bags import BagLayout, Entries
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.kernels.stored_rows import BoundRead, StoredRows, locate
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.batch import Batch
-from rowsparse.torch.lookup.bound import is_regular, regular_bags
 from rowsparse.torch.lookup.description import describe, parsed
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
@@ -191,3 +191,29 @@ def _repeat(
             return None
         results.append(torch.from_numpy(out))
     return results
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return not x.is_neg() and x.is_contiguous() and not internals.has_own_dispatch(x)
+
+
+def regular_bags(
+    layout: BagLayout, entries: Entries, given: Sequence[torch.Tensor]
+) -> tuple[int, int, tuple[int, ...]] | None:
+    """Describe a checked input and its offsets, if kernels can read those as bags of one length.
+
+    Returns the number of examples, that length, and the arguments of `is_regular` if it is needed.
+    """
+    (input, *offsets), length = given, entries.length
+    examples = (len(entries.starts) - 1) // len(layout.tables)
+    if not 0 < examples * layout.batch_tables * length == input.numel():
+        return None
+    if not all(x.dtype is torch.int64 and _is_plain(x) for x in given):
+        return None
+    sizes = examples * layout.batch_tables, input.numel(), layout.allows_unused, length
+    return examples, length, (len(offsets[0]), *sizes) if offsets else ()
+
+
+def is_regular(offsets: int, count: int, bags: int, n: int, unused: int, length: int) -> bool:
+    """Return whether the offsets at an address give bags of `length` ids each."""
+    return bool(offsets) and kernels.bag_length(offsets, count, bags, n, unused) == length

@@ -123,7 +123,9 @@ class PartRead:
         if weights_learn and part.table.mode is None:  # As for a product, the table may change now.
             lookup.keep_rows(node.storage_of(tables))
         if trains or weights_learn:
-            return node.attach((lookup, self._pins, tensor_of(out)), weights, *tables)
+            signatures = [*map(node.signature_of, tables)]
+            finished = lookup, tables, self._stores, signatures, self._pins, tensor_of(out)
+            return node.attach(finished, weights, *tables)
         return tensor_of(out)
 
     def _catch_up(self, lookup: Lookup, trains: bool) -> None:
@@ -139,7 +141,7 @@ class PartRead:
                 backend().overlap(partial(store.catch_up, lookup.ids), lookup.sort)
             else:
                 store.catch_up(lookup.ids)
-            if trains:
+            if trains and backend() is not CPU:
                 history.remember(lookup.learning_rows()[k])
 
     def _renorm(self, lookup: Lookup, max_norm: float) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
-from rowsparse.torch.lookup import bound, by_pytorch, operator
+from rowsparse.torch.lookup import by_pytorch, operator
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.lookup.run import run_lookup
@@ -38,13 +38,8 @@ def look_up(
 ) -> torch.Tensor:
     """Look up a batch in the described tables, whose parameters the modules `sources` hold."""
     tables = [sources[0]._table()] if len(sources) == 1 else [x._table() for x in sources]
-    if internals.is_eager() and type(input) is torch.Tensor and (store := store_of(tables[0])):
-        if store.bound_lookups and weights is None:
-            result = bound.repeat(description, store, tables[0], input, offsets)
-            if result is not None:
-                return result
-        if all(map(store_of, tables)):
-            return _by_kernels(description, sources, tables, (input, offsets, weights))
+    if internals.is_eager() and type(input) is torch.Tensor and all(map(store_of, tables)):
+        return _by_kernels(description, sources, tables, (input, offsets, weights))
     arguments = input, offsets, weights
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)

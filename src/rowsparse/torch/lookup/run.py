@@ -3,24 +3,21 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import torch
 
-from rowsparse.backends import CPU, backend, requested_backend, running_on
+from rowsparse.backends import CPU, backend, running_on
 from rowsparse.torch import internals
-from rowsparse.torch.lookup import bound, keys
+from rowsparse.torch.lookup import keys
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.plan import LookupPlan, plan_for
 from rowsparse.torch.lookup.read import PartRead, Stores, Tables
 from rowsparse.torch.lookup.remote import Exchange, FindKeys
 from rowsparse.torch.table.store import store_of, with_locks
 
-# The result of each part of a lookup, and the positions of each part's tables.
+# The result of each part of a lookup, or one for all, and the positions of each part's tables.
 Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]
-
-_signature = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 @internals.without_subclass_hooks
@@ -42,35 +39,19 @@ def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -
 
 
 def _run(description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any) -> Results:
-    current: Any = backend()
-    signatures = [_signature(tables[0])] if len(tables) == 1 else _signatures(tables)
-    plan = plan_for(description, (current, requested_backend()), *signatures)
-    if plan.backend is not current:
+    plan = plan_for(description, tables, stores)
+    if plan.backend is not backend():
         with running_on(plan.backend), plan.backend.deferred_checks():
             return _run(description, modules, tables, stores, arguments)
     if plan.sharded or plan.keyed:
         batch, reads = _with_rows(plan, modules, tables, stores, arguments)
     else:
         batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+        if plan.native and (out := plan.native.look_up(batch, tables, stores)) is not None:
+            return [out], plan.places
         reads = _collect(plan, batch, tables, stores)
     results = _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded))
-    if plan.can_bind and stores[0] and batch.weights is None:
-        tensors = [x for x in (tables[0], *arguments) if x is not None]
-        shape = tuple(results[0].shape)
-        bound.bind(description, stores[0], plan.parts[0], tensors, reads[0].entries, shape)
     return results, plan.places
-
-
-def _signatures(tables: Tables) -> list[tuple[Any, ...]]:
-    """Return the fields of `Weight` for each of several parameters."""
-    numbers = {id(x): k for k, x in enumerate(tables)}
-    return [(*_signature(x), _has_addresses(x), numbers[id(x)]) for x in tables]
-
-
-def _has_addresses(x: torch.Tensor) -> bool:
-    """Return whether kernels can address the rows: `x` is plain, contiguous and not freed."""
-    is_plain = x.is_contiguous() and not internals.has_own_dispatch(x)
-    return is_plain and (x.data_ptr() != 0 or not x.numel())
 
 
 def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> list[PartRead]:

@@ -41,6 +41,8 @@ def pickled_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
 class DynamicWeight(nn.Parameter):
     """A parameter whose copies are plain parameters that carry the keys of their rows."""
 
+    grad, shows_gradient = hook.GRADIENT, True
+
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(nn.Parameter(self.detach(), self.requires_grad))
 
@@ -71,6 +73,8 @@ class DynamicWeight(nn.Parameter):
 
 class DynamicShard(DynamicWeight, ShardParameter):
     """The weight of one rank's share of a dynamic table."""
+
+    grad = ShardParameter.grad
 
 
 _CLASSES: dict[type, type[DynamicWeight]] = {

@@ -22,7 +22,8 @@ from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
 from rowsparse.torch.optim.bundles import Division
 from rowsparse.torch.optim.state import state_table, step_tensor
-from rowsparse.torch.optim.step import GroupRule, OptimizerStep
+from rowsparse.torch.optim.step import OptimizerStep
+from rowsparse.torch.optim.update import GroupRule
 from rowsparse.torch.table import share
 from rowsparse.torch.table.memory import copy_of, folder_of
 from rowsparse.torch.table.store import (
@@ -139,8 +140,8 @@ class Optimizer(torch.optim.Optimizer):
         """Register with the stores of those parameters that are tables, or copies of tables."""
         for p in parameters:
             if store_of(p) or was_a_table(p):
-                accumulator_of_table(p)
                 own_store(p).add_follower(p, self)
+                accumulator_of_table(p)
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
@@ -270,7 +271,10 @@ class Optimizer(torch.optim.Optimizer):
             return
         for group in self.param_groups:
             for p in group["params"]:
-                p.grad = None
+                if (store := store_of(p)) and store.gradient_parts:
+                    store.drop_gradient(p)
+                else:
+                    p.grad = None
 
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.

@@ -4,74 +4,83 @@ The result is kept while the tensors' types, shapes and strides stay the same, w
 PyTorch checks for all of them. It holds no tensor and no address, so it cannot go stale.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
-from rowsparse.backends import CurrentBackend, backend, requested_backend
+from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend
+from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.gpu.conversions import torch_type
-from rowsparse.dtypes import compute_type
+from rowsparse.dtypes import HALVES, compute_type
+from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.optim.algorithm import Algorithm
-from rowsparse.optim.plans import UpdateKind, is_better_dense
+from rowsparse.optim.plans import RuleVariant, UpdateKind, is_better_dense, plan_fused_update
 from rowsparse.torch import internals
+from rowsparse.torch.optim.update import Update
+from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.views import FLOAT_TYPES, backend_for
 
 _STEP_COUNT = torch.float64, (), torch.strided, torch.device("cpu")
 
 
-class Bundle(NamedTuple):
-    """Parameters that have one kind of update, and whose dense tensors are contiguous."""
+class _FusedPrograms(dict[RuleVariant, CallableProgram | None]):
+    """The results of `plan_fused_update` for one kind of update."""
 
+    def __init__(self, kind: UpdateKind):
+        self._kind = kind
+
+    def __missing__(self, variant: RuleVariant) -> CallableProgram | None:
+        return self.setdefault(variant, plan_fused_update(variant, self._kind))
+
+
+class Fit(NamedTuple):
+    """How a kernel can take the tensors of one parameter, whose dense tensors are contiguous.
+
+    Attributes:
+        bundle: A number that is equal for the parameters that can be launched as one. Those with
+            `Unsummed` gradients may differ in shape, and all others have one `kind`.
+        nbytes: The size of the parameter.
+        fused: For an `Unsummed` gradient, the program for each variant of the rule.
+    """
+
+    bundle: int
     kind: UpdateKind
     backend: CurrentBackend
-    nbytes: int  # of each weight
-    members: list[int]  # the positions of the parameters in the lists given to `Division.update`
-    pick: Callable[[Sequence[Any]], Sequence[Any]]  # selects the members' entries from such a list
+    nbytes: int
+    fused: _FusedPrograms | None
 
 
 class Division:
-    """The bundles of one parameter group.
-
-    Attributes:
-        others: The positions of the parameters that are in no bundle.
-    """
+    """The bundles of one parameter group."""
 
     def __init__(self) -> None:
-        self.bundles: list[Bundle] = []
-        self.others: list[int] = []
+        self._fits: list[Fit | None] = []
         self._made_for: object = None
         self._are_alike: Callable[..., bool] = bool
 
-    def update(
-        self, algorithm: Algorithm, columns: Sequence[Sequence[Any]], every_row: list[bool]
-    ) -> None:
-        """Divide the parameters anew, if anything has changed. Subclass hooks must be off.
-
-        Args:
-            algorithm: The algorithm that updates the parameters.
-            columns: Parallel lists of step counts, gradients, parameters, and each kind of state.
-            every_row: For each parameter, whether the rows without a gradient take the step now.
-        """
-        made_for = backend(), requested_backend(), len(columns), every_row
-        if made_for == self._made_for and self._are_alike(*chain(*columns)):
-            return
-        members, self._made_for = defaultdict(list), None
-        self.bundles, self.others = [], []
-        for k, tensors in enumerate(zip(*columns, strict=True)):
-            members[every_row[k], *map(_signature, tensors)].append(k)
-        for (flag, *signatures), places in members.items():
-            if not (kind := _kind_of(algorithm, signatures, bool(flag))):
-                self.others += places
-                continue
-            p, first = columns[2][places[0]], slice(places[0], places[0] + 1)
-            pick = itemgetter(*places) if len(places) > 1 else itemgetter(first)
-            self.bundles.append(Bundle(kind, backend_for(p, "a parameter"), p.nbytes, places, pick))
-        if all(map(_is_usual, every := [*chain(*columns)])):
-            self._are_alike, self._made_for = internals.guard_for(every), made_for
+    def fits(self, algorithm: Algorithm, updates: Sequence[Update]) -> list[Fit | None]:
+        """Return the fit of each update, or None if it has none. Subclass hooks must be off."""
+        tensors: list[Any] = []
+        made_for: list[object] = [backend(), requested_backend(), len(updates[0].tensors)]
+        for update in updates:
+            tensors += update.tensors
+            if (kind := type(g := update.gradient)) is Unsummed:
+                tensors.append(update.count)
+                made_for.append(g.type)
+            elif kind is Summed:
+                tensors.append(update.count)
+                made_for.append((g.type, g.backend, update.every_row))
+            else:
+                tensors += update.count, g
+                made_for.append(None)
+        if made_for != self._made_for or not self._are_alike(*tensors):
+            self._made_for = None
+            bundles: dict[Hashable, int] = {}
+            self._fits = [_fit(algorithm, update, bundles) for update in updates]
+            if all(map(_is_usual, tensors)):
+                self._are_alike, self._made_for = internals.guard_for(tensors), made_for
+        return self._fits
 
 
 def _is_usual(x: object) -> TypeGuard[torch.Tensor]:
@@ -90,18 +99,27 @@ def _signature(x: object) -> Hashable:
     return None
 
 
-def _kind_of(algorithm: Algorithm, signatures: list[Any], every_row: bool) -> UpdateKind | None:
-    """Return the kind of one parameter's update, or None if its tensors do not go together."""
-    if None in signatures or signatures[2][0] not in FLOAT_TYPES:
+def _fit(algorithm: Algorithm, update: Update, bundles: dict[Hashable, int]) -> Fit | None:
+    """Return the fit of an update, or None if its tensors do not go together.
+
+    `bundles` numbers the bundles that have been found so far.
+    """
+    (p, *state), g = update.tensors, update.gradient
+    if _signature(p) is None or p.layout is not torch.strided or p.dtype not in FLOAT_TYPES:
         return None
-    (*_, layout, _), (kind, shape, _, device) = signatures[1:3]
-    dtype, shapes = FLOAT_TYPES[kind], tuple(algorithm.state_shapes(shape).values())
-    expected = [
-        _STEP_COUNT,
-        (kind, shape, layout, device),
-        (kind, shape, torch.strided, device),
-        *((torch_type(compute_type(dtype)), x, torch.strided, device) for x in shapes),
-    ]
-    if signatures != expected or (every_row and is_better_dense(shape)):
+    dtype, shape, device = FLOAT_TYPES[p.dtype], tuple(p.shape), backend_for(p, "a parameter")
+    shapes, is_sparse = tuple(algorithm.state_shapes(shape).values()), type(g) in (Summed, Unsummed)
+    tables = [(torch_type(compute_type(dtype)), x, torch.strided, p.device) for x in shapes]
+    if [*map(_signature, (update.count, *state))] != [_STEP_COUNT, *tables]:
         return None
-    return UpdateKind(dtype, (shape, *shapes), dtype, layout is torch.sparse_coo, every_row)
+    if is_sparse:
+        its_backend = CPU if type(g) is Unsummed else g.backend
+        is_alike = (g.type.shape, g.type.dtype, its_backend) == (shape, dtype, device)
+    else:
+        is_alike = _signature(g) == _signature(p)
+    if not is_alike or (update.every_row and is_better_dense(shape)):
+        return None
+    kind = UpdateKind(dtype, (shape, *shapes), dtype, is_sparse, update.every_row)
+    fused = _FusedPrograms(kind) if type(g) is Unsummed else None
+    key = (kind, device) if fused is None else dtype in HALVES
+    return Fit(bundles.setdefault(key, len(bundles)), kind, device, p.nbytes, fused)

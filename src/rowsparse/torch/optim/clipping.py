@@ -7,19 +7,22 @@ import torch
 import torch.distributed as dist
 
 from rowsparse.backends import running_on
-from rowsparse.dtypes import compute_type
+from rowsparse.dtypes import FLOAT64, compute_type
 from rowsparse.engine.dispatch import apply
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.exports import exported_from
+from rowsparse.kernels.unsummed import Unsummed, row_norms
 from rowsparse.ops.norms import CLIP_FACTOR, MultiSumSq, norm
 from rowsparse.ops.storage import with_type
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.accumulation import as_gradient, rows_of
+from rowsparse.torch.autograd.accumulation import as_gradient
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import SparseGradient, replace_parts, settle
 from rowsparse.torch.ranks.collectives import Group, collective
 from rowsparse.torch.table import share
-from rowsparse.torch.table.store import store_of, with_locks
+from rowsparse.torch.table.coo import rows_of
+from rowsparse.torch.table.pending_gradient import summed
+from rowsparse.torch.table.store import Store, store_of, with_locks
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
@@ -57,7 +60,10 @@ def _gradient_values(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch
     """
     values = {}
     for p in dict.fromkeys(parameters):
-        if (given := p.grad) is not None:
+        if (store := store_of(p)) and (part := store.pending_gradient(p)):
+            store.gradient_parts[:] = parts = summed([part])
+            values[p] = parts[0].values
+        elif (given := p.grad) is not None:
             g, values[p] = _coalesced_with_values(given)
             if g is not given and type(given) is SparseGradient:
                 replace_parts(given, g)
@@ -205,15 +211,37 @@ def clip_grad_norm_(
 def _clip_by_norm(
     parameters: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
-    values = _gradient_values(parameters)
-    total = _total_norm(values.items(), norm_type, error_if_nonfinite)
+    unsummed = _unsummed_gradients(parameters) if norm_type == 2 else {}
+    values = _gradient_values([p for p in parameters if store_of(p) not in unsummed])
+    pairs = [*values.items()]
+    if unsummed:  # The norms of their rows stand in for their values.
+        norms = tensor_of(row_norms([*unsummed.values()]))
+        pairs.append((norms, norms))
+    total = _total_norm(pairs, norm_type, error_if_nonfinite)
+    if unsummed and not any(x.type.dtype == FLOAT64 for x in unsummed.values()):
+        doubles = torch.float64, torch.complex128
+        total = total if any(x.dtype in doubles for x in values.values()) else total.float()
     with running_on(backend_for(total, "the norm")):
         factor = tensor_of(apply(CLIP_FACTOR, view_of(total), max_norm))
     if not (factor.is_cpu and factor.item() == 1):  # on a GPU, reading it costs more than scaling
         for group in _by_device(list(values.values())):
             internals.multiply_all(group, factor.to(group[0].device))
-        _show_in_views(parameters)
+        number = factor.item() if unsummed else 1.0
+        for store, part in unsummed.items():
+            store.gradient_parts[0] = part._replace(factor=number)
+        _show_in_views(values)
     return total
+
+
+def _unsummed_gradients(parameters: list[torch.Tensor]) -> dict[Store, Unsummed]:
+    """Return the pending gradients that can be left a factor, and so need not be summed now."""
+    found = {}
+    for p in parameters:
+        store = store_of(p)
+        part = store.pending_gradient(p) if store and not store.placement else None
+        if store and type(part) is Unsummed and part.factor == 1:
+            found[store] = part
+    return found
 
 
 @exported_from("rowsparse.torch")
@@ -256,8 +284,8 @@ def _clamp(parameters: list[torch.Tensor], limit: float) -> None:
     _show_in_views(parameters)
 
 
-def _show_in_views(parameters: list[torch.Tensor]) -> None:
+def _show_in_views(parameters: Iterable[torch.Tensor]) -> None:
     """Carry a change of the stored values over to the views that users hold of the gradients."""
     for p in parameters:
-        if type(g := p.grad) is SparseGradient:
+        if type(g := hook.stored_gradient(p)) is SparseGradient:
             settle(g)

@@ -1,79 +1,58 @@
 """One step of a PyTorch optimizer: every parameter is checked, and then all change in one launch.
 
-Parameters that are in a `Bundle` are updated straight from their addresses, which are read at every
-step. Any other is checked and converted first, and is then launched by the same plan.
+A parameter that fits a bundle (`bundles.py`) is updated straight from its addresses, which are read
+at every step. Any other is checked and converted first (`checks.py`).
 """
 
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Container, MutableMapping, Sequence
-from functools import lru_cache, partial
-from itertools import chain, compress, pairwise, repeat
+from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import ROW_SPARSE, array_type
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
-from rowsparse.backends.binding import BoundProgram
 from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import HALVES
+from rowsparse.kernels.unsummed import Unsummed, over_segments
 from rowsparse.optim import driver
-from rowsparse.optim.algorithm import Algorithm, ScaledByNorms
-from rowsparse.optim.plans import is_better_dense, plan_update
-from rowsparse.optim.replay import Replay
-from rowsparse.optim.transition import REPLAY, UNCHANGED, Transition
+from rowsparse.optim.algorithm import Algorithm
+from rowsparse.optim.plans import RuleCall, is_better_dense, plan_update
 from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.accumulation import assert_unchanged, known_pattern
 from rowsparse.torch.dense_compat.gradient import SparseGradient, is_plain_rows, settle
-from rowsparse.torch.dense_compat.hook import CURRENT_CLASSES, Watched
-from rowsparse.torch.diagnosis.causes import NOT_CONVERTED, SMALL, Cause, Reporter
-from rowsparse.torch.optim.bundles import Bundle, Division
+from rowsparse.torch.dense_compat.hook import CURRENT_CLASSES
+from rowsparse.torch.diagnosis.causes import Reporter
+from rowsparse.torch.optim.bundles import Division, Fit
 from rowsparse.torch.optim.checks import checked_step
 from rowsparse.torch.optim.state import step_tensor
-from rowsparse.torch.table.pending import DeferredStep, Method
-from rowsparse.torch.table.store import Store, flush, own_store, store_of
-from rowsparse.torch.views import backend_for
+from rowsparse.torch.optim.update import GroupRule, Update
+from rowsparse.torch.table.coo import assert_unchanged, known_pattern
+from rowsparse.torch.table.pending import DeferredStep, prepare_recording
+from rowsparse.torch.table.pending_gradient import Summed, summed
+from rowsparse.torch.table.store import Store, store_of
+from rowsparse.torch.views import FLOAT_TYPES, backend_for, tensor_of
 
-# The numbers of elements up to which moving every row costs less than catching rows up later.
-SMALL_FOR_CLOSED_FORM, SMALL_FOR_REPLAY = SMALL, 2 * SMALL
 _FEWEST_TO_REPEAT = 4  # fewer launches are packed faster one by one
-_SHORT_ROW_FACTOR = 32  # for rows that are too short to fill the vectors of a replay
-
-_BE_LAZY = "Pass lazy=True, which leaves alone the rows that a gradient lacks, for another result"
+_NO_STATE: dict[str, Any] = {}
 
 _counter_at = ctypes.c_double.from_address  # which sets a step count faster than its tensor does
 _address = torch.Tensor.data_ptr
 
 
-class GroupRule(NamedTuple):
-    """The algorithm of a parameter group, and the facts about it that every step needs."""
+class _Bundle(NamedTuple):
+    """Updates that one call of the rule serves, and that differ only in their first arguments."""
 
-    algorithm: Algorithm
-    names: tuple[str, ...]  # the names of its tables of state
-    moves_others: bool  # whether a step moves the rows that a sparse gradient lacks
-    is_scaled: bool  # whether the update needs norms of the whole tensor, which bundles cannot give
-
-    @classmethod
-    def of(cls, algorithm: Algorithm, lazy: bool) -> "GroupRule":
-        """Return the rule of a group that has this algorithm."""
-        is_scaled = isinstance(algorithm, ScaledByNorms)
-        moves_others = not lazy and (is_scaled or algorithm.zero_gradient() is not UNCHANGED)
-        return cls(algorithm, tuple(algorithm.state_shapes(())), moves_others, is_scaled)
-
-
-class _DenseUpdates(NamedTuple):
-    """The updates of a bundle with dense gradients, which differ only in their first arguments."""
-
-    backend: CurrentBackend
-    kernel: BoundProgram
-    rows: int
-    columns: list[Sequence[int]]  # one list for each argument that differs between parameters
-    numbers: Sequence[float]  # the arguments that all parameters share
-    memory: object  # keeps the tensors behind the addresses alive
+    call: RuleCall
+    updates: list[Update]
+    fits: list[Fit]
+    arguments: list[list[int]]  # of each update: the addresses of its tensors, and then any seed
 
 
 class OptimizerStep:
@@ -93,13 +72,11 @@ class OptimizerStep:
     ):
         self._states, self._reporters, self._put_off = states, reporters, put_off
         self._updated: dict[int, torch.Tensor] = {}
-        self._launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
-        self._dense: list[_DenseUpdates] = []
+        self._bundles: list[_Bundle] = []
         self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
-        self._deferred: list[tuple[Store, CurrentBackend, DeferredStep]] = []
+        self._deferred: dict[CurrentBackend, list[DeferredStep]] = defaultdict(list)
         self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
-        self._counts: list[tuple[Sequence[torch.Tensor], int]] = []  # step counts, and new value
-        self._own_ids: list[tuple[torch.Tensor, Any]] = []  # GPU ids, and their expected patterns
+        self._own_ids: list[tuple[torch.Tensor, Pattern]] = []  # GPU ids, and what they must equal
         self._afterwards: list[Callable[[], None]] = []
 
     def add_group(
@@ -110,238 +87,212 @@ class OptimizerStep:
         The parameters are numbered from `first`. Any that is put off or was listed before needs a
         later step, and is returned with its number and rule.
         """
-        repeats, updated, numbers, weights, gradients = [], self._updated, [], [], []
+        repeats, updates, updated, state_of = [], [], self._updated, self._states.get
         for number, p in enumerate(parameters, first):
             if id(p) in updated or id(p) in self._put_off:
                 repeats.append((number, p, rule))
-            elif (g := p.grad) is not None:
-                updated[id(p)] = p
-                numbers.append(number)
-                weights.append(p)
-                gradients.append(settle(g) if type(g) is SparseGradient else g)
-        if weights:
-            self._add(rule, division, numbers, weights, gradients)
+                continue
+            store = store_of(p)
+            g: Any = store and store.pending_gradient(p)
+            if g is None and (g := p.grad) is None:
+                continue
+            if type(g) is SparseGradient:
+                settle(g)
+            updated[id(p)] = p
+            update = Update(number, p, store, g, state_of(p, _NO_STATE), rule.names)
+            if rule.moves_others:
+                update.plan_other_rows(rule, self._reporters)
+            elif not CURRENT_CLASSES.issuperset(map(type, update.tensors)):
+                update.flush()
+            updates.append(update)
+        if rule.is_scaled or internals.is_transformed():
+            others = updates
+        else:
+            others = updates and self._add_bundles(rule.algorithm, updates, division)
+        for update in others:
+            with running_on(backend_for(update.tensors[0], "a parameter")):
+                self._add_checked(rule.algorithm, update)
         return repeats
 
-    def _add(
-        self,
-        rule: GroupRule,
-        division: Division,
-        numbers: list[int],
-        weights: list[Any],
-        gradients: list[Any],
-    ) -> None:
-        """Decide what becomes of the rows that the gradients lack, and add the steps."""
-        algorithm, names, moves_others, is_scaled = rule
-        states: list[Any] = [*map(self._states.get, weights, repeat({}))]
-        counts = [*map(dict.get, states, repeat("step"), repeat(0))]
-        tables = [weights, *[[*map(dict.get, states, repeat(name))] for name in names]]
-        steps = [int(count) + 1 for count in counts]
-        methods: list[Method | None] = [None] * len(weights)
-        every_row = [False] * len(weights)
-        all_current = CURRENT_CLASSES.issuperset(map(type, chain(*tables)))
-        for k, g in enumerate(gradients) if moves_others or not all_current else ():
-            if moves_others and g.layout is not torch.strided and not _stores_every_row(g):
-                methods[k] = self._method([x[k] for x in tables], numbers[k], algorithm, steps[k])
-                every_row[k] = methods[k] is None
-                if every_row[k] and not is_scaled and (dense := _dense_if_better(g)) is not None:
-                    gradients[k], every_row[k] = dense, False
-            elif not all_current:
-                _flush_all([x[k] for x in tables])
-        if is_scaled or internals.is_transformed():
-            others = [*range(len(weights))]
-        else:
-            division.update(algorithm, [counts, gradients, *tables], every_row)
-            columns: list[Sequence[Any]] = [numbers, steps, methods, counts, gradients, *tables]
-            others = [*division.others]
-            for bundle in division.bundles:
-                if not self._add_bundle(algorithm, bundle, *map(bundle.pick, columns)):
-                    for k in bundle.members:
-                        if not self._add_bundle(algorithm, bundle, *([x[k]] for x in columns)):
-                            others.append(k)
-        for k in sorted(others):
-            with running_on(backend_for(p := weights[k], "a parameter")):
-                step = algorithm, numbers[k], steps[k], p, gradients[k], states[k], every_row[k]
-                self._add_checked(*checked_step(*step), p, methods[k])
+    def _add_bundles(
+        self, algorithm: Algorithm, updates: list[Update], division: Division
+    ) -> list[Update]:
+        """Add the updates that a kernel can take as they are, and return the others."""
+        for update in updates:
+            g = update.gradient
+            if update.every_row or (isinstance(g, torch.Tensor) and g.is_sparse):
+                update.gradient = self._as_kernels_take_it(update)
+        bundles: dict[tuple[int, int], _Bundle] = {}
+        others = []
+        for update, fit in zip(updates, division.fits(algorithm, updates), strict=True):
+            if fit is None or (arguments := _addresses(update, fit)) is None:
+                others.append(update)
+                continue
+            bundle = bundles.get(key := (fit.bundle, update.step))
+            call = bundle.call if bundle else algorithm.call_at(update.step)
+            if fit.fused is not None and fit.fused[call.variant] is None:
+                others.append(update)
+                continue
+            if bundle is None:
+                bundle = bundles[key] = _Bundle(call, [], [], [])
+            seed = None
+            if fit.kind.dtype in HALVES:
+                arguments.append(seed := rounding_seed(algorithm.seed, update.step, update.number))
+            if update.method:
+                g = update.gradient
+                rows = g if type(g) is Unsummed else g.pattern.indices
+                self._defer(update, fit.backend, call, seed, rows, update.tensors)
+            bundle.updates.append(update)
+            bundle.fits.append(fit)
+            bundle.arguments.append(arguments)
+            self._spans.append((arguments[0], fit.nbytes))
+        self._bundles += bundles.values()
+        return others
 
-    def _add_bundle(self, algorithm: Algorithm, bundle: Bundle, *members: Sequence[Any]) -> bool:
-        """Add the steps of some members of a bundle, or return False and add nothing.
+    def _as_kernels_take_it(self, update: Update) -> Any:
+        """Return a sparse gradient as `Summed` if its ids are sure to be valid, or else as it is.
 
-        It fails if their step counts differ, or if a kernel cannot safely use their memory or ids.
-        The caller then tries each member alone, and finally `checked_step`. `members` are parallel
-        lists of numbers, steps, methods of catch-up, step counts, gradients, weights and state.
+        If every row takes the step, and the rows are so short that this is faster, it is dense.
         """
-        kind, device, size, *_ = bundle
-        numbers, steps, methods, counts, gradients, *tables = members
-        step = steps[0]
-        values = [*map(internals.coo_values, gradients)] if kind.sparse else gradients
-        columns: list[Sequence[int]] = [[*map(_address, x)] for x in (values, *tables)]
-        if steps.count(step) < len(steps) or 0 in chain(*columns):
-            return False
-        for x, start, first in zip(values, columns[0], columns[1], strict=True):
-            if first - (x.nbytes if kind.sparse else size) < start < first + size:
-                return False
-            if kind.sparse and (x.is_neg() or not x.is_contiguous()):
-                return False
-        call = algorithm.call_at(step)
-        kernel, height, rows_per_row = plan_update(call.variant, kind, device)
-        seeds: Sequence[Any] = [None] * len(steps)
-        if kind.dtype in HALVES:
-            columns.append(seeds := [rounding_seed(algorithm.seed, step, k) for k in numbers])
-        if not kind.sparse:
-            arguments = [columns[0], *columns]  # The index is not read.
-            rows = height * rows_per_row
-            self._dense.append(
-                _DenseUpdates(device, kernel, rows, arguments, call.numbers, members)
-            )
-        else:
-            all_ids = [self._checked_ids(g, height, device) for g in gradients]
-            if any(ids is None for ids in all_ids):
-                return False
-            launches = self._launches[device]
-            for ids, x, words in zip(all_ids, values, zip(*columns, strict=True), strict=True):
-                index = device.places_of_rows(ids, len(ids), height) if kind.every_row else ids
-                words = device.address(index), *words, *call.numbers
-                memory = index, x, members
-                launches.append(kernel.at_addresses(len(index) * rows_per_row, words, memory))
-            for method, seed, ids, *tensors in zip(methods, seeds, all_ids, *tables, strict=True):
-                if method:
-                    self._defer(DeferredStep(step, method, call, seed, ids, tensors), device)
-        self._spans += zip(columns[1], repeat(size))
-        self._counts.append((counts, step))
-        return True
+        g = update.gradient
+        if type(g) is Unsummed:
+            g = summed([g])[0]
+        elif type(g) is not Summed and (g := self._checked_rows(g)) is None:
+            return update.gradient
+        if not (update.every_row and g.backend is CPU and is_better_dense(g.type.shape)):
+            return g
+        update.every_row = False
+        ids = tensor_of(g.pattern.indices)
+        return g.values.new_zeros(g.type.shape).index_copy_(0, ids, g.values)
 
-    def _defer(self, step: DeferredStep, device: CurrentBackend) -> None:
-        self._deferred.append((own_store(step.tensors[0]), device, step))
-
-    def _checked_ids(self, g: torch.Tensor, height: int, device: CurrentBackend) -> Any:
-        """Return a COO gradient's ids, if they are sure to be rows that are distinct and sorted."""
-        ids = internals.coo_indices(g)
-        if device is CPU:
-            array = ids.numpy()
-            rows = array[0] if len(array) == 1 and array.flags.c_contiguous else None
-            return rows if rows is not None and kernels.are_rows(rows, len(rows), height) else None
-        if (pattern := known_pattern(ids, height)) is None:
+    def _checked_rows(self, g: torch.Tensor) -> Summed | None:
+        """View a COO gradient whose ids are sure to be rows that are distinct and sorted."""
+        if not is_plain_rows(g) or g.dtype not in FLOAT_TYPES or internals.has_own_dispatch(g):
             return None
-        self._own_ids.append((ids, pattern))
-        return pattern.indices
-
-    def _method(
-        self, tensors: list[Any], number: int, algorithm: Algorithm, step: int
-    ) -> Method | None:
-        """Return how the rows without a gradient will be caught up, or None if they move now.
-
-        Pending steps are flushed, unless this one can be added to their history.
-        """
-        p, store, cause = tensors[0], store_of(tensors[0]), None
-        method: Method | None = None
-        if isinstance(algorithm, ScaledByNorms):
-            cause = Cause(f"{type(algorithm).__name__} needs the norm of the whole table", _BE_LAZY)
-        elif store is None:
-            cause = NOT_CONVERTED
-        elif (answer := algorithm.zero_gradient()) is REPLAY:
-            small = SMALL_FOR_REPLAY * (_SHORT_ROW_FACTOR if is_better_dense(p.shape) else 1)
-            method = Replay.of(algorithm.call_at(step)) if p.numel() > small else None
-        elif isinstance(answer, Transition):
-            method = answer if p.numel() > SMALL_FOR_CLOSED_FORM else None
+        ids, values, shape = internals.coo_indices(g), internals.coo_values(g), tuple(g.shape)
+        if values.is_neg() or not values.is_contiguous():
+            return None
+        if (device := backend_for(g, "a gradient")) is CPU:
+            rows = ids.numpy()[0]
+            if not (rows.flags.c_contiguous and kernels.are_rows(rows, len(rows), shape[0])):
+                return None
+            pattern = Pattern(rows)
+        elif known := known_pattern(ids, shape[0]):
+            self._own_ids.append((ids, pattern := known))
         else:
-            raise TypeError(
-                f"zero_gradient must return UNCHANGED, REPLAY or a Transition: {answer}"
-            )
-        if store and method:
-            if not store.continues_with(method, step, tensors):
-                _flush_all(tensors)
-            if not (cause := store.why_not_defer([x for x in tensors if x is not None])):
-                return method
-        _flush_all(tensors)
-        if cause:
-            reporter = store.reporter if store else self._reporters.setdefault(number, Reporter())
-            reporter.shape = p.shape
-            reporter.report(cause)
-        return None
+            return None
+        return Summed(array_type(shape, FLOAT_TYPES[g.dtype], ROW_SPARSE), device, pattern, values)
 
-    def _add_checked(
-        self,
-        checked: driver.ParameterStep,
-        state: dict[str, torch.Tensor],
-        p: torch.Tensor,
-        method: Method | None,
-    ) -> None:
+    def _defer(self, update: Update, device: CurrentBackend, *rest: Any) -> None:
+        """Note that an update stays pending for other rows. `rest` is as in `DeferredStep`."""
+        fields = update.store, device, update.step, update.method, *rest
+        self._deferred[device].append(tuple.__new__(DeferredStep, fields))
+
+    def _add_checked(self, algorithm: Algorithm, update: Update) -> None:
         """Add the step of a parameter that is in no bundle, to run on the current backend."""
-        algorithm, step, _, g, *_ = checked
+        checked, state = checked_step(algorithm, update)
+        p, step, g = update.tensors[0], update.step, checked.gradient
         self._general[backend()].append(checked)
         self._spans.append(_span_of(p))
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
-        if method and isinstance(g, RowSparseArray) and (store := store_of(p)):
-            call, tensors = algorithm.call_at(step), [p, *state.values()]
-            if not store.continues_with(method, step, tensors):  # The state may be a new one.
-                store.flush()
-            deferred = DeferredStep(step, method, call, checked.seed(), g._pattern.indices, tensors)
-            self._defer(deferred, backend())
+        if update.method and update.store and isinstance(g, RowSparseArray):
+            call, tensors = checked.algorithm.call_at(step), [p, *state.values()]
+            if not update.store.continues_with(update.method, step, tensors):  # as for a new state
+                update.store.flush()
+            self._defer(update, backend(), call, checked.seed(), g._pattern.indices, tensors)
 
     def overlapping(self) -> set[int]:
         """Return the `id` of each parameter that shares memory with an earlier one.
 
         If there are any, this step must not be taken: its updates would run side by side.
         """
-        if len(self._spans) < 2 or not _any_overlap(tuple(self._spans)):
+        if len(self._spans) < 2 or not any(_overlaps(self._spans)):
             return set()
-        firsts, sizes = np.array([*map(_span_of, self._updated.values())]).T
-        overlaps = (firsts[:, None] < firsts + sizes) & (firsts < (firsts + sizes)[:, None])
-        return set(compress(self._updated, np.tril(overlaps, -1).any(1)))
+        spans = [*map(_span_of, self._updated.values())]
+        shared = list(compress(range(len(spans)), _overlaps(spans)))
+        later = {
+            k for k in shared for j in shared if j < k and any(_overlaps([spans[j], spans[k]]))
+        }
+        return {key for k, key in enumerate(self._updated) if k in later}
 
     def take(self, stores: Sequence[Store]) -> None:
         """Update the parameters. An interrupted update is finished before the exception goes on."""
         if self._own_ids:
             assert_unchanged(self._own_ids)
+        launches: dict[CurrentBackend, list[Launch]] = defaultdict(list)
         for device, steps in self._general.items():
             with running_on(device):
-                self._launches[device] += driver.prepare(steps)
-        for store, device, deferred in self._deferred:
-            launches, finish = store.prepare(deferred, device)
-            self._launches[device] += launches
-            self._afterwards.append(finish)
-        for device, kernel, rows, columns, numbers, memory in self._dense:
-            self._launches[device] += (
-                [
-                    kernel.at_addresses(rows, (*x, *numbers), memory)
-                    for x in zip(*columns, strict=True)
-                ]
-                if len(columns[0]) < _FEWEST_TO_REPEAT
-                else [kernel.repeated(rows, columns, numbers, memory)]
-            )
-        updates = [device.together(launches) for device, launches in self._launches.items()]
+                launches[device] += driver.prepare(steps)
+        last: list[Launch] = []
+        for device, deferred in self._deferred.items():
+            with running_on(device):
+                marking, recording, finishing = prepare_recording(deferred)
+            launches[device] += marking
+            (last if device is CPU else launches[device]).extend(recording)
+            self._afterwards += finishing
+        for bundle in self._bundles:
+            launches[bundle.fits[0].backend] += _launches(bundle)
+        changes = [device.together(some) for device, some in launches.items()]
+        changes += [CPU.together(last)] if last else []
         torch.autograd.graph.increment_version(self._updated.values())
-        complete(partial(self._change, updates, stores))
+        complete(partial(self._change, changes, stores))
 
-    def _change(self, updates: list[Launch], stores: Sequence[Store]) -> None:
-        for update in updates:
-            update()
-        for counts, step in self._counts:
-            for counter in map(_counter_at, map(_address, counts)):
-                counter.value = step
+    def _change(self, changes: list[Launch], stores: Sequence[Store]) -> None:
+        for change in changes:
+            change()
+        for bundle in self._bundles:
+            for update in bundle.updates:
+                _counter_at(_address(update.count)).value = update.step
         for finish in self._afterwards:
             finish()
         for store in stores:
             store.has_stepped = True
 
 
-def _stores_every_row(g: torch.Tensor) -> bool:
-    """Return whether a sparse gradient leaves no row whose step could be deferred."""
-    is_full = g.is_sparse and g.sparse_dim() == 1 and internals.coo_count(g) == len(g)
-    return is_full and g.is_coalesced()
+def _addresses(update: Update, fit: Fit) -> list[int] | None:
+    """Return the addresses of an update's tensors, or None if a kernel cannot safely use them.
 
-
-def _dense_if_better(g: torch.Tensor) -> torch.Tensor | None:
-    """Return a gradient in dense form if its rows are so short that this is faster, or None.
-
-    This is done only on the CPU, where `index_copy_` checks the ids.
+    That is so if any has no memory, or if the gradient lies in the parameter's.
     """
-    if not (is_better_dense(g.shape) and g.is_cpu and is_plain_rows(g) and g.is_coalesced()):
-        return None
-    values = internals.coo_values(g).detach()
-    return values.new_zeros(g.shape).index_copy_(0, internals.coo_indices(g)[0], values)
+    addresses, g = [*map(_address, update.tensors)], update.gradient
+    if fit.fused is None:
+        values = g.values if fit.kind.sparse else g
+        start, first = _address(values), addresses[0]
+        if not start or first - values.nbytes < start < first + fit.nbytes:
+            return None
+    return None if 0 in addresses else addresses
+
+
+def _launches(bundle: _Bundle) -> list[Launch]:
+    """Return the launches of a bundle's updates. The tables' histories must be ready for them."""
+    call, updates, fits, arguments = bundle
+    _, kind, device, _, fused = fits[0]
+    gradients = [update.gradient for update in updates]
+    if fused is not None:
+        programs: list[Any] = [fit.fused[call.variant] for fit in fits]  # type: ignore[index]
+        histories = [x.store.history.address if x.method else 0 for x in updates]  # type: ignore[union-attr]
+        own, shared = [*zip(*arguments, strict=True)], call.numbers
+        return [
+            over_segments(
+                programs, gradients, histories=histories, own=own, shared=shared, memory=updates
+            )
+        ]
+    kernel, height, rows_per_row = plan_update(call.variant, kind, device)
+    if not kind.sparse and len(updates) >= _FEWEST_TO_REPEAT:
+        values = [*map(_address, gradients)]  # A dense update does not read its index.
+        columns = [values, values, *zip(*arguments, strict=True)]
+        return [kernel.repeated(height * rows_per_row, columns, call.numbers, updates)]
+    launches = []
+    for g, own_words in zip(gradients, arguments, strict=True):
+        index, rows, first = None, height, (0, _address(g.values if kind.sparse else g))
+        if kind.sparse:
+            ids = g.pattern.indices
+            index = device.places_of_rows(ids, len(ids), height) if kind.every_row else ids
+            rows, first = len(index), (device.address(index), first[1])
+        words = *first, *own_words, *call.numbers
+        launches.append(kernel.at_addresses(rows * rows_per_row, words, (index, updates)))
+    return launches
 
 
 def _span_of(p: torch.Tensor) -> tuple[int, int]:
@@ -351,14 +302,13 @@ def _span_of(p: torch.Tensor) -> tuple[int, int]:
     return (storage := p.untyped_storage()).data_ptr(), len(storage)
 
 
-def _flush_all(tensors: Sequence[object]) -> None:
-    """Bring a weight and its state up to date."""
-    for x in tensors:
-        if isinstance(x, Watched):
-            flush(x)
-
-
-@lru_cache(maxsize=16)
-def _any_overlap(spans: tuple[tuple[int, int], ...]) -> bool:
-    """Return whether any two weights share memory, and so cannot be updated side by side."""
-    return any(a + size > b for (a, size), (b, _) in pairwise(sorted(spans)))
+def _overlaps(spans: Sequence[tuple[int, int]]) -> list[bool]:
+    """Return, for each span of memory, whether it shares any with another."""
+    found, end, last = [False] * len(spans), 0, 0
+    for k in sorted(range(len(spans)), key=spans.__getitem__):
+        first, size = spans[k]
+        if first < end and size:
+            found[k] = found[last] = True
+        if first + size > end:
+            end, last = first + size, k
+    return found

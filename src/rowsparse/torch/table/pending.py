@@ -12,10 +12,11 @@ from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu import host
 from rowsparse.backends.interrupts import Launch, complete
-from rowsparse.optim.closed_form import ClosedFormHistory
+from rowsparse.kernels.unsummed import Unsummed
+from rowsparse.optim.closed_form import ClosedFormRing, sweep_parts_for
 from rowsparse.optim.plans import RuleCall
-from rowsparse.optim.replay import Replay, ReplayHistory
-from rowsparse.optim.step_history import StepHistory
+from rowsparse.optim.replay import Replay, ReplayRing
+from rowsparse.optim.step_history import Ring, StepHistory
 from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
@@ -32,11 +33,13 @@ Method: TypeAlias = Transition | Replay  # missed steps are applied in closed fo
 class DeferredStep(NamedTuple):
     """One checked step of an optimizer, which is left pending for the rows without a gradient."""
 
+    table: "PendingSteps"
+    backend: CurrentBackend
     number: int  # the first step is number 1
     method: Method
     call: RuleCall
     seed: int | None  # for stochastic rounding
-    rows: DenseArray  # the rows that have a gradient, and so take the step at once
+    rows: DenseArray | Unsummed  # those that have a gradient, and so take the step at once
     tensors: Sequence[torch.Tensor]  # the weight and then its state
 
 
@@ -131,6 +134,15 @@ class PendingSteps:
             self._follow_memory(history)
         return history
 
+    def native_history(self) -> int | None:
+        """Return the address of the `records.History` for a lookup on the CPU, or 0 if none is due.
+
+        The result is None if native code cannot catch the rows up. The caller must hold the lock.
+        """
+        if not (self._held and (history := self.pending())):
+            return 0
+        return history.address if history.is_callable else None
+
     def _order_streams(self, writes: bool) -> None:
         """Make this CUDA stream wait for any other that has caught rows up.
 
@@ -199,7 +211,7 @@ class PendingSteps:
         """Flush for a read by the user's code, and warn if that happens in consecutive steps."""
         if not self._held:
             return
-        step = self.history.step if self.history and self.history.behind else None
+        step = self.history.ring.step if self.history and self.history.behind else None
         start = time.perf_counter()
         self.flush()
         self.reporter.seconds += time.perf_counter() - start
@@ -236,8 +248,8 @@ class PendingSteps:
         history = self.history
         return (
             history is not None
-            and (method, number) == (history.method, history.step + 1)
             and history.behind
+            and (method, number) == (history.ring.method, history.ring.step + 1)
             and len(tensors) == len(self._held)
             and all(map(_Held.holds, self._held, tensors))
         )
@@ -251,28 +263,55 @@ class PendingSteps:
             return Cause("its rows are not contiguous", "Make the parameter contiguous")
         return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
 
-    def prepare(
-        self, step: DeferredStep, device: CurrentBackend
-    ) -> tuple[list[Launch], Callable[[], None]]:
-        """Return the launches that add `step` to the history, and a function to call after them.
+    def history_for(self, step: DeferredStep, new_rings: dict[object, Ring]) -> StepHistory:
+        """Return the history that `step` is to join, on its backend, which must be the current one.
 
-        The caller must have flushed, unless `continues_with` holds, and must keep the lock until
-        all of them have run.
+        The caller must have flushed, unless `continues_with` holds. Tables that begin a history in
+        the same step share a ring of `new_rings` if they can.
         """
-        if device is not backend():
-            with running_on(device):
-                return self.prepare(step, device)
         history, method = self.history, step.method
-        if not history or not history.behind or device is not self._backend:
-            self.flush()
-            height = len(step.tensors[0])
-            history = self.history = (
-                ReplayHistory(method, height)
-                if isinstance(method, Replay)
-                else ClosedFormHistory(method, height)
-            )
-            history.step = step.number - 1
-            complete(lambda: self._watch(step.tensors))
-            history.bind([held.view for held in self._held])
-        self._follow_memory(history)
-        return history.prepare_step(step.rows, step.call, step.seed)
+        if history and history.behind and step.backend is self._backend:
+            self._follow_memory(history)
+            return history
+        self.flush()
+        height = len(step.tensors[0])
+        if isinstance(method, Replay):
+            ring: Ring = ReplayRing(method, step.number - 1)
+        else:
+            options = method, step.number - 1, sweep_parts_for(height)
+            if (key := (*options, *_what_is_recorded(step))) not in new_rings:
+                new_rings[key] = ClosedFormRing(*options)
+            ring = new_rings[key]
+        history = self.history = StepHistory(ring, height)
+        complete(lambda: self._watch(step.tensors))
+        history.bind([held.view for held in self._held])
+        return history
+
+
+def _what_is_recorded(step: DeferredStep) -> tuple[object, ...]:
+    return step.backend, step.call.variant, step.call.numbers
+
+
+class Recording(NamedTuple):
+    """What it takes to add some steps on one backend to their tables' histories."""
+
+    marking: list[Launch]  # which may run beside the updates
+    recording: list[Launch]  # which must run after any native update, since that may catch rows up
+    finishing: list[Callable[[], None]]
+
+
+def prepare_recording(steps: Sequence[DeferredStep]) -> Recording:
+    """Prepare to record steps on the current backend. The tables' locks must be held to the end."""
+    found, new_rings = Recording([], [], []), dict[object, Ring]()
+    alike: dict[object, list[DeferredStep]] = {}
+    for step in steps:
+        history = step.table.history_for(step, new_rings)
+        found.marking.extend(history.prepare_update(step.rows))
+        alike.setdefault((history.ring, *_what_is_recorded(step)), []).append(step)
+    for group in alike.values():
+        histories: list[Any] = [step.table.history for step in group]
+        seeds = [step.seed for step in group]
+        launches, finish = histories[0].ring.prepare_step(histories, group[0].call, seeds)
+        found.recording.extend(launches)
+        found.finishing.append(finish)
+    return found

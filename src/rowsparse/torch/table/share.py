@@ -3,7 +3,6 @@
 import inspect
 import sys
 from types import FrameType
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,6 @@ from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
 from rowsparse.torch.ranks.placement import ShardedPlacement
 from rowsparse.torch.table.store import own_store, store_of
 
-_GRAD: Any = torch.Tensor.grad  # the descriptor
 _CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
 _SCALING = torch.amp.GradScaler.unscale_.__code__, torch.amp.GradScaler.step.__code__
 _any_was_marked = False
@@ -29,7 +27,7 @@ _NO_PLAIN_SCALER = (
 @uncompiled
 def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     """Return a shard's gradient, linked to its store so that `of` can tell its placement."""
-    g = _GRAD.__get__(weight)
+    g = hook.GRADIENT.__get__(weight)
     if g is not None:
         vars(g)[hook.ATTRIBUTE] = store_of(weight)
         if g.is_sparse:
@@ -44,7 +42,7 @@ def _refuse_one_ranks_view(weight: nn.Parameter, caller: FrameType | None) -> No
     the PyTorch frames on the call stack for their public functions.
     """
     while caller and caller.f_globals.get("__name__", "").startswith("torch."):
-        if caller.f_code is _CLIPPING and _GRAD.__get__(weight) is not None:
+        if caller.f_code is _CLIPPING and hook.GRADIENT.__get__(weight) is not None:
             raise NotImplementedError(NO_NORM)
         if caller.f_code in _SCALING and weight.requires_grad and (placement := of(weight)):
             kind = type(caller.f_locals["self"])  # A subclass may ask the other ranks afterwards.
@@ -74,6 +72,8 @@ class ShardParameter(nn.Parameter):
     `get_total_norm` is given gradients without their parameters, and has to tell which are sharded.
     """
 
+    shows_gradient = True
+
     @property
     def grad(self) -> torch.Tensor | None:
         # A dense gradient stays a plain tensor, so code that sees one rank alone is stopped here.
@@ -83,7 +83,7 @@ class ShardParameter(nn.Parameter):
 
     @grad.setter
     def grad(self, g: torch.Tensor | None) -> None:
-        _GRAD.__set__(self, g)
+        hook.GRADIENT.__set__(self, g)
 
     @grad.deleter
     def grad(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
-from rowsparse.backends.interrupts import Launch
+from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import as_dtype
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
@@ -27,8 +27,16 @@ from rowsparse.torch.dense_compat.gradient import (
 from rowsparse.torch.diagnosis.causes import EDIT, LINE
 from rowsparse.torch.diagnosis.warning import users_line
 from rowsparse.torch.ranks.placement import ShardedPlacement
+from rowsparse.torch.table.coo import sum_of
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
+from rowsparse.torch.table.pending_gradient import (
+    GradientPart,
+    Summed,
+    merge_if_due,
+    summed,
+    total_of,
+)
 
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
@@ -63,7 +71,9 @@ class Store(PendingSteps):
         followers: The optimizers that have the parameter.
         loaded_digest: The digest of the keys in a loaded optimizer state, until `confirm_state`.
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
-        bound_lookups: What `lookup/bound.py` keeps for the table's recent shapes of input.
+        gradient_parts: The pending gradient, which `.grad` shows once it is read.
+        accumulator: The weight's `GradientAccumulator`, once it has one.
+        plans: The plans of the recent lookups whose first parameter this is; see `lookup/plan.py`.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
     """
 
@@ -75,7 +85,9 @@ class Store(PendingSteps):
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.loaded_digest: list[int] | None = None
         self.is_indexed_only, self.is_replicated = False, False
-        self.bound_lookups: dict[object, Any] = {}
+        self.gradient_parts: list[GradientPart] = []
+        self.accumulator: Any = None
+        self.plans: dict[str, Any] = {}
         self.reference = weakref.ref(self)
         self.has_stepped = False  # whether an optimizer has stepped since the last gradient came
         self._version_at_gradient: int | None = None
@@ -100,6 +112,53 @@ class Store(PendingSteps):
         self.keep_watching(weight, self.ids_are_rows)
 
     # The gradient
+
+    def add_to_gradient(self, weight: torch.Tensor, parts: list[GradientPart]) -> bool:
+        """Add parts to the pending gradient and return True, unless `.grad` has to hold them."""
+        if hook.stored_gradient(weight) is not None or not hasattr(weight, "shows_gradient"):
+            return False
+        if self.index:
+            if any(x.type.shape != weight.shape for x in parts):
+                return False
+            self._note_gradient(weight)
+        before = len(self.gradient_parts)
+        self.gradient_parts += parts
+        if before and (before + len(parts)).bit_length() > before.bit_length():
+            merge_if_due(self.gradient_parts)
+        return True
+
+    def drop_gradient(self, weight: torch.Tensor) -> None:
+        """Do `weight.grad = None`, more quickly. This takes the lock."""
+        with self.lock:
+            hook.store_gradient(weight, None)
+            self.gradient_parts.clear()
+
+    def pending_gradient(self, weight: torch.Tensor) -> GradientPart | None:
+        """Return the whole gradient as one part, or None unless all of it is pending."""
+        if not (parts := self.gradient_parts) or hook.stored_gradient(weight) is not None:
+            return None
+        if len(parts) > 1 or type(parts[0]) is Summed:
+            parts[:] = [total_of(parts)]
+        return parts[0]
+
+    @internals.without_subclass_hooks
+    def show_gradient(self, weight: torch.Tensor) -> None:
+        """Add the pending gradient to the one that PyTorch holds. This takes the lock."""
+        with self.lock, internals.on_plain_tensors():
+            if not (parts := self.gradient_parts):
+                return
+            total = summed([total_of(parts)])[0].coo()
+            if (old := hook.stored_gradient(weight)) is not None:  # from a use that we did not see
+                total = sum_of(old, total) if is_plain_rows(old) else old + total
+            if is_plain_rows(total):
+                as_table_gradient(total, self)
+
+            def show() -> None:
+                hook.store_gradient(weight, total)
+                parts.clear()
+
+            complete(show)
+            self.hold_gradient(weight)
 
     def note_use(self, weight: torch.Tensor, node: Any) -> None:
         """Record the user's line for a warning, and tell the accumulator to expect a gradient."""
@@ -127,10 +186,13 @@ class Store(PendingSteps):
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
-        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
+        self._note_gradient(weight)
         if (old := weight.grad) is not None and old.shape != weight.shape:
             weight.grad = self.at_present_height(weight, old)
         return self.at_present_height(weight, g)
+
+    def _note_gradient(self, weight: torch.Tensor) -> None:
+        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
 
     def at_present_height(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Return `g` resized to the weight, in case a dynamic table has since changed its height.
@@ -154,7 +216,7 @@ class Store(PendingSteps):
         PyTorch's optimizers do not report their steps, so any write to the weight counts as one.
         """
         was_written = self._version_at_gradient not in (None, internals.version(weight))
-        if (g := weight.grad) is None or (self.has_stepped if self.followers else was_written):
+        if (self.has_stepped if self.followers else was_written) or (g := weight.grad) is None:
             return None
         settle(g)
         return internals.coo_indices(g)[0] if g.is_sparse else g.any(1).nonzero()[:, 0]
@@ -164,7 +226,7 @@ class Store(PendingSteps):
 
         They work in place, since another thread may be clipping that tensor, or dropping it.
         """
-        if (g := weight.grad) is None or not len(rows):
+        if not len(rows) or (g := weight.grad) is None:
             return []
         rest = without_rows(settle(g), rows)
         return [] if rest is g else [partial(replace_parts, g, rest)]

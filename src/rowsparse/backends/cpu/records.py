@@ -1,0 +1,152 @@
+"""The layouts of the arrays of 64-bit words through which Python instructs `step_kernels.py`.
+
+Each class names the words of one record, in order. `places(Segments).count` is the position of that
+word, which is how the kernels read it. A record holds addresses, and keeps nothing alive.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+R = TypeVar("R", bound=tuple[Any, ...])
+
+WORD = 8  # bytes
+
+
+def places(record: type[R]) -> R:
+    """Return the position of each of a record's words, under its name."""
+    return record(*range(len(record._fields)))  # type: ignore[attr-defined]
+
+
+class Loop(NamedTuple):
+    """The first arguments of a row program that a kernel calls. Those of its operands follow.
+
+    Such a program is given as the length of its block, the block, and for each word of the block
+    the number of the argument that replaces it, or -1.
+    """
+
+    rows: int
+    groups: int  # only for ragged groups, as is `starts`
+    starts: int
+
+
+class Segments(NamedTuple):
+    """The entries of a lookup in one table, sorted into a segment for each distinct row."""
+
+    length: int  # the number of segments
+    rows: int  # the table's row of each segment, in rising order
+    starts: int  # where each segment starts among the entries, followed by the end of the last
+    labels: int  # where each entry's row of the head gradient is, in units from its start
+    scales: int  # a float64 factor for each entry, or 0 for none
+    unit: int  # in bytes
+
+
+class Terms(NamedTuple):
+    """The operand of a `SUMMED` buffer. `Segments` explains the words that it also has."""
+
+    source: Any  # the address of the head gradient
+    starts: Any
+    end: Any  # of the last segment
+    labels: Any
+    scales: Any
+    unit: Any
+    factor: Any  # a float64, by which each rounded sum is multiplied
+
+
+class History(NamedTuple):
+    """What it takes to catch up the rows of one table."""
+
+    slots: int  # the int32 slot of each row
+    clock: int  # two words: the slot of the rows that are up to date, and that of the next step
+    seed: int
+    program: int  # takes rows, their slots, the seed and the present slot; or 0 if Python has to
+
+
+class SegmentJobs(NamedTuple):
+    """The block of `run_on_segments`.
+
+    There follows a column with a word for each job, for every field of `SegmentJob` and then for
+    each of the jobs' own arguments. The arguments that all jobs share come last.
+    """
+
+    next: int
+    function: int
+    size: int
+    tasks: int
+    jobs: int
+    own: int  # the number of arguments of each job
+    shared: int
+
+
+class SegmentJob(NamedTuple):
+    """One run of a program over the sums of a table's segments.
+
+    The program's arguments are the segments' rows, the `Terms`, the output for those segments, the
+    job's own arguments, and then the shared ones.
+    """
+
+    program: int
+    segments: int
+    source: int
+    factor: float
+    history: int  # if not 0, the rows are caught up first, and afterwards put in the next slot
+    output: int  # an array with a row for each segment, if the program needs one
+    output_step: int  # the bytes in such a row
+
+
+class LookupCall(NamedTuple):
+    """The start of the memory of `look_up`.
+
+    There follow the address of each parameter, that of each one's `History` or 0, and each one's
+    `Segments`, which the kernel fills in. The rest has the kernel's arrays.
+    """
+
+    next: int
+    failed: int
+    is_shared: int  # whether other threads will help, once the first call has returned
+    plan: int
+    ids: int
+    n: int
+    offsets: int
+    offset_count: int  # or 0 for no offsets
+    examples: int
+    weights: int  # or 0 for none
+    weight_size: int  # 4 for float32, or 8 for float64
+    out: int
+    trains: int
+
+
+class LookupPlan(NamedTuple):
+    """The tables of a lookup. There follow a `Parameter` for each, and then all their `Table`s."""
+
+    parameters: int
+    tables: int
+    allows_unused: int  # whether ids may follow the last bag
+    width: int  # of the result
+    itemsize: int
+
+
+class Parameter(NamedTuple):
+    """One array of rows, whose tables are pooled alike."""
+
+    program: int  # takes the array, the ids, the address of each bag's result, and the weights
+    first_table: int
+    tables: int
+    bits: int  # in a row's number
+    row_bytes: int
+    pools: int  # whether a bag may have any length
+    averages: int
+    trains: int
+
+
+class Table(NamedTuple):
+    """One table in a `Parameter`."""
+
+    place: int  # among the tables of the batch
+    height: int
+    first_row: int
+    padding: int  # as a row of the parameter, or -1
+    column: int  # where its part of the result starts
+
+
+# The arrays of `look_up` that have a word for each id, and those that have one for each bag. Each
+# has one more word for every parameter.
+ID_ARRAYS, BAG_ARRAYS = 8, 3
