@@ -577,6 +577,15 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+# The attributes in which a module has its dicts of forward and backward hooks.
+CALL_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks that a call of this one module would run, forward and backward."""
+    return [hook for name in CALL_HOOKS for hook in getattr(module, name).values()]
+
+
 def wrap_calls(module: nn.Module, wrap: Callable[[Any], Any]) -> None:
     """Wrap a module's `forward`, and also its whole call, which includes its hooks."""
     vars(module).update(forward=wrap(module.forward), _call_impl=wrap(module._call_impl))
@@ -688,6 +697,7 @@ def _modules_call_back() -> bool:
     parent.cpu()
     without_state_hooks(vars(module), [])
     wrap_calls(module, lambda call: call)
+    call_hooks(module)
     loading = ModuleLoading({}, "0.", True, list(state), [])
     return module.seen == ["0.", "hook", True, loading, "converted"]
 
