@@ -21,6 +21,7 @@ from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
 from rowsparse.torch.optim.bundles import Division
+from rowsparse.torch.optim.stacked_state import unstacked
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import OptimizerStep
 from rowsparse.torch.optim.update import GroupRule
@@ -387,11 +388,13 @@ class Optimizer(torch.optim.Optimizer):
 
         Args:
             state_dict: What `state_dict` returned, here or in the optimizer of the same name in
-                `torch.optim`. Options that it lacks, such as `lazy`, keep their values.
+                `torch.optim`. Options that it lacks, such as `lazy`, keep their values. The state
+                of a collection with `stack=True` also loads for the same tables unstacked.
 
         Raises:
             ValueError: If the groups do not match, or a table of state is missing, has the wrong
-                shape, or holds another rank's rows.
+                shape, or holds another rank's rows. Also if it is not clear which tables the
+                state of a stack is for. Nothing has changed by then.
 
         Example:
             >>> import torch, rowsparse.torch as rst
@@ -424,6 +427,8 @@ class Optimizer(torch.optim.Optimizer):
         before = [dict(group) for group in self.param_groups]
 
         def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            if not _shares_state.get():  # A checkpoint has matched the tables by their names.
+                saved = unstacked(saved, before, self._algorithm)
             groups = list(zip(before, saved["param_groups"], strict=False))
             for ours, theirs in groups:
                 algorithm = self._algorithm({**ours, **theirs})

@@ -109,7 +109,9 @@ class OptimizerLoad:
                     f"{found[0].entry.title}, so they cannot share a stack; build the collection "
                     "with stack=False"
                 )
-        state, directory = dict(saved[0]["others"]), found[0].directory
+        # In format 1 a stack's tables share one count of steps, which PyTorch raises in place.
+        state = {k: x.clone() if torch.is_tensor(x) else x for k, x in saved[0]["others"].items()}
+        directory = found[0].directory
         filled = directory.reserved + sum(len(x.rows) for x in found)
         has_further_rows = directory.height and p.ndim and filled < len(p)
         if has_further_rows and isinstance(self._optimizer, _WITHOUT_ZERO_STATE):
