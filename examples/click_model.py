@@ -53,7 +53,7 @@ def main():
     layers = nn.Linear(len(tables) * options.width, 64), nn.ReLU(), nn.Linear(64, 1)
     plain = nn.Sequential(tables, *layers)
     converted, collected = rst.convert(copy.deepcopy(plain)), copy.deepcopy(plain)
-    collected[0] = rst.EmbeddingCollection(tables)
+    collected[0] = rst.EmbeddingCollection(collected[0], stack=True)
 
     for name, model, library in [
         ("plain PyTorch", plain, torch.optim),

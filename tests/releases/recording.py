@@ -146,7 +146,7 @@ def tables_with_options():
     }
     tables["tied"].weight = tables["b"].weight
     modules = {
-        "collection": rst.EmbeddingCollection(tables),
+        "collection": rst.EmbeddingCollection(copy.deepcopy(tables)),
         "reverted": rst.revert(rst.EmbeddingCollection(tables)),
         "bag": rst.EmbeddingBag(HEIGHT, WIDTH, padding_idx=2),
         "limited": rst.Embedding(HEIGHT, WIDTH, max_norm=1.0),

@@ -31,6 +31,9 @@ def test_released_names_and_arguments(record):
     for kind in ("Embedding", "EmbeddingBag"):  # These took `*args`, and passed them on.
         passed_on = released[f"rowsparse.torch.{kind}.forward"]
         released[f"rowsparse.torch.distributed.Sharded{kind}.forward"] = passed_on
+    for argument in released.get("rowsparse.torch.EmbeddingCollection", ()):
+        if argument[0] == "stack":  # whose default has changed, as the changelog says
+            argument[2] = "False"
     changed = [
         name
         for name, arguments in released.items()

@@ -5,6 +5,7 @@ import io
 import pickle
 import pickletools
 import zipfile
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 
@@ -199,8 +200,10 @@ def test_a_collection_and_a_dynamic_table_resume(release, form):
 
 
 @pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
-def test_tables_with_options_and_traced_graphs_resume(release):
+def test_tables_with_options_and_traced_graphs_resume(release, monkeypatch):
     modules, results = torch_pickle(release, "options.pt")
+    # A traced graph names the parameters themselves, and those releases stacked by default.
+    monkeypatch.setattr(rst, "EmbeddingCollection", partial(rst.EmbeddingCollection, stack=True))
     for name, module in modules.items():
         assert list(module.state_dict()) == list(recording.tables_with_options()[name].state_dict())
         torch.testing.assert_close(recording.train_alone(module), results[name], msg=name)
@@ -325,3 +328,19 @@ def test_a_new_pickle_loads_before_rowsparse_is_imported():
     saved = [mx.nd.sparse.zeros, mx.cpu(), reverted, rst.optim.SGD, rst.distributed.shard, rs.relu]
     code = f"import pickle; print([type(x).__name__ for x in pickle.loads({pickle.dumps(saved)})])"
     assert output_of(start_python(code)) == str([type(x).__name__ for x in saved])
+
+
+@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+def test_a_pickled_collection_stays_stacked_and_its_state_loads_unstacked(release):
+    old = torch_pickle(release, "options.pt")[0]["collection"]
+    new = recording.tables_with_options()["collection"]
+    assert all(name.startswith("_stacks.") for name, _ in old.named_parameters())
+    optimizers = [rst.optim.Adagrad(x.parameters(), lr=0.1) for x in (old, new)]
+    for step, model in enumerate((old, old, new)):
+        if step == 1:
+            new.load_state_dict(old.state_dict())
+            optimizers[1].load_state_dict(optimizers[0].state_dict())
+        model.zero_grad()
+        model(torch.ones(2, 6).long()).sin().sum().backward()
+        optimizers[model is new].step()
+    torch.testing.assert_close(new.state_dict(), old.state_dict())

@@ -128,7 +128,7 @@ def collectives_do_not_grow_with_the_tables(folder):
             for k in range(count)
             for x in (rst.DynamicEmbedding(1 + k), nn.Embedding(9, 1 + k % 2))
         ]
-        model = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables)))
+        model = rsd.DistributedDataParallel(rsd.shard(rst.EmbeddingCollection(tables, stack=True)))
         optimizer, spies = rst.optim.Adam(model.parameters()), {}
         for name in (
             "all_gather",
@@ -149,7 +149,7 @@ def collectives_do_not_grow_with_the_tables(folder):
 def shard_takes_the_values_of_rank_0(folder):
     rank, ids = dist.get_rank(), torch.arange(7)
     torch.manual_seed(rank)
-    blank = rsd.shard(rst.EmbeddingCollection([nn.Embedding(7, 2, 3, device="meta")]))
+    blank = rsd.shard(rst.EmbeddingCollection([nn.Embedding(7, 2, 3, device="meta")], stack=True))
     torch.manual_seed(0)
     assert_close(blank[0](ids), rsd.ShardedEmbedding(7, 2, 3)(ids))
     rows = torch.arange(14.0).view(7, 2)
@@ -192,8 +192,13 @@ def sharded_keys_are_changed_together(folder):
     assert all_keys(small.keys()) == before
 
 
+def parameters_of(model):
+    """Return `model.parameters()`, which a stacked table refuses."""
+    return [p for module in model.modules() for p in module.parameters(recurse=False)]
+
+
 def shard_refuses_on_every_rank(folder):
-    rank, trained = dist.get_rank(), rst.EmbeddingCollection([nn.Embedding(4, 1)])
+    rank, trained = dist.get_rank(), rst.EmbeddingCollection([nn.Embedding(4, 1)], stack=True)
     optimizer, blocked = (
         rst.optim.Adam(trained.parameters()),
         rst.Embedding(4, 1, folder=folder / f"r{rank}"),
@@ -209,12 +214,14 @@ def shard_refuses_on_every_rank(folder):
         (ValueError, "min_count", rst.DynamicEmbedding(1, min_count=1 + rank)),
         (OSError, "r1", nn.Sequential(rst.Embedding(4, 1), blocked)),
     ]:
-        shapes = [p.shape for p in model.parameters()]
+        shapes = [p.shape for p in parameters_of(model)]
         with pytest.raises(error, match=match):
             rsd.shard(model)
-        assert [p.shape for p in model.parameters()] == shapes
+        assert [p.shape for p in parameters_of(model)] == shapes
     assert optimizer.param_groups
-    mixed = rst.EmbeddingCollection([rst.DynamicEmbedding(1), nn.Embedding(4, 1, device="meta")])
+    mixed = rst.EmbeddingCollection(
+        [rst.DynamicEmbedding(1), nn.Embedding(4, 1, device="meta")], stack=True
+    )
     early = torch.optim.SGD(mixed.parameters())
     rsd.shard(mixed)(torch.tensor([[7, 3]])).sum().backward()
     with pytest.raises(RuntimeError, match="build the optimizer afterwards"):
@@ -321,7 +328,7 @@ def the_kind_of_table_in_the_guide_works_everywhere(folder):
     tags, ids = np.arange(7) * 11, torch.arange(7)[:, None]
 
     def build(tags):
-        return rst.EmbeddingCollection([names["TaggedEmbedding"](tags, 2)])
+        return rst.EmbeddingCollection([names["TaggedEmbedding"](tags, 2)], stack=True)
 
     ours = rsd.shard(build(tags + rank))
     assert np.concatenate(from_every_rank(ours[0].tags)).tolist() == tags.tolist()

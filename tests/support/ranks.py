@@ -191,8 +191,9 @@ def collections_with_shards():
         assert_trains_as_apart(features, holder, name)
     torch.manual_seed(0)
     twin = nn.ModuleList([nn.Embedding(9, 2), nn.Embedding(5, 2), nn.Embedding(7, 2)])
-    tables = [twin[0], rsd.ShardedEmbedding.from_pretrained(twin[1].weight, False), twin[2]]
-    ours = rsd.DistributedDataParallel(rst.EmbeddingCollection(tables))
+    first, _, last = copy.deepcopy(twin)
+    tables = [first, rsd.ShardedEmbedding.from_pretrained(twin[1].weight, False), last]
+    ours = rsd.DistributedDataParallel(rst.EmbeddingCollection(tables, stack=True))
     optimizers = rst.optim.AdamW(ours.parameters()), torch.optim.AdamW(twin.parameters())
     for ids in torch.randint(5, (6, SIZE, 3)):
         ours(ids[RANK, None]).sin().sum().backward()

@@ -16,7 +16,7 @@ class Clicks(nn.Module):
         self.tags = nn.EmbeddingBag(40, 4, mode="sum")
         self.recent = nn.EmbeddingBag(40, 4, mode="max")
         tables = [nn.Embedding(30, 2), nn.EmbeddingBag(35, 3), nn.Embedding(31, 2)]
-        self.others = rst.EmbeddingCollection(tables)
+        self.others = rst.EmbeddingCollection(tables, stack=True)
         self.out = nn.Linear(26, 1)
 
     def forward(self, ids, weights, flat, offsets):

@@ -1,5 +1,6 @@
 """Tests how many launches and waits a step takes on the Triton backend."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -99,7 +100,7 @@ def rows_of_one_width(device):
 @pytest.mark.parametrize("make", [rows_of_one_width, bags_of_four_widths])
 def test_a_collection_waits_once_and_uploads_only_its_update(make, device, waits, monkeypatch):
     tables, arguments, apart = make(device)
-    expected, ours = apart(), rst.EmbeddingCollection(tables)
+    expected, ours = apart(), rst.EmbeddingCollection(copy.deepcopy(tables), stack=True)
     optimizer, uploads, upload = rst.optim.Adagrad(ours.parameters()), [], host.from_host
     monkeypatch.setattr(host, "from_host", lambda *args: uploads.append(1) or upload(*args))
     for step in range(2):
@@ -117,7 +118,10 @@ def test_a_sharded_collection_waits_at_most_three_times(make, device, waits, req
     with torch.device(device):
         request.getfixturevalue("one_rank")
     tables, arguments, apart = make(device)
-    expected, ours = apart(), rst.distributed.shard(rst.EmbeddingCollection(tables))
+    expected, ours = (
+        apart(),
+        rst.distributed.shard(rst.EmbeddingCollection(copy.deepcopy(tables), stack=True)),
+    )
     optimizer = rst.optim.Adagrad(ours.parameters())
     waits.clear()
     (out := ours(*arguments)).sum().backward()
@@ -129,7 +133,7 @@ def test_a_sharded_collection_waits_at_most_three_times(make, device, waits, req
 def test_bad_offsets_and_ids_are_refused_although_the_wait_is_put_off(most, device, monkeypatch):
     monkeypatch.setattr(bags, "_MOST_PADDED", most)
     tables, (ids, offsets), apart = bags_of_four_widths(device)
-    expected, ours = apart(), rst.EmbeddingCollection(tables)
+    expected, ours = apart(), rst.EmbeddingCollection(copy.deepcopy(tables), stack=True)
     for wrong in (offsets.flip(0), offsets * 2**40, -offsets):
         with pytest.raises(ValueError, match="offsets"):
             ours(ids, wrong)

@@ -143,7 +143,9 @@ def test_training_kernels_compile_for_sm_90_without_spills(device, launches, tmp
     for name, options, width, dtype in TRAINING:
         place = {"dtype": dtype, "device": device}
         tables = [nn.EmbeddingBag(9, width, **place), nn.Embedding(9, width, max_norm=1, **place)]
-        model = nn.Sequential(rst.EmbeddingCollection(tables), nn.Linear(2 * width, 8, **place))
+        model = nn.Sequential(
+            rst.EmbeddingCollection(tables, stack=True), nn.Linear(2 * width, 8, **place)
+        )
         optimizer = getattr(rst.optim, name)(model.parameters(), **options)
         for k in range(2):
             optimizer.zero_grad()

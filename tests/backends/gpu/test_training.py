@@ -81,7 +81,10 @@ def test_a_collection_trains_as_its_tables_do(name, device):
     tables = nn.ModuleList(
         [nn.Embedding(9, 2, 1), nn.EmbeddingBag(5, 3, padding_idx=2), nn.Embedding(4, 2)]
     ).to(device)
-    ours, ids = rst.EmbeddingCollection(tables), torch.tensor([[1, 2, 3], [8, 4, 3]], device=device)
+    ours, ids = (
+        rst.EmbeddingCollection(copy.deepcopy(tables), stack=True),
+        torch.tensor([[1, 2, 3], [8, 4, 3]], device=device),
+    )
     ours(ids).sin().sum().backward()
     for k, table in enumerate(tables):
         table(ids[:, k, None]).sin().sum().backward()

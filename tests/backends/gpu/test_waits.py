@@ -118,7 +118,7 @@ def test_the_step_of_a_collection_waits_once(batch, name, options, device):
         nn.Embedding(9, 4) if batch is rows_of_one_width else nn.EmbeddingBag(9, 1 + k % 4)
         for k in range(26)
     ).to(device)
-    ours = rst.EmbeddingCollection(theirs)
+    ours = rst.EmbeddingCollection(copy.deepcopy(theirs), stack=True)
     optimizer = getattr(rst.optim, name)(ours.parameters(), **options)
     reference = getattr(torch.optim, name)(theirs.parameters(), **options)
     for step in range(3):

@@ -125,7 +125,7 @@ def test_revert_restores_the_class_and_sparse(sparse):
 
 def test_quantization_after_revert():
     table = nn.Embedding.from_pretrained(torch.tensor([[0, 0.4, 100, 255]]))
-    for ours in (rst.EmbeddingCollection([table]), rst.convert(table)):
+    for ours in (rst.EmbeddingCollection([copy.deepcopy(table)], stack=True), rst.convert(table)):
         config = {nn.Embedding: quantization.float_qparams_weight_only_qconfig}
         model = quantization.quantize_dynamic(rst.revert(nn.Sequential(ours)), config)
         assert model(torch.tensor([[0]])).ravel().tolist() == [0, 0, 100, 255]

@@ -88,7 +88,10 @@ def test_fx_records_a_lookup_of_constant_ids():
             return x + self.table(self.ids) + self.both(self.ids[None])
 
     model = Positions()
-    model.table, model.both = rst.Embedding(3, 2), rst.EmbeddingCollection([nn.Embedding(3, 1)] * 2)
+    model.table, model.both = (
+        rst.Embedding(3, 2),
+        rst.EmbeddingCollection([nn.Embedding(3, 1)] * 2, stack=True),
+    )
     model.register_buffer("ids", torch.arange(2))
     torch.fx.symbolic_trace(model)(0).sum().backward()
     assert all(p.grad.is_sparse for p in model.parameters())

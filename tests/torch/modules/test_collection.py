@@ -32,6 +32,12 @@ def mixed():
     return nn.ModuleDict(tables).double()
 
 
+@pytest.fixture(params=[False, True], ids=["unstacked", "stacked"])
+def collect(request):
+    """Return a function that builds a collection of copies of tables."""
+    return lambda tables: rst.EmbeddingCollection(copy.deepcopy(tables), stack=request.param)
+
+
 def ragged(tables, examples=5):
     """Return each table's ids and offsets, and the same as a collection's flat input."""
     lengths = [
@@ -63,9 +69,9 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_training_equals_that_of_the_separate_tables(name, options):
+def test_training_equals_that_of_the_separate_tables(name, options, collect):
     tables = mixed()
-    ours = rst.EmbeddingCollection(tables)
+    ours = collect(tables)
     library = torch.optim if hasattr(torch.optim, name) else rst.optim
     optimizers = [
         getattr(source, name)(model.parameters(), lr=0.05, **options)
@@ -89,10 +95,10 @@ def test_training_equals_that_of_the_separate_tables(name, options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("length", "weighted"), [(1, False), (3, False), (3, True), (0, False)])
 @pytest.mark.parametrize("flat", [False, True])
-def test_layouts_types_and_weights(dtype, length, weighted, flat):
+def test_layouts_types_and_weights(dtype, length, weighted, flat, collect):
     torch.manual_seed(0)
     tables = [nn.EmbeddingBag(30 + k, 2 + k % 2, mode="sum") for k in range(5)]
-    ours, ids = rst.EmbeddingCollection(tables).to(dtype), torch.randint(30, (300, 5, length))
+    ours, ids = collect(tables).to(dtype), torch.randint(30, (300, 5, length))
     weights = torch.rand(ids.shape, requires_grad=True) if weighted else None
     if flat:
         given = [x if x is None else x.transpose(0, 1).reshape(-1) for x in (ids, weights)]
@@ -115,8 +121,8 @@ def test_layouts_types_and_weights(dtype, length, weighted, flat):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_checkpoints_load_both_ways(assign):
-    tables, ours = mixed(), rst.EmbeddingCollection(mixed())
+def test_checkpoints_load_both_ways(assign, collect):
+    tables, ours = mixed(), collect(mixed())
     nn.init.normal_(tables["c"].weight)
     ours.load_state_dict(tables.state_dict(), assign=assign)
     for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
@@ -128,11 +134,11 @@ def test_checkpoints_load_both_ways(assign):
         ours.load_state_dict({k: x for k, x in tables.state_dict().items() if k != "c.weight"})
 
 
-def test_bad_input_names_its_table_and_changes_nothing():
+def test_bad_input_names_its_table_and_changes_nothing(collect):
     tables = {"first": nn.Embedding(9, 2, max_norm=0.1), "second": nn.Embedding(3, 2)}
     for ours in (
-        rst.EmbeddingCollection(tables),
-        rst.EmbeddingCollection({"x": nn.Embedding(9, 2), "second": tables["second"]}),
+        collect(tables),
+        collect({"x": nn.Embedding(9, 2), "second": tables["second"]}),
     ):
         before = copy.deepcopy(ours.state_dict())
         for bad in (3, -1, 2**40):
@@ -162,13 +168,15 @@ def test_the_number_of_launches_does_not_grow_with_the_tables(kind, monkeypatch)
 def test_saving_needs_no_dlpack(monkeypatch):
     """DLPack refuses a tensor that is on a GPU other than the current one."""
     monkeypatch.delattr(torch.Tensor, "__dlpack__")
-    ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)])
+    ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)], stack=True)
     rows = ours.state_dict()["1.weight"]
     assert (rows.untyped_storage().nbytes(), rows.data_ptr()) == (48, ours[1].weight.data_ptr())
 
 
 def test_a_kept_state_dict_stays_current():
-    ours = rst.EmbeddingCollection([nn.Embedding.from_pretrained(torch.ones(5, 1), False)] * 2)
+    ours = rst.EmbeddingCollection(
+        [nn.Embedding.from_pretrained(torch.ones(5, 1), False)] * 2, stack=True
+    )
     kept = ours.state_dict()["0.weight"]
     ours(torch.tensor([[0, 0]])).sum().backward()
     with pytest.warns(UserWarning, match="shares its memory"):
@@ -176,16 +184,16 @@ def test_a_kept_state_dict_stays_current():
     assert kept[4] == 0.5
 
 
-def test_safetensors_saves_and_loads_a_collection(tmp_path):
+def test_safetensors_saves_and_loads_a_collection(tmp_path, collect):
     tables = nn.ModuleList([nn.Embedding(5, 2), nn.Embedding(6, 2)])
-    ours = rst.EmbeddingCollection([nn.Embedding(5, 2), nn.Embedding(6, 2)])
-    save_model(rst.EmbeddingCollection(tables), tmp_path / "file")
+    ours = collect([nn.Embedding(5, 2), nn.Embedding(6, 2)])
+    save_model(collect(tables), tmp_path / "file")
     load_model(ours, tmp_path / "file")
     assert_close(ours.state_dict(), tables.state_dict())
 
 
-def test_a_negative_padding_index_counts_from_the_end():
+def test_a_negative_padding_index_counts_from_the_end(collect):
     table, ids = nn.EmbeddingBag(10, 2), torch.tensor([[9, 1]])
     table.padding_idx = -1
-    assert_close(rst.EmbeddingCollection([table])(ids[None]), table.weight[1:2])
+    assert_close(collect([table])(ids[None]), table.weight[1:2])
     assert_close(rst.convert(table)(ids), table.weight[1:2])

@@ -1,4 +1,4 @@
-"""Tests collections of every kind of table, `stack=False`, and the tables of a collection alone."""
+"""Tests collections of every kind of table, stacked or not, and their tables alone."""
 
 import copy
 import io
@@ -121,7 +121,7 @@ def test_a_history_is_looked_up_in_a_stacked_table(way):
 def test_a_stacked_table_is_a_view_of_its_rows():
     ours, twin = two_tables()
     item = ours["item"]
-    assert list(item.parameters()) == [] and item.num_embeddings == len(item.weight) == 7
+    assert item.num_embeddings == len(item.weight) == 7
     nn.init.ones_(item.weight)
     assert ours(torch.tensor([[8, 0]])).tolist() == [[*twin["user"].weight[8].tolist(), 1, 1]]
     with pytest.raises(IndexError, match="7 rows"):
@@ -234,7 +234,7 @@ def test_any_name_that_a_module_dict_takes(stack):
 
 
 def test_a_stacked_table_alone_is_saved_loaded_edited_traced_and_reverted():
-    collection = rst.EmbeddingCollection({name: nn.Embedding(5, 2) for name in "ab"})
+    collection = rst.EmbeddingCollection({name: nn.Embedding(5, 2) for name in "ab"}, stack=True)
     before, ids = collection["a"].weight.detach().clone(), torch.tensor([1])
     collection["b"].load_state_dict({"weight": torch.ones(5, 2)})
     with torch.no_grad():

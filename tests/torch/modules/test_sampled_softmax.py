@@ -24,7 +24,7 @@ def case(kind="fixed"):
         table, options = rst.DynamicEmbedding(4, dtype=torch.float64), {"keys": KEYS}
         table.insert(KEYS, rows)
     elif kind == "stacked":
-        table = rst.EmbeddingCollection([copy.deepcopy(table), table])[1]
+        table = rst.EmbeddingCollection([copy.deepcopy(table) for _ in range(2)], stack=True)[1]
     elif kind == "fixed":
         table = rst.convert(table)
     queries, targets = torch.randn(3, 5, 4).double().requires_grad_(), torch.randint(30, (3, 5))

@@ -45,7 +45,7 @@ def test_every_version_is_within_the_tolerance_of_what_was_trained(dtype, tolera
     torch.manual_seed(0)
     dynamic = rst.DynamicEmbedding(5, capacity=300)
     model = rst.EmbeddingCollection(
-        {"user": dynamic, "a": nn.Embedding(600, 9), "b": nn.Embedding(600, 9)}
+        {"user": dynamic, "a": nn.Embedding(600, 9), "b": nn.Embedding(600, 9)}, stack=True
     )
     optimizer, lengths = rst.optim.Adam(model.parameters(), lr=0.02), []
     for version in range(40):

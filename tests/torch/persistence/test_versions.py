@@ -97,7 +97,8 @@ def test_a_folder_of_format_1_is_continued_and_at_last_removed(tmp_path):
     assert rst.publish(model, folder) == 3
     assert (rs.load_tables(folder, version=2)["0.fixed"][range(24)] == rows).all()
     assert_close(
-        rst.serve(recording.job(4)[0], folder)[0]["fixed"].weight, model[0]["fixed"].weight
+        rst.serve(recording.job(4)[0], folder)[0]["fixed"].weight,
+        model[0]["fixed"].weight.detach().clone(),
     )
     with mock.patch("os.unlink", side_effect=PermissionError):
         rst.publish(model, folder, dtype="int8", keep=1)
@@ -123,7 +124,7 @@ def test_a_long_chain_is_not_parsed_again_but_its_damage_is_noticed(tmp_path):
 
 def test_a_server_that_was_built_in_inference_mode_serves(tmp_path):
     def whole():
-        (model := build())["stacked"] = rst.EmbeddingCollection([nn.Embedding(3, 2)])
+        (model := build())["stacked"] = rst.EmbeddingCollection([nn.Embedding(3, 2)], stack=True)
         return model
 
     with torch.inference_mode():

@@ -183,7 +183,7 @@ def trained(*batches):
     """Return two dynamic tables beside fixed ones, and their optimizer, with a gradient left."""
     torch.manual_seed(len(batches))
     tables = [rst.DynamicEmbedding(1, capacity=17, min_count=2), rst.DynamicEmbedding(1)]
-    model = rst.EmbeddingCollection([*tables, nn.Embedding(50, 1), nn.Embedding(50, 1)])
+    model = rst.EmbeddingCollection([*tables, nn.Embedding(50, 1), nn.Embedding(50, 1)], stack=True)
     optimizer = rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for keys in batches:
         step(model, optimizer, as_batch(keys))

@@ -1,9 +1,8 @@
 """Many tables of any kinds in one module, which looks them all up in one call."""
 
-import copy
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from types import SimpleNamespace
@@ -18,23 +17,27 @@ from rowsparse.exports import exported_from
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.batch import Batch
-from rowsparse.torch.lookup.description import COLLECTION, Table, describe, parsed
+from rowsparse.torch.lookup.description import COLLECTION, ROWS, Table, describe, parsed
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.conversion import convert
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
+from rowsparse.torch.modules.members import Members, needs_its_call
 from rowsparse.torch.modules.reverted import PlainCollection, call_separately, name_for
-from rowsparse.torch.modules.served import Served
 from rowsparse.torch.modules.stack import (
     InStack,
+    check_stackable,
     class_in_stack,
     load_tables,
+    retire,
     saved_tables,
     unstack,
 )
 from rowsparse.torch.modules.table_module import TableModule, VersionedModule
-from rowsparse.torch.table.memory import copy_of
-from rowsparse.torch.table.store import flush, stores_of, with_locks
+from rowsparse.torch.optim import stacked_state
+from rowsparse.torch.table.store import flush
+
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 @exported_from("rowsparse.torch")
@@ -44,19 +47,22 @@ class EmbeddingCollection(VersionedModule):
     The tables may be any mix of fixed, dynamic, sharded and file-backed ones. The number of
     launches grows with the number of widths and modes among them, and not with the number of
     tables. The `state_dict` has the keys of the container that the collection replaces, and
-    `collection[name]` or `collection[index]` is one table as a module.
+    `collection[name]` or `collection[index]` is one table as a module. While a table has forward
+    or backward hooks, the collection calls its tables one by one, so that those run.
 
     Args:
-        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours.
-        stack: Whether to copy the tables, and to join fixed ones of one width, mode and type into
-            one parameter. That is fastest. Initialize and freeze the tables first; a tie to a
-            module outside the collection ends. With False, the tables themselves become the
-            collection's children, as in a `ModuleDict`, and PyTorch's are converted in place.
+        tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours. They become
+            the collection's children, as in a `ModuleDict`, and PyTorch's are converted in place.
+        stack: Whether to move the rows of fixed tables of one width, mode and type into one new
+            parameter, which is fastest. Their old parameters then raise at any use, so build the
+            optimizer afterwards. A table that a step does not use steps with its stack, and what
+            needs a parameter for one table alone raises.
 
     Raises:
         TypeError: If an item is not a table with its usual `forward` and weight.
-        ValueError: If there is no table, if they are on several devices, or if tables that are
-            stacked and share a weight differ in `max_norm`.
+        ValueError: If there is no table, if they are on several devices, or if a name is empty or
+            has a dot. With `stack`, also if a table has hooks, further state or a class of your
+            own, or if tables that share a weight differ in `max_norm`.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -75,25 +81,24 @@ class EmbeddingCollection(VersionedModule):
     _members: str
     # The published rows if `serve` has replaced all tables, or True if it has skipped tied ones.
     _served: ServedTables | bool = False
-    _kept_description = -1, ""  # `Served.changes_of_options` when it was made, and its text
+    _kept: Members | None = None  # what the last call found, for as long as that holds
     __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
         self,
         tables: Sequence[nn.Module] | Mapping[str, nn.Module] | nn.ModuleList | nn.ModuleDict,
         *,
-        stack: bool = True,
+        stack: bool = False,
     ):
         super().__init__()
         named = _checked_tables(tables)
-        fixed = {name: x for name, x in named.items() if stack and _can_be_stacked(x)}
+        fixed = _stackable(named) if stack else {}
         others = {name: x for name, x in named.items() if name not in fixed}
         check_names(others)
         self._names, self._stacked = tuple(named), {}
         if fixed:
             self._stacks, self._stacked = _stacked_copies(fixed)
-        children = _copied(others) if stack else {name: convert(x) for name, x in others.items()}
-        internals.children_of(self).update(children)
+        internals.children_of(self).update({name: convert(x) for name, x in others.items()})
         self._register()
 
     def _register(self) -> None:
@@ -103,6 +108,8 @@ class EmbeddingCollection(VersionedModule):
         sources |= {name: k for k, name in enumerate(self._own_names, len(stacks))}
         places = {name: k for k, name in enumerate(self._names)}
         self._members = json.dumps([(places[name], name, k) for name, k in sources.items()])
+        vars(self).pop("_kept", None)
+        stacked_state.register(self)
 
     def _stack_list(self) -> list[Any]:
         stacks = internals.children_of(self).get("_stacks")
@@ -130,44 +137,65 @@ class EmbeddingCollection(VersionedModule):
         Raises:
             IndexError: If an id is out of its own table's range. Nothing has changed by then.
             NotImplementedError: If there are `per_sample_weights` and a mode is not "sum".
-            RuntimeError: If a dynamic table has no room, or another rank was given bad input.
+            RuntimeError: If a dynamic table has no room, another rank was given bad input, or a
+                table has hooks while any is sharded.
             TypeError: If an argument has the wrong layout or element type.
             ValueError: If the shapes, devices or offsets do not fit the tables.
         """
-        if served := self._served:
+        members = None if _is_compiling() else self._kept
+        if members is not None and members.are_unchanged(internals.children_of(self)):
+            description, sources = members.description, members.sources
+        else:
+            description, sources, is_joint = self._survey()
+            if not is_joint:
+                return self._call_each(description, input, offsets, per_sample_weights)
+        if isinstance(served := self._served, ServedTables):
             arguments = input, offsets, per_sample_weights
-            if isinstance(served, ServedTables):
-                return router.look_up_served(self._description, served, *arguments)
-            return self._look_up_partly_served(*arguments)
-        children, sources = internals.children_of(self), self._stack_list()
-        own = [children[name] for name in self._own_names]
-        for name, table in zip(self._own_names, own):  # noqa: B905
-            if not isinstance(table, TableModule) or internals.own_weight(table) is None:
-                raise _not_a_table(name, table)  # It has been reverted or pruned, for example.
-        members = *self._stacked.values(), *own
-        tables = tuple([table._lookup_description or table._describe() for table in members])
-        description = _description(self._members, tables)
-        sources += own
+            return router.look_up_served(lambda: description, served, *arguments)
         return router.look_up(description, sources, input, offsets, per_sample_weights)
 
-    def _description(self) -> str:
-        """Return the description of a served collection. It is kept until any option is set."""
-        changes, description = self._kept_description
-        if changes != Served.changes_of_options:
-            changes, tables = Served.changes_of_options, [self[name] for name in self._names]
-            own = [x._lookup_description or x._describe() for x in tables]
-            description = _cached_description(self._members, tuple(own))
-            if all(isinstance(x, Served) and x._lookup_description for x in tables):
-                vars(self)["_kept_description"] = changes, description
-        return description
+    def _survey(self) -> tuple[str, list[Any], bool]:
+        """Return the description, the parameters' modules, and whether one lookup serves all."""
+        children = internals.children_of(self)
+        own = [children[name] for name in self._own_names]
+        for name, table in zip(self._own_names, own):  # noqa: B905
+            if not isinstance(table, TableModule) or not (
+                self._served or internals.own_weight(table) is not None
+            ):
+                raise _not_a_table(name, table)  # It has been reverted or pruned, for example.
+        tables, sources = [*self._stacked.values(), *own], self._stack_list() + own
+        texts = tuple([table._lookup_description or table._describe() for table in tables])
+        description = _description(self._members, texts)
+        is_joint = self._served is not True and not any([needs_its_call(x) for x in tables])
+        if internals.is_eager():
+            is_fixed = is_joint and all(table._lookup_description for table in tables)
+            kept = Members(children, tables, description, sources) if is_fixed else None
+            vars(self)["_kept"] = kept
+        return description, sources, is_joint
 
-    @uncompiled
-    def _look_up_partly_served(self, *arguments: Any) -> torch.Tensor:
-        described, tables = parsed(self._description()), [self[name] for name in self._names]
-        limits = [getattr(x, "num_embeddings", ANY_KEY) for x in tables]
-        device = next(x._served.device for x in tables if isinstance(x, Served))
-        Batch(described, limits, device, *arguments).check_on_host()
-        return call_separately(tables, [x.mode is not None for x in described.tables], *arguments)
+    def _call_each(self, description: str, *arguments: Any) -> torch.Tensor:
+        """Look up a batch by calling each table, since some have hooks or only some are served."""
+        tables = [self[name] for name in self._names]
+        if any([x._placement.groups for x in tables]) and not self._served:
+            raise RuntimeError(  # Ranks that differ in their hooks would mix up their messages.
+                "a collection with sharded tables cannot run hooks on its tables; register them "
+                "on the collection"
+            )
+        if self._served or (internals.is_eager() and not getattr(arguments[0], "is_meta", False)):
+            _check_batch(description, tables, arguments)
+        return call_separately(tables, [x._input_form != ROWS for x in tables], *arguments)
+
+    def _as_stacks(self) -> tuple[list[list[torch.Tensor]], list[torch.Tensor]]:
+        """Return the parameters that `stack=True` would join, by stack, and all in order."""
+        children = internals.children_of(self)
+        tables = {name: children.get(name) for name in self._own_names}
+        if self._stacked or any(
+            not isinstance(x, TableModule) or internals.own_weight(x) is None
+            for x in tables.values()
+        ):
+            return [], []
+        stacks = [[x.weight for x in alike] for alike in _alike(_stackable(tables).values())]
+        return stacks, list(dict.fromkeys(p for name in tables for p in self[name].parameters()))
 
     def _after_conversion(self) -> None:
         if isinstance(served := self._served, ServedTables):
@@ -212,6 +240,7 @@ class EmbeddingCollection(VersionedModule):
                     f"table {name!r} is stacked, and only stack=False lets it change"
                 )
             convert(_checked_tables({name: value})[name])
+            vars(self).pop("_kept", None)  # which would keep the old table in memory
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
@@ -219,6 +248,14 @@ class EmbeddingCollection(VersionedModule):
         for table in self._stacked.values():
             table.train(mode)
         return super().train(mode)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call `fn` on every table and then on the collection, but never on a stack."""
+        others = [x for name, x in self.named_children() if name != "_stacks"]
+        for module in dict.fromkeys([*map(self.__getitem__, self._names), *others]):
+            module.apply(fn)
+        fn(self)
+        return self
 
     def extra_repr(self) -> str:
         """Return the names of the tables."""
@@ -233,6 +270,7 @@ class EmbeddingCollection(VersionedModule):
             loading.state[f"{loading.prefix}_stacks.{k}.weight"] = weights[stack]
 
     def _pickled(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        attributes.pop("_kept", None)
         return internals.without_state_hooks(attributes, [_save_by_table])
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -274,12 +312,23 @@ class EmbeddingCollection(VersionedModule):
     def _revert(self) -> None:
         """Become a `PlainCollection`. Its children are still our tables, each with a parameter."""
         self._unstack(copies=True)
+        stacked_state.unregister(self)
         attributes = vars(self)
         attributes.update(internals.without_state_hooks(attributes, [_save_by_table]))
         tables = [self[name] for name in self._names]
         del self._names, self._stacked, self._own_names, self._members
         attributes["_pools"] = [isinstance(x, nn.EmbeddingBag) for x in tables]
         self.__class__ = PlainCollection  # type: ignore[assignment]
+
+
+@uncompiled
+def _check_batch(description: str, tables: Sequence[Any], arguments: Any) -> None:
+    """Raise if a batch is bad, before any table is called. A hook may yet bring ids into range."""
+    limits = [
+        ANY_KEY if needs_its_call(x) else getattr(x, "num_embeddings", ANY_KEY) for x in tables
+    ]
+    device = tables[0]._device_when_served()
+    Batch(parsed(description), limits, device, *arguments).check_on_host()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -375,45 +424,52 @@ def _can_be_stacked(module: nn.Module) -> bool:
     return not (module._table_kind() or module._folder or module._directory(0).array_names)
 
 
-def _copied(tables: dict[str, Any]) -> dict[str, Any]:
-    """Return copies of tables that are not stacked, in the same process groups and folders."""
-    done: dict[int, Any] = {id(g): g for x in tables.values() for g in x._placement.groups}
+def _stackable(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tables that can be stacked, and that are tied to none that cannot."""
+    kept = {x.weight for x in tables.values() if not _can_be_stacked(x)}
+    return {name: x for name, x in tables.items() if x.weight not in kept}
 
-    def copies() -> dict[str, Any]:
-        for table in tables.values():
-            if table._folder and id(weight := table.weight) not in done:
-                rows = copy_of(weight, table._folder)
-                done[id(weight)] = nn.Parameter(rows, weight.requires_grad)
-        return copy.deepcopy(tables, done)
 
-    return with_locks(stores_of(p for x in tables.values() for p in x.parameters()), copies)
+def _alike(tables: Iterable[Any]) -> list[list[Any]]:
+    """Return the tables of each stack. Of those that share a weight, only the first is listed.
+
+    The stacks' order is that of their first tables, and must stay so: an optimizer's saved state
+    goes by it.
+    """
+    alike: dict[object, list[Any]] = {}
+    seen = set()
+    for module in tables:
+        if (weight := module.weight) not in seen:
+            seen.add(weight)
+            kind = weight.shape[1], weight.dtype, weight.device, weight.requires_grad, _mode(module)
+            options = module.max_norm, module.norm_type, module.scale_grad_by_freq
+            alike.setdefault((kind, options), []).append(module)
+    return list(alike.values())
 
 
 def _stacked_copies(tables: Mapping[str, Any]) -> tuple[nn.ModuleList, dict[str, InStack]]:
-    """Copy the weights of fixed tables that are alike into one stack each.
+    """Move the rows of fixed tables that are alike into one stack each.
 
-    Returns the stacks, and each table as a module on its rows in one. The stacks' order is that of
-    their first tables, and must stay so: an optimizer's saved state goes by it.
+    Returns the stacks, and each table as a module on its rows in one.
     """
-    alike: dict[object, list[Any]] = {}
-    first_user: dict[torch.Tensor, Any] = {}
-    for module in tables.values():
-        weight, limit = module.weight, (module.max_norm, module.norm_type)
-        if (first := first_user.get(weight)) is None:
-            first_user[weight] = module
-            kind = weight.shape[1], weight.dtype, weight.device, weight.requires_grad, _mode(module)
-            alike.setdefault((kind, limit, module.scale_grad_by_freq), []).append(module)
-        elif limit != (first.max_norm, first.norm_type):
+    limits: dict[torch.Tensor, object] = {}
+    for name, module in tables.items():
+        check_stackable(name, module, (nn.Embedding, nn.EmbeddingBag, Embedding, EmbeddingBag))
+        limit = module.max_norm, module.norm_type
+        if limits.setdefault(module.weight, limit) != limit:
             raise ValueError("tables that share a weight must have one max_norm and norm_type")
     stacks = nn.ModuleList()
     places: dict[torch.Tensor, tuple[Embedding, int]] = {}
-    for modules in alike.values():
+    for modules in _alike(tables.values()):
         stacks.append(whole := _joined(modules))
         places |= {m.weight: (whole, row) for m, row in zip(modules, whole._sections, strict=False)}
-    return stacks, {
+    stacked = {
         name: _table_in(*places[module.weight], len(module.weight), _options(module))
         for name, module in tables.items()
     }
+    for weight in places:
+        retire(weight)
+    return stacks, stacked
 
 
 def _mode(module: nn.Module) -> str | None:

@@ -52,7 +52,6 @@ def _read_only_if_alias(function: Any, args: Any, options: Any) -> Any:
 class Served(TableModule):
     """The mixin that a served table's class puts before the class that the table had."""
 
-    changes_of_options = 0  # counted over all served tables, to expire collections' descriptions
     _served: ServedTables
     _copied_weight: tuple[object, torch.Tensor | None] = None, None  # a version, and its `weight`
 
@@ -67,10 +66,6 @@ class Served(TableModule):
 
     def _description(self) -> str:
         return self._lookup_description or self._describe()
-
-    def _remember_description(self) -> None:
-        super()._remember_description()
-        Served.changes_of_options += 1
 
     @property
     def weight(self) -> Any:  # type: ignore[override]

@@ -1,6 +1,6 @@
 """A table in a *stack*, which is a parameter that holds several tables, one below the other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn, Self, SupportsIndex
 
@@ -9,16 +9,81 @@ from torch import nn
 
 from rowsparse.backends.interrupts import complete_in_turn
 from rowsparse.torch import internals
+from rowsparse.torch.autograd.accumulation import GradientAccumulator
+from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.lookup import router
+from rowsparse.torch.modules.members import needs_its_call
 from rowsparse.torch.modules.table_module import TableModule
-from rowsparse.torch.table.store import is_special
+from rowsparse.torch.table.store import is_special, store_of
 
 
 def _refuse(what: str) -> NoReturn:
     raise RuntimeError(
         f"this table shares a parameter with others of its collection, so it cannot {what} alone; "
-        "do that before you build the collection, or build it with stack=False"
+        "do that to the whole collection, or build it with stack=False"
     )
+
+
+def _refusal(what: str) -> Callable[..., Any]:
+    """Return a method that says that a stacked table cannot do `what`."""
+    return lambda *_, **__: _refuse(what)
+
+
+def _unless_idle(name: str) -> Callable[..., Any]:
+    """Return the module's method `name`, such as `half`, which raises if it has anything to do."""
+
+    def method(self: "InStack", *args: Any, **options: Any) -> Any:
+        whole, probe = self._stack_module.weight, nn.Module()
+        probe.register_buffer("rows", torch.empty(0, dtype=whole.dtype, device=whole.device))
+        rows = getattr(probe, name)(*args, **options).rows
+        if (rows.dtype, rows.device) != (whole.dtype, whole.device):
+            _refuse("get another type or device")
+        return self
+
+    return method
+
+
+def _refuse_retired(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "an EmbeddingCollection with stack=True has taken over this parameter's rows; reach the "
+        "table through the collection and build the optimizer afterwards, or use stack=False, "
+        "which keeps parameters and their ties"
+    )
+
+
+class _Retired(nn.Parameter):
+    """A parameter whose rows a stack has taken. It raises, so that nothing uses the stale ones."""
+
+    __torch_function__: Any = classmethod(_refuse_retired)
+    grad: Any = property(_refuse_retired, _refuse_retired)  # also where subclass hooks are off
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "Parameter whose rows are in a stack"
+
+
+def retire(weight: torch.Tensor) -> None:
+    """Make every later use of a parameter raise, as by an earlier optimizer or a tied layer."""
+    if store := store_of(weight):
+        store.keep_watching(weight, False)
+    vars(weight).pop(hook.ATTRIBUTE, None)
+    if not internals.has_own_dispatch(weight):
+        weight.__class__ = _Retired
+
+
+@internals.without_subclass_hooks
+def check_stackable(name: str, table: Any, classes: Collection[type]) -> None:
+    """Raise `ValueError` if a table has anything that a copy of its rows and options would lack."""
+    hooks = internals.hooks_after_accumulation(weight := table.weight)
+    extras = {
+        "hooks": needs_its_call(table),
+        "hooks on its weight": internals.has_gradient_hooks(weight)
+        or any(type(x) is not GradientAccumulator for x in hooks),
+        "a class of its own": type(table) not in classes,
+        "state beside its weight": len([*table.parameters(), *table.buffers()]) > 1,
+    }
+    for what, is_there in extras.items():
+        if is_there:
+            raise ValueError(f"table {name!r} has {what}, which only stack=False can keep")
 
 
 class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
@@ -28,9 +93,11 @@ class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
 
 
 class _StackView(torch.Tensor, metaclass=_LikeTensor):
-    """A view of one table's rows in a stack. It is a plain tensor, but refuses to be frozen."""
+    """A view of one table's rows in a stack. It refuses what only a parameter can do."""
 
     __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
+    grad: Any = property(_refusal("have a gradient"))
+    register_hook = register_post_accumulate_grad_hook = _refusal("have hooks on its gradient")
 
     def requires_grad_(self, mode: bool = True) -> Self:
         if mode != self.requires_grad:
@@ -40,6 +107,8 @@ class _StackView(torch.Tensor, metaclass=_LikeTensor):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":
             self.requires_grad_(value)
+        elif name == "grad":
+            _refuse("have a gradient")
         elif name == "data":  # which would change this view, and not the table
             _refuse("get new memory")
         else:
@@ -58,6 +127,22 @@ class InStack(TableModule):
     _stack_module: TableModule  # which is not registered as a child
     _first_row: int
     num_embeddings: int
+
+    # PyTorch's own methods would find no parameter here, and do nothing. No parent calls them.
+    to, type, cpu, cuda = map(_unless_idle, ("to", "type", "cpu", "cuda"))
+    half, bfloat16, float, double = map(_unless_idle, ("half", "bfloat16", "float", "double"))
+    to_empty = share_memory = _refusal("get new memory")
+    register_parameter = register_buffer = _refusal("get further state")
+    register_state_dict_pre_hook = register_state_dict_post_hook = _refusal("have hooks on saving")
+    register_load_state_dict_pre_hook = _refusal("have hooks on loading")
+    register_load_state_dict_post_hook = register_load_state_dict_pre_hook
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        if recurse:  # Code that walks through all of a model's modules asks without that.
+            _refuse("be frozen, clipped or optimized")
+        return iter(())
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
