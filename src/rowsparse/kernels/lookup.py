@@ -136,6 +136,11 @@ class Lookup(Bags):
                 weights[: len(self.padded_ids)].copy() if places is None else weights[places]
             )
 
+    @property
+    def size(self) -> int:
+        """The number of ids."""
+        return len(self.padded_ids)
+
     def _set_apart(self, learns: DenseArray) -> None:
         """Exclude the ids where `learns` is false from the gradient.
 

@@ -46,22 +46,32 @@ class PooledRows(NamedTuple):
     tables: list[records.Table]
 
 
+class Sizes(NamedTuple):
+    """What a call needs to know of the size of its batch."""
+
+    n: int  # the number of ids
+    examples: int
+    memory: tuple[int]  # the shape of the call's own words
+    work: int  # in elements
+
+
 class NativeRead(NamedTuple):
     """A finished native call, whose memory has the sorted ids of each parameter that trains."""
 
     memory: np.ndarray
     places: Sequence[tuple[ArrayType, int]]  # each gradient's type, and where its `Segments` are
-    size: int  # about how many ids each parameter has
+    size: int  # the number of ids
+    start: int  # the address of the memory
 
     def unsummed(self, head: int, owner: object) -> list[Unsummed]:
         """Return the parameters' gradients, given the address of the result's contiguous one.
 
         They keep the `owner` of that address alive.
         """
-        start, size, memory = address(self.memory), self.size, (self.memory, owner)
+        memory, places, size, start = self
+        size, owner = size // len(places) + 1, (memory, owner)
         return [
-            _new(Unsummed, (kind, start + place, head, 1.0, size, memory))
-            for kind, place in self.places
+            _new(Unsummed, (kind, start + place, head, 1.0, size, owner)) for kind, place in places
         ]
 
 
@@ -113,49 +123,47 @@ class NativeLookup:
         plan = np.array(words, INT64)
         return self._plans.setdefault(is_weighted, (address(plan), plan))
 
-    def suits(self, n: int, examples: int) -> bool:
-        """Return whether to look a batch of `n` ids up this way.
-
-        A thread takes a whole parameter, so a large batch needs enough of those for all threads.
-        """
+    def sizes(self, n: int, examples: int) -> Sizes | None:
+        """Return what follows from the size of a batch, or None if the call cannot take that."""
         if not (0 < n < MOST_ROWS and 0 < examples * self.width < MOST_ROWS):
-            return False
-        work = n * self._cost
-        return work < 4 * PER_THREAD or 2 * self._count > min(get_num_threads(), work // PER_THREAD)
+            return None
+        words = self._words + ID_ARRAYS * n + self._words_per_example * examples
+        return Sizes(n, examples, (words,), n * self._cost)
 
     def run(
         self,
-        batch: tuple[int, int, int, int, int, int, int],
+        sizes: Sizes,
+        batch: tuple[int, int, int, int, int],
         out: int,
         trains: bool,
-        arrays: Iterable[int],
-        histories: Sequence[int],
+        parameters: Iterable[int],
     ) -> NativeRead | None:
         """Write a batch's result to the address `out`.
 
-        The result is None if an id or offset is bad, or if a parameter has no memory.
+        The result is None if an id or offset is bad, or if a parameter has no memory. It is also
+        None if the batch is large and the parameters are too few, since a thread takes a whole one.
 
         Args:
+            sizes: The result of `sizes` for the batch.
             batch: The words of a `records.LookupCall` from `ids` to `weight_size`.
             out: Where the result is to go.
             trains: Whether the gradients may be needed.
-            arrays: The address of each parameter.
-            histories: The address of each parameter's `records.History`, or 0.
+            parameters: The address of each, and then that of each one's `records.History` or 0.
         """
-        _, n, _, _, examples, weights, _ = batch
-        plan = (self._plans.get(weights != 0) or self._plan(weights != 0))[0]
-        memory = empty((self._words + ID_ARRAYS * n + self._words_per_example * examples,), INT64)
-        work = n * self._cost
-        is_shared = self._count > 1 and work >= 2 * PER_THREAD
-        self._pack(memory, 0, -1, 0, is_shared, plan, *batch, out, trains, *arrays, *histories)
-        if step_kernels.look_up(memory):
+        n, examples, shape, work = sizes
+        is_shared, is_weighted = work >= 2 * PER_THREAD, batch[3] != 0
+        if work >= 4 * PER_THREAD and 2 * self._count <= min(get_num_threads(), work // PER_THREAD):
+            return None
+        plan = (self._plans.get(is_weighted) or self._plan(is_weighted))[0]
+        memory = empty(shape, INT64) if is_shared else np.empty(shape, INT64)
+        self._pack(memory, 0, -1, 0, is_shared, plan, n, examples, *batch, out, trains, *parameters)
+        if not (start := step_kernels.look_up(memory)):
             return None
         if is_shared:
-            block = ctypes.c_char_p(address(memory))
-            KernelLaunch(_kernel(), block, work, self._count, memory)()  # type: ignore[arg-type]
+            KernelLaunch(_kernel(), ctypes.c_char_p(start), work, self._count, memory)()  # type: ignore[arg-type]
             if memory[_CALL.failed]:
                 return None
-        return _new(NativeRead, (memory, self._places, n // self._count + 1))
+        return _new(NativeRead, (memory, self._places, n, start))
 
 
 @cache

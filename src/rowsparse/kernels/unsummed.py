@@ -58,6 +58,17 @@ class Unsummed(NamedTuple):
         """Return the number of stored rows."""
         return self._word(_SEGMENTS.length)
 
+    def stored_size(self) -> int:
+        """Return the number of elements in the stored rows."""
+        return self.row_count() * self.type.shape[1]
+
+    def with_every_row(self) -> "Unsummed":
+        """Return an equal array that stores all rows, with an empty sum for those that this lacks."""
+        height = self.type.shape[0]
+        out = empty((len(_SEGMENTS) + 2 * height + 1,), INT64)
+        segments = step_kernels.spread_segments(self.segments, height, out)
+        return Unsummed(self.type, segments, *self[2:4], self.size + height, (out, self.memory))
+
     def entry_count(self) -> int:
         """Return the exact number of entries."""
         starts = self._word(_SEGMENTS.starts)
@@ -66,14 +77,13 @@ class Unsummed(NamedTuple):
     def rows(self) -> np.ndarray:
         """Return a copy of the stored rows' numbers."""
         out = np.empty(self.row_count(), INT64)
-        step_kernels.copy_words(self._word(_SEGMENTS.rows), len(out), out)
+        step_kernels.copy_rows(self._word(_SEGMENTS.rows), 1, 0, out.nbytes, out)
         return out
 
 
 def over_segments(
     programs: Sequence[CallableProgram],
     arrays: Sequence[Unsummed],
-    *,
     outputs: Sequence[np.ndarray] = (),
     histories: Sequence[int] = (),
     own: Sequence[Sequence[int]] = (),

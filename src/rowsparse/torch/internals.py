@@ -16,6 +16,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 import torch
@@ -252,7 +253,7 @@ def on_plain_tensors() -> AbstractContextManager[object]:
 def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bool:
     """Have each node of an autograd function passed to `callback` when its edges are asked for.
 
-    Returns whether that can be done.
+    Returns whether that can be done. If so, the nodes also call `backward` more directly.
     """
 
     def edges(node: Any) -> Any:
@@ -260,6 +261,7 @@ def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bo
         return edges_of(node)
 
     function._backward_cls.next_functions = property(edges)
+    function._backward_cls.apply = function.backward
     return True
 
 
@@ -347,10 +349,13 @@ def was_written(x: torch.Tensor) -> bool:
     return not x.is_inference() and version(x) > 0
 
 
+_use_count, _storage_address = _private("torch._C:_storage_Use_Count"), attrgetter("_cdata")
+
+
 @_if_it_works(lambda f: f(_leaf()), lambda x: 0)
 def _references(x: torch.Tensor) -> int:
     storage = x.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+    return _use_count(_storage_address(storage)) + sys.getrefcount(storage)
 
 
 _REFERENCES_WHEN_ALONE = _references(torch.empty(1, device="cpu"))
@@ -362,6 +367,12 @@ def other_holders(x: torch.Tensor) -> int:
     The result means nothing unless `COUNTS_HOLDERS` is true.
     """
     return _references(x) - _REFERENCES_WHEN_ALONE
+
+
+def holders_of_each(tensors: Sequence[torch.Tensor]) -> object:
+    """Return a value that changes with `other_holders` of any tensor, if `COUNTS_HOLDERS`."""
+    storages = [*map(torch.Tensor.untyped_storage, tensors)]
+    return [*map(_use_count, map(_storage_address, storages)), *map(sys.getrefcount, storages)]
 
 
 def _counts_holders() -> bool:
@@ -423,10 +434,16 @@ def hooks_after_accumulation(leaf: torch.Tensor) -> Collection[object]:
     return hooks.values() if hooks else ()
 
 
-@_if_it_works(lambda f: (x := _leaf()).register_hook(abs) and f(x), _NO_HOOKS)  # type: ignore[no-untyped-call]
-def has_gradient_hooks(leaf: torch.Tensor) -> bool:
-    """Return whether `register_hook` has been used on `leaf`. Subclass hooks must be off."""
-    return bool(leaf._backward_hooks)
+# Gives the hooks of a leaf's `register_hook`, which are false if none. Subclass hooks must be off.
+gradient_hooks: Callable[[torch.Tensor], object] = _if_it_works(
+    lambda f: (x := _leaf()).register_hook(abs) and f(x),  # type: ignore[no-untyped-call]
+    _NO_HOOKS,
+)(attrgetter("_backward_hooks"))
+
+
+def connect_hooks_after_accumulation(leaf: torch.Tensor) -> None:
+    """Have autograd call those hooks, which it no longer does after `torch.utils.swap_tensors`."""
+    leaf._post_accumulate_grad_hooks = leaf._post_accumulate_grad_hooks
 
 
 @functools.cache
@@ -522,20 +539,20 @@ def _guard_in_python(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def _tells_layouts_apart(make_guard: Any) -> bool:
     are_alike = make_guard([x := torch.ones(2, 2, dtype=torch.float32, device="cpu")])
-    return are_alike(x + 1) and not any(map(are_alike, (x.T, x[:1], x.double(), x.to("meta"))))
+    others = x.T, x[:1], x.double(), x.to("meta"), nn.Parameter(x, False), None
+    return are_alike(x + 1) and not any(map(are_alike, others))
 
 
 @_if_it_works(_tells_layouts_apart, _guard_in_python)
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Return a quick test of whether its arguments are as many tensors, each like one of these.
+    """Return a quick test of whether as many arguments are tensors, each like one of these.
 
     It compares class, type, layout, device, shape, strides and lazy negation, and holds no tensor.
     """
     guards = torch._C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
-    classes = [*map(type, tensors)]
-    return lambda *given: [*map(type, given)] == classes and guards.check(*given)
+    return guards.check
 
 
 def is_schedulers_step(step: object) -> bool:

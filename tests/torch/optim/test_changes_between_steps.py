@@ -104,7 +104,7 @@ def planned_twins(make, *arguments):
     ours, theirs = twins(make())
     for _ in range(3):
         ours(*arguments)
-    assert store_of(ours.weight).plans
+    assert store_of(ours.weight).bindings
     return ours, theirs
 
 

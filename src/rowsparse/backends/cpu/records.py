@@ -103,11 +103,11 @@ class LookupCall(NamedTuple):
     failed: int
     is_shared: int  # whether other threads will help, once the first call has returned
     plan: int
-    ids: int
     n: int
+    examples: int
+    ids: int
     offsets: int
     offset_count: int  # or 0 for no offsets
-    examples: int
     weights: int  # or 0 for none
     weight_size: int  # 4 for float32, or 8 for float64
     out: int

@@ -97,6 +97,19 @@ def _run_block(context: Context, block: Type) -> Intrinsic:
     return numba.types.void(block), generate
 
 
+@numba.extending.intrinsic  # type: ignore[untyped-decorator]
+def _copy_bytes(context: Context, source: Type, size: Type, out: Type) -> Intrinsic:
+    """Copy `size` bytes from one address to another."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        source, out = (builder.inttoptr(args[k], cgutils.voidptr_t) for k in (0, 2))
+        cgutils.raw_memcpy(builder, out, source, args[1], 1)
+
+    return numba.types.void(source, size, out), generate
+
+
 @inlined
 def _call(program: int, arguments: Int64Pointer) -> None:
     """Run a row program on this thread. `records.Loop` describes it and its arguments."""
@@ -267,22 +280,22 @@ def _read_parameter(call: Int64Pointer, k: int) -> bool:
 
 
 def look_up(call: Int64Pointer) -> int:
-    """Run the lookup of a `LookupCall`, with a task for each parameter. Return whether it failed.
+    """Run the lookup of a `LookupCall`, with a task for each parameter.
 
-    It fails for bad ids or offsets, and for a parameter without memory. The only change by then is
-    that some rows may have been caught up.
+    The result is the call's address, or 0 for bad ids or offsets and for a parameter without memory.
+    The only change by then is that some rows may have been caught up.
     """
     if call[CALL.next] < 0:
         call[CALL.next], call[CALL.failed] = 0, not _divide_batch(call)
         if call[CALL.is_shared]:
-            return call[CALL.failed]
+            return 0 if call[CALL.failed] else _address(call)
     while not call[CALL.failed]:
         k = _claim(call)
         if k >= words_at(call[CALL.plan])[PLAN.parameters]:
             break
         if not _read_parameter(call, k):
             call[CALL.failed] = 1
-    return call[CALL.failed]
+    return 0 if call[CALL.failed] else _address(call)
 
 
 # The gradient
@@ -390,8 +403,46 @@ def join_segments(
     return 0
 
 
-def copy_words(source: Int64Pointer, n: int, out: Int64Pointer) -> int:
-    """Copy `n` words from an address, which is quicker than having NumPy view them."""
+def spread_segments(segments: Int64Pointer, height: int, out: Int64Pointer) -> int:
+    """Write `Segments` with a segment for each of `height` rows, and return their address.
+
+    `out` gets the record, followed by its rows and starts.
+    """
+    for k in range(len(SEGMENTS)):
+        out[k] = segments[k]
+    rows, starts = advanced(out, len(SEGMENTS)), advanced(out, len(SEGMENTS) + height)
+    old_rows, old_starts = words_at(segments[SEGMENTS.rows]), words_at(segments[SEGMENTS.starts])
+    first, count = 0, segments[SEGMENTS.length]
+    for k in range(count + 1):
+        stop = old_rows[k] + 1 if k < count else height + 1
+        for row in range(first, stop):
+            starts[row] = old_starts[k]
+        first = stop
+    for row in range(height):
+        rows[row] = row
+    out[SEGMENTS.length] = height
+    out[SEGMENTS.rows], out[SEGMENTS.starts] = _address(rows), _address(starts)
+    return _address(out)
+
+
+def copy_rows(source: int, rows: int, step: int, size: int, out: int) -> int:
+    """Copy rows that are `step` bytes apart, `size` bytes in all, to `out`, and return that."""
+    length = size // max(rows, 1)
+    for k in range(rows):
+        _copy_bytes(source + k * step, length, out + k * length)
+    return out
+
+
+def counts_are(addresses: Int64Pointer, n: int, value: int) -> int:
+    """Return whether the float64 at each of `n` addresses equals `value`."""
+    same = True
     for k in range(n):
-        out[k] = source[k]
+        same &= _float64_at(addresses[k])[0] == value
+    return same
+
+
+def set_counts(addresses: Int64Pointer, n: int, value: int) -> int:
+    """Write `value` as a float64 to each of `n` addresses."""
+    for k in range(n):
+        _float64_at(addresses[k])[0] = value
     return 0

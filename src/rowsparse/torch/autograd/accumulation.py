@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -28,7 +28,7 @@ from rowsparse.torch.dense_compat.gradient import (
     replace_parts,
     settle,
 )
-from rowsparse.torch.dense_compat.hook import stored_gradient
+from rowsparse.torch.dense_compat.hook import ATTRIBUTE, stored_gradient
 from rowsparse.torch.table.coo import coo_of, rows_of, sum_of
 from rowsparse.torch.table.pending_gradient import GradientPart, summed, total_of
 from rowsparse.torch.table.store import store_of
@@ -41,30 +41,23 @@ def _nothing() -> None:
     """Stand in for a weak reference that is dead."""
 
 
-class _Wrapper:
+class _Wrapper(NamedTuple):
     """The `DistributedDataParallel` of PyTorch's that reduces a leaf's gradient, if there is one.
 
     Its reducer reads the gradient in C++, and expects the same layout in every step.
     """
 
-    def __init__(self) -> None:
-        self.module: Callable[[], torch.nn.Module | None] = _nothing
-        self._needs_sparse: bool | None = None
-
-    def note(self, leaf: torch.Tensor) -> None:
-        """Remember the wrapper whose forward pass is running, if any is."""
-        if (module := internals.running_ddp()) is not None and self.module() is not module:
-            self._needs_sparse = internals.ddp_expects_sparse(module, leaf)
-            self.module = weakref.ref(module)
+    module: Callable[[], torch.nn.Module | None] = _nothing
+    needs_sparse: bool | None = None
 
     def set_layout(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """Replace the leaf's gradient `g` if the wrapper needs the other layout."""
         if self.module() is None:
             return
-        if self._needs_sparse is True and not g.is_sparse:
+        if self.needs_sparse is True and not g.is_sparse:
             every_row = torch.arange(len(g), device=g.device)[None]
             leaf.grad = internals.coo_tensor(every_row, g, g.shape)
-        elif self._needs_sparse is False and g.is_sparse:
+        elif self.needs_sparse is False and g.is_sparse:
             leaf.grad = g.to_dense()
 
 
@@ -73,8 +66,8 @@ class GradientAccumulator:
 
     In a backward pass it is called at three points:
 
-    1. Each use calls `leave`, if `can_leave` allows that. Otherwise it calls `gradient`, and the
-       last such use returns the sum to autograd.
+    1. Each use adds a part to `left`, if that can stay pending. Otherwise it calls `gradient`, and
+       the last such use returns the sum to autograd.
     2. `_store`, a pre-hook of the leaf's own node, adds what arrives there to `.grad`, or leaves
        that to PyTorch.
     3. PyTorch calls the accumulator itself after that node. It makes the parts that were left
@@ -83,40 +76,39 @@ class GradientAccumulator:
 
     Attributes:
         uses: The nodes that will call `gradient`.
-        wrapper: What reduces the gradient over ranks.
+        left: Each part that a use has left, after the number of its pass and that use.
         was_indexed: Whether indexing has made a sparse contribution in this pass.
     """
 
     def __init__(self, is_first_hook: bool = False) -> None:
         self._is_first_hook = is_first_hook  # An earlier hook would miss what has been left.
-        self.uses, self.wrapper, self.was_indexed = Uses(), _Wrapper(), False
+        self.uses, self._wrapper, self.was_indexed = Uses(), _Wrapper(), False
         self._lock = threading.RLock()  # for a leaf that has no store
         self._is_for_table = False
         self._node_hooks: Callable[[], Sized | None] = _nothing  # the pre-hooks of the leaf's node
-        # From point 1 to 3: each part that was left, with its node and the number of its pass.
-        self._left: dict[int, tuple[GradientPart, weakref.ref[Node], int]] = {}
+        self.left: list[tuple[int, weakref.ref[Node], GradientPart]] = []
         # From point 1 to 2: the sum that we made, which needs no copy and no check.
         self._sent: torch.Tensor | None = None
         # From point 2 to 3: whether we have stored it, and the threads in which PyTorch is storing.
         self._has_stored = False
         self._left_to_pytorch: set[int] = set()
 
-    def can_leave(self, leaf: torch.Tensor) -> bool:
-        """Return whether all that can see a new gradient of a table has to ask for `.grad`.
+    def is_observed(self) -> bool:
+        """Return whether anything but a tensor hook would miss a gradient that is left pending."""
+        has_others = len(self._node_hooks() or ()) > 1
+        return has_others or self._wrapper.module() is not None or not self._is_first_hook
 
-        That is not so for hooks that are given it, or for whoever holds the present `.grad`.
-        """
-        return (
-            stored_gradient(leaf) is None
-            and self._is_first_hook
-            and not internals.has_gradient_hooks(leaf)
-            and self.wrapper.module() is None
-            and len(self._node_hooks() or ()) <= 1
-        )
+    def has_hooked_node(self) -> bool:
+        """Return whether a node of the leaf lives that we have hooked into, and others may too."""
+        return self._node_hooks() is not None
 
-    def leave(self, part: GradientPart, node: weakref.ref[Node], number: int) -> None:
-        """Add a part to the pending gradient once the backward pass `number` reaches the table."""
-        self._left[id(part)] = part, node, number
+    def note_wrapper(self, leaf: torch.Tensor) -> None:
+        """Remember the `DistributedDataParallel` whose forward pass is running, if any is."""
+        if (module := internals.running_ddp()) is not None and self._wrapper.module() is not module:
+            self._wrapper = _Wrapper(
+                weakref.ref(module), internals.ddp_expects_sparse(module, leaf)
+            )
+            self.uses.note_observer()
 
     def hook_into(self, target: Node, leaf: torch.Tensor) -> None:
         """Have `_store` see what arrives at `target`, which is the leaf's own node."""
@@ -125,6 +117,7 @@ class GradientAccumulator:
             target.metadata[self], self._is_for_table = True, store_of(leaf) is not None
             handle.append(target.register_prehook(partial(self._store, leaf, handle)))
             self._node_hooks = handle[0].hooks_dict_ref
+            self.uses.note_observer()
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """Prepare to store the coalesced gradient `g`, which a compiled graph will return."""
@@ -172,7 +165,7 @@ class GradientAccumulator:
             return None
         store, others = store_of(leaf), self._left_to_pytorch
         with internals.subclass_hooks_off(), store.lock if store else self._lock:
-            is_ours, self._sent = new is self._sent and not internals.has_gradient_hooks(leaf), None
+            is_ours, self._sent = new is self._sent and not internals.gradient_hooks(leaf), None
             if not is_ours:
                 settle(new)  # which a tensor hook may have edited through a view
             if store and store.index:
@@ -196,31 +189,32 @@ class GradientAccumulator:
 
     def __call__(self, leaf: torch.Tensor) -> None:
         """Finish the leaf's share of a backward pass, at the end of its own node."""
+        if len(left := self.left) == 1 and self._node_hooks() is None:  # as in most steps
+            store = leaf.__dict__[ATTRIBUTE]
+            with store.lock:
+                is_due = left and left[0][0] == internals.current_backward_pass()
+                if is_due and not (store.gradient_parts or store.index):
+                    return store.gradient_parts.append(left.pop(0)[2])
         with internals.subclass_hooks_off():
-            if self._left:
+            if left:
                 self._add_what_was_left(leaf)
             has_stored, self._has_stored = self._has_stored, False
             was_indexed, self.was_indexed = self.was_indexed, False
             if stored_gradient(leaf) is None:  # There is no gradient, or it is pending.
                 return self._left_to_pytorch.discard(threading.get_ident())
-            if not has_stored or self._left_to_pytorch or self.wrapper.module():
+            if not has_stored or self._left_to_pytorch or self._wrapper.module():
                 self._put_in_order(leaf)
             if was_indexed and type(g := leaf.grad) is SparseGradient:
                 g.is_from_indexing = True
 
     def _add_what_was_left(self, leaf: torch.Tensor) -> None:
         """Take over the parts of the running pass, and drop those of passes that have failed."""
-        number, parts = internals.current_backward_pass(), []
-        for key, (part, node, its_number) in self._left.copy().items():
-            if its_number == number:
-                parts.append(part)
-            if its_number == number or node() is None:
-                self._left.pop(key, None)
-        if not parts:
-            return
-        store = store_of(leaf)
+        number, store = internals.current_backward_pass(), store_of(leaf)
         with store.lock if store else self._lock:
-            if store and store.add_to_gradient(leaf, parts):
+            seen = self.left.copy()  # Other threads may be appending.
+            self.left[: len(seen)] = [x for x in seen if x[0] != number and x[1]() is not None]
+            parts = [part for its_number, _, part in seen if its_number == number]
+            if not parts or (store and store.add_to_gradient(leaf, parts)):
                 return
             g = summed([total_of(parts)])[0].coo()  # Something has changed since they were left.
             if not _add(leaf, g := store.receive(leaf, g) if store else g, True):
@@ -242,7 +236,7 @@ class GradientAccumulator:
                 store.reporter.report_dense_gradient(leaf)
             if store.followers and not store.stays_watched:
                 store.watch_uses(leaf)
-        self.wrapper.set_layout(leaf, g)
+        self._wrapper.set_layout(leaf, g)
         if store and not self._left_to_pytorch and is_plain_rows(g := leaf.grad):
             as_table_gradient(g, store)
 
@@ -285,8 +279,6 @@ def accumulator_of(leaf: torch.Tensor) -> GradientAccumulator:
     hooks = internals.hooks_after_accumulation(leaf)
     if (accumulator := next((x for x in hooks if type(x) is GradientAccumulator), None)) is None:
         leaf.register_post_accumulate_grad_hook(accumulator := GradientAccumulator(not hooks))  # type: ignore[no-untyped-call]
-    if store := store_of(leaf):
-        store.accumulator = accumulator
     return accumulator
 
 
@@ -306,8 +298,8 @@ def accumulator_of_table(weight: torch.Tensor) -> None:
 @internals.without_subclass_hooks
 def add_use(node: Node, leaf: torch.Tensor) -> GradientAccumulator:
     """Tell the accumulator of `leaf`, which is an input of `node`, of that use, and return it."""
-    (accumulator := accumulator_of(leaf)).uses.add(weakref.ref(node), leaf.shape)
-    accumulator.wrapper.note(leaf)
+    (accumulator := accumulator_of(leaf)).uses.add_node(node, leaf.shape)
+    accumulator.note_wrapper(leaf)
     for target, _ in node.next_functions:
         if getattr(target, "variable", None) is leaf:
             accumulator.hook_into(target, leaf)

@@ -13,51 +13,77 @@ from rowsparse.torch import internals
 
 T = TypeVar("T")
 
-Node: TypeAlias = Any  # of autograd's graph; the `ctx` of an autograd function is one
-
-_FEWEST_TO_PRUNE = 16
+Node: TypeAlias = Any  # the `ctx` of an autograd function, or any other node of autograd's graph
 
 
-class Uses:
-    """The live nodes that use one leaf.
+class Users:
+    """The live nodes that lead to the same leaves, each of which has to keep this object alive.
 
-    A node is added in its forward pass. In each backward pass it either calls `pool`, or sets its
-    attribute `left_in` to the number of that pass, which it may do only while it has no `metadata`.
+    In a backward pass, a node either calls `Uses.pool` for every leaf, or sets its attribute
+    `left_in` to the number of that pass. It may do the latter only while it has no `pools`.
+
+    Attributes:
+        nodes: A weak reference to each.
+        is_unobserved: Whether a check has found no one near the leaves' own nodes, and no one has
+            come since.
     """
 
     def __init__(self) -> None:
-        # The leaf has a node for each shape that it has had, so each shape is pooled apart.
-        self._nodes: list[tuple[weakref.ref[Node], torch.Size]] = []
-        self._most = _FEWEST_TO_PRUNE
+        self.nodes: set[weakref.ref[Node]] = set()
+        self.is_unobserved = False
 
-    def add(self, node: weakref.ref[Node], shape: torch.Size) -> None:
-        """Expect a contribution from a node that has seen the leaf with this shape."""
-        self._nodes.append((node, shape))
-        if len(self._nodes) > self._most:
-            self._nodes = [use for use in self._nodes if use[0]() is not None]
-            self._most = 2 * len(self._nodes) + _FEWEST_TO_PRUNE
+    def add(self, node: Node) -> None:
+        """Count a node among these for as long as it lives."""
+        self.nodes.add(weakref.ref(node, self.nodes.discard))
+
+
+class Uses:
+    """All the live nodes that use one leaf."""
+
+    def __init__(self) -> None:
+        # The leaf has a node for each shape that it has had, so each shape is pooled apart.
+        self._shapes: dict[weakref.ref[Users], torch.Size] = {}
+
+    def add(self, users: Users, shape: torch.Size) -> None:
+        """Expect contributions from nodes that see the leaf with this shape."""
+        self._shapes[weakref.ref(users, self._shapes.pop)] = shape
+
+    def add_node(self, node: Node, shape: torch.Size) -> None:
+        """Expect a contribution from a single node."""
+        vars(node).setdefault("users", []).append(users := Users())
+        users.add(node)
+        self.add(users, shape)
+
+    def note_observer(self) -> None:
+        """Tell the nodes that someone may now see what they send to the leaf."""
+        for reference in self._shapes.copy():
+            if users := reference():
+                users.is_unobserved = False
 
     def pool(self, node: Node, contributions: Sequence[T]) -> Sequence[T]:
         """Add a node's contributions. Return those of all nodes if it is the last, or else none."""
         # The pool is kept on the nodes, so that it is freed with them if the pass fails.
         key = id(self), (number := internals.current_backward_pass())
-        if key not in node.metadata:
+        if key not in getattr(node, "pools", ()):
             # Under threads, a live node can be missing from the uses, and then stays apart.
-            live = {x: shape for use, shape in self._nodes.copy() if (x := use()) is not None}
+            live = {
+                use(): shape
+                for reference, shape in self._shapes.copy().items()
+                for use in getattr(reference(), "nodes", set()).copy()
+            }
             own_shape = live.pop(node, None)
             others = [
                 x
                 for x, shape in live.items()
-                if shape == own_shape
-                and getattr(x, "left_in", None) != number
-                and internals.will_run(x)
+                if x is not None and shape == own_shape and getattr(x, "left_in", None) != number
+                if internals.will_run(x)
             ]
             if not others:
                 return contributions
             pool: tuple[list[None], list[T]] = [None] * (1 + len(others)), []
             for use in (node, *others):
-                use.metadata[key] = pool
-        waiting, pooled = node.metadata.pop(key)
+                vars(use).setdefault("pools", {})[key] = pool
+        waiting, pooled = node.pools.pop(key)
         waiting.pop()
         pooled += contributions
         return [] if waiting else pooled

@@ -29,18 +29,13 @@ def check_tensor(x: Any, name: str, device: torch.device | None, integers: bool 
         raise ValueError(f"{name} is on {x.device}, but weight is on {device}; move it there")
 
 
-def _as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
+def as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
     """Check a tensor of integers, and make it contiguous int64. Those of uint64 keep their bits."""
     is_usual = type(x) is torch.Tensor and x.dtype is torch.int64 and x.layout is torch.strided
     if not is_usual or x.is_nested or x.device != device:
         check_tensor(x, name, device)
         x = x.long()
     return x.contiguous()
-
-
-def _plain_address(x: torch.Tensor) -> int:
-    """Return the address of a contiguous tensor's values, or 0 if its memory does not hold them."""
-    return 0 if x.is_neg() else x.data_ptr()
 
 
 class Batch:
@@ -71,8 +66,8 @@ class Batch:
         if form == BAGS and type(input) is not torch.Tensor and _is_jagged_matrix(input):
             weights = None if weights is None else _jagged_values(weights, input)
             input, offsets, has_end = input.values(), input.offsets(), True
-        self._ids = _as_int64(input, "input", device)
-        self._offsets = None if offsets is None else _as_int64(offsets, "offsets", device)
+        self._ids = as_int64(input, "input", device)
+        self._offsets = None if offsets is None else as_int64(offsets, "offsets", device)
         self._heights, self._input, self.weights = heights, input, weights
         if weights is not None:
             self._check_weights(weights, input, device)
@@ -102,28 +97,6 @@ class Batch:
         ids, offsets = np.split(host.download(torch.cat(given)), [self._ids.numel()])
         self._ids = torch.from_numpy(ids)
         self._offsets = None if len(given) == 1 else torch.from_numpy(offsets)
-
-    def for_native_call(self) -> tuple[int, int, int, int, int, int, int] | None:
-        """Return the batch's words of a `records.LookupCall`, or None if it needs the stages.
-
-        It does if the weights need a gradient, or if a tensor has no plain memory.
-        """
-        ids, offsets, weights = self._ids, self._offsets, self.weights
-        of_weights = 0, 0
-        of_offsets = (0, 0) if offsets is None else (_plain_address(offsets), offsets.numel())
-        if offsets is not None and not of_offsets[0]:
-            return None
-        if weights is not None:
-            if type(weights) is not torch.Tensor or (
-                weights.requires_grad and torch.is_grad_enabled()
-            ):
-                return None
-            self._factors = (weights.float() if weights.itemsize < 4 else weights).contiguous()
-            if not (of_weights := (_plain_address(self._factors), self._factors.itemsize))[0]:
-                return None
-        if not (address := _plain_address(ids)):
-            return None
-        return address, ids.numel(), *of_offsets, self._examples, *of_weights
 
     def collect(self, layout: BagLayout, with_origins: bool) -> Entries:
         """Check the ids and offsets of some tables, and return their bags."""

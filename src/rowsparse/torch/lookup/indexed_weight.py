@@ -98,7 +98,7 @@ class _RowRead(torch.autograd.Function):
     @internals.without_subclass_hooks
     def backward(ctx: Any, head: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         table, inputs = ctx.table, ctx.saved_tensors
-        is_seen = not internals.accumulates_gradients() or internals.has_gradient_hooks(table)
+        is_seen = not internals.accumulates_gradients() or internals.gradient_hooks(table)
         ctx.is_sparse = not (is_seen or torch.is_grad_enabled()) and _may_be_sparse(table)
         parts = []
         if ctx.is_sparse and head is not None:

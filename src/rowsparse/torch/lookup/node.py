@@ -7,14 +7,14 @@ tensors, through `autograd/accumulation.py`.
 
 import weakref
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from rowsparse.backends import CPU, CurrentBackend, backend, running_on
-from rowsparse.backends.cpu.memory import ALIGNED_FROM, empty
+from rowsparse.backends import CPU, backend, running_on
+from rowsparse.backends.cpu.callable import step_kernels
+from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.backends.cpu.records import ID_ARRAYS, WORD
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import Source
@@ -22,26 +22,23 @@ from rowsparse.dtypes import as_dtype
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.kernels.lookup import Lookup, TableMemory
 from rowsparse.kernels.native_lookup import NativeRead
+from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.accumulation import GradientAccumulator, accumulator_of
 from rowsparse.torch.autograd.function_context import FunctionContext
 from rowsparse.torch.lookup import keys
+from rowsparse.torch.lookup.targets import Targets
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.pending_gradient import GradientPart, Summed, summed
-from rowsparse.torch.table.store import Store, store_of, with_locks
+from rowsparse.torch.table.store import store_of, with_locks
 from rowsparse.torch.views import source_of, tensor_of
 
 NO_SECOND_DERIVATIVE = (
     "rowsparse.torch's modules have no second derivative (create_graph=True); "
     "call rs.embedding or rs.embedding_bag on the weight instead"
 )
-
-
+_BYTE = np.dtype(np.uint8)
 _LARGE_PART = 1 << 20  # bytes from which a part is summed at once, if that makes it much smaller
-
-# The properties of a table that must stay as they are for its gradient to be left pending.
-signature_of = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def storage_of(tables: Sequence[torch.Tensor]) -> TableMemory:
@@ -52,17 +49,12 @@ def storage_of(tables: Sequence[torch.Tensor]) -> TableMemory:
 class _Context(FunctionContext, Protocol):
     """What `_LookupNode` keeps for its backward pass."""
 
-    metadata: dict[object, object]
     lookup: Lookup | NativeRead
-    tables: Sequence[torch.Tensor]  # all or none of which need a gradient
-    stores: Sequence[Store | None]
-    signatures: list[tuple[Any, ...]]  # of the tables at the lookup
+    tables: Sequence[torch.Tensor]
+    targets: Targets
     pins: Sequence[Pin]  # for dynamic tables
-    backend: CurrentBackend
     is_sparse: bool  # tells the search for the cause of a dense gradient to skip this node
-    accumulators: list[GradientAccumulator | None]  # for the tables that are leaves
-    left_in: int  # the last pass in which the gradients were left pending; see `Uses`
-    weights_shape: torch.Size
+    weights_shape: torch.Size  # if the per-sample weights need a gradient
 
 
 class _LookupNode(torch.autograd.Function):
@@ -72,11 +64,16 @@ class _LookupNode(torch.autograd.Function):
     def forward(
         ctx: _Context, finished: tuple[Any, ...], weights: torch.Tensor | None, *_: torch.Tensor
     ) -> torch.Tensor:
-        ctx.lookup, ctx.tables, ctx.stores, ctx.signatures, ctx.pins, out = finished
-        ctx.backend, ctx.accumulators, ctx.is_sparse = backend(), [], True
+        ctx.lookup, ctx.tables, targets, ctx.pins, out = finished
+        ctx.targets, ctx.is_sparse = targets, True
         ctx.set_materialize_grads(False)
-        if ctx.tables[0].requires_grad:
-            _add_uses(ctx)
+        targets.add(ctx)
+        if not (targets.are_watched and _SEES_WALKS):  # Others could hook the tables' nodes unseen.
+            _hook_into_tables(ctx)
+        if internals.running_ddp() is not None:
+            for accumulator, table in zip(targets.accumulators, ctx.tables, strict=False):
+                if accumulator:
+                    accumulator.note_wrapper(table)
         if weights is not None and weights.requires_grad:
             assert isinstance(ctx.lookup, Lookup)
             ctx.weights_shape = weights.shape
@@ -90,28 +87,10 @@ class _LookupNode(torch.autograd.Function):
         return _backward(ctx, given, True)
 
 
-def _add_uses(ctx: _Context) -> None:
-    """Tell the tables' accumulators of the node."""
-    reference, is_wrapped, are_watched = weakref.ref(ctx), internals.running_ddp(), _SEES_WALKS
-    for table, store, signature in zip(ctx.tables, ctx.stores, ctx.signatures):  # noqa: B905
-        accumulator = store.accumulator if store else None
-        if not accumulator and table.is_leaf:
-            accumulator = accumulator_of(table)
-        ctx.accumulators.append(accumulator)
-        if accumulator:
-            accumulator.uses.add(reference, signature[0])
-            if is_wrapped is not None:
-                accumulator.wrapper.note(table)
-        if store and not store.stays_watched:
-            are_watched = False
-    if not are_watched:  # Anyone could get at the tables' own nodes, and give them hooks, unseen.
-        _hook_into_tables(ctx)
-
-
 def _hook_into_tables(ctx: _Context) -> None:
     """Let each table's accumulator see what arrives at the table's own node, and who else does."""
     edges = internals.edges_of(ctx)[-len(ctx.tables) :]
-    for accumulator, table, (target, _) in zip(ctx.accumulators, ctx.tables, edges):  # noqa: B905
+    for accumulator, table, (target, _) in zip(ctx.targets.accumulators, ctx.tables, edges):  # noqa: B905
         if accumulator and target is not None:
             accumulator.hook_into(target, table)
 
@@ -123,27 +102,32 @@ def _backward(
     ctx: _Context, given: torch.Tensor | None, may_leave: bool
 ) -> tuple[torch.Tensor | None, ...]:
     """Return the gradient of each input. That of a table is sparse only if the table is a leaf."""
-    if backend() is not ctx.backend:
-        with running_on(ctx.backend):
+    targets, tables = ctx.targets, ctx.tables
+    if backend() is not targets.backend:
+        with running_on(targets.backend):
             return _backward(ctx, given, may_leave)
     if given is None:
         return _without_gradient(ctx)
-    is_recorded, of_weights = torch.is_grad_enabled(), ctx.needs_input_grad[1]
-    if is_recorded and (given.requires_grad or of_weights):
+    is_recorded, of_weights = torch.is_grad_enabled(), None
+    if is_recorded and (given.requires_grad or ctx.needs_input_grad[1]):
         raise RuntimeError(NO_SECOND_DERIVATIVE)
     if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
         given = given.to_dense().clone()
-    first = (
-        None,
-        _weights_gradient(ctx, source_of(given := given.contiguous())) if of_weights else None,
-    )
-    if not ctx.accumulators:
-        return *first, *[None] * len(ctx.tables)
-    if may_leave and not is_recorded and internals.accumulates_gradients():
+    if type(ctx.lookup) is Lookup and ctx.needs_input_grad[1]:
+        of_weights = _weights_gradient(ctx, source_of(given := given.contiguous()))
+    if targets.accumulators:
+        # With `pools`, another use is waiting for this one's contribution.
+        may_leave = may_leave and not (is_recorded or ctx.__dict__.get("pools"))
         with internals.subclass_hooks_off():
-            if _leave_pending(ctx, given):
-                return first + (None,) * len(ctx.tables)
-    return *first, *_through_autograd(ctx, given)
+            may_leave = (
+                may_leave and internals.accumulates_gradients() and targets.can_leave(tables)
+            )
+        if not may_leave or (ctx.pins and any(len(pin.removed) for pin in ctx.pins)):
+            return None, of_weights, *_through_autograd(ctx, given)
+        if ctx.pins:
+            keys.release_after_pass(ctx.pins, tables)
+        targets.leave(_gradients(ctx, given, True), ctx, weakref.ref(ctx))
+    return (None, of_weights) + (None,) * len(tables)
 
 
 _outside_the_compiler = uncompiled(_backward)
@@ -155,58 +139,43 @@ def _without_gradient(ctx: _Context) -> tuple[torch.Tensor | None, ...]:
         for pin in ctx.pins:
             pin.release()
     _hook_into_tables(ctx)
-    pooled = [x.gradient(ctx, []) if x else None for x in ctx.accumulators]
+    pooled = [x.gradient(ctx, []) if x else None for x in ctx.targets.accumulators]
     return None, None, *(pooled or [None] * len(ctx.tables))
-
-
-def _leave_pending(ctx: _Context, given: torch.Tensor) -> bool:
-    """Add to the tables' pending gradients and return True, unless any has to be seen at once."""
-    if ctx.metadata or [*map(signature_of, ctx.tables)] != ctx.signatures:
-        return False  # Another use may be waiting for this one's contribution.
-    for table, store, accumulator in zip(ctx.tables, ctx.stores, ctx.accumulators):  # noqa: B905
-        if not (store and store.followers and accumulator and accumulator.can_leave(table)):
-            return False
-    if not internals.calls_hooks_without_gradient():
-        return False
-    if ctx.pins:
-        if any(len(pin.removed) for pin in ctx.pins):
-            return False
-        keys.release_after_pass(ctx.pins, ctx.tables)
-    parts = _gradients(ctx, given, is_kept=True)
-    reference = weakref.ref(ctx)
-    ctx.left_in = number = internals.current_backward_pass()
-    for accumulator, part in zip(ctx.accumulators, parts):  # noqa: B905
-        accumulator.leave(part, reference, number)  # type: ignore[union-attr]
-    return True
 
 
 def _gradients(ctx: _Context, given: torch.Tensor, is_kept: bool) -> Sequence[GradientPart]:
     """Return the tables' gradients. If they are to be kept, they do not depend on `given`."""
     lookup = ctx.lookup
-    if type(lookup) is Lookup and not (ctx.backend is CPU and lookup.pooling.is_linear):
+    if type(lookup) is Lookup and not (backend() is CPU and lookup.pooling.is_linear):
         return [*map(Summed.of, lookup.gradient(source_of(given := given.contiguous())))]
-    head, size = given.contiguous().resolve_neg(), given.nbytes
-    parts = lookup.unsummed(head.data_ptr(), head)
-    if not is_kept:
-        return summed(parts)
-    if (held := size + ID_ARRAYS * WORD * parts[0].size * len(parts)) > _LARGE_PART * len(parts):
-        elements = sum(x.row_count() * x.type.shape[1] for x in parts)
-        if held > 2 * elements * given.itemsize:
+    size = given.nbytes
+    held = size + ID_ARRAYS * WORD * lookup.size
+    if not is_kept or held > _LARGE_PART * len(ctx.tables):
+        head = given.contiguous().resolve_neg()
+        parts = lookup.unsummed(head.data_ptr(), head)
+        if not is_kept or held > 2 * given.itemsize * sum(map(Unsummed.stored_size, parts)):
             return summed(parts)
-    if head is not given:
-        return parts
-    if size < ALIGNED_FROM:
-        head = given.clone(memory_format=torch.contiguous_format)
-    else:
-        head = tensor_of(empty(given.shape, parts[0].type.dtype)).copy_(given)
-    return lookup.unsummed(head.data_ptr(), head)
+        if head is not given:
+            return parts
+    return lookup.unsummed(*_copy_of(given, size))
+
+
+def _copy_of(x: torch.Tensor, size: int) -> tuple[int, object]:
+    """Return the address and the owner of a contiguous copy of a tensor of that many bytes."""
+    strides, out = x.stride(), empty((size,), _BYTE)
+    is_matrix = len(strides) == 2 and strides[1] == 1  # as for some columns of a wider one
+    if size >= _LARGE_PART or x.is_neg() or not (is_matrix or x.is_contiguous()):
+        torch.from_numpy(out).view(x.dtype).view(x.shape).copy_(x)
+        return address(out), out
+    rows, step = (x.shape[0], strides[0] * x.itemsize) if is_matrix else (1, 0)
+    return step_kernels.copy_rows(x.data_ptr(), rows, step, size, out), out
 
 
 def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor | None]:
     """Return what the node sends to each table."""
     results: list[Any] = []
     parts: Any = _gradients(ctx, given, is_kept=False)
-    for part, accumulator in zip(parts, ctx.accumulators, strict=True):
+    for part, accumulator in zip(parts, ctx.targets.accumulators, strict=True):
         if accumulator:
             results.append(part.coo())
         elif part.size == part.type.shape[0]:
@@ -216,7 +185,7 @@ def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor |
     if ctx.pins:
         results = keys.for_present_keys(results, ctx.pins, ctx.tables)
     _hook_into_tables(ctx)
-    pairs = zip(results, ctx.accumulators, strict=True)
+    pairs = zip(results, ctx.targets.accumulators, strict=True)
     return [accumulator.gradient(ctx, [g]) if accumulator else g for g, accumulator in pairs]
 
 

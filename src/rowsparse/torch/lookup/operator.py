@@ -4,7 +4,6 @@ The operator takes one parameter and a description, and runs the same code as an
 keeps nothing between its passes: its gradient comes from differentiating a second eager lookup.
 """
 
-import weakref
 from functools import lru_cache
 from typing import Any
 
@@ -51,8 +50,8 @@ def _for_one_parameter(description: str, renormalizes: bool) -> str:
 
 def _eager(description: str, renormalizes: bool, table: torch.Tensor, *arguments: Any) -> Any:
     text = _for_one_parameter(description, renormalizes)
-    store_for(table)
-    return run_lookup(text, (), [table], arguments)[0][0]
+    found = run_lookup(text, (), [table], [store_for(table)], arguments)
+    return found[0][0] if isinstance(found, tuple) else found
 
 
 @torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)
@@ -67,7 +66,7 @@ def _lookup(
     with torch.no_grad(), internals.keeping_version(table):
         out = _eager(description, True, table, input, offsets, weights)
     if table.requires_grad and store_of(table):
-        accumulator_of(table).wrapper.note(table)
+        accumulator_of(table).note_wrapper(table)
     return out
 
 
@@ -140,7 +139,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     table, ctx.accumulator, ctx.is_sparse = tensors[0], None, True
     if is_special(table):  # The compiler is tracing, and this tensor stands for the parameter.
         ctx.accumulator = vars(table).setdefault("_rowsparse_uses", GradientAccumulator())
-        ctx.accumulator.uses.add(weakref.ref(ctx), table.shape)
+        ctx.accumulator.uses.add_node(ctx, table.shape)
     elif table.requires_grad and table.is_leaf:
         ctx.accumulator = add_use(ctx, table)
 

@@ -1,22 +1,18 @@
 """Works out and caches all that a lookup can know before it sees its batch."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 import torch
 
-from rowsparse.backends import CPU, backend, requested_backend
+from rowsparse.backends import backend, requested_backend
 from rowsparse.backends.bags import ANY_KEY
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.description import parsed
-from rowsparse.torch.lookup.native import NativePlan
-from rowsparse.torch.lookup.node import signature_of
 from rowsparse.torch.lookup.parts import Part, Weight, check_options, divide, height_of
-from rowsparse.torch.lookup.read import Stores, Tables
 from rowsparse.torch.views import backend_for
-
-_MOST_PLANS_OF_A_TABLE = 8
 
 
 class LookupPlan:
@@ -29,12 +25,11 @@ class LookupPlan:
         limits: The height of each table, against which its ids are checked.
         sharded: For each process group, the numbers of the parts whose rows are spread over it.
         keyed: The numbers of the parts whose tables are dynamic, grouped by `Part.turn`.
-        native: The one native call that can stand for all stages, if there is one.
     """
 
     def __init__(self, text: str, _choices: object, *signatures: tuple[Any, ...]):
         self.description = description = parsed(text)
-        weights = [Weight(*signature) for signature in signatures]
+        self.weights = weights = [Weight(*signature) for signature in signatures]
         if len(devices := {weight.device for weight in weights}) != 1:
             raise ValueError(f"the tables must be on one device, but are on {devices}")
         self.device = devices.pop()
@@ -51,8 +46,6 @@ class LookupPlan:
         self.sharded = [[k for k, table in sharded if table.group == name] for name in names]
         keyed = [k for k, part in enumerate(self.parts) if part.has_keys]
         self.keyed = [list(turn) for _, turn in groupby(keyed, lambda k: self.parts[k].turn)]
-        is_on_cpu = self.backend is CPU
-        self.native = NativePlan.of(description, self.parts, weights) if is_on_cpu else None
         # A custom operator looks up only some tables, and must change none if another's id is bad.
         self.checks_others = len(description.chosen) < len(description.tables) and any(
             part.table.max_norm is not None for part in self.parts
@@ -62,32 +55,14 @@ class LookupPlan:
 _cached_plan = lru_cache(maxsize=4096)(LookupPlan)
 
 
-def plan_for(description: str, tables: Tables, stores: Stores) -> LookupPlan:
-    """Return the plan of a lookup in these parameters. Subclass hooks must be off.
-
-    The first one's store keeps the plan with a guard, which is quicker to check than the key of the
-    cache is to build.
-    """
-    choices, store = (backend(), requested_backend()), stores[0]
-    has_guard = store is not None and (len(tables) == 1 or _are_apart(tables))
-    if store and has_guard and (known := store.plans.get(description)):
-        its_choices, are_alike, plan = known
-        if its_choices == choices and are_alike(*tables):
-            return plan
+def plan_for(description: str, tables: Sequence[torch.Tensor]) -> LookupPlan:
+    """Return the plan of a lookup in these parameters. Subclass hooks must be off."""
     numbers = {id(x): k for k, x in enumerate(tables)}
-    signatures = [(*signature_of(x), _has_addresses(x), numbers[id(x)]) for x in tables]
-    plan = _cached_plan(description, choices, *signatures)
-    if store and has_guard and all(x[4] for x in signatures):
-        if len(store.plans) >= _MOST_PLANS_OF_A_TABLE:
-            store.plans.clear()
-        store.plans[description] = choices, internals.guard_for(tables), plan
-    return plan
-
-
-def _are_apart(tables: Tables) -> bool:
-    """Return whether no two parameters are tied and none is freed, which a guard cannot tell."""
-    addresses = {*map(torch.Tensor.data_ptr, tables), 0}
-    return len(addresses) > len(tables)
+    signatures = [
+        (x.shape, x.dtype, x.device, x.requires_grad, _has_addresses(x), numbers[id(x)])
+        for x in tables
+    ]
+    return _cached_plan(description, (backend(), requested_backend()), *signatures)
 
 
 def _has_addresses(x: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from rowsparse.torch.lookup import keys, node
 from rowsparse.torch.lookup.max_norm import renorm
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.remote import Asked
+from rowsparse.torch.lookup.targets import Targets
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.store import Store
 from rowsparse.torch.views import tensor_of, view_of
@@ -123,8 +124,7 @@ class PartRead:
         if weights_learn and part.table.mode is None:  # As for a product, the table may change now.
             lookup.keep_rows(node.storage_of(tables))
         if trains or weights_learn:
-            signatures = [*map(node.signature_of, tables)]
-            finished = lookup, tables, self._stores, signatures, self._pins, tensor_of(out)
+            finished = lookup, tables, Targets.of(tables, self._stores), self._pins, tensor_of(out)
             return node.attach(finished, weights, *tables)
         return tensor_of(out)
 

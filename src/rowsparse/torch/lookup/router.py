@@ -38,9 +38,11 @@ def look_up(
 ) -> torch.Tensor:
     """Look up a batch in the described tables, whose parameters the modules `sources` hold."""
     tables = [sources[0]._table()] if len(sources) == 1 else [x._table() for x in sources]
-    if internals.is_eager() and type(input) is torch.Tensor and all(map(store_of, tables)):
-        return _by_kernels(description, sources, tables, (input, offsets, weights))
     arguments = input, offsets, weights
+    is_plain = internals.is_eager() and type(input) is torch.Tensor
+    if is_plain and None not in (stores := [*map(store_of, tables)]):
+        found = run_lookup(description, sources, tables, stores, arguments)
+        return _joined(*found) if type(found) is tuple else found  # type: ignore[return-value]
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)
     if is_traced or by_pytorch.is_needed(*tables):
@@ -66,7 +68,12 @@ def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:
 def _by_kernels(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    results, places = run_lookup(description, sources, tables, arguments)
+    found = run_lookup(description, sources, tables, [*map(store_of, tables)], arguments)
+    return _joined(*found) if isinstance(found, tuple) else found
+
+
+def _joined(results: list[torch.Tensor], places: tuple[tuple[int, ...], ...]) -> torch.Tensor:
+    """Return the results of a lookup's parts as one."""
     return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
 
 
@@ -105,8 +112,7 @@ def look_up_served(
 
 
 def _from_files(description: str, served: ServedTables, arguments: Any) -> torch.Tensor:
-    results, places = served.run(description, arguments)
-    return results[0] if len(results) == 1 else _side_by_side(results, _runs(places))
+    return _joined(*served.run(description, arguments))
 
 
 @uncompiled

@@ -11,23 +11,28 @@ from rowsparse.backends import CPU, backend, running_on
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import keys
 from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.native import Binding
 from rowsparse.torch.lookup.plan import LookupPlan, plan_for
 from rowsparse.torch.lookup.read import PartRead, Stores, Tables
 from rowsparse.torch.lookup.remote import Exchange, FindKeys
-from rowsparse.torch.table.store import store_of, with_locks
+from rowsparse.torch.table.store import with_locks
 
-# The result of each part of a lookup, or one for all, and the positions of each part's tables.
+# The result of each part of a lookup, and the positions of each part's tables.
 Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]
+
+_MOST_BINDINGS = 8  # that one store keeps
 
 
 @internals.without_subclass_hooks
-def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -> Results:
-    """Run a lookup with our kernels, and return the result of each part.
+def run_lookup(
+    description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any
+) -> torch.Tensor | Results:
+    """Run a lookup with our kernels, and return its whole result or that of each part.
 
-    `tables` are the parameters, and `modules` their modules, which only dynamic and sharded tables
-    need. `arguments` are the input, the offsets and the per-sample weights.
+    `tables` are the parameters, `stores` has the result of `store_of` for each, and `modules` are
+    their modules, which only dynamic and sharded tables need. `arguments` are the input, the offsets
+    and the per-sample weights.
     """
-    stores = [*map(store_of, tables)]
     if None in stores and modules:
         stores = [
             module._store_of_weight(table) for module, table in zip(modules, tables, strict=True)
@@ -38,20 +43,36 @@ def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -
     return with_locks(stores, _run, description, modules, tables, stores, arguments)
 
 
-def _run(description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any) -> Results:
-    plan = plan_for(description, tables, stores)
+def _run(
+    description: str, modules: Any, tables: Tables, stores: Any, arguments: Any
+) -> torch.Tensor | Results:
+    if None in stores:
+        return _by_stages(plan_for(description, tables), modules, tables, stores, arguments)
+    binding = (bindings := stores[0].bindings).get(description)
+    if binding is None or not binding.holds(tables, stores):
+        if len(bindings) >= _MOST_BINDINGS:
+            bindings.clear()
+        binding = bindings[description] = Binding(plan_for(description, tables), tables, stores)
+    if (out := binding.look_up(tables, stores, *arguments)) is not None:
+        return out
+    # Several parameters are read by their addresses, and no guard sees one lose its memory.
+    has_memory = len(tables) == 1 or all(map(torch.Tensor.data_ptr, tables))
+    plan = binding.plan if has_memory else plan_for(description, tables)
+    return _by_stages(plan, modules, tables, stores, arguments)
+
+
+def _by_stages(
+    plan: LookupPlan, modules: Any, tables: Tables, stores: Stores, arguments: Any
+) -> Results:
     if plan.backend is not backend():
         with running_on(plan.backend), plan.backend.deferred_checks():
-            return _run(description, modules, tables, stores, arguments)
+            return _by_stages(plan, modules, tables, stores, arguments)
     if plan.sharded or plan.keyed:
         batch, reads = _with_rows(plan, modules, tables, stores, arguments)
     else:
         batch = Batch(plan.description, plan.limits, plan.device, *arguments)
-        if plan.native and (out := plan.native.look_up(batch, tables, stores)) is not None:
-            return [out], plan.places
         reads = _collect(plan, batch, tables, stores)
-    results = _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded))
-    return results, plan.places
+    return _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded)), plan.places
 
 
 def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> list[PartRead]:

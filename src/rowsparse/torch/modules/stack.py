@@ -76,7 +76,7 @@ def check_stackable(name: str, table: Any, classes: Collection[type]) -> None:
     hooks = internals.hooks_after_accumulation(weight := table.weight)
     extras = {
         "hooks": needs_its_call(table),
-        "hooks on its weight": internals.has_gradient_hooks(weight)
+        "hooks on its weight": internals.gradient_hooks(weight)
         or any(type(x) is not GradientAccumulator for x in hooks),
         "a class of its own": type(table) not in classes,
         "state beside its weight": len([*table.parameters(), *table.buffers()]) > 1,

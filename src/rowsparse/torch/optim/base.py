@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import Parameter
 from itertools import chain
-from operator import is_
+from operator import is_, itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
@@ -20,10 +20,9 @@ from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
-from rowsparse.torch.optim.bundles import Division
 from rowsparse.torch.optim.stacked_state import unstacked
 from rowsparse.torch.optim.state import state_table, step_tensor
-from rowsparse.torch.optim.step import OptimizerStep
+from rowsparse.torch.optim.step import KeptGroup, OptimizerStep
 from rowsparse.torch.optim.update import GroupRule
 from rowsparse.torch.table import share
 from rowsparse.torch.table.memory import copy_of, folder_of
@@ -67,6 +66,7 @@ _ParamGroup: TypeAlias = dict[str, Any]  # options by name, and the parameters u
 
 _Repeats = list[tuple[int, torch.Tensor, GroupRule]]  # parameters that need a further step
 
+_parameters_of = itemgetter("params")
 _shares_state = ContextVar("shares_state", default=False)
 
 
@@ -145,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
                 accumulator_of_table(p)
 
     def _all_parameters(self) -> list[torch.Tensor]:
-        return [p for group in self.param_groups for p in group["params"]]
+        return [*chain.from_iterable(map(_parameters_of, self.param_groups))]
 
     def _stores(self) -> list[Store]:
         """Return the stores of those parameters that are tables."""
@@ -234,13 +234,14 @@ class Optimizer(torch.optim.Optimizer):
         step.take(stores)
 
     def _checked_step(self, put_off: Container[int] = ()) -> tuple[OptimizerStep, _Repeats]:
-        reporters = vars(self).setdefault("_reporters", {})
-        divisions = vars(self).setdefault("_divisions", defaultdict(Division))
-        step, number = OptimizerStep(self.state, reporters, put_off), 0
+        if (found := self.__dict__.get("_found")) is None:
+            found = vars(self)["_found"] = {}, defaultdict(KeptGroup)
+        (reporters, kept), number = found, 0
+        step = OptimizerStep(self.state, reporters, put_off)
         repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):
             rule = self._rule(k, group)
-            repeats += step.add_group(group["params"], number, rule, divisions[k])
+            repeats += step.add_group(group["params"], number, rule, kept[k])
             number += len(group["params"])
         return step, repeats
 
@@ -256,8 +257,8 @@ class Optimizer(torch.optim.Optimizer):
             if missing := set(rule.algorithm.optional_state) - present[p]:
                 flush(p)
                 self.state[p].update(dict.fromkeys(missing))
-            step = OptimizerStep(self.state, vars(self)["_reporters"])
-            step.add_group([p], number, rule, Division())
+            step = OptimizerStep(self.state, vars(self)["_found"][0])
+            step.add_group([p], number, rule, KeptGroup())
             step.take(stores)
 
     @uncompiled

@@ -1,15 +1,16 @@
 """One step of a PyTorch optimizer: every parameter is checked, and then all change in one launch.
 
-A parameter that fits a bundle (`bundles.py`) is updated straight from its addresses, which are read
-at every step. Any other is checked and converted first (`checks.py`).
+A parameter that a kernel can take as it is (`fits.py`) joins a bundle, which is launched straight
+from its addresses, and may be kept for the next step (`bundle.py`). Any other parameter is checked
+and converted first (`checks.py`).
 """
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Container, MutableMapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from operator import is_
+from typing import Any
 
 import torch
 
@@ -19,40 +20,63 @@ from rowsparse.arrays.types import ROW_SPARSE, array_type
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.interrupts import Launch, complete
-from rowsparse.dtypes import HALVES
-from rowsparse.kernels.unsummed import Unsummed, over_segments
+from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm
-from rowsparse.optim.plans import RuleCall, is_better_dense, plan_update
-from rowsparse.program.rounding import rounding_seed
+from rowsparse.optim.plans import is_better_dense
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat.gradient import SparseGradient, is_plain_rows, settle
 from rowsparse.torch.dense_compat.hook import CURRENT_CLASSES
 from rowsparse.torch.diagnosis.causes import Reporter
-from rowsparse.torch.optim.bundles import Division, Fit
+from rowsparse.torch.optim.bundle import Bundle
 from rowsparse.torch.optim.checks import checked_step
+from rowsparse.torch.optim.fits import Fit, Fits
 from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.optim.update import GroupRule, Update
 from rowsparse.torch.table.coo import assert_unchanged, known_pattern
-from rowsparse.torch.table.pending import DeferredStep, prepare_recording
+from rowsparse.torch.table.pending import DeferredStep, Recording, prepare_recording
 from rowsparse.torch.table.pending_gradient import Summed, summed
 from rowsparse.torch.table.store import Store, store_of
 from rowsparse.torch.views import FLOAT_TYPES, backend_for, tensor_of
 
-_FEWEST_TO_REPEAT = 4  # fewer launches are packed faster one by one
 _NO_STATE: dict[str, Any] = {}
 
-_counter_at = ctypes.c_double.from_address  # which sets a step count faster than its tensor does
 _address = torch.Tensor.data_ptr
 
 
-class _Bundle(NamedTuple):
-    """Updates that one call of the rule serves, and that differ only in their first arguments."""
+class KeptGroup:
+    """What the last step has found out about one parameter group.
 
-    call: RuleCall
-    updates: list[Update]
-    fits: list[Fit]
-    arguments: list[list[int]]  # of each update: the addresses of its tensors, and then any seed
+    Attributes:
+        parameters: Its parameters then, of which the first had the number `first`.
+        bundles: The bundles that were kept.
+        rest: The numbered parameters that are in none of those.
+    """
+
+    def __init__(self) -> None:
+        self.fits, self.first = Fits(), 0
+        self.parameters: list[torch.Tensor] = []
+        self.bundles: list[Bundle] = []
+        self.rest: list[tuple[int, torch.Tensor]] = []
+
+    def set_bundles(self, bundles: list[Bundle]) -> None:
+        """Keep these bundles, and no others."""
+        kept = {key for bundle in bundles for key in bundle.weights}
+        numbered = enumerate(self.parameters, self.first)
+        rest = []
+        for number, p in numbered:
+            if id(p) in kept:
+                kept.remove(id(p))  # so that a repeat of it is among the rest
+            else:
+                rest.append((number, p))
+        self.bundles, self.rest = bundles, rest
+
+    def follow(self, parameters: Sequence[torch.Tensor], first: int) -> None:
+        """Drop the bundles unless these are the parameters that they were made for."""
+        is_same = (first, len(parameters)) == (self.first, len(self.parameters))
+        if not (is_same and all(map(is_, parameters, self.parameters))):
+            rest = [*enumerate(parameters, first)]
+            self.parameters, self.first, self.bundles, self.rest = [*parameters], first, [], rest
 
 
 class OptimizerStep:
@@ -72,23 +96,34 @@ class OptimizerStep:
     ):
         self._states, self._reporters, self._put_off = states, reporters, put_off
         self._updated: dict[int, torch.Tensor] = {}
-        self._bundles: list[_Bundle] = []
-        self._general: dict[CurrentBackend, list[driver.ParameterStep]] = defaultdict(list)
-        self._deferred: dict[CurrentBackend, list[DeferredStep]] = defaultdict(list)
-        self._spans: list[tuple[int, int]] = []  # the first address and the bytes of each weight
+        self._bundles: list[Bundle] = []
+        self._renewed: list[Bundle] = []  # further ones, which were kept from the last step
+        self._to_keep: list[tuple[KeptGroup, GroupRule, list[Bundle]]] = []
+        self._general: dict[CurrentBackend, list[driver.ParameterStep]] = {}
+        self._deferred: dict[CurrentBackend, list[DeferredStep]] = {}
+        self._spans: list[tuple[int, int]] = []  # of the weights that are not in `_renewed`
         self._own_ids: list[tuple[torch.Tensor, Pattern]] = []  # GPU ids, and what they must equal
         self._afterwards: list[Callable[[], None]] = []
 
     def add_group(
-        self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule, division: Division
+        self, parameters: Sequence[torch.Tensor], first: int, rule: GroupRule, kept: KeptGroup
     ) -> list[tuple[int, torch.Tensor, GroupRule]]:
         """Check and add the steps of those parameters that have a gradient.
 
         The parameters are numbered from `first`. Any that is put off or was listed before needs a
         later step, and is returned with its number and rule.
         """
-        repeats, updates, updated, state_of = [], [], self._updated, self._states.get
-        for number, p in enumerate(parameters, first):
+        kept.follow(parameters, first)
+        is_transformed, updated, renewed = internals.is_transformed(), self._updated, []
+        for bundle in () if is_transformed or self._put_off else kept.bundles:
+            if updated.keys().isdisjoint(bundle.weights) and bundle.renew(rule, self._states):
+                updated.update(bundle.weights)
+                renewed.append(bundle)
+        if len(renewed) < len(kept.bundles):
+            kept.set_bundles(renewed)
+        self._renewed += renewed
+        repeats, updates, state_of = [], [], self._states.get
+        for number, p in kept.rest:
             if id(p) in updated or id(p) in self._put_off:
                 repeats.append((number, p, rule))
                 continue
@@ -105,63 +140,56 @@ class OptimizerStep:
             elif not CURRENT_CLASSES.issuperset(map(type, update.tensors)):
                 update.flush()
             updates.append(update)
-        if rule.is_scaled or internals.is_transformed():
+        if rule.is_scaled or is_transformed:
             others = updates
         else:
-            others = updates and self._add_bundles(rule.algorithm, updates, division)
+            others = updates and self._add_bundles(rule, updates, kept)
         for update in others:
             with running_on(backend_for(update.tensors[0], "a parameter")):
                 self._add_checked(rule.algorithm, update)
         return repeats
 
-    def _add_bundles(
-        self, algorithm: Algorithm, updates: list[Update], division: Division
-    ) -> list[Update]:
+    def _add_bundles(self, rule: GroupRule, updates: list[Update], kept: KeptGroup) -> list[Update]:
         """Add the updates that a kernel can take as they are, and return the others."""
         for update in updates:
             g = update.gradient
             if update.every_row or (isinstance(g, torch.Tensor) and g.is_sparse):
                 update.gradient = self._as_kernels_take_it(update)
-        bundles: dict[tuple[int, int], _Bundle] = {}
-        others = []
-        for update, fit in zip(updates, division.fits(algorithm, updates), strict=True):
-            if fit is None or (arguments := _addresses(update, fit)) is None:
+        algorithm, others = rule.algorithm, []
+        alike: dict[tuple[int, int], list[tuple[Update, Fit, list[int]]]] = defaultdict(list)
+        for update, fit in zip(updates, kept.fits.of(algorithm, updates), strict=True):
+            if fit and (addresses := _addresses(algorithm, update, fit)):
+                alike[fit.bundle, update.step].append((update, fit, addresses))
+            else:
                 others.append(update)
-                continue
-            bundle = bundles.get(key := (fit.bundle, update.step))
-            call = bundle.call if bundle else algorithm.call_at(update.step)
-            if fit.fused is not None and fit.fused[call.variant] is None:
-                others.append(update)
-                continue
-            if bundle is None:
-                bundle = bundles[key] = _Bundle(call, [], [], [])
-            seed = None
-            if fit.kind.dtype in HALVES:
-                arguments.append(seed := rounding_seed(algorithm.seed, update.step, update.number))
-            if update.method:
-                g = update.gradient
-                rows = g if type(g) is Unsummed else g.pattern.indices
-                self._defer(update, fit.backend, call, seed, rows, update.tensors)
-            bundle.updates.append(update)
-            bundle.fits.append(fit)
-            bundle.arguments.append(arguments)
-            self._spans.append((arguments[0], fit.nbytes))
-        self._bundles += bundles.values()
+        bundles = [Bundle(algorithm, *zip(*members, strict=True)) for members in alike.values()]  # type: ignore[arg-type]
+        for bundle, members in zip(bundles, alike.values(), strict=True):
+            self._spans += bundle.spans
+            for k, (update, *_) in enumerate(members):
+                if update.method:
+                    g, seed = update.gradient, bundle.seeds[k] if bundle.seeds else None
+                    rows = g if type(g) is Unsummed else g.pattern.indices
+                    self._defer(update, bundle.backend, bundle.call, seed, rows, update.tensors)
+        self._bundles += bundles
+        if kept.fits.are_steady and not self._put_off:
+            self._to_keep.append((kept, rule, [x for x in bundles if x.can_be_kept]))
         return others
 
     def _as_kernels_take_it(self, update: Update) -> Any:
-        """Return a sparse gradient as `Summed` if its ids are sure to be valid, or else as it is.
+        """Return a COO gradient as `Summed` if its ids are sure to be valid, or else as it is.
 
         If every row takes the step, and the rows are so short that this is faster, it is dense.
         """
         g = update.gradient
         if type(g) is Unsummed:
+            if not is_better_dense(g.type.shape):
+                return g
             g = summed([g])[0]
         elif type(g) is not Summed and (g := self._checked_rows(g)) is None:
             return update.gradient
         if not (update.every_row and g.backend is CPU and is_better_dense(g.type.shape)):
             return g
-        update.every_row = False
+        update.every_row = update.is_settled = False
         ids = tensor_of(g.pattern.indices)
         return g.values.new_zeros(g.type.shape).index_copy_(0, ids, g.values)
 
@@ -186,13 +214,13 @@ class OptimizerStep:
     def _defer(self, update: Update, device: CurrentBackend, *rest: Any) -> None:
         """Note that an update stays pending for other rows. `rest` is as in `DeferredStep`."""
         fields = update.store, device, update.step, update.method, *rest
-        self._deferred[device].append(tuple.__new__(DeferredStep, fields))
+        self._deferred.setdefault(device, []).append(tuple.__new__(DeferredStep, fields))
 
     def _add_checked(self, algorithm: Algorithm, update: Update) -> None:
         """Add the step of a parameter that is in no bundle, to run on the current backend."""
         checked, state = checked_step(algorithm, update)
         p, step, g = update.tensors[0], update.step, checked.gradient
-        self._general[backend()].append(checked)
+        self._general.setdefault(backend(), []).append(checked)
         self._spans.append(_span_of(p))
         states = self._states  # A function that referred to `self` would make a cycle.
         self._afterwards.append(lambda: states[p].update(state, step=step_tensor(step)))
@@ -207,7 +235,9 @@ class OptimizerStep:
 
         If there are any, this step must not be taken: its updates would run side by side.
         """
-        if len(self._spans) < 2 or not any(_overlaps(self._spans)):
+        if not self._spans:  # The renewed bundles have been checked together before.
+            return set()
+        if not any(_overlaps([*self._spans, *(y for x in self._renewed for y in x.spans)])):
             return set()
         spans = [*map(_span_of, self._updated.values())]
         shared = list(compress(range(len(spans)), _overlaps(spans)))
@@ -224,36 +254,43 @@ class OptimizerStep:
         for device, steps in self._general.items():
             with running_on(device):
                 launches[device] += driver.prepare(steps)
-        last: list[Launch] = []
+        on_cpu = Recording(launches[CPU], [], self._afterwards)
         for device, deferred in self._deferred.items():
             with running_on(device):
-                marking, recording, finishing = prepare_recording(deferred)
-            launches[device] += marking
-            (last if device is CPU else launches[device]).extend(recording)
-            self._afterwards += finishing
-        for bundle in self._bundles:
-            launches[bundle.fits[0].backend] += _launches(bundle)
-        changes = [device.together(some) for device, some in launches.items()]
-        changes += [CPU.together(last)] if last else []
+                of_gpu = Recording(launches[device], launches[device], self._afterwards)
+                prepare_recording(deferred, on_cpu if device is CPU else of_gpu)
+        for bundle in self._renewed:
+            if bundle.defers:
+                bundle.prepare_recording(on_cpu)
+        bundles = self._renewed + self._bundles
+        for bundle in bundles:
+            launches[bundle.backend] += bundle.launches()
+            self._afterwards.append(bundle.count_step)
+        changes = [device.together(some) for device, some in launches.items() if some]
+        if on_cpu.recording:
+            changes.append(CPU.together(on_cpu.recording))
         torch.autograd.graph.increment_version(self._updated.values())
-        complete(partial(self._change, changes, stores))
-
-    def _change(self, changes: list[Launch], stores: Sequence[Store]) -> None:
-        for change in changes:
-            change()
-        for bundle in self._bundles:
-            for update in bundle.updates:
-                _counter_at(_address(update.count)).value = update.step
-        for finish in self._afterwards:
-            finish()
-        for store in stores:
-            store.has_stepped = True
+        complete(partial(_change, changes + self._afterwards, stores))
+        for kept, rule, new in self._to_keep:
+            for bundle in new:
+                bundle.keep(rule, self._states)
+            kept.set_bundles(kept.bundles + [x for x in new if x.can_be_kept])
+        for bundle in bundles:
+            bundle.release()
 
 
-def _addresses(update: Update, fit: Fit) -> list[int] | None:
+def _change(changes: list[Launch], stores: Sequence[Store]) -> None:
+    for change in changes:
+        change()
+    for store in stores:
+        store.has_stepped = True
+
+
+def _addresses(algorithm: Algorithm, update: Update, fit: Fit) -> list[int] | None:
     """Return the addresses of an update's tensors, or None if a kernel cannot safely use them.
 
-    That is so if any has no memory, or if the gradient lies in the parameter's.
+    That is so if any has no memory, if the gradient lies in the parameter's, or if the rule cannot
+    be fused with the gradient's sum.
     """
     addresses, g = [*map(_address, update.tensors)], update.gradient
     if fit.fused is None:
@@ -261,38 +298,9 @@ def _addresses(update: Update, fit: Fit) -> list[int] | None:
         start, first = _address(values), addresses[0]
         if not start or first - values.nbytes < start < first + fit.nbytes:
             return None
+    elif fit.fused[algorithm.call_at(update.step).variant] is None:
+        return None
     return None if 0 in addresses else addresses
-
-
-def _launches(bundle: _Bundle) -> list[Launch]:
-    """Return the launches of a bundle's updates. The tables' histories must be ready for them."""
-    call, updates, fits, arguments = bundle
-    _, kind, device, _, fused = fits[0]
-    gradients = [update.gradient for update in updates]
-    if fused is not None:
-        programs: list[Any] = [fit.fused[call.variant] for fit in fits]  # type: ignore[index]
-        histories = [x.store.history.address if x.method else 0 for x in updates]  # type: ignore[union-attr]
-        own, shared = [*zip(*arguments, strict=True)], call.numbers
-        return [
-            over_segments(
-                programs, gradients, histories=histories, own=own, shared=shared, memory=updates
-            )
-        ]
-    kernel, height, rows_per_row = plan_update(call.variant, kind, device)
-    if not kind.sparse and len(updates) >= _FEWEST_TO_REPEAT:
-        values = [*map(_address, gradients)]  # A dense update does not read its index.
-        columns = [values, values, *zip(*arguments, strict=True)]
-        return [kernel.repeated(height * rows_per_row, columns, call.numbers, updates)]
-    launches = []
-    for g, own_words in zip(gradients, arguments, strict=True):
-        index, rows, first = None, height, (0, _address(g.values if kind.sparse else g))
-        if kind.sparse:
-            ids = g.pattern.indices
-            index = device.places_of_rows(ids, len(ids), height) if kind.every_row else ids
-            rows, first = len(index), (device.address(index), first[1])
-        words = *first, *own_words, *call.numbers
-        launches.append(kernel.at_addresses(rows * rows_per_row, words, (index, updates)))
-    return launches
 
 
 def _span_of(p: torch.Tensor) -> tuple[int, int]:

@@ -55,10 +55,11 @@ class Update:
         tensors: The parameter and then its tables of state, with None for any that is missing.
         method: How the rows without a gradient will catch up on this step, if it stays pending.
         every_row: Whether those rows take the step at once.
+        is_settled: Whether both of those will hold again, while the tensors and their holders do.
     """
 
     __slots__ = (
-        *("count", "every_row", "gradient", "method", "number"),
+        *("count", "every_row", "gradient", "is_settled", "method", "number"),
         *("state", "step", "store", "tensors"),
     )
 
@@ -74,7 +75,7 @@ class Update:
         self.number, self.store, self.state = number, store, state
         self.gradient: Any = gradient
         self.count = count = state.get("step", 0)
-        self.step, self.every_row = int(count) + 1, False
+        self.step, self.every_row, self.is_settled = int(count) + 1, False, True
         self.tensors: list[Any] = [p, *map(state.get, names)]
         self.method: Method | None = None
 
@@ -92,6 +93,7 @@ class Update:
         """
         g, store, tensors, cause = self.gradient, self.store, self.tensors, None
         if _covers_every_row(g):
+            self.is_settled = type(g) is torch.Tensor and not g.is_sparse
             return self.flush()
         if rule.is_scaled:
             name = type(rule.algorithm).__name__
@@ -106,7 +108,7 @@ class Update:
                 self.method = method
                 return
         self.flush()
-        self.every_row = True
+        self.every_row, self.is_settled = True, cause is None
         if cause:
             reporter = store.reporter if store else reporters.setdefault(self.number, Reporter())
             reporter.shape = tensors[0].shape

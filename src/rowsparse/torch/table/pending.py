@@ -300,9 +300,9 @@ class Recording(NamedTuple):
     finishing: list[Callable[[], None]]
 
 
-def prepare_recording(steps: Sequence[DeferredStep]) -> Recording:
-    """Prepare to record steps on the current backend. The tables' locks must be held to the end."""
-    found, new_rings = Recording([], [], []), dict[object, Ring]()
+def prepare_recording(steps: Sequence[DeferredStep], found: Recording) -> None:
+    """Add what records steps on the current backend. The tables' locks must be held to the end."""
+    new_rings: dict[object, Ring] = {}
     alike: dict[object, list[DeferredStep]] = {}
     for step in steps:
         history = step.table.history_for(step, new_rings)
@@ -314,4 +314,3 @@ def prepare_recording(steps: Sequence[DeferredStep]) -> Recording:
         launches, finish = histories[0].ring.prepare_step(histories, group[0].call, seeds)
         found.recording.extend(launches)
         found.finishing.append(finish)
-    return found

@@ -4,7 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from operator import attrgetter, methodcaller
 from typing import Any, Protocol, TypeVar
 
@@ -41,6 +41,8 @@ from rowsparse.torch.table.pending_gradient import (
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
 
+_reference = attrgetter("reference")
+
 DIGEST = "keys_digest"  # the entry of a saved optimizer state that identifies the table's keys
 
 
@@ -72,8 +74,8 @@ class Store(PendingSteps):
         loaded_digest: The digest of the keys in a loaded optimizer state, until `confirm_state`.
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
         gradient_parts: The pending gradient, which `.grad` shows once it is read.
-        accumulator: The weight's `GradientAccumulator`, once it has one.
-        plans: The plans of the recent lookups whose first parameter this is; see `lookup/plan.py`.
+        targets: The `Targets` of the last lookup whose first parameter this is.
+        bindings: The `Binding` of each recent lookup whose first parameter this is, by description.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
     """
 
@@ -86,8 +88,8 @@ class Store(PendingSteps):
         self.loaded_digest: list[int] | None = None
         self.is_indexed_only, self.is_replicated = False, False
         self.gradient_parts: list[GradientPart] = []
-        self.accumulator: Any = None
-        self.plans: dict[str, Any] = {}
+        self.targets: Any = None
+        self.bindings: dict[str, Any] = {}
         self.reference = weakref.ref(self)
         self.has_stepped = False  # whether an optimizer has stepped since the last gradient came
         self._version_at_gradient: int | None = None
@@ -148,13 +150,19 @@ class Store(PendingSteps):
             if not (parts := self.gradient_parts):
                 return
             total = summed([total_of(parts)])[0].coo()
-            if (old := hook.stored_gradient(weight)) is not None:  # from a use that we did not see
-                total = sum_of(old, total) if is_plain_rows(old) else old + total
+            if is_plain_rows(old := hook.stored_gradient(weight)):
+                total = sum_of(old, total)
+            elif old is not None:  # from a dense use that the hook did not see
+                total = old + total
+                self.reporter.report_dense_gradient(weight)
             if is_plain_rows(total):
                 as_table_gradient(total, self)
 
             def show() -> None:
-                hook.store_gradient(weight, total)
+                if type(old) is SparseGradient:  # which someone may hold
+                    replace_parts(old, total)
+                else:
+                    hook.store_gradient(weight, total)
                 parts.clear()
 
             complete(show)
@@ -363,9 +371,15 @@ def store_of(x: torch.Tensor) -> Store | None:
     return store if type(store) is Store else None
 
 
+def references_to(stores: Iterable[Any]) -> list[weakref.ref[Store]]:
+    """Return a list that identifies some stores, and keeps none alive."""
+    return [*map(_reference, stores)]
+
+
 def stores_of(tensors: Iterable[torch.Tensor]) -> list[Store]:
     """Return the stores of those of `tensors` that have one."""
-    return [store for x in tensors if x.__dict__ and (store := store_of(x))]
+    found = map(dict.get, map(vars, tensors), repeat(hook.ATTRIBUTE))
+    return [x for x in found if type(x) is Store]
 
 
 def own_store(weight: torch.Tensor) -> Store:

@@ -1,4 +1,4 @@
-"""Sorts the parameters of a step into bundles whose tensors a kernel can take as they are.
+"""Finds the parameters of a step whose tensors a kernel can take as they are.
 
 The result is kept while the tensors' types, shapes and strides stay the same, which one call into
 PyTorch checks for all of them. It holds no tensor and no address, so it cannot go stale.
@@ -51,15 +51,20 @@ class Fit(NamedTuple):
     fused: _FusedPrograms | None
 
 
-class Division:
-    """The bundles of one parameter group."""
+class Fits:
+    """The fits of one parameter group's updates.
+
+    Attributes:
+        are_steady: Whether the last call of `of` found the same as the one before it.
+    """
 
     def __init__(self) -> None:
         self._fits: list[Fit | None] = []
+        self.are_steady = False
         self._made_for: object = None
         self._are_alike: Callable[..., bool] = bool
 
-    def fits(self, algorithm: Algorithm, updates: Sequence[Update]) -> list[Fit | None]:
+    def of(self, algorithm: Algorithm, updates: Sequence[Update]) -> list[Fit | None]:
         """Return the fit of each update, or None if it has none. Subclass hooks must be off."""
         tensors: list[Any] = []
         made_for: list[object] = [backend(), requested_backend(), len(updates[0].tensors)]
@@ -67,14 +72,15 @@ class Division:
             tensors += update.tensors
             if (kind := type(g := update.gradient)) is Unsummed:
                 tensors.append(update.count)
-                made_for.append(g.type)
+                made_for.append((g.type, update.every_row))
             elif kind is Summed:
                 tensors.append(update.count)
                 made_for.append((g.type, g.backend, update.every_row))
             else:
                 tensors += update.count, g
                 made_for.append(None)
-        if made_for != self._made_for or not self._are_alike(*tensors):
+        self.are_steady = made_for == self._made_for and self._are_alike(*tensors)
+        if not self.are_steady:
             self._made_for = None
             bundles: dict[Hashable, int] = {}
             self._fits = [_fit(algorithm, update, bundles) for update in updates]
@@ -119,7 +125,8 @@ def _fit(algorithm: Algorithm, update: Update, bundles: dict[Hashable, int]) -> 
         is_alike = _signature(g) == _signature(p)
     if not is_alike or (update.every_row and is_better_dense(shape)):
         return None
-    kind = UpdateKind(dtype, (shape, *shapes), dtype, is_sparse, update.every_row)
+    every_row = update.every_row and type(g) is Summed  # An `Unsummed` one gets the other rows.
+    kind = UpdateKind(dtype, (shape, *shapes), dtype, is_sparse, every_row)
     fused = _FusedPrograms(kind) if type(g) is Unsummed else None
     key = (kind, device) if fused is None else dtype in HALVES
     return Fit(bundles.setdefault(key, len(bundles)), kind, device, p.nbytes, fused)

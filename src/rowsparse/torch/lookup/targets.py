@@ -1,0 +1,98 @@
+"""What a lookup's node knows of the tables that it leads to. It is kept from call to call."""
+
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+
+from rowsparse.backends import backend
+from rowsparse.torch import internals
+from rowsparse.torch.autograd.accumulation import GradientAccumulator, accumulator_of
+from rowsparse.torch.autograd.uses import Users
+from rowsparse.torch.dense_compat.hook import Watched, stored_gradient
+from rowsparse.torch.table.store import Store, references_to, store_of
+
+signature_of = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
+
+_NONES = repeat(None)
+
+
+class Targets(Users):
+    """Some tables, all or none of which need a gradient, and the nodes that lead to them.
+
+    It holds neither the tables nor their stores. Its methods need subclass hooks to be off.
+
+    Attributes:
+        accumulators: That of each table, or None for one that is no leaf. There are none at all if
+            the tables need no gradient.
+        backend: Where the tables are looked up.
+        are_watched: Whether the hook sees every use by which someone could find the tables' nodes.
+    """
+
+    def __init__(self, tables: Sequence[torch.Tensor], stores: Sequence[Store | None]):
+        super().__init__()
+        self.backend, self._signatures = backend(), [*map(signature_of, tables)]
+        self.accumulators: list[GradientAccumulator | None] = [
+            accumulator_of(x) if x.is_leaf else None for x in tables if x.requires_grad
+        ]
+        for accumulator, table in zip(self.accumulators, tables, strict=False):
+            if accumulator:
+                accumulator.uses.add(self, table.shape)
+                internals.connect_hooks_after_accumulation(table)
+        self._can_leave = all(stores) and all(hasattr(x, "shows_gradient") for x in tables)
+        self.are_watched = not self._can_leave or all(isinstance(x, Watched) for x in tables)
+        self._references = references_to(stores) if all(stores) else None
+        self._are_alike: Callable[..., bool] = lambda *_: False
+        if self._can_leave:
+            self._are_alike = internals.guard_for(tables)
+        self._left = [x.left for x in self.accumulators if x]
+
+    @classmethod
+    def of(cls, tables: Sequence[torch.Tensor], stores: Sequence[Any]) -> "Targets":
+        """Return the targets for these tables, which the first one's store may have kept."""
+        if not all(stores):
+            return cls(tables, stores)
+        known = stores[0].targets
+        is_same = known and known._references == references_to(stores)
+        if not (is_same and known.backend is backend() and known._are_unchanged(tables)):
+            known = stores[0].targets = cls(tables, stores)
+        return known
+
+    def _are_unchanged(self, tables: Sequence[torch.Tensor]) -> bool:
+        # The guard is quicker, but also tells apart the modes of a thread, such as autocast.
+        return self._are_alike(*tables) or [*map(signature_of, tables)] == self._signatures
+
+    def can_leave(self, tables: Sequence[torch.Tensor]) -> bool:
+        """Return whether a gradient can stay pending, as all who could see it must read `.grad`.
+
+        That is not so for hooks that are given it, or for whoever holds the present `.grad`.
+        """
+        return (
+            self._can_leave
+            and self._are_unchanged(tables)
+            and not any(map(is_not, map(stored_gradient, tables), _NONES))
+            and not any(map(internals.gradient_hooks, tables))
+            and (self.is_unobserved or self._check_observers(tables))
+        )
+
+    def _check_observers(self, tables: Sequence[torch.Tensor]) -> bool:
+        """Return whether our optimizers have the tables, and no one else hooks their nodes."""
+        accumulators: list[Any] = self.accumulators
+        for store, accumulator in zip(map(store_of, tables), accumulators, strict=True):
+            if not (store and store.followers) or accumulator.is_observed():
+                return False
+        if not internals.calls_hooks_without_gradient():
+            return False
+        self.is_unobserved = not any(x.has_hooked_node() for x in accumulators)
+        return True
+
+    def leave(self, parts: Sequence[object], node: Any, reference: object) -> None:
+        """Leave a part for each table, which becomes pending when this pass reaches the table.
+
+        `reference` is a weak one to the node.
+        """
+        node.left_in = number = internals.current_backward_pass()
+        for left, part in zip(self._left, parts):  # noqa: B905
+            left.append((number, reference, part))
