@@ -19,7 +19,7 @@ from torch import nn
 from tests.support.paths import ROOT
 
 _SOURCE = (ROOT / "src/rowsparse/torch/internals.py").read_text("utf-8")
-_LOOKED_UP = re.findall(r'"(torch[\w.]*:[\w.]+?)(?:\.queue_callback)?"', _SOURCE)
+_LOOKED_UP = re.findall(r'"(torch[\w.]*:[\w.]+?)(?:(?<=_engine)\.\w+)?"', _SOURCE)
 
 # The run below must give the right result without any of these, and must not be refused.
 DISPENSABLE = [

@@ -140,7 +140,7 @@ def test_memory():
 
 def test_a_changed_count_of_holders_is_noticed(monkeypatch):
     assert internals.COUNTS_HOLDERS
-    monkeypatch.setattr(torch._C, "_storage_Use_Count", lambda _: 2)
+    monkeypatch.setattr(internals, "_use_count", lambda _: 2)
     assert not internals._counts_holders()
 
 
@@ -285,12 +285,12 @@ def test_our_saving_hook_runs_first():
 
 def test_a_leafs_hooks_run_although_its_node_is_given_nothing():
     x, seen = torch.ones((), requires_grad=True), []
-    assert not internals.has_gradient_hooks(x)
+    assert not internals.gradient_hooks(x)
     x.register_hook(lambda g: seen.append(g.item()))
     x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad))
     (y := 2 * x).grad_fn.next_functions[0][0].register_prehook(lambda _: (None,))
     y.backward()
-    assert seen == [2, None] and internals.has_gradient_hooks(x)
+    assert seen == [2, None] and internals.gradient_hooks(x)
 
 
 def test_what_the_nodes_of_a_graph_tell():

@@ -69,10 +69,10 @@ class NativeRead(NamedTuple):
         They keep the `owner` of that address alive.
         """
         memory, places, size, start = self
-        size, owner = size // len(places) + 1, (memory, owner)
-        return [
-            _new(Unsummed, (kind, start + place, head, 1.0, size, owner)) for kind, place in places
-        ]
+        size, owner, found = size // len(places) + 1, (memory, owner), []
+        for kind, place in places:
+            found.append(_new(Unsummed, (kind, start + place, head, 1.0, size, owner)))
+        return found
 
 
 class NativeLookup:

@@ -63,7 +63,7 @@ class Unsummed(NamedTuple):
         return self.row_count() * self.type.shape[1]
 
     def with_every_row(self) -> "Unsummed":
-        """Return an equal array that stores all rows, with an empty sum for those that this lacks."""
+        """Return an equal array that stores all rows, of which the new ones are empty sums."""
         height = self.type.shape[0]
         out = empty((len(_SEGMENTS) + 2 * height + 1,), INT64)
         segments = step_kernels.spread_segments(self.segments, height, out)

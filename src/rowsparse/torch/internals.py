@@ -131,6 +131,7 @@ is_jit_tracing = getattr(torch.jit, "is_tracing", bool)  # Later releases have n
 in_func_transform = _private("torch._C:_are_functorch_transforms_active")  # such as `vmap`
 outside_transforms = _private("torch._C:_DisableFuncTorch")  # a context in which none applies
 
+_jit_is_tracing = _private("torch._C:_is_tracing", is_jit_tracing)  # which is quicker
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 # Without these two, a mode and the compiler are taken to be on at all times.
 _dispatch_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
@@ -191,7 +192,7 @@ def is_eager() -> bool:
         or _dispatch_modes()
         or in_forward_mode()
         or in_func_transform()
-        or is_jit_tracing()
+        or _jit_is_tracing()
         or nn.Module.__getattr__ is not _USUAL_GETATTR
         or is_exporting()
     )
@@ -212,7 +213,7 @@ will_run = _private("torch._C:_will_engine_execute_node", lambda node: False)
 # Whether the running pass keeps its graph, as under `retain_graph`.
 keeps_graph = _private("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
 # Whether the running pass is a whole `backward`, and not `torch.autograd.grad`.
-accumulates_gradients = _private("torch.autograd:_is_checkpoint_valid")
+accumulates_gradients = _private("torch.autograd:Variable._execution_engine.is_checkpoint_valid")
 # Has autograd call a function at the end of the running pass.
 after_backward_pass = _private("torch.autograd:Variable._execution_engine.queue_callback")
 

@@ -282,7 +282,7 @@ def _read_parameter(call: Int64Pointer, k: int) -> bool:
 def look_up(call: Int64Pointer) -> int:
     """Run the lookup of a `LookupCall`, with a task for each parameter.
 
-    The result is the call's address, or 0 for bad ids or offsets and for a parameter without memory.
+    The result is the call's address, or 0 for bad ids or offsets and for a parameter with no memory.
     The only change by then is that some rows may have been caught up.
     """
     if call[CALL.next] < 0:

@@ -191,9 +191,13 @@ class GradientAccumulator:
         """Finish the leaf's share of a backward pass, at the end of its own node."""
         if len(left := self.left) == 1 and self._node_hooks() is None:  # as in most steps
             store = leaf.__dict__[ATTRIBUTE]
-            with store.lock:
+            with store.lock, internals.subclass_hooks_off():
                 is_due = left and left[0][0] == internals.current_backward_pass()
-                if is_due and not (store.gradient_parts or store.index):
+                if (
+                    is_due
+                    and not (store.gradient_parts or store.index)
+                    and stored_gradient(leaf) is None
+                ):
                     return store.gradient_parts.append(left.pop(0)[2])
         with internals.subclass_hooks_off():
             if left:

@@ -50,7 +50,7 @@ class Uses:
 
     def add_node(self, node: Node, shape: torch.Size) -> None:
         """Expect a contribution from a single node."""
-        vars(node).setdefault("users", []).append(users := Users())
+        node.__dict__.setdefault("users", []).append(users := Users())
         users.add(node)
         self.add(users, shape)
 

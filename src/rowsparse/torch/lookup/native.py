@@ -26,7 +26,7 @@ from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import Stores, Tables
 from rowsparse.torch.lookup.targets import Targets
-from rowsparse.torch.table.store import Store, references_to
+from rowsparse.torch.table.store import Store, references_to, with_locks
 from rowsparse.torch.views import tensor_of
 
 _MOST_SHAPES = 256  # of input, whose sizes one binding remembers
@@ -83,13 +83,12 @@ def _as_ids(x: torch.Tensor) -> torch.Tensor | None:
 class Binding:
     """A plan for certain parameters, which the first one's store keeps while they stay as they are.
 
-    It holds no tensor, store or address, so it cannot go stale or keep a model alive. Its methods
-    need subclass hooks to be off.
+    It holds no tensor, store or address, so it cannot go stale or keep a model alive.
     """
 
     def __init__(self, plan: LookupPlan, tables: Tables, stores: Sequence[Store]):
         self.plan, self._references = plan, references_to(stores)
-        self._choices = backend(), requested_backend()
+        self._backend, self._requested = backend(), requested_backend()
         self._are_alike, self._call = internals.guard_for(tables), _call_for(plan)
         self._learning = [k for k, x in enumerate(plan.weights) if x.requires_grad]
         self._learns_max = any(
@@ -102,7 +101,8 @@ class Binding:
         """Return whether the plan is right for these parameters, unless one has lost its memory."""
         return (
             self._are_alike(*tables)
-            and self._choices == (backend(), requested_backend())
+            and self._backend is backend()
+            and self._requested is requested_backend()
             and (len(stores) == 1 or references_to(stores) == self._references)
         )
 
@@ -117,15 +117,35 @@ class Binding:
         sizes = call.sizes(arguments[0].numel(), size // call.width)
         return self._sizes.setdefault(key, (sizes, shape, is_small))
 
-    def look_up(
+    def repeat(
         self, tables: Tables, stores: Sequence[Store], input: Any, offsets: Any, weights: Any
     ) -> torch.Tensor | None:
         """Return the tables' results side by side, or None if the stages have to run.
 
-        The tables' locks must be held.
+        This takes the locks and turns subclass hooks off by itself, since every call counts here.
         """
-        call, is_recorded = self._call, torch.is_grad_enabled()
-        if call is None or (ids := _as_ids(input)) is None or (is_recorded and self._learns_max):
+        if self._call is None:
+            return None
+        guard = internals.subclass_hooks_off()
+        try:
+            with guard:
+                if len(stores) > 1:
+                    return with_locks(
+                        stores, self._look_up, tables, stores, input, offsets, weights
+                    )
+                with stores[0].lock:
+                    return self._look_up(tables, stores, input, offsets, weights)
+        except KeyboardInterrupt:  # as in `without_subclass_hooks`
+            guard.__exit__(None, None, None)
+            raise
+
+    def _look_up(
+        self, tables: Tables, stores: Sequence[Store], input: Any, offsets: Any, weights: Any
+    ) -> torch.Tensor | None:
+        call: Any = self._call
+        if not self.holds(tables, stores) or (ids := _as_ids(input)) is None:
+            return None
+        if (is_recorded := torch.is_grad_enabled()) and self._learns_max:
             return None
         key: object = ids.shape
         batch = ids.data_ptr(), 0, 0, 0, 0
@@ -140,7 +160,10 @@ class Binding:
             batch = *batch[:3], factors.data_ptr(), factors.itemsize
         known = self._sizes.get(key) or self._measure(key, call, input, offsets, weights)
         sizes, shape, is_small = known
-        parameters = [*map(_address, tables), *map(Store.native_history, stores)]
+        if len(tables) == 1:
+            parameters = [_address(tables[0]), stores[0].native_history()]
+        else:
+            parameters = [*map(_address, tables), *map(Store.native_history, stores)]
         if sizes is None or not batch[0] or None in parameters:
             return None
         if is_small:
@@ -148,7 +171,7 @@ class Binding:
         else:
             out = tensor_of(empty(shape, call.dtype))
         trains = is_recorded and self._learning != []
-        if (read := call.run(sizes, batch, out.data_ptr(), trains, parameters)) is None:  # type: ignore[arg-type]
+        if (read := call.run(sizes, batch, out.data_ptr(), trains, parameters)) is None:
             return None
         if not trains:
             return out

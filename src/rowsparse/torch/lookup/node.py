@@ -5,7 +5,6 @@ nothing along those, and adds a part to each table's pending gradient. Otherwise
 tensors, through `autograd/accumulation.py`.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ import torch
 
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.cpu.callable import step_kernels
-from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.backends.cpu.memory import ALIGNED_FROM, address, empty
 from rowsparse.backends.cpu.records import ID_ARRAYS, WORD
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import Source
@@ -126,7 +125,7 @@ def _backward(
             return None, of_weights, *_through_autograd(ctx, given)
         if ctx.pins:
             keys.release_after_pass(ctx.pins, tables)
-        targets.leave(_gradients(ctx, given, True), ctx, weakref.ref(ctx))
+        targets.leave(_gradients(ctx, given, True), ctx)
     return (None, of_weights) + (None,) * len(tables)
 
 
@@ -162,7 +161,10 @@ def _gradients(ctx: _Context, given: torch.Tensor, is_kept: bool) -> Sequence[Gr
 
 def _copy_of(x: torch.Tensor, size: int) -> tuple[int, object]:
     """Return the address and the owner of a contiguous copy of a tensor of that many bytes."""
-    strides, out = x.stride(), empty((size,), _BYTE)
+    strides, out = (
+        x.stride(),
+        np.empty(size, _BYTE) if size < ALIGNED_FROM else empty((size,), _BYTE),
+    )
     is_matrix = len(strides) == 2 and strides[1] == 1  # as for some columns of a wider one
     if size >= _LARGE_PART or x.is_neg() or not (is_matrix or x.is_contiguous()):
         torch.from_numpy(out).view(x.dtype).view(x.shape).copy_(x)

@@ -50,8 +50,8 @@ def _for_one_parameter(description: str, renormalizes: bool) -> str:
 
 def _eager(description: str, renormalizes: bool, table: torch.Tensor, *arguments: Any) -> Any:
     text = _for_one_parameter(description, renormalizes)
-    found = run_lookup(text, (), [table], [store_for(table)], arguments)
-    return found[0][0] if isinstance(found, tuple) else found
+    store_for(table)
+    return run_lookup(text, (), [table], arguments)[0][0]
 
 
 @torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)

@@ -15,7 +15,7 @@ from rowsparse.torch.lookup import by_pytorch, operator
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.lookup.run import run_lookup
-from rowsparse.torch.table.store import Store, store_of
+from rowsparse.torch.table.store import Store, store_of, stores_of
 
 
 class ParameterHolder(Protocol):
@@ -39,10 +39,12 @@ def look_up(
     """Look up a batch in the described tables, whose parameters the modules `sources` hold."""
     tables = [sources[0]._table()] if len(sources) == 1 else [x._table() for x in sources]
     arguments = input, offsets, weights
-    is_plain = internals.is_eager() and type(input) is torch.Tensor
-    if is_plain and None not in (stores := [*map(store_of, tables)]):
-        found = run_lookup(description, sources, tables, stores, arguments)
-        return _joined(*found) if type(found) is tuple else found  # type: ignore[return-value]
+    if internals.is_eager() and type(input) is torch.Tensor:
+        stores = stores_of(tables) if len(tables) > 1 else [store_of(tables[0])]
+        if len(stores) == len(tables) and (first := stores[0]):
+            binding = first.bindings.get(description)
+            out = binding and binding.repeat(tables, stores, input, offsets, weights)
+            return _by_kernels(description, sources, tables, arguments) if out is None else out
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = not is_compiling and _is_traced_by_fx(sources[0], input)
     if is_traced or by_pytorch.is_needed(*tables):
@@ -68,8 +70,7 @@ def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:
 def _by_kernels(
     description: str, sources: Sequence[ParameterHolder], tables: list[torch.Tensor], arguments: Any
 ) -> torch.Tensor:
-    found = run_lookup(description, sources, tables, [*map(store_of, tables)], arguments)
-    return _joined(*found) if isinstance(found, tuple) else found
+    return _joined(*run_lookup(description, sources, tables, arguments))
 
 
 def _joined(results: list[torch.Tensor], places: tuple[tuple[int, ...], ...]) -> torch.Tensor:

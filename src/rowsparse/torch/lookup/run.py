@@ -15,37 +15,30 @@ from rowsparse.torch.lookup.native import Binding
 from rowsparse.torch.lookup.plan import LookupPlan, plan_for
 from rowsparse.torch.lookup.read import PartRead, Stores, Tables
 from rowsparse.torch.lookup.remote import Exchange, FindKeys
-from rowsparse.torch.table.store import with_locks
+from rowsparse.torch.table.store import store_of, with_locks
 
-# The result of each part of a lookup, and the positions of each part's tables.
+# The result of each part of a lookup, or one for all, and the positions of each part's tables.
 Results = tuple[list[torch.Tensor], tuple[tuple[int, ...], ...]]
 
 _MOST_BINDINGS = 8  # that one store keeps
 
 
 @internals.without_subclass_hooks
-def run_lookup(
-    description: str, modules: Any, tables: Tables, stores: Stores, arguments: Any
-) -> torch.Tensor | Results:
-    """Run a lookup with our kernels, and return its whole result or that of each part.
+def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -> Results:
+    """Run a lookup with our kernels, and bind its plan to the parameters for the next one.
 
-    `tables` are the parameters, `stores` has the result of `store_of` for each, and `modules` are
-    their modules, which only dynamic and sharded tables need. `arguments` are the input, the offsets
-    and the per-sample weights.
+    `tables` are the parameters, and `modules` their modules, which only dynamic and sharded tables
+    need. `arguments` are the input, the offsets and the per-sample weights.
     """
+    stores = [*map(store_of, tables)]
     if None in stores and modules:
         stores = [
             module._store_of_weight(table) for module, table in zip(modules, tables, strict=True)
         ]
-    if len(stores) == 1 and stores[0]:
-        with stores[0].lock:
-            return _run(description, modules, tables, stores, arguments)
     return with_locks(stores, _run, description, modules, tables, stores, arguments)
 
 
-def _run(
-    description: str, modules: Any, tables: Tables, stores: Any, arguments: Any
-) -> torch.Tensor | Results:
+def _run(description: str, modules: Any, tables: Tables, stores: Any, arguments: Any) -> Results:
     if None in stores:
         return _by_stages(plan_for(description, tables), modules, tables, stores, arguments)
     binding = (bindings := stores[0].bindings).get(description)
@@ -53,8 +46,8 @@ def _run(
         if len(bindings) >= _MOST_BINDINGS:
             bindings.clear()
         binding = bindings[description] = Binding(plan_for(description, tables), tables, stores)
-    if (out := binding.look_up(tables, stores, *arguments)) is not None:
-        return out
+    if (out := binding.repeat(tables, stores, *arguments)) is not None:
+        return [out], ()
     # Several parameters are read by their addresses, and no guard sees one lose its memory.
     has_memory = len(tables) == 1 or all(map(torch.Tensor.data_ptr, tables))
     plan = binding.plan if has_memory else plan_for(description, tables)

@@ -1,8 +1,8 @@
 """What a lookup's node knows of the tables that it leads to. It is kept from call to call."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from itertools import repeat
-from operator import attrgetter, is_not
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import GradientAccumulator, accumulator_of
 from rowsparse.torch.autograd.uses import Users
 from rowsparse.torch.dense_compat.hook import Watched, stored_gradient
+from rowsparse.torch.internals import gradient_hooks
 from rowsparse.torch.table.store import Store, references_to, store_of
 
 signature_of = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
-
-_NONES = repeat(None)
 
 
 class Targets(Users):
@@ -69,13 +68,12 @@ class Targets(Users):
 
         That is not so for hooks that are given it, or for whoever holds the present `.grad`.
         """
-        return (
-            self._can_leave
-            and self._are_unchanged(tables)
-            and not any(map(is_not, map(stored_gradient, tables), _NONES))
-            and not any(map(internals.gradient_hooks, tables))
-            and (self.is_unobserved or self._check_observers(tables))
-        )
+        if not (self._can_leave and (self._are_alike(*tables) or self._are_unchanged(tables))):
+            return False
+        for table in tables:
+            if stored_gradient(table) is not None or gradient_hooks(table):
+                return False
+        return self.is_unobserved or self._check_observers(tables)
 
     def _check_observers(self, tables: Sequence[torch.Tensor]) -> bool:
         """Return whether our optimizers have the tables, and no one else hooks their nodes."""
@@ -88,11 +86,9 @@ class Targets(Users):
         self.is_unobserved = not any(x.has_hooked_node() for x in accumulators)
         return True
 
-    def leave(self, parts: Sequence[object], node: Any, reference: object) -> None:
-        """Leave a part for each table, which becomes pending when this pass reaches the table.
-
-        `reference` is a weak one to the node.
-        """
+    def leave(self, parts: Sequence[Any], node: Any) -> None:
+        """Leave a part for each table, which becomes pending when this pass reaches the table."""
         node.left_in = number = internals.current_backward_pass()
+        reference = weakref.ref(node)
         for left, part in zip(self._left, parts):  # noqa: B905
             left.append((number, reference, part))

@@ -235,7 +235,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checked_step(self, put_off: Container[int] = ()) -> tuple[OptimizerStep, _Repeats]:
         if (found := self.__dict__.get("_found")) is None:
-            found = vars(self)["_found"] = {}, defaultdict(KeptGroup)
+            found = vars(self)["_found"] = {}, defaultdict[int, KeptGroup](KeptGroup)
         (reporters, kept), number = found, 0
         step = OptimizerStep(self.state, reporters, put_off)
         repeats: _Repeats = []
@@ -273,8 +273,11 @@ class Optimizer(torch.optim.Optimizer):
             return
         for group in self.param_groups:
             for p in group["params"]:
-                if (store := store_of(p)) and store.gradient_parts:
-                    store.drop_gradient(p)
+                store = p.__dict__.get(hook.ATTRIBUTE)
+                if type(store) is Store and store.gradient_parts:  # as the property would, sooner
+                    with store.lock:
+                        hook.store_gradient(p, None)
+                        store.gradient_parts.clear()
                 else:
                     p.grad = None
 

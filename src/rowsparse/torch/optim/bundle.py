@@ -36,7 +36,8 @@ class Bundle:
 
     A bundle is built from updates that have passed every check. If it is then kept, `renew` makes
     it that of the next step, by finding that nothing has changed which those checks depend on. Its
-    loops run in C, which takes a fifth of the time. Between steps it holds no gradient and no state.
+    loops run in C, which takes a fraction of the time. Between steps it holds no gradient or
+    state.
 
     Attributes:
         weights: The parameters, by their `id`.

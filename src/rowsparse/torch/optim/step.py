@@ -162,7 +162,7 @@ class OptimizerStep:
                 alike[fit.bundle, update.step].append((update, fit, addresses))
             else:
                 others.append(update)
-        bundles = [Bundle(algorithm, *zip(*members, strict=True)) for members in alike.values()]  # type: ignore[arg-type]
+        bundles = [Bundle(algorithm, *zip(*members, strict=True)) for members in alike.values()]
         for bundle, members in zip(bundles, alike.values(), strict=True):
             self._spans += bundle.spans
             for k, (update, *_) in enumerate(members):

@@ -105,7 +105,7 @@ class Update:
                 self.flush()
                 tensors = [x for x in tensors if x is not None]
             if not (cause := store.why_not_defer(tensors)):
-                self.method = method
+                self.method, self.is_settled = method, type(method) is not Replay
                 return
         self.flush()
         self.every_row, self.is_settled = True, cause is None

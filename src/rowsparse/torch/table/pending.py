@@ -27,6 +27,8 @@ from rowsparse.torch.views import backend_for, current_stream, view_of
 
 _READS_BEFORE_WARNING = 3  # the number of consecutive steps in which a whole table is read
 
+_address = torch.Tensor.data_ptr
+
 Method: TypeAlias = Transition | Replay  # missed steps are applied in closed form, or one by one
 
 
@@ -52,7 +54,6 @@ class _Held(NamedTuple):
 
     tensor: weakref.ref[torch.Tensor]
     alias: torch.Tensor
-    address: int
     view: DenseArray
 
     @classmethod
@@ -61,7 +62,7 @@ class _Held(NamedTuple):
         alias = torch.Tensor.detach(x)
         # Kernels take matrices. Reshaping the view instead would add a holder of a GPU's memory.
         view = view_of(alias.reshape(len(x), -1) if len(shape) != 2 and x.shape == shape else alias)
-        return cls(weakref.ref(x), alias, alias.data_ptr(), view)
+        return cls(weakref.ref(x), alias, view)
 
     def holds(self, x: torch.Tensor | None) -> bool:
         """Return whether `x` is the tensor, and is still on the same memory."""
@@ -91,6 +92,8 @@ class PendingSteps:
         self.history: StepHistory | None = None
         self.aliases, self.reporter, self.stays_watched = Aliases(), Reporter(), False
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
+        self._aliases: list[torch.Tensor] = []  # those in `_held`
+        self._addresses: list[int] = []  # that they had when the history was bound
         self._backend: CurrentBackend = CPU
         self._stream: Any = None  # the CUDA stream on which a read has last caught rows up
         self._last_read, self._reads_in_a_row = 0, 0
@@ -139,7 +142,11 @@ class PendingSteps:
 
         The result is None if native code cannot catch the rows up. The caller must hold the lock.
         """
-        if not (self._held and (history := self.pending())):
+        if not self._held:
+            return 0
+        history = self.history
+        is_in_place = self._backend is CPU and [*map(_address, self._aliases)] == self._addresses
+        if not (is_in_place and history and history.behind) and not (history := self.pending()):
             return 0
         return history.address if history.is_callable else None
 
@@ -157,13 +164,15 @@ class PendingSteps:
 
     def _follow_memory(self, history: StepHistory) -> None:
         """Bind the history anew if the memory of the weight or its state has moved."""
-        for _, alias, address, _ in self._held:
-            if alias.data_ptr() != address:
-                shape = self._held[0].alias.shape
-                moved = [_Held.of(x.alias, shape)._replace(tensor=x.tensor) for x in self._held]
-                history.bind([x.view for x in moved])
-                self._held = moved
-                return
+        if [*map(_address, self._aliases)] != self._addresses:
+            shape = self._held[0].alias.shape
+            moved = [_Held.of(x.alias, shape)._replace(tensor=x.tensor) for x in self._held]
+            history.bind([x.view for x in moved])
+            self._hold(moved)
+
+    def _hold(self, held: list[_Held]) -> None:
+        aliases = [x.alias for x in held]
+        self._held, self._aliases, self._addresses = held, aliases, [*map(_address, aliases)]
 
     def catch_up(self, ids: DenseArray) -> None:
         """Bring the rows `ids` up to date. They must be in range, and on a GPU distinct."""
@@ -205,7 +214,7 @@ class PendingSteps:
                 else:
                     hook.unwatch(x)
                     vars(x).pop(hook.ATTRIBUTE, None)
-        self._held = []
+        self._hold([])
 
     def flush_for_user(self, cause: Cause = WHOLE_READ) -> None:
         """Flush for a read by the user's code, and warn if that happens in consecutive steps."""
@@ -235,7 +244,8 @@ class PendingSteps:
     # Steps. These methods take `tensors`, the weight and then its state, and need hooks to be off.
 
     def _watch(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._backend, self._held = backend(), [_Held.of(x, tensors[0].shape) for x in tensors]
+        self._backend = backend()
+        self._hold([_Held.of(x, tensors[0].shape) for x in tensors])
         for x in tensors:
             vars(x)[hook.ATTRIBUTE] = self
             hook.watch(x, is_behind=True)

@@ -129,12 +129,6 @@ class Store(PendingSteps):
             merge_if_due(self.gradient_parts)
         return True
 
-    def drop_gradient(self, weight: torch.Tensor) -> None:
-        """Do `weight.grad = None`, more quickly. This takes the lock."""
-        with self.lock:
-            hook.store_gradient(weight, None)
-            self.gradient_parts.clear()
-
     def pending_gradient(self, weight: torch.Tensor) -> GradientPart | None:
         """Return the whole gradient as one part, or None unless all of it is pending."""
         if not (parts := self.gradient_parts) or hook.stored_gradient(weight) is not None:
@@ -152,9 +146,8 @@ class Store(PendingSteps):
             total = summed([total_of(parts)])[0].coo()
             if is_plain_rows(old := hook.stored_gradient(weight)):
                 total = sum_of(old, total)
-            elif old is not None:  # from a dense use that the hook did not see
+            elif old is not None:  # from a dense use in a later pass
                 total = old + total
-                self.reporter.report_dense_gradient(weight)
             if is_plain_rows(total):
                 as_table_gradient(total, self)
 
