@@ -1,7 +1,7 @@
 """The argument and the result of `Backend.collect_bags`, which checks and arranges a batch."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -34,15 +34,6 @@ class BagLayout:
         self.tables, self.batch_tables = np.array(tables, np.int64), batch_tables
         self.pools, self.allows_unused = pools, allows_unused
         self.on_device: dict[Device, DenseArray] = {}
-
-    def regular_batch(self, examples: int, length: int, by_table: bool) -> tuple[Any, ...]:
-        """Return the arguments that describe a batch of equally long bags to a CPU kernel.
-
-        They are the bags' length, the number of examples, the distances in ids from one example's
-        bag to the next and from one table's to the next, and then `tables` and its length.
-        """
-        steps = (length, examples * length) if by_table else (self.batch_tables * length, length)
-        return length, examples, *steps, self.tables, len(self.tables)
 
 
 class Entries(NamedTuple):

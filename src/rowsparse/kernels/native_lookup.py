@@ -1,49 +1,56 @@
 """A whole lookup on the CPU in one native call, for any number of parameters and any batch.
 
 For each parameter, the call checks and copies the ids, sorts them for the gradient, catches their
-rows up, and pools those into their columns of the result.
+rows up, and pools those into their columns of the result. Published tables are read likewise, but
+finding the rows' addresses takes the place of the sort and the catch-up.
 """
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from rowsparse.arrays.types import ROW_SPARSE, ArrayType, array_type
+from rowsparse.backends.bags import ANY_KEY
 from rowsparse.backends.binding import BoundOperand, placeholders
 from rowsparse.backends.cpu import records
-from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
-from rowsparse.backends.cpu.callable import CallableProgram, step_kernels
-from rowsparse.backends.cpu.index import kernel_address
+from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel, tasks_for
+from rowsparse.backends.cpu.callable import CallableProgram
+from rowsparse.backends.cpu.index import Kernels, kernel_address
 from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.backends.cpu.records import BAG_ARRAYS, ID_ARRAYS, WORD
 from rowsparse.backends.cpu.render import LANES
 from rowsparse.backends.cpu.threads import get_num_threads
 from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.kernels.pooling import pool_program
+from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.kernels.rows import move_program
 from rowsparse.kernels.segments import segment_sum_program
+from rowsparse.kernels.stored_rows import Placed
 from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, Buffer
 
 MOST_ROWS = 1 << 31  # A key of the sort has 31 bits for the row, and 32 for a place in the result.
 
 _CALL, _SEGMENTS = records.places(records.LookupCall), records.places(records.Segments)
+_kernels = Kernels("lookup_kernels")
 _new = tuple.__new__  # which is quicker than the constructor of a named tuple
 
 
 class PooledRows(NamedTuple):
-    """One parameter of a lookup. `mode` is None if each of its bags is a single id."""
+    """One parameter of a lookup, or published tables that are pooled alike."""
 
     height: int
     width: int
-    mode: str | None
+    mode: str | None  # None if each bag is a single id
     trains: bool
-    tables: list[records.Table]
+    tables: list[records.Table]  # in the order of their columns
+    form: RowFormat | None = None  # of published rows
+    placed: Sequence[Placed] = ()  # for each published table
 
 
 class Sizes(NamedTuple):
@@ -53,6 +60,7 @@ class Sizes(NamedTuple):
     examples: int
     memory: tuple[int]  # the shape of the call's own words
     work: int  # in elements
+    is_large: bool  # whether the work is worth more than one thread
 
 
 class NativeRead(NamedTuple):
@@ -76,12 +84,14 @@ class NativeRead(NamedTuple):
 
 
 class NativeLookup:
-    """Looks batches up in contiguous parameters of one type. It holds no address of theirs.
+    """Looks batches up in contiguous parameters of one type, or in published tables.
+
+    It holds no address of a parameter, but keeps published tables alive.
 
     Args:
         parameters: Their heights must be below `MOST_ROWS`, and their widths suit a
             `CallableProgram`. The mode "max" has no gradient here.
-        dtype: The type of their rows.
+        dtype: The type of the result, and of the parameters' rows.
         batch_tables: The number of tables that a batch has bags for.
         allows_unused: Whether ids may follow the last bag.
 
@@ -97,7 +107,7 @@ class NativeLookup:
         self._head = records.LookupPlan(
             self._count, batch_tables, allows_unused, self.width, dtype.itemsize
         )
-        self._plans: dict[bool, tuple[int, np.ndarray]] = {}  # without weights, and with them
+        self._plans: dict[bool, tuple[int, object]] = {}  # without weights, and with them
         header = struct.Struct(f"{len(_CALL) + 2 * self._count}q")
         self._pack: Callable[..., None] = header.pack_into
         self._places = [
@@ -110,57 +120,96 @@ class NativeLookup:
         costs = sum(max(x.width, LANES // 2) * len(x.tables) for x in parameters)
         self._cost = -(-costs // batch_tables)  # of an id, in elements
 
-    def _plan(self, is_weighted: bool) -> tuple[int, np.ndarray]:
-        words, first, dtype = [*self._head], 0, self.dtype
-        for height, width, mode, trains, tables in self._parameters:
+    def _plan(self, is_weighted: bool) -> tuple[int, object]:
+        """Return the address of the `records.LookupPlan`, and the arrays that it needs."""
+        words, all_tables, memory = [*self._head], list[records.Table](), []
+        for height, width, mode, trains, tables, form, placed in self._parameters:
+            row_bytes = form.row_bytes if form else width * self.dtype.itemsize
+            origins, step, headers = [x.origin for x in placed], 1, 0
+            if None in origins:
+                memory.append(np.array([x.header for x in placed], INT64))
+                headers = address(memory[-1])
+            elif placed:
+                step = row_bytes
+                tables = [x._replace(origin=y or 0) for x, y in zip(tables, origins, strict=True)]
+            has_padding = any(x.has_padding for x in tables)
+            skips = has_padding and (mode is not None or tables[0].height == ANY_KEY)
+            program = partial(_program, self.dtype, form and form.name, width, self._count == 1)
+            reading = 0 if is_weighted or skips else program(None, False).address
+            pooling = (mode is None and reading) or program(mode or "sum", is_weighted).address
             words += records.Parameter(
-                _pooling(dtype, width, mode, is_weighted).address,
-                *(first, len(tables), (height - 1).bit_length() or 1, width * dtype.itemsize),
-                *(mode is not None, mode == "mean", trains),
+                *(pooling, reading, len(all_tables), len(tables), step, headers),
+                *((form and form.scale_at) or 0, (height - 1).bit_length() or 1, row_bytes),
+                *(mode is not None, has_padding, skips, mode == "mean", trains),
             )
-            first += len(tables)
-        words += chain.from_iterable(table for x in self._parameters for table in x.tables)
-        plan = np.array(words, INT64)
-        return self._plans.setdefault(is_weighted, (address(plan), plan))
+            all_tables += tables
+        plan = np.array([*words, *chain.from_iterable(all_tables)], INT64)
+        return self._plans.setdefault(is_weighted, (address(plan), (plan, memory)))
 
     def sizes(self, n: int, examples: int) -> Sizes | None:
         """Return what follows from the size of a batch, or None if the call cannot take that."""
         if not (0 < n < MOST_ROWS and 0 < examples * self.width < MOST_ROWS):
             return None
         words = self._words + ID_ARRAYS * n + self._words_per_example * examples
-        return Sizes(n, examples, (words,), n * self._cost)
+        return Sizes(n, examples, (words,), n * self._cost, n * self._cost >= 2 * PER_THREAD)
+
+    def pieces(self, sizes: Sizes, trains: bool, parameters: Sequence[int]) -> int:
+        """Return the number of tasks for each parameter, or 0 if threads would be left idle.
+
+        A parameter that is sorted or caught up is one task. The arguments are those of `run`.
+        """
+        if (tasks := tasks_for(sizes.work)) == 1:
+            return 1
+        workers = min(get_num_threads(), sizes.work // PER_THREAD)
+        if trains or any(parameters[self._count :]):
+            return int(sizes.work < 4 * PER_THREAD or 2 * self._count > workers)
+        return min(max(workers, -(-tasks // self._count)), sizes.examples)
 
     def run(
         self,
         sizes: Sizes,
+        pieces: int,
         batch: tuple[int, int, int, int, int],
         out: int,
         trains: bool,
-        parameters: Iterable[int],
+        parameters: Sequence[int],
     ) -> NativeRead | None:
         """Write a batch's result to the address `out`.
 
-        The result is None if an id or offset is bad, or if a parameter has no memory. It is also
-        None if the batch is large and the parameters are too few, since a thread takes a whole one.
+        The result is None if an id or offset is bad, or if a parameter has no memory.
 
         Args:
             sizes: The result of `sizes` for the batch.
+            pieces: The result of `pieces`. It is 1 if the batch is not large.
             batch: The words of a `records.LookupCall` from `ids` to `weight_size`.
             out: Where the result is to go.
             trains: Whether the gradients may be needed.
-            parameters: The address of each, and then that of each one's `records.History` or 0.
+            parameters: The address of each or `records.PUBLISHED`, and then that of each one's
+                `records.History` or 0.
         """
-        n, examples, shape, work = sizes
-        is_shared, is_weighted = work >= 2 * PER_THREAD, batch[3] != 0
-        if work >= 4 * PER_THREAD and 2 * self._count <= min(get_num_threads(), work // PER_THREAD):
+        n, examples, shape, work, is_large = sizes
+        plan = (self._plans.get(batch[3] != 0) or self._plan(batch[3] != 0))[0]
+        memory = empty(shape, INT64) if is_large else np.empty(shape, INT64)
+        self._pack(
+            memory,
+            0,
+            -1,
+            0,
+            is_large,
+            0,
+            pieces,
+            plan,
+            n,
+            examples,
+            *batch,
+            out,
+            trains,
+            *parameters,
+        )
+        if not (start := _kernels.look_up(memory)):
             return None
-        plan = (self._plans.get(is_weighted) or self._plan(is_weighted))[0]
-        memory = empty(shape, INT64) if is_shared else np.empty(shape, INT64)
-        self._pack(memory, 0, -1, 0, is_shared, plan, n, examples, *batch, out, trains, *parameters)
-        if not (start := step_kernels.look_up(memory)):
-            return None
-        if is_shared:
-            KernelLaunch(_kernel(), ctypes.c_char_p(start), work, self._count, memory)()  # type: ignore[arg-type]
+        if is_large:
+            KernelLaunch(_kernel(), ctypes.c_char_p(start), work, self._count * pieces, memory)()  # type: ignore[arg-type]
             if memory[_CALL.failed]:
                 return None
         return _new(NativeRead, (memory, self._places, n, start))
@@ -168,20 +217,34 @@ class NativeLookup:
 
 @cache
 def _kernel() -> NativeKernel:
-    return NativeKernel.at(kernel_address("look_up", "step_kernels"))
+    return NativeKernel.at(kernel_address("look_up", "lookup_kernels"))
 
 
 @cache
-def _pooling(dtype: DType, width: int, mode: str | None, is_weighted: bool) -> CallableProgram:
-    """Return the program of a `records.Parameter`."""
-    array, ids, targets, weights = placeholders(4)
-    operands: list[BoundOperand] = [(array, ids), (0, targets)]
-    rows, out = Buffer(dtype, INDEXED), Buffer(dtype, ADDRESS)
-    if is_weighted:
-        program = segment_sum_program(rows, dtype, Buffer(FLOAT64, EACH, wide=False))
-        operands.append(weights)
-    elif mode is None:
-        return CallableProgram(move_program(rows, out, False), width, operands)
+def _program(
+    dtype: DType,
+    stored_as: str | None,
+    width: int,
+    is_alone: bool,
+    mode: str | None,
+    is_weighted: bool,
+) -> CallableProgram:
+    """Return a program of a `records.Parameter`, which may be alone in its lookup.
+
+    `stored_as` names the format of published rows. Without a `mode`, the program reads single rows.
+    """
+    array, entries, result, weights, scales = placeholders(5)
+    out = Buffer(dtype, EACH if is_alone else ADDRESS)
+    operands: list[BoundOperand] = [(array, entries), result if is_alone else (0, result)]
+    if stored_as:
+        form = RowFormat(stored_as, width)
+        program = form.program(mode, is_weighted).with_buffers([out])
+        operands = [operands[1], (0, entries), *([(0, scales)] if form.scale_at else [])]
     else:
-        program = pool_program(rows, dtype, mode)
-    return CallableProgram(program.with_buffers([rows, out]), width, operands, ragged=True)
+        rows = Buffer(dtype, INDEXED)
+        if is_weighted:
+            program = segment_sum_program(rows, dtype, Buffer(FLOAT64, EACH, wide=False))
+        else:
+            program = pool_program(rows, dtype, mode) if mode else move_program(rows, out, False)
+        program = program.with_buffers([rows, out])
+    return CallableProgram(program, width, operands + [weights] * is_weighted, mode is not None)

@@ -63,12 +63,13 @@ class RowFormat:
         addresses = CPU.address(stored) + self.row_bytes * np.arange(len(stored))
         return np.asarray(self.read(addresses, [stored]))
 
-    def program(self, mode: str | None) -> Program:
+    def program(self, mode: str | None, is_weighted: bool = False) -> Program:
         """Return the program that pools bags of rows, or with None reads single ones.
 
-        Its operands are the result, the rows' addresses, and those of their scales if any.
+        Its operands are the result, the rows' addresses, those of their scales if any, and the
+        float64 weights of a weighted sum.
         """
-        return _reading(self.dtype, mode)
+        return _reading(self.dtype, mode, is_weighted)
 
     def read(
         self,
@@ -104,7 +105,7 @@ def _quantizing() -> Program:
 
 
 @cache
-def _reading(dtype: np.dtype, mode: str | None) -> Program:
+def _reading(dtype: np.dtype, mode: str | None, is_weighted: bool) -> Program:
     buffers, x = [Buffer(FLOAT32), Buffer(dtype, ADDRESS)], load(1, dtype).cast(FLOAT32)
     total = None
     if dtype == _CODE:
@@ -113,4 +114,7 @@ def _reading(dtype: np.dtype, mode: str | None) -> Program:
         scale, offset = (y.cast(UINT32).view(FLOAT32) for y in (both, both >> 32))
         products = load(1, dtype).cast(FLOAT64) * scale.cast(FLOAT64)
         x, total = x * scale + offset, reduce("column", products) + reduce("down", offset)
+    if is_weighted:
+        total = reduce("column", x.cast(FLOAT64) * load(len(buffers), FLOAT64))
+        buffers.append(Buffer(FLOAT64, wide=False))
     return build(buffers, {0: x if mode is None else pooled(x, mode, total)})

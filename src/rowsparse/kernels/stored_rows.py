@@ -2,20 +2,16 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
-from rowsparse.backends.bags import BagLayout
 from rowsparse.backends.cpu import index
-from rowsparse.backends.cpu.launch import compiled
 from rowsparse.backends.cpu.mapping import own_zeros
-from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOAT32, INT64
+from rowsparse.dtypes import INT64
 from rowsparse.kernels.row_formats import RowFormat
 
 _PAGE = 256  # records, as in stored_kernels.py
@@ -42,6 +38,11 @@ class Placed(NamedTuple):
     header: tuple[int, int, int]
     pages: np.ndarray
     memory: list[DenseArray]  # each segment's rows, on the device
+
+    @property
+    def origin(self) -> int | None:
+        """The address of the first row, if all lie there in the order of their ids."""
+        return None if self.header[2] or len(self.pages) < 2 else self.pages.item(1, 1)
 
 
 class StoredRows:
@@ -213,49 +214,3 @@ def locate(
     kernel = _kernels.locate_keys if are_keys else _kernels.locate_ids
     kernel(headers, *whose, ids, len(ids), addresses)
     return addresses
-
-
-class BoundRead:
-    """Pools bags of `length` ids each from fixed tables on the CPU, in two native calls.
-
-    Args:
-        form: How the rows are stored.
-        mode: How a bag is pooled.
-        layout: Which bags of a batch to take.
-        examples: The number of examples in the batch.
-        length: The number of ids in every bag.
-        by_table: Whether the bags lie table after table, as with offsets.
-    """
-
-    def __init__(
-        self,
-        form: RowFormat,
-        mode: str,
-        layout: BagLayout,
-        examples: int,
-        length: int,
-        by_table: bool,
-    ):
-        self._form, bags = form, examples * len(layout.tables)
-        self._count, self._batch = bags * length, layout.regular_batch(examples, length, by_table)
-        starts, program = np.arange(bags + 1) * length, form.program(mode if length > 1 else None)
-        self._starts, self._groups = starts, (bags, address(starts)) if length > 1 else ()
-        self._kernel = compiled(program, form.width, length > 1, ())
-        small = self._kernel.for_small(self._count, length > 1)
-        self._small = partial(small, bags, starts, 0) if small and length > 1 else small
-
-    def __call__(self, ids: int, headers: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Return the result for the ids at that address, or None if one is out of range."""
-        scale_at, count = self._form.scale_at, self._count
-        rows = address(block := np.empty(2 * count, INT64))
-        scales = rows + count * INT64.itemsize
-        if _kernels.locate_regular_bags(ids, *self._batch, headers, scale_at or 0, rows, scales):
-            return None
-        if self._small:
-            self._small(out := np.empty(shape, FLOAT32), 0, rows, 0, scales)
-        else:
-            words = address(out := empty(shape, FLOAT32)), 0, rows, 0, scales
-            self._kernel.prepare(
-                count, words[: 3 if scale_at is None else 5], block, *self._groups
-            )()
-        return out

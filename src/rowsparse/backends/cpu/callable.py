@@ -1,4 +1,4 @@
-"""Prepares row programs for the kernels of `step_kernels.py`, which call them with no Python."""
+"""Prepares row programs for the kernels that call them with no Python in between."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -5,6 +5,7 @@ ids are never negative.
 """
 
 import importlib
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.resources import files
@@ -25,6 +26,17 @@ _LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not
 
 
 @cache
+def _source(module: str) -> str:
+    return files(__package__).joinpath(f"{module}.py").read_text("utf-8")
+
+
+def _with_imports(module: str) -> set[str]:
+    """Return a module of kernels, and all modules of this package on which its code depends."""
+    imported = re.findall(rf"^from {__package__}(?:\.| import )(\w+)", _source(module), re.M)
+    return {module}.union(*map(_with_imports, imported))
+
+
+@cache
 def kernel_address(name: str, module: str = "index_kernels") -> int:
     """Return where the named kernel is, importing Numba only if it is not cached on disk."""
 
@@ -32,10 +44,7 @@ def kernel_address(name: str, module: str = "index_kernels") -> int:
         kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         return importlib.import_module(f"{__package__}.index_kernels").to_llvm(kernel)
 
-    modules = dict.fromkeys([module, "index_kernels", "records"])  # all that its code depends on
-    source = name + "".join(
-        files(__package__).joinpath(f"{x}.py").read_text("utf-8") for x in modules
-    )
+    source = name + "".join(map(_source, sorted(_with_imports(module))))
     return native.function_address(source, generate)
 
 

@@ -1,7 +1,7 @@
 """Runs row programs: picks a kernel for the width, packs its arguments and shares out the work."""
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -92,17 +92,6 @@ class CompiledProgram:
         ):
             wrapped = builtin.wrap(self._kernel.address, takes_block=True)
             self._run_directly = partial(wrapped, 0, self._kernel.address, layout.size, 1)
-
-    def for_small(self, rows: int, ragged: bool) -> Callable[..., int] | None:
-        """Return a native function that runs the kernel, or None unless `rows` suit one thread.
-
-        Its arguments are the operands. With `ragged`, the number of groups, their starts and a zero
-        come first, and there must be no more groups than rows.
-        """
-        if self._run_directly is None or rows * self._cost >= PER_THREAD:
-            return None
-        groups = (0,) if ragged else (rows, 1, 0, 0)
-        return partial(self._run_directly, rows, self._width, *groups)
 
     def run_if_small(
         self, operands: Sequence[KernelOperand], rows: int, starts: np.ndarray | None

@@ -1,4 +1,4 @@
-"""The layouts of the arrays of 64-bit words through which Python instructs `step_kernels.py`.
+"""The layouts of the arrays of 64-bit words through which Python instructs native calls.
 
 Each class names the words of one record, in order. `places(Segments).count` is the position of that
 word, which is how the kernels read it. A record holds addresses, and keeps nothing alive.
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 R = TypeVar("R", bound=tuple[Any, ...])
 
 WORD = 8  # bytes
+PUBLISHED = -1  # in place of the address of a `Parameter` whose rows lie in published files
 
 
 def places(record: type[R]) -> R:
@@ -102,6 +103,8 @@ class LookupCall(NamedTuple):
     next: int
     failed: int
     is_shared: int  # whether other threads will help, once the first call has returned
+    length: int  # of every bag, or 0 if they differ; the kernel fills it in
+    pieces: int  # the tasks for each parameter; it is 1 if any is sorted or caught up
     plan: int
     n: int
     examples: int
@@ -125,14 +128,28 @@ class LookupPlan(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """One array of rows, whose tables are pooled alike."""
+    """Tables that are pooled alike, and lie in one array of rows or else in published files.
 
-    program: int  # takes the array, the ids, the address of each bag's result, and the weights
+    An id becomes the *entry* `origin + id * step`, with its table's `origin`. That is a row of the
+    array, or the address of a published row. If there are `headers`, they give that address.
+
+    The programs take the array, the entries, the result, the weights and the addresses of the rows'
+    scales. The result is the address of each bag's, or only of the first if the parameter fills
+    every column.
+    """
+
+    pooling: int  # the program for any bags
+    reading: int  # the program for bags of one id, or 0 if it cannot stand in for the other
     first_table: int
     tables: int
+    step: int
+    headers: int  # of the tables, as `stored_kernels.py` describes them, or 0
+    scale_at: int  # the bytes before the scale in a published row, or 0 if it has none
     bits: int  # in a row's number
     row_bytes: int
     pools: int  # whether a bag may have any length
+    has_padding: int
+    skips_padding: int  # whether padding is left out of the bags, and not just of the gradient
     averages: int
     trains: int
 
@@ -141,12 +158,13 @@ class Table(NamedTuple):
     """One table in a `Parameter`."""
 
     place: int  # among the tables of the batch
-    height: int
-    first_row: int
-    padding: int  # as a row of the parameter, or -1
+    height: int  # or -1 if any key is valid
+    origin: int
+    has_padding: int
+    padding: int  # as an id
     column: int  # where its part of the result starts
 
 
 # The arrays of `look_up` that have a word for each id, and those that have one for each bag. Each
 # has one more word for every parameter.
-ID_ARRAYS, BAG_ARRAYS = 8, 3
+ID_ARRAYS, BAG_ARRAYS = 8, 4

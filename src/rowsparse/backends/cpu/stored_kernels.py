@@ -9,10 +9,11 @@ That of a dynamic table has slots, as in `map_kernels.py`. Id `k` belongs to the
 is number `owners[k * step]` of `headers`.
 """
 
-from rowsparse.backends.cpu.index_kernels import Int64Pointer, prefetch
+from rowsparse.backends.cpu.index_kernels import Int64Pointer, inlined, prefetch
 from rowsparse.backends.cpu.map_kernels import tag_of, words_at
 
 
+@inlined
 def locate_ids(
     headers: Int64Pointer,
     owners: Int64Pointer,
@@ -34,47 +35,7 @@ def locate_ids(
     return 0
 
 
-def locate_regular_bags(
-    ids: Int64Pointer,
-    length: int,
-    examples: int,
-    example_step: int,
-    table_step: int,
-    layout: Int64Pointer,
-    tables: int,
-    headers: Int64Pointer,
-    scale_at: int,
-    addresses: Int64Pointer,
-    scales: Int64Pointer,
-) -> int:
-    """Check the ids of equally long bags, and write the address of each one's row and int8 scale.
-
-    The batch is described as for `collect_regular_bags`, and the addresses go example by example. A
-    scale lies `scale_at` bytes into its row. The result is 1 if an id is out of range, and 0
-    otherwise.
-    """
-    for example_block in range(0, examples, 64):  # A block's ids stay in cache for all tables.
-        for table in range(tables):
-            place, height = layout[3 * table], layout[3 * table + 1]
-            pages, records = words_at(headers[3 * table]), words_at(headers[3 * table + 1])
-            is_in_order = headers[3 * table + 2] == 0
-            first = size = 0
-            if is_in_order and height:
-                first, size = pages[4], pages[5]
-            for k in range(length):
-                for example in range(example_block, min(example_block + 64, examples)):
-                    row = ids[example * example_step + place * table_step + k]
-                    if row < 0 or row >= height:
-                        return 1
-                    address = first + row * size
-                    if not is_in_order:
-                        page = 3 * (records[row] >> 8)
-                        address = pages[page + 1] + (records[row] & 255) * pages[page + 2]
-                    target = (example * tables + table) * length + k
-                    addresses[target], scales[target] = address, address + scale_at
-    return 0
-
-
+@inlined
 def locate_keys(
     headers: Int64Pointer,
     owners: Int64Pointer,

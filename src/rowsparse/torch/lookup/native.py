@@ -1,23 +1,24 @@
-"""Runs a lookup in local tables of rows on the CPU as one native call.
+"""Runs a lookup in local tables of rows, or in served tables, as one native call on the CPU.
 
-Whatever that call cannot do is left to the stages of `run.py`, and so is any batch that it finds to
-be bad, since the stages have the error messages.
+Whatever that call cannot do is left to the stages of `run.py` or `published.py`, and so is any
+batch that it finds to be bad, since the stages have the error messages.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
 from rowsparse.backends import CPU, backend, requested_backend
+from rowsparse.backends.bags import ANY_KEY
 from rowsparse.backends.cpu import records
 from rowsparse.backends.cpu.callable import WIDEST
 from rowsparse.backends.cpu.memory import ALIGNED_FROM, empty
-from rowsparse.dtypes import FLOATS, HALVES
-from rowsparse.kernels.native_lookup import MOST_ROWS, NativeLookup, PooledRows, Sizes
+from rowsparse.dtypes import FLOAT32, FLOATS, HALVES, DType
+from rowsparse.kernels.native_lookup import MOST_ROWS, NativeLookup, NativeRead, PooledRows, Sizes
+from rowsparse.kernels.stored_rows import StoredRows
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import node
 from rowsparse.torch.lookup.batch import Batch
@@ -29,46 +30,115 @@ from rowsparse.torch.lookup.targets import Targets
 from rowsparse.torch.table.store import Store, references_to, with_locks
 from rowsparse.torch.views import tensor_of
 
-_MOST_SHAPES = 256  # of input, whose sizes one binding remembers
+_MOST_SHAPES = 256  # of input, whose sizes one call remembers
 
 _address = torch.Tensor.data_ptr
 
 
 def _is_simple(part: Part) -> bool:
-    """Return whether the call can read a part, which needs no stage but catch-up and pooling."""
-    table, pooling = part.table, part.pooling
+    """Return whether a part needs no stage but finding its rows, catch-up and pooling."""
     return (
-        (table.index_kind, table.placement, table.max_norm) == ("identity", "local", None)
-        and not (part.turn or pooling.by_frequency)
-        and 0 < pooling.width <= WIDEST
-        and max(part.heights) < MOST_ROWS
+        (part.table.placement, part.table.max_norm) == ("local", None)
+        and not (part.turn or part.pooling.by_frequency)
+        and 0 < part.pooling.width <= WIDEST
     )
 
 
-def _call_for(plan: LookupPlan) -> NativeLookup | None:
+def _tables_of(plan: LookupPlan) -> dict[int, records.Table]:
+    """Return the record of each chosen table under its place, in the order of the places."""
+    tables, column = {}, 0
+    for k, row in sorted(y for x in plan.parts for y in zip(x.places, x.padding, strict=True)):
+        table, height = plan.description.tables[k], plan.limits[k]
+        first, key = table.first_row, table.padding_idx if height == ANY_KEY else None
+        padding = key if row < 0 else row - first
+        tables[k] = records.Table(k, height, first, padding is not None, padding or 0, column)
+        column += plan.weights[table.source].shape[1]
+    return tables
+
+
+class Call:
+    """A `NativeLookup` that takes and returns tensors. Any number of threads may use it at once."""
+
+    def __init__(self, plan: LookupPlan, parameters: Sequence[PooledRows], dtype: DType):
+        form, tables, _ = plan.description
+        self._plan, self._call = plan, NativeLookup(parameters, dtype, len(tables), form == BAGS)
+        self._sizes: dict[object, tuple[Sizes | None, tuple[int, ...], bool]] = {}
+
+    def _measure(self, key: object, *arguments: Any) -> Any:
+        """Check the shapes of a batch, and remember its sizes and those of its result."""
+        plan, call = self._plan, self._call
+        shape = *Batch(plan.description, plan.limits, plan.device, *arguments).shape, call.width
+        size = math.prod(shape)
+        is_small = size * call.dtype.itemsize < ALIGNED_FROM and call.dtype not in HALVES
+        if len(self._sizes) >= _MOST_SHAPES:
+            self._sizes.clear()
+        sizes = call.sizes(arguments[0].numel(), size // call.width)
+        return self._sizes.setdefault(key, (sizes, shape, is_small))
+
+    def run(
+        self, parameters: Sequence[int], trains: bool, input: Any, offsets: Any, weights: Any
+    ) -> tuple[torch.Tensor, NativeRead] | None:
+        """Return the tables' results side by side and the finished call, or None for the stages.
+
+        `parameters` and `trains` are as for `NativeLookup.run`.
+        """
+        if (ids := _as_ids(input)) is None:
+            return None
+        key: object = ids.shape
+        batch = ids.data_ptr(), 0, 0, 0, 0
+        if offsets is not None:
+            if (starts := _as_ids(offsets)) is None or not (address := starts.data_ptr()):
+                return None
+            key, batch = (key, starts.shape), (batch[0], address, starts.numel(), 0, 0)
+        if weights is not None:
+            if (factors := _as_factors(weights)) is None:
+                return None
+            key = key, factors.shape, None
+            batch = *batch[:3], factors.data_ptr(), factors.itemsize
+        sizes, shape, is_small = self._sizes.get(key) or self._measure(key, input, offsets, weights)
+        if sizes is None or not batch[0]:
+            return None
+        call = self._call
+        if not (pieces := call.pieces(sizes, trains, parameters) if sizes.is_large else 1):
+            return None
+        if is_small:
+            out = torch.from_numpy(np.empty(shape, call.dtype))
+        else:
+            out = tensor_of(empty(shape, call.dtype))
+        read = call.run(sizes, pieces, batch, out.data_ptr(), trains, parameters)
+        return None if read is None else (out, read)
+
+
+def _call_for(plan: LookupPlan) -> Call | None:
     """Return the call that reads all parameters of a plan in order, or None if there is none."""
     description, parts, weights = plan.description, plan.parts, plan.weights
     dtype, sources = parts[0].pooling.dtype, sorted(k for x in parts for k in x.sources)
     if not (
         plan.backend is CPU
         and dtype in FLOATS
-        and all(map(_is_simple, parts))
+        and all(_is_simple(x) and not x.has_keys and max(x.heights) < MOST_ROWS for x in parts)
         and all(x.is_plain and x.dtype is weights[0].dtype for x in weights)
         and sources == [*range(len(weights))] == [x.number for x in weights]  # as without ties
     ):
         return None
-    widths = dict(sorted((place, x.pooling.width) for x in parts for place in x.places))
-    columns = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
     parameters: dict[int, PooledRows] = {}
-    for part in parts:
-        layout, mode = part.layout.tables.tolist(), part.table.mode
-        for (place, height, first_row), padding in zip(layout, part.padding, strict=True):
-            weight = weights[source := description.tables[place].source]
-            rows = PooledRows(weight.shape[0], weight.shape[1], mode, weight.requires_grad, [])
-            table = records.Table(place, height, first_row, padding, columns[place])
-            parameters.setdefault(source, rows).tables.append(table)
-    ordered = [parameters[k] for k in sources]
-    return NativeLookup(ordered, dtype, len(description.tables), description.form == BAGS)
+    for place, record in _tables_of(plan).items():
+        weight = weights[(table := description.tables[place]).source]
+        rows = PooledRows(weight.shape[0], weight.shape[1], table.mode, weight.requires_grad, [])
+        parameters.setdefault(table.source, rows).tables.append(record)
+    return Call(plan, [parameters[k] for k in sources], dtype)
+
+
+def served_call(plan: LookupPlan, stored: Sequence[StoredRows]) -> Call | None:
+    """Return the call that reads served tables with a parameter for each part, if there is one."""
+    if plan.backend is not CPU or not all(map(_is_simple, plan.parts)):
+        return None
+    tables, parameters = _tables_of(plan), []
+    for part in plan.parts:
+        form, own = stored[part.places[0]].form, [tables[k] for k in part.places]
+        placed = [stored[k].placed() for k in part.places]
+        parameters.append(PooledRows(1, form.width, part.table.mode, False, own, form, placed))
+    return Call(plan, parameters, FLOAT32)
 
 
 def _as_ids(x: torch.Tensor) -> torch.Tensor | None:
@@ -95,7 +165,6 @@ class Binding:
             x.table.mode == "max" and plan.weights[x.sources[0]].requires_grad for x in plan.parts
         )
         self._targets: Targets | None = None
-        self._sizes: dict[object, tuple[Sizes | None, tuple[int, ...], bool]] = {}
 
     def holds(self, tables: Tables, stores: Stores) -> bool:
         """Return whether the plan is right for these parameters, unless one has lost its memory."""
@@ -105,17 +174,6 @@ class Binding:
             and self._requested is requested_backend()
             and (len(stores) == 1 or references_to(stores) == self._references)
         )
-
-    def _measure(self, key: object, call: NativeLookup, *arguments: Any) -> Any:
-        """Check the shapes of a batch, and remember its sizes and those of its result."""
-        plan = self.plan
-        shape = *Batch(plan.description, plan.limits, plan.device, *arguments).shape, call.width
-        size = math.prod(shape)
-        is_small = size * call.dtype.itemsize < ALIGNED_FROM and call.dtype not in HALVES
-        if len(self._sizes) >= _MOST_SHAPES:
-            self._sizes.clear()
-        sizes = call.sizes(arguments[0].numel(), size // call.width)
-        return self._sizes.setdefault(key, (sizes, shape, is_small))
 
     def repeat(
         self, tables: Tables, stores: Sequence[Store], input: Any, offsets: Any, weights: Any
@@ -142,37 +200,21 @@ class Binding:
     def _look_up(
         self, tables: Tables, stores: Sequence[Store], input: Any, offsets: Any, weights: Any
     ) -> torch.Tensor | None:
-        call: Any = self._call
-        if not self.holds(tables, stores) or (ids := _as_ids(input)) is None:
+        is_recorded = torch.is_grad_enabled()
+        if not self.holds(tables, stores) or (is_recorded and self._learns_max):
             return None
-        if (is_recorded := torch.is_grad_enabled()) and self._learns_max:
-            return None
-        key: object = ids.shape
-        batch = ids.data_ptr(), 0, 0, 0, 0
-        if offsets is not None:
-            if (starts := _as_ids(offsets)) is None or not (address := starts.data_ptr()):
-                return None
-            key, batch = (key, starts.shape), (batch[0], address, starts.numel(), 0, 0)
-        if weights is not None:
-            if (factors := _as_factors(weights, is_recorded)) is None:
-                return None
-            key = key, factors.shape, None
-            batch = *batch[:3], factors.data_ptr(), factors.itemsize
-        known = self._sizes.get(key) or self._measure(key, call, input, offsets, weights)
-        sizes, shape, is_small = known
+        parameters: list[Any]
         if len(tables) == 1:
             parameters = [_address(tables[0]), stores[0].native_history()]
         else:
             parameters = [*map(_address, tables), *map(Store.native_history, stores)]
-        if sizes is None or not batch[0] or None in parameters:
+        if None in parameters:
             return None
-        if is_small:
-            out = torch.from_numpy(np.empty(shape, call.dtype))
-        else:
-            out = tensor_of(empty(shape, call.dtype))
+        call: Any = self._call
         trains = is_recorded and self._learning != []
-        if (read := call.run(sizes, batch, out.data_ptr(), trains, parameters)) is None:
+        if (found := call.run(parameters, trains, input, offsets, weights)) is None:
             return None
+        out, read = found
         if not trains:
             return out
         if len(self._learning) < len(tables):
@@ -182,9 +224,9 @@ class Binding:
         return node.attach((read, tables, self._targets, (), out), None, *tables)
 
 
-def _as_factors(weights: Any, is_recorded: bool) -> torch.Tensor | None:
+def _as_factors(weights: Any) -> torch.Tensor | None:
     """Return per-sample weights as contiguous float32 or float64, or None if that will not do."""
-    if type(weights) is not torch.Tensor or (is_recorded and weights.requires_grad):
+    if type(weights) is not torch.Tensor or (weights.requires_grad and torch.is_grad_enabled()):
         return None
     if not weights.is_cpu or weights.layout is not torch.strided or weights.is_nested:
         return None
