@@ -98,3 +98,41 @@ def test_help_puts_seed_last_and_says_how_a_pytorch_class_is_used(library):
         assert optimizer.__doc__.count("as those of `torch.optim`") == (library is rst.optim)
         assert "Args:" in optimizer.__doc__
         assert "Raises:" in optimizer.__doc__
+
+
+def by_an_integer(g, w, total, *, step):
+    return w - g / step + step, total + step * g
+
+
+def by_a_rows_norm(g, w, total, *, step):
+    return w - g / (1 + rs.norm(g, axis=1, keepdims=True)), total + rs.sum(g * w, 1, keepdims=True)
+
+
+def by_the_shape(g, w, total, *, step):
+    return w - rs.tanh(g) / g.shape[0], total + g / g.shape[1]
+
+
+def without_the_gradient(g, w, total, *, step):
+    return w * 0.5, total + w
+
+
+@pytest.mark.parametrize(
+    "rule", [by_an_integer, by_a_rows_norm, by_the_shape, without_the_gradient]
+)
+@pytest.mark.parametrize("width", [1, 33])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_users_rule_takes_a_pending_gradient_as_it_takes_a_coo_tensor(rule, width, lazy):
+    algorithm = type("Own", (Silent,), {"rule": lambda self, step: (rule, {"step": step})})
+    kind = type("Own", (torch_base.Optimizer,), {}, algorithm=algorithm)
+    results = []
+    for reads in (False, True):
+        torch.manual_seed(0)
+        tables = [rst.EmbeddingBag(9 + k, width, dtype=torch.float64) for k in range(2)]
+        optimizer = kind([x.weight for x in tables], lazy=lazy)
+        for _ in range(6):
+            optimizer.zero_grad()
+            sum(x(torch.randint(9, (3, 2))).sin().sum() for x in tables).backward()
+            assert not reads or all(x.weight.grad.is_sparse for x in tables)
+            optimizer.step()
+        results.append([[x.weight, optimizer.state[x.weight]["mean"]] for x in tables])
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)

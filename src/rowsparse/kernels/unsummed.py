@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowsparse.arrays.types import ArrayType
-from rowsparse.backends.binding import placeholders
+from rowsparse.backends.binding import Placeholder, placeholders
 from rowsparse.backends.cpu.batch import KernelLaunch, NativeKernel, tasks_for
 from rowsparse.backends.cpu.callable import CallableProgram, step_kernels
 from rowsparse.backends.cpu.index import kernel_address
@@ -23,7 +23,7 @@ from rowsparse.backends.cpu.render import LANES
 from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.kernels.rows import move_program
 from rowsparse.program.expr import load, reduce, sqrt
-from rowsparse.program.program import SUMMED, Buffer, build
+from rowsparse.program.program import INDEXED, SUMMED, Buffer, build
 
 _SEGMENTS = places(Segments)
 _word_at = c_int64.from_address
@@ -103,7 +103,7 @@ def over_segments(
     """
     types, segments, heads, factors, sizes, _ = zip(*arrays, strict=True)
     none = [0] * (jobs := len(arrays))
-    work = sum(sizes) * max(types[0].shape[1], LANES // 2)
+    work = sum(sizes) * max(types[0].shape[1], LANES // 2) * (1 + len(own))  # the arrays read
     layout, tasks = _layout(jobs, len(own), *map(type, shared)), tasks_for(work)
     block = layout.pack(
         *(0, _kernel().address, layout.size, tasks, jobs, len(own), len(shared)),
@@ -144,6 +144,12 @@ def _summing(dtype: DType, width: int) -> CallableProgram:
 
 
 @cache
+def _scattering(dtype: DType, width: int) -> CallableProgram:
+    program = move_program(Buffer(dtype, SUMMED), Buffer(dtype, INDEXED), False)
+    return CallableProgram(program, width, [TERMS, (Placeholder(OUTPUT.position + 1), ROWS)])
+
+
+@cache
 def _measuring(dtype: DType, width: int) -> CallableProgram:
     x = load(0, dtype).cast(FLOAT64)
     buffers = [Buffer(dtype, SUMMED), Buffer(FLOAT64, wide=False)]
@@ -158,6 +164,13 @@ def stored_values(arrays: Sequence[Unsummed]) -> list[np.ndarray]:
     ]
     over_segments([_summing(*form) for form in forms], arrays, outputs=outputs)()
     return outputs
+
+
+def dense_values(array: Unsummed) -> np.ndarray:
+    """Return an array with all its rows, as a dense one."""
+    (out := empty(array.type.shape, array.type.dtype)).view(np.uint8).fill(0)
+    over_segments([_scattering(out.dtype, out.shape[1])], [array], shared=[address(out)])()
+    return out
 
 
 def row_norms(arrays: Sequence[Unsummed]) -> np.ndarray:

@@ -132,7 +132,9 @@ def test_a_state_that_fits_in_two_ways_must_say_which(stack, tmp_path):
 
     (model, optimizer), saved = stepped(tables(), False), stepped(tables(), stack)[1].state_dict()
     expected = sums(model, optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())  # which says so by itself
     optimizer.state.clear()
+    saved.pop("stacked", None)
     with pytest.raises(ValueError, match="several ways"):
         optimizer.load_state_dict(saved)
     assert not optimizer.state

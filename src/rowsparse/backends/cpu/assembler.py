@@ -147,12 +147,17 @@ class Assembler:
     # Control flow
 
     @contextmanager
-    def forever(self) -> Iterator[str]:
-        """Wrap the `with` block in a loop that only `leave_unless` ends, and yield its label."""
+    def forever(self, is_short: bool = False) -> Iterator[str]:
+        """Wrap the `with` block in a loop that only `leave_unless` ends, and yield its label.
+
+        A loop that `is_short` is not unrolled, which would add a branch that is hard to predict.
+        """
         label = f"loop{len(self._lines)}"
         self.do(f"br label %{label}\n{label}:")
         yield label
-        self.do(f"br label %{label}\n{label}.end:")
+        if is_short:
+            self.declare('!1 = distinct !{!1, !2}\n!2 = !{!"llvm.loop.unroll.disable"}')
+        self.do(f"br label %{label}{', !llvm.loop !1' * is_short}\n{label}.end:")
 
     def leave_unless(self, label: str, condition: str) -> None:
         """Jump to the end of the loop or branch called `label` if `condition` is false."""
@@ -167,11 +172,11 @@ class Assembler:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager
-    def loop(self, start: Word, stop: Word, step: int = 1) -> Iterator[str]:
+    def loop(self, start: Word, stop: Word, step: int = 1, is_short: bool = False) -> Iterator[str]:
         """Wrap the `with` block in a loop over `range(start, stop, step)`; yield the counter."""
         counter = self.variable("i64")
         self.do(f"store i64 {start}, ptr {counter}")
-        with self.forever() as label:
+        with self.forever(is_short) as label:
             i = self.let(f"load i64, ptr {counter}")
             self.leave_unless(label, self.let(f"icmp slt i64 {i}, {stop}"))
             yield i
@@ -281,11 +286,13 @@ class Assembler:
         alignment = min(x.lanes * dtype.itemsize, CACHE_LINE)
         self.do(f"store {self.narrow(x, dtype)}, ptr {pointer}, align {alignment}, !nontemporal !0")
 
-    def prefetch(self, pointer: str, level: int) -> None:
-        """Fetch a line into that `level` of the cache. Level 2 can await more lines at once."""
-        self.intrinsic(
-            "prefetch.p0", "void", f"ptr {pointer}", "i32 0", f"i32 {4 - level}", "i32 1"
-        )
+    def prefetch(self, pointer: str, level: int, to_write: bool = False) -> None:
+        """Fetch a line into that `level` of the cache. Level 2 can await more lines at once.
+
+        With `to_write`, it is also taken from the caches of other cores.
+        """
+        options = f"i32 {int(to_write)}", f"i32 {4 - level}", "i32 1"
+        self.intrinsic("prefetch.p0", "void", f"ptr {pointer}", *options)
 
     # Values
 

@@ -41,8 +41,8 @@ LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than t
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
 # How far ahead scattered rows are prefetched. Rows that are only read pass sooner; at the shorter
-# distance, a sum over bags of width 64 takes a third longer.
-_READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 32, 16
+# distance, a sum over bags of width 64 takes a fifth longer.
+_READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 96, 32
 _TERMS_AHEAD = 16  # that distance for the rows that a `SUMMED` buffer adds up
 _LINES_AHEAD = 8  # cache lines that are prefetched of each; the hardware follows on from there
 _STREAM_AHEAD = 4096  # how many bytes ahead consecutive rows are prefetched
@@ -396,37 +396,49 @@ class _LLVMRenderer(Renderer):
 
             self._columns(top, at)
 
+        def load_term(term: str, scope: Scope) -> Value:
+            place = asm.offset(term, scope.column, dtype.itemsize)
+            return asm.load(place, dtype, scope.lanes, scope.mask)
+
+        def begin_term(k: str) -> str:
+            ahead = asm.smaller(asm.let(f"add i64 {k}, {_TERMS_AHEAD}"), last)
+            self._prefetch_row(term_at(ahead), self.buffers[slot], 1, False)
+            return term_at(k)
+
         def add_terms(is_scaled: bool) -> None:
-            with asm.loop(first, stop) as k:
-                ahead = asm.smaller(asm.let(f"add i64 {k}, {_TERMS_AHEAD}"), last)
-                self._prefetch_row(term_at(ahead), self.buffers[slot])
-                term = term_at(k)
+            with asm.loop(first, stop, is_short=True) as k:
+                term = begin_term(k)
                 scale = asm.load(asm.offset(scales, k, 8), FLOAT64, 1) if is_scaled else None
 
                 def add(scope: Scope, sums: str, _: str) -> None:
-                    place = asm.offset(term, scope.column, dtype.itemsize)
-                    x = asm.cast(asm.load(place, dtype, scope.lanes, scope.mask), FLOAT64)
+                    x = asm.cast(load_term(term, scope), FLOAT64)
                     old = asm.load(sums, FLOAT64, scope.lanes)
-                    if scale is None:
-                        asm.store(sums, FLOAT64, asm.apply("add", old, x))
-                    else:
-                        asm.store(
-                            sums, FLOAT64, asm.apply("fma", x, asm.splat(scale, x.lanes), old)
-                        )
+                    factors = (x,) if scale is None else (x, asm.splat(scale, x.lanes))
+                    asm.store(sums, FLOAT64, asm.apply("fma" if scale else "add", *factors, old))
 
                 each_vector(add)
 
-        def finish(scope: Scope, sums: str, rounded: str) -> None:
-            x = asm.cast(asm.load(sums, FLOAT64, scope.lanes), compute_type(dtype))
-            x = asm.widen(asm.narrow(x, dtype), dtype)
+        def finish(x: Value, rounded: str) -> None:
             factor = asm.cast(asm.view(Value(words.factor, INT64), FLOAT64), x.dtype)
             asm.store(rounded, dtype, asm.apply("mul", x, asm.splat(factor, x.lanes)))
 
-        each_vector(lambda _, sums, __: asm.store(sums, FLOAT64, constant(0, FLOAT64, self.lanes)))
-        for is_scaled in (False, True):
-            with asm.when(asm.let(f"icmp {'ne' if is_scaled else 'eq'} ptr {scales}, null")):
-                add_terms(is_scaled)
-        each_vector(finish)
+        def round_sum(scope: Scope, sums: str, rounded: str) -> None:
+            x = asm.cast(asm.load(sums, FLOAT64, scope.lanes), compute_type(dtype))
+            finish(asm.widen(asm.narrow(x, dtype), dtype), rounded)
+
+        is_plain = asm.let(f"icmp eq ptr {scales}, null")
+        is_single = asm.let(f"icmp eq i64 {asm.let(f'sub i64 {stop}, {first}')}, 1")
+        is_copy = asm.let(f"and i1 {is_plain}, {is_single}")  # as for most rows
+        with asm.when(is_copy):
+            only = begin_term(first)
+            each_vector(lambda scope, _, rounded: finish(load_term(only, scope), rounded))
+        with asm.when(asm.let(f"xor i1 {is_copy}, true")):
+            zero = constant(0, FLOAT64, self.lanes)
+            each_vector(lambda _, sums, __: asm.store(sums, FLOAT64, zero))
+            for is_scaled in (False, True):
+                with asm.when(asm.let(f"xor i1 {is_plain}, {int(is_scaled)}")):
+                    add_terms(is_scaled)
+            each_vector(round_sum)
         return out
 
     def _element(self, slot: int, scope: Scope) -> str:
@@ -452,14 +464,14 @@ class _LLVMRenderer(Renderer):
             if buffer.rows == OPTIONAL:  # a stray address would cost a page-table walk
                 found = asm.let(f"icmp sge i64 {number}, 0")
                 pointer = asm.let(f"select i1 {found}, ptr {pointer}, ptr {self.base[slot]}")
-            self._prefetch_row(pointer, buffer)
+            self._prefetch_row(pointer, buffer, 2, slot in dict(self.stores))
 
-    def _prefetch_row(self, pointer: str, buffer: Buffer) -> None:
+    def _prefetch_row(self, pointer: str, buffer: Buffer, level: int, to_write: bool) -> None:
         columns = (self.width or 1 << 20) if buffer.wide else 1
         size = min(columns * buffer.dtype.itemsize, _LINES_AHEAD * CACHE_LINE)
         # A row that does not start on a cache line ends in one more.
         for byte in sorted({*range(0, size, CACHE_LINE), size - buffer.dtype.itemsize}):
-            self.asm.prefetch(self.asm.offset(pointer, byte, 1), level=2)
+            self.asm.prefetch(self.asm.offset(pointer, byte, 1), level, to_write)
 
     # Values
 

@@ -20,7 +20,7 @@ from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
-from rowsparse.torch.optim.stacked_state import unstacked
+from rowsparse.torch.optim.stacked_state import unstacked, with_layout
 from rowsparse.torch.optim.state import state_table, step_tensor
 from rowsparse.torch.optim.step import KeptGroup, OptimizerStep
 from rowsparse.torch.optim.update import GroupRule
@@ -330,7 +330,7 @@ class Optimizer(torch.optim.Optimizer):
             for p, key in zip(ours["params"], theirs["params"], strict=True):
                 if (entry := saved["state"].get(key)) and (store := store_of(p)):
                     saved["state"][key] = store.saved_state(entry)
-        return saved
+        return with_layout(saved, self.param_groups)
 
     def _fill_state(self) -> None:
         """Give every trainable parameter that has no state yet its initial state, at step 0."""

@@ -12,7 +12,7 @@ from rowsparse.backends import backend, requested_backend
 from rowsparse.backends.cpu.callable import step_kernels
 from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import HALVES
-from rowsparse.kernels.unsummed import Unsummed, over_segments
+from rowsparse.kernels.unsummed import Unsummed, dense_values, over_segments
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import RuleCall, plan_update
 from rowsparse.optim.step_history import Ring, StepHistory
@@ -23,6 +23,7 @@ from rowsparse.torch.optim.fits import Fit
 from rowsparse.torch.optim.update import GroupRule, Update
 from rowsparse.torch.table.pending import Recording
 from rowsparse.torch.table.pending_gradient import total_of
+from rowsparse.torch.views import tensor_of
 
 _FEWEST_TO_REPEAT = 4  # fewer launches are packed faster one by one
 _NONES = repeat(None)
@@ -42,6 +43,7 @@ class Bundle:
     Attributes:
         weights: The parameters, by their `id`.
         spans: The first address and the bytes of each.
+        defers: Whether any table's step stays pending for the rows without a gradient.
         can_be_kept: Whether its gradients are of a kind that `renew` takes, and what becomes of the
             rows that they lack depends only on what `renew` checks.
     """
@@ -62,8 +64,15 @@ class Bundle:
         self._columns = [*zip(*addresses, strict=True)]
         self._counts = np.array([_address(x.count) for x in updates])
         self._stores: list[Any] = [x.store for x in updates]
+        self._tables = [k for k, store in enumerate(self._stores) if store]
         self._is_deferred = [x.method is not None for x in updates]
+        self._made_dense = {  # the type of each pending gradient that was made dense
+            k: x.store.gradient_parts[0].type
+            for k, x in enumerate(updates)
+            if not self._kind.sparse and x.store and x.store.gradient_parts
+        }
         self._every_row = [k for k, x in enumerate(updates) if x.every_row]
+        self.defers = True in self._is_deferred
         self.can_be_kept = (self._is_fused or not self._kind.sparse) and all(
             x.is_settled for x in updates
         )
@@ -197,18 +206,19 @@ class Bundle:
 
     def _dense_gradients(self) -> list[Any] | None:
         """Return the gradients if each is like that of the last step, in memory of its own."""
-        gradients: list[Any] = [p.grad for p in self._weights]
+        gradients: list[Any] = [*map(stored_gradient, self._weights)]
+        for k in self._tables:
+            g, kind = self._stores[k].pending_gradient(self._weights[k]), self._made_dense.get(k)
+            if type(g) is Unsummed and g.type == kind:
+                gradients[k] = tensor_of(dense_values(g))
+            elif self._stores[k].gradient_parts:
+                return None
         if not self._gradients_are_alike(*gradients):
             return None
         for start, (first, size) in zip(map(_address, gradients), self.spans):  # noqa: B905
             if not start or first - size < start < first + size:
                 return None
         return gradients
-
-    @property
-    def defers(self) -> bool:
-        """Whether any table's step stays pending for the rows without a gradient."""
-        return True in self._is_deferred
 
     def prepare_recording(self, recording: Recording) -> None:
         """Add what records a renewed step in the histories of the tables that defer it."""

@@ -93,6 +93,16 @@ def unstacked(
     return saved if layout == present else _divided(saved, layout, present, parameters)
 
 
+@internals.without_subclass_hooks
+def with_layout(saved: StateDict, groups: Sequence[dict[str, Any]]) -> StateDict:
+    """Return the state of `groups`, marked as unstacked if it could pass for that of stacks."""
+    present = tuple(tuple((id(p),) for p in group["params"]) for group in groups)
+    collections = _collections_with({id(p): p for group in groups for p in group["params"]})
+    others = [x for x in _layouts(present, collections) if x != present]
+    is_unclear = any([*map(len, x)] == [*map(len, present)] for x in others)
+    return saved | {"stacked": False} if is_unclear else saved
+
+
 def _collections_with(parameters: Mapping[int, object]) -> list[tuple[list[_Slot], list[int]]]:
     """Return the would-be stacks and the parameters of each collection that has any of these."""
     found = []

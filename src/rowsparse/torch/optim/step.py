@@ -20,7 +20,7 @@ from rowsparse.arrays.types import ROW_SPARSE, array_type
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
 from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.interrupts import Launch, complete
-from rowsparse.kernels.unsummed import Unsummed
+from rowsparse.kernels.unsummed import Unsummed, dense_values
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import is_better_dense
@@ -35,7 +35,7 @@ from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.optim.update import GroupRule, Update
 from rowsparse.torch.table.coo import assert_unchanged, known_pattern
 from rowsparse.torch.table.pending import DeferredStep, Recording, prepare_recording
-from rowsparse.torch.table.pending_gradient import Summed, summed
+from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.table.store import Store, store_of
 from rowsparse.torch.views import FLOAT_TYPES, backend_for, tensor_of
 
@@ -184,8 +184,9 @@ class OptimizerStep:
         if type(g) is Unsummed:
             if not is_better_dense(g.type.shape):
                 return g
-            g = summed([g])[0]
-        elif type(g) is not Summed and (g := self._checked_rows(g)) is None:
+            update.every_row = False
+            return tensor_of(dense_values(g))
+        if type(g) is not Summed and (g := self._checked_rows(g)) is None:
             return update.gradient
         if not (update.every_row and g.backend is CPU and is_better_dense(g.type.shape)):
             return g

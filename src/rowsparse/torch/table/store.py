@@ -1,11 +1,12 @@
 """Defines `Store`, the bookkeeping that is attached to each table's parameter."""
 
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
 from itertools import compress, repeat
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -371,8 +372,7 @@ def references_to(stores: Iterable[Any]) -> list[weakref.ref[Store]]:
 
 def stores_of(tensors: Iterable[torch.Tensor]) -> list[Store]:
     """Return the stores of those of `tensors` that have one."""
-    found = map(dict.get, map(vars, tensors), repeat(hook.ATTRIBUTE))
-    return [x for x in found if type(x) is Store]
+    return [x for p in tensors if type(x := p.__dict__.get(hook.ATTRIBUTE)) is Store]
 
 
 def own_store(weight: torch.Tensor) -> Store:
@@ -406,7 +406,8 @@ def flush(x: object) -> None:
         store.flush()
 
 
-_lock, _acquire, _release = attrgetter("lock"), methodcaller("acquire"), methodcaller("release")
+_Lock = type(threading.RLock())
+_lock, _acquire, _release = attrgetter("lock"), _Lock.acquire, _Lock.release
 
 
 def with_locks(stores: Iterable[Store | None], work: Callable[..., T], *args: Any) -> T:
