@@ -29,7 +29,7 @@ class Route(NamedTuple):
 
 
 FUSED, STAGED = Route("native", "Unsummed", "kept"), Route("stages", "Unsummed", "kept")
-SUMMED, OBSERVED = Route("stages", "Summed", "checked"), Route("native", "COO", "checked")
+SUMMED, OBSERVED = Route("stages", "Summed", "kept"), Route("native", "COO", "kept")
 
 
 def collection(stack):
@@ -69,7 +69,11 @@ CASES = {
     "ids of int16": (rows, [IDS.short()], STAGED),
     "maxima": (partial(bags, mode="max"), [IDS], SUMMED),
     "scale_grad_by_freq": (partial(rows, scale_grad_by_freq=True), [IDS], SUMMED),
-    "rows of over 4,096 values": (partial(nn.Embedding, HEIGHT, 4097), [IDS], SUMMED),
+    "rows of over 4,096 values": (
+        partial(nn.Embedding, HEIGHT, 4097),
+        [IDS],
+        SUMMED._replace(update="checked"),
+    ),
     "a tensor hook": (hooked, [IDS], OBSERVED),
 }
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends.binding import Placeholder, placeholders
-from rowsparse.backends.cpu.batch import KernelLaunch, NativeKernel, tasks_for
+from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel, tasks_for
 from rowsparse.backends.cpu.callable import CallableProgram, step_kernels
 from rowsparse.backends.cpu.index import kernel_address
 from rowsparse.backends.cpu.memory import address, empty
@@ -79,6 +79,16 @@ class Unsummed(NamedTuple):
         out = np.empty(self.row_count(), INT64)
         step_kernels.copy_rows(self._word(_SEGMENTS.rows), 1, 0, out.nbytes, out)
         return out
+
+
+def of_rows(kind: ArrayType, ids: int, n: int, values: int, owner: object) -> Unsummed | None:
+    """Return `n` contiguous rows as sums of one term, or None unless their ids rise within range.
+
+    `ids` and `values` are addresses, and `owner` keeps the values alive.
+    """
+    out, (height, width) = empty((len(_SEGMENTS) + 2 * n + 1,), INT64), kind.shape
+    segments = step_kernels.describe_rows(ids, n, height, width * kind.dtype.itemsize, out)
+    return Unsummed(kind, segments, values, 1.0, n, (out, owner)) if segments else None
 
 
 def over_segments(
@@ -156,14 +166,22 @@ def _measuring(dtype: DType, width: int) -> CallableProgram:
     return CallableProgram(build(buffers, {1: sqrt(reduce("row", x * x))}), width, [TERMS, OUTPUT])
 
 
-def stored_values(arrays: Sequence[Unsummed]) -> list[np.ndarray]:
-    """Return the stored rows of each array, in memory of their own."""
-    forms = [(x.type.dtype, x.type.shape[1]) for x in arrays]
-    outputs = [
-        empty((x.row_count(), n), dtype) for x, (dtype, n) in zip(arrays, forms, strict=True)
-    ]
-    over_segments([_summing(*form) for form in forms], arrays, outputs=outputs)()
-    return outputs
+def stored_rows(arrays: Sequence[Unsummed]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the numbers and the values of each array's stored rows, in memory of their own."""
+    found, large = [], []
+    for x in arrays:
+        (_, width), dtype, _ = x.type
+        values, program = empty((count := x.row_count(), width), dtype), _summing(dtype, width)
+        if x.factor == 1 and x.size * width < PER_THREAD:
+            rows = np.empty(count, INT64)
+            step_kernels.sum_segments(program.address, x.segments, x.head, rows, values)
+        else:
+            rows = x.rows()
+            large.append((program, x, values))
+        found.append((rows, values))
+    if large:
+        over_segments(*zip(*large, strict=True))()
+    return found
 
 
 def dense_values(array: Unsummed) -> np.ndarray:

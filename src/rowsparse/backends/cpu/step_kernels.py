@@ -172,3 +172,38 @@ def set_counts(addresses: Int64Pointer, n: int, value: int) -> int:
     for k in range(n):
         float64_at(addresses[k])[0] = value
     return 0
+
+
+def describe_rows(ids: Int64Pointer, n: int, height: int, unit: int, out: Int64Pointer) -> int:
+    """Write `Segments` of one entry for each id, and return their address.
+
+    The result is 0 unless the ids are sorted, distinct rows. `out` gets the record, followed by a
+    copy of the ids and the numbers from 0 to `n`.
+    """
+    rows, counting = advanced(out, len(SEGMENTS)), advanced(out, len(SEGMENTS) + n)
+    previous, good = -1, True
+    for k in range(n):
+        rows[k], counting[k] = ids[k], k
+        good &= previous < rows[k]
+        previous = rows[k]
+    counting[n] = n
+    out[SEGMENTS.length], out[SEGMENTS.rows], out[SEGMENTS.scales] = n, address_of(rows), 0
+    out[SEGMENTS.starts] = out[SEGMENTS.labels] = address_of(counting)
+    out[SEGMENTS.unit] = unit
+    return address_of(out) if good and previous < height else 0
+
+
+def sum_segments(
+    program: int, segments: Int64Pointer, source: int, rows: Int64Pointer, out: int
+) -> int:
+    """Run one `SegmentJob` whose factor is 1 on this thread, and copy out the segments' rows."""
+    block = on_stack(len(JOBS) + len(JOB))
+    for k in range(len(JOBS) + len(JOB)):
+        block[k] = 0
+    block[JOBS.jobs], job = 1, advanced(block, len(JOBS))
+    job[JOB.program], job[JOB.segments], job[JOB.source] = program, address_of(segments), source
+    float64_at(address_of(job))[JOB.factor], job[JOB.output] = 1.0, out
+    _run_job(block, 0, 0, segments[SEGMENTS.length])
+    for k in range(segments[SEGMENTS.length]):
+        rows[k] = words_at(segments[SEGMENTS.rows])[k]
+    return 0

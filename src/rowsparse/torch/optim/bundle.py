@@ -20,9 +20,9 @@ from rowsparse.program.rounding import rounding_seed
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat.hook import stored_gradient
 from rowsparse.torch.optim.fits import Fit
+from rowsparse.torch.optim.gradients import as_unsummed, gradient_of
 from rowsparse.torch.optim.update import GroupRule, Update
 from rowsparse.torch.table.pending import Recording
-from rowsparse.torch.table.pending_gradient import total_of
 from rowsparse.torch.views import tensor_of
 
 _FEWEST_TO_REPEAT = 4  # fewer launches are packed faster one by one
@@ -147,7 +147,10 @@ class Bundle:
         self._facts = rule[1:], backend(), requested_backend()
         self._are_alike, self._addresses = internals.guard_for(tensors), [*map(_address, tensors)]
         if self._is_fused:
-            self._parts = [store.gradient_parts for store in self._stores]
+            self._parts: list[Any] = [
+                store.gradient_parts if store else [] for store in self._stores
+            ]
+            self._ones = [1] * len(self._parts)
             self._types = [g.type for g in self._gradients]
         else:
             self._gradients_are_alike = internals.guard_for(self._gradients)
@@ -184,25 +187,22 @@ class Bundle:
             and self._holders_of(tensors) == self._holders
         ):
             return False
-        gradients = self._pending_gradients() if self._is_fused else self._dense_gradients()
+        gradients = self._sparse_gradients() if self._is_fused else self._dense_gradients()
         if gradients is None:
             return False
         self._begin(rule.algorithm, self.step + 1, gradients, tensors)
         return not self._is_fused or None not in self._fused_programs(self.call)
 
-    def _pending_gradients(self) -> list[Any] | None:
-        """Return the gradients if each is pending, and like that of the last step."""
-        parts = self._parts
-        if not all(parts) or any(map(is_not, map(stored_gradient, self._weights), _NONES)):
-            return None
-        if sum(map(len, parts)) > len(parts):
-            for some in parts:
-                some[:] = [total_of(some)]
-        gradients = [*map(_first, parts)]
-        are_alike = {*map(type, gradients)} == {Unsummed} and [
-            *map(_first, gradients)
-        ] == self._types
-        return gradients if are_alike else None
+    def _sparse_gradients(self) -> list[Any] | None:
+        """Return the gradients as `Unsummed`, if each is like that of the last step."""
+        parts, weights = self._parts, self._weights
+        is_usual = [*map(len, parts)] == self._ones and not any(
+            map(is_not, map(stored_gradient, weights), _NONES)
+        )
+        gradients = [*map(_first, parts)] if is_usual else []
+        if {*map(type, gradients)} != {Unsummed}:
+            gradients = [*map(as_unsummed, map(gradient_of, weights, self._stores), weights)]
+        return gradients if all(gradients) and [*map(_first, gradients)] == self._types else None
 
     def _dense_gradients(self) -> list[Any] | None:
         """Return the gradients if each is like that of the last step, in memory of its own."""
@@ -222,9 +222,8 @@ class Bundle:
 
     def prepare_recording(self, recording: Recording) -> None:
         """Add what records a renewed step in the histories of the tables that defer it."""
-        seed_of = (
-            dict(zip(map(_history, self._stores), self.seeds, strict=True)) if self.seeds else {}
-        )
+        pairs = zip(self._stores, self.seeds, strict=False)
+        seed_of = {store.history: seed for store, seed in pairs if store}
         for ring, histories in self._by_ring.items():
             seeds = [*map(seed_of.get, histories)]
             launches, finish = ring.prepare_step(histories, self.call, seeds)

@@ -16,28 +16,26 @@ import torch
 
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
-from rowsparse.arrays.types import ROW_SPARSE, array_type
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
-from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.kernels.unsummed import Unsummed, dense_values
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import is_better_dense
 from rowsparse.torch import internals
-from rowsparse.torch.dense_compat.gradient import SparseGradient, is_plain_rows, settle
 from rowsparse.torch.dense_compat.hook import CURRENT_CLASSES
 from rowsparse.torch.diagnosis.causes import Reporter
 from rowsparse.torch.optim.bundle import Bundle
 from rowsparse.torch.optim.checks import checked_step
 from rowsparse.torch.optim.fits import Fit, Fits
+from rowsparse.torch.optim.gradients import as_summed, as_unsummed, gradient_of
 from rowsparse.torch.optim.state import step_tensor
 from rowsparse.torch.optim.update import GroupRule, Update
-from rowsparse.torch.table.coo import assert_unchanged, known_pattern
+from rowsparse.torch.table.coo import assert_unchanged
 from rowsparse.torch.table.pending import DeferredStep, Recording, prepare_recording
 from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.table.store import Store, store_of
-from rowsparse.torch.views import FLOAT_TYPES, backend_for, tensor_of
+from rowsparse.torch.views import backend_for, tensor_of
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -128,11 +126,8 @@ class OptimizerStep:
                 repeats.append((number, p, rule))
                 continue
             store = store_of(p)
-            g: Any = store and store.pending_gradient(p)
-            if g is None and (g := p.grad) is None:
+            if (g := gradient_of(p, store)) is None:
                 continue
-            if type(g) is SparseGradient:
-                settle(g)
             updated[id(p)] = p
             update = Update(number, p, store, g, state_of(p, _NO_STATE), rule.names)
             if rule.moves_others:
@@ -153,7 +148,7 @@ class OptimizerStep:
         """Add the updates that a kernel can take as they are, and return the others."""
         for update in updates:
             g = update.gradient
-            if update.every_row or (isinstance(g, torch.Tensor) and g.is_sparse):
+            if not isinstance(g, torch.Tensor) or g.is_sparse:
                 update.gradient = self._as_kernels_take_it(update)
         algorithm, others = rule.algorithm, []
         alike: dict[tuple[int, int], list[tuple[Update, Fit, list[int]]]] = defaultdict(list)
@@ -176,41 +171,24 @@ class OptimizerStep:
         return others
 
     def _as_kernels_take_it(self, update: Update) -> Any:
-        """Return a COO gradient as `Summed` if its ids are sure to be valid, or else as it is.
+        """Return a sparse gradient as `Unsummed` or `Summed`, or as it is if neither will do.
 
         If every row takes the step, and the rows are so short that this is faster, it is dense.
         """
-        g = update.gradient
-        if type(g) is Unsummed:
-            if not is_better_dense(g.type.shape):
-                return g
-            update.every_row = False
-            return tensor_of(dense_values(g))
-        if type(g) is not Summed and (g := self._checked_rows(g)) is None:
+        g, p = update.gradient, update.tensors[0]
+        g = as_unsummed(g, p) or (g if type(g) is Summed else as_summed(g, p, self._own_ids))
+        if g is None:
             return update.gradient
-        if not (update.every_row and g.backend is CPU and is_better_dense(g.type.shape)):
+        if not (update.every_row and is_better_dense(g.type.shape)):
+            return g
+        if type(g) is Unsummed:
+            update.every_row, update.is_settled = False, update.is_settled and g is update.gradient
+            return tensor_of(dense_values(g))
+        if type(g) is not Summed or g.backend is not CPU:
             return g
         update.every_row = update.is_settled = False
         ids = tensor_of(g.pattern.indices)
         return g.values.new_zeros(g.type.shape).index_copy_(0, ids, g.values)
-
-    def _checked_rows(self, g: torch.Tensor) -> Summed | None:
-        """View a COO gradient whose ids are sure to be rows that are distinct and sorted."""
-        if not is_plain_rows(g) or g.dtype not in FLOAT_TYPES or internals.has_own_dispatch(g):
-            return None
-        ids, values, shape = internals.coo_indices(g), internals.coo_values(g), tuple(g.shape)
-        if values.is_neg() or not values.is_contiguous():
-            return None
-        if (device := backend_for(g, "a gradient")) is CPU:
-            rows = ids.numpy()[0]
-            if not (rows.flags.c_contiguous and kernels.are_rows(rows, len(rows), shape[0])):
-                return None
-            pattern = Pattern(rows)
-        elif known := known_pattern(ids, shape[0]):
-            self._own_ids.append((ids, pattern := known))
-        else:
-            return None
-        return Summed(array_type(shape, FLOAT_TYPES[g.dtype], ROW_SPARSE), device, pattern, values)
 
     def _defer(self, update: Update, device: CurrentBackend, *rest: Any) -> None:
         """Note that an update stays pending for other rows. `rest` is as in `DeferredStep`."""

@@ -13,8 +13,9 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends import CPU, CurrentBackend, backend, running_on
-from rowsparse.kernels.unsummed import Unsummed, joined, stored_values
+from rowsparse.kernels.unsummed import Unsummed, joined, stored_rows
 from rowsparse.ops.add_n import add_n
+from rowsparse.torch import internals
 from rowsparse.torch.table.coo import coo_of
 from rowsparse.torch.views import current_stream, tensor_of, view_of
 
@@ -46,21 +47,30 @@ class Summed(NamedTuple):
 
     def coo(self) -> torch.Tensor:
         """Return a COO tensor that takes over the values."""
-        with running_on(self.backend):
-            return coo_of(self.pattern, self.values, self.type.shape[0])
+        return as_coo(self)
 
 
 GradientPart: TypeAlias = Unsummed | Summed
 
 
 def summed(parts: Sequence[GradientPart]) -> list[Summed]:
-    """Return each part with the entries of its rows added up. That takes one launch for all."""
-    unsummed = [x for x in parts if type(x) is Unsummed]
-    values = iter(stored_values(unsummed) if unsummed else ())
-    return [
-        x if type(x) is Summed else Summed(x.type, CPU, Pattern(x.rows()), tensor_of(next(values)))  # type: ignore[union-attr]
-        for x in parts
-    ]
+    """Return each part with the entries of its rows added up."""
+    sums, found = iter(stored_rows([x for x in parts if type(x) is Unsummed])), []
+    for x in parts:
+        if type(x) is Unsummed:
+            rows, values = next(sums)
+            x = Summed(x.type, CPU, Pattern(rows), tensor_of(values))
+        found.append(x)
+    return found  # type: ignore[return-value]
+
+
+def as_coo(part: GradientPart) -> torch.Tensor:
+    """Return a part as a coalesced COO tensor, which may take over its values."""
+    if type(part) is Summed:
+        with running_on(part.backend):
+            return coo_of(part.pattern, part.values, part.type.shape[0])
+    ((rows, values),) = stored_rows([part])  # type: ignore[list-item]
+    return internals.coo_tensor(torch.from_numpy(rows[None]), tensor_of(values), part.type.shape)
 
 
 def total_of(parts: Sequence[GradientPart]) -> GradientPart:

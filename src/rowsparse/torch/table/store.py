@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial
-from itertools import compress, repeat
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
@@ -34,8 +34,8 @@ from rowsparse.torch.table.pending import PendingSteps
 from rowsparse.torch.table.pending_gradient import (
     GradientPart,
     Summed,
+    as_coo,
     merge_if_due,
-    summed,
     total_of,
 )
 
@@ -144,7 +144,7 @@ class Store(PendingSteps):
         with self.lock, internals.on_plain_tensors():
             if not (parts := self.gradient_parts):
                 return
-            total = summed([total_of(parts)])[0].coo()
+            total = as_coo(total_of(parts))
             if is_plain_rows(old := hook.stored_gradient(weight)):
                 total = sum_of(old, total)
             elif old is not None:  # from a dense use in a later pass
