@@ -3,7 +3,7 @@
 import numpy as np
 
 from rowsparse.backends.interrupts import Launch
-from rowsparse.kernels.key_map import KeyMap
+from rowsparse.kernels.key_map import KeyMap, kernels
 
 _VALUES_AT_ONCE = 1 << 14  # `first_rows` works in chunks of this size, to stay in cache
 
@@ -17,7 +17,7 @@ class Candidates:
 
     def counts_of(self, keys: np.ndarray) -> np.ndarray:
         """Return how often each key has been seen."""
-        return self.counts[self.map.find(keys)]
+        return self.counts[self.map.find(keys)] if self.map.count else np.zeros(len(keys), np.int64)
 
     def prepare_change(
         self, keys: np.ndarray, counts: np.ndarray, times: np.ndarray, limit: int | None
@@ -27,10 +27,10 @@ class Candidates:
         If more than `limit` keys would remain, the least recently seen ones are forgotten too.
         """
         kept = counts > 0
-        if limit is not None and kept.sum() > limit:
-            kept &= times >= np.sort(times[kept])[-limit]
-        if not (self.map.count or kept.any()):
+        if not ((count := np.count_nonzero(kept)) or self.map.count):
             return []
+        if limit is not None and count > limit:
+            kept &= times >= np.sort(times[kept])[-limit]
         rows = self.map.find(keys)
         is_new, erased = kept & (rows == 0), rows[~kept & (rows > 0)]
         total = self.map.count - len(erased) + int(is_new.sum())
@@ -48,34 +48,27 @@ class Candidates:
         return [*steps, record]
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    """Scramble an array of uint64 in place, by SplitMix64's finalizer, and return it."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        x ^= x >> np.uint64(shift)
-        x *= np.uint64(factor)
-    return x
-
-
 def ranks_of(keys: np.ndarray, ranks: int) -> np.ndarray:
     """Return the rank that holds each key of a sharded table, by a hash independent of `KeyMap`'s.
 
     Saved shards depend on this assignment, so it must never change.
     """
-    bits = _mix(keys.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15))
+    bits = np.empty(len(keys), np.uint64)
+    kernels.hash_keys(np.ascontiguousarray(keys), len(keys), bits)
     return ((bits >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
 
 
 def first_rows(keys: np.ndarray, seed: int, width: int) -> np.ndarray:
     """Return each key's initial row: standard normal float32 that depend only on it and `seed`."""
-    pairs = (width + 1) // 2
-    starts = _mix(keys.view(np.uint64) ^ _mix(np.array([seed + 1], np.uint64)))
-    steps = np.arange(1, pairs + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    pairs, salt = (width + 1) // 2, (seed + 1 + 2**63) % 2**64 - 2**63  # as an int64
     out, size = np.empty((len(keys), pairs, 2), np.float32), _VALUES_AT_ONCE // (pairs + 1) + 1
     for first in range(0, len(keys), size):  # Box-Muller gives two values from each hash.
-        bits = _mix(starts[first : first + size, None] + steps)
-        uniform = ((bits >> np.uint64(32)).astype(np.uint32).astype(np.float32) + 0.5) / 2**32
-        radius = np.sqrt(-2 * np.log(uniform))
-        angle = bits.astype(np.uint32).astype(np.float32) * (2 * np.pi / 2**32)
-        out[first : first + size, :, 0] = radius * np.cos(angle)
-        out[first : first + size, :, 1] = radius * np.sin(angle)
+        some = np.ascontiguousarray(keys[first : first + size])
+        radius, angle = np.empty((2, len(some), pairs), np.float32)
+        kernels.draw_pairs(some, len(some), salt, pairs, radius, angle)
+        np.log(radius, out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        np.multiply(radius, np.cos(angle), out=out[first : first + size, :, 0])
+        np.multiply(radius, np.sin(angle), out=out[first : first + size, :, 1])
     return out.reshape(len(keys), 2 * pairs)[:, :width]

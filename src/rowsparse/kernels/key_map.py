@@ -7,17 +7,17 @@ from typing import Self
 import numpy as np
 
 from rowsparse.backends.cpu import index
-from rowsparse.backends.cpu.batch import single_task, together
+from rowsparse.backends.cpu.batch import single_task, tasks_for, together
 from rowsparse.backends.cpu.memory import address
 from rowsparse.backends.interrupts import Launch
 
 MOST_ROWS = 1 << 30
 UNUSED = -1  # the time of last use of a row that has no key
 
-_KEYS_PER_TASK = 1 << 12  # so few keys stay in the L2 cache between the two passes of `find_keys`
+_KEYS_AT_ONCE = 512  # What `find_keys` prefetches for so few keys stays in the cache.
 _FIND_COST = 32  # finding one key takes about as long as a row program takes for 32 elements
 _NONE, _FIRST_MAP, _ONCE = np.zeros(0, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64)
-_kernels = index.Kernels("map_kernels")
+kernels = index.Kernels("map_kernels")
 
 
 def larger_height(height: int, needed: int) -> int:
@@ -33,6 +33,7 @@ class KeyMap:
 
     Attributes:
         count: The number of keys.
+        height: The number of rows, used or not.
         header: The address by which `find_rows` and `record_uses` know the map.
         uses: How often each row's key has been used, or None unless `count_uses` was called.
     """
@@ -50,7 +51,7 @@ class KeyMap:
         self._rare, self._threshold = _NONE, (-1, 0)
 
     def _adopt(self, entries: np.ndarray, slots: np.ndarray) -> None:
-        self._entries = entries  # each row's key and time of last use
+        self._entries, self.height = entries, len(entries)  # each row's key and time of last use
         self._slots = slots  # at most three quarters of which are in use
         self._header[:3] = address(slots), len(slots), address(entries)
 
@@ -71,7 +72,7 @@ class KeyMap:
         self.count, self.time = len(rows), int(times.max()) + 1
         self._holes = np.flatnonzero(times[: rows.max(initial=0)] == UNUSED)[1:]
         for some in np.split(rows, range(1 << 16, len(rows), 1 << 16)):
-            _kernels.insert_keys(self._slots, len(self._slots), keys[some], some, len(some))
+            kernels.insert_keys(self._slots, len(self._slots), keys[some], some, len(some))
         return self
 
     def count_uses(self, uses: np.ndarray | None = None) -> None:
@@ -97,11 +98,6 @@ class KeyMap:
     @time.setter
     def time(self, time: int) -> None:
         self._header[3] = time
-
-    @property
-    def height(self) -> int:
-        """The number of rows, used or not."""
-        return len(self._entries)
 
     @property
     def nbytes(self) -> int:
@@ -144,7 +140,7 @@ class KeyMap:
             entries[: self.height], entries[self.height :] = self._entries, (0, UNUSED)
         if 4 * count > 3 * len(slots):
             slots = np.zeros(2 * count, np.int64)
-            _kernels.move_slots(self._slots, len(self._slots), slots, len(slots))
+            kernels.move_slots(self._slots, len(self._slots), slots, len(slots))
         holes, end = self._holes, self.count + len(self._holes) + 1
         if len(erased):
             holes = np.sort(np.concatenate([holes, erased]), kind="stable")
@@ -161,12 +157,12 @@ class KeyMap:
                 self.count_uses(all_uses)
                 all_uses[erased] = 0
             self._adopt(entries, slots)
-            _kernels.erase_rows(slots, len(slots), entries, erased, len(erased))
+            kernels.erase_rows(slots, len(slots), entries, erased, len(erased))
             entries[erased] = 0, UNUSED
 
         def insert() -> None:
             self.keys[rows], self.times[rows] = keys, times
-            _kernels.insert_keys(slots, len(slots), keys, rows, len(rows))
+            kernels.insert_keys(slots, len(slots), keys, rows, len(rows))
             if all_uses is not None:
                 all_uses[rows] = uses
             self.count, self._holes, self._rare = count, holes[len(keys) :], rare
@@ -181,10 +177,11 @@ class KeyMap:
         rows = self._from_queue(wanted, kept)
         if len(rows) < wanted:
             # Sorting a share of all rows at a time keeps the cost for each eviction constant.
-            rows = np.flatnonzero(self.times != UNUSED)
-            if (size := max(wanted + len(kept), self.count // 8)) < len(rows):
-                rows = rows[np.argpartition(self.times[rows], size)[:size]]
-            self._queue = rows[np.argsort(self.times[rows])]
+            times, latest = self.times.astype(np.uint64), 2**63  # `UNUSED` becomes the largest.
+            if (size := max(wanted + len(kept), self.count // 8)) < self.count:
+                latest = np.partition(times, size - 1)[size - 1]
+            rows = np.flatnonzero(times <= latest)
+            self._queue = rows[times[rows].argsort()]
             self._queue_times = self.times[self._queue]
             rows = self._from_queue(wanted, kept)
         return rows
@@ -243,7 +240,7 @@ def _without(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return those of the distinct `rows` that are not among `others`. This overwrites `rows`."""
     slots = np.zeros(16 * len(rows) + 1, np.int64)  # mostly empty, so that probes end at once
     others = np.ascontiguousarray(others)
-    _kernels.drop_members(rows, len(rows), others, len(others), slots, len(slots))
+    kernels.drop_members(rows, len(rows), others, len(others), slots, len(slots))
     return rows[rows >= 0]
 
 
@@ -253,18 +250,19 @@ def find_rows(headers: Sequence[int], owners: np.ndarray | None, keys: np.ndarra
     `headers` has the `header` of each map. `owners` has the number of each key's map among those,
     and may be None if there is only one.
     """
-    rows, maps, step = np.empty(len(keys), np.int64), np.array(headers), int(owners is not None)
-    if len(keys) <= _KEYS_PER_TASK:
-        _kernels.find_keys(
-            maps, _FIRST_MAP if owners is None else owners, step, keys, len(keys), rows
-        )
+    n, maps, step = len(keys), np.array(headers), int(owners is not None)
+    rows, whose = np.empty(n, np.int64), _FIRST_MAP if owners is None else owners
+    count = tasks_for(_FIND_COST * n)
+    waiting = np.empty((count, _KEYS_AT_ONCE), np.int64)
+    if count == 1:
+        kernels.find_keys(maps, whose, step, keys, n, rows, waiting, _KEYS_AT_ONCE)
         return rows
     kernel, tasks = index.kernel_address("find_keys", "map_kernels"), []
-    for first in range(0, len(keys), _KEYS_PER_TASK):
-        count = min(len(keys) - first, _KEYS_PER_TASK)
-        whose = _FIRST_MAP if owners is None else owners[first:]
-        words = address(maps), address(whose), step, address(keys[first:]), count
-        tasks.append(single_task(kernel, (*words, address(rows[first:])), _FIND_COST * count))
+    for k, scratch in enumerate(waiting):
+        first, size = n * k // count, n * (k + 1) // count - n * k // count
+        words = address(maps), address(whose[first * step :]), step, address(keys[first:]), size
+        rest = address(rows[first:]), address(scratch), _KEYS_AT_ONCE
+        tasks.append(single_task(kernel, (*words, *rest), _FIND_COST * size))
     together(tasks)()
     return rows
 
@@ -284,7 +282,7 @@ def record_uses(
     whose = (_FIRST_MAP, 0) if owners is None else (owners, 1)
     counts = (_ONCE, 0) if uses is None else (uses, 1)
     clock = (_ONCE, 0) if times is None else (times, 1)
-    _kernels.stamp_rows(np.array(headers), *whose, rows, len(rows), *counts, *clock)
+    kernels.stamp_rows(np.array(headers), *whose, rows, len(rows), *counts, *clock)
 
 
 def number_distinct(keys: np.ndarray, owners: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -294,5 +292,5 @@ def number_distinct(keys: np.ndarray, owners: np.ndarray | None) -> tuple[np.nda
     """
     n, whose = len(keys), (_FIRST_MAP, 0) if owners is None else (owners, 1)
     slots, numbers, lasts = np.zeros(2 * n + 1, np.int64), np.empty_like(keys), np.empty_like(keys)
-    count = _kernels.number_keys(keys, *whose, n, slots, len(slots), numbers, lasts)
+    count = kernels.number_keys(keys, *whose, n, slots, len(slots), numbers, lasts)
     return lasts[:count][::-1], np.subtract(count - 1, numbers, out=numbers)

@@ -40,10 +40,11 @@ class LookupTimes:
         """The number of lookups so far."""
         return self._pairs[-2]
 
-    def begin(self, number: int, time: int) -> None:
-        """Record that lookup `number` starts at `time`, unless that is known already."""
-        if number > self._pairs[-2]:
-            self._pairs.extend((number, time))
+    def begin(self, number: int, time: int) -> int:
+        """Record that lookup `number` starts at `time`, unless that is known. Return the length."""
+        if number > (pairs := self._pairs)[-2]:
+            pairs.extend((number, time))
+        return len(pairs) // 2
 
     def _columns(self) -> np.ndarray:
         return np.array(self._pairs, np.int64).reshape(-1, 2).T.copy()

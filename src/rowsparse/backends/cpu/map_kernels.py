@@ -10,30 +10,47 @@ The kernels that serve several maps at once take `headers`, which has the addres
 Key `k` belongs to the map `owners[k * step]`.
 """
 
+import math
 from collections.abc import Sequence
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core.base import BaseContext
 from numba.core.types import Type
 from numba.core.typing import Context, Signature
 
-from rowsparse.backends.cpu.index_kernels import Int64Pointer, Intrinsic, prefetch
+from rowsparse.backends.cpu.index_kernels import (
+    Int32Pointer,
+    Int64Pointer,
+    Intrinsic,
+    advanced,
+    inlined,
+    prefetch,
+)
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # the increment of SplitMix64, as an int64
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
-def tag_of(context: Context, key: Type) -> Intrinsic:
-    """Return 31 bits that depend on every bit of `key`, by the multipliers of SplitMix64."""
+def _scrambled(context: Context, key: Type) -> Intrinsic:
+    """Return SplitMix64's finalizer of `key`."""
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> ir.Value:
         x, word = args[0], ir.IntType(64)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             x = builder.mul(builder.xor(x, builder.lshr(x, word(shift))), word(factor))
-        return builder.lshr(x, word(33))
+        return x
 
     return key(key), generate
+
+
+@inlined
+def tag_of(key: int) -> int:
+    """Return 31 bits that depend on every bit of `key`."""
+    return _scrambled(key) >> 33 & 0x7FFFFFFF
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -53,29 +70,62 @@ def find_keys(
     keys: Int64Pointer,
     n: int,
     rows: Int64Pointer,
+    waiting: Int64Pointer,
+    at_once: int,
 ) -> int:
-    """Write each key's row to `rows`, or 0 if it has none."""
-    for k in range(n):
-        ahead = min(k + 32, n - 1)
-        header = words_at(headers[owners[ahead * step]])
-        prefetch(words_at(header[0]), tag_of(keys[ahead]) * header[1] >> 31)
-        header = words_at(headers[owners[k * step]])
-        slots, size, tag = words_at(header[0]), header[1], tag_of(keys[k])
-        place = tag * size >> 31
-        while slots[place] and slots[place] >> 32 != tag:
-            place = place + 1 if place + 1 < size else 0
-        rows[k] = slots[place] & 0xFFFFFFFF
-    for k in range(n):  # A second pass compares the keys, so that they can be prefetched too.
-        ahead = min(k + 32, n - 1)
-        prefetch(words_at(words_at(headers[owners[ahead * step]])[2]), 2 * rows[ahead])
-        header = words_at(headers[owners[k * step]])
-        slots, size, entries = words_at(header[0]), header[1], words_at(header[2])
-        if rows[k] and entries[2 * rows[k]] != keys[k]:
-            place = tag_of(keys[k]) * size >> 31
-            while slots[place] and entries[2 * (slots[place] & 0xFFFFFFFF)] != keys[k]:
-                place = place + 1 if place + 1 < size else 0
-            rows[k] = slots[place] & 0xFFFFFFFF
+    """Write each key's row to `rows`, or 0 if it has none.
+
+    The keys are taken `at_once` at a time, for which `waiting` is scratch space. In each round,
+    every key that is still waiting looks at one slot, and prefetches what it needs next. So no
+    branch depends on a slot, and the cache misses of all those keys overlap.
+    """
+    first = 0
+    while first < n:
+        count = min(n - first, at_once)
+        own, found = advanced(keys, first), advanced(rows, first)
+        whose = advanced(owners, first * step)
+        for k in range(count):
+            header, tag = words_at(headers[whose[k * step]]), tag_of(own[k])
+            place = tag * header[1] >> 31
+            prefetch(words_at(header[0]), place)
+            found[k], waiting[k] = place, tag << 32 | k
+        left = count
+        while left:
+            kept = 0
+            for j in range(left):
+                word = waiting[j]
+                k = word & 0xFFFFFFFF
+                header, place = words_at(headers[whose[k * step]]), found[k]
+                slots, size, entries = header[0], header[1], header[2]
+                slot = words_at(slots)[place]
+                goes_on = (-slot & -((slot ^ word) >> 32)) >> 63  # all ones for another tag
+                place, row = (place + 1) & (place + 1 - size) >> 63, slot & 0xFFFFFFFF
+                prefetch(words_at(_either(goes_on, slots + 8 * place, entries + 16 * row)), 0)
+                found[k], waiting[kept] = _either(goes_on, place, row), word
+                kept -= goes_on
+            left = kept
+        for k in range(count):  # Another key may have the same tag.
+            header = words_at(headers[whose[k * step]])
+            slots, size, entries = header[0], header[1], header[2]
+            if (words_at(entries)[2 * found[k]] ^ own[k]) & -found[k] >> 63:
+                found[k] = _row_by_key(words_at(slots), size, words_at(entries), own[k])
+        first += count
     return 0
+
+
+@inlined
+def _either(mask: int, a: int, b: int) -> int:
+    """Return `a` if all bits of `mask` are set, and `b` if none is."""
+    return b ^ (a ^ b) & mask
+
+
+@inlined
+def _row_by_key(slots: Int64Pointer, size: int, entries: Int64Pointer, key: int) -> int:
+    """Return a key's row or 0, by comparing the keys of the slots rather than their tags."""
+    place = tag_of(key) * size >> 31
+    while slots[place] and entries[2 * (slots[place] & 0xFFFFFFFF)] != key:
+        place = place + 1 if place + 1 < size else 0
+    return slots[place] & 0xFFFFFFFF
 
 
 def insert_keys(
@@ -97,6 +147,7 @@ def erase_rows(
 ) -> int:
     """Empty the slots of the distinct `rows`, and shift later slots back to close each gap."""
     for k in range(n):
+        prefetch(slots, tag_of(entries[2 * rows[min(k + 16, n - 1)]]) * size >> 31)
         gap = tag_of(entries[2 * rows[k]]) * size >> 31
         while slots[gap] and slots[gap] & 0xFFFFFFFF != rows[k]:
             gap = gap + 1 if gap + 1 < size else 0
@@ -204,4 +255,27 @@ def drop_members(
             if rows[slots[place] - 1] == others[k]:
                 rows[slots[place] - 1] = -1
             place = place + 1 if place + 1 < size else 0
+    return 0
+
+
+def hash_keys(keys: Int64Pointer, n: int, out: Int64Pointer) -> int:
+    """Write the first number that SplitMix64 gives with each key as its seed."""
+    for k in range(n):
+        out[k] = _scrambled(keys[k] + _GOLDEN)
+    return 0
+
+
+def draw_pairs(
+    keys: Int64Pointer, n: int, salt: int, pairs: int, uniforms: Int32Pointer, angles: Int32Pointer
+) -> int:
+    """Write `pairs` random float32 in (0, 1] for each key, and as many angles, as their bits."""
+    half, unit, turn = np.float32(0.5), np.float32(2.0**-32), np.float32(2 * math.pi / 2**32)
+    for k in range(n):
+        start = _scrambled(keys[k] ^ _scrambled(salt))
+        for j in range(pairs):
+            bits = _scrambled(start + (j + 1) * _GOLDEN)
+            uniform = np.float32((np.float32(bits >> 32 & 0xFFFFFFFF) + half) * unit)
+            angle = np.float32(np.float32(bits & 0xFFFFFFFF) * turn)
+            uniforms[k * pairs + j] = int(uniform.view(np.int32))
+            angles[k * pairs + j] = int(angle.view(np.int32))
     return 0
