@@ -195,8 +195,9 @@ class GradientAccumulator:
                 is_due = left and left[0][0] == internals.current_backward_pass()
                 if (
                     is_due
-                    and not (store.gradient_parts or store.index)
+                    and not store.gradient_parts
                     and stored_gradient(leaf) is None
+                    and (not store.index or store.admits_part(leaf, left[0][2]))
                 ):
                     return store.gradient_parts.append(left.pop(0)[2])
         with internals.subclass_hooks_off():

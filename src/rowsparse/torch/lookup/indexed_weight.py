@@ -54,6 +54,8 @@ def _may_be_sparse(table: torch.Tensor) -> bool:
     store = store_of(table)
     if not (store and store.followers and store.stays_watched and table.dtype in FLOAT_TYPES):
         return False
+    if not store.ids_are_rows:
+        return False
     has_ranks = dist.is_available() and dist.is_initialized()
     return (table.is_cpu or table.is_cuda) and (store.is_replicated or not has_ranks)
 

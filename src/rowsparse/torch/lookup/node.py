@@ -200,7 +200,7 @@ def _weights_gradient(ctx: _Context, head: Source) -> torch.Tensor:
     def compute() -> DenseArray:
         if lookup.kept_rows:
             return lookup.weights_gradient(head, [], ctx.weights_shape.numel())
-        if any(np.isin(pin.removed, pin.rows).any() for pin in ctx.pins if len(pin.removed)):
+        if any(map(Pin.has_lost_rows, ctx.pins)):
             raise RuntimeError("the gradient of per_sample_weights needs a row that was removed")
         for x, height in zip(saved, lookup.heights, strict=True):
             row = x.shape[1:], as_dtype(x.dtype)
