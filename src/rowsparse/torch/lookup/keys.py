@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import compress
+from operator import attrgetter, mul
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,10 +23,10 @@ from rowsparse.kernels.key_map import find_rows, record_uses
 from rowsparse.torch import internals
 from rowsparse.torch.table.index import Admission, Arrivals, KeyIndex, Pin
 from rowsparse.torch.table.shared_capacity import Need
-from rowsparse.torch.table.store import own_store, without_rows
+from rowsparse.torch.table.store import Store, own_store, without_rows
 
-_NOT_COUNTED = 0  # in place of the header of a map, makes `record_uses` skip that map
 _NONE = np.zeros(0, np.int64)
+_header, _is_training = attrgetter("map.header"), attrgetter("training")
 
 _are_occurrences = ContextVar("are_occurrences", default=True)
 
@@ -52,8 +54,11 @@ class KeyedModule(Protocol):
 
     training: bool
 
-    def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
-        """Return the index, or raise if the table cannot be looked up as things are."""
+    @staticmethod
+    def _checked_indexes(
+        modules: Sequence[Any], weights: Sequence[torch.Tensor], stores: Sequence[Store | None]
+    ) -> list[KeyIndex]:
+        """Return each table's index, or raise if one cannot be looked up as things are."""
 
     def _admission(self) -> Admission:
         """Return the module's current options for admission and eviction."""
@@ -82,6 +87,7 @@ class KeyLookup:
         self,
         modules: Sequence[KeyedModule],
         weights: Sequence[torch.Tensor],
+        stores: Sequence[Store | None],
         entries: Entries,
         uses: Uses | None,
     ):
@@ -91,31 +97,33 @@ class KeyLookup:
             entries,
             uses,
         )
-        self._indexes = [m._checked_index(w) for m, w in zip(modules, weights, strict=True)]
+        self._indexes = modules[0]._checked_indexes(modules, weights, stores)
         self._keys = np.asarray(entries.ids)
         self._tables = None if len(modules) == 1 else np.asarray(entries.tables)
-        headers = [index.map.header for index in self._indexes]
+        headers = [*map(_header, self._indexes)]
         self._rows = find_rows(headers, self._tables, self._keys)
         self._lacking = self._tables_with_missing_keys()
         self.admissions: list[Launch] = []
         self.evictions: dict[int, np.ndarray] = {}
         self._arrivals: dict[int, tuple[Any, Admission, Arrivals]] = {}
-        self._counted_headers = [_NOT_COUNTED] * len(modules)
-        self._numbers: list[tuple[KeyIndex, int]] = []  # of this lookup, in each table that counts
+        self._counted: list[KeyIndex] = []
+        self._numbers: list[int] = []  # of this lookup, in each table that counts its keys
         if internals.current_backward_pass() >= 0:  # An activation checkpoint is recomputing.
             self._check_recomputation(modules)
             return
-        for k, module in enumerate(modules):
-            index = self._indexes[k]
-            if counts_keys(module):
-                self._counted_headers[k] = headers[k]
-                self._numbers.append((index, index.lookups.latest + 1))
-                if k in self._lacking:
+        training = [*map(bool, map(_is_training, modules))]
+        if _are_occurrences.get():
+            self._counted = [*compress(self._indexes, training)]
+            self._counted_headers = [*map(mul, headers, training)]  # `record_uses` skips a 0.
+            self._numbers = [index.lookups.latest + 1 for index in self._counted]
+            for k in sorted(self._lacking):
+                if training[k]:
                     self._count_arrivals(k)
-            elif module.training and not torch.is_grad_enabled():
-                # This may be the first pass of a reentrant checkpoint, which leaves no pin.
+        elif not torch.is_grad_enabled():
+            # This may be the first pass of a reentrant checkpoint, which leaves no pin.
+            for k in compress(range(len(modules)), training):
                 own = self._of_table(k)
-                index.note_read(self._keys[own], self._rows[own])
+                self._indexes[k].note_read(self._keys[own], self._rows[own])
         if self._arrivals and not uses:
             self.plan_admissions()
 
@@ -167,7 +175,8 @@ class KeyLookup:
             index, own = self._indexes[k], self._of_table(k)
             keys, rows = self._keys[own], self._rows[own]
             if _are_occurrences.get():
-                gained = any(np.isin(pin.missing, keys[rows > 0]).any() for pin in index.pins())
+                missing = (pin.missing.get(index, _NONE) for pin in index.pins())
+                gained = any(np.isin(x, keys[rows > 0]).any() for x in missing)
                 # With `min_count=1` the first pass gave every key a row, so none may lack one.
                 changed = gained or (k in self._lacking and module._admission().min_count == 1)
             else:
@@ -180,22 +189,19 @@ class KeyLookup:
 
     def record_uses(self) -> None:
         """Make the rows the most recently used ones, in the tables that are being trained."""
-        for index, number in self._numbers:
-            index.begin_lookup(number)
-        if self._numbers:
+        if self._counted:
+            any(map(KeyIndex.begin_lookup, self._counted, self._numbers))
             record_uses(self._counted_headers, self._tables, self._rows, *self._uses or ())
 
-    def finish(self) -> tuple[Entries, bool, list[Pin]]:
-        """Return the entries with rows for keys, whether any key lacks a row, and the new pins."""
-        rows, tables = self._rows, self._tables
-        pins = [Pin(index, rows, tables, k) for k, index in enumerate(self._indexes)]
-        lacking = self._lacking and self._tables_with_missing_keys()
-        for k in lacking:
+    def finish(self) -> tuple[Entries, Pin]:
+        """Return the entries with rows for keys, and a new pin for those rows."""
+        pin = Pin(self._indexes, rows := self._rows, self._tables)
+        for k in self._lacking and self._tables_with_missing_keys():
             own, weight = self._of_table(k), self._weights[k]
-            pins[k].missing = self._keys[own][rows[own] == 0]
+            pin.missing[self._indexes[k]] = self._keys[own][rows[own] == 0]
             own_store(weight).catch_up(backend().arange(1))
             weight.data[0] = 0  # An initializer may have written to it.
-        return self._entries._replace(ids=rows), bool(lacking), pins
+        return self._entries._replace(ids=rows), pin
 
 
 def admit(lookups: Sequence[KeyLookup]) -> None:
@@ -214,42 +220,47 @@ def for_present_keys(
 ) -> list[torch.Tensor]:
     """Return the tables' gradients without the rows that have lost their keys since the lookup.
 
-    This is called in the backward pass, at whose end the pins are released.
+    This is called in the backward pass, at whose end the lookup's one pin is released.
     """
+    indexes = pins[0].indexes
     if not internals.accumulates_gradients():
-        for pin in pins:
-            if any(other.height != pin.index.map.height for other in pin.index.pins()):
+        for index in indexes:
+            if any(x.heights[x.indexes.index(index)] != index.map.height for x in index.pins()):
                 raise RuntimeError(
                     "the table has grown between two lookups, and only a whole backward() can "
                     "follow that; call it without inputs, and read weight.grad"
                 )
+    removed = release_after_pass(pins, weights)
     return [
-        without_rows(g, rows) if len(rows) else g
-        for g, rows in zip(gradients, release_after_pass(pins, weights), strict=True)
+        without_rows(g, removed[index]) if index in removed else g
+        for g, index in zip(gradients, indexes, strict=True)
     ]
 
 
-def release_after_pass(pins: Sequence[Pin], weights: Sequence[torch.Tensor]) -> list[np.ndarray]:
-    """Have the pins released at the end of the backward pass. Return their rows removed so far."""
-    removed = [pin.removed for pin in pins]
+def release_after_pass(
+    pins: Sequence[Pin], weights: Sequence[torch.Tensor]
+) -> dict[KeyIndex, np.ndarray]:
+    """Have a lookup's one pin released at the end of the backward pass. Return its `removed`."""
+    (pin,) = pins
+    removed = pin.removed
     internals.after_backward_pass(
-        partial(_after_pass, pins, removed, weights, internals.keeps_graph())
+        partial(_after_pass, pin, removed, weights, internals.keeps_graph())
     )
     return removed
 
 
-@internals.without_subclass_hooks
 def _after_pass(
-    pins: Sequence[Pin],
-    removed: Sequence[np.ndarray],
-    weights: Sequence[torch.Tensor],
-    keeps_graph: bool,
+    pin: Pin, known: dict[KeyIndex, np.ndarray], weights: Sequence[torch.Tensor], keeps_graph: bool
 ) -> None:
-    """Release the pins, and drop the gradient of any row that was removed during the pass."""
-    for pin, known, weight in zip(pins, removed, weights, strict=True):
-        if pin.removed is not known:
-            # Another thread removed keys while the gradient was under way.
-            with (store := own_store(weight)).lock:
-                complete_in_turn(store.prepare_forgetting(weight, np.setdiff1d(pin.removed, known)))
-        if not keeps_graph:
-            pin.release()
+    """Release the pin, and drop the gradient of any row that was removed during the pass."""
+    if pin.removed is not known:  # Another thread removed keys while the gradient was under way.
+        for index, rows in pin.removed.items():
+            _forget(weights[pin.indexes.index(index)], np.setdiff1d(rows, known.get(index, _NONE)))
+    if not keeps_graph:
+        pin.release()
+
+
+@internals.without_subclass_hooks
+def _forget(weight: torch.Tensor, rows: np.ndarray) -> None:
+    with (store := own_store(weight)).lock:
+        complete_in_turn(store.prepare_forgetting(weight, rows))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from rowsparse.backends import backend, requested_backend
+from rowsparse.backends import CPU, backend, requested_backend
 from rowsparse.backends.bags import ANY_KEY
 from rowsparse.torch import internals
-from rowsparse.torch.lookup.description import parsed
+from rowsparse.torch.lookup.description import describe, parsed
 from rowsparse.torch.lookup.parts import Part, Weight, check_options, divide, height_of
 from rowsparse.torch.views import backend_for
 
@@ -25,6 +25,8 @@ class LookupPlan:
         limits: The height of each table, against which its ids are checked.
         sharded: For each process group, the numbers of the parts whose rows are spread over it.
         keyed: The numbers of the parts whose tables are dynamic, grouped by `Part.turn`.
+        of_rows: If one part of local dynamic tables is all there is, and it is on the CPU, the
+            description of the same lookup by row numbers. Otherwise it is None.
     """
 
     def __init__(self, text: str, _choices: object, *signatures: tuple[Any, ...]):
@@ -46,6 +48,12 @@ class LookupPlan:
         self.sharded = [[k for k, table in sharded if table.group == name] for name in names]
         keyed = [k for k, part in enumerate(self.parts) if part.has_keys]
         self.keyed = [list(turn) for _, turn in groupby(keyed, lambda k: self.parts[k].turn)]
+        self.of_rows = None
+        if keyed and len(self.parts) == 1 and not sharded and self.backend is CPU:
+            fixed = [
+                x._replace(index_kind="identity", padding_idx=None) for x in description.tables
+            ]
+            self.of_rows = describe(description.form, fixed, description.chosen)
         # A custom operator looks up only some tables, and must change none if another's id is bad.
         self.checks_others = len(description.chosen) < len(description.tables) and any(
             part.table.max_norm is not None for part in self.parts

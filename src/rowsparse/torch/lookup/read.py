@@ -34,7 +34,7 @@ class PartRead:
 
     _learns: DenseArray | None = None  # whether each id gets a gradient; None if all do
     _uses: keys.Uses | None = None  # for a shard, the occurrences that its keys stand for
-    _pins: Sequence[Pin] = ()
+    _pins: Sequence[Pin] = ()  # one for dynamic tables, and none for others
 
     def __init__(self, part: Part, entries: Entries, tables: Tables, stores: Stores):
         """Take the part's entries. `tables` and `stores` may be the whole lookup's, or its own."""
@@ -72,18 +72,37 @@ class PartRead:
 
     def find_keys(self, modules: Any) -> keys.KeyLookup:
         """Find the keys' rows, and plan the admission of new keys."""
-        sources = [modules[k] for k in self._part.sources]
-        return keys.KeyLookup(sources, self._tables, self.entries, self._uses)
+        sources = [*map(modules.__getitem__, self._part.sources)]
+        return keys.KeyLookup(sources, self._tables, self._stores, self.entries, self._uses)
 
     def take_rows(self, lookup: keys.KeyLookup) -> None:
         """Replace the keys by their rows, after `keys.admit` has run."""
-        self.entries, lacks_keys, self._pins = lookup.finish()
-        self._learns = self.entries.ids != 0 if lacks_keys else None
+        self.entries, pin = lookup.finish()
+        self._pins, self._learns = [pin], self.entries.ids != 0 if pin.missing else None
+
+    def rows_as_input(self, input: torch.Tensor, is_by_table: bool) -> torch.Tensor | None:
+        """Return `input` with rows in place of keys, or None unless each is ours and has a row.
+
+        `is_by_table` tells whether the batch has offsets, and so lists one table after another.
+        """
+        rows, places = np.asarray(self.entries.ids), self.entries.positions
+        if self._learns is not None or len(rows) != input.numel():
+            return None
+        if is_by_table and places is not None:
+            rows = np.empty_like(rows)
+            rows[np.asarray(places)] = self.entries.ids
+        return torch.from_numpy(rows.reshape(input.shape))
+
+    def hand_pin_to(self, out: torch.Tensor) -> None:
+        """Give the pin to the node of a result that was pooled from `rows_as_input`."""
+        if (own_node := out.grad_fn) is not None:
+            own_node.pins = self._pins  # type: ignore[attr-defined]
 
     def lookup(self, weights: torch.Tensor | None, sorts_on_host: bool) -> Lookup:
         """Return the kernels' `Lookup` for these ids on the current backend. No row is read yet."""
         if self._pins:  # A later turn may have grown these tables again.
-            self._heights = [pin.note_height() for pin in self._pins]
+            self._pins[0].note_heights()
+            self._heights = self._pins[0].heights
         factors = None if weights is None else view_of(hook.flush(weights)).ravel()
         pooling, entries, learns = self._part.pooling, self.entries, self._learns
         if backend() is CPU or not isinstance(entries.ids, np.ndarray):

@@ -41,17 +41,22 @@ def run_lookup(description: str, modules: Any, tables: Tables, arguments: Any) -
 def _run(description: str, modules: Any, tables: Tables, stores: Any, arguments: Any) -> Results:
     if None in stores:
         return _by_stages(plan_for(description, tables), modules, tables, stores, arguments)
-    binding = (bindings := stores[0].bindings).get(description)
-    if binding is None or not binding.holds(tables, stores):
-        if len(bindings) >= _MOST_BINDINGS:
-            bindings.clear()
-        binding = bindings[description] = Binding(plan_for(description, tables), tables, stores)
+    binding = _binding_for(description, tables, stores)
     if (out := binding.repeat(tables, stores, *arguments)) is not None:
         return [out], ()
     # Several parameters are read by their addresses, and no guard sees one lose its memory.
     has_memory = len(tables) == 1 or all(map(torch.Tensor.data_ptr, tables))
     plan = binding.plan if has_memory else plan_for(description, tables)
     return _by_stages(plan, modules, tables, stores, arguments)
+
+
+def _binding_for(description: str, tables: Tables, stores: Any) -> Binding:
+    binding = (bindings := stores[0].bindings).get(description)
+    if binding is None or not binding.holds(tables, stores):
+        if len(bindings) >= _MOST_BINDINGS:
+            bindings.clear()
+        binding = bindings[description] = Binding(plan_for(description, tables), tables, stores)
+    return binding
 
 
 def _by_stages(
@@ -62,10 +67,31 @@ def _by_stages(
             return _by_stages(plan, modules, tables, stores, arguments)
     if plan.sharded or plan.keyed:
         batch, reads = _with_rows(plan, modules, tables, stores, arguments)
+        if (text := plan.of_rows) and type(arguments[0]) is torch.Tensor:
+            if (out := _as_fixed_tables(text, reads[0], tables, stores, *arguments)) is not None:
+                return [out], ()
     else:
         batch = Batch(plan.description, plan.limits, plan.device, *arguments)
         reads = _collect(plan, batch, tables, stores)
     return _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded)), plan.places
+
+
+def _as_fixed_tables(
+    description: str,
+    read: PartRead,
+    tables: Tables,
+    stores: Any,
+    input: torch.Tensor,
+    offsets: Any,
+    weights: Any,
+) -> torch.Tensor | None:
+    """Pool the rows that dynamic tables have found by the native call, or return None."""
+    if (rows := read.rows_as_input(input, offsets is not None)) is None:
+        return None
+    out = _binding_for(description, tables, stores).repeat(tables, stores, rows, offsets, weights)
+    if out is not None:
+        read.hand_pin_to(out)
+    return out
 
 
 def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> list[PartRead]:

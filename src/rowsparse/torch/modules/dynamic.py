@@ -261,29 +261,40 @@ class DynamicTable(TableModule):
 
     def _checked_index(self, weight: torch.Tensor) -> KeyIndex:
         """Return the index, or raise if the weight is replicated, shared, replaced or tied."""
-        index, store, training = self._key_index, store_of(weight), self.training
-        is_replica = not self._placement.groups and (training or internals.running_ddp())
-        if is_replica and rank_and_size()[1] > 1:
-            raise NotImplementedError(
-                f"on several ranks a {type(self).__name__} must be sharded, since each would "
-                "number its rows differently; call rowsparse.torch.distributed.shard(model)"
-            )
-        if training and weight.is_cpu and weight.untyped_storage().is_shared():
-            raise NotImplementedError(
-                f"a {type(self).__name__} cannot be trained in shared memory, since each process "
-                "has its own keys"
-            )
-        shape = index.map.height, self.embedding_dim
-        if store is None or store.index is not index or weight.shape != shape:
-            raise ValueError(
-                f"the weight of a {type(self).__name__} must not be replaced, resized or tied; "
-                "load it with load_state_dict or rowsparse.torch.load_checkpoint"
-            )
-        if training and store.loaded_digest:
-            store.confirm_state()
-        if self.eviction == "lfu" and index.map.uses is None:
-            index.map.count_uses()
-        return index
+        return self._checked_indexes([self], [weight], [store_of(weight)])[0]
+
+    @staticmethod
+    def _checked_indexes(
+        modules: Sequence["DynamicTable"],
+        weights: Sequence[torch.Tensor],
+        stores: Sequence[Store | None],
+    ) -> list[KeyIndex]:
+        """Return the `_checked_index` of each of several tables."""
+        indexes, has_ranks = [], rank_and_size()[1] > 1
+        for table, weight, store in zip(modules, weights, stores, strict=True):
+            index, training = table._key_index, table.training
+            if has_ranks and not table._placement.groups and (training or internals.running_ddp()):
+                raise NotImplementedError(
+                    f"on several ranks a {type(table).__name__} must be sharded, since each would "
+                    "number its rows differently; call rowsparse.torch.distributed.shard(model)"
+                )
+            if training and weight.untyped_storage().is_shared() and weight.is_cpu:
+                raise NotImplementedError(
+                    f"a {type(table).__name__} cannot be trained in shared memory, since each "
+                    "process has its own keys"
+                )
+            shape = index.map.height, table.embedding_dim
+            if store is None or store.index is not index or weight.shape != shape:
+                raise ValueError(
+                    f"the weight of a {type(table).__name__} must not be replaced, resized or "
+                    "tied; load it with load_state_dict or rowsparse.torch.load_checkpoint"
+                )
+            if training and store.loaded_digest:
+                store.confirm_state()
+            if table.eviction == "lfu" and index.map.uses is None:
+                index.map.count_uses()
+            indexes.append(index)
+        return indexes
 
     # Checkpoints and pickles
 

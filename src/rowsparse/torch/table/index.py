@@ -3,7 +3,10 @@
 import math
 import weakref
 import zlib
+from collections.abc import Sequence
 from functools import partial
+from itertools import repeat
+from operator import attrgetter, not_, setitem
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +14,7 @@ import torch
 
 from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.kernels.admission import Candidates, first_rows
-from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap, record_uses
+from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap, number_distinct, record_uses
 from rowsparse.kernels.lookup_times import LookupTimes
 from rowsparse.torch.table.store import own_store
 
@@ -20,6 +23,7 @@ _CANDIDATES_PER_ROW, _FEWEST_CANDIDATES = 4, 1024
 _FEWEST_LOOKUPS = 1024  # The record of lookups is pruned only once it is longer than this.
 _MOST_NOTED_READS = 1024  # the number of lookups that `note_read` remembers
 _NONE = np.zeros(0, np.int64)
+_pins_of, _height_of = attrgetter("_pins"), attrgetter("map.height")
 
 SMALLEST_OFFER = 16  # the value of `KeyIndex.next_offer` while nothing is evicted
 
@@ -36,7 +40,7 @@ class Admission(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """The distinct keys of a batch that have no rows."""
+    """The distinct keys of a batch that have no rows, in rising order."""
 
     keys: np.ndarray
     times: np.ndarray  # of each key's last occurrence
@@ -59,37 +63,45 @@ def no_room(options: Admission, count: int) -> RuntimeError:
 class Pin:
     """Keeps the rows that one lookup has read from being evicted, until its backward pass is over.
 
-    Only the lookup's autograd node keeps a pin alive. A lookup may cover several tables, so
-    `tables` has the table of each of `rows`, and `number` says which table this pin is for.
+    Only the lookup's autograd node keeps a pin alive. A lookup may cover several distinct tables,
+    so `tables` has the position in `indexes` of the table of each of `rows`.
 
     Attributes:
-        height: The height that the table had when it was read.
-        missing: The keys that the lookup has read as zeros.
-        removed: The rows that were removed or overwritten since, which a pin does not prevent.
+        indexes: Those of the tables.
+        heights: The heights that the tables had when they were read.
+        missing: By table, the keys that the lookup has read as zeros.
+        removed: By table, the rows that were removed or overwritten since, which a pin does not
+            prevent. Each change makes a new dictionary.
     """
 
-    __slots__ = ("__weakref__", "_found", "_reference", "height", "index", "missing", "removed")
+    def __init__(self, indexes: Sequence["KeyIndex"], rows: np.ndarray, tables: np.ndarray | None):
+        self.indexes, self._found = indexes, (rows, tables)
+        self.note_heights()
+        self.missing: dict[KeyIndex, np.ndarray] = {}
+        self.removed: dict[KeyIndex, np.ndarray] = {}
+        # Entering and leaving the tables are single calls into C, which no Ctrl-C can divide.
+        held, key = [*map(_pins_of, indexes)], repeat(id(self))
+        self._releasing = filter(not_, map(dict.pop, held, key, repeat(True)))
+        # The reference must outlive its callback, which takes it out of the tables.
+        self._reference = weakref.ref(self, partial(next, self._releasing))
+        any(map(setitem, held, key, repeat(self._reference)))
 
-    def __init__(self, index: "KeyIndex", rows: np.ndarray, tables: np.ndarray | None, number: int):
-        self.index, self._found, self.height = index, (rows, tables, number), 0
-        self.missing = self.removed = _NONE
-        self._reference = weakref.ref(self, index._pins.discard)
-        index._pins.add(self._reference)
+    def rows_in(self, index: "KeyIndex") -> np.ndarray:
+        """Return the rows that the lookup has read in one of its tables."""
+        rows, tables = self._found
+        return rows if tables is None else rows[tables == self.indexes.index(index)]
 
-    @property
-    def rows(self) -> np.ndarray:
-        """The rows that the lookup has read in this table."""
-        rows, tables, number = self._found
-        return rows if tables is None else rows[tables == number]
+    def has_lost_rows(self) -> bool:
+        """Return whether any row that the lookup has read has been removed since."""
+        return any(np.isin(x, self.rows_in(index)).any() for index, x in self.removed.items())
 
-    def note_height(self) -> int:
-        """Record that the table is read at its present height, and return that."""
-        self.height = self.index.map.height
-        return self.height
+    def note_heights(self) -> None:
+        """Record that the tables are read at their present heights."""
+        self.heights = [*map(_height_of, self.indexes)]
 
     def release(self) -> None:
         """Let the rows be evicted."""
-        self.index._pins.discard(self._reference)
+        next(self._releasing, None)
 
 
 class KeyIndex:
@@ -108,7 +120,7 @@ class KeyIndex:
     def __init__(self) -> None:
         self.map, self.candidates, self.lookups = KeyMap(), Candidates(), LookupTimes()
         self.share, self.next_offer = (0, 1), SMALLEST_OFFER
-        self._pins: set[weakref.ref[Pin]] = set()
+        self._pins: dict[int, weakref.ref[Pin]] = {}  # by their `id`
         self._most_lookups = _FEWEST_LOOKUPS
         self._noted_reads: dict[int, int] = {}
 
@@ -117,12 +129,11 @@ class KeyIndex:
 
     def begin_lookup(self, number: int) -> None:
         """Record that the next uses of keys belong to training lookup `number`."""
-        if len(self.lookups) > self._most_lookups:
+        if self.lookups.begin(number, self.map.time) > self._most_lookups:
             self.lookups = LookupTimes(
                 *self.lookups.in_use(self.map.times, self.candidates.map.times)
             )
             self._most_lookups = max(2 * len(self.lookups), self.map.height // 8, _FEWEST_LOOKUPS)
-        self.lookups.begin(number, self.map.time)
 
     def note_read(self, keys: np.ndarray, rows: np.ndarray) -> None:
         """Remember which rows a lookup found, in case an activation checkpoint recomputes it."""
@@ -140,7 +151,7 @@ class KeyIndex:
 
     def pins(self) -> list[Pin]:
         """Return the pins of the lookups whose backward pass may still come."""
-        return [pin for reference in self._pins.copy() if (pin := reference())]
+        return [pin for reference in self._pins.copy().values() if (pin := reference())]
 
     def arrivals(
         self,
@@ -154,10 +165,13 @@ class KeyIndex:
 
         `uses` and `times` are as for `record_uses`.
         """
-        places = np.flatnonzero(rows == 0)[::-1]  # backwards, to find each key's last occurrence
-        new, last, which, counts = np.unique(keys[places], True, True, True)
-        if uses is not None:
-            counts = np.bincount(which, uses[places]).astype(np.int64)
+        places = (rows == 0).nonzero()[0]
+        last, numbers = number_distinct(keys[places], None)
+        last = last[order := keys[places[last]].argsort()]
+        new, which = keys[places[last]], np.empty_like(order)
+        which[order] = np.arange(len(order))
+        which = which[numbers]
+        counts = np.bincount(which, None if uses is None else uses[places]).astype(np.int64)
         times = self.map.time + places[last] if times is None else times[places[last]]
         earlier = self.candidates.counts_of(new)
         counts = counts + earlier
@@ -258,9 +272,8 @@ class KeyIndex:
         self, weight: torch.Tensor, count: int, batch: np.ndarray, options: Admission
     ) -> np.ndarray:
         """Choose up to `count` rows to evict, sparing any that a batch or a gradient needs."""
-        kept = [batch, *(pin.rows for pin in self.pins())]
-        if (unapplied := own_store(weight).unapplied_rows(weight)) is not None:
-            kept.append(unapplied.cpu().numpy())
+        kept = [batch, *(pin.rows_in(self) for pin in self.pins())]
+        kept += own_store(weight).unapplied_rows(weight)
         choose = self.map.least_frequent if options.eviction == "lfu" else self.map.least_recent
         return choose(count, np.concatenate(kept))
 
@@ -288,7 +301,8 @@ class KeyIndex:
     def _tell_pins(self, removed: np.ndarray | None) -> None:
         """Tell the pins that some rows have lost their keys, or with None that all have."""
         for pin in self.pins():
-            pin.removed = np.union1d(pin.removed, pin.rows if removed is None else removed)
+            if len(rows := pin.rows_in(self) if removed is None else removed):
+                pin.removed = {**pin.removed, self: np.union1d(pin.removed.get(self, _NONE), rows)}
 
     def prepare_loading(self, weight: torch.Tensor, other: "KeyIndex") -> list[Launch]:
         """Return the steps that take over the keys of `other`, and give the weight their height.

@@ -11,8 +11,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
+from rowsparse.arrays.types import ROW_SPARSE, array_type
 from rowsparse.backends.interrupts import Launch, complete
 from rowsparse.dtypes import as_dtype
+from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import (
@@ -37,6 +39,7 @@ from rowsparse.torch.table.pending_gradient import (
     summed,
     total_of,
 )
+from rowsparse.torch.views import tensor_of
 
 T = TypeVar("T")
 State = MutableMapping[str, Any]  # an optimizer's for one parameter: "step", and tables by name
@@ -110,8 +113,8 @@ class Store(PendingSteps):
         return self.index is None and self.placement is None
 
     def watch_uses(self, weight: torch.Tensor) -> None:
-        """Have the hook intercept every use of the weight, unless it is dynamic or sharded."""
-        self.keep_watching(weight, self.ids_are_rows)
+        """Have the hook intercept every use of the weight, unless it is sharded."""
+        self.keep_watching(weight, self.placement is None)
 
     # The gradient
 
@@ -119,15 +122,18 @@ class Store(PendingSteps):
         """Add parts to the pending gradient and return True, unless `.grad` has to hold them."""
         if hook.stored_gradient(weight) is not None or not hasattr(weight, "shows_gradient"):
             return False
-        if self.index:
-            if any(x.type.shape != weight.shape for x in parts):
-                return False
-            self._note_gradient(weight)
+        if self.index and not all([self.admits_part(weight, x) for x in parts]):
+            return False
         before = len(self.gradient_parts)
         self.gradient_parts += parts
         if before and (before + len(parts)).bit_length() > before.bit_length():
             merge_if_due(self.gradient_parts)
         return True
+
+    def admits_part(self, weight: torch.Tensor, part: GradientPart) -> bool:
+        """Note that a dynamic table gets a gradient, and return whether `part` has its height."""
+        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
+        return part.type.shape == weight.shape
 
     def pending_gradient(self, weight: torch.Tensor) -> GradientPart | None:
         """Return the whole gradient as one part, or None unless all of it is pending."""
@@ -187,13 +193,10 @@ class Store(PendingSteps):
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
-        self._note_gradient(weight)
+        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
         if (old := weight.grad) is not None and old.shape != weight.shape:
             weight.grad = self.at_present_height(weight, old)
         return self.at_present_height(weight, g)
-
-    def _note_gradient(self, weight: torch.Tensor) -> None:
-        self.has_stepped, self._version_at_gradient = False, internals.version(weight)
 
     def at_present_height(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Return `g` resized to the weight, in case a dynamic table has since changed its height.
@@ -211,23 +214,38 @@ class Store(PendingSteps):
         """
         self._gradient = weight.grad if self.index else None
 
-    def unapplied_rows(self, weight: torch.Tensor) -> torch.Tensor | None:
-        """Return the rows that have a gradient, unless an optimizer has used that already.
+    def unapplied_rows(self, weight: torch.Tensor) -> list[np.ndarray]:
+        """Return arrays of the rows that have a gradient, unless an optimizer has used that.
 
         PyTorch's optimizers do not report their steps, so any write to the weight counts as one.
         """
         was_written = self._version_at_gradient not in (None, internals.version(weight))
-        if (self.has_stepped if self.followers else was_written) or (g := weight.grad) is None:
-            return None
-        settle(g)
-        return internals.coo_indices(g)[0] if g.is_sparse else g.any(1).nonzero()[:, 0]
+        if self.has_stepped if self.followers else was_written:
+            return []
+        found = self._pending_rows()
+        if (g := hook.stored_gradient(weight)) is not None:
+            settle(g)
+            rows = internals.coo_indices(g)[0] if g.is_sparse else g.any(1).nonzero()[:, 0]
+            found.append(rows.cpu().numpy())
+        return found
+
+    def _pending_rows(self) -> list[np.ndarray]:
+        """Return the sorted rows of each part of the pending gradient, which stays pending."""
+        return [
+            x.rows() if isinstance(x, Unsummed) else _rows_on_host(x) for x in self.gradient_parts
+        ]
 
     def prepare_forgetting(self, weight: torch.Tensor, rows: np.ndarray) -> list[Launch]:
         """Return the steps that take `rows` out of the gradient.
 
         They work in place, since another thread may be clipping that tensor, or dropping it.
         """
-        if not len(rows) or (g := weight.grad) is None:
+        if not len(rows):
+            return []
+        for some in self._pending_rows():
+            if len(some) and (some.take(some.searchsorted(rows), mode="clip") == rows).any():
+                self.show_gradient(weight)
+        if (g := hook.stored_gradient(weight)) is None:
             return []
         rest = without_rows(settle(g), rows)
         return [] if rest is g else [partial(replace_parts, g, rest)]
@@ -255,7 +273,7 @@ class Store(PendingSteps):
         steps: list[Launch] = []
         if height != len(weight):
             self.flush()
-            steps += _prepare_resizing(weight, height)
+            steps += _prepare_resizing(weight, height, self.gradient_parts)
         for state, name, start in tables:
             if len(x := state[name]) != height:
                 self.flush()
@@ -320,6 +338,11 @@ def without_rows(g: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     return g if kept.all() else _rows_where(g, kept, g.shape)
 
 
+def _rows_on_host(part: Summed) -> np.ndarray:
+    total: Any = total_of([part])  # which orders the CUDA streams
+    return tensor_of(total.pattern.indices[: total.size]).cpu().numpy()
+
+
 def _rows_where(g: torch.Tensor, kept: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Return a COO tensor of `shape` with those entries of `g` where `kept` is set."""
     ids, values = internals.coo_indices(g)[:, kept], internals.coo_values(g)[kept]
@@ -337,9 +360,9 @@ def _move_state(state: State, name: str, new: torch.Tensor, start: float) -> Non
     state[name] = new
 
 
-def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
+def _prepare_resizing(weight: torch.Tensor, height: int, parts: list[GradientPart]) -> list[Launch]:
     """Return the steps that give the parameter and its gradient `height` rows."""
-    shape, g = (height, *weight.shape[1:]), weight.grad
+    shape, g = (height, *weight.shape[1:]), hook.stored_gradient(weight)
     new = zeros_beside(weight, shape, as_dtype(weight.dtype))
     dense = None if g is None or g.is_sparse else zeros_beside(weight, shape, as_dtype(g.dtype))
     # Autograd's node for `.grad` remembers the old shape. A change of dtype discards that node.
@@ -349,9 +372,10 @@ def _prepare_resizing(weight: torch.Tensor, height: int) -> list[Launch]:
     def swap() -> None:
         weight.data = placeholder
         weight.data = new
-        if (g := weight.grad) is not None and dense is not None:
+        parts[:] = [x._replace(type=array_type(shape, x.type.dtype, ROW_SPARSE)) for x in parts]
+        if (g := hook.stored_gradient(weight)) is not None and dense is not None:
             _copy_rows(g, dense)
-            weight.grad = dense
+            hook.store_gradient(weight, dense)
         elif g is not None:
             unshare(g).sparse_resize_(shape, g.sparse_dim(), g.dense_dim())
 
