@@ -143,7 +143,8 @@ class KeyMap:
             kernels.move_slots(self._slots, len(self._slots), slots, len(slots))
         holes, end = self._holes, self.count + len(self._holes) + 1
         if len(erased):
-            holes = np.sort(np.concatenate([holes, erased]), kind="stable")
+            holes = np.concatenate([holes, erased])
+            holes.sort(kind="stable" if len(self._holes) else None)  # which merges sorted runs
         rows = np.concatenate([holes[: len(keys)], np.arange(end, end + len(keys) - len(holes))])
         all_uses, rare = self.uses, self._rare
         if all_uses is not None and len(all_uses) < len(entries):
@@ -158,7 +159,7 @@ class KeyMap:
                 all_uses[erased] = 0
             self._adopt(entries, slots)
             kernels.erase_rows(slots, len(slots), entries, erased, len(erased))
-            entries[erased] = 0, UNUSED
+            self.keys[erased], self.times[erased] = 0, UNUSED
 
         def insert() -> None:
             self.keys[rows], self.times[rows] = keys, times
@@ -197,7 +198,7 @@ class KeyMap:
             unchanged = self.times[rows] == self._queue_times[:size]
             rows = _without(rows[unchanged], kept)
             if len(rows) >= wanted or size >= len(self._queue):
-                first = unchanged.argmax() if unchanged.any() else size
+                first = unchanged.argmax() if np.count_nonzero(unchanged) else size
                 self._queue, self._queue_times = self._queue[first:], self._queue_times[first:]
                 return rows[:wanted]
             size *= 4

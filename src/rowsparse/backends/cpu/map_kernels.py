@@ -7,7 +7,7 @@ gives the slot at which probing starts, so slots can be moved without reading an
 A map's *header* has five words: the address of its slots, their number, the address of its entries,
 the time of the next use, and the address of each row's count of uses, or 0 if it keeps none.
 The kernels that serve several maps at once take `headers`, which has the address of each header.
-Key `k` belongs to the map `owners[k * step]`.
+Key `k` belongs to the map `owners[k * step]`, where `step` is 0 or 1.
 """
 
 import math
@@ -79,15 +79,17 @@ def find_keys(
     every key that is still waiting looks at one slot, and prefetches what it needs next. So no
     branch depends on a slot, and the cache misses of all those keys overlap.
     """
-    first = 0
+    first, (slots, size, entries) = 0, _arrays_of(headers[0])
     while first < n:
         count = min(n - first, at_once)
         own, found = advanced(keys, first), advanced(rows, first)
         whose = advanced(owners, first * step)
         for k in range(count):
-            header, tag = words_at(headers[whose[k * step]]), tag_of(own[k])
-            place = tag * header[1] >> 31
-            prefetch(words_at(header[0]), place)
+            if step:
+                slots, size, entries = _arrays_of(headers[whose[k]])
+            tag = tag_of(own[k])
+            place = tag * size >> 31
+            prefetch(words_at(slots), place)
             found[k], waiting[k] = place, tag << 32 | k
         left = count
         while left:
@@ -95,8 +97,9 @@ def find_keys(
             for j in range(left):
                 word = waiting[j]
                 k = word & 0xFFFFFFFF
-                header, place = words_at(headers[whose[k * step]]), found[k]
-                slots, size, entries = header[0], header[1], header[2]
+                if step:
+                    slots, size, entries = _arrays_of(headers[whose[k]])
+                place = found[k]
                 slot = words_at(slots)[place]
                 goes_on = (-slot & -((slot ^ word) >> 32)) >> 63  # all ones for another tag
                 place, row = (place + 1) & (place + 1 - size) >> 63, slot & 0xFFFFFFFF
@@ -105,12 +108,18 @@ def find_keys(
                 kept -= goes_on
             left = kept
         for k in range(count):  # Another key may have the same tag.
-            header = words_at(headers[whose[k * step]])
-            slots, size, entries = header[0], header[1], header[2]
+            if step:
+                slots, size, entries = _arrays_of(headers[whose[k]])
             if (words_at(entries)[2 * found[k]] ^ own[k]) & -found[k] >> 63:
                 found[k] = _row_by_key(words_at(slots), size, words_at(entries), own[k])
         first += count
     return 0
+
+
+@inlined
+def _arrays_of(header: int) -> tuple[int, int, int]:
+    """Return the address of a map's slots, their number, and the address of its entries."""
+    return words_at(header)[0], words_at(header)[1], words_at(header)[2]
 
 
 @inlined
@@ -190,6 +199,15 @@ def stamp_rows(
     With `has_times`, the map's clock is first set to `times[k]`. Rows of a map whose entry in
     `headers` is 0 are skipped.
     """
+    if headers[0] and not (step or has_times or words_at(headers[0])[4]):
+        # One map without counts of uses can keep its header in registers.
+        header = words_at(headers[0])
+        entries, time = words_at(header[2]), header[3]
+        for k in range(n):
+            prefetch(entries, 2 * rows[min(k + 64, n - 1)])
+            entries[2 * rows[k] + 1] = time + k
+        entries[1], header[3] = -1, time + n
+        return 0
     for k in range(n):
         ahead = min(k + 32, n - 1)
         if headers[owners[ahead * step]]:

@@ -6,7 +6,7 @@ rows as before.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from itertools import compress
@@ -42,6 +42,11 @@ def without_occurrences() -> Iterator[None]:
         yield
     finally:
         _are_occurrences.reset(token)
+
+
+def _outside_inference_mode() -> AbstractContextManager[object]:
+    """Return a context in which new tensors can be trained later."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def counts_keys(module: Any) -> bool:
@@ -157,7 +162,7 @@ class KeyLookup:
                 self._count_arrivals(k)
         for k, (own, options, arrivals) in self._arrivals.items():
             evicted = self.evictions.get(k, _NONE) if self._uses else None
-            with torch.inference_mode(False):
+            with _outside_inference_mode():
                 self._rows[own], steps = self._indexes[k].prepare_admission(
                     self._weights[k], arrivals, self._rows[own], options, evicted
                 )
@@ -208,7 +213,7 @@ def admit(lookups: Sequence[KeyLookup]) -> None:
     """Count, admit and record the keys of all the lookups, or of none if that is interrupted."""
     steps = [step for lookup in lookups for step in lookup.admissions]
     if steps:
-        with torch.inference_mode(False):
+        with _outside_inference_mode():
             return complete_in_turn([*steps, *(lookup.record_uses for lookup in lookups)])
     for lookup in lookups:
         lookup.record_uses()

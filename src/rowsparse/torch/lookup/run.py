@@ -67,9 +67,8 @@ def _by_stages(
             return _by_stages(plan, modules, tables, stores, arguments)
     if plan.sharded or plan.keyed:
         batch, reads = _with_rows(plan, modules, tables, stores, arguments)
-        if (text := plan.of_rows) and type(arguments[0]) is torch.Tensor:
-            if (out := _as_fixed_tables(text, reads[0], tables, stores, *arguments)) is not None:
-                return [out], ()
+        if (out := _as_fixed_tables(plan, reads[0], tables, stores, arguments)) is not None:
+            return [out], ()
     else:
         batch = Batch(plan.description, plan.limits, plan.device, *arguments)
         reads = _collect(plan, batch, tables, stores)
@@ -77,18 +76,15 @@ def _by_stages(
 
 
 def _as_fixed_tables(
-    description: str,
-    read: PartRead,
-    tables: Tables,
-    stores: Any,
-    input: torch.Tensor,
-    offsets: Any,
-    weights: Any,
+    plan: LookupPlan, read: PartRead, tables: Tables, stores: Any, arguments: Any
 ) -> torch.Tensor | None:
     """Pool the rows that dynamic tables have found by the native call, or return None."""
+    input, offsets, weights = arguments
+    if plan.of_rows is None or type(input) is not torch.Tensor:
+        return None
     if (rows := read.rows_as_input(input, offsets is not None)) is None:
         return None
-    out = _binding_for(description, tables, stores).repeat(tables, stores, rows, offsets, weights)
+    out = _binding_for(plan.of_rows, tables, stores).repeat(tables, stores, rows, offsets, weights)
     if out is not None:
         read.hand_pin_to(out)
     return out

@@ -200,7 +200,7 @@ class KeyIndex:
             -(-_CANDIDATES_PER_ROW * options.capacity // options.ranks), _FEWEST_CANDIDATES
         )
         counting = self.candidates.prepare_change(new, counts * ~due, times, limit)
-        if not due.any() and (evicted is None or not len(evicted)):
+        if not np.count_nonzero(due) and (evicted is None or not len(evicted)):
             return rows, counting
         given, new = np.zeros(len(new), np.int64), new[due]
         added, height, steps = self._prepare_adding(

@@ -271,11 +271,11 @@ class Store(PendingSteps):
             if name != "step" and x is not None
         ]
         steps: list[Launch] = []
-        if height != len(weight):
+        if height != weight.shape[0]:
             self.flush()
             steps += _prepare_resizing(weight, height, self.gradient_parts)
         for state, name, start in tables:
-            if len(x := state[name]) != height:
+            if (x := state[name]).shape[0] != height:
                 self.flush()
                 new = zeros_beside(weight, (height, *x.shape[1:]), as_dtype(x.dtype))
                 steps.append(partial(_move_state, state, name, new, start))
@@ -284,9 +284,12 @@ class Store(PendingSteps):
         self.catch_up_any(ids)
 
         def reset() -> None:
-            weight.data[ids] = values
+            if isinstance(values, torch.Tensor):
+                weight.data.index_copy_(0, ids, values)
+            else:
+                weight.data.index_fill_(0, ids, values)
             for state, name, start in tables:
-                state[name].data[ids] = start
+                state[name].data.index_fill_(0, ids, start)
 
         return [*steps, reset]
 
