@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
+from rowsparse.torch.table.store import Store
 from tests.support.copies import through_a_pickle
 
 pytestmark = pytest.mark.filterwarnings(
@@ -420,3 +421,50 @@ def test_a_state_of_version_1_loads():
     assert not len(table.expire(1))
     table.requires_grad_(False)(torch.tensor([3]))
     assert sorted(table.keys().tolist()) == [2, 3]
+
+
+@pytest.mark.parametrize("capacity", [None, 12])
+@pytest.mark.parametrize("zeroes_first", [True, False])
+def test_admission_leaves_a_gradient_pending(capacity, zeroes_first, monkeypatch):
+    table = rst.DynamicEmbedding(2, capacity=capacity, std=0)
+    optimizer, shown = rst.optim.SGD(table.parameters(), lr=1), []
+    table(torch.arange(-12, 0))
+    monkeypatch.setattr(Store, "show_gradient", lambda *_: shown.append(True))
+    for keys in torch.arange(240).view(-1, 2, 3):
+        if zeroes_first:
+            optimizer.zero_grad()
+        out = table(keys[0])
+        if not zeroes_first:
+            optimizer.zero_grad()
+        out.sum().backward()
+        table(keys[1]).sum().backward()
+        optimizer.step()
+    assert not shown
+    assert (table.eval()(torch.arange(228 if capacity else 0, 240)) == -1).all()
+
+
+def test_each_table_of_a_collection_keeps_the_rows_that_a_backward_pass_needs():
+    tables = [rst.DynamicEmbeddingBag(1, mode="sum", capacity=3, std=0) for _ in range(2)]
+    model = rst.EmbeddingCollection(tables)
+    optimizer = rst.optim.SGD(model.parameters(), lr=1)
+    out = model(torch.tensor([1, 2, 1, 3, 4, 5]), torch.tensor([0, 1, 3, 5, 6]))
+    with torch.no_grad():
+        for key in range(10, 14):
+            tables[0](torch.tensor([[key]]))
+        with pytest.raises(RuntimeError, match="capacity"):
+            tables[1](torch.tensor([[6]]))
+    tables[1].remove([4])
+    out.backward(torch.tensor([[1.0, 2.0], [4.0, 8.0]]))
+    optimizer.step()
+    rows = [x.eval()(torch.arange(1, 6)[:, None]).ravel().tolist() for x in tables]
+    assert rows == [[-5, -4, 0, 0, 0], [0, 0, -2, 0, -8]]
+    assert not any(x._key_index.pins() for x in tables)
+
+
+def test_indexing_the_weight_gives_a_dense_gradient():
+    table = rst.DynamicEmbedding(2)
+    optimizer = rst.optim.SGD(table.parameters(), lr=1)
+    table(torch.tensor([5, 6]))
+    table.weight[torch.tensor([1])].sum().backward()
+    assert not table.weight.grad.is_sparse
+    optimizer.step()
