@@ -86,7 +86,7 @@ class NativeRead(NamedTuple):
 class NativeLookup:
     """Looks batches up in contiguous parameters of one type, or in published tables.
 
-    It holds no address of a parameter, but keeps published tables alive.
+    It holds no address of a parameter. Published tables must be kept alive by the caller.
 
     Args:
         parameters: Their heights must be below `MOST_ROWS`, and their widths suit a

@@ -39,8 +39,7 @@ PARAMETER, TABLE = places(records.Parameter), places(records.Table)
 _ENTRIES, _MARKS, _SPARE, _LABELS, _SCALES, _SORTED_SCALES, _ROWS, _STARTS = range(ID_ARRAYS)
 
 _LONGEST_DIGIT = 11  # as in `index.py`
-_PREFETCHED_BYTES = 1 << 14  # A lookup requests this much of its rows before it sorts the ids.
-_PREFETCHED_ROWS = 32  # Otherwise it requests the first rows, and the program those that follow.
+_PREFETCHED_BYTES = 1 << 14  # A piece requests this much of its rows before it sorts the ids.
 _BLOCK = 64  # examples whose ids stay in the cache while one table after another is copied
 
 
@@ -163,8 +162,8 @@ def _collect(
 ) -> int:
     """Check a piece's ids, and write their entries, marks and scales, and where each bag starts.
 
-    The result is the number of marks, which padding has only if it is not sorted or skipped. It is
-    -1 for bad input. If there are scales, a key holds its entry's position in place of the label.
+    The result is the number of marks, or -1 for bad input. Padding has none if it is skipped or the
+    ids are sorted. If there are scales, a key holds its entry's position in place of the label.
     """
     plan, examples, length = words_at(call[CALL.plan]), call[CALL.examples], call[CALL.length]
     entries, marks = _array(call, arrays, _ENTRIES), _array(call, arrays, _MARKS)
@@ -311,8 +310,7 @@ def _read_piece(call: Int64Pointer, k: int, first: int, stop: int) -> bool:
         else:
             locate_ids(headers, owners, 1, ids, n, entries)
     base, unit = (0, 1) if array == PUBLISHED else (array, row_bytes)
-    ahead = _PREFETCHED_BYTES // max(row_bytes, 64)
-    for entry in range(min(n, ahead if sorts or history else min(ahead, _PREFETCHED_ROWS))):
+    for entry in range(min(n, _PREFETCHED_BYTES // max(row_bytes, 64))):
         for line in range((row_bytes + 63) // 64):
             prefetch(words_at(base + entries[entry] * unit), 8 * line)
     if sorts:
