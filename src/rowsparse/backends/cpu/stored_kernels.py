@@ -24,6 +24,9 @@ def locate_ids(
 ) -> int:
     """Write the address of each id's row."""
     for k in range(n):
+        ahead = min(k + 48, n - 1)
+        header = 3 * owners[ahead * step]
+        prefetch(words_at(headers[header + 1]), min(ids[ahead], headers[header + 2]))
         header = 3 * owners[k * step]
         pages = words_at(headers[header])
         if headers[header + 2]:

@@ -15,7 +15,7 @@ from rowsparse.backends import CPU, backend, requested_backend
 from rowsparse.backends.bags import ANY_KEY
 from rowsparse.backends.cpu import records
 from rowsparse.backends.cpu.callable import WIDEST
-from rowsparse.backends.cpu.memory import ALIGNED_FROM, empty
+from rowsparse.backends.cpu.memory import empty
 from rowsparse.dtypes import FLOAT32, FLOATS, HALVES, DType
 from rowsparse.kernels.native_lookup import MOST_ROWS, NativeLookup, NativeRead, PooledRows, Sizes
 from rowsparse.kernels.stored_rows import StoredRows
@@ -31,6 +31,7 @@ from rowsparse.torch.table.store import Store, references_to, with_locks
 from rowsparse.torch.views import tensor_of
 
 _MOST_SHAPES = 256  # of input, whose sizes one call remembers
+_ALIGNED_FROM = 1 << 19  # bytes; aligning a smaller result takes longer than it saves
 
 _address = torch.Tensor.data_ptr
 
@@ -69,7 +70,7 @@ class Call:
         plan, call = self._plan, self._call
         shape = *Batch(plan.description, plan.limits, plan.device, *arguments).shape, call.width
         size = math.prod(shape)
-        is_small = size * call.dtype.itemsize < ALIGNED_FROM and call.dtype not in HALVES
+        is_small = size * call.dtype.itemsize < _ALIGNED_FROM and call.dtype not in HALVES
         if len(self._sizes) >= _MOST_SHAPES:
             self._sizes.clear()
         sizes = call.sizes(arguments[0].numel(), size // call.width)
