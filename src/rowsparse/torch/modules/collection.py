@@ -157,6 +157,7 @@ class EmbeddingCollection(VersionedModule):
     def _survey(self) -> tuple[str, list[Any], bool]:
         """Return the description, the parameters' modules, and whether one lookup serves all."""
         children = internals.children_of(self)
+        epoch = None if _is_compiling() else Members.epoch
         own = [children[name] for name in self._own_names]
         for name, table in zip(self._own_names, own):  # noqa: B905
             if not isinstance(table, TableModule) or not (
@@ -169,7 +170,7 @@ class EmbeddingCollection(VersionedModule):
         is_joint = self._served is not True and not any([needs_its_call(x) for x in tables])
         if internals.is_eager():
             is_fixed = is_joint and all(table._lookup_description for table in tables)
-            kept = Members(children, tables, description, sources) if is_fixed else None
+            kept = Members(epoch, children, tables, description, sources) if is_fixed else None
             vars(self)["_kept"] = kept
         return description, sources, is_joint
 

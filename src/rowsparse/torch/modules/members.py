@@ -1,16 +1,14 @@
-"""Tells a collection, in a few microseconds, whether its tables are as at its last call."""
+"""Tells a collection, in about a microsecond, whether its tables are as at its last call."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import contains, itemgetter
 from typing import Any
 
 from torch import nn
 
 from rowsparse.torch import internals
 
-_watched_in = itemgetter("_lookup_description", *internals.CALL_HOOKS)
-_FORWARD = repeat("forward")
+# The attributes that decide what a call of a table does, apart from its options.
+CALL_ATTRIBUTES = frozenset(["__class__", "forward", *internals.CALL_HOOKS])
 
 
 def needs_its_call(table: nn.Module) -> bool:
@@ -31,26 +29,21 @@ class Members:
         sources: The modules that hold the parameters.
     """
 
+    epoch = object()  # a new one whenever any table gets another option or one of `CALL_ATTRIBUTES`
+
     def __init__(
         self,
+        epoch: object,
         children: Mapping[str, Any],
         tables: list[Any],
         description: str,
         sources: Sequence[Any],
     ):
+        """`epoch` is the one from before the description was worked out."""
         self.description, self.sources = description, sources
-        self._children, self._tables = dict(children), tables
-        self._types, self._attributes = [*map(type, tables)], [*map(vars, tables)]
-        self._watched = [*map(_watched_in, self._attributes)]
-        self._hooks = [hooks for _, *each in self._watched for hooks in each]
+        self._epoch, self._children = epoch, dict(children)
+        self._hooks = [getattr(x, name) for x in tables for name in internals.CALL_HOOKS]
 
     def are_unchanged(self, children: Mapping[str, Any]) -> bool:
         """Return whether no table has been replaced, or has another class, option or any hook."""
-        attributes = self._attributes
-        return (  # Every loop here runs in C.
-            children == self._children
-            and [*map(type, self._tables)] == self._types
-            and [*map(_watched_in, attributes)] == self._watched
-            and not any(self._hooks)
-            and not any(map(contains, attributes, _FORWARD))
-        )
+        return self._epoch is Members.epoch and children == self._children and not any(self._hooks)

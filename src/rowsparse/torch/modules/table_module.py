@@ -15,6 +15,7 @@ from rowsparse.torch.diagnosis import causes
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.description import ROWS, Table, describe
 from rowsparse.torch.modules.directory import Directory
+from rowsparse.torch.modules.members import CALL_ATTRIBUTES, Members
 from rowsparse.torch.ranks.collectives import Group
 from rowsparse.torch.ranks.placement import UNSHARDED, Placement, ShardedPlacement
 from rowsparse.torch.table import share
@@ -126,6 +127,8 @@ class TableModule(VersionedModule):
         super().__setattr__(name, value)
         if name in _OPTIONS and "_lookup_description" in vars(self):
             self._remember_description()
+        elif name in CALL_ATTRIBUTES:
+            Members.epoch = object()
 
     def _remember_description(self) -> None:
         """Cache the description, unless an option is a tensor or property and can change unseen."""
@@ -136,6 +139,7 @@ class TableModule(VersionedModule):
             if hasattr(self, name)
         )
         attributes["_lookup_description"] = self._describe() if is_fixed else None
+        Members.epoch = object()
 
     def _describe(self) -> str:
         options = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
