@@ -74,6 +74,7 @@ class Store(PendingSteps):
         loaded_digest: The digest of the keys in a loaded optimizer state, until `confirm_state`.
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
         gradient_parts: The pending gradient, which `.grad` shows once it is read.
+        has_indexed_parts: Whether indexing has made any of those parts, while there are some.
         targets: The `Targets` of the last lookup whose first parameter this is.
         bindings: The `Binding` of each recent lookup whose first parameter this is, by description.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
@@ -88,6 +89,7 @@ class Store(PendingSteps):
         self.loaded_digest: list[int] | None = None
         self.is_indexed_only, self.is_replicated = False, False
         self.gradient_parts: list[GradientPart] = []
+        self.has_indexed_parts = False
         self.targets: Any = None
         self.bindings: dict[str, Any] = {}
         self.reference = weakref.ref(self)
@@ -156,6 +158,11 @@ class Store(PendingSteps):
                     replace_parts(old, total)
                 else:
                     hook.store_gradient(weight, total)
+                if (
+                    self.has_indexed_parts
+                    and type(g := hook.stored_gradient(weight)) is SparseGradient
+                ):
+                    g.is_from_indexing = True
                 parts.clear()
 
             complete(show)
