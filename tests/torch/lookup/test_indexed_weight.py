@@ -1,14 +1,17 @@
 """Tests the tables that are read without our modules: indexed weights and bare parameters."""
 
 import copy
+import gc
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.torch import internals
 from tests.support.embeddings import is_behind
 from tests.support.idioms import ROW_READS
 
@@ -128,6 +131,142 @@ def test_an_id_out_of_range_raises():
     for read in ROW_READS.values():
         with pytest.raises((IndexError, RuntimeError)):
             read(p, torch.tensor([1, 40]))
+
+
+@pytest.mark.parametrize("read", ROW_READS)
+def test_a_plain_step_builds_no_coo_tensor(read, monkeypatch):
+    ours, theirs = rst.convert(bare()), bare()
+    with monkeypatch.context() as patch:
+        if ours.is_cpu:
+            patch.setattr(internals, "coo_tensor", None)
+        _optimizer = train(lambda ids: ROW_READS[read](ours, ids), [ours], rst.optim)
+    train(lambda ids: ROW_READS[read](theirs, ids), [theirs], torch.optim)
+    assert_close(ours.grad.to_dense(), theirs.grad, rtol=1e-6, atol=1e-6)
+
+
+CALLS = [
+    "w[ids[:0]]",
+    "w[ids.int() - 4]",
+    "w[ids - 24]",
+    "w[ids[0]]",
+    "w[ids, ..., None]",
+    "w[ids, ids % 2]",
+    "w[(ids[0], ids[1]),]",
+    "w[ids.float()]",
+    "w[ids.short()]",
+    "w[torch.arange(20) < 3]",
+    "w[ids].mul_(2)",
+    "w.index_select(0, ids - 4)",
+    "w.index_select(0, ids[None])",
+    "w.index_select(-1, ids % 2)",
+    "w.index_select(axis=1, index=ids % 2)",
+    "F.embedding(ids[0], w)",
+    "F.embedding(ids - 4, w)",
+    "F.embedding(ids, w, 20)",
+    "F.embedding(ids, w, scale_grad_by_freq=True)",
+    "torch.embedding(w, ids, 5)",
+    "torch.embedding(w, ids, -15)",
+    "F.embedding_bag(ids, w)",
+    "F.embedding_bag(ids[None, None], w)",
+    "F.embedding_bag(ids[None], w, mode='max')",
+    "F.embedding_bag(ids[None], w, mode='other')",
+    "F.embedding_bag(ids[None], w, padding_idx=-15).mul_(2)",
+    "F.embedding_bag(ids[None], w, include_last_offset=True)",
+    "F.embedding_bag(ids, w, starts)",
+    "F.embedding_bag(ids, w, starts.int(), include_last_offset=True)",
+    "F.embedding_bag(ids, w, starts.short())",
+    "F.embedding_bag(ids, w, starts[1:])",
+    "F.embedding_bag(ids[:0], w, starts[:1])",
+    "F.embedding_bag(ids, w, starts, per_sample_weights=ids.double())",
+    "F.embedding_bag(ids, w, starts, mode='sum', per_sample_weights=ids.double())",
+    "F.embedding_bag(ids, w, starts, mode='sum', per_sample_weights=ids.float())",
+]
+
+
+@pytest.mark.parametrize("shape", [(20, 2), (20,), (20, 2, 3)])
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_results_gradients_and_errors_are_pytorchs(shape, is_hooked):
+    def outcome(call, w):
+        names = {"w": w, "ids": IDS, "starts": torch.tensor([0, 1, 1, 3]), "F": F, "torch": torch}
+        try:
+            out = eval(call, names)
+        except Exception as error:
+            return type(error)
+        out.sin().sum().backward()
+        return out.detach().clone(), w.grad.to_dense().clone()
+
+    if not IDS.is_cpu:
+        pytest.skip("PyTorch answers a bad id by ending the use of the device")
+    weights = rst.convert(bare(shape)), bare(shape)
+    optimizers = [
+        library.SGD([w], lr=0.1, momentum=0.5)
+        for library, w in zip((rst.optim, torch.optim), weights, strict=True)
+    ]
+    if is_hooked:
+        weights[0].register_hook(lambda g: g + 0 * g.exp())
+    for call in 2 * CALLS:
+        ours, theirs = (outcome(call, w) for w in weights)
+        if isinstance(ours, type) or isinstance(theirs, type):
+            assert ours is theirs, call
+        else:
+            assert_close(ours, theirs, msg=call)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("shape", [(20, 2), (20,), (20, 2, 3)])
+def test_a_second_derivative(shape):
+    _optimizer, theirs = rst.optim.SGD([ours := rst.convert(bare(shape))]), bare(shape)
+    for p in (ours, theirs):
+        (g,) = torch.autograd.grad(p[IDS - 4].sin().sum(), p, create_graph=True)
+        g.square().sum().backward()
+    assert_close(ours.grad.to_dense(), theirs.grad)
+
+
+@pytest.mark.parametrize("indexes_first", [False, True])
+def test_a_hook_that_comes_after_a_module_and_indexing_have_read(indexes_first):
+    ours = rst.convert(copy.deepcopy(theirs := nn.Embedding(20, 2)))
+    _optimizer, seen = rst.optim.SGD(ours.parameters()), []
+    for table in (ours, theirs):
+        reads = [table, table.weight.__getitem__][:: -1 if indexes_first else 1]
+        loss = (reads[0](IDS) * reads[1](IDS + 2)).sum()
+        table.weight.register_hook(seen.append)
+        loss.backward()
+    assert_close(*seen)
+
+
+def test_ids_that_change_before_the_backward_pass():
+    _optimizer, ids = rst.optim.SGD([p := rst.convert(bare())]), IDS.clone()
+    loss = p[ids].sum()
+    ids.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        torch.autograd.grad(loss, p, retain_graph=True)
+    loss.backward()
+    assert p.grad.indices().tolist() == [[3, 5]]
+
+
+def test_only_a_gradient_with_a_part_from_indexing_is_dense_for_another_optimizer():
+    table = rst.Embedding(20, 2)
+    ours, other = rst.optim.SGD(table.parameters()), torch.optim.SGD(table.parameters())
+    index = table.weight.__getitem__
+    for reads in ([index], [table], [index, table], [table, table], [table, index]):
+        ours.zero_grad()
+        for read in reads:
+            read(IDS).sum().backward()
+        other.step()
+        assert table.weight.grad.is_sparse == (index not in reads)
+
+
+def test_the_gradient_is_dense_once_our_optimizer_is_gone():
+    optimizer = train((p := rst.convert(bare())).__getitem__, [p], rst.optim)
+    optimizer.zero_grad()
+    loss = p[IDS].sum()
+    del optimizer
+    gc.collect()
+    loss.backward()
+    assert not p.grad.is_sparse
 
 
 def test_what_cannot_be_a_table():

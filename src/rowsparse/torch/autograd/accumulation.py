@@ -198,12 +198,13 @@ class GradientAccumulator:
                     and not (store.gradient_parts or store.index)
                     and stored_gradient(leaf) is None
                 ):
+                    store.has_indexed_parts, self.was_indexed = self.was_indexed, False
                     return store.gradient_parts.append(left.pop(0)[2])
         with internals.subclass_hooks_off():
-            if left:
-                self._add_what_was_left(leaf)
-            has_stored, self._has_stored = self._has_stored, False
             was_indexed, self.was_indexed = self.was_indexed, False
+            if left:
+                self._add_what_was_left(leaf, was_indexed)
+            has_stored, self._has_stored = self._has_stored, False
             if stored_gradient(leaf) is None:  # There is no gradient, or it is pending.
                 return self._left_to_pytorch.discard(threading.get_ident())
             if not has_stored or self._left_to_pytorch or self._wrapper.module():
@@ -211,13 +212,15 @@ class GradientAccumulator:
             if was_indexed and type(g := leaf.grad) is SparseGradient:
                 g.is_from_indexing = True
 
-    def _add_what_was_left(self, leaf: torch.Tensor) -> None:
+    def _add_what_was_left(self, leaf: torch.Tensor, was_indexed: bool) -> None:
         """Take over the parts of the running pass, and drop those of passes that have failed."""
         number, store = internals.current_backward_pass(), store_of(leaf)
         with store.lock if store else self._lock:
             seen = self.left.copy()  # Other threads may be appending.
             self.left[: len(seen)] = [x for x in seen if x[0] != number and x[1]() is not None]
             parts = [part for its_number, _, part in seen if its_number == number]
+            if store and (was_indexed or not store.gradient_parts):
+                store.has_indexed_parts = was_indexed
             if not parts or (store and store.add_to_gradient(leaf, parts)):
                 return
             g = summed([total_of(parts)])[0].coo()  # Something has changed since they were left.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple, Protocol, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -57,18 +57,10 @@ class Owner(Protocol):
         """Record a use of the weight by a function whose result has this autograd node."""
 
 
-class RowAccess(NamedTuple):
-    """A call that reaches only some rows of a table."""
-
-    function: Callable[..., Any]
-    arguments: Mapping[str, Any]  # by their names in `_ROW_ACCESS`
-    table: torch.Tensor
-    ids: torch.Tensor
-
-
-# A function that reads rows with a sparse gradient, or returns None if it cannot. `optim/base.py`
-# sets it, since only our optimizers can take a sparse gradient where PyTorch gives a dense one.
-read_sparsely: Callable[[RowAccess], torch.Tensor | None] | None = None
+# Given one of `_ROW_ACCESS` with its arguments and options, this reads the rows with a sparse
+# gradient, or returns None if it cannot. `optim/base.py` sets it, since only our optimizers can
+# take a sparse gradient where PyTorch gives a dense one.
+read_sparsely: Callable[..., torch.Tensor | None] | None = None
 
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
@@ -153,6 +145,13 @@ class Watched:
             is_behind = any([getattr(kind, "is_behind", False) for kind in types])
             if function in UNWATCHED_FUNCTIONS or not is_behind:
                 return internals.call_without_subclass_hooks(function, args, options or {})
+        elif function in _ROW_ACCESS:
+            trains = torch.is_grad_enabled() and internals.is_eager()
+            rows = (
+                read_sparsely(function, args, options or {}) if trains and read_sparsely else None
+            )
+            if rows is not None:
+                return rows
         elif function in _GRADIENT_ACCESS:
             return _access_gradient(sys._getframe().f_back, *args)
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
@@ -180,7 +179,7 @@ class Watched:
                 if owner := _owner(flush(x)):  # Optimizer state has no owner once flushed.
                     owner.keep_watching(x, False)  # Its next gradient turns watching on again.
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
-            result = _on_some_rows(function, watched[0], args, options, is_eager)
+            result = _on_some_rows(function, watched[0], args, options)
         else:
             result = NotImplemented
         if result is NotImplemented:
@@ -247,25 +246,19 @@ def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None
 
 @internals.without_subclass_hooks
 def _on_some_rows(
-    function: Callable[..., Any],
-    x: Any,
-    args: Sequence[Any],
-    options: Mapping[str, Any],
-    is_eager: bool,
+    function: Callable[..., Any], x: Any, args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     """Call one of `_ROW_ACCESS` if it reaches only some rows of `x`, or return NotImplemented."""
     given = {**dict(zip(_ROW_ACCESS[function], args, strict=False)), **options}
     table: Any = given.get("table", given.get("input"))
     if (owner := _owner(x)) is None or table is not x:
         return NotImplemented
-    if given.get("dim", 0) != 0 or (ids := row_ids(x, given.get("index"))) is None:
+    dim = given.get("dim", given.get("axis", 0))
+    if dim != 0 or (ids := row_ids(x, given.get("index"))) is None:
         return NotImplemented
     with owner.lock:
         owner.catch_up_any(ids)
-        trains = is_eager and torch.is_grad_enabled() and x.requires_grad
-        access = RowAccess(function, given, x, ids)
-        rows = read_sparsely(access) if trains and read_sparsely else None
-        return function(*args, **options) if rows is None else rows
+        return function(*args, **options)
 
 
 @internals.without_subclass_hooks

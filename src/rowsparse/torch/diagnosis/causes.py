@@ -16,7 +16,7 @@ SMALL = 1 << 17  # Up to this many values in a table, a dense step is no slower 
 LINE = "rowsparse line"  # the key in a node's metadata for the line that made it
 
 # The nodes of autograd that pick rows, that view some rows or columns, and that are linear.
-_PICKS = ("Index", "IndexSelect", "Embedding", "EmbeddingBag", "Gather", "_RowRead")
+_PICKS = ("Index", "IndexSelect", "Embedding", "EmbeddingBag", "Gather", "_LookupNode")
 _SLICES = ("Slice", "Select")
 _LINEAR = ("Sum", "Mean", "Add", "Sub", "Mul", "Div", "Stack", "View", "Squeeze", "ToCopy")
 

@@ -1,134 +1,217 @@
-"""Gives `weight[ids]`, `F.embedding` and their like a sparse gradient, under our optimizers.
+"""Runs `weight[ids]`, `F.embedding` and their like as our own lookups, under our optimizers.
 
-The forward pass is PyTorch's own. Whether the gradient may be sparse is known only in the backward
-pass, so the node can give either. It is dense wherever other code would see it before it is stored.
+Whether the gradient may be sparse is known only in the backward pass, so the lookup's node is told
+how to give a dense one. Whatever our lookup refuses is left to PyTorch, which has the errors.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
-from rowsparse.backends import running_on
-from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.accumulation import add_use
 from rowsparse.torch.dense_compat import hook
-from rowsparse.torch.table.coo import sum_of
-from rowsparse.torch.table.store import store_of
-from rowsparse.torch.views import FLOAT_TYPES, backend_for
+from rowsparse.torch.diagnosis.warning import users_line
+from rowsparse.torch.lookup import node
+from rowsparse.torch.lookup.description import BAGS, ROWS, Table, describe, parsed
+from rowsparse.torch.lookup.run import run_lookup
+from rowsparse.torch.lookup.targets import Targets, takes_sparse_indexing
+from rowsparse.torch.lookup.unread import unread_lookup
+from rowsparse.torch.table.store import Store, store_of
+from rowsparse.torch.views import FLOAT_TYPES
 
-_NEED_PYTORCH = ("max_norm", "scale_grad_by_freq", "sparse", "out")  # options that we leave to it
+_Rows: TypeAlias = torch.Tensor | None  # None if the read has to keep its dense gradient
+
+_PLAIN = describe(ROWS, [Table()])
 
 
-def read_sparsely(access: hook.RowAccess) -> torch.Tensor | None:
-    """Return the result of a read, or None if that has to keep its dense gradient."""
-    function, given, table, ids = access
-    needs_pytorch = any(given.get(x) is not None and given[x] is not False for x in _NEED_PYTORCH)
-    if needs_pytorch or not _may_be_sparse(table):
+def read_sparsely(
+    function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> _Rows:
+    """Return the result of an eager call that autograd records, or None to leave it to PyTorch."""
+    read = _READS.get(function)
+    return read(*args, **options) if read else None
+
+
+@lru_cache(maxsize=1024)
+def _description(mode: str | None, padding: int | None, has_end: bool) -> str:
+    return describe(BAGS if mode else ROWS, [Table(mode, padding, include_last_offset=has_end)])
+
+
+# These have the signatures of PyTorch's functions. Any other option leaves the call to PyTorch.
+
+
+def _embedding(
+    input: Any,
+    weight: Any,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: Any = False,
+    sparse: Any = False,
+    **others: Any,
+) -> _Rows:
+    if max_norm is not None or scale_grad_by_freq or sparse or others:
         return None
-    options = {name: x for name, x in given.items() if name not in ("table", "index", "input")}
-    if function is F.embedding_bag:
-        weights, offsets = options.pop("per_sample_weights", None), options.pop("offsets", None)
-        if options.get("mode") == "max" or (weights is not None and weights.requires_grad):
-            return None
-        return _RowRead.apply(partial(_pool, options), None, table, ids, offsets, weights)  # type: ignore[no-untyped-call]
-    if function in (F.embedding, torch.embedding):
-        read, padding = partial(function, **options), options.get("padding_idx")
-        if function is torch.embedding and padding is not None and padding < 0:
-            padding = None  # Only `F.embedding` counts it from the end.
-        read_rows = (lambda w, ids: read(ids, w)) if function is F.embedding else read
-        return _RowRead.apply(read_rows, (padding,), table, ids)  # type: ignore[no-untyped-call]
-    if function is torch.Tensor.__getitem__:
-        return _index(table, ids, given["index"])
-    if function is not torch.Tensor.__setitem__ and ids.ndim == 1:
-        return _RowRead.apply(lambda w, ids: w.index_select(0, ids), (None,), table, ids)  # type: ignore[no-untyped-call]
-    return None
+    if padding_idx is not None and not isinstance(padding_idx, Integral):
+        return None
+    return _look_up(_embedded, _description(None, padding_idx, False), weight, input)
 
 
-def _may_be_sparse(table: torch.Tensor) -> bool:
-    """Return whether our optimizer takes the gradient, and no DDP of PyTorch's needs it dense."""
-    store = store_of(table)
-    if not (store and store.followers and store.stays_watched and table.dtype in FLOAT_TYPES):
-        return False
-    has_ranks = dist.is_available() and dist.is_initialized()
-    return (table.is_cpu or table.is_cuda) and (store.is_replicated or not has_ranks)
+def _raw_embedding(
+    weight: Any, indices: Any, padding_idx: Any = -1, *rest: Any, **more: Any
+) -> _Rows:
+    padding = None if padding_idx < 0 else padding_idx  # Only `F.embedding` counts it from the end.
+    return _embedding(indices, weight, padding, None, 2.0, *rest, **more)
 
 
-def _pool(
-    options: dict[str, Any], w: Any, ids: Any, offsets: Any, weights: Any, sparse: bool = False
-) -> Any:
-    return F.embedding_bag(
-        ids, w, offsets, per_sample_weights=weights, **{**options, "sparse": sparse}
-    )
+def _embedding_bag(
+    input: Any,
+    weight: Any,
+    offsets: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: Any = False,
+    mode: Any = "mean",
+    sparse: Any = False,
+    per_sample_weights: Any = None,
+    include_last_offset: Any = False,
+    padding_idx: Any = None,
+    **others: Any,
+) -> _Rows:
+    if (
+        max_norm is not None
+        or scale_grad_by_freq
+        or sparse
+        or others
+        or mode not in ("sum", "mean")
+    ):
+        return None
+    if padding_idx is not None and not isinstance(padding_idx, Integral):
+        return None
+    text = _description(mode, padding_idx, bool(include_last_offset))
+    return _look_up(_embedded, text, weight, input, offsets, per_sample_weights)
 
 
-def _index(table: torch.Tensor, ids: torch.Tensor, index: Any) -> torch.Tensor | None:
-    """Return `table[index]`, if that picks rows by `ids` and then slices them."""
-    first, *rest = index if isinstance(index, tuple) else (index,)
+def _index_select(input: Any = None, dim: Any = None, index: Any = None, **others: Any) -> _Rows:
+    if dim != 0 or type(index) is not torch.Tensor or index.ndim != 1 or others:
+        return None
+    return _look_up(_selected, _PLAIN, input, index)
+
+
+def _index(table: Any, index: Any) -> _Rows:
+    """Return `table[index]`, if that picks rows by some ids and then slices them."""
+    if type(index) is torch.Tensor:
+        return _look_up(_indexed, _PLAIN, table, index) if index.ndim else None
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
     is_basic = all(x is None or x is ... or type(x) in (int, slice) for x in rest)
-    if isinstance(first, slice) or not ids.ndim or not is_basic:  # The first two give views.
+    if isinstance(first, slice) or not is_basic or (ids := hook.row_ids(table, index)) is None:
         return None
+    if (rows := _index(table, ids)) is None or not rest:
+        return rows
+    return rows[(*[slice(None)] * ids.ndim, *rest)].contiguous()
+
+
+_READS: dict[Callable[..., Any], Callable[..., _Rows]] = {
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
+    torch.embedding: _raw_embedding,
+    torch.index_select: _index_select,
+    torch.Tensor.index_select: _index_select,
+    torch.Tensor.__getitem__: _index,
+}
+
+
+def _look_up(
+    check: Callable[..., torch.Tensor | None],
+    description: str,
+    table: Any,
+    ids: Any,
+    offsets: Any = None,
+    weights: Any = None,
+) -> _Rows:
+    """Run a lookup, and tell its node that it stands for one of PyTorch's functions.
+
+    `check` returns the ids as our lookup takes them, or None if PyTorch would not take the call.
+    A batch that an earlier call's binding accepts needs no check, unless it has weights.
+    """
+    if not (isinstance(table, hook.Watched) and (store := store_of(table))):  # type: ignore[arg-type]
+        return None
+    if not takes_sparse_indexing(store):
+        return None
+    binding = store.bindings.get(description) if weights is None else None
+    try:
+        if binding is None or (out := binding.repeat([table], [store], ids, offsets, None)) is None:
+            out, ids = _checked(check, description, table, store, ids, offsets, weights)
+    except (IndexError, TypeError, ValueError):
+        return None
+    if out is not None and (ctx := out.grad_fn) is not None:
+        node.stand_for_indexing(ctx, description, (ids, offsets, weights), users_line())
+    return out
+
+
+@internals.without_subclass_hooks
+def _checked(
+    check: Callable[..., torch.Tensor | None],
+    description: str,
+    table: torch.Tensor,
+    store: Store,
+    ids: Any,
+    *others: Any,
+) -> tuple[_Rows, Any]:
+    """Return the result of a lookup, and the ids that it was given in the end."""
+    is_supported = table.dtype in FLOAT_TYPES and (table.is_cpu or table.is_cuda)
+    if not (is_supported and table.requires_grad and type(ids) is torch.Tensor):
+        return None, ids
+    if hook.row_ids(table, ids) is None or (ids := check(description, table, ids, *others)) is None:
+        return None, ids
+    if table.ndim != 2:
+        return _in_any_shape(table, store, ids), ids
+    return run_lookup(description, (), [table], (ids, *others))[0][0], ids
+
+
+def _embedded(
+    description: str, table: torch.Tensor, ids: torch.Tensor, offsets: Any, weights: Any
+) -> torch.Tensor | None:
+    padding = parsed(description).tables[0].padding_idx
+    if table.ndim != 2 or not (padding is None or -len(table) <= padding < len(table)):
+        return None
+    if offsets is not None and (
+        type(offsets) is not torch.Tensor or offsets.dtype not in (torch.int64, torch.int32)
+    ):
+        return None
+    if weights is not None and (
+        type(weights) is not torch.Tensor or weights.dtype != table.dtype or weights.requires_grad
+    ):
+        return None
+    return ids
+
+
+def _selected(description: str, table: torch.Tensor, ids: torch.Tensor, *_: None) -> torch.Tensor:
+    return ids
+
+
+def _indexed(
+    description: str, table: torch.Tensor, ids: torch.Tensor, *_: None
+) -> torch.Tensor | None:
+    """Return ids that count from the start, on the table's device."""
+    if ids.is_cpu and not (ids.numel() and int(ids.min()) < 0):
+        return ids.to(table.device)
     if not ids.is_cpu and ids.device != table.device:
         return None
-    rows = _RowRead.apply(torch.Tensor.__getitem__, (None,), table, ids.to(table.device))  # type: ignore[no-untyped-call]
-    return rows[(*[slice(None)] * ids.ndim, *rest)].contiguous() if rest else rows
+    ids = ids.to(table.device, torch.int64)
+    return ids.add(ids < 0, alpha=len(table))
 
 
-class _RowRead(torch.autograd.Function):
-    """The autograd node of `read(table, ids, *others)`, which must be linear in the table.
-
-    `single` is None if the rows are pooled. Otherwise it is a 1-tuple of the padding id or None.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, read: Callable[..., Any], single: Any, table: Any, *inputs: Any) -> Any:
-        ctx.read, ctx.single, ctx.table, ctx.shape = read, single, table, table.shape
-        ctx.accumulator = add_use(ctx, table)
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        out = read(table, *inputs)
-        return out.detach() if internals.is_view(out) else out  # so that it can be changed in place
-
-    @staticmethod
-    @uncompiled
-    @internals.without_subclass_hooks
-    def backward(ctx: Any, head: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        table, inputs = ctx.table, ctx.saved_tensors
-        is_seen = not internals.accumulates_gradients() or internals.gradient_hooks(table)
-        ctx.is_sparse = not (is_seen or torch.is_grad_enabled()) and _may_be_sparse(table)
-        parts = []
-        if ctx.is_sparse and head is not None:
-            parts.append(sum_of(_sparse_gradient(ctx, head, inputs)))
-            ctx.accumulator.was_indexed = True
-        with running_on(backend_for(table, "a table")):
-            total = ctx.accumulator.gradient(ctx, parts)
-        if not ctx.is_sparse and head is not None:
-            dense = _by_pytorch(ctx.read, table, head, inputs)
-            total = dense if total is None else dense + total
-        return None, None, total, *[None] * len(inputs)
-
-
-def _sparse_gradient(ctx: Any, head: torch.Tensor, inputs: Any) -> torch.Tensor:
-    """Return the table's gradient as a COO tensor in which rows may repeat."""
-    if ctx.single is None:
-        return _by_pytorch(partial(ctx.read, sparse=True), ctx.table, head, inputs)
-    (padding,), height = ctx.single, max(ctx.shape[0], 1)
-    ids = inputs[0].reshape(-1).long() % height  # They may count from the end.
-    values = head.to_dense().reshape(len(ids), *ctx.shape[1:])
-    if padding is not None:
-        kept = ids != padding % height
-        ids, values = ids[kept], values[kept]
-    return internals.coo_tensor(ids[None], values, ctx.shape, is_coalesced=False)
-
-
-def _by_pytorch(
-    read: Callable[..., Any], table: torch.Tensor, head: torch.Tensor, inputs: Any
-) -> torch.Tensor:
-    """Return the gradient that PyTorch gives, by doing the read again."""
-    has_graph, alias = torch.is_grad_enabled(), torch.Tensor.detach(table).requires_grad_()
-    with torch.enable_grad():
-        return torch.autograd.grad(read(alias, *inputs), alias, head, create_graph=has_graph)[0]
+def _in_any_shape(table: torch.Tensor, store: Store, ids: torch.Tensor) -> torch.Tensor:
+    """Look up rows that are not vectors. PyTorch reads them, and our lookup has the gradient."""
+    matrix = table.new_empty(()).expand(len(table), table.shape[1:].numel())
+    lookup = unread_lookup(_PLAIN, matrix, ids, None, None)
+    with store.lock:
+        store.catch_up_any(ids)
+        with torch.no_grad():
+            out = table[ids]
+        return node.attach((lookup, [table], Targets.of([table], [store]), (), out), None, table)

@@ -2,7 +2,8 @@
 
 The node keeps its true edges to the tables. While nothing observes their gradients, it sends
 nothing along those, and adds a part to each table's pending gradient. Otherwise it returns COO
-tensors, through `autograd/accumulation.py`.
+tensors, through `autograd/accumulation.py`. A lookup that stands for indexing returns a dense
+gradient wherever other code would see that before it is stored.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,8 +26,11 @@ from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.function_context import FunctionContext
-from rowsparse.torch.lookup import keys
-from rowsparse.torch.lookup.targets import Targets
+from rowsparse.torch.diagnosis.causes import LINE
+from rowsparse.torch.diagnosis.warning import Line
+from rowsparse.torch.lookup import by_pytorch, keys
+from rowsparse.torch.lookup.description import parsed
+from rowsparse.torch.lookup.targets import Targets, takes_sparse_indexing
 from rowsparse.torch.table.index import Pin
 from rowsparse.torch.table.pending_gradient import GradientPart, Summed, summed
 from rowsparse.torch.table.store import store_of, with_locks
@@ -54,6 +58,8 @@ class _Context(FunctionContext, Protocol):
     pins: Sequence[Pin]  # for dynamic tables
     is_sparse: bool  # tells the search for the cause of a dense gradient to skip this node
     weights_shape: torch.Size  # if the per-sample weights need a gradient
+    indexing: tuple[str, Sequence[Any], list[int], Line | None] | None  # see `stand_for_indexing`
+    metadata: dict[object, object]
 
 
 class _LookupNode(torch.autograd.Function):
@@ -64,7 +70,7 @@ class _LookupNode(torch.autograd.Function):
         ctx: _Context, finished: tuple[Any, ...], weights: torch.Tensor | None, *_: torch.Tensor
     ) -> torch.Tensor:
         ctx.lookup, ctx.tables, targets, ctx.pins, out = finished
-        ctx.targets, ctx.is_sparse = targets, True
+        ctx.targets, ctx.is_sparse, ctx.indexing = targets, True, None
         ctx.set_materialize_grads(False)
         targets.add(ctx)
         if not (targets.are_watched and _SEES_WALKS):  # Others could hook the tables' nodes unseen.
@@ -84,6 +90,20 @@ class _LookupNode(torch.autograd.Function):
         if internals.compiler_is_on():  # Compiled autograd has its own way of storing gradients.
             return _outside_the_compiler(ctx, given, False)
         return _backward(ctx, given, True)
+
+
+def stand_for_indexing(
+    ctx: _Context, description: str, arguments: Sequence[Any], line: Line | None
+) -> None:
+    """Let the node of a lookup in one table give the gradient that PyTorch's own function would.
+
+    The arguments are the ids, offsets and weights. The user's line is for a warning.
+    """
+    ctx.indexing = description, arguments, _versions(arguments), line
+
+
+def _versions(arguments: Sequence[torch.Tensor | None]) -> list[int]:
+    return [internals.version(x) for x in arguments if x is not None]
 
 
 def _hook_into_tables(ctx: _Context) -> None:
@@ -108,6 +128,12 @@ def _backward(
     if given is None:
         return _without_gradient(ctx)
     is_recorded, of_weights = torch.is_grad_enabled(), None
+    if ctx.indexing:
+        with internals.subclass_hooks_off():
+            is_seen = internals.gradient_hooks(tables[0]) or not internals.accumulates_gradients()
+            if is_seen or is_recorded or not takes_sparse_indexing(store_of(tables[0])):
+                return None, None, _as_by_pytorch(ctx, given)
+        ctx.is_sparse = targets.accumulators[0].was_indexed = True  # type: ignore[union-attr]
     if is_recorded and (given.requires_grad or ctx.needs_input_grad[1]):
         raise RuntimeError(NO_SECOND_DERIVATIVE)
     if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
@@ -140,6 +166,25 @@ def _without_gradient(ctx: _Context) -> tuple[torch.Tensor | None, ...]:
     _hook_into_tables(ctx)
     pooled = [x.gradient(ctx, []) if x else None for x in ctx.targets.accumulators]
     return None, None, *(pooled or [None] * len(ctx.tables))
+
+
+def _as_by_pytorch(ctx: _Context, given: torch.Tensor) -> torch.Tensor:
+    """Return the dense gradient of indexing, for which PyTorch does the read again."""
+    assert ctx.indexing
+    description, arguments, versions, ctx.metadata[LINE] = ctx.indexing
+    if _versions(arguments) != versions:
+        raise RuntimeError(
+            "the ids, offsets or weights with which a table was read have been modified by an "
+            "inplace operation, and are needed for its gradient"
+        )
+    form, tables, _ = parsed(description)
+    has_graph, alias = torch.is_grad_enabled(), torch.Tensor.detach(ctx.tables[0]).requires_grad_()
+    with torch.enable_grad():
+        matrix = alias.reshape(len(alias), alias.shape[1:].numel())
+        out = by_pytorch.look_up(form, tables, [matrix], *arguments).view(given.shape)
+    (dense,) = torch.autograd.grad(out, alias, given.to_dense(), create_graph=has_graph)
+    ctx.is_sparse, pooled = False, _without_gradient(ctx)[-1]
+    return dense if pooled is None else dense + pooled
 
 
 def _gradients(ctx: _Context, given: torch.Tensor, is_kept: bool) -> Sequence[GradientPart]:
@@ -177,8 +222,10 @@ def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor |
     """Return what the node sends to each table."""
     results: list[Any] = []
     parts: Any = _gradients(ctx, given, is_kept=False)
-    for part, accumulator in zip(parts, ctx.targets.accumulators, strict=True):
+    for part, table, accumulator in zip(parts, ctx.tables, ctx.targets.accumulators, strict=True):
         if accumulator:
+            if ctx.indexing and len(shape := table.shape) != 2:
+                part = part._replace(values=part.values.view(part.size, *shape[1:]))
             results.append(part.coo())
         elif part.size == part.type.shape[0]:
             results.append(part.values)

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rowsparse.backends import backend
 from rowsparse.torch import internals
@@ -16,6 +17,14 @@ from rowsparse.torch.internals import gradient_hooks
 from rowsparse.torch.table.store import Store, references_to, store_of
 
 signature_of = attrgetter("shape", "dtype", "device", "requires_grad", "__class__")
+_has_ranks = dist.is_initialized if dist.is_available() else bool
+
+
+def takes_sparse_indexing(store: Store | None) -> bool:
+    """Return whether our optimizer has a table, and no DDP of PyTorch's needs a dense gradient."""
+    if store is None or not (store.stays_watched and store.followers):
+        return False
+    return store.is_replicated or not _has_ranks()
 
 
 class Targets(Users):
@@ -40,7 +49,9 @@ class Targets(Users):
             if accumulator:
                 accumulator.uses.add(self, table.shape)
                 internals.connect_hooks_after_accumulation(table)
-        self._can_leave = all(stores) and all(hasattr(x, "shows_gradient") for x in tables)
+        self._can_leave = all(stores) and all(
+            hasattr(x, "shows_gradient") and x.ndim == 2 for x in tables
+        )
         self.are_watched = not self._can_leave or all(isinstance(x, Watched) for x in tables)
         self._references = references_to(stores) if all(stores) else None
         self._are_alike: Callable[..., bool] = lambda *_: False
