@@ -238,7 +238,7 @@ def test_a_hook_that_comes_after_a_module_and_indexing_have_read(indexes_first):
 
 
 def test_ids_that_change_before_the_backward_pass():
-    _optimizer, ids = rst.optim.SGD([p := rst.convert(bare())]), IDS.clone()
+    _optimizer, ids = rst.optim.SGD([p := rst.convert(bare())]), torch.tensor([3, 5, 3])
     loss = p[ids].sum()
     ids.zero_()
     with pytest.raises(RuntimeError, match="inplace"):

@@ -6,9 +6,9 @@ how to give a dense one. Whatever our lookup refuses is left to PyTorch, which h
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -37,14 +37,14 @@ def read_sparsely(
 
 
 @lru_cache(maxsize=1024)
-def _description(mode: str | None, padding: int | None, has_end: bool) -> str:
+def _description(mode: str | None, padding: Any, has_end: bool) -> str:
     return describe(BAGS if mode else ROWS, [Table(mode, padding, include_last_offset=has_end)])
 
 
 # These have the signatures of PyTorch's functions. Any other option leaves the call to PyTorch.
 
 
-def _embedding(
+def _rows(
     input: Any,
     weight: Any,
     padding_idx: Any = None,
@@ -56,19 +56,17 @@ def _embedding(
 ) -> _Rows:
     if max_norm is not None or scale_grad_by_freq or sparse or others:
         return None
-    if padding_idx is not None and not isinstance(padding_idx, Integral):
+    if padding_idx is not None and not isinstance(padding_idx, int | np.integer):
         return None
     return _look_up(_embedded, _description(None, padding_idx, False), weight, input)
 
 
-def _raw_embedding(
-    weight: Any, indices: Any, padding_idx: Any = -1, *rest: Any, **more: Any
-) -> _Rows:
+def _raw_rows(weight: Any, indices: Any, padding_idx: Any = -1, *rest: Any, **more: Any) -> _Rows:
     padding = None if padding_idx < 0 else padding_idx  # Only `F.embedding` counts it from the end.
-    return _embedding(indices, weight, padding, None, 2.0, *rest, **more)
+    return _rows(indices, weight, padding, None, 2.0, *rest, **more)
 
 
-def _embedding_bag(
+def _pooled_rows(
     input: Any,
     weight: Any,
     offsets: Any = None,
@@ -90,7 +88,7 @@ def _embedding_bag(
         or mode not in ("sum", "mean")
     ):
         return None
-    if padding_idx is not None and not isinstance(padding_idx, Integral):
+    if padding_idx is not None and not isinstance(padding_idx, int | np.integer):
         return None
     text = _description(mode, padding_idx, bool(include_last_offset))
     return _look_up(_embedded, text, weight, input, offsets, per_sample_weights)
@@ -116,9 +114,9 @@ def _index(table: Any, index: Any) -> _Rows:
 
 
 _READS: dict[Callable[..., Any], Callable[..., _Rows]] = {
-    F.embedding: _embedding,
-    F.embedding_bag: _embedding_bag,
-    torch.embedding: _raw_embedding,
+    F.embedding: _rows,
+    F.embedding_bag: _pooled_rows,
+    torch.embedding: _raw_rows,
     torch.index_select: _index_select,
     torch.Tensor.index_select: _index_select,
     torch.Tensor.__getitem__: _index,
@@ -157,7 +155,7 @@ def _look_up(
 def _checked(
     check: Callable[..., torch.Tensor | None],
     description: str,
-    table: torch.Tensor,
+    table: Any,
     store: Store,
     ids: Any,
     *others: Any,
