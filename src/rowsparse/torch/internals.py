@@ -226,14 +226,16 @@ _preserving_version = _private(
 )
 
 
-@contextmanager
-def autograd_inside_an_operator() -> Iterator[None]:
-    """Let autograd record the calls in this block, which is in the body of a custom operator."""
-    excluded = _excluded_keys()
+def autograd_inside_an_operator() -> AbstractContextManager[object]:
+    """Return a context that undoes the dispatcher's exclusion of autograd from an operator's body.
+
+    Whether gradients are enabled stays as it is.
+    """
+    if not (excluded := _excluded_keys()).has(torch.DispatchKey.AutogradFunctionality):
+        return nullcontext()
     for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
         excluded = excluded.remove(getattr(torch.DispatchKey, name))
-    with _forcing_keys(_included_keys(), excluded), torch.enable_grad():
-        yield
+    return _forcing_keys(_included_keys(), excluded)
 
 
 _without_modes = _private("torch._C:_DisableTorchDispatch", nullcontext)

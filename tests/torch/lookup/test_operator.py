@@ -1,5 +1,6 @@
 """Tests training under `torch.compile` and `torch.fx`, where a lookup is a custom operator."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -42,6 +43,41 @@ def test_the_gradient_of_per_sample_weights():
     weights.requires_grad_()
     models = torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs
     assert_close(*(torch.autograd.grad(m(ids, weights, *rest).sum(), weights) for m in models))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.Embedding, {"padding_idx": 2, "scale_grad_by_freq": True}),
+        (nn.EmbeddingBag, {"mode": "mean", "padding_idx": 2}),
+        (nn.EmbeddingBag, {"mode": "max"}),
+    ],
+)
+def test_gradients_add_up_over_passes_and_reach_a_later_hook(kind, options, backend):
+    ours = rst.convert(copy.deepcopy(theirs := kind(9, 3, **options)))
+    compiled = torch.compile(ours, fullgraph=True, backend=backend)
+    _optimizer, ids = rst.optim.SGD(ours.parameters()), torch.tensor([[1, 2, 1], [4, 1, 2]])
+    for table, run in ((ours, compiled), (theirs, theirs)):
+        run(ids).sin().sum().backward()
+        table.weight.grad = None
+        for call in (table, run, run):  # The first of these leaves a pending gradient.
+            call(ids).sin().sum().backward()
+        table.weight.register_hook(lambda g: 3 * g)
+        run(ids + 1).sum().backward()
+    assert ours.weight.grad.is_coalesced()
+    assert_close(ours.weight.grad.to_dense(), theirs.weight.grad)
+
+
+def test_the_schemas_that_stored_graphs_rely_on():
+    batch = "Tensor table, Tensor input, Tensor? offsets, Tensor? weights, str description"
+    for name, arguments in {
+        "lookup": batch,
+        "lookup_gradient": f"Tensor head, {batch}, bool of_weights",
+        "sum_gradients": "Tensor table, Tensor[] parts",
+    }.items():
+        schema = getattr(torch.ops.rowsparse, name).default._schema
+        assert str(schema) == f"rowsparse::{name}({arguments}) -> Tensor"
 
 
 def test_max_norm_in_two_calls_and_a_bad_id():

@@ -1,15 +1,17 @@
 """A lookup as a custom operator, which is how `torch.compile` and `torch.fx` see it.
 
 The operator takes one parameter and a description, and runs the same code as an eager call. It
-keeps nothing between its passes: its gradient comes from differentiating a second eager lookup.
+keeps nothing between its passes: the operator for its gradient sorts the ids again.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from rowsparse.backends import running_on
+from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import (
     GradientAccumulator,
@@ -21,11 +23,29 @@ from rowsparse.torch.lookup.description import BAGS, ROWS, Description, describe
 from rowsparse.torch.lookup.node import NO_SECOND_DERIVATIVE
 from rowsparse.torch.lookup.parts import divide
 from rowsparse.torch.lookup.run import run_lookup
+from rowsparse.torch.lookup.unread import unread_lookup
 from rowsparse.torch.table.coo import sum_of
+from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.table.store import is_special, store_for, store_of
-from rowsparse.torch.views import backend_for
+from rowsparse.torch.views import backend_for, source_of, tensor_of
 
-_TAGS = [torch.Tag.cudagraph_unsafe]  # A lookup waits for the device.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe  # A lookup waits for the device.
+_LIBRARY: Any = torch.library.Library("rowsparse", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _operator(name: str, is_differentiable: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator like `torch.library.custom_op`, whose checks cost more than a lookup."""
+
+    def define(kernel: Callable[..., Any]) -> Any:
+        _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=_TAGS)
+        plain = uncompiled(internals.without_subclass_hooks(kernel))
+        _LIBRARY.impl(name, plain, "CompositeExplicitAutograd")
+        if not is_differentiable:
+            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        UNWATCHED_FUNCTIONS.add(operator := getattr(torch.ops.rowsparse, name).default)
+        return operator
+
+    return define
 
 
 def calls_for(description: Description) -> list[tuple[int, str, tuple[int, ...]]]:
@@ -48,29 +68,23 @@ def _for_one_parameter(description: str, renormalizes: bool) -> str:
     return describe(form, [table._replace(**changes) for table in tables], chosen)
 
 
-def _eager(description: str, renormalizes: bool, table: torch.Tensor, *arguments: Any) -> Any:
-    text = _for_one_parameter(description, renormalizes)
-    store_for(table)
-    return run_lookup(text, (), [table], arguments)[0][0]
-
-
-@torch.library.custom_op("rowsparse::lookup", mutates_args=(), tags=_TAGS)
-@internals.without_subclass_hooks
-def _lookup(
+@_operator("lookup", is_differentiable=True)
+def lookup(
     table: torch.Tensor,
     input: torch.Tensor,
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
     description: str,
 ) -> torch.Tensor:
+    text, store = _for_one_parameter(description, True), store_for(table)
     with torch.no_grad(), internals.keeping_version(table):
-        out = _eager(description, True, table, input, offsets, weights)
-    if table.requires_grad and store_of(table):
+        out = run_lookup(text, (), [table], (input, offsets, weights))[0][0]
+    if store and internals.running_ddp() is not None and table.requires_grad:
         accumulator_of(table).note_wrapper(table)
     return out
 
 
-@_lookup.register_fake
+@torch.library.register_fake(lookup)  # type: ignore[untyped-decorator]
 def _(table: torch.Tensor, input: torch.Tensor, offsets: Any, _: Any, description: str) -> Any:
     form, tables, chosen = parsed(description)
     if form == ROWS:
@@ -84,8 +98,7 @@ def _(table: torch.Tensor, input: torch.Tensor, offsets: Any, _: Any, descriptio
     return table.new_empty((*shape, len(chosen) * table.shape[1]))
 
 
-@torch.library.custom_op("rowsparse::lookup_gradient", mutates_args=(), tags=_TAGS)
-@internals.without_subclass_hooks
+@_operator("lookup_gradient")
 def _gradient(
     head: torch.Tensor,
     table: torch.Tensor,
@@ -96,37 +109,42 @@ def _gradient(
     of_weights: bool,
 ) -> torch.Tensor:
     """Return the gradient of the per-sample weights if `of_weights`, and otherwise the table's."""
-    with internals.autograd_inside_an_operator():
-        # The forward pass has brought the rows that this reads up to date, and scaled them.
-        alias = torch.Tensor.detach(table).requires_grad_(not of_weights)
-        if weights is not None:
-            weights = weights.detach().requires_grad_(of_weights)
-        out = _eager(description, False, alias, input, offsets, weights)
-        (g,) = torch.autograd.grad(
-            out, weights if weights is not None and of_weights else alias, head
+    with running_on(backend_for(table, "weight")):
+        sorted_ids = unread_lookup(
+            _for_one_parameter(description, False), table, input, offsets, weights
         )
-    return g if g.is_sparse else g.contiguous()
+        source = source_of(head := head.to_dense().contiguous())
+        # These two cases read rows, which the forward pass has brought up to date and scaled.
+        if weights is not None and of_weights:
+            g = sorted_ids.weights_gradient(source, source_of(table), weights.numel())
+            return tensor_of(g).view(weights.shape)
+        if sorted_ids.pooling.mode == "max":
+            sorted_ids.forward(source_of(table), True, head.shape)
+        return _expected(table, Summed.of(sorted_ids.gradient(source)[0]).coo())
 
 
-@_gradient.register_fake
+def _expected(table: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+    """Return `g`, which the table's accumulator may store without a copy if it arrives there."""
+    if table.requires_grad and store_of(table):
+        with internals.autograd_inside_an_operator():
+            accumulator_of(table).expect(table, g)
+    return g
+
+
+@torch.library.register_fake(_gradient)  # type: ignore[untyped-decorator]
 def _(
     head: Any, table: Any, input: Any, offsets: Any, weights: Any, _: str, of_weights: bool
 ) -> Any:
     return weights.new_empty(weights.shape) if of_weights else internals.fake_coo_like(table)
 
 
-@torch.library.custom_op("rowsparse::sum_gradients", mutates_args=(), tags=_TAGS)
-@internals.without_subclass_hooks
+@_operator("sum_gradients")
 def _sum(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
     """Return the sum of a table's gradients. Inductor cannot add sparse tensors by itself."""
-    total = sum_of(*parts) if len(parts) > 1 else parts[0].detach()
-    if table.requires_grad and store_of(table):
-        with internals.autograd_inside_an_operator():
-            accumulator_of(table).expect(table, total)
-    return total
+    return _expected(table, sum_of(*parts))
 
 
-@_sum.register_fake
+@torch.library.register_fake(_sum)  # type: ignore[untyped-decorator]
 def _(table: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
     return internals.fake_coo_like(table)
 
@@ -162,15 +180,9 @@ def _with_other_uses(ctx: Any, table: torch.Tensor, g: torch.Tensor) -> torch.Te
         return g.to_dense()
     if is_special(table):  # In a trace, the sum has to be an operator too.
         parts = ctx.accumulator.uses.pool(ctx, [g])
-        return _sum(table, list(parts)) if parts else None
+        return _sum(table, list(parts)) if len(parts) > 1 else next(iter(parts), None)
     with running_on(backend_for(g, "a gradient")):
         return ctx.accumulator.gradient(ctx, [g])
 
 
-_lookup.register_autograd(_backward, setup_context=_save)
-
-lookup = torch.ops.rowsparse.lookup.default
-UNWATCHED_FUNCTIONS.update(
-    getattr(torch.ops.rowsparse, name).default
-    for name in ("lookup", "lookup_gradient", "sum_gradients")
-)
+torch.library.register_autograd(lookup, _backward, setup_context=_save, lib=_LIBRARY)
