@@ -7,12 +7,13 @@ indexing a sparse gradient, and notes the line of any other use.
 """
 
 import copy
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple, Protocol, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -57,18 +58,10 @@ class Owner(Protocol):
         """Record a use of the weight by a function whose result has this autograd node."""
 
 
-class RowAccess(NamedTuple):
-    """A call that reaches only some rows of a table."""
-
-    function: Callable[..., Any]
-    arguments: Mapping[str, Any]  # by their names in `_ROW_ACCESS`
-    table: torch.Tensor
-    ids: torch.Tensor
-
-
-# A function that reads rows with a sparse gradient, or returns None if it cannot. `optim/base.py`
-# sets it, since only our optimizers can take a sparse gradient where PyTorch gives a dense one.
-read_sparsely: Callable[[RowAccess], torch.Tensor | None] | None = None
+# Given one of `_ROW_ACCESS` with its arguments and options, this reads the rows with a sparse
+# gradient, or returns None if it cannot. `optim/base.py` sets it, since only our optimizers can
+# take a sparse gradient where PyTorch gives a dense one.
+read_sparsely: Callable[..., torch.Tensor | None] | None = None
 
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
@@ -107,6 +100,7 @@ _GRAD: Any = torch.Tensor.grad
 _GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
 # Get and set the gradient that PyTorch holds, without the pending parts. Hooks must be off.
 stored_gradient, store_gradient = _GRAD.__get__, _GRAD.__set__
+_without_the_hook: Callable[..., Any] = internals.without_subclass_hooks(operator.call)
 
 
 def _show_pending_gradient(x: torch.Tensor) -> None:
@@ -117,7 +111,8 @@ def _show_pending_gradient(x: torch.Tensor) -> None:
 @uncompiled
 def _get_gradient(x: torch.Tensor) -> torch.Tensor | None:
     _show_pending_gradient(x)
-    return stored_gradient(x)
+    g = _without_the_hook(stored_gradient, x)
+    return stored_gradient(x) if getattr(g, "is_from_indexing", False) else g
 
 
 @uncompiled
@@ -125,9 +120,11 @@ def _set_gradient(x: torch.Tensor, g: torch.Tensor | None = None) -> None:
     if (owner := _owner(x)) is None:
         return store_gradient(x, g)
     with owner.lock:
-        if g is not None:  # so that an interrupt cannot leave the old parts beside it
-            _show_pending_gradient(x)
-        store_gradient(x, g)
+        if g is None:
+            _without_the_hook(store_gradient, x, None)
+        else:
+            _show_pending_gradient(x)  # so that an interrupt cannot leave the old parts beside it
+            store_gradient(x, g)
         owner.gradient_parts.clear()
 
 
@@ -153,6 +150,13 @@ class Watched:
             is_behind = any([getattr(kind, "is_behind", False) for kind in types])
             if function in UNWATCHED_FUNCTIONS or not is_behind:
                 return internals.call_without_subclass_hooks(function, args, options or {})
+        elif function in _ROW_ACCESS:
+            trains = torch.is_grad_enabled() and internals.is_eager()
+            rows = (
+                read_sparsely(function, args, options or {}) if trains and read_sparsely else None
+            )
+            if rows is not None:
+                return rows
         elif function in _GRADIENT_ACCESS:
             return _access_gradient(sys._getframe().f_back, *args)
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
@@ -180,7 +184,7 @@ class Watched:
                 if owner := _owner(flush(x)):  # Optimizer state has no owner once flushed.
                     owner.keep_watching(x, False)  # Its next gradient turns watching on again.
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
-            result = _on_some_rows(function, watched[0], args, options, is_eager)
+            result = _on_some_rows(function, watched[0], args, options)
         else:
             result = NotImplemented
         if result is NotImplemented:
@@ -218,14 +222,14 @@ class Watched:
 def _access_gradient(caller: FrameType | None, x: torch.Tensor, *new: Any) -> torch.Tensor | None:
     """Get or set `x.grad`. Another library's optimizer gets a gradient from indexing as dense."""
     if not new:
-        is_open = getattr(x.grad, "is_from_indexing", False)
+        is_open = getattr(stored_gradient(x), "is_from_indexing", False)
         if is_open and (optimizer := _stepping_optimizer(caller)) and (owner := _owner(x)):
             owner.show_gradient_to(x, optimizer)
-        return x.grad
+        return stored_gradient(x)
     if isinstance(new[0], torch.Tensor) and (owner := _owner(x)):
         owner.set_gradient(x, new[0])
     else:
-        x.grad = new[0]
+        store_gradient(x, new[0])
     return None
 
 
@@ -247,25 +251,19 @@ def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None
 
 @internals.without_subclass_hooks
 def _on_some_rows(
-    function: Callable[..., Any],
-    x: Any,
-    args: Sequence[Any],
-    options: Mapping[str, Any],
-    is_eager: bool,
+    function: Callable[..., Any], x: Any, args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     """Call one of `_ROW_ACCESS` if it reaches only some rows of `x`, or return NotImplemented."""
     given = {**dict(zip(_ROW_ACCESS[function], args, strict=False)), **options}
     table: Any = given.get("table", given.get("input"))
     if (owner := _owner(x)) is None or table is not x:
         return NotImplemented
-    if given.get("dim", 0) != 0 or (ids := row_ids(x, given.get("index"))) is None:
+    dim = given.get("dim", given.get("axis", 0))
+    if dim != 0 or (ids := row_ids(x, given.get("index"))) is None:
         return NotImplemented
     with owner.lock:
         owner.catch_up_any(ids)
-        trains = is_eager and torch.is_grad_enabled() and x.requires_grad
-        access = RowAccess(function, given, x, ids)
-        rows = read_sparsely(access) if trains and read_sparsely else None
-        return function(*args, **options) if rows is None else rows
+        return function(*args, **options)
 
 
 @internals.without_subclass_hooks
