@@ -22,7 +22,7 @@ def twins(model, name, **options):
 def worst_gap(betas):
     """The largest error of one catch-up, as a share of the distance that the row moves in it."""
     worst, sizes = 0.0, torch.logspace(-10, 0, 101, dtype=torch.float64)[None]
-    for first, gap in itertools.product((1, 2, 10, 100, 1000), (3, 10, 30, 100, 1000)):
+    for first, gap in itertools.product((1, 2, 10, 90, 273, 1000), (3, 10, 30, 100, 1000)):
         # A tall table, so that the sweep does not shorten the gap.
         table = nn.Embedding.from_pretrained(torch.zeros(70_000, 101).double(), freeze=False)
         small, moved = nn.Embedding.from_pretrained(sizes * 0, freeze=False), []

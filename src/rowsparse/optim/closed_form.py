@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Self
 
 from rowsparse.backends import backend
@@ -12,7 +12,7 @@ from rowsparse.backends.interrupts import Launch
 from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
 from rowsparse.optim.plans import RuleCall
 from rowsparse.optim.step_history import INTEGER_SCALAR, Ring, StepHistory
-from rowsparse.optim.transition import Transition
+from rowsparse.optim.transition import Scalars, Transition
 from rowsparse.program.expr import load, position, where
 from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
 from rowsparse.program.rounding import round_stochastically
@@ -44,10 +44,15 @@ class ClosedFormRing(Ring):
         for numbers, start in zip(self._arrays, transition.identity, strict=False):
             numbers[...] = start
         self._extending: BoundProgram | None = None
+        self._first: Scalars | None = None  # the arguments of the first step since runs last ended
+
+    def _ends_runs(self, call: RuleCall) -> bool:
+        return self._transition.ends_runs(self.step + 1, self._first or call.scalars, call.scalars)
 
     def copy(self) -> Self:
         ring = type(self)(self._transition, self.step, self.sweep_parts)
         ring._arrays = [x.copy() for x in self._arrays]
+        ring._first, ring.is_from_the_start = self._first, self.is_from_the_start
         ring._set_time(self.step, self.now)
         return ring
 
@@ -74,7 +79,8 @@ class ClosedFormRing(Ring):
             operands = [*self._arrays, *placeholders(len(scalars) + 1)]
             self._extending = BoundProgram(program, 1, operands)
         launch = self._extending.at_addresses(self.size, (*scalars, self.next), self._arrays)
-        return [launch], lambda: None
+        first = call.scalars if self._first is None or self._ends_runs(call) else self._first
+        return [launch], partial(setattr, self, "_first", first)
 
 
 @lru_cache(maxsize=256)

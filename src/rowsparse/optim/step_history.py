@@ -42,6 +42,7 @@ class Ring(ABC):
         now: The slot of the rows that are up to date.
         clock: That slot and the next, for native code.
         histories: The tables that use this ring.
+        is_from_the_start: Whether the rows in slot 0 have never had a gradient.
     """
 
     first_reused = 0  # the lowest slot that is used again
@@ -52,7 +53,7 @@ class Ring(ABC):
         self.method, self.sweep_parts, self.sweep_every = method, sweep_parts, sweep_every
         self.size = self.first_reused + sweep_parts * sweep_every + 1
         self.histories: weakref.WeakSet[StepHistory] = weakref.WeakSet()
-        self.clock = np.zeros(2, INT64)
+        self.clock, self.is_from_the_start = np.zeros(2, INT64), step == 0
         self._set_time(step, 0)
 
     def _set_time(self, step: int, now: int) -> None:
@@ -75,6 +76,10 @@ class Ring(ABC):
     def _prepare_record(self, call: RuleCall, seed: int | None) -> tuple[list[Launch], Launch]:
         """Return the launches that record a step in the next slot, and what to call after them."""
 
+    def _ends_runs(self, call: RuleCall) -> bool:
+        """Return whether every row that still moves must catch up before the next step."""
+        return False
+
     def copy(self) -> Self:
         """Return a ring with the same steps and no tables. Only a ring that is shared needs it."""
         raise NotImplementedError
@@ -96,6 +101,9 @@ class Ring(ABC):
                 history.move_to(ring)
             return ring.prepare_step(histories, call, seeds)
         turn, rest = divmod(self.step, self.sweep_every)
+        if self._ends_runs(call):
+            for history in histories:
+                history.end_runs()
         for history in () if rest else histories:
             history.sweep(turn % self.sweep_parts)
         (launches, recorded), time = (
@@ -182,10 +190,17 @@ class StepHistory:
         """
         self._remembered = rows, self.ring.step
 
-    def _catch_up_range(self, first: int, stop: int) -> None:
-        """Apply the pending steps of the rows from `first` up to `stop`."""
+    def _catch_up_range(self, first: int, stop: int, skips_first_slot: bool = False) -> None:
+        """Apply the pending steps of the rows from `first` up to `stop`.
+
+        A GPU skips no row, since it would have to wait for their count.
+        """
         for start in range(first, stop, _ROWS_AT_ONCE) if self.behind else ():
-            self.catch_up(backend().arange(min(stop - start, _ROWS_AT_ONCE)) + start)
+            count = min(stop - start, _ROWS_AT_ONCE)
+            if skips_first_slot and backend() is CPU:
+                self.catch_up(np.asarray(self._slots[start : start + count]).nonzero()[0] + start)
+            else:
+                self.catch_up(backend().arange(count) + start)
 
     def flush(self) -> None:
         """Apply the pending steps of every row."""
@@ -195,10 +210,11 @@ class StepHistory:
     def sweep(self, part: int) -> None:
         """Catch up one of the sweep's parts."""
         first, stop = (len(self._slots) * k // self.ring.sweep_parts for k in (part, part + 1))
-        if self.ring.first_reused and backend() is CPU:  # A GPU would have to wait for the count.
-            self.catch_up(np.asarray(self._slots[first:stop]).nonzero()[0] + first)
-        else:
-            self._catch_up_range(first, stop)
+        self._catch_up_range(first, stop, skips_first_slot=self.ring.first_reused > 0)
+
+    def end_runs(self) -> None:
+        """Catch up every row that has ever had a gradient."""
+        self._catch_up_range(0, len(self._slots), self.ring.is_from_the_start)
 
     def prepare_marking(self, rows: DenseArray, slot: int) -> Launch:
         """Return a launch that puts `rows` in that slot."""

@@ -31,6 +31,14 @@ class Transition(ABC):
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         """Return the coefficients for a run that is one step longer."""
 
+    def ends_runs(self, step: int, first: Scalars, present: Scalars) -> bool:
+        """Return whether every row must catch up before `step`, for the closed form to be accurate.
+
+        `present` has the rule's arguments at that step, and `first` those at the first step since
+        the runs last ended. An exact closed form never needs this.
+        """
+        return False
+
     def factors(self, coefficients: Sequence[Expr]) -> Sequence[Expr]:
         """Convert a run's coefficients to equally many factors, which `apply` takes.
 

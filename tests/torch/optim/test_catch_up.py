@@ -67,10 +67,38 @@ def test_random_gaps_schedules_and_scales(seed):
                 optimizer.step()
     (ours, optimizer), (theirs, reference) = both
     error = (ours.weight - theirs.weight).norm() / (theirs.weight - start).norm()
-    assert error < (1e-9 if name == "SGD" else 1e-3)
+    assert error < (1e-9 if name == "SGD" else 1e-6)
     for key, x in reference.state[theirs.weight].items():
         found = optimizer.state[ours.weight][key]
         assert_close(found, x, rtol=1e-9, atol=0, check_dtype=False, check_device=key != "step")
+
+
+SCHEDULES = {
+    "steady": lambda step: {},
+    "warm-up": lambda step: {"lr": min(step / 200, 1)},
+    "jumping betas": lambda step: {"betas": (0.9, 0.999 if step % 100 < 50 else 0.9999)},
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("whole_reads", [(), (2, 30)])
+def test_adam_catches_up_to_rounding_from_any_step(schedule, whole_reads):
+    """Row `k` has one gradient, at step `k + 1`, whose columns run from far below `eps` to 1."""
+    sizes = torch.logspace(-10, 0, 11, dtype=torch.float64)[None]
+    table = nn.Embedding.from_pretrained(torch.zeros(20_000, 11).double(), freeze=False)
+    both = [(rst.convert(table), rst.optim)]
+    both += [(nn.Embedding.from_pretrained(torch.zeros(320, 11).double(), False), torch.optim)]
+    for module, library in both:
+        optimizer = library.Adam(module.parameters(), lr=1.0)
+        for step in range(1, 381):
+            optimizer.param_groups[0].update(SCHEDULES[schedule](step))
+            optimizer.zero_grad()
+            ids = torch.arange(320)[step - 1 : step]
+            module(ids).backward(sizes[: len(ids)])
+            optimizer.step()
+            if step in whole_reads:
+                module.weight.detach()
+    assert_close(table.weight[:320], both[1][0].weight, rtol=1e-6, atol=0)
 
 
 def raw(module):

@@ -88,7 +88,7 @@ class Adam(Algorithm):
     def zero_gradient(self) -> ZeroGradient:
         penalty = self.weight_decay and not self.decoupled_weight_decay
         b1, b2 = self.betas
-        # With other betas the closed form is less accurate than it is at the default ones.
+        # With other betas the error of the closed form would exceed rounding.
         is_accurate = b1 <= 0.9 and b2 >= 0.999 and not (penalty or self.amsgrad)
         return _drift_for(self.eps) if is_accurate else REPLAY
 
@@ -130,6 +130,14 @@ def adam(
     return w - rate * m / (sqrt(largest[0] if largest else v) + eps), m, v, *largest
 
 
+# A run of two steps is exact, and one in which the step's number grows by a quarter is within 1e-7.
+# From step 300 on, the momentum fades before the correction has changed that much.
+_EARLY_STEPS = frozenset(
+    [4, 6, 8, 10, 12, 14, 17, 21, 26, 32, 39, 48, 59, 73, 91, 113, 141, 176, 219, 273]
+)
+_LARGEST_JUMP = 0.002
+
+
 class _AdamDrift(Transition):
     """The closed form of Adam's steps with a zero gradient, in which momentum moves the weight on.
 
@@ -146,6 +154,14 @@ class _AdamDrift(Transition):
         shrink = 1.0 if rule_arguments["shrink"] is None else rule_arguments["shrink"]
         root = math.sqrt(b2)
         return [shrink, b1 / root, root, rate, 1 / max(eps, _SMALLEST_EPS)]
+
+    def ends_runs(self, step: int, first: Scalars, present: Scalars) -> bool:
+        """End the runs where the bias correction of `eps` changes too fast for two terms.
+
+        It does so in the first steps of training, and when `b2` changes.
+        """
+        ratio = (1 - present["b2"] ** step) / (1 - first["b2"] ** step)
+        return step in _EARLY_STEPS or abs(ratio - 1) > _LARGEST_JUMP
 
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         decay, ratio, root = (x * s for x, s in zip(coefficients[:3], scalars[:3], strict=True))
