@@ -40,7 +40,8 @@ class _Entry:
     def __init__(self, name: str, p: torch.Tensor):
         self.name, self.shape, self.is_converted = name, tuple(p.shape), store_of(p) is not None
         self.is_frozen, self.lock = not p.requires_grad, threading.RLock()
-        self.gradient_parts: list[Any] = []  # which stays empty
+        self.gradient_parts: list[Any] = []  # which stays empty, as do the rules
+        self.rules: dict[str, hook.Rule] = {}
         self.rows: list[int] = []  # for each step, the number of rows that had a gradient
         self.unstepped: int | None = None  # that number for a gradient that awaits its step
         self.causes: dict[tuple[Cause, Line | None], None] = {}

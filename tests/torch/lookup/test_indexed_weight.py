@@ -241,8 +241,12 @@ def test_ids_that_change_before_the_backward_pass():
     _optimizer, ids = rst.optim.SGD([p := rst.convert(bare())]), torch.tensor([3, 5, 3])
     loss = p[ids].sum()
     ids.zero_()
-    with pytest.raises(RuntimeError, match="inplace"):
-        torch.autograd.grad(loss, p, retain_graph=True)
+    if p.is_cpu:
+        with pytest.raises(RuntimeError, match="inplace"):
+            torch.autograd.grad(loss, p, retain_graph=True)
+    else:  # A GPU's ids are copied, since it cannot tell whether any counts from the end.
+        (g,) = torch.autograd.grad(loss, p, retain_graph=True)
+        assert g.reshape(len(p), -1).any(1).nonzero().ravel().tolist() == [3, 5]
     loss.backward()
     assert p.grad.indices().tolist() == [[3, 5]]
 

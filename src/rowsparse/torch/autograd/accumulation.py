@@ -28,9 +28,9 @@ from rowsparse.torch.dense_compat.gradient import (
     replace_parts,
     settle,
 )
-from rowsparse.torch.dense_compat.hook import ATTRIBUTE, stored_gradient
+from rowsparse.torch.dense_compat.hook import ATTRIBUTE, store_gradient, stored_gradient
 from rowsparse.torch.table.coo import coo_of, rows_of, sum_of
-from rowsparse.torch.table.pending_gradient import GradientPart, summed, total_of
+from rowsparse.torch.table.pending_gradient import GradientPart, as_coo, total_of
 from rowsparse.torch.table.store import store_of
 from rowsparse.torch.views import current_stream, tensor_of
 
@@ -174,7 +174,7 @@ class GradientAccumulator:
                 others.discard(threading.get_ident())  # which a failed pass may have left there
             can_take = not others and len(handle[0].hooks_dict_ref()) == 1 and _suits(leaf, new)
             if can_take and is_ours and leaf.grad is None:
-                leaf.grad = as_table_gradient(new, store) if store else new
+                store_gradient(leaf, as_table_gradient(new, store) if store else new)
             elif not (can_take and _add(leaf, new, is_ours)):
                 if not others and leaf.grad is not None:
                     settle(leaf.grad)
@@ -224,7 +224,7 @@ class GradientAccumulator:
                 store.has_indexed_parts = was_indexed
             if not parts or (store and store.add_to_gradient(leaf, parts)):
                 return
-            g = summed([total_of(parts)])[0].coo()  # Something has changed since they were left.
+            g = as_coo(total_of(parts))  # Something has changed since they were left.
             if not _add(leaf, g := store.receive(leaf, g) if store else g, True):
                 leaf.grad = stored_gradient(leaf) + g
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from types import FrameType
-from typing import Any, ClassVar, Protocol, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -30,11 +30,18 @@ T = TypeVar("T")
 ATTRIBUTE = "_rowsparse"  # the name of the attribute by which a tensor refers to its table's store
 
 
+# Sees a call that needs the values of a watched tensor, which is its first argument. It may raise,
+# return the call's result, or return NotImplemented to let the call go on.
+Rule: TypeAlias = Callable[[Any, Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
+
+
 class Owner(Protocol):
     """What the hook needs of the object that a watched tensor refers to."""
 
     lock: AbstractContextManager[bool]
     gradient_parts: list[Any]  # what backward passes have left, and `.grad` does not hold yet
+
+    rules: dict[str, Rule]  # what its kind of table has to say about a use, by any name
 
     def show_gradient(self, weight: torch.Tensor) -> None:
         """Add the `gradient_parts` to the gradient that PyTorch holds."""
@@ -183,6 +190,10 @@ class Watched:
             for x in watched:
                 if owner := _owner(flush(x)):  # Optimizer state has no owner once flushed.
                     owner.keep_watching(x, False)  # Its next gradient turns watching on again.
+        for x in watched:
+            for rule in owner.rules.values() if (owner := _owner(x)) else ():
+                if (result := rule(x, function, args, options)) is not NotImplemented:
+                    return result
         if only_ours and len(watched) == 1 and function in _ROW_ACCESS:
             result = _on_some_rows(function, watched[0], args, options)
         else:

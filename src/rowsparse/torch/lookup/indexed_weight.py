@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from rowsparse.backends import running_on
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.diagnosis.warning import users_line
@@ -21,7 +22,7 @@ from rowsparse.torch.lookup.run import run_lookup
 from rowsparse.torch.lookup.targets import Targets, takes_sparse_indexing
 from rowsparse.torch.lookup.unread import unread_lookup
 from rowsparse.torch.table.store import Store, store_of
-from rowsparse.torch.views import FLOAT_TYPES
+from rowsparse.torch.views import FLOAT_TYPES, backend_for
 
 _Rows: TypeAlias = torch.Tensor | None  # None if the read has to keep its dense gradient
 
@@ -208,7 +209,7 @@ def _in_any_shape(table: torch.Tensor, store: Store, ids: torch.Tensor) -> torch
     """Look up rows that are not vectors. PyTorch reads them, and our lookup has the gradient."""
     matrix = table.new_empty(()).expand(len(table), table.shape[1:].numel())
     lookup = unread_lookup(_PLAIN, matrix, ids, None, None)
-    with store.lock:
+    with store.lock, running_on(backend_for(table, "weight")):
         store.catch_up_any(ids)
         with torch.no_grad():
             out = table[ids]

@@ -32,7 +32,7 @@ from rowsparse.torch.lookup import by_pytorch, keys
 from rowsparse.torch.lookup.description import parsed
 from rowsparse.torch.lookup.targets import Targets, takes_sparse_indexing
 from rowsparse.torch.table.index import Pin
-from rowsparse.torch.table.pending_gradient import GradientPart, Summed, summed
+from rowsparse.torch.table.pending_gradient import GradientPart, Summed, as_coo, summed
 from rowsparse.torch.table.store import store_of, with_locks
 from rowsparse.torch.views import source_of, tensor_of
 
@@ -197,9 +197,9 @@ def _gradients(ctx: _Context, given: torch.Tensor, is_kept: bool) -> Sequence[Gr
     if not is_kept or held > _LARGE_PART * len(ctx.tables):
         head = given.contiguous().resolve_neg()
         parts = lookup.unsummed(head.data_ptr(), head)
-        if not is_kept or held > 2 * given.itemsize * sum(map(Unsummed.stored_size, parts)):
+        if is_kept and held > 2 * given.itemsize * sum(map(Unsummed.stored_size, parts)):
             return summed(parts)
-        if head is not given:
+        if not is_kept or head is not given:
             return parts
     return lookup.unsummed(*_copy_of(given, size))
 
@@ -221,16 +221,19 @@ def _copy_of(x: torch.Tensor, size: int) -> tuple[int, object]:
 def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor | None]:
     """Return what the node sends to each table."""
     results: list[Any] = []
-    parts: Any = _gradients(ctx, given, is_kept=False)
+    parts = _gradients(ctx, given, is_kept=False)
     for part, table, accumulator in zip(parts, ctx.tables, ctx.targets.accumulators, strict=True):
+        if accumulator and not (ctx.indexing and table.ndim != 2):
+            results.append(as_coo(part))
+            continue
+        (total,) = summed([part])
         if accumulator:
-            if ctx.indexing and len(shape := table.shape) != 2:
-                part = part._replace(values=part.values.view(part.size, *shape[1:]))
-            results.append(part.coo())
-        elif part.size == part.type.shape[0]:
-            results.append(part.values)
+            values = total.values.view(total.size, *table.shape[1:])
+            results.append(as_coo(total._replace(values=values)))
+        elif total.size == total.type.shape[0]:
+            results.append(total.values)
         else:
-            results.append(tensor_of(asarray(part.array(), "dense")))
+            results.append(tensor_of(asarray(total.array(), "dense")))
     if ctx.pins:
         results = keys.for_present_keys(results, ctx.pins, ctx.tables)
     _hook_into_tables(ctx)

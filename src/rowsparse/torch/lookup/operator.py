@@ -25,7 +25,7 @@ from rowsparse.torch.lookup.parts import divide
 from rowsparse.torch.lookup.run import run_lookup
 from rowsparse.torch.lookup.unread import unread_lookup
 from rowsparse.torch.table.coo import sum_of
-from rowsparse.torch.table.pending_gradient import Summed
+from rowsparse.torch.table.pending_gradient import Summed, as_coo
 from rowsparse.torch.table.store import is_special, store_for, store_of
 from rowsparse.torch.views import backend_for, source_of, tensor_of
 
@@ -120,7 +120,7 @@ def _gradient(
             return tensor_of(g).view(weights.shape)
         if sorted_ids.pooling.mode == "max":
             sorted_ids.forward(source_of(table), True, head.shape)
-        return _expected(table, Summed.of(sorted_ids.gradient(source)[0]).coo())
+        return _expected(table, as_coo(Summed.of(sorted_ids.gradient(source)[0])))
 
 
 def _expected(table: torch.Tensor, g: torch.Tensor) -> torch.Tensor:

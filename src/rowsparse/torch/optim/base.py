@@ -266,10 +266,10 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, as PyTorch's optimizers do."""
         if not set_to_none:
-            gradients = [settle(p.grad) for p in self._all_parameters() if p.grad is not None]
-            super().zero_grad(set_to_none)
-            for g in gradients:
-                settle(g)
+            for p in self._all_parameters():
+                if (g := p.grad) is not None:
+                    g = g.requires_grad_(False) if settle(g).grad_fn is None else g.detach_()
+                    settle(g.zero_())
             return
         for group in self.param_groups:
             for p in group["params"]:

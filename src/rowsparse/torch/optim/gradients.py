@@ -13,6 +13,7 @@ from rowsparse.backends.cpu.memory import address
 from rowsparse.kernels.unsummed import Unsummed, of_rows
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat.gradient import SparseGradient, is_plain_rows, settle
+from rowsparse.torch.dense_compat.hook import stored_gradient
 from rowsparse.torch.table.coo import known_pattern
 from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.table.store import Store
@@ -23,7 +24,8 @@ def gradient_of(p: torch.Tensor, store: Store | None) -> Any:
     """Return the pending gradient of a parameter, or else its `.grad`. Hooks must be off."""
     if store and (part := store.pending_gradient(p)):
         return part
-    return settle(g) if type(g := p.grad) is SparseGradient else g
+    g = stored_gradient(p) if store and not store.gradient_parts else p.grad
+    return settle(g) if type(g) is SparseGradient else g
 
 
 def _parts_of(g: Any, p: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -45,10 +45,6 @@ class Summed(NamedTuple):
         """Return a view for the current backend."""
         return row_sparse(view_of(self.values), self.pattern, self.type.shape[0])
 
-    def coo(self) -> torch.Tensor:
-        """Return a COO tensor that takes over the values."""
-        return as_coo(self)
-
 
 GradientPart: TypeAlias = Unsummed | Summed
 

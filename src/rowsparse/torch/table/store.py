@@ -79,6 +79,7 @@ class Store(PendingSteps):
         is_indexed_only: Whether no module of ours looks the rows up, as for a bare parameter.
         gradient_parts: The pending gradient, which `.grad` shows once it is read.
         has_indexed_parts: Whether indexing has made any of those parts, while there are some.
+        rules: What the kind of table has to say about other code's use of the weight or its state.
         targets: The `Targets` of the last lookup whose first parameter this is.
         bindings: The `Binding` of each recent lookup whose first parameter this is, by description.
         is_replicated: Whether our `DistributedDataParallel` averages the gradient.
@@ -94,6 +95,7 @@ class Store(PendingSteps):
         self.is_indexed_only, self.is_replicated = False, False
         self.gradient_parts: list[GradientPart] = []
         self.has_indexed_parts = False
+        self.rules: dict[str, hook.Rule] = {}
         self.targets: Any = None
         self.bindings: dict[str, Any] = {}
         self.reference = weakref.ref(self)
