@@ -635,6 +635,79 @@ def test_reading_the_gradient_of_one_pass_changes_no_bit(kind, dtype, width):
 # Memory
 
 
+def test_swapped_tables_get_their_own_gradients():
+    first, second = tables = rst.Embedding(9, 2), rst.Embedding(9, 2)
+    optimizer, ids = rst.optim.SGD([x.weight for x in tables], lr=0.1), torch.tensor([1, 2])
+    for step in range(8):
+        if step in (2, 6):
+            torch.utils.swap_tensors(first.weight, second.weight)
+        if step == 3:
+            rst.EmbeddingCollection(tables)(ids[None])
+        (first(ids).sum() + 2 * second(ids).sum()).backward()
+        assert [x.weight.grad.to_dense().sum() for x in tables] == [4, 8]
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_table_that_is_converted_anew_between_the_passes_gets_its_gradient():
+    def scenario(run):
+        loss = run.loss()
+        if run.kind != "dense":
+            rst.convert(rst.revert(run.model))
+        run.optimizer = run.new_optimizer(run.weights)
+        loss.backward()
+        return run.gradients()
+
+    assert_as_dense("modules", scenario)
+
+
+@pytest.mark.parametrize("hooked", [0, 1, 2])
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_hook_on_one_lookups_node_scales_that_lookups_gradient(is_indexed, hooked):
+    def scenario(run):
+        table = run.model.tables[0]
+        outs = [table.weight[run.ids()] if is_indexed else table(run.ids()) for _ in range(3)]
+        outs[hooked].grad_fn.register_hook(
+            lambda gs, _: tuple(g if g is None else g / 2 for g in gs)
+        )
+        sum(outs).sin().sum().backward()
+        return run.gradients()
+
+    assert_as_dense("modules", scenario)
+
+
+@every_kind
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected in")
+def test_anomaly_detection_finds_nan_in_a_tables_gradient(kind):
+    run = Run(kind)
+    with torch.autograd.detect_anomaly():
+        out = run.model(run.ids())
+        with pytest.raises(RuntimeError, match="nan"):
+            out.backward(torch.full_like(out, torch.nan))
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs `grad_dtype`")
+def test_gradients_accumulate_in_the_type_that_the_weight_asks_for():
+    table, ids = rst.Embedding(9, 2, dtype=torch.bfloat16), torch.tensor([1])
+    table.weight.grad_dtype = torch.float32
+    optimizer = rst.optim.SGD(table.parameters(), lr=0.1)
+    for _ in range(301):
+        table(ids).sum().backward()
+    assert table.weight.grad.to_dense()[1].tolist() == [301, 301]
+    optimizer.zero_grad()
+
+
+def test_a_gradient_without_memory_is_refused():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return args[0]
+
+    out = Run("modules").model.tables[0](torch.tensor([1]))
+    with pytest.raises(TypeError, match="no memory"):
+        out.backward(Hollow._make_wrapper_subclass(Hollow, out.shape, device=out.device))
+
+
 def traced_bytes():
     recycling.idle.clear()
     return tracemalloc.get_traced_memory()[0]

@@ -552,7 +552,7 @@ class Program:
             if self._features[k].kind == "dynamic":
                 used = state[f"{name}.last_used"] >= 0
                 keys, order = state[f"{name}.keys"][used].sort()
-                assert torch.equal(keys, KEYS[known])
+                assert keys.tolist() == KEYS[known].tolist()
                 weight = weight[used][order]
             weights[name] = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         return weights

@@ -256,13 +256,19 @@ def on_plain_tensors() -> AbstractContextManager[object]:
 def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bool:
     """Have each node of an autograd function passed to `callback` when its edges are asked for.
 
-    Returns whether that can be done. If so, the nodes also call `backward` more directly.
+    Returns whether that can be done. If so, the nodes also call `backward` more directly, and get
+    the attribute `is_hooked` when someone registers a hook that is given their results.
     """
 
     def edges(node: Any) -> Any:
         callback(node)
         return edges_of(node)
 
+    def register_hook(node: Any, hook: Callable[..., object]) -> Any:
+        node.is_hooked = True
+        return torch.autograd.function.BackwardCFunction.register_hook(node, hook)  # type: ignore[attr-defined]
+
+    function._backward_cls.register_hook = register_hook
     function._backward_cls.next_functions = property(edges)
     function._backward_cls.apply = function.backward
     return True

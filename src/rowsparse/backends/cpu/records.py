@@ -1,7 +1,7 @@
 """The layouts of the arrays of 64-bit words through which Python instructs native calls.
 
-Each class names the words of one record, in order. `places(Segments).count` is the position of that
-word, which is how the kernels read it. A record holds addresses, and keeps nothing alive.
+Each class names the words of one record, in order. `places(Segments).length` is the position of
+that word, which is how the kernels read it. A record holds addresses, and keeps nothing alive.
 """
 
 from typing import Any, NamedTuple, TypeVar

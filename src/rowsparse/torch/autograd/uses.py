@@ -20,7 +20,8 @@ class Users:
     """The live nodes that lead to the same leaves, each of which has to keep this object alive.
 
     In a backward pass, a node either calls `Uses.pool` for every leaf, or sets its attribute
-    `left_in` to the number of that pass. It may do the latter only while it has no `pools`.
+    `left_in` to the number of that pass. It may do the latter only while it has no `pools`. A node
+    that has the attribute `is_hooked` stays out of the pools, as its hooks expect its own result.
 
     Attributes:
         nodes: A weak reference to each.
@@ -65,6 +66,8 @@ class Uses:
         # The pool is kept on the nodes, so that it is freed with them if the pass fails.
         key = id(self), (number := internals.current_backward_pass())
         if key not in getattr(node, "pools", ()):
+            if hasattr(node, "is_hooked"):
+                return contributions
             # Under threads, a live node can be missing from the uses, and then stays apart.
             live = {
                 use(): shape
@@ -76,7 +79,7 @@ class Uses:
                 x
                 for x, shape in live.items()
                 if x is not None and shape == own_shape and getattr(x, "left_in", None) != number
-                if internals.will_run(x)
+                if not hasattr(x, "is_hooked") and internals.will_run(x)
             ]
             if not others:
                 return contributions

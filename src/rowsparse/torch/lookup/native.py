@@ -154,7 +154,7 @@ def _as_ids(x: torch.Tensor) -> torch.Tensor | None:
 class Binding:
     """A plan for certain parameters, which the first one's store keeps while they stay as they are.
 
-    It holds no tensor, store or address, so it cannot go stale or keep a model alive.
+    It holds no tensor, store or address, so it cannot keep a model alive.
     """
 
     def __init__(self, plan: LookupPlan, tables: Tables, stores: Sequence[Store]):
@@ -220,7 +220,7 @@ class Binding:
             return out
         if len(self._learning) < len(tables):
             tables, stores = ([x[k] for k in self._learning] for x in (tables, stores))  # type: ignore[assignment]
-        if self._targets is None:
+        if self._targets is None or self._targets.is_stale:
             self._targets = Targets.of(tables, stores)
         return node.attach((read, tables, self._targets, (), out), None, *tables)
 

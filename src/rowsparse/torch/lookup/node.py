@@ -128,21 +128,33 @@ def _backward(
     if given is None:
         return _without_gradient(ctx)
     is_recorded, of_weights = torch.is_grad_enabled(), None
+    has_own_hooks = "is_hooked" in ctx.__dict__
     if ctx.indexing:
         with internals.subclass_hooks_off():
             is_seen = internals.gradient_hooks(tables[0]) or not internals.accumulates_gradients()
-            if is_seen or is_recorded or not takes_sparse_indexing(store_of(tables[0])):
+            if (
+                is_seen
+                or is_recorded
+                or has_own_hooks
+                or not takes_sparse_indexing(store_of(tables[0]))
+            ):
                 return None, None, _as_by_pytorch(ctx, given)
         ctx.is_sparse = targets.accumulators[0].was_indexed = True  # type: ignore[union-attr]
     if is_recorded and (given.requires_grad or ctx.needs_input_grad[1]):
         raise RuntimeError(NO_SECOND_DERIVATIVE)
     if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
         given = given.to_dense().clone()
+        if given.numel() and not given.data_ptr():
+            raise TypeError(
+                f"the gradient of a lookup's result is a {type(given).__name__}, which has no "
+                "memory of its own; it must be a plain tensor"
+            )
     if type(ctx.lookup) is Lookup and ctx.needs_input_grad[1]:
         of_weights = _weights_gradient(ctx, source_of(given := given.contiguous()))
     if targets.accumulators:
         # With `pools`, another use is waiting for this one's contribution.
-        may_leave = may_leave and not (is_recorded or ctx.__dict__.get("pools"))
+        if is_recorded or has_own_hooks or ctx.__dict__.get("pools") or torch.is_anomaly_enabled():
+            may_leave = False
         with internals.subclass_hooks_off():
             may_leave = (
                 may_leave and internals.accumulates_gradients() and targets.can_leave(tables)

@@ -37,6 +37,7 @@ class Targets(Users):
             the tables need no gradient.
         backend: Where the tables are looked up.
         are_watched: Whether the hook sees every use by which someone could find the tables' nodes.
+        is_stale: Whether a table has been found with another accumulator, as after `swap_tensors`.
     """
 
     def __init__(self, tables: Sequence[torch.Tensor], stores: Sequence[Store | None]):
@@ -45,10 +46,13 @@ class Targets(Users):
         self.accumulators: list[GradientAccumulator | None] = [
             accumulator_of(x) if x.is_leaf else None for x in tables if x.requires_grad
         ]
-        for accumulator, table in zip(self.accumulators, tables, strict=False):
+        self.is_stale = False
+        for accumulator, table, store in zip(self.accumulators, tables, stores, strict=False):
             if accumulator:
                 accumulator.uses.add(self, table.shape)
                 internals.connect_hooks_after_accumulation(table)
+                if store:
+                    store.note_accumulator(accumulator)
         self._can_leave = all(stores) and all(
             hasattr(x, "shows_gradient") and x.ndim == 2 for x in tables
         )
@@ -65,7 +69,7 @@ class Targets(Users):
         if not all(stores):
             return cls(tables, stores)
         known = stores[0].targets
-        is_same = known and known._references == references_to(stores)
+        is_same = known and not known.is_stale and known._references == references_to(stores)
         if not (is_same and known.backend is backend() and known._are_unchanged(tables)):
             known = stores[0].targets = cls(tables, stores)
         return known
@@ -84,13 +88,18 @@ class Targets(Users):
         for table in tables:
             if stored_gradient(table) is not None or gradient_hooks(table):
                 return False
+            if getattr(table, "grad_dtype", dtype := table.dtype) is not dtype:
+                return False
         return self.is_unobserved or self._check_observers(tables)
 
     def _check_observers(self, tables: Sequence[torch.Tensor]) -> bool:
         """Return whether our optimizers have the tables, and no one else hooks their nodes."""
         accumulators: list[Any] = self.accumulators
-        for store, accumulator in zip(map(store_of, tables), accumulators, strict=True):
-            if not (store and store.followers) or accumulator.is_observed():
+        for table, accumulator in zip(tables, accumulators, strict=True):
+            if accumulator not in internals.hooks_after_accumulation(table):
+                self.is_stale = True
+                return False
+            if not ((store := store_of(table)) and store.followers) or accumulator.is_observed():
                 return False
         if not internals.calls_hooks_without_gradient():
             return False

@@ -208,6 +208,7 @@ def revert(model: M) -> M:
         if store := store_of(p):
             store.flush()
             store.keep_watching(p, False)
+            store.note_accumulator(None)
             internals.remove_hooks_after_accumulation(p, GradientAccumulator)
         vars(p).pop(hook.ATTRIBUTE, None)
     for module in [m for m in model.modules() if isinstance(m, TableModule)]:

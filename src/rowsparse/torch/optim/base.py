@@ -237,6 +237,8 @@ class Optimizer(torch.optim.Optimizer):
         if (found := self.__dict__.get("_found")) is None:
             found = vars(self)["_found"] = {}, defaultdict[int, KeptGroup](KeptGroup)
         (reporters, kept), number = found, 0
+        if len(kept) > len(self.param_groups):  # which would keep a removed group's tensors alive
+            kept.clear()
         step = OptimizerStep(self.state, reporters, put_off)
         repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):

@@ -150,7 +150,7 @@ class Bundle:
             self._parts: list[Any] = [
                 store.gradient_parts if store else [] for store in self._stores
             ]
-            self._ones = [1] * len(self._parts)
+            self._ones = [1] * len(self._parts)  # how many parts each must have
             self._types = [g.type for g in self._gradients]
         else:
             self._gradients_are_alike = internals.guard_for(self._gradients)
@@ -162,6 +162,7 @@ class Bundle:
         self._by_ring: dict[Ring, list[StepHistory]] = {}
         for ring, history in zip(self._rings, self._histories, strict=True):
             self._by_ring.setdefault(ring, []).append(history)
+        # Where the deferred ones are among `tensors`, which lists one column after another.
         self._places = [k for k, yes in enumerate(self._is_deferred * len(self._columns)) if yes]
         self._holders = self._holders_of(tensors)
         self.can_be_kept = all(history.is_callable for history in self._histories)

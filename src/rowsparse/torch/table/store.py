@@ -97,6 +97,7 @@ class Store(PendingSteps):
         self.has_indexed_parts = False
         self.rules: dict[str, hook.Rule] = {}
         self.targets: Any = None
+        self._accumulator: Any = None
         self.bindings: dict[str, Any] = {}
         self.reference = weakref.ref(self)
         self.has_stepped = False  # whether an optimizer has stepped since the last gradient came
@@ -122,6 +123,12 @@ class Store(PendingSteps):
         self.keep_watching(weight, self.placement is None)
 
     # The gradient
+
+    def note_accumulator(self, accumulator: object) -> None:
+        """Record which accumulator autograd now calls, and alert the lookups that had another."""
+        if self._accumulator not in (None, accumulator):
+            self._accumulator.uses.note_observer()
+        self._accumulator = accumulator
 
     def add_to_gradient(self, weight: torch.Tensor, parts: list[GradientPart]) -> bool:
         """Add parts to the pending gradient and return True, unless `.grad` has to hold them."""
