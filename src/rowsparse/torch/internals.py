@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowsparse.backends import backend, make_current
 from rowsparse.engine.tensor_support import uncompiled
@@ -278,6 +279,22 @@ def keeping_version(x: torch.Tensor) -> AbstractContextManager[object]:
     return nullcontext() if x.is_inference() else _preserving_version(x)
 
 
+_forward_gradients_are_on = _private("torch._C:_is_fwd_grad_enabled", lambda: False)
+next_node_number = _private("torch._C:_autograd._get_sequence_nr", lambda: 1)  # in this thread
+
+
+def is_in_function_forward() -> bool:
+    """Return whether the `forward` of an autograd function may be running, given no grad mode."""
+    return not (_forward_gradients_are_on() or torch.is_inference_mode_enabled())
+
+
+@_if_it_works(lambda f: f() >= 0, lambda: 0)
+def running_node_number() -> int:
+    """Return what `next_node_number` was when the node that autograd is running was made."""
+    node = torch._C._current_autograd_node()
+    return node._sequence_nr() if node else 0
+
+
 _ORDERING = "order the backward pass, as sharded tables need"
 
 
@@ -500,6 +517,12 @@ def has_own_hook(kind: type[torch.Tensor]) -> bool:
 _is_profiling = _private("torch._C:_autograd._profiler_enabled", lambda: True)
 _hooks_before_all = _private("torch.optim.optimizer:_global_optimizer_pre_hooks", {0: None})
 _hooks_after_all = _private("torch.optim.optimizer:_global_optimizer_post_hooks", {0: None})
+_hooks_for_others: list[object] = []  # those of `_hooks_before_all` that our optimizers may skip
+
+
+def before_other_optimizers(hook: Callable[..., None]) -> None:
+    """Register a hook before the step of every optimizer, at no cost to our own."""
+    _hooks_for_others.append(register_optimizer_step_pre_hook(hook))
 
 
 def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
@@ -515,7 +538,7 @@ def with_step_hooks(step: Callable[..., T]) -> Callable[..., T]:
         is_observed = (
             getattr(self, "_optimizer_step_pre_hooks", True)
             or getattr(self, "_optimizer_step_post_hooks", True)
-            or _hooks_before_all
+            or len(_hooks_before_all) > len(_hooks_for_others)
             or _hooks_after_all
             or _is_profiling()
         )
