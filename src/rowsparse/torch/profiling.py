@@ -195,7 +195,7 @@ class Report:
 
 
 def _stop_watching(p: torch.Tensor, store: Store) -> None:
-    store.keep_watching(p, store.stays_watched and bool(store.followers))
+    store.keep_watching(p, store.stays_watched and bool(store.followers or store.rules))
 
 
 def _release(p: torch.Tensor, entry: _Entry) -> None:

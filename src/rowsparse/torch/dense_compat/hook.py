@@ -166,6 +166,12 @@ class Watched:
                 return rows
         elif function in _GRADIENT_ACCESS:
             return _access_gradient(sys._getframe().f_back, *args)
+        elif function is torch.autograd.grad:  # It needs no values, but a rule may refuse it.
+            for x in args[1]:
+                for rule in (
+                    owner.rules.values() if isinstance(x, Watched) and (owner := _owner(x)) else ()
+                ):
+                    rule(x, function, args, options or {})
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())

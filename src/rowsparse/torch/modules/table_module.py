@@ -216,7 +216,7 @@ class TableModule(VersionedModule):
         ):
             if not self._folder:  # There a flush would write the whole file.
                 store.flush_for_user(causes.EVAL)
-            if not store.followers:  # With no optimizer of ours, the weight needs no hook.
+            if not (store.followers or store.rules):  # Then the weight needs no hook.
                 store.keep_watching(weight, False)
         return super().train(mode)
 

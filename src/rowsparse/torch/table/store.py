@@ -118,8 +118,8 @@ class Store(PendingSteps):
         return self.index is None and self.placement is None
 
     def watch_uses(self, weight: torch.Tensor) -> None:
-        """Have the hook intercept every use of the weight, unless it is sharded."""
-        self.keep_watching(weight, self.placement is None)
+        """Have the hook intercept every use of the weight, unless it is a shard with no rules."""
+        self.keep_watching(weight, self.placement is None or bool(self.rules))
 
     # The gradient
 
