@@ -34,6 +34,10 @@ def test_released_names_and_arguments(record):
     for argument in released.get("rowsparse.torch.EmbeddingCollection", ()):
         if argument[0] == "stack":  # whose default has changed, as the changelog says
             argument[2] = "False"
+    for kind in ("DynamicEmbedding", "DynamicEmbeddingBag"):
+        for argument in released.get(f"rowsparse.torch.{kind}", ()):
+            if argument[0] == "seed":  # likewise
+                argument[2] = "None"
     changed = [
         name
         for name, arguments in released.items()

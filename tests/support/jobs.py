@@ -165,6 +165,11 @@ def shard_takes_the_values_of_rank_0(folder):
 
 def sharded_keys_are_changed_together(folder):
     (rank, size), table = rank_and_size(), rsd.shard(rst.DynamicEmbedding(1, min_count=9))
+    assert len(set(from_every_rank(table.seed))) == 1
+    with pytest.raises(ValueError, match="std="):
+        nn.init.zeros_(table.weight)
+    assert not table.requires_grad_(False)(KEYS.repeat(9)).any()
+    table.requires_grad_()
     table.insert(KEYS[[rank, 9]], torch.full((2, 1), rank + 1.0))
     assert table(KEYS[[*range(size), 9]]).ravel().tolist() == [*range(1, size + 1), size]
     table.remove(KEYS[:1] if rank else [])
@@ -180,7 +185,7 @@ def sharded_keys_are_changed_together(folder):
         with pytest.raises(error):
             call()
     assert all_keys(table.keys()) == KEYS[9:10].tolist()
-    small = rsd.shard(rst.DynamicEmbedding(1, capacity=2 * size - 1)).requires_grad_(False)
+    small = rsd.shard(rst.DynamicEmbedding(1, capacity=2 * size - 1))
     for key in KEYS:
         small(key)
     before = all_keys(small.keys())

@@ -25,7 +25,7 @@ def build():
 
 def fill(model, value):
     for p in model.parameters():
-        p.data.fill_(value)
+        p.data[: len(p)] = value  # which names the present rows of a dynamic table
     return model
 
 

@@ -46,7 +46,7 @@ class Twins(RuleBasedStateMachine):
         self.eviction, self.padding, self.lookups, self.last_lookup = eviction, padding, 0, {}
         self.capacity, self.min_count, self.choice = capacity, min_count, choice
         self.ours, self.optimizer = self.build()
-        self.first = rst.DynamicEmbedding(3, dtype=torch.float64)(KEYS).detach()
+        self.first = rst.DynamicEmbedding(3, dtype=torch.float64, seed=0)(KEYS).detach()
         self.weight = nn.Parameter(torch.zeros_like(self.first))
         self.reference = getattr(torch.optim, choice[0])([self.weight], lr=0.05, **choice[1])
         self.known, self.counts = {}, {}  # `known` is in the order of last use.
@@ -54,7 +54,9 @@ class Twins(RuleBasedStateMachine):
     def build(self):
         limits = {"capacity": self.capacity, "min_count": self.min_count, "eviction": self.eviction}
         limits["padding_idx"] = self.padding and int(KEYS[self.padding])
-        table, (name, options) = rst.DynamicEmbedding(3, dtype=torch.float64, **limits), self.choice
+        seed = None if hasattr(self, "ours") else 0  # A table that resumes takes it from the state.
+        table = rst.DynamicEmbedding(3, dtype=torch.float64, seed=seed, **limits)
+        name, options = self.choice
         return table, getattr(rst.optim, name)(table.parameters(), lr=0.05, **options)
 
     def admit(self, batch, needed):
@@ -184,7 +186,8 @@ def test_bags_count_a_key_without_a_row_as_zeros(mode, has_end):
     ids, offsets = torch.tensor([0, 1, 0, 2, 2, 3]), torch.tensor([0, 2, 2, 6][: 3 + has_end])
     weights = torch.rand(6, requires_grad=True) if mode == "sum" else None
     out = ours(KEYS[ids], offsets, weights)
-    rows = rst.DynamicEmbedding(3)(KEYS[:4]).detach() * torch.tensor([[1], [0], [1], [0]])
+    rows = rst.DynamicEmbedding(3, seed=ours.seed)(KEYS[:4]).detach()
+    rows = rows * torch.tensor([[1], [0], [1], [0]])
     theirs = nn.EmbeddingBag.from_pretrained(rows, False, mode=mode, include_last_offset=has_end)
     assert_close(out, expected := theirs(ids, offsets, weights))
     found, wanted = (
@@ -204,7 +207,7 @@ def test_every_optimizer_follows_growth_and_eviction(name, dtype):
             optimizer.zero_grad()
             (out := table(keys)).sum().backward()
             optimizer.step()
-    assert_close(out, rst.DynamicEmbedding(2, dtype=dtype)(KEYS[:5]))
+    assert_close(out, rst.DynamicEmbedding(2, dtype=dtype, seed=table.seed)(KEYS[:5]))
     assert len(table.keys()) == 30 and len(table.weight) == 31
 
 
@@ -250,6 +253,7 @@ DAMAGE = {
     "lookup_numbers": lambda x: x.flip(0),
     "lookup_starts": lambda x: x + 1,
     "share": lambda x: x + 1,
+    "seed": lambda x: ~x,
 }
 
 
@@ -365,10 +369,11 @@ def test_padding_is_left_out_of_the_bags_of_a_collection(mode):
     torch.manual_seed(0)
     paddings, ids = [None, 0, 2], torch.randint(4, (5, 3, 3))
     tables = [
-        rst.DynamicEmbeddingBag(2, mode=mode, padding_idx=k if k is None else int(KEYS[k]))
+        rst.DynamicEmbeddingBag(2, mode=mode, padding_idx=k if k is None else int(KEYS[k]), seed=0)
         for k in paddings
     ]
-    first, ours = rst.DynamicEmbedding(2)(KEYS[:4]).detach(), rst.EmbeddingCollection(tables)
+    first = rst.DynamicEmbedding(2, seed=0)(KEYS[:4]).detach()
+    ours = rst.EmbeddingCollection(tables)
     weights = torch.rand(ids.shape, requires_grad=True) if mode == "sum" else None
     expected = [
         nn.functional.embedding_bag(
@@ -402,7 +407,7 @@ def test_insert_replaces_a_row_that_awaits_its_gradient_and_needs_room():
 
 
 def test_the_record_of_lookups_stays_small_and_exact():
-    table = rst.DynamicEmbedding(1, capacity=5).requires_grad_(False)
+    table = rst.DynamicEmbedding(1, capacity=5)
     for step in range(3000):
         table(torch.tensor([step if step in (700, 1500) else 0]))
     assert len(table._key_index.lookups) < 1100
@@ -414,12 +419,12 @@ def test_a_state_of_version_1_loads():
         trained([1, 2])[0].state_dict(),
         rst.DynamicEmbedding(1, eviction="lfu", capacity=2),
     )
-    added = "counts", "lookup_numbers", "lookup_starts", "share"
+    added = "counts", "lookup_numbers", "lookup_starts", "share", "seed"
     table.load_state_dict(
         {k: x for k, x in state.items() if k not in added} | {"version": torch.tensor(1)}
     )
     assert not len(table.expire(1))
-    table.requires_grad_(False)(torch.tensor([3]))
+    table(torch.tensor([3]))
     assert sorted(table.keys().tolist()) == [2, 3]
 
 

@@ -217,7 +217,7 @@ def test_each_call_in_other_threads_sees_one_version(tmp_path):
     try:
         for number in range(20):
             for p in model.parameters():
-                p.data.fill_(number)
+                p.data[: len(p)] = number
             rst.publish(model, tmp_path), rst.serve(served, tmp_path)
             for thread in () if number else threads:
                 thread.start()

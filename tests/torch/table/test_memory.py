@@ -110,7 +110,7 @@ def test_no_step_writes_a_row_that_was_never_touched(name, options, tmp_path):
 @linux_only
 @pytest.mark.parametrize("allowed", range(3))
 def test_a_full_disk_leaves_the_table_usable(allowed, tmp_path, monkeypatch):
-    tables = [rst.DynamicEmbedding(2, folder=folder) for folder in (tmp_path, None)]
+    tables = [rst.DynamicEmbedding(2, seed=0, folder=folder) for folder in (tmp_path, None)]
     runs = [(table, rst.optim.Adam(table.parameters())) for table in tables]
     for run in runs:
         step(*run, torch.arange(5))

@@ -97,7 +97,7 @@ def test_another_thread_admits_keys_while_one_trains(capacity):
 def test_a_state_dict_from_another_thread_is_of_one_moment():
     table = rst.DynamicEmbedding(1, capacity=16)
     optimizer = rst.optim.SGD(table.parameters(), lr=0, momentum=0.5)
-    expected = rst.DynamicEmbedding(1)(torch.arange(2400)).detach()
+    expected = rst.DynamicEmbedding(1, seed=table.seed)(torch.arange(2400)).detach()
 
     def train():
         for keys in torch.arange(2400).split(8):
@@ -141,7 +141,7 @@ def test_running_out_of_memory_while_growing_changes_nothing():
             optimizer.step()
 
         def build():
-            table = rst.DynamicEmbedding(4096)
+            table = rst.DynamicEmbedding(4096, seed=0)
             return table, rst.optim.Adam(table.parameters())
 
         ours, twin, resumed = build(), build(), build()

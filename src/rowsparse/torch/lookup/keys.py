@@ -27,6 +27,7 @@ from rowsparse.torch.table.store import Store, own_store, without_rows
 
 _NONE = np.zeros(0, np.int64)
 _header, _is_training = attrgetter("map.header"), attrgetter("training")
+_needs_gradient, _pins_of = attrgetter("requires_grad"), attrgetter("_pins")
 
 _are_occurrences = ContextVar("are_occurrences", default=True)
 
@@ -51,7 +52,7 @@ def _outside_inference_mode() -> AbstractContextManager[object]:
 
 def counts_keys(module: Any) -> bool:
     """Return whether a lookup in this dynamic table counts its keys and may admit new ones."""
-    return module.training and _are_occurrences.get()
+    return module.training and module._table().requires_grad and _are_occurrences.get()
 
 
 class KeyedModule(Protocol):
@@ -113,10 +114,14 @@ class KeyLookup:
         self._arrivals: dict[int, tuple[Any, Admission, Arrivals]] = {}
         self._counted: list[KeyIndex] = []
         self._numbers: list[int] = []  # of this lookup, in each table that counts its keys
+        training = [*map(all, zip(map(_is_training, modules), map(_needs_gradient, weights)))]  # noqa: B905
+        self._noted: list[int] = []  # the tables in which a repetition must find the same rows
         if internals.current_backward_pass() >= 0:  # An activation checkpoint is recomputing.
-            self._check_recomputation(modules)
+            self._check_recomputation(training)
             return
-        training = [*map(bool, map(_is_training, modules))]
+        if not torch.is_grad_enabled():
+            # This may be the first pass of a reentrant checkpoint, which leaves no pin.
+            self._noted = [*compress(range(len(modules)), training)]
         if _are_occurrences.get():
             self._counted = [*compress(self._indexes, training)]
             self._counted_headers = [*map(mul, headers, training)]  # `record_uses` skips a 0.
@@ -124,11 +129,6 @@ class KeyLookup:
             for k in sorted(self._lacking):
                 if training[k]:
                     self._count_arrivals(k)
-        elif not torch.is_grad_enabled():
-            # This may be the first pass of a reentrant checkpoint, which leaves no pin.
-            for k in compress(range(len(modules)), training):
-                own = self._of_table(k)
-                self._indexes[k].note_read(self._keys[own], self._rows[own])
         if self._arrivals and not uses:
             self.plan_admissions()
 
@@ -169,23 +169,20 @@ class KeyLookup:
             self.admissions += steps
         self._arrivals.clear()
 
-    def _check_recomputation(self, modules: Sequence[KeyedModule]) -> None:
+    def _check_recomputation(self, training: Sequence[bool]) -> None:
         """Raise if a lookup that is being recomputed finds other rows than its first pass did.
 
         The first pass has already counted and admitted the keys, so this one must do neither.
         """
-        for k, module in enumerate(modules):
-            if not module.training:
-                continue
+        for k, module in compress(enumerate(self._table_modules), training):
             index, own = self._indexes[k], self._of_table(k)
             keys, rows = self._keys[own], self._rows[own]
+            changed = index.differs_from_noted_read(keys, rows)
             if _are_occurrences.get():
                 missing = (pin.missing.get(index, _NONE) for pin in index.pins())
                 gained = any(np.isin(x, keys[rows > 0]).any() for x in missing)
                 # With `min_count=1` the first pass gave every key a row, so none may lack one.
-                changed = gained or (k in self._lacking and module._admission().min_count == 1)
-            else:
-                changed = index.differs_from_noted_read(keys, rows)
+                changed |= gained or (k in self._lacking and module._admission().min_count == 1)
             if changed:
                 raise RuntimeError(
                     "keys have gained or lost their rows since the lookup that is being "
@@ -201,11 +198,14 @@ class KeyLookup:
     def finish(self) -> tuple[Entries, Pin]:
         """Return the entries with rows for keys, and a new pin for those rows."""
         pin = Pin(self._indexes, rows := self._rows, self._tables)
+        for k in self._noted if self._noted and internals.is_in_function_forward() else ():
+            own = self._of_table(k)
+            self._indexes[k].note_read(self._keys[own], rows[own])
         for k in self._lacking and self._tables_with_missing_keys():
             own, weight = self._of_table(k), self._weights[k]
             pin.missing[self._indexes[k]] = self._keys[own][rows[own] == 0]
             own_store(weight).catch_up(backend().arange(1))
-            weight.data[0] = 0  # An initializer may have written to it.
+            weight.data[0] = 0  # An edit of the whole weight may have written to it.
         return self._entries._replace(ids=rows), pin
 
 
@@ -230,11 +230,7 @@ def for_present_keys(
     indexes = pins[0].indexes
     if not internals.accumulates_gradients():
         for index in indexes:
-            if any(x.heights[x.indexes.index(index)] != index.map.height for x in index.pins()):
-                raise RuntimeError(
-                    "the table has grown between two lookups, and only a whole backward() can "
-                    "follow that; call it without inputs, and read weight.grad"
-                )
+            index.check_heights()
     removed = release_after_pass(pins, weights)
     return [
         without_rows(g, removed[index]) if index in removed else g
@@ -247,11 +243,30 @@ def release_after_pass(
 ) -> dict[KeyIndex, np.ndarray]:
     """Have a lookup's one pin released at the end of the backward pass. Return its `removed`."""
     (pin,) = pins
+    if max(map(len, map(_pins_of, pin.indexes))) > 1:
+        _check_hooks(pin, weights)
     removed = pin.removed
     internals.after_backward_pass(
         partial(_after_pass, pin, removed, weights, internals.keeps_graph())
     )
     return removed
+
+
+@internals.without_subclass_hooks
+def _check_hooks(pin: Pin, weights: Sequence[torch.Tensor]) -> None:
+    """Raise if a hook would get a gradient in parts, one for each height that its table has had."""
+    for index, weight in zip(pin.indexes, weights, strict=True):
+        has_own = not all(map(_is_ours, internals.hooks_after_accumulation(weight)))
+        if (has_own or internals.gradient_hooks(weight)) and len(index.pinned_heights()) > 1:
+            raise RuntimeError(
+                "the table has grown between two lookups, so the hooks of its weight would each "
+                "run twice; look all keys up in one call, or read weight.grad after backward()"
+            )
+
+
+def _is_ours(hook: object) -> bool:
+    """Return whether a hook is this library's, all of which may run twice."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("rowsparse.")
 
 
 def _after_pass(

@@ -1,6 +1,7 @@
 """Tables that are keyed by any int64, and that grow as new keys arrive."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,7 +16,8 @@ from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, number_distinct
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.description import BAGS, Table
 from rowsparse.torch.lookup.parts import check_options
-from rowsparse.torch.modules import dynamic_state_dict
+from rowsparse.torch.modules import dynamic_state_dict, dynamic_uses
+from rowsparse.torch.modules.dynamic_state_dict import MOST_SEED
 from rowsparse.torch.modules.dynamic_weight import KEYS, make_dynamic, pickled_keys
 from rowsparse.torch.modules.key_arguments import as_keys, as_rows
 from rowsparse.torch.modules.key_directory import KeyDirectory
@@ -41,6 +43,8 @@ class DynamicTable(TableModule):
     max_norm: float | None = None
     padding_idx: int | None = None
     eviction = "lru"
+    seed: int
+    _seed_is_given = True  # as in a pickle from before seeds were drawn
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class DynamicTable(TableModule):
         capacity: int | None = None,
         min_count: int = 1,
         std: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         padding_idx: int | None = None,
@@ -62,7 +66,7 @@ class DynamicTable(TableModule):
             None if capacity is None else checked_integer(capacity, "capacity", 1, MOST_ROWS - 1)
         )
         self.min_count = checked_integer(min_count, "min_count", 1, 2**62)
-        self.std, self.seed = float(std), checked_integer(seed, "seed", 0, 2**63 - 1)
+        self.std, self.seed = float(std), seed  # type: ignore[assignment]
         if not 0 <= self.std < np.inf:
             raise ValueError(f"std must be finite and not negative, but is {std}")
         if dtype is not None and dtype not in FLOAT_TYPES:
@@ -79,6 +83,10 @@ class DynamicTable(TableModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "padding_idx" and value is not None:
             value = as_key(value, name)
+        elif name == "seed" and not isinstance(value, nn.Parameter):
+            is_given = value is not None
+            drawn = value if is_given else int(torch.randint(MOST_SEED, (), device="cpu"))
+            value, self._seed_is_given = checked_integer(drawn, name, 0, MOST_SEED), is_given
         elif name == "eviction" and value not in _EVICTIONS:
             raise ValueError(f"eviction must be one of {_EVICTIONS}, not {value!r}")
         elif name in dynamic_state_dict.ENTRIES and isinstance(value, nn.Parameter):
@@ -88,6 +96,11 @@ class DynamicTable(TableModule):
                 "rowsparse.torch.load_checkpoint"
             )
         super().__setattr__(name, value)
+
+    def _take_seed(self, seed: int) -> None:
+        """Continue with the seed of a loaded state, unless the user has given this table one."""
+        if not self._seed_is_given:
+            vars(self)["seed"] = seed
 
     def to_empty(self, *args: Any, **options: Any) -> Any:
         """Move the module as PyTorch does. Since its values are lost, so are its keys."""
@@ -238,6 +251,9 @@ class DynamicTable(TableModule):
         super()._equip(weight, store)
         make_dynamic(weight, store)
 
+    def _converter(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return partial(dynamic_uses.converted, super()._converter(convert))
+
     def _directory(self, own_height: int) -> KeyDirectory:
         return KeyDirectory(self, self._placement, self._key_index)
 
@@ -272,7 +288,7 @@ class DynamicTable(TableModule):
         """Return the `_checked_index` of each of several tables."""
         indexes, has_ranks = [], rank_and_size()[1] > 1
         for table, weight, store in zip(modules, weights, stores, strict=True):
-            index, training = table._key_index, table.training
+            index, training = table._key_index, table.training and weight.requires_grad
             if has_ranks and not table._placement.groups and (training or internals.running_ddp()):
                 raise NotImplementedError(
                     f"on several ranks a {type(table).__name__} must be sharded, since each would "
@@ -303,8 +319,8 @@ class DynamicTable(TableModule):
 
     def __getattr__(self, name: str) -> Any:
         # Tools such as `torch.distributed.checkpoint` follow the keys of a `state_dict` this way.
-        if name in dynamic_state_dict.ENTRIES:
-            return dynamic_state_dict.saved_keys(self._key_index)[name]
+        if name in dynamic_state_dict.ENTRIES and name != "seed":
+            return dynamic_state_dict.saved_entries(self._key_index, self.seed)[name]
         if name == dynamic_state_dict.EXCEEDED and self.capacity:
             return torch.tensor(self.capacity, device="cpu")
         if name == "_key_index" and "_saved_keys" in vars(self):  # after unpickling
@@ -337,8 +353,9 @@ class DynamicEmbedding(DynamicTable):
     """A table that is keyed by any int64, with no collisions and no vocabulary.
 
     In training mode a key gets a row at its `min_count`-th occurrence. A key without a row reads as
-    zeros and has no gradient. In eval mode nothing is added, counted or evicted. Train it with an
-    optimizer of `rowsparse.torch.optim`, whose state follows the rows.
+    zeros and has no gradient. In eval mode, or while the weight needs no gradient, nothing is
+    added, counted or evicted. The state of an optimizer of `rowsparse.torch.optim` follows the
+    rows. Any other optimizer that keeps state for them raises, and so does an initializer.
 
     Args:
         embedding_dim: The length of each row.
@@ -346,7 +363,8 @@ class DynamicEmbedding(DynamicTable):
             key evicts another. For a sharded table it counts the keys of all ranks.
         min_count: The occurrence, in training mode, at which a key gets its row.
         std: The standard deviation of a new row's normal values.
-        seed: The seed for new rows, whose values depend on it and on their keys.
+        seed: The seed for new rows, whose values depend on it and on their keys. With None it is
+            drawn from PyTorch's generator, and a state that is loaded brings its own.
         device: The device of the weight. The keys stay on the host.
         dtype: The floating-point type of the weight.
         padding_idx: A key that never gets a row, reads as zeros, and is left out of every bag.
@@ -415,7 +433,7 @@ class DynamicEmbeddingBag(DynamicTable):
         capacity: int | None = None,
         min_count: int = 1,
         std: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         padding_idx: int | None = None,

@@ -17,10 +17,11 @@ from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.memory import copy_of, new_rows
 from rowsparse.torch.table.pieces import in_one_piece, pieces_of, take_share
 from rowsparse.torch.table.saved_keys import ARRAYS, arrays_of, from_arrays, records_of, share_of
-from rowsparse.torch.table.store import store_of, with_locks
+from rowsparse.torch.table.store import flush, store_of, with_locks
 
-VERSION = 2
-ENTRIES = ("version", *ARRAYS[VERSION])  # what a `state_dict` has beside the weight
+VERSION = 3
+ENTRIES = ("version", *ARRAYS[VERSION], "seed")  # what a `state_dict` has beside the weight
+MOST_SEED = 2**63 - 1
 EXCEEDED = "exceeded_capacity"  # one more entry, of a table that has more keys than its capacity
 
 
@@ -43,9 +44,15 @@ class _ShareOfSeveral(SavedShare, torch.Tensor):
 
 
 def saved_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
-    """Return the `state_dict` entries for an index: the format's version, and copied arrays."""
+    """Return copies of an index's arrays. They are a state of version 2, which has no seed."""
     arrays = {name: torch.from_numpy(x) for name, x in arrays_of(index).items()}
-    return {"version": torch.tensor(VERSION, device="cpu"), **arrays}
+    return {"version": torch.tensor(2, device="cpu"), **arrays}
+
+
+def saved_entries(index: KeyIndex, seed: int) -> dict[str, torch.Tensor]:
+    """Return the `ENTRIES` of a table with this index and seed."""
+    version, own_seed = (torch.tensor(n, device="cpu") for n in (VERSION, seed))
+    return saved_keys(index) | {"version": version, "seed": own_seed}
 
 
 def loaded_keys(saved: Mapping[str, torch.Tensor]) -> KeyIndex:
@@ -64,6 +71,20 @@ def loaded_keys(saved: Mapping[str, torch.Tensor]) -> KeyIndex:
     return from_arrays({name: saved[name].numpy(force=True) for name in names})
 
 
+def _loaded_seed(saved: Mapping[str, torch.Tensor]) -> int:
+    """Return the seed of a state that `loaded_keys` has accepted, or raise `ValueError`."""
+    if int(saved["version"]) < 3:
+        return 0
+    if (
+        (seed := saved.get("seed")) is None
+        or seed.dtype is not torch.int64
+        or seed.ndim
+        or seed < 0
+    ):
+        raise ValueError("seed must be one int64 that is not negative")
+    return int(seed)
+
+
 def is_overfull(module: Any) -> bool:
     """Return whether a table has more keys than its capacity, as after that has been lowered."""
     return bool(module.capacity and module._key_index.map.count > module.capacity)
@@ -75,10 +96,13 @@ def save(module: Any, state: dict[str, Any], prefix: str) -> None:
     The weight becomes a copy, since later evictions would give a view's rows to other keys.
     """
 
+    @internals.without_subclass_hooks
     def snapshot() -> None:
         if not isinstance(state[f"{prefix}weight"], nn.Parameter):
+            flush(module.weight)
             state[f"{prefix}weight"] = copy_of(module.weight, module._folder)
-        state.update({prefix + name: x for name, x in saved_keys(module._key_index).items()})
+        entries = saved_entries(module._key_index, module.seed)
+        state.update({prefix + name: x for name, x in entries.items()})
         if is_overfull(module):
             state[prefix + EXCEEDED] = getattr(module, EXCEEDED)
         if module._key_index.share[1] > 1:
@@ -102,14 +126,16 @@ def load(module: Any, loading: internals.ModuleLoading) -> None:
         if absent := [name for name in needed if not isinstance(given.get(name), torch.Tensor)]:
             raise ValueError(f"it lacks the tensors {absent}")
         index, given["weight"] = _checked(module, given)
+        seed = _loaded_seed(given)
     except ValueError as error:
         loading.errors.append(f"the state of the dynamic table {prefix[:-1]!r} is refused: {error}")
     else:
         if module.weight.is_meta and not loading.assigns:  # PyTorch warns that nothing is copied.
-            _assign(module, index, given["weight"].to(module.weight))
+            _assign(module, index, given["weight"].to(module.weight), seed)
             return state.update({f"{prefix}weight": given["weight"]})
         replace = _assign if loading.assigns else _copy
-        with_locks([store_of(module.weight)], replace, module, index, given["weight"].detach())
+        values = given["weight"].detach()
+        with_locks([store_of(module.weight)], replace, module, index, values, seed)
     state[f"{prefix}weight"] = module.weight
 
 
@@ -143,16 +169,15 @@ def _checked(module: Any, given: Mapping[str, torch.Tensor]) -> tuple[KeyIndex, 
     return index, rows
 
 
-def _assign(module: Any, index: KeyIndex, values: torch.Tensor) -> None:
+def _assign(module: Any, index: KeyIndex, values: torch.Tensor, seed: int) -> None:
     """Give the module a new parameter. Lookups that are under way keep the old one and its keys."""
     weight = nn.Parameter(values, module.weight.requires_grad)
-    complete_in_turn(
-        [partial(setattr, module, "_key_index", index), partial(setattr, module, "weight", weight)]
-    )
+    steps = [partial(setattr, module, *x) for x in (("_key_index", index), ("weight", weight))]
+    complete_in_turn([*steps, partial(module._take_seed, seed)])
 
 
 @internals.without_subclass_hooks
-def _copy(module: Any, index: KeyIndex, values: torch.Tensor) -> None:
+def _copy(module: Any, index: KeyIndex, values: torch.Tensor, seed: int) -> None:
     weight = module.weight
     steps = module._key_index.prepare_loading(weight, index)
-    complete_in_turn([*steps, lambda: weight.data.copy_(values)])
+    complete_in_turn([*steps, lambda: weight.data.copy_(values), partial(module._take_seed, seed)])

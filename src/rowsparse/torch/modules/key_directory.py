@@ -1,16 +1,18 @@
 """The directory of a dynamic table, whose ids are keys."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from rowsparse.arrays.keys import checked_integer
 from rowsparse.backends.interrupts import Launch
 from rowsparse.kernels.admission import ranks_of
 from rowsparse.kernels.key_map import UNUSED
 from rowsparse.kernels.stored_rows import StoredRows
 from rowsparse.torch.modules.directory import Directory, Notes, SavedTable
-from rowsparse.torch.modules.dynamic_state_dict import ENTRIES, EXCEEDED, is_overfull
+from rowsparse.torch.modules.dynamic_state_dict import ENTRIES, EXCEEDED, MOST_SEED, is_overfull
 from rowsparse.torch.ranks.placement import Placement
 from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.pieces import RowNumbers
@@ -25,7 +27,7 @@ class KeyDirectory(Directory):
 
     def __init__(self, module: Any, placement: Placement, index: KeyIndex):
         super().__init__(module, placement)
-        self.height, self._index = None, index
+        self.height, self._index, self._seed = None, index, module.seed
         if is_overfull(module):
             self.state_entries = (*ENTRIES, EXCEEDED)
 
@@ -42,7 +44,7 @@ class KeyDirectory(Directory):
 
     def listing(self) -> tuple[dict[str, np.ndarray], Notes]:
         keys, candidates, lookups = records_of(self._index)[1]
-        notes = {"lookups": lookups, "capacity": self.module.capacity}
+        notes = {"lookups": lookups, "capacity": self.module.capacity, "seed": self._seed}
         return {"keys": keys, "candidates": candidates}, notes
 
     def check(self, saved: SavedTable, title: str) -> int:
@@ -57,17 +59,20 @@ class KeyDirectory(Directory):
         assert saved.notes
         records = saved.arrays["keys"], saved.arrays["candidates"], saved.notes["lookups"]
         own, index = share_of(*records, placement.share, self.module.eviction == "lfu")
-        return own, type(self)(self.module, placement, index)
+        new = type(self)(self.module, placement, index)
+        new._seed = checked_integer(saved.notes.get("seed", 0), "the saved seed", 0, MOST_SEED)
+        return own, new
 
     def prepare_loading(self, weight: torch.Tensor, new: "KeyDirectory") -> list[Launch]:
-        return self._index.prepare_loading(weight, new._index)
+        steps = self._index.prepare_loading(weight, new._index)
+        return [*steps, partial(self.module._take_seed, new._seed)]
 
     def seed(self, is_blank: bool) -> int:
-        return self.module.seed
+        return self._seed
 
     def fill_blank(self, values: torch.Tensor, seed: int) -> None:
         """Do nothing, since a row gets its first values when its key is admitted."""
 
     def install(self, module: Any, seed: int) -> None:
         super().install(module, seed)
-        module._key_index, module.seed = self._index, seed
+        vars(module).update(_key_index=self._index, seed=seed)

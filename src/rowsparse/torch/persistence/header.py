@@ -27,8 +27,9 @@ def _upgraded(old: dict[str, Any], tensors: Collection[str]) -> dict[str, Any]:
         kind, _, name = key.partition(".")
         if kind not in ("model", "optimizer"):
             arrays[name][kind] = key
+    beside = [name for name in ENTRIES if name != "seed"]
     tables = {
-        name: {"arrays": x, "notes": old["dynamic"].get(name), "beside": ENTRIES}
+        name: {"arrays": x, "notes": old["dynamic"].get(name), "beside": beside}
         for name, x in arrays.items()
     }
     # A parameter outside the model was named by its place among all of the optimizer's.

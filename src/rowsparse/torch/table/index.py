@@ -3,6 +3,7 @@
 import math
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import repeat
@@ -16,6 +17,7 @@ from rowsparse.backends.interrupts import Launch, complete_in_turn
 from rowsparse.kernels.admission import Candidates, first_rows
 from rowsparse.kernels.key_map import MOST_ROWS, UNUSED, KeyMap, number_distinct, record_uses
 from rowsparse.kernels.lookup_times import LookupTimes
+from rowsparse.torch import internals
 from rowsparse.torch.table.store import own_store
 
 # These limit how many keys without a row are counted, in a table that has a capacity.
@@ -122,7 +124,7 @@ class KeyIndex:
         self.share, self.next_offer = (0, 1), SMALLEST_OFFER
         self._pins: dict[int, weakref.ref[Pin]] = {}  # by their `id`
         self._most_lookups = _FEWEST_LOOKUPS
-        self._noted_reads: dict[int, int] = {}
+        self._noted_reads: deque[tuple[int, int, int]] = deque(maxlen=_MOST_NOTED_READS)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an index holds addresses; copy or pickle its table")
@@ -136,14 +138,42 @@ class KeyIndex:
             self._most_lookups = max(2 * len(self.lookups), self.map.height // 8, _FEWEST_LOOKUPS)
 
     def note_read(self, keys: np.ndarray, rows: np.ndarray) -> None:
-        """Remember which rows a lookup found, in case an activation checkpoint recomputes it."""
-        self._noted_reads[hash(keys.tobytes())] = hash(rows.tobytes())
-        if len(self._noted_reads) > _MOST_NOTED_READS:
-            del self._noted_reads[next(iter(self._noted_reads))]
+        """Remember which rows a lookup found, in case a reentrant checkpoint recomputes it."""
+        note = internals.next_node_number(), hash(keys.tobytes()), hash(rows.tobytes())
+        self._noted_reads.append(note)
 
     def differs_from_noted_read(self, keys: np.ndarray, rows: np.ndarray) -> bool:
-        """Return whether `note_read` has seen these keys with other rows."""
-        return self._noted_reads.get(hash(keys.tobytes())) not in (None, hash(rows.tobytes()))
+        """Return whether these keys had other rows in the forward pass of the running node.
+
+        That is their first lookup since the node was made, as earlier batches may have them too.
+        """
+        if not self._noted_reads:
+            return False
+        node, wanted = internals.running_node_number(), hash(keys.tobytes())
+        found = (
+            x for number, its, x in self._noted_reads.copy() if number > node and its == wanted
+        )
+        return next(found, None) not in (None, hash(rows.tobytes()))
+
+    def layout(self) -> tuple[int, ...]:
+        """Return a value that is equal for two indexes if they give the same keys the same rows."""
+        used = self.map.times != UNUSED
+        return self.map.height, zlib.crc32(used.data), zlib.crc32(self.map.keys[used].data)
+
+    def pinned_heights(self) -> set[int]:
+        """Return the heights that the table had in the lookups whose backward pass may come."""
+        return {pin.heights[pin.indexes.index(self)] for pin in self.pins()}
+
+    def check_heights(self) -> None:
+        """Raise if the table has grown since a lookup whose backward pass may still come.
+
+        To autograd that lookup belongs to another weight, which only a whole pass reaches.
+        """
+        if self.pinned_heights() - {self.map.height}:
+            raise RuntimeError(
+                "the table has grown since a lookup, and only a whole backward() can follow that; "
+                "call it without inputs, and read weight.grad"
+            )
 
     def digest(self) -> list[int]:
         """Return the height and a checksum of the keys, which a saved optimizer state carries."""

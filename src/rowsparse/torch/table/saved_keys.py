@@ -17,10 +17,8 @@ from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.pieces import Pieces, in_one_piece, span_within
 
 _FIRST_ARRAYS = ("keys", "last_used", "candidate_keys", "candidate_last_seen", "candidate_counts")
-ARRAYS = {  # the names of the saved arrays, for each version of the format
-    1: _FIRST_ARRAYS,
-    2: (*_FIRST_ARRAYS, "counts", "lookup_numbers", "lookup_starts", "share"),
-}
+_LATER_ARRAYS = (*_FIRST_ARRAYS, "counts", "lookup_numbers", "lookup_starts", "share")
+ARRAYS = {1: _FIRST_ARRAYS, 2: _LATER_ARRAYS, 3: _LATER_ARRAYS}  # by the version of the format
 
 
 def arrays_of(index: KeyIndex) -> dict[str, np.ndarray]:
@@ -35,7 +33,7 @@ def arrays_of(index: KeyIndex) -> dict[str, np.ndarray]:
         *index.lookups.in_use(known.times, waiting.times),
         np.array(index.share, np.int64),
     )
-    return dict(zip(ARRAYS[2], found, strict=True))
+    return dict(zip(_LATER_ARRAYS, found, strict=True))
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> KeyIndex:
@@ -155,7 +153,7 @@ def share_of(
         np.append(0, own[:, 3]) if has_counts else np.zeros(0, np.int64),
         *(numbers, starts, np.array(share)),
     )
-    return places, from_arrays(dict(zip(ARRAYS[2], arrays, strict=True)))
+    return places, from_arrays(dict(zip(_LATER_ARRAYS, arrays, strict=True)))
 
 
 def from_records(records: Records, share: tuple[int, int], has_counts: bool) -> KeyIndex:
