@@ -18,7 +18,7 @@ from torch.optim.optimizer import StateDict
 
 from rowsparse.kernels.key_map import UNUSED
 from rowsparse.torch.modules.directory import SavedTable
-from rowsparse.torch.modules.dynamic_state_dict import EXCEEDED, saved_keys
+from rowsparse.torch.modules.dynamic_state_dict import EXCEEDED, saved_entries
 from rowsparse.torch.modules.inventory import NamedTable, tables_of
 from rowsparse.torch.modules.table_module import TableModule
 from rowsparse.torch.ranks.collectives import collective, from_every_rank, on_every_rank
@@ -103,7 +103,7 @@ def whole_tables(model: nn.Module, keeps: bool) -> Iterator[None]:
         for table in _sharded_tables(model):
             gathering = _Gathering(table, keeps)
             entries = {"weight": gathering.rows(table.weight)}
-            entries |= saved_keys(gathering.index) if gathering.index else {}
+            entries |= saved_entries(gathering.index, table.module.seed) if gathering.index else {}
             if gathering.index and gathering.index.map.count > (table.module.capacity or math.inf):
                 entries[EXCEEDED] = getattr(table.module, EXCEEDED)
             for module in table.modules if keeps else ():

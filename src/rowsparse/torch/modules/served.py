@@ -11,7 +11,7 @@ from torch import nn
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.published import ServedTables
-from rowsparse.torch.modules.dynamic_state_dict import saved_keys
+from rowsparse.torch.modules.dynamic_state_dict import saved_entries
 from rowsparse.torch.modules.table_module import TableModule
 from rowsparse.torch.table.saved_keys import Records, from_records
 
@@ -108,6 +108,7 @@ class _ServedDynamic(Served):
     """A served table that has keys."""
 
     embedding_dim: int
+    seed: int
     insert = remove = expire = _refuse
 
     def keys(self) -> torch.Tensor:
@@ -123,7 +124,9 @@ class _ServedDynamic(Served):
         served = self._served
         lines = np.ones((len(keys := served.tables[0].keys()), 4), np.int64)
         lines[:, 0], lines[:, 1] = keys, 0
-        entries = saved_keys(from_records(Records(lines, lines[:0], 0), (0, 1), False))
+        entries = saved_entries(
+            from_records(Records(lines, lines[:0], 0), (0, 1), False), self.seed
+        )
         entries["weight"] = self._rows(served)
         state.update({prefix + name: x for name, x in entries.items()})
 
