@@ -501,6 +501,19 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
             kinds.append(kind)
 
 
+class PlainAsParameter:
+    """A mixin for a tensor subclass from which `nn.Parameter(x)` makes an ordinary parameter."""
+
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:  # which that constructor calls on its result
+        vars(self).clear()
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
 def has_own_dispatch(x: torch.Tensor) -> bool:
     """Return whether the class of `x` has its own kernels, as a fake or quantized one has."""
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
