@@ -302,7 +302,7 @@ def save_until_killed(folder):
     (table := rsd.shard(rst.DynamicEmbedding(64)))(torch.arange(20_000))
     try:
         for number in range(1000):
-            table.weight.data.fill_(number)
+            table.weight.data[: len(table.weight)] = number
             start = time.perf_counter()
             rst.save_checkpoint(folder / "killed", table)
             if number == 1 and not dist.get_rank():

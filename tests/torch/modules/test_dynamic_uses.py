@@ -180,9 +180,15 @@ def test_an_initializer_names_std(given, mode):
     assert_close(table.state_dict(), before)
 
 
+def test_a_new_parameter_is_no_initializer():
+    with pytest.raises(ValueError, match="std="):
+        rst.DynamicEmbedding(4).weight = nn.Parameter(torch.zeros(1, 4))
+
+
 def test_edits_of_present_rows_work():
     table = holding(1, 2)
     twin = nn.Parameter(table.weight.detach().clone())
+    assert type(twin) is nn.Parameter
     for edit in (*EDITS, lambda w: w.data[1].zero_(), lambda w: nn.init.ones_(w[2])):
         edit(table.weight), edit(twin)
         assert_close(table(keys(1, 2)), twin[1:3])
@@ -275,6 +281,10 @@ def test_a_checkpoint_notices_a_key_that_was_admitted_since(reentrant, again):
 
 def test_a_partial_backward_pass_after_growth_raises():
     table = rst.DynamicEmbedding(4)
+    loss = table.weight.sum()
+    table.insert(keys(1), torch.ones(1, 4))
+    with pytest.raises(RuntimeError, match="grown"):
+        loss.backward(inputs=[table.weight])
     loss = table(keys(1)).sum()
     with torch.no_grad():
         table(torch.arange(100))

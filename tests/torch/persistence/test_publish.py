@@ -183,7 +183,7 @@ PUBLISHER = """
     model["a"](torch.arange(2000))
     for number in itertools.count(1):
         for p in model.parameters():
-            p.data.fill_(number)
+            p.data[: len(p)] = number
         rst.publish(model, {folder!r})
         number > 1 or print(flush=True)
 """

@@ -95,6 +95,10 @@ class DynamicTable(TableModule):
                 "from_pretrained does; build the model, and call its load_state_dict or "
                 "rowsparse.torch.load_checkpoint"
             )
+        elif name == "weight" and type(value) is nn.Parameter and not value.is_meta:
+            store = store_of(old) if (old := internals.own_weight(self)) is not None else None
+            if store and store.index is self._key_index and self._key_index.is_unused():
+                raise ValueError(dynamic_uses.NO_INITIALIZER)
         super().__setattr__(name, value)
 
     def _take_seed(self, seed: int) -> None:

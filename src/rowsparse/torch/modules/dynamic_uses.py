@@ -7,12 +7,12 @@ belong to different keys. Either may work on a view such as `weight.data`, or on
 
 import copy
 import re
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, SupportsIndex
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,7 +20,7 @@ from rowsparse.engine import tree
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
-from rowsparse.torch.table.index import KeyIndex
+from rowsparse.torch.table.index import KeyIndex, Pin
 from rowsparse.torch.table.store import store_of
 
 _ORIGIN = "_rowsparse_origin"  # the attribute in which `KeyedRows` have their `_Origin`
@@ -37,7 +37,7 @@ _FILLS = re.compile(
 _RESHAPES = re.compile(r"(t|transpose|swapaxes|swapdims|(un)?squeeze|as_strided|resize(_as)?)_")
 _SAME_VIEW = _DATA.__get__, torch.Tensor.detach, torch.detach, torch.Tensor.__getitem__
 
-_NO_INITIALIZER = (
+NO_INITIALIZER = (
     "an initializer on the weight of a dynamic table would not reach new keys, whose rows are "
     "drawn when they arrive; build the table with std= (std=0 gives zeros) and leave it out of "
     "the initialization, or give some keys their rows with insert(keys, rows)"
@@ -79,7 +79,7 @@ class _LikeAnyTensor(type(torch.Tensor)):  # type: ignore[misc]
         return isinstance(x, torch.Tensor)
 
 
-class KeyedRows(torch.Tensor, metaclass=_LikeAnyTensor):
+class KeyedRows(internals.PlainAsParameter, torch.Tensor, metaclass=_LikeAnyTensor):
     """A view of a dynamic table's weight, or a result of its shape. Pickles of it are plain."""
 
     @classmethod
@@ -94,9 +94,9 @@ class KeyedRows(torch.Tensor, metaclass=_LikeAnyTensor):
         return _call(function, args, options or {})
 
     def detach(self) -> torch.Tensor:
-        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:  # which would keep the class
-            _forget_origin(self)
-        return torch.Tensor.detach(self)
+        detached = torch.Tensor.detach(self)
+        detached.__class__ = KeyedRows  # `nn.Parameter` insists on that, even with hooks off.
+        return detached
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return copy.deepcopy(plain(self).detach().requires_grad_(self.requires_grad), memo)
@@ -119,7 +119,20 @@ def rule(
         if (origin := _origin_of(weight)) and (index := origin.own_index()):
             index.check_heights()
         return NotImplemented
-    return NotImplemented if _is_checked.get() else _call(function, args, options)
+    if _is_checked.get():
+        return NotImplemented
+    result = _call(function, args, options)
+    _pin_height(weight, result)
+    return result
+
+
+@internals.without_subclass_hooks
+def _pin_height(weight: torch.Tensor, result: object) -> None:
+    """Let `check_heights` know of a dense use until its backward pass, as it does of a lookup."""
+    node = next((x.grad_fn for x in _tensors_in(result)), None)
+    if node and (origin := _origin_of(weight)) and (index := origin.own_index()):
+        pin = Pin([index], np.zeros(0, np.int64), None)
+        node.register_prehook(lambda _: None if internals.keeps_graph() else pin.release())
 
 
 def converted(convert: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
@@ -144,11 +157,6 @@ def _origin_of(x: object) -> _Origin | None:
         store = store_of(x)
         return _Origin(x.shape, weakref.ref(x)) if store and store.index else None
     return None
-
-
-def _forget_origin(x: torch.Tensor) -> None:
-    x.__class__ = torch.Tensor
-    vars(x).pop(_ORIGIN, None)
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -245,12 +253,12 @@ def _check_write(name: str, write: _Write) -> None:
             raise ValueError(NO_RESHAPING)
         return
     weight: Any = origin.weight and origin.weight()
-    is_unused = not (index.map.count or index.lookups.latest) and weight.grad is None
+    is_unused = index.is_unused() and weight.grad is None
     # A copy with values for each row edits the present keys. `orthogonal_` copies to a reshaping.
     has_rows = any(x.shape[:1] == target.shape[:1] and x.ndim == target.ndim for x in sources)
     is_edit = others or (has_rows and name != "out" and not origin.is_reshaped)
     if is_unused or (replaces and not is_edit) or _FILLS.fullmatch(name):
-        raise ValueError(_NO_INITIALIZER)
+        raise ValueError(NO_INITIALIZER)
 
 
 @internals.without_subclass_hooks
@@ -297,4 +305,5 @@ def _mark_copy(x: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
         layout = layouts.pop() if len(layouts) == 1 else "mixed"
         x.__class__, vars(x)[_ORIGIN] = KeyedRows, _Origin(x.shape, None, layout)
     else:
-        _forget_origin(x)
+        x.__class__ = torch.Tensor
+        vars(x).pop(_ORIGIN, None)

@@ -155,6 +155,10 @@ class KeyIndex:
         )
         return next(found, None) not in (None, hash(rows.tobytes()))
 
+    def is_unused(self) -> bool:
+        """Return whether the table has neither a key nor a training lookup behind it."""
+        return not (self.map.count or self.lookups.latest)
+
     def layout(self) -> tuple[int, ...]:
         """Return a value that is equal for two indexes if they give the same keys the same rows."""
         used = self.map.times != UNUSED
@@ -171,7 +175,7 @@ class KeyIndex:
         """
         if self.pinned_heights() - {self.map.height}:
             raise RuntimeError(
-                "the table has grown since a lookup, and only a whole backward() can follow that; "
+                "the table has grown since it was read, and only a whole backward() can follow that; "
                 "call it without inputs, and read weight.grad"
             )
 
