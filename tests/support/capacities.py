@@ -35,6 +35,7 @@ def gathers(call, *args):
 
 def shards_evict_as_one_process(folder):
     rng, (rank, size) = np.random.default_rng(1), rank_and_size()
+    torch.manual_seed(0)  # so that each rank's twin has the seeds of rank 0
     tied = rst.DynamicEmbedding(2, capacity=40)
     tables = [
         *(tied, rst.DynamicEmbedding(2, capacity=25, eviction="lfu", min_count=2), tied),

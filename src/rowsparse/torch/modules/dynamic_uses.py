@@ -236,12 +236,16 @@ def _spans_all_keys(index: object) -> bool:
     return first is None or first is ... or first is True or (type(first) is tuple and not first)
 
 
+def _is_same(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return x.layout == torch.strided and x.device == y.device and x.is_set_to(y)
+
+
 def _check_write(name: str, write: _Write) -> None:
     target, sources, replaces = write
     if (origin := _origin_of(target)) is None:
         return
     index, last = origin.own_index(), _conversion.get()
-    if name == "copy_" and any(x is target or (last and x is last()) for x in sources):
+    if name == "copy_" and any(_is_same(x, target) or (last and x is last()) for x in sources):
         return  # as in `load_state_dict` and `to`
     others = [*filter(None, map(_origin_of, sources))]
     if others and (index or not replaces) and len({x.keys() for x in (origin, *others)}) > 1:

@@ -175,8 +175,8 @@ class KeyIndex:
         """
         if self.pinned_heights() - {self.map.height}:
             raise RuntimeError(
-                "the table has grown since it was read, and only a whole backward() can follow that; "
-                "call it without inputs, and read weight.grad"
+                "the table has grown since it was read, and only a whole backward() can follow "
+                "that; call it without inputs, and read weight.grad"
             )
 
     def digest(self) -> list[int]:
