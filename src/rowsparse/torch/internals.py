@@ -397,6 +397,16 @@ COUNTS_HOLDERS = _works(_counts_holders)
 # A context that does what `without_subclass_hooks` does. It is for autograd's callbacks, after
 # which PyTorch restores the setting even if Ctrl-C has kept the block from doing so.
 subclass_hooks_off = _private("torch._C:DisableTorchFunctionSubclass")
+subclass_hooks_are_on = _private("torch._C:_is_torch_function_enabled")
+
+# The functions and properties with which modules, autograd and sparse optimizers handle a tensor.
+BOOKKEEPING = {
+    *("_has_compatible_shallow_copy_type", "_version", "_base", "_cdata", "_backward_hooks"),
+    *("_typed_storage", "_post_accumulate_grad_hooks", "_is_zerotensor", "_indices", "_values"),
+    *("_nnz", "_grad"),
+}
+# How the names of the elementwise kernels of optimizers and gradient scalers begin.
+FUSED_STEPS = "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_"
 
 
 def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
@@ -782,6 +792,11 @@ def check_ignored(wrapper: Any, parameters: Mapping[str, torch.Tensor]) -> None:
 def report_no_statistics(wrapper: nn.Module) -> None:
     """Let a `DistributedDataParallel` that has no reducer be asked for its log, as by Lightning."""
     vars(wrapper)["_get_ddp_logging_data"] = dict
+
+
+def count_of_groups() -> int:
+    """Return the number of this rank's process groups, from which PyTorch names a local one."""
+    return len(_private("torch.distributed.distributed_c10d:_world.pg_names", ()))
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
