@@ -62,7 +62,7 @@ class SparseGradient(torch.Tensor):
             return internals.call_without_subclass_hooks(function, args, options or {})
         if function in _ALIASES:
             return _alias(args[0])
-        if any(issubclass(kind, hook.Watched) for kind in types):
+        if any(issubclass(kind, hook.Watched) or hasattr(kind, "is_share") for kind in types):
             return NotImplemented  # A table has to see the call first.
         if any(kind not in (cls, torch.Tensor) for kind in types):  # So does another subclass.
             args, options = _replaced((args, options or {}), _plain)

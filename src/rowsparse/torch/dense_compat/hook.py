@@ -102,6 +102,8 @@ _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
     torch.Tensor.__getitem__: ("table", "index"),
     torch.Tensor.__setitem__: ("table", "index"),
 }
+# These read no values, but give rows that must be right for a share of a table.
+_ROWS_WITHOUT_VALUES = {torch.rand_like, torch.randn_like, torch.autograd.grad}
 _DATA: Any = torch.Tensor.data  # the descriptor
 _GRAD: Any = torch.Tensor.grad
 _GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
@@ -155,7 +157,8 @@ class Watched:
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             is_behind = any([getattr(kind, "is_behind", False) for kind in types])
-            if function in UNWATCHED_FUNCTIONS or not is_behind:
+            is_share = any([getattr(kind, "is_share", False) for kind in types])
+            if function in UNWATCHED_FUNCTIONS or not (is_behind or is_share):
                 return internals.call_without_subclass_hooks(function, args, options or {})
         elif function in _ROW_ACCESS:
             trains = torch.is_grad_enabled() and internals.is_eager()
@@ -166,6 +169,10 @@ class Watched:
                 return rows
         elif function in _GRADIENT_ACCESS:
             return _access_gradient(sys._getframe().f_back, *args)
+        elif function in _ROWS_WITHOUT_VALUES and hasattr(cls, "is_share"):
+            result = cls.answer(function, args, options or {})  # type: ignore[attr-defined]
+            if result is not NotImplemented:
+                return result
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())

@@ -121,6 +121,10 @@ class Store(PendingSteps):
         """Have the hook intercept every use of the weight, unless it is sharded."""
         self.keep_watching(weight, self.placement is None)
 
+    def keep_watching(self, weight: torch.Tensor, stays: bool = True) -> None:
+        """Set `stays_watched`, which a share of a fixed table always is."""
+        super().keep_watching(weight, stays or hasattr(weight, "is_share"))
+
     # The gradient
 
     def add_to_gradient(self, weight: torch.Tensor, parts: list[GradientPart]) -> bool:
