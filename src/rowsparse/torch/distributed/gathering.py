@@ -26,6 +26,7 @@ from rowsparse.torch.ranks.placement import UNSHARDED
 from rowsparse.torch.ranks.saved_share import ONLY_A_SHARE, SavedShare
 from rowsparse.torch.table import share
 from rowsparse.torch.table.pieces import in_one_piece, pieces_of, rows_at
+from rowsparse.torch.table.share_uses import plain
 from rowsparse.torch.table.store import DIGEST
 
 # The entry of an optimizer's `state_dict` that has, by the number of each gathered dynamic table,
@@ -74,7 +75,7 @@ class _Gathering:
 
     def rows(self, x: torch.Tensor) -> torch.Tensor:
         """Return the whole of the weight, or of a table of its state. This is a collective."""
-        return self._joined(x.detach(), self._own.rows(), self._counts, self._own.reserved)
+        return self._joined(plain(x.detach()), self._own.rows(), self._counts, self._own.reserved)
 
     def _joined(self, x: torch.Tensor, rows: Any, counts: list[int], first: int) -> torch.Tensor:
         """Return `first` rows of zeros, and then each rank's `rows` of `x`, sent piece by piece."""

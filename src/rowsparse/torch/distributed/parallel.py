@@ -24,7 +24,8 @@ from rowsparse.torch.autograd.gradient_views import gradient_view
 from rowsparse.torch.dense_compat.gradient import as_table_gradient
 from rowsparse.torch.distributed.reduction import reduce_rows
 from rowsparse.torch.modules.table_module import TableModule
-from rowsparse.torch.ranks.exchange import all_gather_counts
+from rowsparse.torch.ranks.collectives import collective, from_every_rank
+from rowsparse.torch.ranks.exchange import all_gather_counts, announce
 from rowsparse.torch.table import share
 from rowsparse.torch.table.store import store_of, stores_of
 from rowsparse.torch.views import backend_for, tensor_of
@@ -72,6 +73,20 @@ def _input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.
     return torch.device(kind, torch.accelerator.current_device_index() if index is None else index)
 
 
+def _twin_of(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """Return a new group of the same ranks in the same order. Only those ranks call this."""
+    ranks = dist.get_process_group_ranks(group)
+    if is_local := len(ranks) < dist.get_world_size():
+        # The ranks meet under a name that depends on how many groups each is in.
+        with torch.cuda.device_of(torch.empty(0, device=device)):  # type: ignore[no-untyped-call]
+            counts = from_every_rank(internals.count_of_groups(), group)
+        for _ in range(max(counts) - counts[dist.get_rank(group)]):
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
+    timeout, backends = internals.timeout_of(group, device), dist.get_backend_config(group)
+    return dist.new_group(ranks, timeout, backends, use_local_synchronization=is_local, **order)
+
+
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """PyTorch's `DistributedDataParallel`, extended to average tables by their stored rows.
 
@@ -102,6 +117,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     _knows_shards = True  # which tells sharded tables that this is not PyTorch's own class
     use_side_stream_for_tensor_copies = False  # which `to_kwargs` reads
     _in_forward = False  # Lightning's manual optimization runs its backward passes meanwhile.
+    _syncs_buffers = False  # whether we copy the buffers, since PyTorch's code has nothing to do
 
     def __init__(self, module: nn.Module, *args: Any, **options: Any):
         given = inspect.signature(super().__init__).bind(module, *args, **options).arguments
@@ -116,7 +132,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             with internals.ddp_ignores(module, [*tables, *(f".{name}" for name in tables)]):
                 super().__init__(module, *args, **options)
             internals.check_ignored(self, tables)
-            others = []
+            others: list[torch.Tensor] = []
         else:  # PyTorch refuses a model that leaves it nothing to do
             nn.Module.__init__(self)
             mesh: DeviceMesh | None = given.get("device_mesh")
@@ -129,7 +145,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self.output_device = device.index
             self.static_graph = False
             internals.report_no_statistics(self)
-            others = [*(p for _, p in named if p not in sparse), *module.buffers()]
+            choices = map(given.get, ("forward_sync_buffers", "broadcast_buffers"))
+            self._syncs_buffers = next((x for x in choices if x is not None), True)
+            self.require_forward_param_sync = True
+            others = [p for _, p in named if p not in sparse]
+            if self._syncs_buffers or given.get("forward_sync_buffers") is not None:
+                others += self._buffers_to_copy()
         self._tables = list(dict.fromkeys(p for _, p in named if p in sparse and not share.of(p)))
         for store in stores_of(self._tables):
             store.is_replicated = True
@@ -144,13 +165,32 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if first := [*copied, *module.parameters()][:1]:
             subject = f"the tables {[(tuple(x.shape), x.dtype) for x in copied]}"
             all_gather_counts([], subject, self.process_group, first[0].device)
-        for x in copied if given.get("init_sync", True) else ():
+        if given.get("init_sync", True):
+            self._copy_from_rank_0(copied)
+
+    def _buffers_to_copy(self) -> list[torch.Tensor]:
+        ignored = internals.ignored_by_ddp(self.module)
+        return [x for name, x in self.module.named_buffers() if name not in ignored]
+
+    def _copy_from_rank_0(self, tensors: Sequence[torch.Tensor]) -> None:
+        broadcast = partial(dist.broadcast, group=self.process_group, group_src=0)
+        for x in tensors:
             values = x.detach().contiguous()
-            dist.broadcast(values.view(-1).view(torch.uint8), group=self.process_group, group_src=0)
-            x.detach().copy_(values)
+            collective(broadcast, values.view(-1).view(torch.uint8))
+            x.data.copy_(values)  # An earlier forward pass may have saved it for its backward pass.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _sync_our_buffers(self) -> None:
+        """Copy rank 0's buffers before those forward passes at which PyTorch would."""
+        if self.require_forward_param_sync and (buffers := self._buffers_to_copy()):
+            subject = f"the buffers {[(tuple(x.shape), x.dtype) for x in buffers]}"
+            announce(subject, self.process_group, buffers[0].device)
+            self._copy_from_rank_0(buffers)
+        is_due = torch.is_grad_enabled() and self.require_backward_grad_sync
+        vars(self)["require_forward_param_sync"] = is_due
 
     def _give_shards_their_own_group(self) -> None:
-        """Move the lookups of sharded tables to a new process group of the same ranks.
+        """Give sharded tables a new group of the same ranks, for lookups in backward passes.
 
         Activation checkpointing repeats lookups in the backward pass. Ranks that use different
         parameters then start those and PyTorch's reductions in different orders, which gloo allows
@@ -164,12 +204,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 raise ValueError("a sharded table must be spread over the ranks of process_group")
         if sharded and "reducer" in vars(self):
             internals.reserve_last_place()
-            lookup_group = dist.new_group(
-                ranks,
-                internals.timeout_of(self.process_group, sharded[0].weight.device),
-                dist.get_backend_config(self.process_group),
-                use_local_synchronization=len(ranks) < dist.get_world_size(),
-            )
+            lookup_group = _twin_of(self.process_group, sharded[0].weight.device)
             for module in sharded:
                 module._placement.lookup_group = lookup_group
 
@@ -190,6 +225,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self.device_ids and "reducer" not in vars(self):
             moved = self.to_kwargs(inputs, options, self.device_ids[0])  # type: ignore[no-untyped-call]
             inputs, options = (x[0] for x in moved) if inputs or options else ((), {})
+        if self._syncs_buffers and next(self.module.buffers(), None) is not None:
+            self._sync_our_buffers()
         if not (self._tables and torch.is_grad_enabled()):
             return run(*inputs, **options)
         try:

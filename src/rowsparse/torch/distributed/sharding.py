@@ -1,5 +1,6 @@
 """Spreads tables over the ranks, as they are built or in an existing model."""
 
+import copy
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
+from rowsparse.torch.autograd.accumulation import GradientAccumulator
 from rowsparse.torch.modules.directory import SavedTable
 from rowsparse.torch.modules.dynamic_weight import DynamicWeight
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTable
@@ -46,9 +48,12 @@ class _Sharded(FixedTable):
 class ShardedEmbedding(_Sharded, Embedding):
     """An `Embedding` whose rows are split over the ranks of a process group.
 
-    `weight` holds only this rank's rows, `local_rows`. A lookup is a collective: all ranks must
-    build and call the tables in the same order and use each result in their loss, if need be with
-    no ids. Gradients are averaged over the ranks. In a `state_dict`, the weight is a `DTensor`.
+    This rank holds the rows `local_rows`, and `local_weight` is a plain tensor of them. `weight`
+    and its gradient take elementwise functions and random initializers, and raise
+    `NotImplementedError` for what needs other ranks' rows. In a `state_dict`, it is a `DTensor`.
+
+    A lookup is a collective: all ranks must build and call the tables in the same order and use
+    each result in their loss, if need be with no ids. Gradients are averaged over the ranks.
 
     Args:
         *args: The arguments of `torch.nn.Embedding`, which describe the whole table.
@@ -91,9 +96,10 @@ def shard(model: M, group: Group = None) -> M:
     """Spread every table of a model over the ranks, in place. This is a collective.
 
     A fixed table is cut into equal runs of rows, and a dynamic table's keys go to ranks by a hash.
-    The values are rank 0's. A fixed table that rank 0 has on the meta device gets standard normal
-    values share by share. Each table, even a stacked one, gets a new parameter. A weight that is
-    tied to another kind of layer in `model` stays whole on every rank, as does a bare parameter.
+    The values are rank 0's. A fixed table that rank 0 has on the meta device is initialized share
+    by share, by its `reset_parameters`. Each table, even a stacked one, gets a new parameter. A
+    weight that is tied to another kind of layer in `model` stays whole on every rank, as does a
+    bare parameter.
 
     Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
 
@@ -107,7 +113,8 @@ def shard(model: M, group: Group = None) -> M:
     Raises:
         TypeError: If `model` is not a module.
         ValueError: If there is no process group or no table, if the ranks' tables differ, if one
-            has `scale_grad_by_freq`, or if the call comes too late. Nothing has changed then.
+            has `scale_grad_by_freq` or a hook on its weight, if a meta table's `reset_parameters`
+            cannot run on a share, or if the call comes too late. Nothing has changed then.
         OSError: If a table's folder lacks the room for its share.
 
     Example:
@@ -158,7 +165,29 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
                 f"{table.title} has an optimizer or a DistributedDataParallel; call shard before "
                 "you build those"
             )
+        if _has_hooks(table.weight):
+            raise ValueError(
+                f"{table.title} has a hook on its weight, which shard replaces; register the hook "
+                "after shard"
+            )
     return tables
+
+
+@internals.without_subclass_hooks
+def _has_hooks(weight: torch.Tensor) -> bool:
+    """Return whether a weight has a hook for its gradient that is not ours."""
+    later = internals.hooks_after_accumulation(weight)
+    has_others = any(not isinstance(x, GradientAccumulator) for x in later)
+    return has_others or bool(internals.gradient_hooks(weight))
+
+
+def _has_own_initializer(module: nn.Module) -> bool:
+    """Return whether a fixed table has another `reset_parameters` than ours or PyTorch's."""
+    if not isinstance(module, FixedTable):
+        return False
+    usual = FixedTable, nn.Embedding, nn.EmbeddingBag
+    owners = [module, *(x for x in type(module).__mro__ if x not in usual)]
+    return any("reset_parameters" in vars(x) for x in owners)
 
 
 class _Share:
@@ -182,8 +211,38 @@ class _Share:
         self.values = on_every_rank(allocate, group)
         if is_meta:
             self.directory.fill_blank(self.values, self.seed)
+            on_every_rank(self._run_own_initializer, group)
         else:
             self._take_from_rank_0(used, count, own)
+
+    def _run_own_initializer(self) -> None:
+        """Run a table's own `reset_parameters` on a stand-in that has the share as its weight."""
+        if not _has_own_initializer(module := self.table.module):
+            return
+        remedy = "build it on a real device, or derive it from ShardedEmbedding"
+        problem = f"{self.table.title} is on the meta device, and its own reset_parameters"
+        tensors = [*module.parameters(), *module.buffers()]
+        if self.table.rows or len(tensors) > 1 or "reset_parameters" in vars(module):
+            raise ValueError(f"{problem} may reach more than its rows; {remedy}")
+        trial = object.__new__(type(module))
+        vars(trial).update(
+            {k: copy.copy(x) if isinstance(x, dict | set) else x for k, x in vars(module).items()}
+        )
+        self.directory.install(trial, self.seed)
+        weight = trial.weight = nn.Parameter(self.values, self.table.weight.requires_grad)
+        trial._register()
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(self.seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(self.seed)
+            try:
+                trial.reset_parameters()
+            except NotImplementedError as error:
+                raise ValueError(f"{problem} cannot run on a share; {remedy}. {error}") from error
+        if trial.weight is not weight:
+            raise ValueError(f"{problem} replaces the weight; {remedy}")
+        self.values.copy_(trial.local_weight)  # in case it has assigned to `.data`
 
     def _from_rank_0(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
@@ -234,6 +293,7 @@ def _install(model: nn.Module, shares: list[_Share]) -> None:
     for share in shares:
         old = share.table.weight
         weight = nn.Parameter(share.values, old.requires_grad)
+        vars(weight).update({k: x for k, x in vars(old).items() if not k.startswith("_rowsparse")})
         for module in share.table.modules:
             share.directory.install(module, share.seed)
             module.weight = weight

@@ -90,7 +90,7 @@ class Exchange:
         self.numbers, self._parts, self._device = numbers, [parts[k] for k in numbers], device
         self._tables = [[modules[k] for k in part.sources] for part in self._parts]
         self._placements = [[x._placement for x in some] for some in self._tables]
-        self._group = self._placements[0][0].lookup_group or self._placements[0][0].group
+        self._group = self._placements[0][0].group_for_lookup()
         self._limits = [  # for each dynamic table, None unless it counts keys
             [(x.capacity, x.eviction) if counts_keys(x) else None for x in some]
             for part, some in zip(self._parts, self._tables, strict=True)

@@ -14,11 +14,11 @@ from rowsparse.torch.lookup.description import BAGS
 from rowsparse.torch.modules.stack import class_in_stack
 from rowsparse.torch.modules.table_module import Folder, TableModule, checked_folder
 from rowsparse.torch.ranks.collectives import Group
+from rowsparse.torch.ranks.draws import fill_in_blocks
 from rowsparse.torch.ranks.placement import BlockPlacement
 from rowsparse.torch.table.memory import new_rows
+from rowsparse.torch.table.share_uses import plain
 from rowsparse.torch.table.store import Store, store_of
-
-_RANDOM_BLOCK = 1 << 18  # A shard's initial values are drawn in blocks of this many.
 
 
 class FixedTable(TableModule):
@@ -80,19 +80,13 @@ class FixedTable(TableModule):
             super().reset_parameters()  # type: ignore[misc]
         elif not self.weight.is_meta:
             self._fill_share(
-                self.weight, self._placement, int(torch.randint(2**31, (), device="cpu"))
+                self.local_weight, self._placement, int(torch.randint(2**31, (), device="cpu"))
             )
 
     @torch.no_grad()
     def _fill_share(self, weight: torch.Tensor, placement: BlockPlacement, seed: int) -> None:
         """Draw this rank's initial rows in seeded blocks that are the same for any rank count."""
-        rows, step = placement.rows, max(_RANDOM_BLOCK // max(self.embedding_dim, 1), 1)
-        generator = torch.Generator(weight.device)
-        for first in range(rows.start - rows.start % step, rows.stop, step):
-            generator.manual_seed(seed + first // step * 0x9E3779B1)
-            block = weight.new_empty((step, self.embedding_dim)).normal_(generator=generator)
-            start, stop = max(first, rows.start), min(first + step, rows.stop)
-            weight[start - rows.start : stop - rows.start] = block[start - first : stop - first]
+        fill_in_blocks(weight, placement.rows, seed, torch.Tensor.normal_)
         if (padding := placement.local_row(self.padding_idx)) is not None:
             weight[padding] = 0
 
@@ -100,6 +94,25 @@ class FixedTable(TableModule):
     def local_rows(self) -> range:
         """The rows that `weight` holds on this rank. Only a sharded table has this attribute."""
         return self._placement.rows  # type: ignore[attr-defined]
+
+    @property
+    def local_weight(self) -> torch.Tensor:
+        """The rows `local_rows`, as a plain tensor on the memory of a sharded table's `weight`.
+
+        It is detached, so it can be written to at any time. An assignment copies into it.
+        """
+        if not self._placement.groups and "local_weight" in vars(self):  # a subclass's own
+            return vars(self)["local_weight"]
+        if not self._placement.groups:
+            raise AttributeError("only a sharded table has a local_weight")
+        return plain(self.weight.detach())
+
+    @local_weight.setter
+    def local_weight(self, rows: torch.Tensor) -> None:
+        if self._placement.groups:
+            self.local_weight.copy_(rows.detach())
+        else:
+            vars(self)["local_weight"] = rows
 
     def _new_placement(self, group: Group) -> BlockPlacement:
         if self.scale_grad_by_freq:

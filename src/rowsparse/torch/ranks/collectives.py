@@ -1,8 +1,9 @@
 """Wraps the collectives of `torch.distributed`, so that ranks raise together and exit cleanly."""
 
 import pickle
+import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -11,6 +12,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 Group: TypeAlias = dist.ProcessGroup | None  # None stands for the default group
+
+_FAILED = -1  # sent in place of a checksum, which is never negative
 
 _small_work: deque[object] = deque(maxlen=64)
 _large_work: deque[object] = deque(maxlen=2)
@@ -43,6 +46,35 @@ def device_of(model: object) -> AbstractContextManager[object]:
     return nullcontext() if device is None else torch.cuda.device(device)
 
 
+def opening_length(group: Group) -> int:
+    """Return how many numbers follow the checksum in the first message of any exchange.
+
+    Gloo aborts the process if messages differ in length. With one length, ranks that are at
+    different steps get each other's checksums, and raise.
+    """
+    return dist.get_world_size(group) + 31
+
+
+def checksum_of(subject: str | None) -> int:
+    """Return the number that stands for a step, or for this rank's failure if that is None."""
+    return _FAILED if subject is None else zlib.crc32(repr(subject).encode())
+
+
+def check_agreement(subject: str, checksums: Sequence[int]) -> None:
+    """Raise unless every rank has sent the checksum of `subject`."""
+    own = checksum_of(subject)
+    for rank, theirs in enumerate(checksums):
+        if theirs == _FAILED:
+            raise RuntimeError(
+                f"rank {rank} was given bad input or has failed; its own error names the cause"
+            )
+        if theirs != own:
+            raise ValueError(
+                f"this rank has {subject}, but rank {rank} has something else; all ranks must "
+                "make the same calls, forward and backward, in the same order"
+            )
+
+
 def from_every_rank(value: T, group: Group = None) -> list[T]:
     """Return every rank's `value`, which is pickled on its way.
 
@@ -59,7 +91,10 @@ def from_every_rank(value: T, group: Group = None) -> list[T]:
         return [x.cpu() for x in parts]
 
     data = b"" if value is None else pickle.dumps(value)
-    lengths = [int(x) for x in gathered(torch.tensor([len(data)], device="cpu"))]
+    subject = "a call for all ranks, such as one that saves, loads or shards"
+    opening = [checksum_of(subject), len(data), *[0] * (opening_length(group) - 1)]
+    checksums, lengths = torch.stack(gathered(torch.tensor(opening, device="cpu"))).T[:2].tolist()
+    check_agreement(subject, checksums)
     if not any(lengths):
         return [value] * size
     parts = gathered(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))

@@ -1,7 +1,6 @@
 """The collectives that sparse reductions and sharded lookups are built from."""
 
 import math
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,10 +11,14 @@ from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu import host
 from rowsparse.torch import internals
-from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.ranks.collectives import (
+    Group,
+    check_agreement,
+    checksum_of,
+    collective,
+    opening_length,
+)
 from rowsparse.torch.views import tensor_of, view_of
-
-_FAILED = -1  # sent in place of a checksum, which is never negative
 
 
 def all_gather_counts(
@@ -37,33 +40,30 @@ def all_gather_counts(
         RuntimeError: If another rank has failed.
         ValueError: If another rank has a different `subject`.
     """
-    return all_gather_words(np.array(numbers, np.int64), subject, group, device).tolist()
+    words, length = _padded(numbers, group), opening_length(group)
+    rows = all_gather_words(words[:length], subject, group, device)
+    if len(words) > length and subject is not None:
+        rows = np.hstack([rows, all_gather_words(words[length:], subject, group, device)])
+    return rows[:, : len(numbers)].tolist()
 
 
 def all_gather_words(
     words: np.ndarray, subject: str | None, group: Group, device: torch.device
 ) -> np.ndarray:
-    """Do what `all_gather_counts` does for a vector of int64, and return a row for each rank."""
+    """Do what `all_gather_counts` does for a vector of int64, and return a row for each rank.
+
+    The ranks must already be known to be at one step, since the message has the vector's length.
+    """
     rows = host.download(_gathered(words, subject, group, device))
-    checksums = rows[:, 0].tolist()
-    for rank, theirs in enumerate(() if subject is None else checksums):
-        if theirs == _FAILED:
-            raise RuntimeError(
-                f"rank {rank} was given bad input or has failed; its own error names the cause"
-            )
-        if theirs != checksums[dist.get_rank(group)]:
-            raise ValueError(
-                f"this rank has {subject}, but rank {rank} has something else; all ranks must "
-                "make the same calls, forward and backward, in the same order"
-            )
+    if subject is not None:
+        check_agreement(subject, rows[:, 0].tolist())
     return rows[:, 1:]
 
 
 def _gathered(
     numbers: Sequence[int] | np.ndarray, subject: str | None, group: Group, device: torch.device
 ) -> torch.Tensor:
-    checksum = _FAILED if subject is None else zlib.crc32(repr(subject).encode())
-    mine = host.from_host(np.concatenate([[checksum], numbers], dtype=np.int64), device)
+    mine = host.from_host(np.concatenate([[checksum_of(subject)], numbers], dtype=np.int64), device)
     gathered = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     collective(dist.all_gather, gathered, mine, group)
     return torch.stack(gathered)
@@ -72,12 +72,8 @@ def _gathered(
 def announce(
     subject: str | None, group: Group, device: torch.device, numbers: Sequence[int] = ()
 ) -> list[list[int]]:
-    """Check that all ranks are at the step `subject`, and return each one's `numbers`.
-
-    This is `all_gather_counts` with a message of fixed length: a count for each rank, and a
-    lookup's fingerprint. Ranks at different steps therefore get a clear error.
-    """
-    return all_gather_counts(_padded(numbers, group), subject, group, device)
+    """Check that all ranks are at the step `subject`, and return each one's `numbers`."""
+    return all_gather_counts(numbers, subject, group, device)
 
 
 def announce_without_waiting(subject: str, group: Group, device: torch.device) -> None:
@@ -88,8 +84,10 @@ def announce_without_waiting(subject: str, group: Group, device: torch.device) -
     )
 
 
-def _padded(numbers: Sequence[int], group: Group) -> list[int]:
-    return [*numbers, *[0] * (dist.get_world_size(group) + 3 - len(numbers))]
+def _padded(numbers: Sequence[int], group: Group) -> np.ndarray:
+    words = np.zeros(max(opening_length(group), len(numbers)), np.int64)
+    words[: len(numbers)] = numbers
+    return words
 
 
 def _as_bytes(x: DenseArray) -> torch.Tensor:

@@ -92,13 +92,13 @@ class ShardedPlacement(Placement, ABC):
 
     Attributes:
         group: The ranks.
-        lookup_group: A group of the same ranks that is used only for lookups, if there is one.
+        lookup_group: A group of the same ranks that is only for lookups in backward passes, if any.
         identity: What tells the table from others of its shape.
         wrapper: PyTorch's own `DistributedDataParallel`, if one has been built around the table.
     """
 
     def __init__(self, shape: Shape, group: Group):
-        self.group, self.identity = group, identity.TableIdentity(shape)
+        self.group, self.identity = group, identity.TableIdentity(shape, group)
         self.lookup_group: Group = None
         self.wrapper: weakref.ref[nn.Module] | None = None
         _watch_for_wrappers()
@@ -123,6 +123,11 @@ class ShardedPlacement(Placement, ABC):
         cls, placements: Sequence[Self], ids: np.ndarray, tables: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rank that holds each id of `placements[tables]`, and its id on that rank."""
+
+    def group_for_lookup(self) -> Group:
+        """Return the table's group, unless a backward pass repeats a lookup and has its own."""
+        is_repeated = self.lookup_group and internals.current_backward_pass() >= 0
+        return self.lookup_group if is_repeated else self.group
 
     def sum(self, values: list[float], device: torch.device) -> list[float]:
         """Return the sum of each value over the ranks. This is a collective."""
@@ -242,8 +247,9 @@ class BlockPlacement(ShardedPlacement):
         group: Any = self.group or dist.group.WORLD
         mesh = DeviceMesh.from_group(group, x.device.type)
         like = torch.empty((self.height, *x.shape[1:]), device="meta")
+        own = internals.without_subclass_hooks(torch.Tensor.detach)(x)
         result = tensor.DTensor.from_local(
-            x.detach(), mesh, [tensor.Shard(0)], shape=like.shape, stride=like.stride()
+            own, mesh, [tensor.Shard(0)], shape=like.shape, stride=like.stride()
         )
         if self.share[1] > 1:
             saved_share.refuse_lightning_checkpoint()

@@ -4,11 +4,12 @@ They write one file, from one rank, and offer no hook to a module. So the functi
 call stack for them. `torch.save` on each rank and `torch.distributed.checkpoint` are left alone.
 """
 
-import sys
 from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 from typing import Any
+
+from rowsparse.torch.ranks.callers import callers
 
 ONLY_A_SHARE = (
     "this would save only one rank's rows of a sharded table; save with "
@@ -20,10 +21,8 @@ _LIGHTNING = "lightning.", "pytorch_lightning.", "lightning_fabric."
 
 def _callers() -> Iterator[tuple[str, str, FrameType]]:
     """Yield the module, the function and the frame of each caller, from the innermost one."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
+    for frame in callers():
         yield frame.f_globals.get("__name__") or "", frame.f_code.co_name, frame
-        frame = frame.f_back
 
 
 def refuse_lightning_checkpoint() -> None:

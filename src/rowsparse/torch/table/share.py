@@ -2,16 +2,24 @@
 
 import inspect
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from types import FrameType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
-from rowsparse.torch.ranks.placement import ShardedPlacement
+from rowsparse.torch.ranks.callers import callers
+from rowsparse.torch.ranks.placement import BlockPlacement, ShardedPlacement
+from rowsparse.torch.table import share_uses
+from rowsparse.torch.table.share_uses import plain, unguarded
 from rowsparse.torch.table.store import own_store, store_of
 
 _CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
@@ -28,10 +36,19 @@ _NO_PLAIN_SCALER = (
 def _marked_gradient(weight: nn.Parameter) -> torch.Tensor | None:
     """Return a shard's gradient, linked to its store so that `of` can tell its placement."""
     g = hook.GRADIENT.__get__(weight)
+    if g is not None and isinstance(weight, BlockShard):
+        return _shown(weight, g)
     if g is not None:
         vars(g)[hook.ATTRIBUTE] = store_of(weight)
         if g.is_sparse:
             g.__class__ = SparseGradient  # which refuses PyTorch's norms, since they differ by rank
+    return g
+
+
+def _shown(weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
+    """Return a gradient as a `Share`, except to our own code, which runs with hooks off."""
+    if isinstance(placement := of(weight), BlockPlacement) and internals.subclass_hooks_are_on():
+        return share_uses.guarded(g, placement)
     return g
 
 
@@ -83,7 +100,7 @@ class ShardParameter(nn.Parameter):
 
     @grad.setter
     def grad(self, g: torch.Tensor | None) -> None:
-        hook.GRADIENT.__set__(self, g)
+        hook.GRADIENT.__set__(self, unguarded(g))
 
     @grad.deleter
     def grad(self) -> None:
@@ -96,12 +113,49 @@ class ShardParameter(nn.Parameter):
         return hook.detach_for(caller, self)
 
 
+class BlockShard(ShardParameter):
+    """One of several shares of a fixed table. It stays watched, so `share_uses` sees every use."""
+
+    is_share = True
+    answer, set_ = staticmethod(share_uses.answer), share_uses.Share.set_
+
+    def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> RemovableHandle:
+        """Register a hook as PyTorch does. It is given the gradient as a `Share`."""
+        placement = of(self)
+
+        def guarded_hook(g: torch.Tensor | None) -> Any:
+            if g is None or not isinstance(placement, BlockPlacement):
+                return hook(g)  # type: ignore[arg-type]
+            return plain(hook(share_uses.guarded(g, placement)))
+
+        return super().register_hook(torch.utils.hooks.unserializable_hook(guarded_hook))  # type: ignore[no-untyped-call]
+
+
+def _rule(
+    x: Any, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    if not isinstance(x, nn.Parameter):  # It is the optimizer's state.
+        return NotImplemented
+    if function is torch.Tensor.detach:
+        for caller in islice(callers(), 12):
+            if caller.f_code.co_name == "_sync_module_states":
+                _refuse_lightnings_broadcast(x, caller.f_back)
+    return share_uses.answer(function, args, options)
+
+
 def mark(weight: torch.Tensor, placement: ShardedPlacement) -> None:
     """Record that `weight` holds this rank's rows of a table that is split by `placement`."""
     global _any_was_marked
-    _any_was_marked, own_store(weight).placement = True, placement
-    own_store(weight).watch_uses(weight)
-    if type(weight) is nn.Parameter:
+    store = own_store(weight)
+    _any_was_marked, store.placement = True, placement
+    store.watch_uses(weight)
+    if isinstance(placement, BlockPlacement) and dist.is_initialized() and placement.share[1] > 1:
+        store.rules[share_uses.RULE] = _rule
+        vars(weight).pop(share_uses.PLACEMENT, None)  # if it was made from another share
+        if type(weight) in (nn.Parameter, ShardParameter, share_uses.Share):
+            weight.__class__ = BlockShard
+        store.keep_watching(weight)
+    elif type(weight) is nn.Parameter:
         weight.__class__ = ShardParameter
 
 
@@ -113,4 +167,4 @@ def in_use() -> bool:
 def of(x: torch.Tensor) -> ShardedPlacement | None:
     """Return how the table whose weight or gradient is `x` is split, or None if it is not."""
     store = store_of(x)
-    return store.placement if store else None
+    return store.placement if store else x.__dict__.get(share_uses.PLACEMENT)
