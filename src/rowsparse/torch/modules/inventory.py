@@ -10,6 +10,7 @@ from rowsparse.torch import internals
 from rowsparse.torch.modules.collection import EmbeddingCollection, check_names
 from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.table_module import TableModule, check_model
+from rowsparse.torch.table.share_uses import plain
 
 
 class NamedTable(NamedTuple):
@@ -47,7 +48,7 @@ class NamedTable(NamedTuple):
 
     def values(self) -> torch.Tensor:
         """Return a view of the rows that this rank holds, brought up to date."""
-        return self.weight.detach()[self.rows or slice(None)]
+        return plain(self.weight.detach())[self.rows or slice(None)]
 
 
 def plain_name(model: nn.Module, name: str) -> str:

@@ -19,9 +19,11 @@ from rowsparse.torch.autograd.accumulation import as_gradient
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import SparseGradient, replace_parts, settle
 from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.ranks.exchange import announce
 from rowsparse.torch.table import share
 from rowsparse.torch.table.coo import rows_of
 from rowsparse.torch.table.pending_gradient import summed
+from rowsparse.torch.table.share_uses import unguarded
 from rowsparse.torch.table.store import Store, store_of, with_locks
 from rowsparse.torch.views import backend_for, tensor_of, view_of
 
@@ -98,6 +100,11 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
 def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: Group) -> torch.Tensor:
     """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
+    if mine.is_cpu:  # On a GPU, the host would have to wait for it.
+        bits = announce(
+            f"a norm of order {p}", group, mine.device, [int(mine.double().view(torch.int64))]
+        )
+        return torch.tensor(bits, device="cpu").view(torch.float64)[:, 0].to(mine.dtype)
     norms = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     collective(dist.all_gather, norms, mine, group)
     return torch.stack(norms)
@@ -162,7 +169,7 @@ def get_total_norm(
         tensor(5.)
     """
     stored = internals.without_subclass_hooks(_coalesced_with_values)
-    pairs = [(x, stored(hook.flush(x))[1]) for x in _as_list(tensors)]
+    pairs = [(x, stored(hook.flush(unguarded(x)))[1]) for x in _as_list(tensors)]
     return internals.without_subclass_hooks(_total_norm)(pairs, norm_type, error_if_nonfinite)
 
 

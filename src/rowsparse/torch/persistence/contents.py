@@ -12,6 +12,7 @@ from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
 from rowsparse.torch.persistence.values import is_plain
 from rowsparse.torch.ranks.collectives import rank_and_size
 from rowsparse.torch.table.forks import no_fork
+from rowsparse.torch.table.share_uses import plain
 from rowsparse.torch.table.store import flush, store_of
 
 
@@ -41,7 +42,7 @@ class StateEntry(NamedTuple):
 
     def own_rows(self, x: torch.Tensor) -> torch.Tensor:
         """Return a view of the entry's rows in its tensor, or in the optimizer's state for that."""
-        x = x.detach()
+        x = plain(x.detach())
         return x[self.table.rows] if self.table and self.table.rows else x
 
 
