@@ -281,7 +281,7 @@ def checkpoints_of_a_changed_model(folder):
     hook = new.register_load_state_dict_post_hook(lambda *_: {0: None, 2: None}[rank])
     with pytest.raises(ValueError, match="KeyError"):  # on rank 1 alone
         rst.load_checkpoint(folder, new, strict=False)
-    assert torch.equal(new["table"].weight, before)
+    assert torch.equal(new["table"].local_weight, before)
     hook.remove()
     new.register_state_dict_post_hook(lambda _, x, *a: x.update({k: x[k].clone() for k in x}))
     with pytest.raises(ValueError, match="hooks on state_dict"):

@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
 import rowsparse.torch as rst
-from tests.support import capacities, jobs
+from tests.support import capacities, jobs, shares
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
 from tests.support.features import EVERY_KIND, assert_trains_as_apart
@@ -142,7 +142,7 @@ def pytorchs_own_wrapper():
             with pytest.raises(NotImplementedError, match="sharded"):
                 nn.utils.get_total_norm([g])
         sharded.weight.square().sum().backward()
-    assert type(sharded.weight.grad) is torch.Tensor
+    assert not sharded.weight.grad.is_sparse
     doubled = torch.compile(lambda p: 2 * p.grad, backend="eager")(sharded.weight)
     assert torch.equal(doubled, 2 * sharded.weight.grad)
 
@@ -176,7 +176,7 @@ def scalers_with_shards():
         scaler.scale(table(torch.tensor([RANK])).sum() * (SIZE if RANK else factor)).backward()
         scaler.step(optimizer)
         scaler.update()
-        assert (table.weight.item(), scaler.get_scale()) == (expected, 4)
+        assert (table.local_weight.item(), scaler.get_scale()) == (expected, 4)
     for model in (table, rst.EmbeddingCollection([rsd.ShardedEmbedding(9, 2)])):
         for optimizer in (rst.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())):
             scaler = torch.amp.GradScaler("cpu")
@@ -259,7 +259,7 @@ def sharded_options():
     ]:
         torch.manual_seed(0)
         ours = copy.deepcopy(getattr(rsd, f"Sharded{kind}")(height, 3, **options))
-        whole = torch.cat(from_all(ours.weight.detach()))
+        whole = torch.cat(from_all(ours.local_weight))
         assert len(whole.unique(dim=0)) == height
         theirs = getattr(nn, kind).from_pretrained(whole, freeze=False, **options)
         for rank in range(SIZE):
@@ -365,8 +365,10 @@ def tables_in_different_orders():
 def one_rank_makes_extra_tables():
     first, ids = rsd.ShardedEmbedding(9, 2), torch.tensor([8])
     for make in (lambda: rsd.ShardedEmbedding(9, 2), lambda: copy.deepcopy(first)):
-        for place in (0, RANK, -1):
-            assert [make() for _ in range(1 + 2 * RANK)][place](ids).shape == (1, 2)
+        extra = [make() for _ in range(RANK)]
+        table = make()
+        extra += [make() for _ in range(RANK)]
+        assert table(ids).shape == (1, 2)
 
 
 def collectives_have_one_order_across_groups():
@@ -457,7 +459,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         check, _, folder = line.strip().partition(" ")
         FOLDER = Path(folder)
-        module = capacities if hasattr(capacities, check) else jobs
+        module = next((x for x in (capacities, shares) if hasattr(x, check)), jobs)
         globals()[check]() if check in globals() else getattr(module, check)(FOLDER)
         dist.barrier()
         print("passed", file=answers, flush=True)

@@ -36,6 +36,10 @@ CHECKS = [
     "shards_are_published_together",
     "checkpoints_of_a_changed_model",
     "the_kind_of_table_in_the_guide_works_everywhere",
+    "hooks_of_a_share",
+    "initializers_of_a_share",
+    "buffers_beside_tables",
+    "ranks_at_different_steps",
 ]
 
 
@@ -52,6 +56,17 @@ def ranks():
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_together_equal_one_process(size, check, ranks, tmp_path):
     ranks[size].run(check, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "check", ["every_use_of_a_share", "a_share_stays_guarded", "pytorchs_optimizers_on_a_share"]
+)
+def test_a_share_is_never_taken_for_the_table(check, ranks, tmp_path):
+    ranks[2].run(check, tmp_path)
+
+
+def test_our_wrapper_on_groups_of_some_ranks_or_in_another_order(ranks, tmp_path):
+    ranks[3].run("wrappers_on_other_groups", tmp_path)
 
 
 @pytest.mark.parametrize("check", ["pytorchs_own_wrapper", "dynamic_tables_refuse"])
