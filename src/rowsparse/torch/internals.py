@@ -796,7 +796,7 @@ def report_no_statistics(wrapper: nn.Module) -> None:
 
 def count_of_groups() -> int:
     """Return the number of this rank's process groups, from which PyTorch names a local one."""
-    return len(_private("torch.distributed.distributed_c10d:_world.pg_names", ()))
+    return len(getattr(_private("torch.distributed.distributed_c10d:_world"), "pg_names", ()))
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
