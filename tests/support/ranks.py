@@ -136,8 +136,8 @@ def pytorchs_own_wrapper():
                 nn.utils.clip_grad_norm_(sharded.parameters(), 1.0, foreach=foreach)
         g = sharded.weight.grad
         for plain in (copy.deepcopy(g), pickle.loads(pickle.dumps(g)), g * 1):
-            assert torch.equal(plain.to_dense(), g.to_dense())
-            assert torch.linalg.vector_norm(plain) == g.to_dense().norm()  # A copy is no shard's.
+            assert torch.equal(plain.to_dense(), own := g.clone().to_dense())
+            assert torch.linalg.vector_norm(plain) == own.norm()  # A copy is no shard's.
         if g.is_sparse:
             with pytest.raises(NotImplementedError, match="sharded"):
                 nn.utils.get_total_norm([g])

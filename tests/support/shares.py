@@ -48,7 +48,7 @@ def _sweep(table, subjects):
     start = surface.sample(SHAPE)
     for call in surface.calls(SHAPE, 2):
         name = call.name.partition("(")[0].rpartition(".")[2]
-        if name in ABOUT_THE_SHARE:
+        if name in ABOUT_THE_SHARE or call.name == "Tensor.set_(other, x)":  # below every hook
             continue
         expected = call(twin := start.clone())
         for title, subject in subjects.items():

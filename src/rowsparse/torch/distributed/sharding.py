@@ -165,7 +165,7 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
                 f"{table.title} has an optimizer or a DistributedDataParallel; call shard before "
                 "you build those"
             )
-        if _has_hooks(table.weight):
+        if _is_hooked(table.weight):
             raise ValueError(
                 f"{table.title} has a hook on its weight, which shard replaces; register the hook "
                 "after shard"
@@ -174,7 +174,7 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
 
 
 @internals.without_subclass_hooks
-def _has_hooks(weight: torch.Tensor) -> bool:
+def _is_hooked(weight: torch.Tensor) -> bool:
     """Return whether a weight has a hook for its gradient that is not ours."""
     later = internals.hooks_after_accumulation(weight)
     has_others = any(not isinstance(x, GradientAccumulator) for x in later)
