@@ -17,6 +17,7 @@ from rowsparse.torch.ranks.collectives import Group
 from rowsparse.torch.ranks.draws import fill_in_blocks
 from rowsparse.torch.ranks.placement import BlockPlacement
 from rowsparse.torch.table.memory import new_rows
+from rowsparse.torch.table.share import refuse_share
 from rowsparse.torch.table.share_uses import plain
 from rowsparse.torch.table.store import Store, store_of
 
@@ -34,6 +35,8 @@ class FixedTable(TableModule):
     _sections: Sequence[int] = ()  # if the weight is a stack, the bounds of the tables in it
 
     def __init__(self, *args: Any, folder: Folder = None, **options: Any):
+        for x in (*args, *options.values()):
+            refuse_share(x, "a new table")
         if folder is not None:
             self._build_in_place(args, options, folder)
             return

@@ -140,6 +140,8 @@ def _rule(
         for caller in islice(callers(), 12):
             if caller.f_code.co_name == "_sync_module_states":
                 _refuse_lightnings_broadcast(x, caller.f_back)
+            elif caller.f_code is nn.Parameter.__new__.__code__:  # Its result has no store.
+                refuse_share(x, "a new parameter")
     return share_uses.answer(function, args, options)
 
 
@@ -157,6 +159,12 @@ def mark(weight: torch.Tensor, placement: ShardedPlacement) -> None:
         store.keep_watching(weight)
     elif type(weight) is nn.Parameter:
         weight.__class__ = ShardParameter
+
+
+def refuse_share(x: Any, use: str) -> None:
+    """Raise if `x` stands for one of several shares of a fixed table, which `use` cannot take."""
+    if hasattr(x, "is_share") and isinstance(placement := of(x), BlockPlacement):
+        share_uses.refuse(use, placement)
 
 
 def in_use() -> bool:

@@ -79,6 +79,9 @@ class Share(torch.Tensor):
     ) -> Any:
         return call(function, args, options or {})
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(plain(self))
+
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return plain(self).detach().clone().requires_grad_(self.requires_grad)
 
@@ -161,7 +164,8 @@ def _name_of(function: Any) -> str:
     return name.partition(".")[0]
 
 
-def _refuse(name: str, placement: BlockPlacement) -> NoReturn:
+def refuse(name: str, placement: BlockPlacement) -> NoReturn:
+    """Raise the error for a use of a share that would need the whole table."""
     raise NotImplementedError(
         f"{name} would take one rank's rows of a sharded table for all {placement.height}. The "
         "table's local_weight is a plain tensor of this rank's rows, whose numbers are its "
@@ -194,7 +198,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str
         return _guard_result(run(), _placement_of(first))
     if name in ("__getitem__", "__setitem__"):
         if not (first is shares[0] and _takes_every_row(args[1])):
-            _refuse("indexing", placement)
+            refuse("indexing", placement)
         if name == "__getitem__":
             return _guard_result(run(), placement)
     elif name in ("view_as", "expand_as") and all(x is first for x in args):
@@ -202,7 +206,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str
     elif function in hook.UNWATCHED_FUNCTIONS or name in _NEUTRAL:
         return run()
     elif not (is_setter or _is_elementwise(name)) or (name == "where" and len(leaves) == 1):
-        _refuse(name, placement)
+        refuse(name, placement)
     if not name.startswith(("_foreach_", *internals.FUSED_STEPS)):
         leaves = _own_rows(name, leaves, shares, placement, options.get("out", first))
     else:
@@ -210,7 +214,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str
         for items in zip(*lists, strict=True):
             some = [x for x in items if _placement_of(x)]
             if some and (p := _placement_of(some[0])) and any(_is_whole(x, some, p) for x in items):
-                _refuse(name, p)
+                refuse(name, p)
     return _run(function, leaves, structure)
 
 
@@ -262,13 +266,13 @@ def _own_rows(
 ) -> list[Any]:
     """Return the operands of an elementwise call, with those of the whole height cut to ours."""
     if any(getattr(_placement_of(x), "height", None) != placement.height for x in shares):
-        _refuse(name, placement)
+        refuse(name, placement)
     own = []
     for x in leaves:
         if _is_whole(x, shares, placement):
             # Other ranks' rows would be missing from what it is given, or from its gradient.
             if x is target or (x.requires_grad and torch.is_grad_enabled()) or x.is_sparse:
-                _refuse(name, placement)
+                refuse(name, placement)
             x = x.narrow(-2, placement.rows.start, len(placement.rows))
             x = x.clone() if name == "data" else x
         own.append(x)
@@ -282,7 +286,7 @@ def _initialize(
     given = dict(options)
     x, generator = given.pop("tensor"), given.pop("generator", None)
     if name not in ("normal_", "uniform_") and given.get("mode", "").lower() != "fan_in":
-        _refuse(name, placement)
+        refuse(name, placement)
     with torch.no_grad():
         _fill(x, placement, partial(function, **given), generator)
     return x
@@ -294,12 +298,12 @@ def _draw(
     """Carry out a random method of the share `x`, or a function that draws values in its shape."""
     given = {k: value for k, value in options.items() if k not in ("generator", "input")}
     if not _placement_of(x) or any(map(torch.is_tensor, (*args, *given.values()))):
-        _refuse(name, placement)
+        refuse(name, placement)
     out, method = x, _RANDOM_LIKE.get(name, name)
     if method != name:
         out, given = torch.empty(x.shape, **{"dtype": x.dtype, "device": x.device, **given}), {}
     if (draw := draws.draw_of(method, args, given, x.shape, placement.height)) is None:
-        _refuse("this function of torch.nn.init", placement)
+        refuse("this function of torch.nn.init", placement)
     _fill(out.detach() if method != name else x, placement, draw, options.get("generator"))
     return out
 
