@@ -32,6 +32,7 @@ from rowsparse.torch.autograd.sparse_arrays import (
 )
 from rowsparse.torch.autograd.tracer import AutogradTracer
 from rowsparse.torch.dense_compat.hook import Watched, row_ids
+from rowsparse.torch.table.share import refuse_share
 from rowsparse.torch.table.store import Store, store_of
 from rowsparse.torch.views import (
     FLOAT_TYPES,
@@ -85,6 +86,7 @@ class TensorArguments:
             return x
         trace_again()
         if id(x) not in self._views:
+            refuse_share(x, f"the argument {name}")
             is_tensor = isinstance(x, torch.Tensor)
             if (needed := backend_for(x if is_tensor else values_of(x), name)) is not backend():
                 raise Redispatch(needed)
