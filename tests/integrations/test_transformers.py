@@ -160,7 +160,7 @@ def save_shares_in_the_background(folder):
     old, new = (rst.distributed.ShardedEmbedding(9, 2) for _ in range(2))
     dcp.async_save(old.state_dict(), checkpoint_id=folder).result()
     dcp.load(new.state_dict(), checkpoint_id=folder)
-    assert torch.equal(new.weight, old.weight)
+    assert torch.equal(new.local_weight, old.local_weight)
 
 
 def train_on_each_rank(folder):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import rowsparse as rs
 import rowsparse.torch as rst
 from tests.support import surface
 
@@ -144,6 +145,11 @@ def a_share_stays_guarded(_):
                     use(x)
     for use in (
         lambda: w.grad.indices(),
+        lambda: rs.embedding(w, ids[:1]),
+        lambda: rs.asarray(w.grad),
+        lambda: nn.Embedding.from_pretrained(w)(ids[:1]),
+        lambda: nn.Embedding.from_pretrained(w.data)(ids[:1]),
+        lambda: rst.Embedding.from_pretrained(w.data)(ids[:1]),
         lambda: torch.autograd.grad(table(ids).sum(), w)[0][1],
         lambda: torch.compile(lambda x: x @ w.T, backend="eager")(torch.ones(3)),
         lambda: nn.functional.embedding(ids[:1], w),
