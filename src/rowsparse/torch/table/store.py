@@ -122,6 +122,10 @@ class Store(PendingSteps):
         """Have the hook intercept every use of the weight, unless it is a shard with no rules."""
         self.keep_watching(weight, self.placement is None or bool(self.rules))
 
+    def keep_watching(self, weight: torch.Tensor, stays: bool = True) -> None:
+        """Set `stays_watched`, which a share of a fixed table always is."""
+        super().keep_watching(weight, stays or hasattr(weight, "is_share"))
+
     # The gradient
 
     def note_accumulator(self, accumulator: object) -> None:
