@@ -1,7 +1,7 @@
 """Makes sure that results can be changed in place without changing anything else."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,17 @@ def memory_owner(x: Operand | None) -> int | None:
     while isinstance(x.base, np.ndarray):
         x = x.base
     return id(x)
+
+
+def copy_of(x: Any) -> Any:
+    """Return an operand with values in memory of their own. A number or a tracer stays as it is."""
+    if memory_owner(x) is None:
+        return x
+    if isinstance(x, TransposedCSR):
+        return TransposedCSR(copy_of(x.source))
+    if isinstance(x, SparseArray):
+        return x._of(copy_of(x._data), x._pattern, x._type)
+    return x.copy("K") if isinstance(x, np.ndarray) else x.copy()
 
 
 def copy_if_aliased(results: Sequence[V], others: Iterable[Operand | None]) -> list[V]:

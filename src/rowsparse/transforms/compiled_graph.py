@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from rowsparse.arrays.base import Array, Operand, Result
-from rowsparse.arrays.types import ArrayType
+from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends import backend
+from rowsparse.dtypes import FLOATS
 from rowsparse.engine.demand import rows_needed
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.graph import Node
+from rowsparse.engine.operator import Operator
 from rowsparse.engine.schedule import Schedule
 from rowsparse.engine.tracing import Tracer, innermost
 from rowsparse.program.expr import in_order
@@ -101,6 +103,13 @@ class CompiledGraph:
         return self._gradients[key]
 
 
+@lru_cache(maxsize=4096)
+def graph_of_operator(op: Operator, *types: ArrayType) -> CompiledGraph:
+    """Return the graph that applies `op` once, to arguments of these types."""
+    inputs = tuple(map(Node, types))
+    return CompiledGraph(inputs, [Node(op.infer(*types), op, inputs)])
+
+
 class Differentiated:
     """The forward and backward passes of a compiled graph.
 
@@ -117,6 +126,41 @@ class Differentiated:
         # For each output, whether its gradient is local, or None if it is a constant.
         self.flags = [y.local if tape.owns(y) else None for y in outputs]
         self._backward: dict[Hashable, tuple[CompiledGraph, list[bool]]] = {}
+
+    @cached_property
+    def differentiable_results(self) -> list[int]:
+        """The positions of the results that have a gradient, which are the outputs of a node."""
+        pairs = enumerate(zip(self.flags, self.forward.outputs, strict=False))
+        return [
+            k
+            for k, (flag, y) in pairs
+            if flag is not None and y.type.dtype in FLOATS and y.type.stype != NUMBER
+        ]
+
+    @cached_property
+    def _full_backward(self) -> tuple[CompiledGraph, list[bool]] | None:
+        """The backward pass for a head gradient on every output, as `backward_graph` returns it.
+
+        It is None if an operator has no gradient. The error is then left for `backward` to raise.
+        """
+        outputs = enumerate(self.forward.outputs[: len(self.flags)])
+        try:
+            return self.backward_graph(
+                tuple(y.type if k in self.differentiable_results else None for k, y in outputs)
+            )
+        except TypeError:
+            return None
+
+    @cached_property
+    def read_by_backward(self) -> list[int]:
+        """The positions, among the inputs and then the results, that the backward pass reads.
+
+        The others are not saved, so they may be changed in place.
+        """
+        reads = self._full_backward[0].schedule.reads if self._full_backward else ()
+        return [
+            k for k, x in enumerate([*self.forward.inputs, *self.forward.outputs]) if x in reads
+        ]
 
     def _trace(self) -> tuple[GraphTrace, Tape, list[TapeTracer], list[Operand]]:
         """Replay the graph on a new tape, and return both traces, the variables and the outputs."""
@@ -170,6 +214,7 @@ class Differentiated:
     ) -> list[Operand]:
         """Run the forward pass on `values`, and record it on the tape as one call."""
         results = self.forward(values)
+        saved = tape.save([*values, *results], lambda: self.read_by_backward)
         outputs = [
             y if local is None else TapeTracer(tape, y, local)
             for y, local in zip(results, self.flags, strict=False)
@@ -178,7 +223,7 @@ class Differentiated:
         def backward(*found: Array | None) -> list[Array | None]:
             heads = iter(found)
             return self.backward(
-                [*values, *results], [None if flag is None else next(heads) for flag in self.flags]
+                saved, [None if flag is None else next(heads) for flag in self.flags]
             )
 
         tape.record(variables, [y for y in outputs if tape.owns(y)], backward)

@@ -31,7 +31,8 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
 
     A signature is the shapes, types and storage of the arrays, and the values of any bools and
     strings. The number of stored rows and the values of Python numbers are not part of it. The
-    Python in `f` runs only while it is traced, so pass in whatever changes.
+    Python in `f` runs only while it is traced. It is traced again when a variable, attribute or
+    item that it reads has changed, so it is quicker to pass in whatever changes.
 
     Args:
         f: A function written with rowsparse's operators. Its arguments and its result may be
@@ -52,7 +53,7 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
-    signatures = Signatures(f, Fused, defers_reads=True)
+    signatures = Signatures(f, Fused, defers_reads=True, watches_captures=True)
 
     @public
     @functools.wraps(f, updated=())

@@ -19,6 +19,7 @@ from rowsparse.engine.tree import ArrayTree
 from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
 from rowsparse.transforms.aliasing import copy_if_aliased
+from rowsparse.transforms.copying_tape import CopyingTape
 from rowsparse.transforms.symbolic import Argument
 from rowsparse.transforms.tape import Tape, TapeTracer
 
@@ -32,7 +33,8 @@ def vjp(
     """Call `f`, and return its result with a function that computes vector-Jacobian products.
 
     The arguments, the result and the head gradient may be lists, tuples or dicts of arrays, in any
-    storage. The pullback reads the arguments again, so call it before changing them.
+    storage. The arrays that the pullback needs are copied, so all may be changed before it is
+    called. `grad` and `value_and_grad` copy nothing.
 
     Args:
         f: A function written with rowsparse's operators.
@@ -52,8 +54,13 @@ def vjp(
         >>> pullback(np.array([1.0, 10.0]))
         (array([ 2., 40.]),)
     """
+    return _vjp_on(CopyingTape(), f, *args)
+
+
+def _vjp_on(
+    tape: Tape, f: Callable[..., Result], *args: ArrayTree
+) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
     leaves, structure = tree.flatten(args)
-    tape = Tape()
     names = tree.names(structure, "args")
     inputs = [TapeTracer(tape, operand(x, n), False) for x, n in zip(leaves, names, strict=True)]
     context = current_call()
@@ -78,6 +85,14 @@ def vjp(
         return tree.unflatten(structure, copy_if_aliased(gradients, heads))
 
     return tree.unflatten(out_structure, values), bind_to_current_call(pullback)
+
+
+@public
+def _vjp_for_now(
+    f: Callable[..., Result], *args: ArrayTree
+) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
+    """Do what `vjp` does without copies, for a pullback that is called at once."""
+    return _vjp_on(Tape(), f, *args)
 
 
 def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
@@ -152,7 +167,7 @@ def value_and_grad(
                 raise ValueError(f"f must return a scalar, but its result has shape {shape}")
             return out, [x for x in leaves if isinstance(x, Tracer)]
 
-        (value, traced), pullback = vjp(of_chosen, *(args[k] for k in chosen))
+        (value, traced), pullback = _vjp_for_now(of_chosen, *(args[k] for k in chosen))
         gradients, values = pullback((1.0, [_NO_HEAD] * len(traced))), iter(traced)
         if has_aux:
             leaves = [next(values) if isinstance(x, Tracer) else x for x in aux[:-1]]

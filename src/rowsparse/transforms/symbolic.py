@@ -21,6 +21,7 @@ from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.exports import named_in_pickles
 from rowsparse.program.expr import in_order
+from rowsparse.transforms.captures import Captures
 
 T = TypeVar("T")
 
@@ -150,9 +151,12 @@ class Signatures(Generic[T]):
     a constant. Anything else, such as a bool or a string, counts by value. If `abstract` is set, an
     `ArrayType` may stand for an array. With `defers_reads`, tables are unwrapped without their
     deferred optimizer steps, so the caller must call `ArgumentConverter.catch_up` before it runs.
+    With `watches_captures`, all traces are dropped when a value in the closure of `f` changes.
     """
 
-    _defers_reads = False  # Instances that earlier releases pickled lack this attribute.
+    # Instances that earlier releases pickled lack these attributes.
+    _defers_reads = False
+    _captures: Captures | None = None
 
     def __init__(
         self,
@@ -160,9 +164,14 @@ class Signatures(Generic[T]):
         prepare: Callable[[Graph], T],
         abstract: bool = False,
         defers_reads: bool = False,
+        watches_captures: bool = False,
     ):
         self._f, self._prepare, self._abstract = f, prepare, abstract
         self._defers_reads = defers_reads
+        self._captures = Captures() if watches_captures else None
+        # Of the known traces, the functions among the arguments, and the graphs' constants.
+        self._functions: list[object] = []
+        self._constants: list[Operand] = []
         # For each structure of arguments, the leaves that are numbers and must count by value.
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
@@ -172,6 +181,8 @@ class Signatures(Generic[T]):
     ) -> tuple[T, list[Operand]]:
         """Return what was prepared for these arguments, and the values of its graph's inputs."""
         leaves, structure = tree.flatten((args, options))
+        if self._captures and self._captures.have_changed():
+            self._forget()
         while True:
             fixed = self._fixed.get(structure, frozenset())
             # The key has two entries, and then one for each leaf.
@@ -217,9 +228,16 @@ class Signatures(Generic[T]):
             prepared = self._prepare(graph)
             if trace.reusable and not any(isinstance(x, Tracer) for x in graph.constants.values()):
                 if len(self._known) >= _MOST_SIGNATURES:
-                    self._known.clear()
+                    self._forget()
+                if self._captures:
+                    self._functions += filter(callable, leaves)
+                    self._constants += graph.constants.values()
+                    self._captures = Captures([self._f, *self._functions], self._constants)
                 self._known[tuple(key)] = prepared
             return prepared, list(values.values())
+
+    def _forget(self) -> None:
+        self._known, self._functions, self._constants = {}, [], []
 
     def _trace(
         self,

@@ -5,7 +5,7 @@ See `Operator.gradient` for head gradients, and `Operator.is_local` for local gr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeAlias, TypeGuard
 
@@ -103,13 +103,21 @@ class Tape(Trace):
         recorded = [_Variable(x.number, x.value, x.local) for x in outputs]
         self._entries.append(_Entry([x.number for x in inputs], recorded, backward))
 
+    def save(self, operands: list[Operand], read: Callable[[], Iterable[int]]) -> list[Operand]:
+        """Return a call's operands for its backward pass, which reads those at `read()`."""
+        return operands
+
+    def forward_call(self, op: Operator, call: ForwardCall) -> ForwardCall:
+        """Return a call as its backward pass is to see it."""
+        return call
+
     def process(self, op: Operator, args: Sequence[Operand]) -> Operand:
         values, variables, local = self.split(args)
         value = apply(op, *values)
         if not op.differentiable:
             return value
         types, result = [type_of(x) for x in values], type_of(value)
-        call = ForwardCall(values, value, local)
+        call = self.forward_call(op, ForwardCall(values, value, local))
 
         def backward(head: Array) -> list[Array | None]:
             gradients = [op.gradient(i, head, call) for i in local]

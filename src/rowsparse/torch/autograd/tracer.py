@@ -5,20 +5,18 @@ as a compiled graph, whose compiled backward pass is the node's.
 """
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Protocol, TypeAlias
 
 import torch
 
 from rowsparse.arrays.base import Array, BaseArray, Operand
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED
 from rowsparse.backends import CurrentBackend, backend, running_on
-from rowsparse.dtypes import FLOATS
 from rowsparse.engine import fallback
 from rowsparse.engine.calls import current_call
 from rowsparse.engine.dispatch import apply, array_operand, plan_for, type_of
-from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.engine.tracing import Trace, Tracer, untraced
@@ -29,8 +27,8 @@ from rowsparse.torch.autograd.accumulation import GradientAccumulator, add_use
 from rowsparse.torch.autograd.function_context import FunctionContext
 from rowsparse.torch.autograd.sparse_arrays import values_of, with_values
 from rowsparse.torch.views import tensor_of, unhooked_view_of
-from rowsparse.transforms.aliasing import copy_if_aliased
-from rowsparse.transforms.compiled_graph import CompiledGraph, Differentiated
+from rowsparse.transforms.aliasing import copy_if_aliased, copy_of
+from rowsparse.transforms.compiled_graph import CompiledGraph, Differentiated, graph_of_operator
 from rowsparse.transforms.tape import TapeTracer
 
 
@@ -55,13 +53,6 @@ class AutogradTracer(Tracer):
         return self.value
 
 
-@lru_cache(maxsize=4096)
-def _graph_of_operator(op: Operator, *types: ArrayType) -> CompiledGraph:
-    """Return the graph that applies `op` once, to arguments of these types."""
-    inputs = tuple(map(Node, types))
-    return CompiledGraph(inputs, [Node(op.infer(*types), op, inputs)])
-
-
 class _AutogradTrace(Trace):
     """The one trace of all autograd tracers. It is always open, and outside every other trace."""
 
@@ -72,7 +63,7 @@ class _AutogradTrace(Trace):
         types = [type_of(x) for x in args]
         if warning := plan_for(op, *types).warning:
             fallback.warn(warning)
-        return _graph_of_operator(op, *types)(args)[0]
+        return graph_of_operator(op, *types)(args)[0]
 
     def process_graph(self, graph: CompiledGraph, args: Sequence[Operand]) -> Sequence[Operand]:
         values = [x.value if isinstance(x, AutogradTracer) else x for x in args]
@@ -113,30 +104,6 @@ class _AutogradPasses(Differentiated):
             ]
 
     @cached_property
-    def differentiable_results(self) -> list[int]:
-        """The positions of the results that have a gradient, which are the node's outputs."""
-        pairs = enumerate(zip(self.flags, self.forward.outputs, strict=False))
-        return [
-            k
-            for k, (flag, y) in pairs
-            if flag is not None and y.type.dtype in FLOATS and y.type.stype != NUMBER
-        ]
-
-    @cached_property
-    def _full_backward(self) -> tuple[CompiledGraph, list[bool]] | None:
-        """The backward pass for a head gradient on every output, as `backward_graph` returns it.
-
-        It is None if an operator has no gradient. The error is then left for `backward` to raise.
-        """
-        outputs = enumerate(self.forward.outputs[: len(self.flags)])
-        try:
-            return self.backward_graph(
-                tuple(y.type if k in self.differentiable_results else None for k, y in outputs)
-            )
-        except TypeError:
-            return None
-
-    @cached_property
     def inputs_with_row_sparse_gradient(self) -> list[int]:
         """The positions of the dense inputs whose gradient is row-sparse."""
         if self._full_backward is None:
@@ -145,17 +112,6 @@ class _AutogradPasses(Differentiated):
         inputs = [i for i, exists in zip(self.local, found, strict=True) if exists]
         pairs = zip(inputs, graph.outputs, strict=True)
         return [i for i, g in pairs if g.type.stype == ROW_SPARSE and not self.local[i]]
-
-    @cached_property
-    def read_by_backward(self) -> list[int]:
-        """The positions, among the inputs and then the results, that the backward pass reads.
-
-        The others are not saved, so they may be changed in place.
-        """
-        reads = self._full_backward[0].schedule.reads if self._full_backward else ()
-        return [
-            k for k, x in enumerate([*self.forward.inputs, *self.forward.outputs]) if x in reads
-        ]
 
 
 def _fit_gradient(g: Array, x: Operand) -> Array:
@@ -189,21 +145,6 @@ def _refilled(like: Operand | None, tensor: torch.Tensor) -> Array:
     return (
         AutogradTracer(view, tensor) if tensor.requires_grad and torch.is_grad_enabled() else view
     )
-
-
-def _snapshot(x: Operand, budget: int) -> Operand:
-    """Return a copy of `x` if it holds ids or at most `budget` values, and otherwise `x` itself.
-
-    This is for NumPy's arrays, in which autograd cannot notice a change. With a budget of 0,
-    nothing is copied.
-    """
-    if (
-        not budget
-        or isinstance(x, int | float)
-        or (x.dtype in FLOATS and values_of(x).size > budget)
-    ):
-        return x
-    return with_values(x, values_of(x).copy())
 
 
 _Leaves: TypeAlias = dict[int, torch.Tensor]  # the leaves that get a sparse gradient, by position
@@ -245,12 +186,12 @@ class _GraphFunction(torch.autograd.Function):
         }
         ctx.saved_positions = list(tensors)
         ctx.save_for_backward(*tensors.values())
-        budget = sum(x.numel() for x in outputs.values())
         # Of what the backward pass does not read, only the pattern of a sparse array is kept.
         values: list[Operand | None] = [with_values(untraced(x), None) for x in everything]
         for k in passes.read_by_backward:
             if k not in tensors:
-                values[k] = _snapshot(everything[k], budget * (k < len(args)))
+                # Autograd cannot notice a change in an argument that is no tensor.
+                values[k] = copy_of(everything[k]) if k < len(args) else everything[k]
         ctx.values, ctx.backend = values, backend()
         ctx.set_materialize_grads(False)
         return tuple(outputs.values())

@@ -1,0 +1,126 @@
+"""Values that change after a function has been traced, or before its gradient is computed."""
+
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pytest
+
+import rowsparse as rs
+
+SCALE = 1.0
+X = np.array([1.0, 2.0])
+
+
+def scaled_globally(x):
+    return x * SCALE
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Slotted:
+    scale: float = 1.0
+
+    def __call__(self, x):
+        return x * self.doubled / 2
+
+    @property
+    def doubled(self):
+        return 2 * self.scale
+
+
+def in_cell(patch):
+    scale = 1.0
+
+    def change():
+        nonlocal scale
+        scale = 2.0
+
+    return lambda x: x * scale, change
+
+
+def in_global_of_callee(patch):
+    return lambda x: scaled_globally(x), lambda: patch.setitem(globals(), "SCALE", 2.0)
+
+
+def in_attribute(patch):
+    config = types.SimpleNamespace(groups=[{"lr": 1.0}])
+    return lambda x: x * config.groups[0]["lr"], lambda: config.groups[0].update(lr=2.0)
+
+
+def in_slot(patch):
+    return (f := Slotted()), lambda: setattr(f, "scale", 2.0)
+
+
+def in_partial(patch):
+    scales = [1.0]
+    return functools.partial(lambda s, x: x * s[-1], scales), lambda: scales.append(2.0)
+
+
+def in_array_that_numpy_reads(patch):
+    scales = np.ones(2)
+    return lambda x: x * scales.mean(), lambda: scales.fill(2)
+
+
+def under_grad(patch):
+    f, change = in_cell(patch)
+    return rs.grad(lambda x: rs.sum(f(x) * x) / 2), change
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(in_cell, in_global_of_callee, in_attribute, in_slot, in_partial),
+        *(in_array_that_numpy_reads, under_grad),
+    ],
+)
+def test_a_fused_function_sees_a_captured_number_change(case, is_argument, monkeypatch):
+    f, change = case(monkeypatch)
+    fused = functools.partial(rs.fuse(lambda g, x: g(x)), f) if is_argument else rs.fuse(f)
+    assert fused(X).tolist() == [1, 2]
+    change()
+    assert fused(X).tolist() == [2, 4]
+
+
+def test_a_captured_operand_may_change_in_place_without_a_new_trace():
+    traces, w = [], np.ones(2)
+    fused = rs.fuse(lambda x: traces.append(1) or x * w)
+    for k in range(3):
+        w[:] = k
+        assert fused(X).tolist() == [k, 2 * k]
+    assert len(traces) == 1
+
+
+FUNCTIONS = {
+    "product": lambda a, b, ids: a * b,
+    "result": lambda a, b, ids: rs.exp(a) + b,
+    "only result": lambda a, b, ids: rs.exp(a),
+    "views": lambda a, b, ids: a.T @ b[:, :2],
+    "lookup": lambda a, b, ids: rs.embedding(a, ids) ** 2,
+    "max": lambda a, b, ids: rs.embedding_bag(a, ids.ravel(), [0, 2], mode="max"),
+    "weights": lambda a, b, ids: rs.embedding_bag(a, ids.ravel(), [0, 2], weights=b[:, 0]),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse], ids=["eager", "fused"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_pullback_is_that_of_the_values_at_the_call(name, wrap):
+    a, b = np.random.default_rng(0).normal(size=(2, 4, 3))
+    ids, f = np.array([[0, 3], [3, 1]]), wrap(FUNCTIONS[name])
+    expected = rs.grad(lambda a, b: rs.sum(f(a, b, ids)), (0, 1))(a, b)
+    y, pullback = rs.vjp(lambda a, b: f(a, b, ids), a, b)
+    for x in (a, b, y):
+        x *= -3
+    ids[:] = 2
+    for found, wanted in zip(pullback(np.ones_like(y)), expected, strict=True):
+        np.testing.assert_allclose(rs.asarray(found, "dense"), rs.asarray(wanted, "dense"))
+
+
+def test_autograd_keeps_the_values_of_a_large_numpy_operand():
+    torch = pytest.importorskip("torch")
+    data, w = np.ones((50, 40)), torch.ones(40, dtype=torch.float64, requires_grad=True)
+    out = rs.matmul(data, w)
+    data[:] = 7
+    out.sum().backward()
+    assert w.grad.tolist() == [50] * 40
