@@ -218,11 +218,21 @@ def is_in_a_file(address: int, size: int) -> bool:
 
     The answer is always False for arrays below 4 MiB, and on systems other than Linux.
     """
-    if sys.platform != "linux" or size < 1 << 22:
-        return False
+    return size >= 1 << 22 and _access_to_file(address) is not None
+
+
+def is_in_a_shared_file(address: int) -> bool:
+    """Return whether a write at `address` reaches a file. Only Linux can tell."""
+    return (_access_to_file(address) or b"").endswith(b"s")
+
+
+def _access_to_file(address: int) -> bytes | None:
+    """Return the permissions of the map of a file at `address`, such as `rw-s`, if there is one."""
+    if sys.platform != "linux":
+        return None
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, _, _, _, inode, *_ = line.split()
+        span, access, _, _, inode, *_ = line.split()
         first, stop = (int(x, 16) for x in span.split(b"-"))
         if first <= address < stop:
-            return inode != b"0"
-    return False
+            return None if inode == b"0" else access
+    return None
