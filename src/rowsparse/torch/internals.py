@@ -394,22 +394,116 @@ COUNTS_HOLDERS = _works(_counts_holders)
 
 # Tensor subclasses
 
-# A context that does what `without_subclass_hooks` does. It is for autograd's callbacks, after
-# which PyTorch restores the setting even if Ctrl-C has kept the block from doing so.
+# A context in which PyTorch ignores the `__torch_function__` of tensor subclasses. It is for
+# autograd's callbacks, after which PyTorch restores the setting even if Ctrl-C has kept the block
+# from doing so.
 subclass_hooks_off = _private("torch._C:DisableTorchFunctionSubclass")
 
 
+# Traps. A tensor is *trapped* by a dispatch key that comes before autograd and the transforms, and
+# that PyTorch has no kernels for. Unlike the Python key, an assignment to `.data` sets and clears
+# it, so the tensor keeps its identity, hooks and graphs. Views inherit it.
+
+_TRAP = "TESTING_ONLY_GenericWrapper"
+_parse_key = _private("torch._C:_parse_dispatch_key")
+_excluding_keys = _private("torch._C:_ExcludeDispatchKeyGuard")
+_keys_of = _private("torch._C:_dispatch_keys")
+_all_hooks_off = _private("torch._C:DisableTorchFunction")
+_trap_libraries: list[Any] = []  # whose kernels last as long as they do
+_trap_key: Any = None
+_trap_keys: Any = None  # the set of that one key
+
+# Is called with the arguments and options of each operator on a trapped tensor, before that runs.
+on_trap: Callable[[object], object] = id
+
+# The operators that take only a tensor's shape, type and device.
+_UNTRAPPED = (
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
+    *("new_empty", "new_zeros", "new_ones", "new_full", "is_same_size"),
+)
+# Under a dispatch mode PyTorch finds no fallback that is in Python, so the operators with which
+# its constructors start have kernels of their own.
+_CONSTRUCTING = (
+    *("detach", "alias", "clone", "copy_", "_to_copy", "to.device", "to.dtype", "to.dtype_layout"),
+    *("set_.source_Tensor", "_has_compatible_shallow_copy_type"),
+)
+
+
+class _KeyCarrier(torch.Tensor):
+    """The only kind of tensor that can be made with a dispatch key of one's choice."""
+
+    __torch_function__: Any = nn.Parameter.__torch_function__
+    __torch_dispatch__: Any = classmethod(_refusal("defer steps"))
+
+
+def _spring_trap(operator: Any, /, *args: Any, **options: Any) -> Any:
+    with _all_hooks_off(), _excluding_keys(_trap_keys):
+        on_trap((args, options))
+        return operator(*args, **options)
+
+
+def set_trap(x: torch.Tensor, is_trapped: bool) -> None:
+    """Set whether operators on `x` call `on_trap`. It needs `CAN_TRAP`, and hooks to be off."""
+    if _keys_of(x).has(_trap_key) == is_trapped:
+        return
+    with on_plain_tensors(), torch.inference_mode(x.is_inference()), _without_modes():
+        options = {"_extra_dispatch_keys": _trap_keys} if is_trapped else {}
+        same = torch.Tensor._make_wrapper_subclass(
+            _KeyCarrier, (0,), dtype=x.dtype, device=x.device, **options
+        )
+        with _excluding_keys(_trap_keys):
+            x.data = same.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+def _install_traps() -> bool:
+    """Register the kernels of the trap's key, and return whether a trial has sprung one."""
+    global _trap_key, _trap_keys, on_trap
+    _trap_key = _parse_key(_TRAP)
+    _trap_keys = torch.DispatchKeySet(_trap_key)
+    libraries: Any = [torch.library.Library(name, "IMPL") for name in ("_", "aten")]  # type: ignore[no-untyped-call]
+    libraries[0].fallback(_spring_trap, _TRAP)
+    for name in _UNTRAPPED:
+        libraries[1].impl(name, torch.library.fallthrough_kernel, _TRAP)
+    for name in _CONSTRUCTING:
+        packet, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        libraries[1].impl(name, functools.partial(_spring_trap, operator), _TRAP)
+    _trap_libraries.extend(libraries)
+    x, sprung = _leaf(), list[object]()
+    on_trap = sprung.append
+    for is_trapped in (True, False):
+        set_trap(x, is_trapped)
+        total = x.sum()
+    on_trap = id
+    return len(sprung) == 1 and total.item() == 2
+
+
+CAN_TRAP = _works(_install_traps)
+
+# A context in which no trap springs.
+traps_off: Callable[[], Any] = (
+    functools.partial(_excluding_keys, _trap_keys) if CAN_TRAP else nullcontext
+)
+
+
+def let_through_traps(library: Any, name: str) -> None:
+    """Let an operator take trapped tensors unnoticed."""
+    if CAN_TRAP:
+        library.impl(name, torch.library.fallthrough_kernel, _TRAP)
+
+
 def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
-    """Make PyTorch ignore the `__torch_function__` of tensor subclasses while `f` runs."""
+    """Make PyTorch ignore traps, and the `__torch_function__` of subclasses, while `f` runs."""
 
     @functools.wraps(f)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        guard, before = subclass_hooks_off(), backend()
+        hooks, traps, before = subclass_hooks_off(), traps_off(), backend()
         try:
-            with guard:
+            with hooks, traps:
                 return f(*args, **options)
         except KeyboardInterrupt:  # which may have come just before the block's own exit
-            guard.__exit__(None, None, None)
+            traps.__exit__(None, None, None)
+            hooks.__exit__(None, None, None)
             make_current(before)
             raise
 
@@ -419,7 +513,7 @@ def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
 def call_without_subclass_hooks(
     f: Callable[..., T], args: Sequence[object], options: Mapping[str, object]
 ) -> T:
-    """Call `f` as `without_subclass_hooks` would, in a way that `torch.compile` can trace."""
+    """Call `f` under `subclass_hooks_off`, in a way that `torch.compile` can trace."""
     with subclass_hooks_off():
         return f(*args, **options)
 
