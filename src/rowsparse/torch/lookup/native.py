@@ -185,9 +185,9 @@ class Binding:
         """
         if self._call is None:
             return None
-        guard = internals.subclass_hooks_off()
+        hooks, traps = internals.subclass_hooks_off(), internals.traps_off()
         try:
-            with guard:
+            with hooks, traps:
                 if len(stores) > 1:
                     return with_locks(
                         stores, self._look_up, tables, stores, input, offsets, weights
@@ -195,7 +195,8 @@ class Binding:
                 with stores[0].lock:
                     return self._look_up(tables, stores, input, offsets, weights)
         except KeyboardInterrupt:  # as in `without_subclass_hooks`
-            guard.__exit__(None, None, None)
+            traps.__exit__(None, None, None)
+            hooks.__exit__(None, None, None)
             raise
 
     def _look_up(

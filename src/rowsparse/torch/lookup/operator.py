@@ -42,6 +42,7 @@ def _operator(name: str, is_differentiable: bool = False) -> Callable[[Callable[
         _LIBRARY.impl(name, plain, "CompositeExplicitAutograd")
         if not is_differentiable:
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        internals.let_through_traps(_LIBRARY, name)
         UNWATCHED_FUNCTIONS.add(operator := getattr(torch.ops.rowsparse, name).default)
         return operator
 
