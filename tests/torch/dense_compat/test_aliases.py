@@ -46,22 +46,58 @@ def test_a_kept_state_dict_of_the_optimizer_is_current():
     assert kept[500].item() == pytest.approx(0.81)
 
 
-@pytest.mark.parametrize("source", ["tensor", "array", "file"])
-@pytest.mark.parametrize("converted", [False, True])
-def test_the_source_of_a_table_does_not_count(source, converted, tmp_path):
-    array = np.ones((HEIGHT, 1))
-    if source == "file":
-        array = np.memmap(tmp_path / "table", array.dtype, "w+", shape=array.shape)
-        array[:] = 1
-    values = torch.ones(HEIGHT, 1).double() if source == "tensor" else torch.from_numpy(array)
+def build_on(values, converted=False, freeze=False):
     kind = nn.Embedding if converted else rst.Embedding
-    model = rst.convert(kind.from_pretrained(values, freeze=False))
-    optimizer = rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model = rst.convert(kind.from_pretrained(values, freeze=freeze))
+    return model, rst.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+@pytest.mark.parametrize("source", ["tensor", "view", "array", "converted", "private map"])
+def test_a_table_leaves_its_source_untouched(source, tmp_path):
+    kept = np.ones((HEIGHT, 1))
+    if source == "private map":
+        np.save(tmp_path / "table.npy", kept)
+        kept = np.load(tmp_path / "table.npy", mmap_mode="c")
+    elif source in ("tensor", "view"):
+        kept = torch.ones(HEIGHT + 1, 1).double()[1:]
+        kept = kept if source == "view" else kept.clone()
+    model, optimizer = build_on(torch.as_tensor(kept), converted=source == "converted")
     with warnings.catch_warnings(action="error"):
         train(model, optimizer)
     assert is_behind(model.weight)
-    optimizer.sync()
-    assert values[500].item() == pytest.approx(ROW_500)
+    assert model.weight[500].item() == pytest.approx(ROW_500)
+    assert (kept == 1).all()
+
+
+@pytest.mark.parametrize("source", ["converted", "state_dict", "two tables", "file", "stepped"])
+def test_a_source_that_cannot_be_left_is_the_trained_table(source, tmp_path):
+    kept = torch.ones(HEIGHT, 1).double()
+    if source == "state_dict":
+        model = nn.Embedding.from_pretrained(kept.clone(), freeze=False)
+        kept = model.state_dict()["weight"]
+        optimizer = rst.optim.SGD(rst.convert(model).parameters(), lr=0.1, momentum=0.9)
+    elif source == "file":
+        kept = np.memmap(tmp_path / "table", np.float64, "w+", shape=kept.shape)
+        kept[:] = 1
+        model, optimizer = build_on(torch.from_numpy(kept))
+    elif source == "stepped":
+        model, optimizer = build_on(torch.from_numpy(kept := np.ones((HEIGHT, 1))))
+        train(model, rst.optim.SGD(model.parameters(), lr=0.1), [3])
+    else:
+        model, optimizer = build_on(kept, converted=source == "converted")
+        kept = build_on(kept)[0].weight if source == "two tables" else kept
+    with pytest.warns(rst.DenseStepWarning, match="shares its memory|at any time"):
+        train(model, optimizer)
+    assert kept[500].item() == pytest.approx(ROW_500)
+    assert kept.tolist() == model.weight.tolist()
+
+
+def test_an_array_that_is_assigned_in_the_middle_of_training_is_current():
+    model, optimizer = train(*build(), [7, 7])
+    model.weight.data = torch.from_numpy(array := model.weight.detach().numpy().copy())
+    with pytest.warns(rst.DenseStepWarning, match="belongs to an array"):
+        train(model, optimizer)
+    assert array[500].item() == pytest.approx(ROW_500)
 
 
 @pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")

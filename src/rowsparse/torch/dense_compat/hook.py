@@ -4,6 +4,9 @@ Such a tensor is *watched*: its class is changed in place to a subclass with a `
 So every reference to it is covered, however old. There is one subclass for the time when steps are
 pending, whose rows are brought up to date before they are read. With the other, the hook only gives
 indexing a sparse gradient, and notes the line of any other use.
+
+Some functions skip `__torch_function__`, such as `torch.tensor`, transforms and TorchScript. So a
+tensor with pending steps is also trapped in PyTorch's dispatcher, where any operator flushes it.
 """
 
 import copy
@@ -61,6 +64,9 @@ class Owner(Protocol):
     def keep_watching(self, weight: Any, stays: bool) -> None:
         """Set whether the weight goes through the hook even while no step is pending."""
 
+    def note_new_memory(self, weight: torch.Tensor) -> None:
+        """Take note that the weight may have been given other memory."""
+
     def note_use(self, weight: torch.Tensor, node: Any) -> None:
         """Record a use of the weight by a function whose result has this autograd node."""
 
@@ -103,6 +109,7 @@ _ROW_ACCESS: dict[Callable[..., object], tuple[str, ...]] = {
     torch.Tensor.__setitem__: ("table", "index"),
 }
 _DATA: Any = torch.Tensor.data  # the descriptor
+_NEW_MEMORY = {_DATA.__set__, torch.Tensor.set_}
 _GRAD: Any = torch.Tensor.grad
 _GRADIENT_ACCESS = {_GRAD.__get__, _GRAD.__set__}
 # Get and set the gradient that PyTorch holds, without the pending parts. Hooks must be off.
@@ -207,6 +214,8 @@ class Watched:
                 result = _call_directly(function, args, options)
             elif watched:  # Another subclass has to see the call too.
                 result = _unwatched(watched, partial(function, *args, **options))
+            if function in _NEW_MEMORY and (owner := _owner(args[0])):
+                owner.note_new_memory(args[0])
         if is_eager and torch.is_grad_enabled():
             _note_use(watched, result)
         return result
@@ -274,7 +283,10 @@ def _on_some_rows(
         return NotImplemented
     with owner.lock:
         owner.catch_up_any(ids)
-        return function(*args, **options)
+        result = function(*args, **options)
+    if internals.CAN_TRAP and function is torch.Tensor.__getitem__:
+        internals.set_trap(result, False)  # A view has inherited it, but its rows are current.
+    return result
 
 
 @internals.without_subclass_hooks
@@ -300,11 +312,26 @@ def _unwatched(tensors: Sequence[Any], work: Callable[[], T]) -> T:
             x.__class__ = kind
 
 
-@internals.without_subclass_hooks
 def _call_directly(
     function: Callable[..., T], args: Sequence[object], options: Mapping[str, object]
 ) -> T:
-    return function(*args, **options)
+    """Call `function` without the hook. Traps stay on, as for a vector of `autograd.grad`."""
+    hooks = internals.subclass_hooks_off()
+    try:
+        with hooks:
+            return function(*args, **options)
+    except KeyboardInterrupt:  # as in `without_subclass_hooks`
+        hooks.__exit__(None, None, None)
+        raise
+
+
+@uncompiled
+def _flush_trapped(arguments: object) -> None:
+    for x in tree.flatten(arguments)[0]:
+        flush(x)
+
+
+internals.on_trap = _flush_trapped
 
 
 def _is_compiling_for_training() -> bool:

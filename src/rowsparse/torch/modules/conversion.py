@@ -1,8 +1,6 @@
 """Turns the embedding modules of an existing model into ours, in place, and back."""
 
-from collections import Counter
 from functools import cache
-from itertools import chain
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
@@ -27,7 +25,6 @@ _OUR_CLASSES: dict[type[nn.Module], type[TableModule]] = {
     nn.Embedding: Embedding,
     nn.EmbeddingBag: EmbeddingBag,
 }
-_was_written = internals.without_subclass_hooks(internals.was_written)
 
 
 @cache
@@ -110,7 +107,6 @@ def _convert_parameter(p: nn.Parameter) -> None:
 
 
 def _convert_modules(model: nn.Module) -> None:
-    addresses = Counter(map(_storage_address, chain(model.parameters(), model.buffers())))
     others = (m for m in model.modules() if not isinstance(m, _TORCH_CLASSES))
     tied, left_alone = {p for m in others for p in m.parameters(recurse=False)}, []
     for name, module in model.named_modules():
@@ -119,15 +115,10 @@ def _convert_modules(model: nn.Module) -> None:
         if (weight := internals.own_weight(module)) is None:
             left_alone.append(f"{name or 'the model'} ({type(module).__name__})")
             continue
-        is_new = store_of(weight) is None
         if any(getattr(module.forward, "__func__", None) is kind.forward for kind in _OUR_CLASSES):
             _change_class(module, sparse=weight not in tied)
         elif weight.is_floating_point():
             _convert_parameter(weight)
-        # A weight that was not initialized in place comes from `from_pretrained`.
-        store, is_alone = store_of(weight), addresses[_storage_address(weight)] == 1
-        if store and is_new and is_alone and not _was_written(weight):
-            store.built_from_unknown(weight)
     for p, name in parameter_names(model).items():
         if name and (store := store_of(p)):
             store.reporter.name = name
@@ -225,10 +216,3 @@ def _original_class(kind: type) -> type:
         if is_plain and _converted_class(base) is kind:
             return base
     raise TypeError(f"PyTorch has no class to revert a {kind.__name__} to")
-
-
-@internals.without_subclass_hooks
-def _storage_address(x: torch.Tensor) -> int | None:
-    """Return where the memory of a plain dense tensor starts, or None for any other tensor."""
-    plain = type(x) in hook.CURRENT_CLASSES and x.layout == torch.strided
-    return x.untyped_storage().data_ptr() if plain else None

@@ -43,7 +43,7 @@ class FixedTable(TableModule):
         self._register()
         given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
         if store := store_of(self._table()):
-            store.aliases.source = next(given, None)
+            store.source = next(given, None)
 
     def _build_in_place(self, args: Any, options: Any, folder: Folder, *group: Group) -> None:
         """Construct the table in a folder or as a shard, without first building it in memory."""

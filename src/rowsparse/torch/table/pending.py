@@ -20,10 +20,11 @@ from rowsparse.optim.step_history import Ring, StepHistory
 from rowsparse.optim.transition import Transition
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
-from rowsparse.torch.dense_compat.aliases import Aliases
+from rowsparse.torch.dense_compat.aliases import unseen_readers
 from rowsparse.torch.diagnosis.causes import WHOLE_READ, Cause, Reporter
 from rowsparse.torch.table.forks import renewed_in_children
-from rowsparse.torch.views import backend_for, current_stream, view_of
+from rowsparse.torch.table.memory import borrowed_memory, claim_memory, leave_source
+from rowsparse.torch.views import current_stream, view_of
 
 _READS_BEFORE_WARNING = 3  # the number of consecutive steps in which a whole table is read
 
@@ -82,7 +83,8 @@ class PendingSteps:
     Attributes:
         lock: The lock to hold while reading or changing the rows, their gradient or their state.
         history: The recent steps, or None before the first one that could be deferred.
-        aliases: The count of the other holders of the table's memory.
+        source: The tensor that our constructor was given, until a step could be deferred.
+        has_stepped: Whether an optimizer has stepped. A dynamic table's gradient resets this.
         reporter: What warns the user about steps that touch every row.
         stays_watched: Whether the weight goes through the hook even while no step is pending.
     """
@@ -90,7 +92,8 @@ class PendingSteps:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.history: StepHistory | None = None
-        self.aliases, self.reporter, self.stays_watched = Aliases(), Reporter(), False
+        self.source: torch.Tensor | None = None
+        self.reporter, self.stays_watched, self.has_stepped = Reporter(), False, False
         self._held: list[_Held] = []  # the weight and then its state, or nothing if all is current
         self._aliases: list[torch.Tensor] = []  # those in `_held`
         self._addresses: list[int] = []  # that they had when the history was bound
@@ -120,6 +123,12 @@ class PendingSteps:
             hook.watch(weight, is_behind=False)
         else:
             hook.unwatch(weight)
+
+    @internals.without_subclass_hooks
+    def note_new_memory(self, weight: torch.Tensor) -> None:
+        """Find out whether the weight's memory is borrowed, while that can still be told."""
+        if weight.layout is torch.strided and not internals.has_own_dispatch(weight):
+            claim_memory(weight)
 
     # Reads
 
@@ -200,8 +209,6 @@ class PendingSteps:
                     self._order_streams(writes=True)
                     self._follow_memory(self.history)
                     self.history.flush()
-            # The caller may be about to make a view, which must not pass for a source that is gone.
-            self.aliases.forget_dead_sources(self._held[0].alias, _HOLDERS_WHILE_HELD)
             complete(self._release)
 
     def _release(self) -> None:
@@ -209,6 +216,7 @@ class PendingSteps:
             self.history.release()
         for k, held in enumerate(self._held):
             if (x := held.tensor()) is not None:
+                internals.set_trap(x, False)
                 if k == 0:
                     self._set_class(x)
                 else:
@@ -230,17 +238,6 @@ class PendingSteps:
             if self._reads_in_a_row >= (2 if self.reporter.listeners else _READS_BEFORE_WARNING):
                 self.reporter.report(cause)
 
-    @internals.without_subclass_hooks
-    def built_from_unknown(self, weight: torch.Tensor) -> None:
-        """Treat whatever now shares the weight's memory as the tensor that it was built from.
-
-        Such a source does not keep steps from being deferred; see `dense_compat/aliases.py`. The
-        weight is watched until it is first used, to notice if the source has been freed by then.
-        """
-        if self.aliases.presume_sources(weight) and weight.is_cpu:
-            with running_on(backend_for(weight, "weight")):
-                self._watch([weight])
-
     # Steps. These methods take `tensors`, the weight and then its state, and need hooks to be off.
 
     def _watch(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -249,6 +246,7 @@ class PendingSteps:
         for x in tensors:
             vars(x)[hook.ATTRIBUTE] = self
             hook.watch(x, is_behind=True)
+            internals.set_trap(x, True)
         self.reporter.shape = self._held[0].alias.shape
 
     def continues_with(
@@ -271,7 +269,12 @@ class PendingSteps:
         """
         if tensors[0].ndim > 2 and not all(x.is_contiguous() for x in tensors):
             return Cause("its rows are not contiguous", "Make the parameter contiguous")
-        return self.aliases.unseen_readers(tensors, _HOLDERS_WHILE_HELD if self._held else 0)
+        if self._held:
+            return unseen_readers(tensors, _HOLDERS_WHILE_HELD)
+        if not self.has_stepped:
+            leave_source(tensors[0], self.source)
+        self.source = None
+        return unseen_readers(tensors, 0) or borrowed_memory(tensors[0])
 
     def history_for(self, step: DeferredStep, new_rings: dict[object, Ring]) -> StepHistory:
         """Return the history that `step` is to join, on its backend, which must be the current one.

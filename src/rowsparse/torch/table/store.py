@@ -99,7 +99,6 @@ class Store(PendingSteps):
         self.targets: Any = None
         self.bindings: dict[str, Any] = {}
         self.reference = weakref.ref(self)
-        self.has_stepped = False  # whether an optimizer has stepped since the last gradient came
         self._version_at_gradient: int | None = None
         self._gradient: torch.Tensor | None = None
 
@@ -415,6 +414,7 @@ def own_store(weight: torch.Tensor) -> Store:
     """Return the store of `weight`, and attach a new one first if it has none."""
     if (store := store_of(weight)) is None:
         store = vars(weight)[hook.ATTRIBUTE] = Store()
+        store.note_new_memory(weight)
     return store
 
 
