@@ -113,6 +113,7 @@ class TableModule(VersionedModule):
             and (store := store_for(weight))
         ):
             self._equip(weight, store)
+            store.note_new_memory(weight)
             accumulator_of_table(weight)
             store.is_indexed_only = False
             if store.stays_watched or (weight.requires_grad and weight.numel() > causes.SMALL):
