@@ -408,6 +408,7 @@ _TRAP = "TESTING_ONLY_GenericWrapper"
 _parse_key = _private("torch._C:_parse_dispatch_key")
 _excluding_keys = _private("torch._C:_ExcludeDispatchKeyGuard")
 _keys_of = _private("torch._C:_dispatch_keys")
+_operator_names = _private("torch._C:_dispatch_get_all_op_names")
 _all_hooks_off = _private("torch._C:DisableTorchFunction")
 _trap_libraries: list[Any] = []  # whose kernels last as long as they do
 _trap_key: Any = None
@@ -417,16 +418,10 @@ _trap_keys: Any = None  # the set of that one key
 on_trap: Callable[[object], object] = id
 
 # The operators that take only a tensor's shape, type and device.
-_UNTRAPPED = (
+_UNTRAPPED = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "is_same_size"),
-)
-# Under a dispatch mode PyTorch finds no fallback that is in Python, so the operators with which
-# its constructors start have kernels of their own.
-_CONSTRUCTING = (
-    *("detach", "alias", "clone", "copy_", "_to_copy", "to.device", "to.dtype", "to.dtype_layout"),
-    *("set_.source_Tensor", "_has_compatible_shallow_copy_type"),
-)
+}
 
 
 class _KeyCarrier(torch.Tensor):
@@ -440,6 +435,12 @@ def _spring_trap(operator: Any, /, *args: Any, **options: Any) -> Any:
     with _all_hooks_off(), _excluding_keys(_trap_keys):
         on_trap((args, options))
         return operator(*args, **options)
+
+
+def _spring_trap_of(name: str, /, *args: Any, **options: Any) -> Any:
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return _spring_trap(operator, *args, **options)
 
 
 def set_trap(x: torch.Tensor, is_trapped: bool) -> None:
@@ -462,12 +463,12 @@ def _install_traps() -> bool:
     _trap_keys = torch.DispatchKeySet(_trap_key)
     libraries: Any = [torch.library.Library(name, "IMPL") for name in ("_", "aten")]  # type: ignore[no-untyped-call]
     libraries[0].fallback(_spring_trap, _TRAP)
-    for name in _UNTRAPPED:
-        libraries[1].impl(name, torch.library.fallthrough_kernel, _TRAP)
-    for name in _CONSTRUCTING:
-        packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        libraries[1].impl(name, functools.partial(_spring_trap, operator), _TRAP)
+    # Under a dispatch mode PyTorch fails to find a fallback in Python, so each gets a kernel.
+    for namespace, _, name in (x.partition("::") for x in _operator_names()):
+        if namespace == "aten" and name in _UNTRAPPED:
+            libraries[1].impl(name, torch.library.fallthrough_kernel, _TRAP)
+        elif namespace == "aten":
+            libraries[1].impl(name, functools.partial(_spring_trap_of, name), _TRAP)
     _trap_libraries.extend(libraries)
     x, sprung = _leaf(), list[object]()
     on_trap = sprung.append

@@ -14,7 +14,7 @@ import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypeVar
 
@@ -328,10 +328,22 @@ def _call_directly(
 @uncompiled
 def _flush_trapped(arguments: object) -> None:
     for x in tree.flatten(arguments)[0]:
-        flush(x)
+        if isinstance(x, torch.Tensor):
+            flush(torch.func.debug_unwrap(x))  # The wrapper of `functionalize` inherits the trap.
 
 
 internals.on_trap = _flush_trapped
+
+_to_dlpack = torch.utils.dlpack.to_dlpack
+
+
+@wraps(_to_dlpack)
+def _to_dlpack_when_current(x: torch.Tensor, /, *args: Any, **options: Any) -> Any:
+    return _to_dlpack(x.detach() if isinstance(x, Watched) else x, *args, **options)
+
+
+# This function takes a tensor's address without the hook or the dispatcher, so it is replaced.
+torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack_when_current
 
 
 def _is_compiling_for_training() -> bool:

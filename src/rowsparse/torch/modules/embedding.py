@@ -67,7 +67,10 @@ class FixedTable(TableModule):
 
     @classmethod
     def from_pretrained(cls, *args: Any, folder: Folder = None, **options: Any) -> Self:
-        """Build a table from given rows, as PyTorch does. With `folder`, they are copied there."""
+        """Build a table from given rows, as PyTorch does. With `folder`, they are copied there.
+
+        A table that defers its first step moves to a copy, and leaves the given rows untouched.
+        """
         make = cls if folder is None else partial(cls, folder=folder)
         return cls._torch_class.from_pretrained.__func__(make, *args, **options)
 

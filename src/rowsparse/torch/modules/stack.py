@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rowsparse.backends.interrupts import complete_in_turn
+from rowsparse.engine import tree
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import GradientAccumulator
 from rowsparse.torch.dense_compat import hook
@@ -86,6 +87,12 @@ def check_stackable(name: str, table: Any, classes: Collection[type]) -> None:
             raise ValueError(f"table {name!r} has {what}, which only stack=False can keep")
 
 
+_RESHAPING = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "detach_"),
+}
+
+
 class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, x: object) -> bool:
         # `torch.testing` compares two tensors only if one is an instance of the other's class.
@@ -95,9 +102,33 @@ class _LikeTensor(type(torch.Tensor)):  # type: ignore[misc]
 class _StackView(torch.Tensor, metaclass=_LikeTensor):
     """A view of one table's rows in a stack. It refuses what only a parameter can do."""
 
-    __torch_function__: Any = nn.Parameter.__torch_function__  # which gives plain results
     grad: Any = property(_refusal("have a gradient"))
+    set_: Any = _refusal("get new memory")
     register_hook = register_post_accumulate_grad_hook = _refusal("have hooks on its gradient")
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), options: Any = None
+    ) -> Any:
+        """Give plain results, and refuse what would change the view but not the table."""
+        options = options or {}
+        if getattr(function, "__name__", "") in _RESHAPING and type(args[0]) is cls:
+            _refuse("be reshaped or detached")
+        if type(out := options.get("out")) is cls:  # A larger result would spill into other tables.
+            result = function(*args, **{**options, "out": out.new_empty(0)})
+            if result.shape != out.shape:
+                _refuse("get another shape")
+            return out.copy_(result)
+        if all(kind is cls or kind is torch.Tensor for kind in types):
+            return internals.call_without_subclass_hooks(function, args, options)
+        views = [x for x in tree.flatten((args, options))[0] if type(x) is cls]
+        try:  # Another subclass has to see the call too.
+            for x in views:
+                object.__setattr__(x, "__class__", torch.Tensor)
+            return function(*args, **options) if views else NotImplemented
+        finally:
+            for x in views:
+                x.__class__ = cls
 
     def requires_grad_(self, mode: bool = True) -> Self:
         if mode != self.requires_grad:

@@ -284,19 +284,18 @@ class Optimizer(torch.optim.Optimizer):
     def sync(self) -> None:
         """Bring every row of every table, and of its state, up to date.
 
-        Reads through PyTorch and rowsparse do that by themselves. Call this before a read that
-        they cannot intercept, such as one of the NumPy array that a table was built from.
+        Reads through PyTorch and rowsparse do that by themselves. Call this to choose when the time
+        is spent, or before native code reads a table through its address.
 
         Example:
-            >>> import numpy as np, torch, rowsparse.torch as rst
-            >>> array = np.ones((100_000, 1))
-            >>> table = rst.Embedding.from_pretrained(torch.from_numpy(array), freeze=False)
+            >>> import ctypes, torch, rowsparse.torch as rst
+            >>> table = rst.Embedding.from_pretrained(torch.ones(200_000, 1), freeze=False)
             >>> optimizer = rst.optim.SGD(table.parameters(), lr=0.5, weight_decay=1.0)
             >>> table(torch.tensor(1)).backward()
             >>> optimizer.step()
             >>> optimizer.sync()
-            >>> array[0]
-            array([0.5])
+            >>> ctypes.c_float.from_address(table.weight.data_ptr()).value
+            0.5
         """
         for p in self._all_parameters():
             flush(p)
