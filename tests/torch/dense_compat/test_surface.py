@@ -69,7 +69,7 @@ def outcome(call, x):
     try:
         return call(x)
     except Exception as error:
-        return error
+        return error.with_traceback(None)  # whose frames would keep a view alive
 
 
 def problem_of(call, run):
@@ -95,12 +95,11 @@ def test_every_call_gives_the_twins_result_or_a_deliberate_error(subject):
             continue  # These tell where in its storage a tensor lies.
         with torch.no_grad():
             problem = problem_of(call, run)
-            x = run.tensor()
-            is_intact = x.shape == SHAPE and x.is_contiguous() and not problem
+            is_intact = (run.tensor().shape, run.tensor().stride()) == (SHAPE, START.stride())
         if problem:
             problems.append(f"{call.name}: {problem}")
         may_be_odd = re.search(r"(detach|requires_grad|set)_", call.name)
-        run = run.restart() if is_intact and not may_be_odd else Run(subject)
+        run = run.restart() if is_intact and not (problem or may_be_odd) else Run(subject)
     assert not problems, "\n".join(problems)
 
 
