@@ -98,7 +98,7 @@ def test_every_call_gives_the_twins_result_or_a_deliberate_error(subject):
             is_intact = (run.tensor().shape, run.tensor().stride()) == (SHAPE, START.stride())
         if problem:
             problems.append(f"{call.name}: {problem}")
-        may_be_odd = re.search(r"(detach|requires_grad|set)_", call.name)
+        may_be_odd = re.search(r"(detach|requires_grad|set)_|asarray", call.name)
         run = run.restart() if is_intact and not (problem or may_be_odd) else Run(subject)
     assert not problems, "\n".join(problems)
 

@@ -334,7 +334,7 @@ def _flush_trapped(arguments: object) -> None:
 
 internals.on_trap = _flush_trapped
 
-_to_dlpack = torch.utils.dlpack.to_dlpack
+_to_dlpack: Any = vars(torch)["to_dlpack"]
 
 
 @wraps(_to_dlpack)
@@ -343,7 +343,7 @@ def _to_dlpack_when_current(x: torch.Tensor, /, *args: Any, **options: Any) -> A
 
 
 # This function takes a tensor's address without the hook or the dispatcher, so it is replaced.
-torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack_when_current
+vars(torch)["to_dlpack"] = vars(torch.utils.dlpack)["to_dlpack"] = _to_dlpack_when_current
 
 
 def _is_compiling_for_training() -> bool:
