@@ -46,7 +46,7 @@ class FixedTable(TableModule):
         self._register()
         given = (x for x in (*args, *options.values()) if type(x) is torch.Tensor)
         if store := store_of(self._table()):
-            store.aliases.source = next(given, None)
+            store.source = next(given, None)
 
     def _build_in_place(self, args: Any, options: Any, folder: Folder, *group: Group) -> None:
         """Construct the table in a folder or as a shard, without first building it in memory."""
@@ -70,7 +70,10 @@ class FixedTable(TableModule):
 
     @classmethod
     def from_pretrained(cls, *args: Any, folder: Folder = None, **options: Any) -> Self:
-        """Build a table from given rows, as PyTorch does. With `folder`, they are copied there."""
+        """Build a table from given rows, as PyTorch does. With `folder`, they are copied there.
+
+        A table that defers its first step moves to a copy, and leaves the given rows untouched.
+        """
         make = cls if folder is None else partial(cls, folder=folder)
         return cls._torch_class.from_pretrained.__func__(make, *args, **options)
 
