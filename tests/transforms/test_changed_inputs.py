@@ -98,8 +98,8 @@ FUNCTIONS = {
     "only result": lambda a, b, ids: rs.exp(a),
     "views": lambda a, b, ids: a.T @ b[:, :2],
     "lookup": lambda a, b, ids: rs.embedding(a, ids) ** 2,
-    "max": lambda a, b, ids: rs.embedding_bag(a, ids.ravel(), [0, 2], mode="max"),
-    "weights": lambda a, b, ids: rs.embedding_bag(a, ids.ravel(), [0, 2], weights=b[:, 0]),
+    "max": lambda a, b, ids: rs.embedding_bag(a, ids[0], [0, 1], mode="max"),
+    "weights": lambda a, b, ids: rs.embedding_bag(a, ids[0], [0, 1], weights=b[:2, 0]),
 }
 
 
