@@ -79,6 +79,11 @@ def _leaf() -> torch.Tensor:
 coo_indices: Callable[[torch.Tensor], torch.Tensor] = _private("torch:Tensor._indices")
 coo_values: Callable[[torch.Tensor], torch.Tensor] = _private("torch:Tensor._values")
 coo_count: Callable[[torch.Tensor], int] = _private("torch:Tensor._nnz")
+# The private functions that are meant for a COO tensor as such, and not for its dense form.
+COO_FUNCTIONS: list[Callable[..., Any]] = [
+    *(coo_indices, coo_values, coo_count, _private("torch:Tensor._coalesced_")),
+    *(_private("torch:_sparse_sum"), _private("torch:Tensor._version.__get__")),
+]
 
 
 def coo_tensor(
@@ -123,6 +128,11 @@ has_kernel = _private("torch._C:_dispatch_has_kernel_for_dispatch_key", lambda *
 assert_on_device = _private("torch:_assert_async", _assert_by_waiting)  # of a one-element tensor
 norm_of_each = _private("torch:_foreach_norm")  # of a list of tensors, as in PyTorch's clipping
 multiply_all = _private("torch:_foreach_mul_", _multiply_each)  # a list of tensors, in place
+
+
+def for_each(name: str) -> Callable[..., Any]:
+    """Return the function that applies the method `name` to each tensor of a list."""
+    return _private(f"torch:_foreach_{name}")
 
 
 # Compilers, tracers and transforms
