@@ -82,7 +82,7 @@ coo_count: Callable[[torch.Tensor], int] = _private("torch:Tensor._nnz")
 # The private functions that are meant for a COO tensor as such, and not for its dense form.
 COO_FUNCTIONS: list[Callable[..., Any]] = [
     *(coo_indices, coo_values, coo_count, _private("torch:Tensor._coalesced_")),
-    *(_private("torch:_sparse_sum"), _private("torch:Tensor._version.__get__")),
+    *(_private("torch:_sparse_sum"), _private("torch:Tensor._version").__get__),
 ]
 
 
@@ -407,6 +407,8 @@ COUNTS_HOLDERS = _works(_counts_holders)
 # A context that does what `without_subclass_hooks` does. It is for autograd's callbacks, after
 # which PyTorch restores the setting even if Ctrl-C has kept the block from doing so.
 subclass_hooks_off = _private("torch._C:DisableTorchFunctionSubclass")
+# A context that undoes it, for a user's code inside a call that we have intercepted.
+subclass_hooks_on = _private("torch._C:_EnableTorchFunction", nullcontext)
 
 
 def without_subclass_hooks(f: Callable[P, T]) -> Callable[P, T]:
