@@ -8,6 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.torch import internals
+from rowsparse.torch.dense_compat import gradient
 from tests.support.idioms import OTHER_EDITS, READS, ROW_EDITS, run
 from tests.support.interrupts import interrupted
 
@@ -173,3 +175,47 @@ def test_a_table_that_changes_before_the_backward_pass_acts_as_pytorchs(change):
         loss.backward()
         results.append(None if (g := table.weight.grad) is None else g.to_dense())
     assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse invariant")
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+def test_what_trainers_do_at_every_step_needs_no_mirror(name, foreach, monkeypatch):
+    options = {"SGD": {"momentum": 0.5, "nesterov": True}}.get(name, {})
+    options |= {} if name == "SparseAdam" else {"foreach": foreach}
+    w = (table := pair()[0]).weight
+    optimizer = getattr(torch.optim, name)([w], maximize=True, **options)
+    scaler = torch.amp.GradScaler(w.device.type)
+    for step in range(3):
+        with monkeypatch.context() as patch:
+            patch.setattr(gradient, "Mirror", None)
+            scaler.scale(table(torch.tensor([3, step])).sum()).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_([w], 0.5, foreach=foreach)
+            nn.utils.clip_grad_value_([w], 0.1, foreach=foreach)
+            w.grad /= 2
+            w.grad.data.mul_(0.5).add_(w.grad, alpha=2)
+            assert w.grad.norm() > 0 and w.grad.data.pow(2).sum() > 0 and not w.grad.isnan().any()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=False)
+
+
+def test_clipping_after_an_overflow_stores_no_more_rows_until_they_are_read():
+    (g := backward(table := pair()[0], 3)).values().fill_(torch.nan)
+    nn.utils.clip_grad_norm_(table.parameters(), 1.0)
+    with internals.subclass_hooks_off():
+        assert internals.coo_count(g) == 1
+    with pytest.warns(rst.DenseStepWarning):
+        assert g.isnan().all()
+
+
+def test_an_operand_of_another_subclass():
+    class Other(torch.Tensor):
+        pass
+
+    results = []
+    for table in pair():
+        g, x = backward(table, 3), torch.zeros(20, 2).as_subclass(Other)
+        results.append([g / x, x + g, g.mul_(x + 2).to_dense().clone(), x.add_(g)])
+    assert_close(*results, equal_nan=True)

@@ -62,6 +62,23 @@ def test_an_optimizer_that_makes_its_own_gradient_gets_a_dense_one():
     assert FromLoss([p], {}).step(p[IDS].sum()) is torch.strided
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_the_gradient_is_dense_wherever_another_optimizer_reads_it(is_copy):
+    _ours = rst.optim.Adam([p := rst.convert(bare())])
+    other = torch.optim.Adam([p])
+    other = copy.copy(other) if is_copy else other
+    gc.collect()
+    p[IDS].sum().backward()
+    assert type(other.param_groups[0]["params"][0].grad) is torch.Tensor and not p.grad.is_sparse
+
+
+def test_a_wrapper_that_shares_our_optimizers_groups_leaves_the_gradient_sparse():
+    ours = rst.optim.Adam([p := rst.convert(bare())])
+    _wrapper = torch.optim.Optimizer(ours.param_groups, {})
+    p[IDS].sum().backward()
+    assert p.grad.is_sparse
+
+
 def test_a_wrapper_around_our_optimizer_leaves_the_gradient_sparse():
     class Wrapper(torch.optim.Optimizer):
         def step(self):

@@ -7,7 +7,7 @@ that to `.grad`, under a lock and by a single assignment.
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +19,7 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.sparse_arrays import to_torch, values_of
+from rowsparse.torch.autograd.user_hooks import Hooks, adapt_hooks
 from rowsparse.torch.autograd.uses import Node, Uses
 from rowsparse.torch.dense_compat.gradient import (
     SparseGradient,
@@ -61,6 +62,30 @@ class _Wrapper(NamedTuple):
             leaf.grad = g.to_dense()
 
 
+class _NodeHooks:
+    """The hooks on a leaf's own node, which PyTorch shows only to one who has registered a hook.
+
+    Attributes:
+        before: Gives the pre-hooks, or None once the node is gone.
+        ours: The key of the accumulator's own among them.
+        after: Gives the hooks that run after the node, or None if they are not known.
+    """
+
+    def __init__(self) -> None:
+        self.before: Callable[[], Hooks | None] = _nothing
+        self.after: Callable[[], Hooks | None] = _nothing
+        self.ours: int | None = None
+
+    def leaf(self) -> torch.Tensor | None:
+        """Return the leaf, which only the node holds, as an argument of the accumulator's hook."""
+        ours: Any = (self.before() or {}).get(self.ours)  # type: ignore[arg-type]
+        return ours and ours.args[0]
+
+    def has_others(self) -> bool:
+        """Return whether anyone else has a hook on the node."""
+        return len(self.before() or ()) > 1 or bool(self.after())
+
+
 class GradientAccumulator:
     """Sums the contributions that the uses of one leaf make to its gradient.
 
@@ -85,7 +110,7 @@ class GradientAccumulator:
         self.uses, self._wrapper, self.was_indexed = Uses(), _Wrapper(), False
         self._lock = threading.RLock()  # for a leaf that has no store
         self._is_for_table = False
-        self._node_hooks: Callable[[], Sized | None] = _nothing  # the pre-hooks of the leaf's node
+        self._node_hooks = _NodeHooks()  # of the leaf's latest node
         self.left: list[tuple[int, weakref.ref[Node], GradientPart]] = []
         # From point 1 to 2: the sum that we made, which needs no copy and no check.
         self._sent: torch.Tensor | None = None
@@ -95,12 +120,16 @@ class GradientAccumulator:
 
     def is_observed(self) -> bool:
         """Return whether anything but a tensor hook would miss a gradient that is left pending."""
-        has_others = len(self._node_hooks() or ()) > 1
-        return has_others or self._wrapper.module() is not None or not self._is_first_hook
+        is_wrapped = self._wrapper.module() is not None
+        return self.has_hooks_on_node() or is_wrapped or not self._is_first_hook
+
+    def has_hooks_on_node(self) -> bool:
+        """Return whether anyone else has a hook on the leaf's own node."""
+        return self._node_hooks.has_others()
 
     def has_hooked_node(self) -> bool:
         """Return whether a node of the leaf lives that we have hooked into, and others may too."""
-        return self._node_hooks() is not None
+        return self._node_hooks.before() is not None
 
     def note_wrapper(self, leaf: torch.Tensor) -> None:
         """Remember the `DistributedDataParallel` whose forward pass is running, if any is."""
@@ -110,18 +139,34 @@ class GradientAccumulator:
             )
             self.uses.note_observer()
 
-    def hook_into(self, target: Node, leaf: torch.Tensor) -> None:
-        """Have `_store` see what arrives at `target`, which is the leaf's own node."""
-        if self not in target.metadata:
-            handle: list[Any] = []
-            target.metadata[self], self._is_for_table = True, store_of(leaf) is not None
-            handle.append(target.register_prehook(partial(self._store, leaf, handle)))
-            self._node_hooks = handle[0].hooks_dict_ref
+    def hook_into(self, target: Node, leaf: torch.Tensor, is_hidden: bool = False) -> None:
+        """Have `_store` see what arrives at `target`, which is the leaf's own node.
+
+        With `is_hidden`, anyone else who had found that node would have led to an earlier call.
+        """
+        if (hooks := target.metadata.get(self)) is None:
+            hooks, self._is_for_table = _NodeHooks(), store_of(leaf) is not None
+            handle = target.register_prehook(partial(self._store, leaf, hooks))
+            hooks.before, hooks.ours = handle.hooks_dict_ref, handle.id
+            target.metadata[self] = self._node_hooks = hooks
             self.uses.note_observer()
+        if not is_hidden and hooks.after() is None:
+            with target.register_hook(lambda *_: None) as handle:
+                hooks.after = handle.hooks_dict_ref
+
+    def _adapt_hooks(self, leaf: torch.Tensor) -> None:
+        """Let the hooks that are about to get a table's sparse gradient return a dense one."""
+        with internals.subclass_hooks_off():
+            on_tensor: Any = internals.gradient_hooks(leaf)
+        on_node = self._node_hooks.before() or {}
+        if (on_tensor or len(on_node) > 1) and (store := store_of(leaf)):
+            adapt_hooks(on_tensor or {}, store)
+            adapt_hooks(on_node, store, self._node_hooks.ours)
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """Prepare to store the coalesced gradient `g`, which a compiled graph will return."""
         self.expect_any(leaf)
+        self._adapt_hooks(leaf)
         self._sent = g
 
     def expect_any(self, leaf: torch.Tensor) -> None:
@@ -146,6 +191,8 @@ class GradientAccumulator:
             for other in others:  # It may reuse the memory of its part as soon as that is freed.
                 other.wait_stream(stream)
         g = total if isinstance(total, torch.Tensor) else as_gradient(total)
+        if self._is_for_table and (leaf := self._node_hooks.leaf()) is not None:
+            self._adapt_hooks(leaf)
         if is_plain_rows(g):
             self._sent = g
             if self._is_for_table:
@@ -153,7 +200,7 @@ class GradientAccumulator:
         return g
 
     def _store(
-        self, leaf: torch.Tensor, handle: list[Any], incoming: _NodeGradients
+        self, leaf: torch.Tensor, hooks: _NodeHooks, incoming: _NodeGradients
     ) -> _NodeGradients | None:
         """Add a sparse gradient to `.grad` in PyTorch's place, as a pre-hook of the leaf's node.
 
@@ -172,12 +219,14 @@ class GradientAccumulator:
                 new = store.receive(leaf, new)
             if others:
                 others.discard(threading.get_ident())  # which a failed pass may have left there
-            can_take = not others and len(handle[0].hooks_dict_ref()) == 1 and _suits(leaf, new)
+            can_take = not others and not hooks.has_others() and _suits(leaf, new)
             if can_take and is_ours and leaf.grad is None:
                 store_gradient(leaf, as_table_gradient(new, store) if store else new)
             elif not (can_take and _add(leaf, new, is_ours)):
                 if not others and leaf.grad is not None:
                     settle(leaf.grad)
+                if store and type(new) is torch.Tensor and is_plain_rows(new):
+                    new.__class__ = SparseGradient  # for the hooks that run after the node
                 others.add(threading.get_ident())
                 return None
             if store and store.index:
@@ -189,7 +238,7 @@ class GradientAccumulator:
 
     def __call__(self, leaf: torch.Tensor) -> None:
         """Finish the leaf's share of a backward pass, at the end of its own node."""
-        if len(left := self.left) == 1 and self._node_hooks() is None:  # as in most steps
+        if len(left := self.left) == 1 and self._node_hooks.before() is None:  # as in most steps
             store = leaf.__dict__[ATTRIBUTE]
             with store.lock, internals.subclass_hooks_off():
                 is_due = left and left[0][0] == internals.current_backward_pass()

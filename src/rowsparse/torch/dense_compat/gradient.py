@@ -1,10 +1,10 @@
 """A sparse gradient that accepts the functions that a dense one would.
 
-PyTorch's COO tensor lacks most functions. This subclass tries a function on the stored rows first.
-Otherwise the function gets a dense `Mirror` of the rows that it can reach, whose views are true
-views. For as long as a view or an alias is alive, `settle` carries edits over, before and after
-anything else touches the gradient. So `.grad` is always the same COO tensor, and stores only the
-rows that it had or that have become nonzero.
+PyTorch's COO tensor lacks most functions, and many of the others ignore its absent rows. So this
+subclass gives a function a dense `Mirror`, whose views are true views, unless `stored_rows.py` has
+a shortcut for it. For as long as a view or an alias is alive, `settle` carries edits over, before
+and after anything else touches the gradient. So `.grad` is always the same COO tensor, and stores
+only the rows that it had or that have become nonzero.
 """
 
 import weakref
@@ -18,6 +18,12 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.mirror import Mirror, Shared
+from rowsparse.torch.dense_compat.stored_rows import (
+    FOR_EACH,
+    SHORTCUTS,
+    functions_named,
+    rows_reached,
+)
 from rowsparse.torch.diagnosis.causes import EDIT
 from rowsparse.torch.diagnosis.warning import Line, users_line
 
@@ -25,21 +31,40 @@ NO_NORM = (
     "this gradient is one rank's part of a sharded table; for the norm over all ranks, "
     "use clip_grad_norm_ or get_total_norm of rowsparse.torch"
 )
+_NO_MEMORY = (
+    "a table's gradient is stored by rows, so it {}; first make it dense, "
+    "as by weight.grad = weight.grad.to_dense()"
+)
+_NO_ADDRESS = _NO_MEMORY.format("has no address")
+_NO_NEW_FORM = _NO_MEMORY.format("cannot change its shape, strides or memory in place")
 
 _Tensor: Any = torch.Tensor
 _NORMS = torch.linalg.vector_norm, torch.linalg.norm, internals.norm_of_each
 _ALIASES = _Tensor.data.__get__, _Tensor.detach, torch.detach
-# These need no values, or would give away an address in a mirror that may then be freed.
-_METADATA = {*hook.UNWATCHED_FUNCTIONS, _Tensor.data_ptr, _Tensor.sparse_dim, _Tensor.dense_dim}
-_METADATA -= {torch.autograd.grad, torch.empty_like, torch.ones_like}
-_METADATA -= {torch.rand_like, torch.randn_like, torch.zeros_like, _Tensor.nbytes.__get__}
-_METADATA -= {_Tensor.new_empty, _Tensor.new_zeros, _Tensor.new_ones}
-_SCALINGS = {
-    **dict.fromkeys(["mul_", "multiply_", "__imul__", "_foreach_mul_"], _Tensor.mul_),
-    **dict.fromkeys(["div_", "divide_", "true_divide_", "__idiv__", "_foreach_div_"], _Tensor.div_),
+# The functions that need no values, and whose results do not depend on the layout or describe it.
+_PROPERTIES = (
+    *("shape", "ndim", "dtype", "device", "layout", "itemsize", "requires_grad", "grad", "grad_fn"),
+    *("is_leaf", "retains_grad", "output_nr", "grad_dtype", "is_cpu", "is_cuda", "is_meta"),
+    *("is_xpu", "is_mps", "is_xla", "is_sparse", "is_sparse_csr", "is_nested", "is_quantized"),
+    "is_mkldnn",
+)
+_METADATA = {
+    *(getattr(_Tensor, name).__get__ for name in _PROPERTIES if hasattr(_Tensor, name)),
+    *(_Tensor.grad.__set__, _Tensor.requires_grad.__set__, internals.is_view),
+    *functions_named("size dim ndimension numel nelement element_size __len__ get_device"),
+    *functions_named("is_floating_point is_complex is_inference is_neg is_conj"),
+    *functions_named("requires_grad_ detach_ retain_grad sparse_dim dense_dim"),
+    *functions_named("register_hook register_post_accumulate_grad_hook"),
 }
-# These give views of a dense tensor, but copies of a COO tensor.
-_VIEWS = ("__getitem__", "select", "narrow", "unbind", "unsqueeze", "permute", "transpose", "t")
+# The functions by which PyTorch's optimizers apply a sparse gradient to a parameter or its state.
+_ADD = {_Tensor.add_, _Tensor.sub_, _Tensor.sparse_mask, internals.for_each("add_")}
+# The functions that are meant for the COO tensor itself.
+_AS_COO = {
+    *internals.COO_FUNCTIONS,
+    *functions_named("indices values coalesce is_coalesced __format__"),
+    *functions_named("sparse_resize_ sparse_resize_and_clear_"),
+    *(torch.autograd.grad, torch.autograd.backward),
+}
 
 
 class SparseGradient(torch.Tensor):
@@ -48,6 +73,7 @@ class SparseGradient(torch.Tensor):
     _table: "weakref.ref[Any] | None" = None  # the store, if this is its `.grad`
     _shared: Shared | None = None
     _line: Line | None = None  # the user's line that last needed a mirror, for the warning
+    _successor: torch.Tensor | None = None  # the dense `.grad` that it has become
     is_from_indexing = False  # whether PyTorch would have made it dense, as for `weight[ids]`
 
     @classmethod
@@ -58,16 +84,23 @@ class SparseGradient(torch.Tensor):
         args: Sequence[Any] = (),
         options: Mapping[str, Any] | None = None,
     ) -> Any:
-        if function in _METADATA or internals.is_faking():
+        is_live = args and type(args[0]) is cls and args[0]._successor is None
+        if (is_live and function in _METADATA) or internals.is_faking():
             return internals.call_without_subclass_hooks(function, args, options or {})
-        if function in _ALIASES:
+        if is_live and function in _ALIASES:
             return _alias(args[0])
         if any(issubclass(kind, hook.Watched) for kind in types):
             return NotImplemented  # A table has to see the call first.
         if any(kind not in (cls, torch.Tensor) for kind in types):  # So does another subclass.
-            args, options = _replaced((args, options or {}), _plain)
-            return function(*args, **options)
+            return _call_with_another_class(function, args, options or {})
         return _call(function, args, options or {})
+
+    def set_(self, *args: Any, **options: Any) -> Any:
+        """Refuse new memory. PyTorch's method does not reach `__torch_function__`."""
+        if self._successor is None:
+            raise RuntimeError(_NO_NEW_FORM)
+        self._successor.set_(*args, **options)
+        return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain(self))
@@ -96,7 +129,12 @@ def as_table_gradient(g: torch.Tensor, store: Any) -> torch.Tensor:
 
 @internals.without_subclass_hooks
 def _plain(g: torch.Tensor) -> torch.Tensor:
-    return settle(g).detach()
+    return settle(current(g)).detach()
+
+
+def current(g: torch.Tensor) -> torch.Tensor:
+    """Return the dense tensor that a gradient has become, or else the gradient itself."""
+    return g._successor if type(g) is SparseGradient and g._successor is not None else g
 
 
 @uncompiled
@@ -108,6 +146,25 @@ def _alias(g: SparseGradient) -> torch.Tensor:
     vars(alias).update(vars(g))
     _join(alias, g)
     return alias
+
+
+@uncompiled
+def _call_with_another_class(
+    function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """Call a function with plain tensors in the place of gradients, and leave subclass hooks on."""
+    is_first = args and any(type(x) is SparseGradient for x in tree.flatten(args[0])[0])
+    takes_coo = function in _METADATA or function in _AS_COO or (function in _ADD and not is_first)
+    new_args, new_options = _replaced((args, options), _plain if takes_coo else _as_view)
+    result = function(*new_args, **new_options)
+    return args[0] if args and result is new_args[0] else result
+
+
+@internals.without_subclass_hooks
+def _as_view(g: SparseGradient) -> torch.Tensor:
+    if g._successor is not None:
+        return g._successor
+    return g.to_dense() if settle(g).requires_grad else mirror_of(g)
 
 
 def _join(new: Any, g: SparseGradient) -> None:
@@ -126,137 +183,143 @@ def _replaced(arguments: Any, replace: Callable[[SparseGradient], torch.Tensor])
 @internals.without_subclass_hooks
 def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Call a function on the stored rows of the gradients among its arguments, or on mirrors."""
-    name = getattr(function, "__name__", "")
-    if name.startswith("_foreach_") and name.endswith("_") and args and len(args[0]) > 1:
+    if function in FOR_EACH and _are_parallel_lists(args):
         return _call_for_each(function, args, options)
-    given = tree.flatten((args, options))[0]
-    gradients: list[Any] = list(
-        {id(x): settle(x) for x in given if type(x) is SparseGradient}.values()
-    )
+    given = [x for x in tree.flatten((args, options))[0] if isinstance(x, torch.Tensor)]
+    gradients: list[Any] = list({id(x): x for x in given if type(x) is SparseGradient}.values())
+    if any(g._successor is not None for g in gradients):
+        new_args, new_options = _replaced((args, options), current)
+        result = _call(function, new_args, new_options)
+        return next((g for g in gradients if g._successor is result is not None), result)
+    if not gradients or function in _METADATA:
+        return function(*args, **options)
     if function in _NORMS and any(
         getattr(vars(g).get(hook.ATTRIBUTE), "placement", None) for g in gradients
     ):
         raise NotImplementedError(NO_NORM)
-    counts = [internals.coo_count(g) if g._table else 0 for g in gradients]
-    coalesced = [g for g in gradients if is_plain_rows(g) and g.is_coalesced()]
-    result = _on_stored_rows(function, name, args, options)
-    for g in coalesced:
-        if not g.is_coalesced():  # On CUDA, PyTorch adds sparse tensors by joining their rows.
-            g.data = g.coalesce()
+    counts = [internals.coo_count(settle(g)) for g in gradients]
+    result = _without_mirrors(function, args, options, given, gradients)
+    if result is NotImplemented and _scale_to_nan(function, args, options):
+        return args[0]
     if result is NotImplemented:
-        is_method = len(gradients) == 1 and args and args[0] is gradients[0]
-        rows = _rows_reached(name, args) if is_method else None
+        is_only_first = args and sum(type(x) is SparseGradient for x in given) == 1
+        rows = rows_reached(function, args) if is_only_first and args[0] is gradients[0] else None
         result = _on_mirrors(function, args, options, gradients, rows)
+    elif type(result) is torch.Tensor and result.is_sparse and not any(result is x for x in given):
+        result.__class__ = SparseGradient if result.sparse_dim() == 1 else torch.Tensor
     for g, count in zip(gradients, counts, strict=True):
-        _report_growth(settle(g), count, None)
-    for x in result if type(result) in (list, tuple) else [result]:
-        if type(x) is torch.Tensor and x.is_sparse and not any(x is y for y in given):
-            x.__class__ = SparseGradient
+        report_growth(settle(g), count, g._table and g._table())
     return result
 
 
-def _report_growth(g: Any, count: int, line: Line | None) -> None:
+def report_growth(g: torch.Tensor, count: int, store: Any, line: Line | None = None) -> None:
     """Report a dense step if a table's gradient had `count` rows, and has now gained most."""
-    if g._table and 2 * (internals.coo_count(g) - count) > len(g) and (store := g._table()):
+    if store and 2 * (internals.coo_count(g) - count) > len(g):
         store.reporter.shape = g.shape
         store.reporter.report(EDIT, line)
+
+
+def _are_parallel_lists(args: Sequence[Any]) -> bool:
+    lengths = {len(x) for x in args if isinstance(x, list | tuple)}
+    return len(lengths) == 1 and isinstance(args[0], list | tuple)
 
 
 def _call_for_each(
     function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    """Call an in-place `_foreach_` function separately for each sparse gradient in its lists.
-
-    A single call could fail halfway, and its retry on mirrors would change some tensors twice.
-    """
+    """Call a function of lists once for their dense tensors, and its method for each gradient."""
     lists = [x for x in args if isinstance(x, list | tuple)]
     apart = [any(type(x) is SparseGradient for x in items) for items in zip(*lists, strict=True)]
-
-    def only(places: list[int]) -> list[Any]:
-        return [[x[k] for k in places] if isinstance(x, list | tuple) else x for x in args]
-
+    results: dict[int, Any] = {}
     if others := [k for k, is_apart in enumerate(apart) if not is_apart]:
-        function(*only(others), **options)
+        dense = [[x[k] for k in others] if isinstance(x, list | tuple) else x for x in args]
+        results.update(zip(others, function(*dense, **options) or (), strict=False))
     for k in (k for k, is_apart in enumerate(apart) if is_apart):
-        _call(function, only([k]), options)
-    return args[0]
+        items = [x[k] if isinstance(x, list | tuple) else x for x in args]
+        results[k] = _call(FOR_EACH[function], items, options)
+    is_in_place = all(results.get(k, x) is x for k, x in enumerate(args[0]))
+    return args[0] if is_in_place else tuple(results[k] for k in range(len(apart)))
 
 
-def _on_stored_rows(
-    function: Callable[..., Any], name: str, args: Sequence[Any], options: Mapping[str, Any]
+def _without_mirrors(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    options: Mapping[str, Any],
+    given: Sequence[torch.Tensor],
+    gradients: Sequence[torch.Tensor],
 ) -> Any:
-    """Return the result if no mirror is needed for it, and otherwise NotImplemented."""
-    g, *rest = [
-        x[0] if name.startswith("_foreach_") and isinstance(x, list | tuple) and len(x) == 1 else x
-        for x in args
-    ] or [None]
-    is_edit = name in _SCALINGS or name in ("__setitem__", "fill_")
-    if is_edit and type(g) is SparseGradient and is_plain_rows(g) and not options:
-        ids, values = internals.coo_indices(g)[0], internals.coo_values(g)
-        if name in _SCALINGS and len(rest) == 1 and _is_dense(factor := rest[0]):
-            is_broadcast = isinstance(factor, torch.Tensor) and factor.ndim
-            if is_broadcast and _SCALINGS[name](torch.zeros_like(factor).float(), factor).any():
-                return NotImplemented  # Some zeros become NaN.
-            _SCALINGS[name](values, factor.expand(g.shape)[ids] if is_broadcast else factor)
-            return args[0]
-        zeroes_rows = name == "__setitem__" and _is_zero(rest[1]) and not isinstance(rest[0], tuple)
-        if zeroes_rows and (rows := _rows_reached(name, args)) is not None:
-            values[rows[ids]] = 0
-            return None
-        if name == "fill_" and _is_zero(rest[0]):
-            values.zero_()
-            return g
-    if function == _Tensor.data.__set__ and rest[0] is not g:
-        return _assign(g, rest[0])
-    if (name in _VIEWS and not getattr(g, "requires_grad", False)) or name == "__setitem__":
-        return NotImplemented
-    if "norm" in name and any(
-        _is_negative(x) for x in (*rest[:1], *map(options.get, ("p", "ord")))
-    ):
-        return NotImplemented  # A norm of negative order depends on the absent rows too.
-    try:
+    """Return the result if the stored rows are known to give it, and otherwise NotImplemented."""
+    if shortcut := SHORTCUTS.get(function):
+        if torch.is_grad_enabled() and any(x.requires_grad for x in given):
+            return NotImplemented
+        if not all(g.sparse_dim() == 1 for g in gradients):
+            return NotImplemented
+        _coalesce(gradients)
+        result = shortcut(function, args, options)
+        _coalesce(gradients)  # On CUDA, PyTorch adds sparse tensors by joining their rows.
+        return result
+    if function in _AS_COO:
         return function(*args, **options)
-    except (RuntimeError, TypeError, BufferError):  # The mirror raises again if the call is wrong.
-        return NotImplemented
+    if function is _Tensor.to_dense:  # Only the dense form takes a type.
+        masked = {k: x for k, x in options.items() if k == "masked_grad"}
+        return args[0].to_dense(**masked).to_dense(*args[1:], **options)
+    if function is _Tensor.sparse_mask and len(args) == 2 and type(args[0]) is not SparseGradient:
+        return function(*args, **options)
+    if function == _Tensor.data.__set__ and type(args[0]) is SparseGradient:
+        return _assign(*args)
+    if function in (_Tensor.data_ptr, getattr(_Tensor, "const_data_ptr", None)):
+        raise RuntimeError(_NO_ADDRESS)  # A mirror could be freed while its address is in use.
+    return NotImplemented
+
+
+def _scale_to_nan(
+    function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> bool:
+    """Carry out a scaling that makes zeros NaN, and return whether the call is one.
+
+    PyTorch's clipping does that after an overflow, and `GradScaler` then drops the gradient unread.
+    So the absent rows are filled in only when the gradient is next settled.
+    """
+    if function not in (_Tensor.mul_, _Tensor.div_) or len(args) != 2 or options:
+        return False
+    g: Any = args[0]
+    factor = args[1]
+    is_number = isinstance(factor, int | float) or (
+        type(factor) is torch.Tensor and not (factor.ndim or factor.requires_grad)
+    )
+    if not (is_number and type(g) is SparseGradient and is_plain_rows(args[0])) or g._shared:
+        return False
+    if not function((values := internals.coo_values(g)).new_zeros(1), factor).isnan():
+        return False
+    function(values, factor)
+    g._shared, g._line = Shared(g), users_line()
+    g._shared.has_nan_rows = True
+    return True
+
+
+def _coalesce(gradients: Iterable[torch.Tensor]) -> None:
+    for g in gradients:
+        if not g.is_coalesced():
+            g.data = g.detach().coalesce()
 
 
 def _assign(g: SparseGradient, new: torch.Tensor) -> None:
     """Carry out `g.data = new`, after which earlier views and aliases no longer follow `g`."""
-    if new.is_sparse:
+    if new is g:
+        return
+    if not isinstance(new, torch.Tensor) or new.is_sparse:
         unshare(g).data = new
         if type(new) is SparseGradient:
             _join(g, new)
-    else:
-        unshare(g).data = g.clone()
-        _call(_Tensor.copy_, (g, new), {})
-
-
-def _is_negative(x: object) -> bool:
-    return isinstance(x, int | float) and x < 0
-
-
-def _is_dense(x: object) -> bool:
-    return isinstance(x, int | float) or (isinstance(x, torch.Tensor) and x.layout is torch.strided)
-
-
-def _is_zero(x: object) -> bool:
-    return isinstance(x, int | float) and x == 0
-
-
-def _rows_reached(name: str, args: Sequence[Any]) -> torch.Tensor | None:
-    """Return a mask of the rows that a method reaches in `args[0]`, or None for all."""
-    if name in ("__getitem__", "__setitem__"):
-        index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-    elif name.startswith(("select", "index_")) and len(args) > 2 and args[1] == 0:
-        index = args[2]
-    else:
-        return None
-    rows = torch.zeros(len(args[0]), dtype=torch.bool, device=args[0].device)
-    try:
-        rows[index] = True
-    except IndexError:  # It is a mask of elements, or out of range, as the call will say.
-        return None
-    return rows
+        return
+    if new.shape != g.shape or new.layout is not torch.strided:
+        raise RuntimeError(_NO_NEW_FORM)
+    unshare(g).data = g.detach().to(new.device, new.dtype, copy=True).coalesce()
+    g._shared, g._line = Shared(g), users_line()
+    can_share = new.is_contiguous() and not new.is_inference()
+    g._shared.mirror = Mirror.over(g, new.data if can_share else None)
+    if not can_share:
+        g._shared.mirror.dense.copy_(new.detach())
 
 
 def _on_mirrors(
@@ -267,13 +330,33 @@ def _on_mirrors(
     rows: torch.Tensor | None,
 ) -> Any:
     # A mirror would cut autograd's graph, so a tensor in that graph gets a read-only dense copy.
-    copies = {id(g): g.to_dense() for g in gradients if g.requires_grad or not g.ndim}
+    copies = {
+        id(g): g.to_dense(masked_grad=not g.is_leaf)
+        for g in gradients
+        if (g.requires_grad and torch.is_grad_enabled()) or not g.ndim
+    }
     dense = {id(g): mirror_of(g, rows) for g in gradients if id(g) not in copies} | copies
+    forms = [*map(_form_of, dense.values())]
     args, options = _replaced((args, options), lambda g: dense[id(g)])
-    result = function(*args, **options)
+    try:
+        result = function(*args, **options)
+    except RuntimeError as error:
+        if "not resizable" in str(error):
+            raise RuntimeError(_NO_NEW_FORM) from error
+        raise
     if any(map(internals.was_written, copies.values())):
         raise RuntimeError("this sparse tensor cannot be changed in place; call to_dense() first")
+    if forms != [*map(_form_of, dense.values())]:
+        for g in gradients:
+            if id(g) not in copies:  # The function may have written to it as well.
+                g._shared.mirror.dense.zero_()
+                g._shared.mirror.take_from(g)
+        raise RuntimeError(_NO_NEW_FORM)
     return next((g for g in gradients if dense[id(g)] is result), result)
+
+
+def _form_of(x: torch.Tensor) -> object:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
 def mirror_of(g: SparseGradient, rows: torch.Tensor | None = None) -> torch.Tensor:
@@ -285,7 +368,7 @@ def mirror_of(g: SparseGradient, rows: torch.Tensor | None = None) -> torch.Tens
     mirror.rows |= True if rows is None else rows
     mirror.take_from(g)
     g._shared.mirror = mirror
-    return mirror.dense.detach()
+    return mirror.dense.data  # Autograd must not take the copying of edits for a change to it.
 
 
 def settle(g: torch.Tensor) -> torch.Tensor:
@@ -293,7 +376,7 @@ def settle(g: torch.Tensor) -> torch.Tensor:
     if type(g) is SparseGradient and g._shared:
         count = internals.coo_count(g)
         g._shared = g._shared if g._shared.settle() else None
-        _report_growth(g, count, g._line)
+        report_growth(g, count, g._table and g._table(), g._line)
     return g
 
 
@@ -305,10 +388,12 @@ def unshare(g: torch.Tensor) -> torch.Tensor:
 
 
 def as_dense(g: SparseGradient) -> torch.Tensor:
-    """Return the dense tensor that replaces a table's `.grad`, which `g` then goes on showing."""
-    g._table = None
-    settle(g)
-    return mirror_of(g)
+    """Return the dense tensor that replaces a table's `.grad`, and that `g` then stands for."""
+    if g._successor is None:
+        g._table = None
+        settle(g)
+        g._successor = mirror_of(g)
+    return g._successor
 
 
 def replace_parts(g: torch.Tensor, other: torch.Tensor) -> None:

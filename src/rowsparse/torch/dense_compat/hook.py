@@ -55,8 +55,8 @@ class Owner(Protocol):
     def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
         """Carry out the user's assignment `weight.grad = g`."""
 
-    def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
-        """Give a gradient that comes from indexing the layout that this optimizer expects."""
+    def suit_other_optimizers(self, weight: torch.Tensor) -> None:
+        """Make a gradient from indexing dense if another library's optimizer has the weight."""
 
     def keep_watching(self, weight: Any, stays: bool) -> None:
         """Set whether the weight goes through the hook even while no step is pending."""
@@ -119,7 +119,10 @@ def _show_pending_gradient(x: torch.Tensor) -> None:
 def _get_gradient(x: torch.Tensor) -> torch.Tensor | None:
     _show_pending_gradient(x)
     g = _without_the_hook(stored_gradient, x)
-    return stored_gradient(x) if getattr(g, "is_from_indexing", False) else g
+    if getattr(g, "is_from_indexing", False) and (owner := _owner(x)):
+        owner.suit_other_optimizers(x)
+        return _without_the_hook(stored_gradient, x)
+    return g
 
 
 @uncompiled
@@ -165,7 +168,7 @@ class Watched:
             if rows is not None:
                 return rows
         elif function in _GRADIENT_ACCESS:
-            return _access_gradient(sys._getframe().f_back, *args)
+            return _access_gradient(*args)
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())
@@ -230,33 +233,14 @@ class Watched:
 
 
 @internals.without_subclass_hooks
-def _access_gradient(caller: FrameType | None, x: torch.Tensor, *new: Any) -> torch.Tensor | None:
-    """Get or set `x.grad`. Another library's optimizer gets a gradient from indexing as dense."""
+def _access_gradient(x: torch.Tensor, *new: Any) -> torch.Tensor | None:
+    """Get or set the gradient that PyTorch holds for `x`."""
     if not new:
-        is_open = getattr(stored_gradient(x), "is_from_indexing", False)
-        if is_open and (optimizer := _stepping_optimizer(caller)) and (owner := _owner(x)):
-            owner.show_gradient_to(x, optimizer)
         return stored_gradient(x)
     if isinstance(new[0], torch.Tensor) and (owner := _owner(x)):
         owner.set_gradient(x, new[0])
     else:
         store_gradient(x, new[0])
-    return None
-
-
-def _stepping_optimizer(frame: FrameType | None) -> torch.optim.Optimizer | None:
-    """Return the innermost optimizer whose `step` is running within a few calls of `frame`.
-
-    PyTorch's hooks on a step could not tell this. They also run for a wrapper around one of our
-    optimizers, which never reads the gradient, and before a step that makes its own gradient.
-    """
-    for _ in range(8):  # The property adds two calls, and the compiler and a default device more.
-        if frame is None:
-            break
-        if frame.f_code.co_name == "step":
-            optimizer = frame.f_locals.get("self")
-            return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
-        frame = frame.f_back
     return None
 
 

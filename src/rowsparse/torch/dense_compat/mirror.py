@@ -22,6 +22,14 @@ def _differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (a != b) & ((a == a) | (b == b))  # Two NaNs do not differ.
 
 
+def _fill_absent_rows(g: torch.Tensor, value: float) -> None:
+    (ids,), values = _parts(g)
+    with torch.inference_mode(g.is_inference()):
+        every_row = torch.arange(len(g), device=g.device)[None]
+        filled = values.new_full(g.shape, value).index_copy_(0, ids, values)
+        g.data = internals.coo_tensor(every_row, filled, g.shape)
+
+
 class Mirror:
     """The dense form of some rows of a COO tensor, in memory that is allocated on demand.
 
@@ -33,15 +41,25 @@ class Mirror:
         rows: The mask of the rows that it shows.
     """
 
-    def __init__(self, g: torch.Tensor):
+    def __init__(self, g: torch.Tensor, dense: torch.Tensor | None = None):
         with torch.inference_mode(False):
-            if g.is_cpu and g.dtype in FLOAT_TYPES:
+            if dense is not None:
+                self.dense = dense
+            elif g.is_cpu and g.dtype in FLOAT_TYPES:
                 self.dense = tensor_of(zeros_on_demand(tuple(g.shape), as_dtype(g.dtype)))
             else:
                 self.dense = torch.zeros(g.shape, dtype=g.dtype, device=g.device)
             self.rows = torch.zeros(len(g), dtype=torch.bool, device=g.device)
         self._ids = self._shown = self.rows.nonzero()[:, 0]  # the stored rows, and those in `rows`
         self._agreed = self.dense[self._shown]
+
+    @classmethod
+    def over(cls, g: torch.Tensor, dense: torch.Tensor | None) -> "Mirror":
+        """Return a mirror of all rows, in `dense` or in zeros, whose values `g` is to take."""
+        mirror = cls(g, dense)
+        mirror.rows.fill_(True)
+        mirror._remember(g)
+        return mirror
 
     def take_from(self, g: torch.Tensor) -> None:
         """Make the mirror agree with `g`."""
@@ -85,11 +103,16 @@ class Mirror:
 
 
 class Shared:
-    """A COO tensor and its aliases, such as `.data`, which are kept equal, and their mirror."""
+    """A COO tensor and its aliases, such as `.data`, which are kept equal, and their mirror.
+
+    Attributes:
+        has_nan_rows: Whether the absent rows stand for NaN, until `settle` stores them.
+    """
 
     def __init__(self, g: torch.Tensor):
         self._members, self._parts = [weakref.ref(g)], _parts(g)
         self.mirror: Mirror | None = None
+        self.has_nan_rows = False
 
     def add(self, g: torch.Tensor) -> None:
         """Add a tensor that has the same parts as the others."""
@@ -106,6 +129,9 @@ class Shared:
             g for g in members if not all(map(torch.Tensor.is_set_to, _parts(g), self._parts))
         )
         source = next(changed, members[0])
+        if self.has_nan_rows:
+            _fill_absent_rows(source, torch.nan)
+            self.has_nan_rows = False
         if mirror := self.mirror:
             has_views = not internals.COUNTS_HOLDERS or internals.other_holders(mirror.dense) > 0
             mirror.reconcile(source)

@@ -26,6 +26,7 @@ from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.function_context import FunctionContext
+from rowsparse.torch.dense_compat.hook import Watched
 from rowsparse.torch.diagnosis.causes import LINE
 from rowsparse.torch.diagnosis.warning import Line
 from rowsparse.torch.lookup import by_pytorch, keys
@@ -106,12 +107,13 @@ def _versions(arguments: Sequence[torch.Tensor | None]) -> list[int]:
     return [internals.version(x) for x in arguments if x is not None]
 
 
-def _hook_into_tables(ctx: _Context) -> None:
+def _hook_into_tables(ctx: _Context, is_in_pass: bool = False) -> None:
     """Let each table's accumulator see what arrives at the table's own node, and who else does."""
     edges = internals.edges_of(ctx)[-len(ctx.tables) :]
     for accumulator, table, (target, _) in zip(ctx.targets.accumulators, ctx.tables, edges):  # noqa: B905
         if accumulator and target is not None:
-            accumulator.hook_into(target, table)
+            is_hidden = is_in_pass and _SEES_WALKS and isinstance(table, Watched)
+            accumulator.hook_into(target, table, is_hidden)
 
 
 _SEES_WALKS = internals.before_following_edges(_LookupNode, _hook_into_tables)
@@ -130,10 +132,12 @@ def _backward(
     is_recorded, of_weights = torch.is_grad_enabled(), None
     if ctx.indexing:
         with internals.subclass_hooks_off():
-            is_seen = internals.gradient_hooks(tables[0]) or not internals.accumulates_gradients()
+            accumulator: Any = targets.accumulators[0]
+            is_hooked = internals.gradient_hooks(tables[0]) or accumulator.has_hooks_on_node()
+            is_seen = is_hooked or not internals.accumulates_gradients()
             if is_seen or is_recorded or not takes_sparse_indexing(store_of(tables[0])):
                 return None, None, _as_by_pytorch(ctx, given)
-        ctx.is_sparse = targets.accumulators[0].was_indexed = True  # type: ignore[union-attr]
+        ctx.is_sparse = accumulator.was_indexed = True
     if is_recorded and (given.requires_grad or ctx.needs_input_grad[1]):
         raise RuntimeError(NO_SECOND_DERIVATIVE)
     if given.layout is not torch.strided or not given.data_ptr():  # as for autograd's zeros
@@ -236,7 +240,7 @@ def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor |
             results.append(tensor_of(asarray(total.array(), "dense")))
     if ctx.pins:
         results = keys.for_present_keys(results, ctx.pins, ctx.tables)
-    _hook_into_tables(ctx)
+    _hook_into_tables(ctx, is_in_pass=True)
     pairs = zip(results, ctx.targets.accumulators, strict=True)
     return [accumulator.gradient(ctx, [g]) if accumulator else g for g, accumulator in pairs]
 

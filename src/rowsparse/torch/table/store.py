@@ -22,11 +22,13 @@ from rowsparse.torch.dense_compat.gradient import (
     SparseGradient,
     as_dense,
     as_table_gradient,
+    current,
     is_plain_rows,
     replace_parts,
     settle,
     unshare,
 )
+from rowsparse.torch.dense_compat.other_optimizers import is_in_another_optimizer
 from rowsparse.torch.diagnosis.causes import EDIT, LINE
 from rowsparse.torch.diagnosis.warning import users_line
 from rowsparse.torch.ranks.placement import ShardedPlacement
@@ -186,20 +188,22 @@ class Store(PendingSteps):
 
     def set_gradient(self, weight: torch.Tensor, g: torch.Tensor) -> None:
         """Carry out the user's `weight.grad = g`, and report it if that makes the step dense."""
-        was_sparse = weight.grad is not None and weight.grad.is_sparse
-        weight.grad = g
+        was_sparse = (old := hook.stored_gradient(weight)) is not None and old.is_sparse
+        weight.grad = g = current(g)
         if type(g) in (torch.Tensor, SparseGradient) and is_plain_rows(g):
             as_table_gradient(g, self)
         elif was_sparse and not g.is_sparse and self.followers:
             self.reporter.shape = weight.shape
             self.reporter.report(EDIT)
 
-    def show_gradient_to(self, weight: torch.Tensor, optimizer: object) -> None:
-        """Make a gradient that comes from indexing dense, unless this optimizer is ours."""
-        with self.lock:
-            g: Any = weight.grad
-            if optimizer not in self.followers and getattr(g, "is_from_indexing", False):
-                weight.grad = as_dense(g)
+    @internals.without_subclass_hooks
+    def suit_other_optimizers(self, weight: torch.Tensor) -> None:
+        """Make a gradient from indexing dense if another library's optimizer has the weight."""
+        if is_in_another_optimizer(weight, self.followers):
+            with self.lock, internals.on_plain_tensors():
+                g: Any = hook.stored_gradient(weight)
+                if getattr(g, "is_from_indexing", False):
+                    hook.store_gradient(weight, as_dense(g))
 
     def receive(self, weight: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
         """Note that a dynamic table is about to get `g`, and return that at the present height."""
