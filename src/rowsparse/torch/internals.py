@@ -82,7 +82,7 @@ coo_count: Callable[[torch.Tensor], int] = _private("torch:Tensor._nnz")
 # The private functions that are meant for a COO tensor as such, and not for its dense form.
 COO_FUNCTIONS: list[Callable[..., Any]] = [
     *(coo_indices, coo_values, coo_count, _private("torch:Tensor._coalesced_")),
-    *(_private("torch:_sparse_sum"), _private("torch:Tensor._version").__get__),
+    *(_private("torch:_sparse_sum"), getattr(_private("torch:Tensor._version"), "__get__", id)),
 ]
 
 
