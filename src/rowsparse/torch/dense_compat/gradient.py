@@ -254,9 +254,9 @@ def _without_mirrors(
             return NotImplemented
         if not all(g.sparse_dim() == 1 for g in gradients):
             return NotImplemented
-        _coalesce(gradients)
+        _sum_repeated_rows(gradients)
         result = shortcut(function, args, options)
-        _coalesce(gradients)  # On CUDA, PyTorch adds sparse tensors by joining their rows.
+        _sum_repeated_rows(gradients)  # On CUDA, PyTorch adds sparse tensors by joining their rows.
         return result
     if function in _AS_COO:
         return function(*args, **options)
@@ -297,7 +297,7 @@ def _scale_to_nan(
     return True
 
 
-def _coalesce(gradients: Iterable[torch.Tensor]) -> None:
+def _sum_repeated_rows(gradients: Iterable[torch.Tensor]) -> None:
     for g in gradients:
         if not g.is_coalesced():
             g.data = g.detach().coalesce()
