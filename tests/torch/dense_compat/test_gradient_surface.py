@@ -37,6 +37,7 @@ FORMS = (
 )
 LIST_FORMS = (
     *("[x]", "[other, x]", "[other, x], 2", "[x, other], 0", f"[x, other], [{INF}, 2]"),
+    *("[x, row], torch.tensor(0.5)", "[x, x], 3", "[x], -1", f"[x], {INF}", "[x], 1e39"),
     *("[x, other], [other, x]", "[other, x], [x, x], alpha=2", f"[x, row], torch.tensor({NAN})"),
 )
 

@@ -158,10 +158,10 @@ class GradientAccumulator:
         """Let the hooks that are about to get a table's sparse gradient return a dense one."""
         with internals.subclass_hooks_off():
             on_tensor: Any = internals.gradient_hooks(leaf)
-        on_node = self._node_hooks.before() or {}
-        if (on_tensor or len(on_node) > 1) and (store := store_of(leaf)):
-            adapt_hooks(on_tensor or {}, store)
-            adapt_hooks(on_node, store, self._node_hooks.ours)
+        if on_tensor:
+            adapt_hooks(on_tensor, leaf)
+        if len(on_node := self._node_hooks.before() or {}) > 1:
+            adapt_hooks(on_node, leaf, self._node_hooks.ours)
 
     def expect(self, leaf: torch.Tensor, g: torch.Tensor) -> None:
         """Prepare to store the coalesced gradient `g`, which a compiled graph will return."""

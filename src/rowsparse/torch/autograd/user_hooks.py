@@ -13,7 +13,7 @@ import torch
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat.gradient import SparseGradient, current, report_growth, settle
-from rowsparse.torch.table.store import Store
+from rowsparse.torch.table.store import Store, store_of
 
 Hooks = MutableMapping[int, Callable[..., Any]]  # by the ids of their handles, as PyTorch has them
 
@@ -28,13 +28,11 @@ class _Adapted:
     @uncompiled
     def __call__(self, given: Any) -> Any:
         g = given[0] if isinstance(given, tuple) else given
-        with internals.subclass_hooks_off():
-            is_sparse = g is not None and g.is_sparse and g.sparse_dim() == 1
-        if is_sparse and type(g) is torch.Tensor:
+        if type(g) is torch.Tensor and g.is_sparse and g.sparse_dim() == 1:
             g.__class__ = SparseGradient
         with internals.subclass_hooks_on():  # They are off throughout `autograd.grad` of a table.
             result = self._hook(given)
-        if not is_sparse:
+        if type(g) is not SparseGradient or (result is None and g._shared is None):
             return result
         with internals.subclass_hooks_off():
             settle(g)
@@ -58,8 +56,8 @@ class _Adapted:
         return rows
 
 
-def adapt_hooks(hooks: Hooks, store: Store, except_for: int | None = None) -> None:
+def adapt_hooks(hooks: Hooks, leaf: torch.Tensor, except_for: int | None = None) -> None:
     """Wrap those hooks on a table's gradient that are not wrapped yet."""
     for key, hook in list(hooks.items()):
-        if key != except_for and type(hook) is not _Adapted:
+        if key != except_for and type(hook) is not _Adapted and (store := store_of(leaf)):
             hooks[key] = _Adapted(hook, store)

@@ -22,6 +22,7 @@ from rowsparse.torch.dense_compat.stored_rows import (
     FOR_EACH,
     SHORTCUTS,
     functions_named,
+    ignores_zeros,
     rows_reached,
 )
 from rowsparse.torch.diagnosis.causes import EDIT
@@ -224,10 +225,22 @@ def _are_parallel_lists(args: Sequence[Any]) -> bool:
     return len(lengths) == 1 and isinstance(args[0], list | tuple)
 
 
+def _is_simple(g: Any) -> bool:
+    """Return whether `g` is no gradient, or one that is just its values, with zeros between."""
+    if type(g) is not SparseGradient:
+        return True
+    is_alone = g._shared is None and g._successor is None and hook.ATTRIBUTE not in vars(g)
+    return is_alone and is_plain_rows(g) and g.is_coalesced() and internals.coo_count(g) > 0
+
+
 def _call_for_each(
     function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     """Call a function of lists once for their dense tensors, and its method for each gradient."""
+    if all(map(_is_simple, args[0])) and ignores_zeros(function, args, options):
+        values = [internals.coo_values(x) if type(x) is SparseGradient else x for x in args[0]]
+        result = function(values, args[1])
+        return result if function in _NORMS else args[0]
     lists = [x for x in args if isinstance(x, list | tuple)]
     apart = [any(type(x) is SparseGradient for x in items) for items in zip(*lists, strict=True)]
     results: dict[int, Any] = {}

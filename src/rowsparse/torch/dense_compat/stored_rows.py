@@ -159,6 +159,22 @@ def _rows_zeroed(function: Function, args: Sequence[Any], options: _Options) -> 
     return None
 
 
+def ignores_zeros(function: Function, args: Sequence[Any], options: _Options) -> bool:
+    """Return whether a call scales a list of tensors, or takes their norms, whatever their zeros.
+
+    PyTorch's clipping makes these two calls, which can then take all stored values at once.
+    """
+    if options or len(args) != 2:
+        return False
+    if function is internals.norm_of_each:
+        return _is_order(args[1])
+    factor = args[1]
+    if type(factor) is torch.Tensor and not (factor.ndim or factor.requires_grad):
+        factor = factor.item()
+    is_small = isinstance(factor, int | float) and abs(factor) <= _LARGEST_HALF
+    return is_small and function is internals.multiply_all
+
+
 def rows_reached(function: Function, args: Sequence[Any]) -> torch.Tensor | None:
     """Return a mask of the rows that a call reaches in `args[0]`, or None if it may reach all."""
     if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
@@ -175,6 +191,7 @@ def rows_reached(function: Function, args: Sequence[Any]) -> torch.Tensor | None
     return rows
 
 
+_LARGEST_HALF = torch.finfo(torch.float16).max  # A factor up to this is finite in every type.
 # These take a dimension and an index, and neither read nor write the rest of their first argument.
 _BY_INDEX = set(functions_named("select index_select index_fill_ index_add_ index_copy_"))
 _NORMS = {*functions_named("norm"), torch.linalg.vector_norm, torch.linalg.norm}
