@@ -186,7 +186,7 @@ def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[st
     """Call a function on the stored rows of the gradients among its arguments, or on mirrors."""
     if function in FOR_EACH and _are_parallel_lists(args):
         return _call_for_each(function, args, options)
-    given = [x for x in tree.flatten((args, options))[0] if isinstance(x, torch.Tensor)]
+    given = _tensors_in((*args, *options.values()))
     gradients: list[Any] = list({id(x): x for x in given if type(x) is SparseGradient}.values())
     if any(g._successor is not None for g in gradients):
         new_args, new_options = _replaced((args, options), current)
@@ -213,9 +213,19 @@ def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[st
     return result
 
 
+def _tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for x in items:
+        if isinstance(x, torch.Tensor):
+            found.append(x)
+        elif isinstance(x, (list, tuple, dict)):
+            found += _tensors_in(x.values() if isinstance(x, dict) else x)
+    return found
+
+
 def report_growth(g: torch.Tensor, count: int, store: Any, line: Line | None = None) -> None:
     """Report a dense step if a table's gradient had `count` rows, and has now gained most."""
-    if store and 2 * (internals.coo_count(g) - count) > len(g):
+    if store and (gained := internals.coo_count(g) - count) and 2 * gained > len(g):
         store.reporter.shape = g.shape
         store.reporter.report(EDIT, line)
 
