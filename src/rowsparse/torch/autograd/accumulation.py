@@ -316,10 +316,14 @@ def _add(leaf: torch.Tensor, new: torch.Tensor, is_ours: bool) -> bool:
     if not is_plain_rows(new):
         return False
     if old is None or is_plain_rows(old):
-        has_rows = old is not None and internals.coo_count(old)
-        total = (
-            sum_of(old, new) if old is not None and has_rows else new if is_ours else sum_of(new)
-        )
+        if old is not None and internals.coo_count(old):
+            total = sum_of(old, new)
+        elif is_ours:
+            total = new
+        elif type(new) is SparseGradient and new.is_cpu and new.is_coalesced():
+            total = new.clone()  # A hook has seen it, and may keep it.
+        else:
+            total = sum_of(new)
         if type(old) is SparseGradient:
             replace_parts(old, total)
         else:

@@ -184,7 +184,10 @@ def _replaced(arguments: Any, replace: Callable[[SparseGradient], torch.Tensor])
 @internals.without_subclass_hooks
 def _call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Call a function on the stored rows of the gradients among its arguments, or on mirrors."""
-    if function in FOR_EACH and _are_parallel_lists(args):
+    if function is _Tensor.add_ and len(args) == 2 and _is_simple_step(*args):
+        if (result := SHORTCUTS[function](function, args, options)) is not NotImplemented:
+            return result
+    elif function in FOR_EACH and _are_parallel_lists(args):
         return _call_for_each(function, args, options)
     given = _tensors_in((*args, *options.values()))
     gradients: list[Any] = list({id(x): x for x in given if type(x) is SparseGradient}.values())
@@ -241,6 +244,11 @@ def _is_simple(g: Any) -> bool:
         return True
     is_alone = g._shared is None and g._successor is None and hook.ATTRIBUTE not in vars(g)
     return is_alone and is_plain_rows(g) and g.is_coalesced() and internals.coo_count(g) > 0
+
+
+def _is_simple_step(x: Any, g: Any) -> bool:
+    """Return whether `x.add_(g)` is an optimizer's update, around which nothing needs settling."""
+    return not (torch.is_grad_enabled() or x.is_sparse) and _is_simple(g)
 
 
 def _call_for_each(
