@@ -159,9 +159,9 @@ def difference(actual: Any, expected: Any, tolerance: float = 1e-5) -> str | Non
         return None if is_same is True else f"is {actual!r}, not {expected!r}"
     elif actual == expected:
         return None
-    if isinstance(expected, torch.Tensor) and actual.dtype == expected.dtype:
-        if torch.equal(actual, expected):
-            return None
+    is_alike = isinstance(expected, torch.Tensor) and actual.dtype == expected.dtype
+    if is_alike and torch.equal(actual, expected):
+        return None
     try:
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     except AssertionError as error:
