@@ -96,10 +96,6 @@ def test_a_frozen_table_admits_counts_and_evicts_nothing():
 # Every use of the weight
 
 # These reads skip `__torch_function__`, for every kind of table, and are tested with the hook.
-BELOW_THE_HOOK = (
-    *("Tensor.new_tensor(", "Tensor.set_(other", "torch.as_tensor(", "torch.asarray("),
-    *("torch.sparse_coo_tensor(", "torch.tensor("),
-)
 
 
 def with_pending_steps():
@@ -120,8 +116,6 @@ def test_every_call_is_right_or_refused(view):
     failures, refused = [], set()
     for call in calls((6, 4), 2):
         if view == "data" and not ("_(" in call.name or "__i" in call.name or "out=" in call.name):
-            continue
-        if call.name.startswith(BELOW_THE_HOOK):
             continue
         twin, (table, _optimizer) = nn.Parameter(rows.clone()), build()
         x, y = (p if view == "weight" else p.data for p in (table.weight, twin))
