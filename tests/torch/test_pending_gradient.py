@@ -708,6 +708,37 @@ def test_a_gradient_without_memory_is_refused():
         out.backward(Hollow._make_wrapper_subclass(Hollow, out.shape, device=out.device))
 
 
+@every_kind
+def test_the_gradients_other_name_reads_and_clears_it(kind):
+    def scenario(run):
+        run.backward()
+        seen = run.rows(run.weights[0]._grad)
+        run.weights[1]._grad = None
+        return seen, run.gradients()
+
+    assert_as_dense(kind, scenario)
+
+
+def test_a_hook_that_comes_too_late_for_a_part_of_the_gradient_raises():
+    run = Run("modules")
+    table, ids = run.model.tables[0], run.ids()
+    first = table(ids)
+    first.register_hook(lambda g: table.weight.register_hook(lambda g: g) and None)
+    with pytest.raises(RuntimeError, match="Register it before"):
+        (first + table(ids)).sum().backward()
+
+
+def test_a_hooked_node_can_add_to_a_gradient_without_rows():
+    table = rst.EmbeddingBag(9, 2, mode="sum")
+    node = torch.autograd.graph.get_gradient_edge(table.weight).node
+    optimizer = rst.optim.SGD(table.parameters(), lr=0.1)
+    with node.register_prehook(lambda g: None):
+        for size in (0, 3):
+            table(torch.ones(size, 2, dtype=torch.long)).sum().backward()
+    assert table.weight.grad.to_dense().sum() == 12
+    optimizer.zero_grad()
+
+
 def traced_bytes():
     recycling.idle.clear()
     return tracemalloc.get_traced_memory()[0]

@@ -95,8 +95,6 @@ def test_a_frozen_table_admits_counts_and_evicts_nothing():
 
 # Every use of the weight
 
-# These reads skip `__torch_function__`, for every kind of table, and are tested with the hook.
-
 
 def with_pending_steps():
     table = rst.DynamicEmbedding(4, capacity=5, std=0.5, seed=3)

@@ -224,7 +224,10 @@ class GradientAccumulator:
                 store_gradient(leaf, as_table_gradient(new, store) if store else new)
             elif not (can_take and _add(leaf, new, is_ours)):
                 if not others and leaf.grad is not None:
-                    settle(leaf.grad)
+                    settle(old := leaf.grad)
+                    if is_plain_rows(old) and not internals.coo_count(old):
+                        # PyTorch would resize its memory, which only its own allows.
+                        replace_parts(old, torch.zeros_like(old))
                 if store and type(new) is torch.Tensor and is_plain_rows(new):
                     new.__class__ = SparseGradient  # for the hooks that run after the node
                 others.add(threading.get_ident())
@@ -246,6 +249,7 @@ class GradientAccumulator:
                     is_due
                     and not store.gradient_parts
                     and stored_gradient(leaf) is None
+                    and not internals.gradient_hooks(leaf)
                     and (not store.index or store.admits_part(leaf, left[0][2]))
                 ):
                     store.has_indexed_parts, self.was_indexed = self.was_indexed, False
@@ -269,6 +273,11 @@ class GradientAccumulator:
             seen = self.left.copy()  # Other threads may be appending.
             self.left[: len(seen)] = [x for x in seen if x[0] != number and x[1]() is not None]
             parts = [part for its_number, _, part in seen if its_number == number]
+            if parts and internals.gradient_hooks(leaf):
+                raise RuntimeError(
+                    "a hook was registered on a table while a backward pass was going through its "
+                    "lookups, and has missed a part of the gradient. Register it before that pass"
+                )
             if store and (was_indexed or not store.gradient_parts):
                 store.has_indexed_parts = was_indexed
             if not parts or (store and store.add_to_gradient(leaf, parts)):

@@ -179,16 +179,16 @@ class Watched:
                 return rows
         elif function in _GRADIENT_ACCESS:
             return _access_gradient(*args)
+        elif function in _ROWS_WITHOUT_VALUES and hasattr(cls, "is_share"):
+            result = cls.answer(function, args, options or {})  # type: ignore[attr-defined]
+            if result is not NotImplemented:
+                return result
         elif function is torch.autograd.grad:  # It needs no values, but a rule may refuse it.
             for x in args[1]:
                 for rule in (
                     owner.rules.values() if isinstance(x, Watched) and (owner := _owner(x)) else ()
                 ):
                     rule(x, function, args, options or {})
-        elif function in _ROWS_WITHOUT_VALUES and hasattr(cls, "is_share"):
-            result = cls.answer(function, args, options or {})  # type: ignore[attr-defined]
-            if result is not NotImplemented:
-                return result
         elif len(types) == 1 and function in UNWATCHED_FUNCTIONS:
             return _call_directly(function, args, options or {})
         return cls._intercept(function, types, args, options or {}, internals.is_eager())
@@ -407,7 +407,7 @@ CURRENT_CLASSES: set[type] = {torch.Tensor, nn.Parameter}
 def _watched_class(kind: type[torch.Tensor], is_behind: bool) -> type:
     attributes: dict[str, Any] = {"unwatched_class": kind, "is_behind": is_behind}
     if issubclass(kind, nn.Parameter) and kind.grad is _GRAD:
-        attributes |= {"grad": GRADIENT, "shows_gradient": True}
+        attributes |= {"grad": GRADIENT, "_grad": GRADIENT, "shows_gradient": True}
     watched = type(f"Watched{kind.__name__}", (Watched, kind), attributes)
     if kind in (torch.Tensor, nn.Parameter):
         internals.allow_foreach(watched)

@@ -48,7 +48,7 @@ def pickled_keys(index: KeyIndex) -> dict[str, torch.Tensor]:
 class DynamicWeight(nn.Parameter):
     """A parameter whose copies are plain parameters that carry the keys of their rows."""
 
-    grad, shows_gradient = hook.GRADIENT, True
+    grad, _grad, shows_gradient = hook.GRADIENT, hook.GRADIENT, True
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(nn.Parameter(dynamic_uses.plain(self.detach()), self.requires_grad))
