@@ -277,7 +277,7 @@ def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bo
 
     def register_hook(node: Any, hook: Callable[..., object]) -> Any:
         node.is_hooked = True
-        return torch.autograd.function.BackwardCFunction.register_hook(node, hook)  # type: ignore[attr-defined]
+        return torch.autograd.function.BackwardCFunction.register_hook(node, hook)
 
     function._backward_cls.register_hook = register_hook
     function._backward_cls.next_functions = property(edges)

@@ -256,7 +256,8 @@ class Watched:
 
 @internals.without_subclass_hooks
 def _access_gradient(x: torch.Tensor, *new: Any) -> torch.Tensor | None:
-    """Get or set the gradient that PyTorch holds for `x`."""
+    """Get or set the gradient of `x` for a caller who goes through `torch.Tensor.grad` itself."""
+    _show_pending_gradient(x)
     if not new:
         return stored_gradient(x)
     if isinstance(new[0], torch.Tensor) and (owner := _owner(x)):
