@@ -105,7 +105,7 @@ class Twin(nn.ModuleDict):
 
     def look_up(self, k, bags, optimizer):
         table, known = self[f"t{k}"], self.known[k]
-        if self.training:
+        if self.training and table.weight.requires_grad:
             new = bags.ids[~known[bags.ids]]
             known[new], table.weight.data[new] = True, self.first_rows[k][new]
             for name, x in optimizer.state[table.weight].items():

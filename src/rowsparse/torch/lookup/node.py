@@ -152,7 +152,8 @@ def _backward(
         of_weights = _weights_gradient(ctx, source_of(given := given.contiguous()))
     if targets.accumulators:
         # With `pools`, another use is waiting for this one's contribution.
-        if is_recorded or has_own_hooks or ctx.__dict__.get("pools") or torch.is_anomaly_enabled():
+        is_checked = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        if is_recorded or has_own_hooks or is_checked or ctx.__dict__.get("pools"):
             may_leave = False
         with internals.subclass_hooks_off():
             may_leave = (
