@@ -1,5 +1,6 @@
 """Values that change after a function has been traced, or before its gradient is computed."""
 
+import collections
 import dataclasses
 import functools
 import types
@@ -62,6 +63,23 @@ def in_array_that_numpy_reads(patch):
     return lambda x: x * scales.mean(), lambda: scales.fill(2)
 
 
+def in_operand_that_numpy_reads_too(patch):
+    scales = np.ones(2)
+    return lambda x: x * scales / scales[0] * scales[1], lambda: scales.fill(2)
+
+
+def in_wrapped_containers(patch):
+    class Config:
+        def __init__(self):
+            self._values = collections.UserDict(scales=collections.deque([1.0]))
+
+        def __getattr__(self, name):
+            return self._values[name]
+
+    config = Config()
+    return lambda x: x * config.scales[-1], lambda: config.scales.append(2.0)
+
+
 def under_grad(patch):
     f, change = in_cell(patch)
     return rs.grad(lambda x: rs.sum(f(x) * x) / 2), change
@@ -72,7 +90,8 @@ def under_grad(patch):
     "case",
     [
         *(in_cell, in_global_of_callee, in_attribute, in_slot, in_partial),
-        *(in_array_that_numpy_reads, under_grad),
+        *(in_array_that_numpy_reads, in_operand_that_numpy_reads_too, in_wrapped_containers),
+        under_grad,
     ],
 )
 def test_a_fused_function_sees_a_captured_number_change(case, is_argument, monkeypatch):
@@ -83,12 +102,12 @@ def test_a_fused_function_sees_a_captured_number_change(case, is_argument, monke
     assert fused(X).tolist() == [2, 4]
 
 
-def test_a_captured_operand_may_change_in_place_without_a_new_trace():
-    traces, w = [], np.ones(2)
+def test_a_large_captured_operand_may_change_in_place_without_a_new_trace():
+    traces, w = [], np.ones((10_000, 2))
     fused = rs.fuse(lambda x: traces.append(1) or x * w)
     for k in range(3):
         w[:] = k
-        assert fused(X).tolist() == [k, 2 * k]
+        assert fused(X)[0].tolist() == [k, 2 * k]
     assert len(traces) == 1
 
 
@@ -115,6 +134,16 @@ def test_a_pullback_is_that_of_the_values_at_the_call(name, wrap):
     ids[:] = 2
     for found, wanted in zip(pullback(np.ones_like(y)), expected, strict=True):
         np.testing.assert_allclose(rs.asarray(found, "dense"), rs.asarray(wanted, "dense"))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse], ids=["eager", "fused"])
+def test_a_function_may_refill_a_buffer_while_it_is_differentiated(wrap):
+    buffer, product = np.empty(2), wrap(lambda a, b: rs.sum(a * b))
+
+    def f(a):
+        return sum(buffer.fill(v) or product(a, buffer) for v in (1, 2))
+
+    assert rs.grad(f)(X).tolist() == rs.vjp(f, X)[1](1.0)[0].tolist() == [3, 3]
 
 
 def test_autograd_keeps_the_values_of_a_large_numpy_operand():

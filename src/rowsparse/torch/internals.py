@@ -285,6 +285,14 @@ def before_following_edges(function: Any, callback: Callable[[Any], None]) -> bo
     return True
 
 
+def register_blind_hook(node: Any, hook: Callable[..., object]) -> None:
+    """Register a hook that ignores a node's results, and so does not make the node `is_hooked`."""
+    was_hooked = hasattr(node, "is_hooked")
+    node.register_hook(hook)
+    if not was_hooked:
+        getattr(node, "__dict__", {}).pop("is_hooked", None)
+
+
 def edges_of(node: Any) -> Sequence[tuple[Any, int]]:
     """Return the `next_functions` of an autograd function's node, and call no callback."""
     return torch.autograd.function.BackwardCFunction.next_functions.__get__(node)  # type: ignore[attr-defined]
@@ -455,6 +463,8 @@ _excluding_keys = _private("torch._C:_ExcludeDispatchKeyGuard")
 _keys_of = _private("torch._C:_dispatch_keys")
 _operator_names = _private("torch._C:_dispatch_get_all_op_names")
 _all_hooks_off = _private("torch._C:DisableTorchFunction")
+_tracing_state = _private("torch._C:_get_tracing_state", lambda: None)
+_set_tracing_state = _private("torch._C:_set_tracing_state")
 _trap_libraries: list[Any] = []  # whose kernels last as long as they do
 _trap_key: Any = None
 _trap_keys: Any = None  # the set of that one key
@@ -492,7 +502,14 @@ def set_trap(x: torch.Tensor, is_trapped: bool) -> None:
     """Set whether operators on `x` call `on_trap`. It needs `CAN_TRAP`, and hooks to be off."""
     if _keys_of(x).has(_trap_key) == is_trapped:
         return
-    with on_plain_tensors(), torch.inference_mode(x.is_inference()), _without_modes():
+    tracer = _tracing_state()  # `torch.jit.trace` would record the assignment.
+    with ExitStack() as stack:
+        if tracer:
+            stack.callback(_set_tracing_state, tracer)
+            _set_tracing_state(None)
+        stack.enter_context(on_plain_tensors())
+        stack.enter_context(torch.inference_mode(x.is_inference()))
+        stack.enter_context(_without_modes())
         options = {"_extra_dispatch_keys": _trap_keys} if is_trapped else {}
         same = torch.Tensor._make_wrapper_subclass(
             _KeyCarrier, (0,), dtype=x.dtype, device=x.device, **options

@@ -158,7 +158,7 @@ class Report:
         if node := getattr(result, "grad_fn", None):
             for timed in _nodes_of_lookup(node):
                 timed.register_prehook(self._begin)
-                timed.register_hook(self._finish)
+                internals.register_blind_hook(timed, self._finish)
 
     @internals.without_subclass_hooks
     def _after_gradient(self, p: torch.Tensor) -> None:

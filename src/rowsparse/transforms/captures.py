@@ -1,22 +1,48 @@
 """Notices a change in the Python values that a traced function reads besides its arguments."""
 
+import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 
-_MOST_ITEMS = 256  # of a container whose items are all watched
+_MOST_FOLLOWED = 4096  # items of a container, beyond which only their identity is watched
 _MOST_BYTES = 1 << 16  # of an array whose contents are watched
+_MOST_IN_TENSOR = 64  # values of a tensor whose contents are watched
 _LIBRARIES = {"rowsparse", "numpy", "scipy", "torch", *sys.stdlib_module_names}
 _MISSING = object()
 
 
 def _is_from_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_implicit(name: str) -> bool:
+    """Return whether a method can be called without its name being written."""
+    return name in ("forward", "__call__", "__float__", "__index__", "__bool__", "__iter__") or (
+        name.startswith("__get") and name != "__getstate__"
+    )
+
+
+def _is_small_tensor(x: Any) -> bool:
+    if not any(
+        kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(x).__mro__
+    ):
+        return False
+    return x.is_cpu and not x.is_sparse and x.numel() <= _MOST_IN_TENSOR
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -38,14 +64,14 @@ def _contents(cell: CellType) -> object:
 class Captures:
     """The values that some functions can reach through closures, globals, attributes and items.
 
-    It follows the functions that they call too, and only the names that their code mentions. The
-    arrays in `by_reference` are read anew at each call anyway, so their contents are not watched.
+    It follows the functions that they call too. Of modules, classes and the objects of libraries,
+    it follows only the special methods and the names that some code or string mentions.
     """
 
-    def __init__(self, functions: Iterable[object] = (), by_reference: Iterable[object] = ()):
+    def __init__(self, functions: Iterable[object] = ()):
         self._reads: list[Callable[[], object]] = []
         self._values: list[object] = []
-        self._seen = {id(x): x for x in by_reference}
+        self._seen: dict[int, object] = {}
         self._names: set[str] = set()
         self._namespaces: list[tuple[Any, set[str]]] = []  # each with the names already followed
         self._waiting = list(functions)
@@ -91,19 +117,22 @@ class Captures:
             self._waiting.append(x.fget)
         elif isinstance(x, staticmethod | classmethod):
             self._waiting.append(x.__func__)
+        elif isinstance(x, str):
+            self._names.add(x)
         elif isinstance(x, np.ndarray):
             if x.nbytes <= _MOST_BYTES:
                 self._watch(x.tobytes)
-        elif isinstance(x, dict):
-            if 2 * len(x) > _MOST_ITEMS:  # Only the keys that the code mentions are watched.
-                self._namespaces.append((x, set()))
-            else:
+        elif _is_small_tensor(x):
+            self._watch(lambda: repr(x.tolist()))
+        elif isinstance(x, dict | list | set | deque | tuple):
+            if isinstance(x, dict):
                 self._watch(lambda: (*x, *x.values()))
-        elif isinstance(x, list | set | tuple):
-            if len(x) <= _MOST_ITEMS and isinstance(x, tuple):
-                self._waiting += x
-            elif len(x) <= _MOST_ITEMS:
+            elif not isinstance(x, tuple):
                 self._watch(functools.partial(tuple, x))
+            elif len(x) <= _MOST_FOLLOWED:
+                self._waiting += x
+            if not _is_from_library(type(x).__module__):
+                self._follow_object(x)
         elif isinstance(x, ModuleType):
             if not _is_from_library(x.__name__):
                 self._namespaces.append((vars(x), set()))
@@ -111,7 +140,7 @@ class Captures:
             for base in x.__mro__:
                 if not _is_from_library(base.__module__):
                     self._namespaces.append((vars(base), set()))
-                    self._waiting += (vars(base).get(name) for name in ("__call__", "forward"))
+                    self._waiting += (v for name, v in vars(base).items() if _is_implicit(name))
         elif hasattr(type(x), "__slots__") or type(x).__dictoffset__:
             self._follow_object(x)
 
@@ -130,6 +159,9 @@ class Captures:
         self._waiting.append(kind := type(x))
         if kind.__dictoffset__:
             self._namespaces.append((vars(x), set()))
-        if not _is_from_library(kind.__module__):
-            for name in getattr(kind, "__slots__", ()):
-                self._watch(functools.partial(getattr, x, name, _MISSING))
+            if dataclasses.is_dataclass(x) or isinstance(x, Collection | SimpleNamespace):
+                self._names.update(vars(x))  # which can be read without a mention
+        for base in kind.__mro__:
+            for slot in () if _is_from_library(base.__module__) else vars(base).values():
+                if isinstance(slot, MemberDescriptorType):
+                    self._watch(functools.partial(getattr, x, slot.__name__, _MISSING))

@@ -15,17 +15,9 @@ from rowsparse.transforms.tape import Tape
 class CopyingTape(Tape):
     """Copies each array whose values a gradient rule reads, which a lookup's table seldom is."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._copies: dict[int, tuple[Operand, Operand]] = {}  # The original keeps its id in use.
-
     def save(self, operands: list[Operand], read: Callable[[], Iterable[int]]) -> list[Operand]:
-        saved = list(operands)
-        for k in read():
-            if id(x := operands[k]) not in self._copies:
-                self._copies[id(x)] = x, copy_of(x)
-            saved[k] = self._copies[id(x)][1]
-        return saved
+        positions = set(read())
+        return [copy_of(x) if k in positions else x for k, x in enumerate(operands)]
 
     def forward_call(self, op: Operator, call: ForwardCall) -> ForwardCall:
         operands: list[Any] = [*call.args, call.out]

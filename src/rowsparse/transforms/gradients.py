@@ -34,7 +34,7 @@ def vjp(
 
     The arguments, the result and the head gradient may be lists, tuples or dicts of arrays, in any
     storage. The arrays that the pullback needs are copied, so all may be changed before it is
-    called. `grad` and `value_and_grad` copy nothing.
+    called. `grad` and `value_and_grad` copy only constants of up to 64 KiB.
 
     Args:
         f: A function written with rowsparse's operators.

@@ -169,9 +169,7 @@ class Signatures(Generic[T]):
         self._f, self._prepare, self._abstract = f, prepare, abstract
         self._defers_reads = defers_reads
         self._captures = Captures() if watches_captures else None
-        # Of the known traces, the functions among the arguments, and the graphs' constants.
-        self._functions: list[object] = []
-        self._constants: list[Operand] = []
+        self._functions: list[object] = []  # those among the arguments of the known traces
         # For each structure of arguments, the leaves that are numbers and must count by value.
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
@@ -231,13 +229,12 @@ class Signatures(Generic[T]):
                     self._forget()
                 if self._captures:
                     self._functions += filter(callable, leaves)
-                    self._constants += graph.constants.values()
-                    self._captures = Captures([self._f, *self._functions], self._constants)
+                    self._captures = Captures([self._f, *self._functions])
                 self._known[tuple(key)] = prepared
             return prepared, list(values.values())
 
     def _forget(self) -> None:
-        self._known, self._functions, self._constants = {}, [], []
+        self._known, self._functions = {}, []
 
     def _trace(
         self,

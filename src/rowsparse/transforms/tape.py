@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeAlias, TypeGuard
 
+import numpy as np
+
 from rowsparse.arrays.base import Array, Operand
 from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, ArrayType
 from rowsparse.engine.dispatch import apply, operand, type_of
@@ -22,6 +24,8 @@ from rowsparse.ops.sums import unbroadcast
 
 # A function from the head gradient of each output to the gradient of each input. None is zero.
 Backward: TypeAlias = Callable[..., Sequence[Array | None]]
+
+_MOST_COPIED = 1 << 16  # bytes of a constant array that every tape copies
 
 
 class TapeTracer(Tracer):
@@ -91,6 +95,8 @@ class Tape(Trace):
             if self.owns(x):
                 values[i], local[i] = x.value, x.local
                 variables.append(x)
+            elif type(x) is np.ndarray and x.nbytes <= _MOST_COPIED:
+                values[i] = x.copy("K")  # The function may refill it before the backward pass.
         return values, variables, local
 
     def record(

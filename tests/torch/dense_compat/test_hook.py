@@ -220,3 +220,13 @@ def test_a_read_that_skips_the_hook_is_current_after_sync(read):
     model, optimizer = train(*build())
     optimizer.sync()
     assert read(model.weight)[500].item() == pytest.approx(ROW_500)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_with_pending_steps_can_be_traced():
+    table, ids = rst.Embedding(70_000, 2), torch.tensor([9, 3])
+    start = table.weight.detach()[ids].clone()
+    optimizer = rst.optim.AdamW(table.parameters(), lr=0.5, weight_decay=1)
+    table(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(torch.jit.trace(torch.nn.Sequential(table), ids)(ids), start / 2)

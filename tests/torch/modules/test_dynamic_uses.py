@@ -305,3 +305,16 @@ def test_a_hook_gets_the_whole_gradient_or_none(register):
 def test_the_weight_cannot_be_tied(layer):
     with pytest.raises(ValueError, match="tied"):
         layer(1, 4).weight = rst.DynamicEmbedding(4).weight
+
+
+@pytest.mark.parametrize("kept", [lambda m: m.weight.norm(), lambda m: m(torch.tensor([0]))])
+def test_a_graph_from_before_growth_does_not_stop_a_pass_that_lacks_it(kept):
+    table, calls = rst.DynamicEmbedding(2), []
+    table(torch.tensor([0])).sum().backward()
+    table.weight.register_hook(calls.append)
+    old = kept(table)
+    (g,) = torch.autograd.grad(table(torch.arange(5000)).sum(), [table.weight])
+    table(torch.arange(5000)).sum().backward()
+    assert g.sum() == 10_000 and len(calls) == 2
+    with pytest.raises(RuntimeError, match="grown"):
+        (old.sum() + table(torch.arange(5000)).sum()).backward()

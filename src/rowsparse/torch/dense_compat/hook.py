@@ -340,6 +340,9 @@ def _to_dlpack_when_current(x: torch.Tensor, /, *args: Any, **options: Any) -> A
     return _to_dlpack(x.detach() if isinstance(x, Watched) else x, *args, **options)
 
 
+_to_dlpack_when_current.__module__ = "torch.utils.dlpack"  # where pickle will find it
+_to_dlpack_when_current.__qualname__ = "to_dlpack"
+
 # This function takes a tensor's address without the hook or the dispatcher, so it is replaced.
 vars(torch)["to_dlpack"] = vars(torch.utils.dlpack)["to_dlpack"] = _to_dlpack_when_current
 

@@ -244,7 +244,7 @@ def release_after_pass(
     """Have a lookup's one pin released at the end of the backward pass. Return its `removed`."""
     (pin,) = pins
     if max(map(len, map(_pins_of, pin.indexes))) > 1:
-        _check_hooks(pin, weights)
+        check_hooks(pin, weights)
     removed = pin.removed
     internals.after_backward_pass(
         partial(_after_pass, pin, removed, weights, internals.keeps_graph())
@@ -253,11 +253,11 @@ def release_after_pass(
 
 
 @internals.without_subclass_hooks
-def _check_hooks(pin: Pin, weights: Sequence[torch.Tensor]) -> None:
+def check_hooks(pin: Pin, weights: Sequence[torch.Tensor]) -> None:
     """Raise if a hook would get a gradient in parts, one for each height that its table has had."""
     for index, weight in zip(pin.indexes, weights, strict=True):
         has_own = not all(map(_is_ours, internals.hooks_after_accumulation(weight)))
-        if (has_own or internals.gradient_hooks(weight)) and len(index.pinned_heights()) > 1:
+        if (has_own or internals.gradient_hooks(weight)) and index.is_second_height(pin):
             raise RuntimeError(
                 "the table has grown between two lookups, so the hooks of its weight would each "
                 "run twice; look all keys up in one call, or read weight.grad after backward()"

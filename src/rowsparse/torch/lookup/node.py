@@ -6,6 +6,7 @@ tensors, through `autograd/accumulation.py`. A lookup that stands for indexing r
 gradient wherever other code would see that before it is stored.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -74,6 +75,8 @@ class _LookupNode(torch.autograd.Function):
         ctx.targets, ctx.is_sparse, ctx.indexing = targets, True, None
         ctx.set_materialize_grads(False)
         targets.add(ctx)
+        for pin in ctx.pins:
+            pin.node = weakref.ref(ctx)
         if not (targets.are_watched and _SEES_WALKS):  # Others could hook the tables' nodes unseen.
             _hook_into_tables(ctx)
         if internals.running_ddp() is not None:

@@ -1,5 +1,6 @@
 """Carries one part of a lookup through the stages, and then pools its rows."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -97,6 +98,7 @@ class PartRead:
         """Give the pin to the node of a result that was pooled from `rows_as_input`."""
         if (own_node := out.grad_fn) is not None:
             own_node.pins = self._pins  # type: ignore[attr-defined]
+            self._pins[0].node = weakref.ref(own_node)
 
     def lookup(self, weights: torch.Tensor | None, sorts_on_host: bool) -> Lookup:
         """Return the kernels' `Lookup` for these ids on the current backend. No row is read yet."""

@@ -10,6 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -20,6 +21,7 @@ from rowsparse.engine import tree
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.lookup import keys
 from rowsparse.torch.table.index import KeyIndex, Pin
 from rowsparse.torch.table.store import store_of
 
@@ -117,7 +119,7 @@ def rule(
     """Check and carry out a use of a dynamic table's weight. This is a `hook.Rule`."""
     if function in (torch.autograd.backward, torch.autograd.grad):
         if (origin := _origin_of(weight)) and (index := origin.own_index()):
-            index.check_heights()
+            index.check_heights(lambda: _pins_behind(args[0]))
         return NotImplemented
     if _is_checked.get():
         return NotImplemented
@@ -129,10 +131,30 @@ def rule(
 @internals.without_subclass_hooks
 def _pin_height(weight: torch.Tensor, result: object) -> None:
     """Let `check_heights` know of a dense use until its backward pass, as it does of a lookup."""
-    node = next((x.grad_fn for x in _tensors_in(result)), None)
+    node: Any = next((x.grad_fn for x in _tensors_in(result)), None)
     if node and (origin := _origin_of(weight)) and (index := origin.own_index()):
         pin = Pin([index], np.zeros(0, np.int64), None)
-        node.register_prehook(lambda _: None if internals.keeps_graph() else pin.release())
+        node.metadata.setdefault(Pin, []).append(pin)
+        node.register_prehook(partial(_reach, pin, weakref.ref(weight)))
+
+
+def _reach(pin: Pin, weight: Callable[[], torch.Tensor | None], _: object) -> None:
+    """Do for a dense use what the backward pass does for a lookup."""
+    if (x := weight()) is not None:
+        keys.check_hooks(pin, [x])
+    if not internals.keeps_graph():
+        pin.release()
+
+
+def _pins_behind(outputs: object) -> set[Pin]:
+    """Return the pins of all nodes in the graph of some tensors or gradient edges."""
+    roots: Any = [outputs] if hasattr(outputs, "node") or torch.is_tensor(outputs) else outputs
+    waiting, seen = [x.grad_fn if torch.is_tensor(x) else x.node for x in roots], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (other for other, _ in node.next_functions)
+    return {pin for x in seen for pin in (*getattr(x, "pins", ()), *x.metadata.get(Pin, ()))}
 
 
 def converted(convert: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:

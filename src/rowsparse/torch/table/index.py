@@ -4,7 +4,7 @@ import math
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, not_, setitem
@@ -74,7 +74,12 @@ class Pin:
         missing: By table, the keys that the lookup has read as zeros.
         removed: By table, the rows that were removed or overwritten since, which a pin does not
             prevent. Each change makes a new dictionary.
+        is_in_graph: Whether the latest partial backward pass may have had it in its graph.
+        node: A weak reference to the lookup's node.
     """
+
+    is_in_graph = True
+    node: Callable[[], object] | None = None
 
     def __init__(self, indexes: Sequence["KeyIndex"], rows: np.ndarray, tables: np.ndarray | None):
         self.indexes, self._found = indexes, (rows, tables)
@@ -123,6 +128,7 @@ class KeyIndex:
         self.map, self.candidates, self.lookups = KeyMap(), Candidates(), LookupTimes()
         self.share, self.next_offer = (0, 1), SMALLEST_OFFER
         self._pins: dict[int, weakref.ref[Pin]] = {}  # by their `id`
+        self._reached = -1, 0  # the number of the last backward pass, and the height that it met
         self._most_lookups = _FEWEST_LOOKUPS
         self._noted_reads: deque[tuple[int, int, int]] = deque(maxlen=_MOST_NOTED_READS)
 
@@ -164,16 +170,32 @@ class KeyIndex:
         used = self.map.times != UNUSED
         return self.map.height, zlib.crc32(used.data), zlib.crc32(self.map.keys[used].data)
 
-    def pinned_heights(self) -> set[int]:
-        """Return the heights that the table had in the lookups whose backward pass may come."""
-        return {pin.heights[pin.indexes.index(self)] for pin in self.pins()}
+    def is_second_height(self, pin: Pin) -> bool:
+        """Note that a backward pass has reached a use, and return whether it has another height.
 
-    def check_heights(self) -> None:
-        """Raise if the table has grown since a lookup whose backward pass may still come.
-
-        To autograd that lookup belongs to another weight, which only a whole pass reaches.
+        A lookup's height is known before the pass reaches it, and a dense use's only afterwards.
         """
-        if self.pinned_heights() - {self.map.height}:
+        number, height = now = internals.current_backward_pass(), self._height_in(pin)
+        before, self._reached = self._reached, now
+        nodes = [x.node() for x in self.pins() if x.node and self._height_in(x) != height]
+        is_ahead = any(node is not None and internals.will_run(node) for node in nodes)
+        return is_ahead or (before[0] == number and before[1] != height)
+
+    def _height_in(self, pin: Pin) -> int:
+        return pin.heights[pin.indexes.index(self)]
+
+    def check_heights(self, find_pins: Callable[[], Container[Pin]] | None = None) -> None:
+        """Raise if the table has grown since a use that a partial backward pass is to go through.
+
+        To autograd that use belongs to another weight, which only a whole pass reaches. Before the
+        pass, `find_pins` gives the pins in its graph. During it, the last such answer holds.
+        """
+        old = [x for x in self.pins() if self._height_in(x) != self.map.height]
+        if old and find_pins:
+            found = find_pins()
+            for pin in old:
+                pin.is_in_graph = pin in found
+        if any(pin.is_in_graph for pin in old):
             raise RuntimeError(
                 "the table has grown since it was read, and only a whole backward() can follow "
                 "that; call it without inputs, and read weight.grad"
