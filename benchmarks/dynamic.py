@@ -162,12 +162,17 @@ def memory_under_eviction() -> str:
     )
 
 
+def peak_memory() -> int:
+    """Return this process's largest resident size. `getrusage` would count its parent's too."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def growth(count: int) -> list[str]:
     """Fill a table of width 8 under Adagrad. Run this in a new process, for its peak memory."""
     dynamic_step(random_keys(10), 8)  # compiles
     table, keys = rst.DynamicEmbeddingBag(8, mode="sum"), random_keys(count)
     optimizer, head = rst.optim.Adagrad(table.parameters()), torch.randn(BAGS, 8)
-    given, before = key_batches(keys), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    given, before = key_batches(keys), peak_memory()
 
     def step(batch: torch.Tensor) -> float:
         start = time.perf_counter()
@@ -177,7 +182,7 @@ def growth(count: int) -> list[str]:
         return time.perf_counter() - start
 
     filling = sum(step(part[None]) for part in keys.split(_AT_ONCE))
-    peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    peak = peak_memory() - before
     steady = np.median([step(next(given)) for _ in range(64)]) / (BAGS * PER_BAG)
     held = table._key_index.map.nbytes
     figures = (
