@@ -80,6 +80,12 @@ def in_wrapped_containers(patch):
     return lambda x: x * config.scales[-1], lambda: config.scales.append(2.0)
 
 
+def in_tensor(patch):
+    torch = pytest.importorskip("torch")
+    tensors = torch.ones((), device="cpu"), torch.eye(2, device="cpu").to_sparse()
+    return lambda x: x * tensors[0].item(), lambda: tensors[0].fill_(2)
+
+
 def under_grad(patch):
     f, change = in_cell(patch)
     return rs.grad(lambda x: rs.sum(f(x) * x) / 2), change
@@ -91,7 +97,7 @@ def under_grad(patch):
     [
         *(in_cell, in_global_of_callee, in_attribute, in_slot, in_partial),
         *(in_array_that_numpy_reads, in_operand_that_numpy_reads_too, in_wrapped_containers),
-        under_grad,
+        *(in_tensor, under_grad),
     ],
 )
 def test_a_fused_function_sees_a_captured_number_change(case, is_argument, monkeypatch):

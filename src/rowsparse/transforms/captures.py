@@ -23,6 +23,7 @@ _MOST_FOLLOWED = 4096  # items of a container, beyond which only their identity 
 _MOST_BYTES = 1 << 16  # of an array whose contents are watched
 _MOST_IN_TENSOR = 64  # values of a tensor whose contents are watched
 _LIBRARIES = {"rowsparse", "numpy", "scipy", "torch", *sys.stdlib_module_names}
+_TENSOR_CLASSES = {("torch", "Tensor"), ("torch.nn.parameter", "Parameter")}
 _MISSING = object()
 
 
@@ -38,11 +39,11 @@ def _is_implicit(name: str) -> bool:
 
 
 def _is_small_tensor(x: Any) -> bool:
-    if not any(
-        kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(x).__mro__
-    ):
+    """Return whether `x` is a plain dense tensor with a few values, without importing PyTorch."""
+    if (type(x).__module__, type(x).__name__) not in _TENSOR_CLASSES:
         return False
-    return x.is_cpu and not x.is_sparse and x.numel() <= _MOST_IN_TENSOR
+    is_dense = str(x.layout) == "torch.strided" and not (x.is_nested or x.is_quantized)
+    return is_dense and x.is_cpu and x.numel() <= _MOST_IN_TENSOR
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
