@@ -55,6 +55,9 @@ LEFT_OUT = [
     "test_a_kept_view_follows_unscaling_and_zeroing*numpy",
     "test_the_source_of_a_table_does_not_count*-array",
     "test_the_source_of_a_table_does_not_count*-file",
+    "test_a_source_that_cannot_be_left_is_the_trained_table*file",
+    "test_a_source_that_cannot_be_left_is_the_trained_table*stepped",
+    "test_an_array_that_is_assigned_in_the_middle_of_training_is_current",
     "test_steps_and_views_stay_right_if_holders_cannot_be_counted",
     # They are about the CPU's threads, memory or launches, or start another process.
     "test_thread_counts_change_no_bit",
