@@ -88,10 +88,10 @@ def _vjp_on(
 
 
 @public
-def _vjp_for_now(
+def _vjp_without_copies(
     f: Callable[..., Result], *args: ArrayTree
 ) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
-    """Do what `vjp` does without copies, for a pullback that is called at once."""
+    """Do what `vjp` does on a plain tape, for a pullback that is called before any change."""
     return _vjp_on(Tape(), f, *args)
 
 
@@ -167,7 +167,7 @@ def value_and_grad(
                 raise ValueError(f"f must return a scalar, but its result has shape {shape}")
             return out, [x for x in leaves if isinstance(x, Tracer)]
 
-        (value, traced), pullback = _vjp_for_now(of_chosen, *(args[k] for k in chosen))
+        (value, traced), pullback = _vjp_without_copies(of_chosen, *(args[k] for k in chosen))
         gradients, values = pullback((1.0, [_NO_HEAD] * len(traced))), iter(traced)
         if has_aux:
             leaves = [next(values) if isinstance(x, Tracer) else x for x in aux[:-1]]

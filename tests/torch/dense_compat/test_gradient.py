@@ -12,22 +12,9 @@ from rowsparse.torch import internals
 from rowsparse.torch.dense_compat import gradient
 from tests.support.idioms import OTHER_EDITS, READS, ROW_EDITS, run
 from tests.support.interrupts import interrupted
+from tests.support.small_pair import backward, pair
 
 pytestmark = pytest.mark.filterwarnings("error::rowsparse.torch.DenseStepWarning")
-
-
-def pair():
-    """Return a converted table and its dense twin."""
-    values = torch.randn(
-        20, 2, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
-    )
-    ours, theirs = (nn.Embedding.from_pretrained(values.clone(), False) for _ in range(2))
-    return rst.convert(ours), theirs
-
-
-def backward(table, *ids):
-    table(torch.tensor(ids)).sin().sum().backward()
-    return table.weight.grad
 
 
 def trained(table, optimizer, code):

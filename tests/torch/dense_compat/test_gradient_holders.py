@@ -2,26 +2,12 @@
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from tests.support.small_pair import backward, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def pair():
-    """Return a converted table and its dense twin."""
-    values = torch.randn(
-        20, 2, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
-    )
-    ours, theirs = (nn.Embedding.from_pretrained(values.clone(), False) for _ in range(2))
-    return rst.convert(ours), theirs
-
-
-def backward(table, *ids):
-    table(torch.tensor(ids)).sin().sum().backward()
-    return table.weight.grad
 
 
 MASK = torch.arange(20, device="cpu")[:, None] % 2 == 0
