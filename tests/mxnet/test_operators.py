@@ -1,5 +1,8 @@
 """Tests that `mx.nd` refuses bad calls, and is right where MXNet is wrong."""
 
+import itertools
+
+import numpy as np
 import pytest
 
 from tests.support.assertions import fallbacks
@@ -41,3 +44,21 @@ def test_where_mxnet_is_wrong(x):
     with fallbacks():
         equal(nd.clip(x, 1, 2), [[1, 2], [1, 1], [2, 2]])
     equal(nd.add_n(x, rows({1: [1, 1]}), out=x), [[1, 2], [1, 1], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), list(itertools.product(["default", "row_sparse", "csr"], repeat=2))
+)
+def test_results_are_dense_where_mxnets_are(left, right):
+    a, b = np.float32([[1, 2], [0, 0]]), np.float32([[4, 0], [0, 0]])
+    x, y = nd.array(a).tostype(left), nd.array(b).tostype(right)
+    with fallbacks(), np.errstate(all="ignore"):
+        equal(nd.add_n(x, y), a + b, "row_sparse" if left == right == "row_sparse" else "default")
+        equal(nd.concat(x, y, dim=1), np.hstack([a, b]), "default")
+        equal(x / y, a / b, "default")
+        for part in (b[:1], b[:, :1]) if left != "csr" else ():
+            equal(x / nd.array(part).tostype(right), a / part, "default")
+        equal(nd.dot(x, y), a @ b, "default")
+        equal(nd.dot(x, y, transpose_b=True), a @ b.T, "default")
+        by_rows = left == "csr" and right != "csr"
+        equal(nd.dot(x, y, transpose_a=True), a.T @ b, "row_sparse" if by_rows else "default")

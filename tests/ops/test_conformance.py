@@ -31,10 +31,15 @@ OPERATORS = {
     "Embedding": lambda ids, table, **_: rs.embedding(table, ids),
 }
 FILES = "square_sum multi_sum_sq scatter add_n copy storage elemwise unary reduce dot embedding"
+# Where these are dense in MXNet, ours may be sparse.
+MAY_BE_SPARSER = {"add_n", "elemwise_div", "dot"}
 
 
-def check(actual, record):
+def check(actual, record, structural_zeros=False):
     expected = array(record)
+    if structural_zeros:  # an absent entry over zero is NaN in MXNet, and stays absent here
+        expected = dense(expected)
+        expected = np.where(np.isnan(expected) & (dense(actual) == 0), 0, expected)
     tolerance = TOLERANCE.get(expected.dtype)
     assert_close(dense(actual).reshape(expected.shape), expected, tolerance=tolerance)
     return expected
@@ -46,12 +51,14 @@ def test_recorded_case(case):
     name, inputs = case["op"], [array(record) for record in case["inputs"]]
     with fallbacks():
         out, pullback = rs.vjp(lambda *xs: OPERATORS[name](*xs, **case["params"]), *inputs)
-    expected = check(out, case["output"])
+    sparser = name in MAY_BE_SPARSER and case["output"]["stype"] == "default"
+    structural_zeros = name == "elemwise_div" and stype(out) != "dense"
+    expected = check(out, case["output"], structural_zeros)
     assert out.shape == expected.shape or (out.shape, expected.shape) == ((), (1,))
     if name not in ("multi_sum_sq", "_mul_scalar"):  # these follow NumPy's promotion
         assert out.dtype == expected.dtype
-    assert stype(out) == stype(expected)
-    if name in ("elemwise_mul", "dot"):  # MXNet stores more than it needs to
+    assert sparser or stype(out) == stype(expected)
+    if sparser or name in ("elemwise_mul", "dot"):  # MXNet stores more than it needs to
         assert (stored(out) <= stored(expected)).all()
     elif name != "_sparse_retain" or len(inputs[0].indices):  # MXNet leaves an empty array empty
         np.testing.assert_array_equal(stored(out).ravel(), stored(expected).ravel())
@@ -61,7 +68,7 @@ def test_recorded_case(case):
         gradients = pullback(head if head.shape == out.shape else head.reshape(out.shape))
         for gradient, x, record in zip(gradients, inputs, case["in_grads"], strict=True):
             if record is not None:
-                expected = check(gradient, record)
+                expected = check(gradient, record, structural_zeros)
                 assert gradient.dtype == x.dtype
                 if stype(expected) == "row_sparse":
                     assert stype(gradient) == "row_sparse"

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 import rowsparse as rs
 from rowsparse.arrays.base import Array
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, SPARSE
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
@@ -136,11 +136,15 @@ _DIVIDE_STORED = Elementwise("broadcast_div", lambda x, y: x / y, pattern_of=0)
 
 
 def _divide(x: Array, y: Array) -> Array:
-    """Divide as MXNet does, where integers give integers and a broadcast keeps a CSR pattern."""
+    """Divide as MXNet does, where integers give integers and a broadcast keeps a CSR pattern.
+
+    Any other quotient of two arrays is dense, so that an absent entry over zero is NaN.
+    """
     if (type_of(x).stype, type_of(y).stype) == (CSR, DENSE) and x.shape != y.shape:
         return apply(_DIVIDE_STORED, x, y)
     if x.dtype in FLOATS or isinstance(y, float):
-        return rs.divide(x, y)
+        by_one_value = type_of(y).stype not in SPARSE and type_of(y).size == 1
+        return rs.divide(x if by_one_value else layout.dense(x), y)
     return rs.scatter_elemwise_div(x if isinstance(y, int) else rs.asarray(x, DENSE), y)
 
 
@@ -158,8 +162,14 @@ def _dot(
 ) -> Array:
     if max(lhs.ndim, rhs.ndim) > 2:
         raise ValueError(f"dot takes vectors and matrices, not {lhs.shape} and {rhs.shape}")
-    out = rs.matmul(transpose(lhs) if transpose_a else lhs, transpose(rhs) if transpose_b else rhs)
-    return _as_result(rs.asarray(out, forward_stype and storage(forward_stype)), lhs)
+    left, right = type_of(lhs).stype, type_of(rhs).stype
+    has_sparse_kernel = (left, right) in ((CSR, DENSE), (DENSE, CSR)) or (
+        (left, right) == (CSR, ROW_SPARSE) and not transpose_b
+    )
+    a, b = (lhs, rhs) if has_sparse_kernel else (layout.dense(lhs), layout.dense(rhs))
+    out = rs.matmul(transpose(a) if transpose_a else a, transpose(b) if transpose_b else b)
+    natural = ROW_SPARSE if has_sparse_kernel and left == CSR and transpose_a else DENSE
+    return _as_result(rs.asarray(out, storage(forward_stype) if forward_stype else natural), lhs)
 
 
 def _embedding(
@@ -199,7 +209,9 @@ _SIGN = Elementwise("sign", lambda x: where(x < x, x, sign(x)))
 
 
 def _add_n(*args: Array, num_args: int | None = None) -> Array:
-    return rs.add_n(args)
+    """Add as MXNet does, where the sum is dense unless all the arrays are row-sparse."""
+    total = rs.add_n(args)
+    return total if all(type_of(x).stype == ROW_SPARSE for x in args) else rs.asarray(total, DENSE)
 
 
 def _multi_sum_sq(*data: Array, num_arrays: int | None = None, scale: float = 1.0) -> Array:
