@@ -120,8 +120,8 @@ def run_on_copies(
 ) -> None:
     """Call `run` with contiguous copies of a program's strided operands, and copy the results back.
 
-    Of an operand with an index array, only the rows that the index names are copied. `arange` is
-    the backend's.
+    Of an operand with an index array, only the rows that the index names are copied, unless they
+    repeat so often that the whole array is smaller. `arange` is the backend's.
     """
     copies, results = list(operands), []
     for slot, (buffer, operand) in enumerate(zip(program.buffers, operands, strict=False)):
@@ -133,6 +133,9 @@ def run_on_copies(
         where: Index = ...
         if index is None:
             copy = copies[slot] = array.copy()
+        elif array.size <= len(index) * (width if buffer.wide else 1):
+            copy = array.copy()
+            copies[slot] = copy, index
         else:
             met = index.clip(0)
             where = met if buffer.wide and width > 1 else np.unravel_index(met, array.shape)

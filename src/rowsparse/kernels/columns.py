@@ -1,0 +1,71 @@
+"""Sums over the columns of a CSR matrix, which sort its entries only where that costs less."""
+
+import math
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.row_sparse import row_sparse
+from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu import column_sums as in_place
+from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import BOOL, DType
+from rowsparse.kernels.rows import rows_at
+from rowsparse.kernels.segments import segment_sum
+from rowsparse.kernels.storage import to_dense
+
+# Entries are added in place if there are at most this many totals for each, and a few more.
+_TOTALS_PER_ENTRY, _FREE_TOTALS = 4, 1 << 13
+
+_used_columns: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
+
+
+def _needs_no_sort(pattern: Pattern, columns: int, width: int) -> bool:
+    is_small = columns * width <= _TOTALS_PER_ENTRY * pattern.count + _FREE_TOTALS
+    return is_small and 0 < width <= in_place.WIDEST_ROW and backend() is CPU
+
+
+def used_columns(pattern: Pattern, columns: int) -> Pattern:
+    """Return the columns in which a CSR pattern with that many columns has an entry."""
+    if (used := _used_columns.get(pattern)) is None:
+        if pattern._by_column or not _needs_no_sort(pattern, columns, 1):
+            return pattern.by_column(columns).columns
+        marks = np.zeros(columns, BOOL)
+        marks[pattern.indices] = True
+        used = _used_columns[pattern] = Pattern(marks.nonzero()[0])
+    return used
+
+
+def used_column_sums(
+    pattern: Pattern, values: DenseArray, columns: int, dtype: DType, factors: DenseArray | None
+) -> tuple[DenseArray, Pattern]:
+    """Return the rows of `column_sums` for the columns that are in use, and those columns."""
+    if _needs_no_sort(pattern, columns, 1 if factors is None else math.prod(factors.shape[1:])):
+        used = used_columns(pattern, columns)
+        picks = None if used.count == columns else used.indices
+        matrix = pattern.indptr, pattern.indices, values
+        return in_place.column_sums(*matrix, factors, columns, picks, dtype), used  # type: ignore[arg-type]
+    used, starts, order, rows = pattern.by_column(columns)
+    if factors is None:
+        return segment_sum(rows_at(values, order), starts, dtype), used
+    return segment_sum(rows_at(factors, rows), starts, dtype, values, order), used
+
+
+def column_sums(
+    pattern: Pattern,
+    values: DenseArray,
+    columns: int,
+    dtype: DType,
+    factors: DenseArray | None = None,
+) -> DenseArray:
+    """Return the sum of each column of the CSR matrix that has this pattern and these values.
+
+    Given a vector or matrix of `factors`, each value is first multiplied by that row of them which
+    matches its own, so the result is `matrix.T @ factors`. Sums are 64-bit until they are stored.
+    """
+    if _needs_no_sort(pattern, columns, 1 if factors is None else math.prod(factors.shape[1:])):
+        matrix = pattern.indptr, pattern.indices, values
+        return in_place.column_sums(*matrix, factors, columns, None, dtype)  # type: ignore[arg-type]
+    sums, used = used_column_sums(pattern, values, columns, dtype, factors)
+    return sums if used.count == columns else to_dense(row_sparse(sums, used, columns))
