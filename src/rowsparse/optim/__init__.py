@@ -1,8 +1,8 @@
 """Optimizers for dense arrays whose gradients are row-sparse, dense, or both.
 
-`params` is a list or dict of dense arrays, which `step` changes in place. These optimizers are
-lazy: rows that a gradient lacks stay as they are. Half-precision parameters have float32 state, and
-are rounded stochastically.
+`params` is a list or dict of dense arrays, which `step` changes in place, or a list of parameter
+groups as in PyTorch. These optimizers are lazy: rows that a gradient lacks stay as they are.
+Half-precision parameters have float32 state, and are rounded stochastically.
 """
 
 from typing import ClassVar

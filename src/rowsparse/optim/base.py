@@ -1,6 +1,6 @@
 """The base class of `rs.optim`, which holds the parameters and state and takes the steps."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from rowsparse.ops.storage import asarray
 from rowsparse.optim import driver
 from rowsparse.optim.algorithm import Algorithm, option_names
 from rowsparse.optim.constructor import keyword, set_constructor
+from rowsparse.optim.groups import read_groups
 from rowsparse.transforms.aliasing import memory_owner
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
@@ -44,20 +45,32 @@ def _to_python(x: ArrayLike) -> Any:
     return x.tolist() if hasattr(x, "tolist") else x
 
 
-def _checked_gradient(given: ArrayLike, table: WritableArray) -> Result:
+def _checked_gradient(given: ArrayLike, table: WritableArray, name: str) -> Result:
     """Return a table's gradient as a dense or row-sparse array, or raise if it does not fit."""
-    name = "grads" + table.name.removeprefix("params")
     g = untraced(array_operand(given, name))
     if g.shape != table.shape:
         raise ValueError(f"{name} has shape {g.shape}, but {table.name} has {table.shape}")
     return asarray(g, ROW_SPARSE) if type_of(g).stype == CSR else g
 
 
+def _check_lazy(lazy: object) -> None:
+    if lazy is not True:
+        raise ValueError(
+            f"lazy must be True, not {lazy!r}: plain arrays cannot tell when they are read. "
+            "For the dense result, pass dense gradients or use rowsparse.torch.optim"
+        )
+
+
 class Optimizer:
     """The base class of the optimizers that update dense arrays in place.
 
     A subclass names the `Algorithm` that it runs in its class statement. The options are
-    attributes, so a schedule is `optimizer.lr = ...` between steps.
+    attributes, so a schedule is `optimizer.lr = ...` between steps, which sets it for every group.
+
+    Attributes:
+        param_groups: A dict for each parameter group, with its arrays under "params" and all of its
+            options, which may be changed between steps. Parameters that were not given in groups
+            are one group.
     """
 
     _algorithm_class: ClassVar[type[Algorithm]]
@@ -81,29 +94,57 @@ class Optimizer:
     @public
     def _start(self, params: tree.ArrayTree, lazy: bool, **options: Any) -> None:
         """Check the parameters and allocate their state. The generated `__init__` calls this."""
+        _check_lazy(lazy)
+        groups, self._structure = read_groups(params, [*options, "lazy"])
         options.update(self._fixed_options)
-        if lazy is not True:
-            raise ValueError(
-                f"lazy must be True, not {lazy!r}: plain arrays cannot tell when they are read. "
-                "For the dense result, pass dense gradients or use rowsparse.torch.optim"
-            )
-        if not isinstance(params, list | tuple | dict):
-            raise TypeError(f"params must be a list or dict of arrays, not {type(params).__name__}")
-        self._params, self._structure = tree.flatten(params)
+        self._params = [x for group in groups for x in group.params]
         if not self._params:
             raise ValueError("params holds no arrays")
-        self._names = tree.names(self._structure, "params")
+        self._names = [name for group in groups for name in group.param_names]
         tables = self._tables()
         for table, name in zip(tables, self._names, strict=True):
             if table.dtype not in FLOATS:
                 raise TypeError(f"{name} must have a floating-point type, not {table.dtype}")
         check_no_overlap(tables)
         self._option_names = tuple(options)
-        algorithm = self._algorithm_class(**options)
-        vars(self).update(self._options(algorithm))
+        self._algorithm_class(**options)  # a bad default is refused even if no group uses it
+        for group in groups:
+            _check_lazy(group.options.pop("lazy", True))
+        # Each group's name and parameters, which stay as they are whatever `param_groups` holds.
+        self._groups = [(group.name, group.params) for group in groups]
+        self.param_groups: list[dict[str, Any]] = [
+            {"params": group.params, **options, **group.options} for group in groups
+        ]
+        algorithms = self._algorithms()
+        self._set_options(algorithms)
         self._steps = [0] * len(tables)
         self._state: dict[_StateKey, DenseArray] = {}
-        self._allocate_state(algorithm)
+        self._allocate_state(algorithms)
+
+    def __getattr__(self, name: str) -> Any:
+        """Return the value that all the groups have for the option `name`."""
+        if name not in vars(self).get("_option_names", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        first, *others = (group[name] for group in self.param_groups)
+        if not all(np.array_equal(first, value) for value in others):
+            raise AttributeError(f"the groups differ in {name}; use param_groups[k][{name!r}]")
+        return first
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_option_names", ()):
+            for group in self.param_groups:
+                group[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickle. One from before there were groups has its options as attributes."""
+        own = vars(self)
+        own.update(state)
+        if "param_groups" not in own:
+            params = tuple(self._params)
+            options = {name: own.pop(name) for name in self._option_names}
+            self._groups, self.param_groups = [("", params)], [{"params": params, **options}]
 
     @property
     def lazy(self) -> bool:
@@ -114,29 +155,53 @@ class Optimizer:
         """Return writable views of the parameters on the current backend."""
         return [WritableArray(x, name) for x, name in zip(self._params, self._names, strict=True)]
 
-    def _algorithm(self) -> Algorithm:
-        """Return the algorithm for the options' present values, which it checks."""
-        return self._algorithm_class.from_options({k: getattr(self, k) for k in self._option_names})
+    def _algorithms(self) -> list[Algorithm]:
+        """Return each group's algorithm for its options' present values, which it checks."""
+        groups = self.param_groups
+        if len(groups) != len(self._groups):
+            raise ValueError("param_groups cannot gain or lose groups; make a new optimizer")
+        algorithms = []
+        for group, (name, params) in zip(groups, self._groups, strict=True):
+            if group["params"] is not params:
+                raise ValueError("the 'params' of a group cannot change; make a new optimizer")
+            options = {k: group[k] for k in self._option_names}
+            try:
+                algorithms.append(self._algorithm_class.from_options(options))
+            except (TypeError, ValueError) as error:
+                if not name:
+                    raise
+                raise type(error)(f"in the group {name}, {error}") from None
+        return algorithms
+
+    def _for_each_parameter(self, algorithms: Sequence[Algorithm]) -> list[Algorithm]:
+        """Return each parameter's algorithm, given each group's."""
+        return [a for a, (_, params) in zip(algorithms, self._groups, strict=True) for _ in params]
 
     def _options(self, algorithm: Algorithm) -> dict[str, Any]:
         """Return the values that `algorithm` has for this optimizer's options."""
         return {name: getattr(algorithm, name) for name in self._option_names}
 
-    def _state_shapes(self, algorithm: Algorithm) -> dict[_StateKey, Shape]:
-        """Return the shape of every table of state that `algorithm` needs for the parameters."""
+    def _set_options(self, algorithms: Sequence[Algorithm]) -> None:
+        """Give each group the options of its algorithm."""
+        for group, algorithm in zip(self.param_groups, algorithms, strict=True):
+            group.update(self._options(algorithm))
+
+    def _state_shapes(self, algorithms: Sequence[Algorithm]) -> dict[_StateKey, Shape]:
+        """Return the shape of every table of state that the groups' algorithms need."""
         return {
             (k, name): shape
-            for k, x in enumerate(self._params)
-            for name, shape in algorithm.state_shapes(tuple(x.shape)).items()
+            for k, algorithm in enumerate(self._for_each_parameter(algorithms))
+            for name, shape in algorithm.state_shapes(tuple(self._params[k].shape)).items()
         }
 
-    def _allocate_state(self, algorithm: Algorithm) -> None:
+    def _allocate_state(self, algorithms: Sequence[Algorithm]) -> None:
         """Create the missing tables of state. A change of options can call for new ones."""
-        for (k, name), shape in self._state_shapes(algorithm).items():
+        own = self._for_each_parameter(algorithms)
+        for (k, name), shape in self._state_shapes(algorithms).items():
             if (k, name) not in self._state:
                 like = WritableArray(self._params[k], "")
                 dtype = compute_type(like.dtype)
-                self._state[k, name] = like.new(shape, dtype, algorithm.initial_state)
+                self._state[k, name] = like.new(shape, dtype, own[k].initial_state)
 
     @public
     def step(self, grads: tree.ArrayTree) -> None:
@@ -146,8 +211,9 @@ class Optimizer:
         is checked before any parameter changes.
 
         Args:
-            grads: The gradients, in the structure of `params`. Each is row-sparse, dense, or None
-                to skip its parameter.
+            grads: The gradients, in the structure of `params`. If that is a list of groups, they
+                are one flat list, in the groups' order. Each is row-sparse, dense, or None to skip
+                its parameter.
 
         Raises:
             ValueError: If the structure or a shape differs from that of `params`, or an option has
@@ -162,10 +228,8 @@ class Optimizer:
             >>> params["table"]
             array([1., 0., 1.])
         """
-        algorithm = self._algorithm()
-        names = tuple(algorithm.state_shapes(()))
-        if not all((len(self._params) - 1, name) in self._state for name in names):
-            self._allocate_state(algorithm)
+        algorithms = self._algorithms()
+        own = self._for_each_parameter(algorithms)
         gradients = tree.leaves_like(self._structure, grads, "grads")
         steps, tables = [], self._tables()
         owners = {memory_owner(table.array) for table in tables}
@@ -177,8 +241,12 @@ class Optimizer:
                 or backend() is not CPU
                 or g._type.shape != table.shape
             ):
-                g = _checked_gradient(g, table)
+                g = _checked_gradient(g, table, self._gradient_name(k))
             g = g.copy() if memory_owner(g) in owners else g  # another update might change it
+            algorithm = own[k]
+            names = algorithm.state_shapes(())
+            if not all((k, key) in self._state for key in names):
+                self._allocate_state(algorithms)
             state = [WritableArray(self._state[k, key], key).array for key in names]
             arrays = [table.array, *state]
             steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, arrays))
@@ -191,6 +259,15 @@ class Optimizer:
 
         complete(update_and_count)
 
+    def _gradient_name(self, k: int) -> str:
+        """Return what errors call the gradient of parameter `k`."""
+        is_grouped = self._groups[0][0]
+        return f"grads[{k}]" if is_grouped else "grads" + self._names[k].removeprefix("params")
+
+    def _option_prefixes(self) -> list[str]:
+        """Return what comes before the name of an option in a saved state, for each group."""
+        return [name and f"{name}." for name, _ in self._groups]
+
     def _state_dict_key(self, k: int, name: str) -> str:
         """Return the key under which the entry `name` of parameter `k` is saved."""
         return f"{self._names[k]}.{name}"
@@ -201,7 +278,8 @@ class Optimizer:
 
         Returns:
             A flat dict of arrays, which `rs.save` can write. It has each option under its name,
-            and for each parameter the keys `params[key].step` and `params[key].<table>`.
+            and for each parameter the keys `params[key].step` and `params[key].<table>`. With
+            groups, the options of group `k` are under `params[k].<option>`.
 
         Example:
             >>> import numpy as np, rowsparse as rs
@@ -209,18 +287,22 @@ class Optimizer:
             >>> state["lr"], state["params[0].step"], state["params[0].sum"]
             (array(0.01), array(0), array([0., 0., 0.]))
         """
-        algorithm = self._algorithm()
+        algorithms = self._algorithms()
         self._tables()  # converting the parameters decides the kind of array that is returned
-        self._allocate_state(algorithm)
+        self._allocate_state(algorithms)
         return {
-            **{name: np.asarray(value) for name, value in self._options(algorithm).items()},
+            **{
+                prefix + name: np.asarray(value)
+                for prefix, algorithm in zip(self._option_prefixes(), algorithms, strict=True)
+                for name, value in self._options(algorithm).items()
+            },
             **{
                 self._state_dict_key(k, "step"): np.asarray(n, np.int64)
                 for k, n in enumerate(self._steps)
             },
             **{
                 self._state_dict_key(*key): WritableArray(self._state[key], "").copy()
-                for key in self._state_shapes(algorithm)
+                for key in self._state_shapes(algorithms)
             },
         }
 
@@ -232,7 +314,7 @@ class Optimizer:
 
         Args:
             state: What `state_dict` returned, for the same kind of optimizer and for parameters
-                of the same structure, shapes and types. Its arrays are copied.
+                of the same structure, groups, shapes and types. Its arrays are copied.
 
         Raises:
             TypeError: If `state` is not a dict.
@@ -256,14 +338,17 @@ class Optimizer:
                 )
             return state[key]
 
-        given = {name: _to_python(entry(name)) for name in self._option_names}
-        flags = option_names(self._algorithm_class, bool)
-        algorithm = self._algorithm_class(
-            **{k: bool(v) if k in flags else v for k, v in given.items()}
-        )
-        layout = self._state_shapes(algorithm)
+        # Before there were groups, a list of dicts with the key "params" was a tree like any other.
+        prefixes = [""] * len(self._groups) if "seed" in state else self._option_prefixes()
+        flags, algorithms = option_names(self._algorithm_class, bool), []
+        for prefix in prefixes:
+            given = {name: _to_python(entry(prefix + name)) for name in self._option_names}
+            options = {k: bool(v) if k in flags else v for k, v in given.items()}
+            algorithms.append(self._algorithm_class(**options))
+        layout = self._state_shapes(algorithms)
         step_keys = [self._state_dict_key(k, "step") for k in range(len(self._params))]
-        known = {*given, *step_keys, *(self._state_dict_key(*key) for key in layout)}
+        known = {*step_keys, *(self._state_dict_key(*key) for key in layout)}
+        known.update(prefix + name for prefix in prefixes for name in self._option_names)
         for name in state:
             if (str(name).startswith("params[") or name in _ALL_OPTION_NAMES) and name not in known:
                 raise ValueError(f"state has {name!r}, for which this optimizer has no place")
@@ -280,5 +365,5 @@ class Optimizer:
                     f"{name} must be {dtype} of shape {shape}, not {x.dtype} of shape {x.shape}"
                 )
             loaded[key] = like.new(shape, dtype, x)
-        vars(self).update(self._options(algorithm))
+        self._set_options(algorithms)
         self._steps, self._state = steps, loaded
