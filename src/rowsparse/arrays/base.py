@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.arrays.types import ArrayType, Shape, ShapeLike
+from rowsparse.arrays.types import CSR, TRANSPOSES, ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import DType, DTypeLike
 
@@ -19,6 +19,14 @@ SCIPY_ADVICE = (
 )
 
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
+_NUMPY_ALIASES = {"linalg.matmul": "matmul"}
+
+
+def _numpy_name(function: Callable[..., Result]) -> str:
+    """Return the name of one of NumPy's functions after `np.`, such as "sum" or "linalg.norm"."""
+    package, *inner = (getattr(function, "__module__", None) or "").split(".")
+    public = [part for part in inner if not part.startswith("_")] if package == "numpy" else []
+    return ".".join([*public, function.__name__])
 
 
 def _overload(name: str, reflected: bool = False) -> Callable[..., Result]:
@@ -72,7 +80,13 @@ class BaseArray:
     @property
     def stype(self) -> str:
         """The storage type, which is "dense", "row_sparse" or "csr"."""
-        return self._type.stype.removesuffix(".T")
+        stype = self._type.stype
+        return CSR if stype in TRANSPOSES else stype
+
+    @property
+    def T(self) -> Result:
+        """The transpose, which copies nothing. That of a sparse matrix is a CSR matrix."""
+        return OVERLOADS["transpose"](self)
 
     def todense(self) -> Result:
         """Return a dense array with the same values.
@@ -85,6 +99,10 @@ class BaseArray:
                    [1., 2.]])
         """
         return OVERLOADS["asarray"](self, "dense")
+
+    def toarray(self) -> Result:
+        """Return a dense array with the same values. This is SciPy's name for `todense`."""
+        return self.todense()
 
     def astype(self, dtype: DTypeLike) -> Result:
         """Return a copy with another element type.
@@ -150,6 +168,79 @@ class BaseArray:
         """Take the smallest element over the given axes, as `rowsparse.min` does."""
         return OVERLOADS["min"](self, axis, keepdims)
 
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Result:
+        """Return the position of the first largest element along `axis`, or in the flat array.
+
+        Absent entries count as zeros.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.asarray([[0.0, 2.0], [-1.0, 0.0]], "csr").argmax(axis=1)
+            array([1, 1])
+        """
+        return OVERLOADS["argmax"](self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Result:
+        """Return the position of the first smallest element, as `argmax` does for the largest."""
+        return OVERLOADS["argmin"](self, axis, keepdims)
+
+    def nonzero(self) -> Result:
+        """Return the positions of the elements that are not zero, as an array for each axis.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.RowSparseArray([[0.0, 2.0]], [1], (2, 2)).nonzero()
+            (array([1]), array([1]))
+        """
+        return OVERLOADS["nonzero"](self)
+
+    def diagonal(self, offset: int = 0) -> Result:
+        """Return the elements `x[i, i + offset]` of a matrix, as a dense vector.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.RowSparseArray([[1.0, 2.0]], [1], (2, 2)).diagonal()
+            array([0., 2.])
+        """
+        return OVERLOADS["diagonal"](self, offset)
+
+    def multiply(self, other: ArrayLike) -> Result:
+        """Return the elementwise product `self * other`, as `rowsparse.multiply` does."""
+        return OVERLOADS["multiply"](self, other)
+
+    def dot(self, other: ArrayLike) -> Result:
+        """Return the product that `np.dot` gives, which for matrices is `self @ other`."""
+        return OVERLOADS["dot"](self, other)
+
+    def matvec(self, vector: ArrayLike) -> Result:
+        """Return `self @ vector` as a dense array, which is how SciPy's solvers use a matrix."""
+        return OVERLOADS["matvec"](self, vector)
+
+    def rmatvec(self, vector: ArrayLike) -> Result:
+        """Return `self.T @ vector` as a dense array, which is how SciPy's solvers use a matrix."""
+        return OVERLOADS["rmatvec"](self, vector)
+
+    def ravel(self) -> Result:
+        """Return the elements as a vector in row-major order, as `reshape(-1)` does."""
+        return OVERLOADS["ravel"](self)
+
+    def squeeze(self, axis: ShapeLike | None = None) -> Result:
+        """Return the array without the given axes of size 1, or without all of them.
+
+        Raises:
+            ValueError: If an axis is out of range or repeated, or its size is not 1.
+
+        Example:
+            >>> import rowsparse as rs
+            >>> rs.RowSparseArray([[2.0]], [1], (3, 1)).squeeze()
+            RowSparseArray(shape=(3,), dtype=float64, stored=1)
+        """
+        return OVERLOADS["squeeze"](self, axis)
+
+    def transpose(self, *axes: ShapeLike | None) -> Result:
+        """Return the array with its axes reversed or in the order `axes`, as NumPy does."""
+        return OVERLOADS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+
     def reshape(self, *shape: ShapeLike) -> Result:
         """Return the same elements in another shape, as a view if possible.
 
@@ -201,14 +292,15 @@ class BaseArray:
         args: Sequence[ArrayLike],
         options: Mapping[str, object],
     ) -> Result:
-        name = function.__name__
+        name = _numpy_name(function)
         if name in ("shape", "ndim", "size") and len(args) == 1 and not options:
             return getattr(self, name)
+        name = _NUMPY_ALIASES.get(name, name)
         if name not in OVERLOADS:
             raise self._unsupported(name)
         options = {_NUMPY_KEYWORDS.get(k, k): v for k, v in options.items() if v is not None}
         # NumPy's third positional argument is `dtype` or `out`, but ours is `keepdims`.
-        if name in ("sum", "mean", "max", "min") and len(args) > 2:
+        if name in ("sum", "mean", "max", "min", "argmax", "argmin") and len(args) > 2:
             raise TypeError(f"np.{name} of a rowsparse array takes only axis and keepdims")
         return OVERLOADS[name](*args, **options)
 

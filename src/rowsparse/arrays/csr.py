@@ -8,13 +8,12 @@ import numpy as np
 
 from rowsparse.arrays import hooks
 from rowsparse.arrays.base import ArrayLike, Result
-from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
     CSR,
     MAX_SIZE,
-    TRANSPOSED,
+    TRANSPOSE_OF,
     Shape,
     ShapeLike,
     array_type,
@@ -91,11 +90,6 @@ class CSRArray(SparseArray):
         # This is a NumPy array: the subclass that holds tensors overrides the property.
         return self._pattern.indptr.view()  # type: ignore[union-attr]
 
-    @property
-    def T(self) -> Result:
-        """The transpose. It costs nothing to make, and `x.T @ y` never writes it out."""
-        return OVERLOADS["transpose"](self)
-
     def to_scipy(self) -> Any:
         """Convert the matrix to SciPy's CSR format.
 
@@ -119,23 +113,25 @@ class CSRArray(SparseArray):
 
 
 class TransposedCSR(CSRArray):
-    """The lazy transpose of the CSR matrix `source`.
+    """The lazy transpose of `source`, which is a CSR or row-sparse matrix.
 
     Its `indptr` would have an entry for each column of the source, so nothing is computed until it
-    is needed. Its parts are worked out from the source on each request, and are read-only.
+    is needed. Its values are gathered from the source on each request, and are read-only.
     """
 
     __slots__ = ("source",)
 
-    def __init__(self, source: CSRArray):
+    def __init__(self, source: SparseArray):
         self.source = source
-        self._type = array_type(source.shape[::-1], source._type.dtype, TRANSPOSED)
+        shape, dtype, stype = source._type
+        self._type = array_type(shape[::-1], dtype, TRANSPOSE_OF[stype])
 
     def written_out(self) -> CSRArray:
-        """Compute the transpose as an ordinary CSR matrix, by sorting the source's entries."""
-        pattern = self.source._pattern
-        data, pattern = _sort_entries(
-            self.source._data, pattern.indices, pattern.entry_rows, self.shape
+        """Return the transpose as an ordinary CSR matrix, with an entry for each stored value."""
+        source = self.source
+        pattern, order = source._pattern.transposed(self.shape[0])
+        data = (
+            source._data.transpose([1, 0]).copy().ravel() if order is None else source._data[order]
         )
         return CSRArray._of(data, pattern, self._type._replace(stype=CSR))
 
@@ -147,11 +143,15 @@ class TransposedCSR(CSRArray):
 
     @property
     def _pattern(self) -> Pattern:  # type: ignore[override]
-        return self.written_out()._pattern
+        return self.source._pattern.transposed(self.shape[0])[0]
 
     @property
     def device(self) -> Any:
         return self.source.device
+
+    @property
+    def nnz(self) -> int:
+        return self.source.nnz
 
     @property
     def nbytes(self) -> int:

@@ -18,6 +18,14 @@ class ByColumn(NamedTuple):
     rows: DenseArray  # each entry's row
 
 
+class Transposition(NamedTuple):
+    """The CSR pattern of a matrix's transpose, and where its entries come from."""
+
+    pattern: Pattern
+    # Each entry's position in the CSR pattern that was transposed. It is None for a row-sparse one.
+    order: DenseArray | None
+
+
 class Pattern:
     """The index arrays of a row-sparse or CSR array.
 
@@ -32,6 +40,7 @@ class Pattern:
 
     _entry_rows: DenseArray | None = None
     _by_column: ByColumn | None = None
+    _transposed: Transposition | None = None
 
     def __init__(self, indices: DenseArray, indptr: DenseArray | None = None):
         indices.setflags(write=False)
@@ -74,6 +83,24 @@ class Pattern:
             columns, starts, order = backend().sort_into_segments(self.indices, width)
             self._by_column = ByColumn(Pattern(columns), starts, order, self.entry_rows[order])
         return self._by_column
+
+    def transposed(self, width: int) -> Transposition:
+        """Return the pattern of the transpose of a matrix of `width` columns, and cache it.
+
+        It takes memory for each column. `by_column` takes it only for those that are in use.
+        """
+        known = self._transposed
+        if known is None or len(known.pattern.indptr) != width + 1:  # type: ignore[arg-type]
+            ends = backend().arange(width + 1)
+            if self.indptr is None:
+                ids = self.indices[backend().arange(width * self.count) % max(self.count, 1)]
+                known = Transposition(Pattern(ids, ends * self.count), None)
+            else:
+                columns, starts, order, rows = self.by_column(width)
+                indptr = starts[columns.indices.searchsorted(ends)]
+                known = Transposition(Pattern(rows, indptr), order)
+            self._transposed = known
+        return known
 
     def merge(
         self, other: Pattern, union: bool

@@ -1,5 +1,6 @@
 """The base class of row-sparse and CSR arrays."""
 
+import math
 from typing import Any, NoReturn, Self, TypeAlias
 
 from rowsparse.arrays import hooks
@@ -51,7 +52,7 @@ class SparseArray(BaseArray):
     @property
     def nnz(self) -> int:
         """The number of stored values, stored zeros included."""
-        return self._data.size
+        return math.prod(self._data.shape)
 
     def __getitem__(self, key: Any) -> Result:
         """Index as NumPy does. Rows that a slice or a vector of ids picks keep the storage."""

@@ -16,6 +16,15 @@ DENSE, ROW_SPARSE, CSR = STORAGE_TYPES = ("dense", "row_sparse", "csr")
 SPARSE = (ROW_SPARSE, CSR)
 NUMBER = "scalar"  # a Python number, which adopts the type of the arrays that it meets
 TRANSPOSED = "csr.T"  # a CSR matrix's transpose that has not been written out
+TRANSPOSED_ROWS = "row_sparse.T"  # the same of a row-sparse matrix; to users, both are CSR
+TRANSPOSES = (TRANSPOSED, TRANSPOSED_ROWS)
+# The storage of a sparse matrix's transpose.
+TRANSPOSE_OF = {
+    CSR: TRANSPOSED,
+    TRANSPOSED: CSR,
+    ROW_SPARSE: TRANSPOSED_ROWS,
+    TRANSPOSED_ROWS: ROW_SPARSE,
+}
 
 MAX_SIZE = 2**63 - 1
 
@@ -82,7 +91,7 @@ class ArrayType(_Fields):
 
     def __new__(cls, shape: ShapeLike, dtype: DTypeLike = "float32", stype: str = DENSE) -> Self:
         shape = as_shape(shape)
-        if stype not in (NUMBER, TRANSPOSED):
+        if stype not in (NUMBER, *TRANSPOSES):
             check_storage(stype, shape)
         return cls._make((shape, as_dtype(dtype), stype))
 

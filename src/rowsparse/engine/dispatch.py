@@ -18,7 +18,8 @@ from rowsparse.arrays.types import (
     DENSE,
     MAX_SIZE,
     NUMBER,
-    TRANSPOSED,
+    SPARSE,
+    TRANSPOSES,
     ArrayType,
     Shape,
     array_type,
@@ -40,11 +41,11 @@ _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT
 _TypeFields: TypeAlias = tuple[Shape, DType, str]
 
 
-def operand(x: Any, name: str, transposed: bool = False) -> Result:
+def operand(x: Any, name: str, transposed: bool = True) -> Result:
     """Convert the argument `name` to a dense, sparse or traced array, or to a Python number.
 
-    `x` is whatever a user passed, and is refused if it is not an array of a supported type. The
-    transpose of a CSR matrix is written out as CSR, unless `transposed` allows it as it is.
+    `x` is whatever a user passed, and is refused if it is not an array of a supported type. A lazy
+    transpose stays lazy if `transposed` allows it, and is otherwise written out as CSR.
     """
     kind = type(x)
     plain = (
@@ -65,7 +66,7 @@ def operand(x: Any, name: str, transposed: bool = False) -> Result:
     if isinstance(x, BaseArray):
         if isinstance(x, SparseArray) and backend() is not CPU:
             x = on_current_backend(x, name)
-        return OVERLOADS["asarray"](x, CSR) if x._type.stype == TRANSPOSED and not transposed else x
+        return x if transposed else written_out(x)
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
     try:
@@ -78,8 +79,21 @@ def operand(x: Any, name: str, transposed: bool = False) -> Result:
         raise
 
 
+def is_transpose(x: Operand) -> bool:
+    """Return whether `x` is the lazy transpose of a sparse matrix, or a tracer of one."""
+    return isinstance(x, BaseArray) and x._type.stype in TRANSPOSES
+
+
+def written_out(x: Operand) -> Result:
+    """Return a lazy transpose as an ordinary CSR matrix, and any other operand as it is."""
+    return OVERLOADS["asarray"](x, CSR) if is_transpose(x) else x
+
+
 def array_operand(x: ArrayLike, name: str, transposed: bool = False) -> Result:
-    """Convert an argument as `operand` does, but make a number an array of no dimensions."""
+    """Convert an argument as `operand` does, but make a number an array of no dimensions.
+
+    By default a lazy transpose is written out, for callers that look at the storage type.
+    """
     value = operand(x, name, transposed)
     if isinstance(value, Tracer) and value._type.stype == NUMBER:
         return value.astype(value.dtype)
@@ -126,12 +140,15 @@ def plan_for(op: Operator, *fields: _TypeFields) -> Plan:
 
 
 def plan(op: Operator, args: Sequence[Operand]) -> Plan | None:
-    """Return the plan for calling `op` on `args`, or None if a trace has to handle the call."""
+    """Return the plan for calling `op` on `args`, or None if the call cannot run as it is.
+
+    That is so if a trace has to handle it, or if `op` does not take a lazy transpose among `args`.
+    """
     fields: list[_TypeFields] = []
     for x in args:
         if isinstance(x, DENSE_ARRAYS):
             fields.append((x.shape, x.dtype, DENSE))
-        elif isinstance(x, Tracer):
+        elif isinstance(x, Tracer) or (type(x) is TransposedCSR and not op.takes_transposes):
             return None
         else:
             fields.append(x._type if isinstance(x, BaseArray) else _NUMBER_TYPES[type(x)])
@@ -142,9 +159,32 @@ def apply(op: Operator, *args: Operand) -> Result:
     """Call `op` on operands. If any is a tracer, the innermost trace handles the call."""
     known = plan(op, args)
     if known is None:
+        if not op.takes_transposes and any(map(is_transpose, args)):
+            return _apply_to_transposes(op, args)
         trace = innermost(args)
         assert trace
         return trace.process(op, args)
     if known.warning:
         fallback.warn(known.warning)
     return known.run(*args)
+
+
+def _apply_to_transposes(op: Operator, args: Sequence[Operand]) -> Result:
+    """Call `op` on the sources of lazy transposes if it can be, or else on CSR copies of them.
+
+    The other arguments must be cheap to transpose too: numbers, rows and columns. A whole dense
+    matrix would be read against its order, which costs more than sorting the stored entries.
+    """
+    types = [type_of(x) for x in args]
+    kinds = {t.stype for t in types if t.stype in SPARSE or t.stype in TRANSPOSES}
+    dense = [t.shape for t in types if t.stype == DENSE and t.ndim > 1]
+    flipped = op.on_sources()
+    if flipped is None or len(kinds) > 1 or any(len(s) > 2 or 1 not in s for s in dense):
+        return apply(op, *map(written_out, args))
+    transpose, reshape = OVERLOADS["transpose"], OVERLOADS["reshape"]
+    sources = [
+        transpose(x) if t.ndim == 2 else reshape(x, (*t.shape, 1)) if t.ndim else x
+        for x, t in zip(args, types, strict=True)
+    ]
+    result = apply(flipped, *sources)
+    return transpose(result) if result.ndim == 2 else result

@@ -33,10 +33,19 @@ class Operator:
     swaps_last_axes = False  # whether it only transposes each matrix of a batch
     # If set, the result is contiguous int64 from 0 to `ids_below - 1`, and needs no range check.
     ids_below: int | None = None
+    takes_transposes = False  # whether it is given lazy transposes as they are; see `on_sources`
 
     def infer(self, *types: ArrayType) -> ArrayType:
         """Return the result's type, or raise if arguments of these types do not go together."""
         raise NotImplementedError
+
+    def on_sources(self) -> "Operator | None":
+        """Return the operator that gives the transposed result from the transposed arguments.
+
+        If there is one, a call on lazy transposes runs it on their sources, and sorts nothing.
+        Otherwise they are first written out as CSR matrices.
+        """
+        return None
 
     def why_dense(self, *types: ArrayType) -> str | None:
         """Return the reason why sparse arguments fall back to dense storage, or None if none do."""

@@ -72,11 +72,6 @@ class Tracer(BaseArray):
         """
         raise TypeError(f"{name} must be a constant, not {self!r}")
 
-    @property
-    def T(self) -> "Tracer":
-        """The transpose of the traced array, which is traced like any other operator call."""
-        return OVERLOADS["transpose"](self)
-
     def _no_parts(self) -> NoReturn:
         raise AttributeError(f"the stored parts of {self!r} are hidden; pass them in on their own")
 

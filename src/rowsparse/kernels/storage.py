@@ -41,6 +41,11 @@ def to_row_sparse(x: ConcreteArray) -> RowSparseArray:
 
     A dense array keeps the rows that are not all zero, and a CSR matrix keeps those with an entry.
     """
+    if isinstance(x, TransposedCSR) and isinstance(x.source, CSRArray):
+        columns, starts, order, rows = x.source._pattern.by_column(x.shape[0])
+        used = x._type._replace(shape=(columns.count, x.shape[1]), stype=CSR)
+        data = to_dense(CSRArray._of(x.source._data[order], Pattern(rows, starts), used))
+        return row_sparse(data, columns, x.shape[0])
     x = x.written_out() if isinstance(x, TransposedCSR) else x
     if isinstance(x, RowSparseArray):
         return x

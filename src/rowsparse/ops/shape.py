@@ -7,14 +7,14 @@ from functools import lru_cache
 from typing import TypeVar
 
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
-from rowsparse.arrays.csr import CSRArray, TransposedCSR
+from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
-from rowsparse.arrays.sparse import ConcreteArray
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import (
-    CSR,
     DENSE,
     ROW_SPARSE,
     SPARSE,
+    TRANSPOSE_OF,
     TRANSPOSED,
     ArrayType,
     Shape,
@@ -25,12 +25,12 @@ from rowsparse.arrays.types import (
 )
 from rowsparse.backends.dense import DenseArray
 from rowsparse.engine.calls import implements, public
-from rowsparse.engine.dispatch import apply, array_operand, operand
+from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import RowFormula, Storage
 from rowsparse.kernels.storage import to_dense
-from rowsparse.ops.constants import constant
+from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.storage import asarray
 from rowsparse.program.expr import Expr
 
@@ -136,7 +136,7 @@ def reshape(x: ArrayLike, shape: ShapeLike) -> Result:
         >>> rs.reshape(x, (3, 1, -1))
         RowSparseArray(shape=(3, 1, 2), dtype=float64, stored=1)
     """
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     sizes = as_integers(constant(shape, "shape"), "shape")
     known = -math.prod(sizes)
     full = sizes
@@ -147,12 +147,43 @@ def reshape(x: ArrayLike, shape: ShapeLike) -> Result:
     return array if full == array.shape else apply(Reshape(as_shape(full)), array)
 
 
+@implements("ravel")
+def ravel(x: ArrayLike) -> Result:
+    """Return the elements of `x` as a vector, in row-major order."""
+    array: Array = array_operand(x, "x")
+    return reshape(array, math.prod(array.shape))
+
+
+@implements("squeeze")
+def squeeze(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
+    """Return `x` without the axes `axis`, which must have size 1, or without all such axes."""
+    array: Array = array_operand(x, "x", transposed=True)
+    shape = array.shape
+    axes = as_axes(axis, len(shape))
+    if axis is not None and any(shape[a] != 1 for a in axes):
+        raise ValueError(f"only axes of size 1 can be squeezed, not {axis} of the shape {shape}")
+    return reshape(array, [n for a, n in enumerate(shape) if n != 1 or a not in axes])
+
+
+@implements("expand_dims")
+def expand_dims(x: ArrayLike, axis: ShapeLike) -> Result:
+    """Return `x` with new axes of size 1, which `axis` numbers among those of the result."""
+    array: Array = array_operand(x, "x")
+    given = as_integers(constant(axis, "axis"), "axis")
+    ndim, sizes = array.ndim + len(given), iter(array.shape)
+    added = as_axes(given, ndim)
+    return reshape(array, [1 if a in added else next(sizes) for a in range(ndim)])
+
+
 @dataclass(frozen=True)
 class StopGradient(_View):
     """The identity operator, whose result is a constant to differentiation."""
 
     name = "stop_gradient"
     differentiable = False
+
+    def on_sources(self) -> Operator:
+        return self
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return types[0]
@@ -195,6 +226,7 @@ class Stored(Operator):
 
     name = "identity"
     passes = 0
+    takes_transposes = True
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return types[0]
@@ -216,23 +248,36 @@ class Transpose(Operator):
     count: int
     name = "transpose"
     passes = 0
+    takes_transposes = True
+
+    @property
+    def swaps_last_axes(self) -> bool:  # type: ignore[override]
+        return self.count == 2
 
     def infer(self, *types: ArrayType) -> ArrayType:
         shape, dtype, stype = types[0]
         shape = (*shape[: -self.count], *shape[-self.count :][::-1])
-        return array_type(shape, dtype, {CSR: TRANSPOSED, TRANSPOSED: CSR}.get(stype, DENSE))
+        return array_type(
+            shape, dtype, TRANSPOSE_OF.get(stype, DENSE) if len(shape) == 2 else DENSE
+        )
 
     def why_dense(self, *types: ArrayType) -> str | None:
-        return "its rows become columns" if types[0].stype == ROW_SPARSE else None
+        (x,) = types
+        return "its first axis moves" if x.stype == ROW_SPARSE and x.ndim > 2 else None
 
-    def run(self, x: ConcreteArray) -> DenseArray | CSRArray:
-        if isinstance(x, CSRArray):
+    def run(self, x: ConcreteArray) -> ConcreteArray:
+        if isinstance(x, SparseArray) and x.ndim == 2:
             return x.source if isinstance(x, TransposedCSR) else TransposedCSR(x)
         axes = list(range(x.ndim))
         return to_dense(x).transpose(axes[: -self.count] + axes[-self.count :][::-1])
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        return apply(self, g)
+        stype = type_of(call.args[0]).stype
+        if stype == DENSE and type_of(g).stype == ROW_SPARSE:
+            g = asarray(g, DENSE)
+        g = apply(self, g)
+        # As CSR, the gradient of a row-sparse matrix would take memory for each absent row.
+        return asarray(g, stype) if (stype, type_of(g).stype) == (ROW_SPARSE, TRANSPOSED) else g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return local[0]
@@ -280,8 +325,9 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None) -> Result:
         axes: The old number of each new axis. The default reverses the axes.
 
     Returns:
-        An array that is CSR if `x` is, and row-sparse if `x` is and its first axis stays. Otherwise
-        it is dense, with a `StorageFallbackWarning` for a row-sparse `x`.
+        The transpose of a sparse matrix is CSR, and shares the values of `x`. A row-sparse array
+        stays so if its first axis stays. Otherwise the result is dense, with a
+        `StorageFallbackWarning` for a row-sparse `x`.
 
     Raises:
         ValueError: If `axes` does not name each axis once.

@@ -27,6 +27,7 @@ class Convert(Operator):
 
     stype: str
     name = "asarray"
+    takes_transposes = True
 
     def infer(self, *types: ArrayType) -> ArrayType:
         check_storage(self.stype, types[0].shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import zeros_of
-from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, TRANSPOSED, ArrayType, as_integers
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSES, ArrayType, as_integers
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine import tree
 from rowsparse.engine.calls import bind_to_current_call, current_call, public
@@ -70,7 +70,7 @@ def _vjp_on(
         outputs, out_structure = tree.flatten(f(*tree.unflatten(structure, inputs)))
     finally:
         tape.open = context.runs_user_function = False
-    outputs = [operand(y, "the result of f", transposed=True) for y in outputs]
+    outputs = [operand(y, "the result of f") for y in outputs]
     values, _, _ = tape.split(outputs)
 
     def pullback(head: ArrayTree) -> tuple[Result, ...]:
@@ -98,7 +98,7 @@ def _vjp_without_copies(
 def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
     """Check and convert a user's head gradient for a result of type `out`."""
     is_number = isinstance(head, int | float)
-    g: Array = array_operand(head, "head")
+    g: Array = array_operand(head, "head", transposed=out.stype in TRANSPOSES)
     if g.shape != out.shape and not is_number:
         raise ValueError(f"head must have the result's shape {out.shape}, but has {g.shape}")
     if out.dtype in FLOATS and (is_number or g.dtype not in FLOATS):
@@ -109,9 +109,9 @@ def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
 def _like_argument(g: Array | None, x: ArrayType) -> Array:
     """Return `g` in the shape and type of its argument `x`. For None, it stores no rows."""
     if g is None:
-        stype = x.stype if x.stype not in (DENSE, NUMBER, TRANSPOSED) else ROW_SPARSE
+        stype = CSR if x.stype == CSR else ROW_SPARSE
         return zeros_of(x._replace(stype=stype if x.shape else DENSE))
-    array = array_operand(g, "g")
+    array = array_operand(g, "g", transposed=x.stype in TRANSPOSES)
     return expand(with_type(array, x.dtype) if x.dtype in FLOATS else array, x.shape)
 
 

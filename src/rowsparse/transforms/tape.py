@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
-from rowsparse.arrays.types import DENSE, NUMBER, SPARSE, TRANSPOSED, ArrayType
-from rowsparse.engine.dispatch import apply, operand, type_of
+from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, ArrayType
+from rowsparse.engine.dispatch import apply, is_transpose, type_of, written_out
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tracing import Trace, Tracer
@@ -164,17 +164,21 @@ class Tape(Trace):
 
 def _accumulate(contributions: list[Array], x: _Variable | TapeTracer) -> Array | None:
     """Add up the gradients from each use of `x`. The result is None if there are none."""
+    if not is_transpose(x.value):
+        contributions = [written_out(g) for g in contributions]
     if len(contributions) < 2:
-        only = contributions[0] if contributions else None
-        return only if only is None else operand(only, "g", type_of(x.value).stype == TRANSPOSED)
-    contributions = [operand(g, "g") for g in contributions]
+        return contributions[0] if contributions else None
     shape, _, stype = type_of(x.value)
-    if x.local and stype in SPARSE:
+    if x.local:
         # A dense or broadcast contribution would otherwise make the sum dense.
         contributions = [
             g if (g.shape, type_of(g).stype) == (shape, stype) else apply(RESTRICT, g, x.value)
             for g in contributions
         ]
-    if len(contributions) > 2 and all(g.shape == shape for g in contributions) and stype != "csr":
+    if (
+        len(contributions) > 2
+        and all(g.shape == shape for g in contributions)
+        and stype in (DENSE, ROW_SPARSE)
+    ):
         return add_n(contributions)
     return reduce(add, contributions)

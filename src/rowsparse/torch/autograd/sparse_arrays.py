@@ -12,13 +12,14 @@ from rowsparse.arrays.csr import CSRArray, TransposedCSR, starts_of
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import ShapeLike
+from rowsparse.arrays.types import CSR, ShapeLike
 from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import CPU, backend, running_on
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.tensor_support import HoldsTensors
+from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.function_context import FunctionContext
 from rowsparse.torch.views import tensor_of, view_of
@@ -78,17 +79,17 @@ class TensorCSR(SparseOnTensors, CSRArray):
 
 
 class TensorTransposed(TransposedCSR, TensorCSR):
-    """The transpose of a `TensorCSR`. An operator writes its parts out, so autograd follows it."""
+    """The transpose of a matrix of tensors. An operator writes it out, so autograd follows it."""
 
     __slots__ = ()
 
     @property
     def _data(self) -> DenseArray:  # type: ignore[override]
-        return self.copy()._data
+        return asarray(self, CSR)._data
 
     @property
     def _pattern(self) -> Pattern:  # type: ignore[override]
-        return self.copy()._pattern
+        return asarray(self, CSR)._pattern
 
 
 TENSOR_CLASSES: dict[type[SparseArray], type[SparseArray]] = {
