@@ -13,7 +13,8 @@ from rowsparse.engine.fallback import StorageFallbackWarning
 from rowsparse.io.checkpoint import load, save
 from rowsparse.io.published import load_tables
 from rowsparse.ops.add_n import add_n
-from rowsparse.ops.arithmetic import add, divide, multiply, power, subtract
+from rowsparse.ops.arg_extremes import argmax, argmin
+from rowsparse.ops.arithmetic import add, divide, logaddexp, multiply, power, subtract
 from rowsparse.ops.embedding import embedding, embedding_bag
 from rowsparse.ops.extremes import log_softmax, logsumexp, max, min, softmax
 from rowsparse.ops.joining import concatenate, stack
@@ -40,6 +41,7 @@ from rowsparse.ops.unary import (
     abs,
     ceil,
     clip,
+    cos,
     exp,
     expm1,
     floor,
@@ -72,11 +74,14 @@ __all__ = [
     "abs",
     "add",
     "add_n",
+    "argmax",
+    "argmin",
     "asarray",
     "ceil",
     "clip",
     "clip_by_global_norm",
     "concatenate",
+    "cos",
     "divide",
     "embedding",
     "embedding_bag",
@@ -100,6 +105,7 @@ __all__ = [
     "log",
     "log1p",
     "log_softmax",
+    "logaddexp",
     "logsumexp",
     "matmul",
     "max",

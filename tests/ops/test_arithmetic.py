@@ -12,7 +12,7 @@ from tests.support.assertions import assert_close, fallbacks
 STORAGE_RULES = {
     "add": {(R, R): R, (C, C): C, (R, D): D, (D, R): D, (C, D): D, (D, C): D},
     "multiply": {(R, R): R, (C, C): C, (R, D): R, (D, R): R, (C, D): C, (D, C): C},
-    "divide": {},
+    "divide": {(R, D): R, (C, D): C},
 }
 STORAGE_RULES["subtract"] = STORAGE_RULES["add"]
 

@@ -10,6 +10,7 @@ KEEP_ZERO = {
     "identity": np.positive,
 }
 GO_DENSE = {
+    "cos": np.cos,
     "exp": np.exp,
     "log": np.log,
     "sigmoid": scipy.special.expit,

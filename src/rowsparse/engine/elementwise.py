@@ -111,13 +111,13 @@ class Elementwise(RowFormula):
             return Storage(
                 types[self.pattern_of].stype, (self.pattern_of,), False, (self.pattern_of,)
             )
-        scalars = tuple(i for i, t in enumerate(types) if not t.shape)
+        dense = tuple(i for i in range(len(types)) if i not in sparse)
         factors = tuple(
-            i for i in sparse if i in self.within or _vanishes(self, len(types), (i,), scalars)
+            i for i in sparse if i in self.within or _vanishes(self, len(types), (i,), dense)
         )
         operands = [i for i in (*self.within, *factors) if i in lined_up and i in factors]
         union = not operands
-        if union and lined_up and _vanishes(self, len(types), tuple(lined_up), scalars):
+        if union and lined_up and _vanishes(self, len(types), tuple(lined_up), dense):
             operands = lined_up
         kinds = [types[i].stype for i in operands]
         if not kinds or (len(set(kinds)) > 1 and (union or not self.within)):
@@ -183,11 +183,11 @@ def _unknowns(count: int) -> list[Expr]:
 
 @lru_cache(maxsize=4096)
 def _vanishes(
-    op: Elementwise, count: int, zeros: tuple[int, ...], scalars: tuple[int, ...]
+    op: Elementwise, count: int, zeros: tuple[int, ...], dense: tuple[int, ...]
 ) -> bool:
     """Return whether `op` of `count` arguments is zero wherever all those in `zeros` are absent."""
     args = _unknowns(count)
-    return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in scalars])
+    return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in dense])
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """Arithmetic on two operands, with NumPy's broadcasting and promotion."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, DType
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import operand, type_of
-from rowsparse.engine.elementwise import Elementwise, common_type, quotient_type
+from rowsparse.engine.elementwise import Elementwise, common_type, float_type, quotient_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import ADD, Output, apply_with_out, output_operand
@@ -24,6 +24,7 @@ SUBTRACT = Elementwise("subtract", lambda x, y: x - y, additive=True, keeps_zero
 MULTIPLY = Elementwise("multiply", lambda x, y: x * y)
 DIVIDE = Elementwise("divide", lambda x, y: x / y, quotient_type)
 POWER = Elementwise("power", lambda x, p: expr.call("pow", x, p), quotient_type)
+LOGADDEXP = Elementwise("logaddexp", partial(expr.call, "logaddexp"), float_type, additive=True)
 
 _MAX_UNROLLED_POWER = 4  # whole exponents up to this size become products
 
@@ -136,9 +137,9 @@ def divide(
 ) -> Result:
     """Return `x / y`, with NumPy's broadcasting and type promotion. Integers give float64.
 
-    A sparse array over a scalar keeps its storage. Any other division with a sparse operand gives a
-    dense result and a `StorageFallbackWarning`; `scatter_elemwise_div` divides only the stored
-    rows.
+    A sparse array over a dense array or a scalar keeps its pattern: an entry that it lacks stays
+    absent, even over zero or NaN. A sparse divisor gives a dense result and a
+    `StorageFallbackWarning`; `scatter_elemwise_div` divides only the stored rows.
 
     `x` and `y` are arrays of any storage type, or numbers. The options `out` and `accumulate`, and
     the errors, are those of `add`, except that both operands may be bool.
@@ -151,6 +152,27 @@ def divide(
         (array([0, 2]), array([0.25, 0.5 ]))
     """
     return apply_with_out(DIVIDE, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate)
+
+
+@implements("logaddexp")
+def logaddexp(
+    x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
+) -> Result:
+    """Return `log(exp(x) + exp(y))`, with NumPy's broadcasting, and without overflow.
+
+    `x` and `y` are arrays of any storage type, or numbers. The result is a dense floating-point
+    array. A sparse operand gives a `StorageFallbackWarning`, unless the other is a dense array. The
+    options `out` and `accumulate`, and the errors, are those of `add`, except that both operands
+    may be bool.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> rs.logaddexp(0, np.array([0.0, 1000.0])).round(3).tolist()
+        [0.693, 1000.0]
+    """
+    return apply_with_out(
+        LOGADDEXP, operand(x, "x"), operand(y, "y"), out=out, accumulate=accumulate
+    )
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -170,6 +192,10 @@ def _power_of(p: float, p_dtype: DType | None) -> Elementwise:
     def formula(x: Expr) -> Expr:
         if p == 0.5:
             return expr.sqrt(x)
+        if p == -0.5:  # The power of negative zero is infinity, and that of -inf is zero.
+            return 1 / expr.sqrt(expr.where(x.equals(-math.inf), math.inf, x + 0))
+        if p in (-1, -2):
+            return _multiply_out(1 / x, -int(p))
         whole = math.isfinite(p) and p == int(p) and p >= 0
         if whole and (p <= _MAX_UNROLLED_POWER or x.dtype not in FLOATS):
             return _multiply_out(x, int(p))

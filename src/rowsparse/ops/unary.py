@@ -151,6 +151,11 @@ sin = _unary(
     "Return the sine of each element of `x`, which is in radians.",
     ([0.0, 1.0], "array([0.        , 0.84147098])"),
 )
+cos = _unary(
+    "cos",
+    "Return the cosine of each element of `x`, which is in radians.",
+    ([0.0, 1.0], "array([1.        , 0.54030231])"),
+)
 expm1 = _unary(
     "expm1",
     "Return `exp(x) - 1`, elementwise, without losing accuracy near zero.",

@@ -102,3 +102,13 @@ def sigmoid(x: Expr) -> Expr:
 def softplus(x: Expr) -> Expr:
     """Return `log(1 + exp(x))`, in a form that cannot overflow."""
     return where(x > 0, x, 0) + log1p(exp(-abs(x)))
+
+
+def excess(x: Expr, y: Expr) -> Expr:
+    """Return `x - y`, but zero where the two are the same infinity."""
+    return where(x.equals(y) & abs(x).equals(math.inf), 0, x - y)
+
+
+def logaddexp(x: Expr, y: Expr) -> Expr:
+    """Return `log(exp(x) + exp(y))`, in a form that cannot overflow."""
+    return where(x > y, x, y) + log1p(exp(-abs(excess(x, y))))

@@ -102,6 +102,14 @@ PRIMITIVES: dict[str, Primitive] = {
         (lambda g, out, x: g * call("sigmoid", x),),
         expansion=elementary.softplus,
     ),
+    "logaddexp": Primitive(
+        np.logaddexp,
+        (
+            lambda g, out, x, y: g * call("sigmoid", elementary.excess(x, y)),
+            lambda g, out, x, y: g * call("sigmoid", elementary.excess(y, x)),
+        ),
+        expansion=elementary.logaddexp,
+    ),
     # Rounding to whole numbers
     "floor": Primitive(np.floor, (None,), llvm="floor", triton="tl.floor"),
     "ceil": Primitive(np.ceil, (None,), llvm="ceil", triton="tl.ceil"),

@@ -1,0 +1,229 @@
+"""The positions of the largest and smallest elements.
+
+Along a line of a sparse array there are two candidates: the first stored entry that attains the
+extreme of the stored values, and the first absent entry, which is a zero.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import SupportsIndex
+
+import numpy as np
+
+from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
+from rowsparse.arrays.types import MAX_SIZE, ArrayType, array_type
+from rowsparse.backends import backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, DType, sum_type
+from rowsparse.engine.calls import implements
+from rowsparse.engine.dispatch import apply, array_operand
+from rowsparse.engine.elementwise import Elementwise
+from rowsparse.engine.operator import Operator
+from rowsparse.kernels.storage import to_dense
+from rowsparse.ops.constants import as_axes
+from rowsparse.ops.extremes import Extreme
+from rowsparse.ops.storage import with_type
+from rowsparse.program import expr
+from rowsparse.program.expr import Expr, load, where
+from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Operator):
+    """The operator that finds the first largest element, or the first smallest if `is_min`."""
+
+    axis: int | None  # None stands for the flattened array
+    keepdims: bool
+    is_min: bool
+    differentiable = False
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "argmin" if self.is_min else "argmax"
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        (x,) = types
+        length = x.size if self.axis is None else x.shape[self.axis]
+        if not length:
+            raise ValueError(f"{self.name} needs elements, but the shape is {x.shape}")
+        if length > MAX_SIZE:
+            raise ValueError(f"a flat index into shape {x.shape} does not fit int64; give an axis")
+        sizes = [n if self.axis not in (None, a) else None for a, n in enumerate(x.shape)]
+        kept = (1 if n is None else n for n in sizes if self.keepdims or n is not None)
+        return array_type(tuple(kept), INT64)
+
+    def run(self, x: ConcreteArray) -> DenseArray:
+        if not isinstance(x, SparseArray):
+            return self._in_dense(x, self.axis, self.keepdims)
+        shape = self.infer(x._type).shape
+        if not x._pattern.count or not math.prod(shape):
+            return backend().zeros(shape, INT64)
+        x = with_type(x, INT32) if x.dtype == BOOL else x
+        found = self._in_csr(x) if isinstance(x, CSRArray) else self._in_rows(x)
+        return found.reshape(shape)
+
+    def _in_dense(self, x: DenseArray, axis: int | None, keepdims: bool = False) -> DenseArray:
+        """Search a dense array, with NumPy on the CPU and by two reductions elsewhere."""
+        if isinstance(x, np.ndarray):
+            x = with_type(x, FLOAT32) if x.dtype in HALVES else x
+            return np.asarray((x.argmin if self.is_min else x.argmax)(axis, keepdims=keepdims))
+        shape = ArgExtreme(axis, keepdims, self.is_min).infer(array_type(x.shape, x.dtype)).shape
+        x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+        x, length = with_type(x, INT32) if x.dtype == BOOL else x, x.shape[axis]
+        best = apply(Extreme((axis,), True, self.is_min), x)
+        places = backend().arange(length).reshape((length, *[1] * (x.ndim - axis - 1)))
+        hits = apply(_PLACE_IF_ATTAINED, x, best, places)
+        return apply(Extreme((axis,), False, True), hits).reshape(shape)
+
+    def _in_rows(self, x: RowSparseArray) -> DenseArray:
+        """Search a row-sparse array that stores some rows."""
+        data, ids, height = x._data, x._pattern.indices, x.shape[0]
+        found = self._in_dense(data, self.axis)
+        if self.axis:
+            return to_dense(row_sparse(found, x._pattern, height))
+        found, width = found.ravel(), data.size // len(ids)
+        gap = (ids - backend().arange(len(ids))).searchsorted(backend().arange(2)[1:])
+        if self.axis is None:
+            place = ids[found // width] * width + found % width
+            return self._choose(data.ravel()[found], place, gap * width, x.size)
+        best = data.ravel()[found * width + backend().arange(width)]
+        return self._choose(best, ids[found], gap, height)
+
+    def _in_csr(self, x: CSRArray) -> DenseArray:
+        """Search a CSR matrix that stores some entries."""
+        device, pattern, (height, width) = backend(), x._pattern, x.shape
+        assert pattern.indptr is not None
+        if self.axis is None:
+            found, starts = self._in_dense(x._data, None).ravel(), pattern.indptr
+            place = (starts.searchsorted(found + 1) - 1) * width + pattern.indices[found]
+            row = int((starts[1:] - starts[:-1] < width).argmax())  # the first that is not full
+            columns = pattern.indices[int(starts[row]) : int(starts[row + 1])]
+            gap = (columns - device.arange(len(columns))).searchsorted(device.arange(2)[1:])
+            gap = gap + (row * width if pattern.count < x.size else x.size - width)
+            return self._choose(x._data[found], place, gap, x.size)
+        if self.axis:
+            return self._in_lines(x._data, pattern.indices, pattern.indptr, width)
+        used, starts, order, rows = pattern.by_column(width)
+        return to_dense(
+            row_sparse(self._in_lines(x._data[order], rows, starts, height), used, width)
+        )
+
+    def _in_lines(
+        self, values: DenseArray, places: DenseArray, starts: DenseArray, length: int
+    ) -> DenseArray:
+        """Search lines of `length` elements, each of which stores one segment of the entries."""
+        device, count, lines = backend(), len(values), len(starts) - 1
+        best, place, gap = (device.empty((lines,), t) for t in (values.dtype, INT64, INT64))
+        line_of = device.segment_ids(starts, count)
+        device.run(_segment_extreme(values.dtype, self.is_min), [values, best], count, 1, starts)
+        operands = [values, (best, line_of), places, (starts, line_of), place, gap]
+        device.run(_candidates(values.dtype), operands, count, 1, starts)
+        return self._choose(best, place, gap, length)
+
+    def _choose(
+        self, best: DenseArray, place: DenseArray, gap: DenseArray, length: int
+    ) -> DenseArray:
+        """Choose between the stored extreme `best` at `place`, and the first absent entry.
+
+        That lies at `gap`, which is `length` if every entry is stored.
+        """
+        return apply(_stored_or_absent(self.is_min), best, place, gap, length)
+
+
+class _OnPlaces(Elementwise):
+    """An operator that gives positions, and leaves each argument in its own type."""
+
+    def expression(self, result: ArrayType, *args: Expr) -> Expr:
+        return self.formula(*args)
+
+
+_PLACE_IF_ATTAINED = _OnPlaces(
+    "argmax", lambda x, best, place: where(expr.attains(x, best), place, MAX_SIZE), lambda *_: INT64
+)
+
+
+@cache
+def _stored_or_absent(is_min: bool) -> Elementwise:
+    """Return the operator behind `ArgExtreme._choose`."""
+
+    def formula(best: Expr, place: Expr, gap: Expr, length: Expr) -> Expr:
+        loses = (best > 0 if is_min else best < 0) | (best.equals(0) & (gap < place))
+        return where(place.equals(MAX_SIZE) | (loses & (gap < length)), gap, place)
+
+    return _OnPlaces("argmax", formula, lambda *_: INT64)
+
+
+@cache
+def _segment_extreme(dtype: DType, is_min: bool) -> Program:
+    """Build the program that takes the extreme of each segment's values."""
+    op = Extreme((0,), False, is_min)
+    total = expr.reduce("column", op.term(load(0, dtype).cast(sum_type(dtype))), "max")
+    return build([Buffer(dtype), Buffer(dtype)], {1: op.finish(total, 0)})
+
+
+@cache
+def _candidates(dtype: DType) -> Program:
+    """Build the program that finds where each line attains its stored extreme, and its first gap.
+
+    It reads each entry's value, its line's extreme, its place in the line and the line's start. A
+    line that stores nothing gets the place `MAX_SIZE`. The entries before the first gap are those
+    whose place is their rank among the line's entries.
+    """
+    place = load(2, INT64)
+    hit = where(expr.attains(load(0, dtype), load(1, dtype)), place ^ MAX_SIZE, 0)
+    first = expr.maximum(expr.reduce("column", hit, "max"), 0) ^ MAX_SIZE
+    gap = expr.reduce("column", place.equals(expr.position(2) - load(3, INT64)).cast(INT64))
+    kinds = [(dtype, EACH), (dtype, INDEXED), (INT64, EACH), (INT64, INDEXED), (INT64,), (INT64,)]
+    return build([Buffer(*kind) for kind in kinds], {4: first, 5: gap})
+
+
+def _arg_extreme(x: ArrayLike, axis: SupportsIndex | None, keepdims: bool, is_min: bool) -> Result:
+    array: Array = array_operand(x, "x")
+    if isinstance(axis, tuple | list):
+        raise TypeError(f"axis must be one integer or None, not {axis!r}")
+    if axis is not None:
+        (axis,) = as_axes(axis, array.ndim)
+    return apply(ArgExtreme(axis, bool(keepdims), is_min), array)
+
+
+@implements("argmax")
+def argmax(x: ArrayLike, axis: SupportsIndex | None = None, keepdims: bool = False) -> Result:
+    """Return the index of the largest element of `x` along `axis`. Absent entries count as zeros.
+
+    Args:
+        x: An array of any storage type.
+        axis: The axis to search along, or None for an index into the flattened array.
+        keepdims: Whether the searched axes stay in the result, with size 1.
+
+    Returns:
+        A dense array of int64, which has no gradient. A NaN wins, and of equal elements the first.
+
+    Raises:
+        ValueError: If the axis is empty or out of range, or a flat index would not fit int64.
+        TypeError: If `axis` is not an integer or None.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.argmax(rs.RowSparseArray([[-3.0, 4.0]], [1], (3, 2)), axis=0)
+        array([0, 1])
+    """
+    return _arg_extreme(x, axis, keepdims, False)
+
+
+@implements("argmin")
+def argmin(x: ArrayLike, axis: SupportsIndex | None = None, keepdims: bool = False) -> Result:
+    """Return the index of the smallest element of `x` along `axis`. Absent entries count as zeros.
+
+    `x` is an array of any storage type, and the result is a dense array of int64. `axis`,
+    `keepdims`, the treatment of NaN and of ties, and the errors are those of `argmax`.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.argmin(rs.RowSparseArray([[-3.0, 4.0]], [1], (3, 2)), axis=0)
+        array([1, 0])
+    """
+    return _arg_extreme(x, axis, keepdims, True)
