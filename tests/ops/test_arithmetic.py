@@ -28,7 +28,7 @@ def test_storage_rules_and_warnings(name, pair, rng):
         assert_close(z, getattr(np, name)(wide(x), wide(y)), STORAGE_RULES[name].get(pair, D))
     assert len(caught) == (pair not in STORAGE_RULES[name] and pair != (D, D))
     if stype(z) != D:
-        both = np.logical_and if name == "multiply" else np.logical_or
+        both = np.logical_and if name in ("multiply", "divide") else np.logical_or
         np.testing.assert_array_equal(stored(z), both(stored(x), stored(y)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType
 from rowsparse.dtypes import FLOATS
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
@@ -15,7 +15,7 @@ from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import Output, apply_with_out
-from rowsparse.ops.storage import asarray
+from rowsparse.ops.storage import asarray, dense_fallback
 
 PLUS = Elementwise("scatter_plus_scalar", lambda x, s: x + s, first_type, pattern_of=0)
 MINUS = Elementwise("scatter_minus_scalar", lambda x, s: x - s, first_type, pattern_of=0)
@@ -164,6 +164,8 @@ def scatter_elemwise_div(
     """
     left, right = array_operand(x, "x"), operand(y, "y")
     if type_of(left).stype != ROW_SPARSE:
+        if type_of(right).stype == DENSE and right.shape:  # An absent entry over zero is NaN.
+            left = dense_fallback(left, _DIVIDE_ALL.name)
         return apply_with_out(_DIVIDE_ALL, left, right, out=out, accumulate=accumulate)
     if type_of(right).stype == CSR:
         right = asarray(right, ROW_SPARSE)
