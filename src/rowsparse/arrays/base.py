@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from rowsparse.arrays.hooks import OVERLOADS
+from rowsparse.arrays.scipy_operators import SCIPY_ADVICE, opaque_for_scipy
 from rowsparse.arrays.types import CSR, TRANSPOSES, ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import DType, DTypeLike
-
-# SciPy's operators call `np.asarray` on the other operand, so its error has to serve them too.
-SCIPY_ADVICE = (
-    "With a SciPy matrix `a` on the left, write rs.matmul(a, x), or convert it by rs.asarray(a)"
-)
 
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 _NUMPY_ALIASES = {"linalg.matmul": "matmul"}
@@ -56,6 +53,7 @@ class BaseArray:
     __slots__ = ()
     __array_priority__ = 100.0  # makes SciPy's matrices defer to our reflected operators
     _type: ArrayType
+    _why_no_numpy_array: str  # the end of the sentence that `np.asarray` raises
 
     @property
     def shape(self) -> Shape:
@@ -275,6 +273,12 @@ class BaseArray:
     __and__ = __rand__ = _overload("bitwise_and")
     __or__ = __ror__ = _overload("bitwise_or")
     __invert__, __hash__ = _overload("invert"), object.__hash__
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        opaque = opaque_for_scipy(sys._getframe(1))
+        if opaque is None:
+            raise TypeError(f"{self!r} {self._why_no_numpy_array}. {SCIPY_ADVICE}")
+        return opaque
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: ArrayLike, **options: Any

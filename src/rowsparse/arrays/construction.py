@@ -43,7 +43,7 @@ def map_parts(x: ConcreteArray, convert: Callable[[DenseArray], DenseArray]) -> 
     """
     if isinstance(x, TransposedCSR):
         source = map_parts(x.source, convert)
-        return x if source is x.source else TransposedCSR(source)
+        return x if source is x.source else TransposedCSR(source, x._owns_source)
     if not isinstance(x, SparseArray):
         return convert(x)
     data, pattern = convert(x._data), x._pattern.map_parts(convert)

@@ -33,7 +33,7 @@ class CSRArray(SparseArray):
     Row `r` has the values `data[indptr[r]:indptr[r + 1]]`, at the columns in the same slice of
     `indices`. A row's columns may come in any order, and repeats are summed. The array keeps its
     own int64 copy of them, sorted and distinct. If `data` is a PyTorch tensor, the values stay a
-    tensor, which autograd follows.
+    tensor, which autograd follows. Inside `grad`, `vjp` and `fuse` the arguments may be traced.
 
     Args:
         data: The stored values. They are not copied when they need no change.
@@ -54,7 +54,8 @@ class CSRArray(SparseArray):
                [0., 0., 0.]])
     """
 
-    __slots__ = ()
+    # Only `TransposedCSR` uses these. They are here so that an object can change its class.
+    __slots__ = ("_owns_source", "source")
 
     def __init__(self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike):
         shape = as_shape(shape)
@@ -83,6 +84,11 @@ class CSRArray(SparseArray):
             self._data, self._pattern = _sort_entries(
                 data, backend().segment_ids(starts, len(columns)), columns, shape
             )
+
+    @staticmethod
+    def _traced(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike) -> Result:
+        """Stand in for the constructor when an argument is traced."""
+        return hooks.OVERLOADS["assemble"](CSR, shape, data=data, indices=indices, indptr=indptr)
 
     @property
     def indptr(self) -> Result:
@@ -117,12 +123,16 @@ class TransposedCSR(CSRArray):
 
     Its `indptr` would have an entry for each column of the source, so nothing is computed until it
     is needed. Its values are gathered from the source on each request, and are read-only.
+
+    That is not so if it `owns_source`, as the result of `a.T * 2` does. It then stands for a new
+    matrix, whose values a user may change, and becomes an ordinary one when they are asked for.
     """
 
-    __slots__ = ("source",)
+    __slots__ = ()
+    source: SparseArray
 
-    def __init__(self, source: SparseArray):
-        self.source = source
+    def __init__(self, source: SparseArray, owns_source: bool = False):
+        self.source, self._owns_source = source, owns_source
         shape, dtype, stype = source._type
         self._type = array_type(shape[::-1], dtype, TRANSPOSE_OF[stype])
 
@@ -134,6 +144,38 @@ class TransposedCSR(CSRArray):
             source._data.transpose([1, 0]).copy().ravel() if order is None else source._data[order]
         )
         return CSRArray._of(data, pattern, self._type._replace(stype=CSR))
+
+    def settle(self) -> None:
+        """If this transpose owns its source, turn it into an ordinary CSR matrix in place.
+
+        Others may hold the source as this matrix's `T`, so the source becomes a view of it.
+        """
+        if not self._owns_source:
+            return
+        source, written = self.source, self.written_out()
+        self._become(written)
+        if isinstance(source, CSRArray):
+            del source._data, source._pattern
+            source.__class__ = TransposedCSR
+            TransposedCSR.__init__(source, self)  # type: ignore[arg-type]
+        else:
+            source._data = written._data.reshape(source._data.shape[::-1]).T
+
+    def _become(self, matrix: CSRArray) -> None:
+        """Take the class and the parts of an ordinary CSR matrix."""
+        plain: CSRArray = self
+        plain.__class__ = type(matrix)
+        plain._data, plain._pattern, plain._type = matrix._data, matrix._pattern, matrix._type
+        del self.source
+
+    @property
+    def data(self) -> Result:
+        self.settle()
+        return self._data
+
+    @data.setter
+    def data(self, data: Result) -> None:
+        raise AttributeError("data cannot be replaced; write into it with x.data[...] = values")
 
     @property
     def _data(self) -> DenseArray:  # type: ignore[override]
@@ -158,9 +200,13 @@ class TransposedCSR(CSRArray):
         return self.source.nbytes
 
     def __repr__(self) -> str:
+        if self._owns_source:
+            return f"CSRArray(shape={self.shape}, dtype={self.dtype}, stored={self.nnz})"
         return f"{self.source!r}.T"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._owns_source:
+            return self.written_out().__reduce__()
         return getattr, (self.source, "T")
 
 

@@ -59,15 +59,15 @@ class Pattern:
 
     def equals(self, other: Pattern) -> bool:
         """Return whether `other`, of the same storage type, stores the same rows or entries."""
-        if self is other or self.count != other.count:
-            return self is other
-        if (
-            self.indptr is not None
-            and other.indptr is not None
-            and (self.indptr != other.indptr).any()
-        ):
+        return self is other or self.has_parts(other.indices, other.indptr)
+
+    def has_parts(self, indices: DenseArray, indptr: DenseArray | None) -> bool:
+        """Return whether the index arrays of an array of the same shape equal this pattern's."""
+        if self.count != len(indices):
             return False
-        return not (self.indices != other.indices).any()
+        if self.indptr is not None and indptr is not None and (self.indptr != indptr).any():
+            return False
+        return not (self.indices != indices).any()
 
     @property
     def entry_rows(self) -> DenseArray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import ArrayLike
+from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import ROW_SPARSE, Shape, ShapeLike, array_type, as_shape, check_storage
@@ -20,7 +20,7 @@ class RowSparseArray(SparseArray):
 
     Indices may come in any order, and the rows of repeated ones are summed. The array keeps its own
     int64 copy of them, sorted and distinct. If `data` is a PyTorch tensor, the values stay a
-    tensor, which autograd follows.
+    tensor, which autograd follows. Inside `grad`, `vjp` and `fuse` the arguments may be traced.
 
     Args:
         data: The stored rows, of shape `(len(indices), *shape[1:])`. They are not copied when they
@@ -63,6 +63,11 @@ class RowSparseArray(SparseArray):
             ids = ids.copy()
         self._data, self._pattern = data, Pattern(ids)
         self._type = array_type(shape, data.dtype, ROW_SPARSE)
+
+    @staticmethod
+    def _traced(data: ArrayLike, indices: ArrayLike, shape: ShapeLike) -> Result:
+        """Stand in for the constructor when an argument is traced."""
+        return hooks.OVERLOADS["assemble"](ROW_SPARSE, shape, data=data, indices=indices)
 
     def to_scipy(self) -> Any:
         """Convert the array to SciPy's coordinate format.

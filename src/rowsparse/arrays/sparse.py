@@ -1,25 +1,48 @@
 """The base class of row-sparse and CSR arrays."""
 
 import math
-from typing import Any, NoReturn, Self, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+
+import numpy as np
 
 from rowsparse.arrays import hooks
-from rowsparse.arrays.base import SCIPY_ADVICE, ArrayLike, BaseArray, Result
+from rowsparse.arrays.base import ArrayLike, BaseArray, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import ArrayType, ShapeLike
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOAT32, HALVES, INT32, INT64, DTypeLike
+from rowsparse.dtypes import FLOAT32, HALVES, INT32, INT64
+
+_PLAIN = {np.ndarray, tuple, list, int}  # a constructor's arguments that are no tensor or tracer
 
 
 class SparseArray(BaseArray):
     """An array that is made of stored values and a pattern, which says where they lie."""
 
-    __slots__ = ("__weakref__", "_data", "_pattern", "_type")
+    __slots__ = ("__weakref__", "_data", "_pattern", "_pending", "_type")
     _data: DenseArray
     _pattern: Pattern
+    _why_no_numpy_array = "does not become dense implicitly; call .todense()"
+    # While `accumulate=True` has put off a sum, `_data` and `_pattern` are unset. This sets them.
+    _pending: Callable[["SparseArray"], None] | None
+
+    if not TYPE_CHECKING:  # A type checker would take every misspelt attribute for valid.
+
+        def __getattr__(self, name: str) -> Any:
+            """Finish a sum that was put off, when the values or the pattern are first read."""
+            if name in ("_data", "_pattern") and (finish := self._pending):
+                finish(self)
+            return object.__getattribute__(self, name)
 
     def __new__(cls, *parts: ArrayLike | ShapeLike, **named: ArrayLike | ShapeLike) -> Self:
-        return object.__new__(hooks.class_for(cls, (*parts, *named.values())))
+        given = (*parts, *named.values()) if named else parts
+        kinds = set(map(type, given))
+        if kinds <= _PLAIN:
+            return object.__new__(cls)
+        if any(issubclass(k, BaseArray) and not issubclass(k, SparseArray) for k in kinds):
+            # The result is a tracer, so Python does not call `__init__` on it.
+            return cls._traced(*parts, **named)  # type: ignore[attr-defined,no-any-return]
+        return object.__new__(hooks.class_for(cls, given))
 
     @classmethod
     def _of(cls, data: DenseArray, pattern: Pattern, type: ArrayType) -> Self:
@@ -76,11 +99,6 @@ class SparseArray(BaseArray):
     def __repr__(self) -> str:
         name = "RowSparseArray" if self.stype == "row_sparse" else "CSRArray"
         return f"{name}(shape={self.shape}, dtype={self.dtype}, stored={len(self._data)})"
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(
-            f"{self!r} does not become dense implicitly; call .todense(). {SCIPY_ADVICE}"
-        )
 
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")

@@ -100,13 +100,15 @@ def array_operand(x: ArrayLike, name: str, transposed: bool = False) -> Result:
     return np.asarray(value) if type(value) in _NUMBER_TYPES else value
 
 
-def operand_list(arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike], name: str) -> list[Result]:
+def operand_list(
+    arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike], name: str, transposed: bool = False
+) -> list[Result]:
     """Convert the items of an iterable, or the values of a dict, with `array_operand`."""
     if hasattr(arrays, "shape") or not hasattr(arrays, "__iter__"):
         raise TypeError(f"{name} must be a list of arrays, not {type(arrays).__name__}")
     arrays = materialize(arrays) if isinstance(arrays, Iterator) else arrays
     items = arrays.items() if isinstance(arrays, dict) else enumerate(arrays)
-    return [array_operand(x, f"{name}[{key!r}]") for key, x in items]
+    return [array_operand(x, f"{name}[{key!r}]", transposed) for key, x in items]
 
 
 def is_scipy(x: ArrayLike) -> bool:
@@ -187,4 +189,6 @@ def _apply_to_transposes(op: Operator, args: Sequence[Operand]) -> Result:
         for x, t in zip(args, types, strict=True)
     ]
     result = apply(flipped, *sources)
-    return transpose(result) if result.ndim == 2 else result
+    if result.ndim != 2:
+        return result
+    return OVERLOADS["transpose_temporary"](result) if op.passes else transpose(result)

@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from rowsparse.arrays.base import SCIPY_ADVICE, BaseArray, Operand, Result
+from rowsparse.arrays.base import BaseArray, Operand, Result
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.types import ArrayType
 from rowsparse.backends.dense import Index
-from rowsparse.dtypes import DType
 from rowsparse.engine.operator import Operator
 
 _levels = itertools.count()
@@ -38,12 +37,21 @@ class Trace:
         return graph.replay(args)
 
 
+def _stored_part(name: str) -> Any:
+    """Return the property that reads the part `name` of a traced sparse array."""
+    return property(lambda x: OVERLOADS["stored_part"](x, name))
+
+
 class Tracer(BaseArray):
     """A stand-in for an array or a number, whose operator calls go to its trace."""
 
     __slots__ = ("_trace", "_type")
     _trace: Trace
     _type: ArrayType
+    _why_no_numpy_array = (
+        "cannot become a NumPy array, which the trace could not follow; "
+        "use rowsparse's operators on it"
+    )
 
     def _concrete(self, purpose: str) -> Operand:
         """Return the value behind this tracer.
@@ -72,10 +80,7 @@ class Tracer(BaseArray):
         """
         raise TypeError(f"{name} must be a constant, not {self!r}")
 
-    def _no_parts(self) -> NoReturn:
-        raise AttributeError(f"the stored parts of {self!r} are hidden; pass them in on their own")
-
-    data = indices = indptr = property(_no_parts)
+    data, indices, indptr, nnz = map(_stored_part, ("data", "indices", "indptr", "nnz"))
 
     def __getitem__(self, key: "Index | Tracer") -> "Tracer":
         return OVERLOADS["getitem"](self, key)
@@ -95,12 +100,6 @@ class Tracer(BaseArray):
         raise TypeError(
             f"{self!r} cannot become a Python number, which the trace could not follow; "
             "use rowsparse's operators on it"
-        )
-
-    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError(
-            f"{self!r} cannot become a NumPy array, which the trace could not follow; "
-            f"use rowsparse's operators on it. {SCIPY_ADVICE}"
         )
 
     def _unsupported(self, name: str) -> TypeError:

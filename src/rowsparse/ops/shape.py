@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import TransposedCSR
+from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import (
@@ -246,6 +247,7 @@ class Transpose(Operator):
     """The operator that reverses the last `count` axes of its argument."""
 
     count: int
+    of_temporary: bool = False  # whether the argument is a result that no user holds
     name = "transpose"
     passes = 0
     takes_transposes = True
@@ -267,7 +269,7 @@ class Transpose(Operator):
 
     def run(self, x: ConcreteArray) -> ConcreteArray:
         if isinstance(x, SparseArray) and x.ndim == 2:
-            return x.source if isinstance(x, TransposedCSR) else TransposedCSR(x)
+            return x.source if isinstance(x, TransposedCSR) else TransposedCSR(x, self.of_temporary)
         axes = list(range(x.ndim))
         return to_dense(x).transpose(axes[: -self.count] + axes[-self.count :][::-1])
 
@@ -275,12 +277,20 @@ class Transpose(Operator):
         stype = type_of(call.args[0]).stype
         if stype == DENSE and type_of(g).stype == ROW_SPARSE:
             g = asarray(g, DENSE)
-        g = apply(self, g)
+        g = apply(Transpose(self.count), g)
         # As CSR, the gradient of a row-sparse matrix would take memory for each absent row.
         return asarray(g, stype) if (stype, type_of(g).stype) == (ROW_SPARSE, TRANSPOSED) else g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return local[0]
+
+
+def transpose_temporary(x: Array) -> Result:
+    """Return the transpose of a matrix that no user holds, as a result that they may write to."""
+    return apply(Transpose(2, of_temporary=True), x)
+
+
+OVERLOADS["transpose_temporary"] = transpose_temporary
 
 
 @dataclass(frozen=True)

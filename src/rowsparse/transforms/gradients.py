@@ -16,6 +16,7 @@ from rowsparse.engine.dispatch import array_operand, operand, type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.tracing import Tracer
 from rowsparse.engine.tree import ArrayTree
+from rowsparse.ops import parts  # noqa: F401  # It registers the constructors of traced arrays.
 from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
 from rowsparse.transforms.aliasing import copy_if_aliased

@@ -83,13 +83,21 @@ class TensorTransposed(TransposedCSR, TensorCSR):
 
     __slots__ = ()
 
+    def written_out(self) -> CSRArray:
+        return asarray(self, CSR)  # type: ignore[no-any-return]
+
+    def settle(self) -> None:
+        if self._owns_source:
+            with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+                self._become(self.written_out())
+
     @property
     def _data(self) -> DenseArray:  # type: ignore[override]
-        return asarray(self, CSR)._data
+        return self.written_out()._data
 
     @property
     def _pattern(self) -> Pattern:  # type: ignore[override]
-        return asarray(self, CSR)._pattern
+        return self.written_out()._pattern
 
 
 TENSOR_CLASSES: dict[type[SparseArray], type[SparseArray]] = {
@@ -131,7 +139,7 @@ def with_values(like: _Template, values: Any) -> ConcreteArray | torch.Tensor | 
         return values
     if isinstance(like, TransposedCSR):
         source = with_values(like.source, values)
-        return (TensorTransposed if tensors else TransposedCSR)(source)
+        return (TensorTransposed if tensors else TransposedCSR)(source, like._owns_source)
     kind = CLASSES[like.stype]
     return (TENSOR_CLASSES[kind] if tensors else kind)._of(values, like._pattern, like._type)
 
