@@ -76,9 +76,10 @@ class GraphTracer(Tracer):
 
 
 def _before_swap(node: Node) -> Node | None:
-    """Return the dense node whose last two axes `node` swaps, if that is what it does."""
-    is_swap = node.op is not None and node.op.swaps_last_axes and node.types[0].stype == DENSE
-    return node.args[0] if is_swap else None
+    """Return the node whose last two axes `node` swaps, if it does that and nothing else."""
+    is_swap = node.op is not None and node.op.swaps_last_axes
+    keeps_storage = is_swap and (node.types[0].stype == DENSE or node.type.stype != DENSE)
+    return node.args[0] if keeps_storage else None
 
 
 class _NeedsValues(BaseException):
@@ -203,7 +204,7 @@ class Signatures(Generic[T]):
                 else:
                     if self._defers_reads and holds_tensors(x):
                         tensor_arguments().unwrap_behind(x, "an argument")
-                    values[k] = x = operand(x, "an argument", True)
+                    values[k] = x = operand(x, "an argument")
                     key.append(type_of(x))
             prepared = self._known.get(tuple(key))
             if prepared is not None:
@@ -249,7 +250,7 @@ class Signatures(Generic[T]):
         token = _recording.set(trace)
         try:
             results, out_structure = tree.flatten(self._f(*args, **options))
-            outputs = [trace.node(operand(y, "the result", transposed=True)) for y in results]
+            outputs = [trace.node(operand(y, "the result")) for y in results]
         finally:
             trace.open = False
             _recording.reset(token)
