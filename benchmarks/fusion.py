@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from harness import Sides, Workloads, temporary_folder
+from harness import Sides, Step, Workloads, temporary_folder
 from inputs import rng, skewed_ids
 
 import rowsparse as rs
@@ -99,6 +99,23 @@ def skip_gram(batch: int) -> Sides:
     }
 
 
+def varying_bags() -> Sides:
+    """Each batch has a number of ids that the last few thousand batches did not have."""
+    height, bags = 100_000, 256
+    ids, head = skewed_ids(8000, height), rng.standard_normal((bags, 32), "float32")
+    data = [(ids[:n], np.arange(bags) * n // bags) for n in rng.permutation(4000) + 4000]
+
+    def loss(table: Any, ids: Any, offsets: Any) -> Any:
+        return rs.square_sum(rs.tanh(rs.embedding_bag(table, ids, offsets, "mean")) - head)
+
+    def step(gradient: Any) -> Step:
+        table, turns = rng.standard_normal((height, 32), "float32"), itertools.cycle(data)
+        optimizer = rs.optim.Adagrad([table], lr=0.01)
+        return lambda: optimizer.step([gradient(table, *next(turns))])
+
+    return step(rs.fuse(rs.grad(loss))), {"ours without `fuse`": step(rs.grad(loss))}
+
+
 STEPS: Workloads = {
     **{
         f"Factorization machine, 256 x 7 of {n:,} features, rank 16, Adagrad": partial(
@@ -112,4 +129,5 @@ STEPS: Workloads = {
         )
         for n in (1024, 8192)
     },
+    "256 bags of varying length, 4,000 to 8,000 ids in 100,000 x 32, Adagrad": varying_bags,
 }

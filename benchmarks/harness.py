@@ -83,15 +83,19 @@ class Result:
 
 
 def seconds(
-    sides: Sequence[Callable[[], Any]], wait: Callable[[], Any] = lambda: None, rounds: int = ROUNDS
+    sides: Sequence[Callable[[], Any]],
+    wait: Callable[[], Any] = lambda: None,
+    rounds: int = ROUNDS,
+    turn: float = _TURN,
+    quick_rounds: int = 3,
 ) -> list[float]:
     """Each side's median time for one call. `wait` lets queued work finish."""
     turns: list[list[float]] = [[] for _ in sides]
-    for round in range((3 if settings.quick else rounds) + 1):
+    for round in range((quick_rounds if settings.quick else rounds) + 1):
         for side, medians in zip(sides, turns, strict=True):
             times: list[float] = []
-            end = time.perf_counter() + _TURN
-            while len(times) < 2 or time.perf_counter() < end + 0.5 * (len(times) < 7):
+            end = time.perf_counter() + turn
+            while len(times) < 2 or time.perf_counter() < end + 12.5 * turn * (len(times) < 7):
                 start = time.perf_counter()
                 side()
                 wait()

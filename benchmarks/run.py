@@ -31,6 +31,7 @@ from harness import (
 if __name__ == "__main__":  # before the slow imports, since it may start the process again
     choose_allocator(tuned="--default-allocator" not in sys.argv)
 
+import arrays
 import costs
 import dlrm
 import dynamic
@@ -110,6 +111,12 @@ def operators(options: argparse.Namespace) -> None:
     report("operators", results)
     if settings.publishes:
         chart([r for r in results if not any(x.startswith("our") for x in r.peers)])
+
+
+def public_names(options: argparse.Namespace) -> None:
+    print(text := arrays.measured())
+    if settings.publishes:
+        publish("arrays", f"{machine()}\n\n{text}")
 
 
 def variants(options: argparse.Namespace) -> None:
@@ -229,6 +236,7 @@ SECTIONS = {
     "serving": served_tables,
     "heights": heights,
     "operators": operators,
+    "arrays": public_names,
     "variants": variants,
     "costs": other_costs,
 }
@@ -241,7 +249,7 @@ def main() -> None:
     parser.add_argument("--mxnet", metavar="PYTHON", help="an interpreter that has MXNet 1.9.1")
     trial = parser.add_argument_group("options that print, and publish nothing")
     trial.add_argument("--only", metavar="REGEX", type=re.compile, help="time matching rows")
-    trial.add_argument("--quick", action="store_true", help="take three rounds")
+    trial.add_argument("--quick", action="store_true", help="take fewer rounds")
     trial.add_argument("--default-allocator", action="store_true", help="leave malloc untuned")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
