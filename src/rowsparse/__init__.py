@@ -34,7 +34,7 @@ from rowsparse.ops.selection import (
     not_equal,
     where,
 )
-from rowsparse.ops.shape import reshape, stop_gradient, transpose
+from rowsparse.ops.shape import expand_dims, ravel, reshape, squeeze, stop_gradient, transpose
 from rowsparse.ops.storage import asarray, zeros
 from rowsparse.ops.sums import mean, square_sum, sum
 from rowsparse.ops.unary import (
@@ -87,6 +87,7 @@ __all__ = [
     "embedding_bag",
     "equal",
     "exp",
+    "expand_dims",
     "explain",
     "expm1",
     "floor",
@@ -120,6 +121,7 @@ __all__ = [
     "not_equal",
     "optim",
     "power",
+    "ravel",
     "relu",
     "reshape",
     "retain",
@@ -137,6 +139,7 @@ __all__ = [
     "sqrt",
     "square",
     "square_sum",
+    "squeeze",
     "stack",
     "stop_gradient",
     "subtract",

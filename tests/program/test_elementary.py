@@ -18,3 +18,13 @@ def test_elementary_functions_to_a_few_last_places(name, dtype, rng):
     with np.errstate(all="ignore"):
         expected = (KEEP_ZERO | GO_DENSE)[name](x.astype(np.longdouble)).astype(dtype)
     np.testing.assert_allclose(getattr(rs, name)(x), expected, 4 * info.eps, info.smallest_normal)
+
+
+@pytest.mark.both_backends
+def test_logaddexp_and_its_gradient_at_extreme_arguments():
+    y = np.array([-np.inf, -1e300, -800, -1, 0, 1e-20, 3, 800, 1e300, np.inf, np.nan])
+    x = y[:, None]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(rs.logaddexp(x, y), np.logaddexp(x, y), 1e-15)
+    x, y = np.array([-np.inf, -np.inf, 1e300, np.inf]), np.array([-np.inf, 0, 1e300, 0])
+    assert rs.grad(lambda x: rs.sum(np.logaddexp(x, y)))(x).tolist() == [0.5, 0, 0.5, 1]

@@ -85,6 +85,9 @@ class Elementwise(RowFormula):
             return array_type((), dtype, NUMBER)
         return array_type(shape, dtype, self.storage(*types).stype)
 
+    def on_sources(self) -> Elementwise | None:
+        return None if self.shape else self
+
     def _shape(self, types: Sequence[ArrayType]) -> Shape:
         shapes = [self.shape, *(t.shape for t in types)]
         result = []
@@ -182,9 +185,7 @@ def _unknowns(count: int) -> list[Expr]:
 
 
 @lru_cache(maxsize=4096)
-def _vanishes(
-    op: Elementwise, count: int, zeros: tuple[int, ...], dense: tuple[int, ...]
-) -> bool:
+def _vanishes(op: Elementwise, count: int, zeros: tuple[int, ...], dense: tuple[int, ...]) -> bool:
     """Return whether `op` of `count` arguments is zero wherever all those in `zeros` are absent."""
     args = _unknowns(count)
     return vanishes(op.formula(*args), [args[i] for i in zeros], [args[i] for i in dense])

@@ -1,7 +1,7 @@
 """The kinds of operator that are row programs, and so can share a kernel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rowsparse.arrays.pattern import Pattern
@@ -65,6 +65,9 @@ class RowReduction(Operator):
     def finish(self, total: Expr, count: int) -> Expr:
         """Return the result, given the combined terms of `count` elements."""
         return total
+
+    def on_sources(self) -> Operator:
+        return replace(self, axes=tuple(1 - a for a in reversed(self.axes)))
 
     def count(self, x: ArrayType) -> int:
         """Return how many elements of `x`, stored or not, go into each element of the result."""

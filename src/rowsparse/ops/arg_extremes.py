@@ -5,7 +5,7 @@ extreme of the stored values, and the first absent entry, which is a zero.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import SupportsIndex
 
@@ -55,6 +55,9 @@ class ArgExtreme(Operator):
         sizes = [n if self.axis not in (None, a) else None for a, n in enumerate(x.shape)]
         kept = (1 if n is None else n for n in sizes if self.keepdims or n is not None)
         return array_type(tuple(kept), INT64)
+
+    def on_sources(self) -> Operator | None:
+        return None if self.axis is None else replace(self, axis=1 - self.axis)
 
     def run(self, x: ConcreteArray) -> DenseArray:
         if not isinstance(x, SparseArray):
@@ -182,7 +185,7 @@ def _candidates(dtype: DType) -> Program:
 
 
 def _arg_extreme(x: ArrayLike, axis: SupportsIndex | None, keepdims: bool, is_min: bool) -> Result:
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     if isinstance(axis, tuple | list):
         raise TypeError(f"axis must be one integer or None, not {axis!r}")
     if axis is not None:

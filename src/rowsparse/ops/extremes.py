@@ -130,7 +130,7 @@ def _share_among_ties(local: bool) -> Elementwise:
 
 
 def _extreme(x: ArrayLike, axis: ShapeLike | None, keepdims: bool, is_min: bool) -> Result:
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     op = Extreme(as_axes(axis, array.ndim), bool(keepdims), is_min)
     if empty := [a for a in op.axes if not array.shape[a]]:
         raise ValueError(f"{op.name} needs elements, but axis {empty[0]} of {array.shape} has none")

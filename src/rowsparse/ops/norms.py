@@ -136,7 +136,7 @@ def norm(
         >>> rs.norm(x, ord=1, axis=1)
         array([0., 7., 0.])
     """
-    array, p = array_operand(x, "x"), constant_number(ord, "ord")
+    array, p = array_operand(x, "x", transposed=True), constant_number(ord, "ord")
     if not p > 0:
         raise ValueError(f"ord must be positive, not {p}")
     return apply(Norm(as_axes(axis, array.ndim), bool(keepdims), p), array)

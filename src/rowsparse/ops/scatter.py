@@ -25,7 +25,7 @@ def _with_scalar(
     op: Elementwise, x: ArrayLike, s: ArrayLike, out: Output | None, accumulate: bool
 ) -> Array:
     """Apply `op` to `x` and the scalar `s`, which is truncated first if `x` holds integers."""
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     s = operand(s, "s") if holds_tensors(s) else s
     if isinstance(s, Tracer):
         if s.shape:
@@ -162,7 +162,7 @@ def scatter_elemwise_div(
         >>> z.indices, z.data
         (array([0, 2]), array([0.5 , 0.25]))
     """
-    left, right = array_operand(x, "x"), operand(y, "y")
+    left, right = array_operand(x, "x"), operand(y, "y", transposed=False)
     if type_of(left).stype != ROW_SPARSE:
         if type_of(right).stype == DENSE and right.shape:  # An absent entry over zero is NaN.
             left = dense_fallback(left, _DIVIDE_ALL.name)

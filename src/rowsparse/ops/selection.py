@@ -13,7 +13,7 @@ from rowsparse.arrays.types import NUMBER, SPARSE, ArrayType
 from rowsparse.backends.dense import DeviceArray
 from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType
 from rowsparse.engine.calls import implements
-from rowsparse.engine.dispatch import apply, operand, type_of
+from rowsparse.engine.dispatch import apply, is_transpose, operand, type_of
 from rowsparse.engine.elementwise import Elementwise, common_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number
@@ -91,7 +91,7 @@ def _apply(op: Elementwise, *args: Operand) -> Result:
 
     Their values decide the result's storage: `maximum(x, 0)` is sparse, but `maximum(x, 1)` is not.
     """
-    if not any(type_of(x).stype in SPARSE for x in args):
+    if not any(type_of(x).stype in SPARSE or is_transpose(x) for x in args):
         return apply(op, *args)
     constants = tuple(
         _Constant(k, constant_number(x, "a number beside a sparse array"), type_of(x))

@@ -78,7 +78,7 @@ def square_sum(
         >>> rs.square_sum(x, axis=1, keepdims=True)
         RowSparseArray(shape=(3, 1), dtype=float64, stored=1)
     """
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     op = SquareSum(as_axes(axis, array.ndim), bool(keepdims))
     return apply_with_out(op, array, out=out, accumulate=accumulate)
 
@@ -121,7 +121,7 @@ def sum(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> 
         >>> rs.sum(x)
         array(7.)
     """
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     return apply(Sum(as_axes(axis, array.ndim), bool(keepdims)), array)
 
 
@@ -156,7 +156,7 @@ def mean(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) ->
         >>> rs.mean(x, axis=1)
         array([0. , 3.5, 0. ])
     """
-    array: Array = array_operand(x, "x")
+    array: Array = array_operand(x, "x", transposed=True)
     axes = as_axes(axis, array.ndim)
     if any(not array.shape[a] for a in axes):  # the mean of nothing is NaN in absent rows too
         array = asarray(array, DENSE)

@@ -17,12 +17,12 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 
 
-def _bits_type(x: Expr) -> DType:
+def bits_type(x: Expr) -> DType:
     """Return the signed integer type that is as wide as the floating-point `x`."""
     return INT32 if x.dtype == FLOAT32 else INT64
 
 
-def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
     """Evaluate a polynomial by Horner's rule, given its coefficients from the lowest degree up."""
     *lower, highest = coefficients
     result = const(highest, x.dtype)
@@ -31,24 +31,30 @@ def _polynomial(x: Expr, coefficients: Iterable[float]) -> Expr:
     return result
 
 
-def _reduce_exponent(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """Return `(p, a, b)` such that `exp(x) = (1 + p) * a * b`, where `p` is small.
+def nearest_integer(x: Expr, scale: float) -> tuple[Expr, Expr]:
+    """Return the integer nearest `x * scale`, which must be small, as a float and as an integer."""
+    shifter = const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)  # whose spacing is 1
+    shifted = call("fma", x, scale, shifter)
+    return shifted - shifter, shifted.view(bits_type(x)) - shifter.view(bits_type(x))
 
-    `a` and `b` are powers of two. There are two of them so that their product can be subnormal.
-    """
+
+def powers_of_two(n: Expr, dtype: DType) -> tuple[Expr, Expr]:
+    """Return two powers of two whose product is `2 ** n`, which may be subnormal or overflow."""
+    info, half = np.finfo(dtype), n >> 1
+    a, b = (((k + (info.maxexp - 1)) << info.nmant).view(dtype) for k in (half, n - half))
+    return a, b
+
+
+def _reduce_exponent(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Return a small `p` and two powers of two, `a` and `b`, with `exp(x) = (1 + p) * a * b`."""
     info = np.finfo(x.dtype)
     limit = (info.maxexp + info.nmant + 2) * math.log(2)
     x = where(x > limit, limit, where(x < -limit, -limit, x))
-    shifter = 1.5 * 2.0**info.nmant  # adding it rounds to an integer, left in the low bits
-    shifted = call("fma", x, 1 / math.log(2), shifter)
-    n = shifted - shifter
+    n, whole = nearest_integer(x, 1 / math.log(2))
     r = call("fma", n, -_LN2_LOW, call("fma", n, -_LN2_HIGH, x))
     degree = 7 if x.dtype == FLOAT32 else 13
-    p = call("fma", r * r, _polynomial(r, (1 / math.factorial(k) for k in range(2, degree + 1))), r)
-    whole = shifted.view(_bits_type(x)) - const(shifter, x.dtype).view(_bits_type(x))
-    half = whole >> 1
-    a, b = (((k + (info.maxexp - 1)) << info.nmant).view(x.dtype) for k in (half, whole - half))
-    return p, a, b
+    p = call("fma", r * r, polynomial(r, (1 / math.factorial(k) for k in range(2, degree + 1))), r)
+    return p, *powers_of_two(whole, x.dtype)
 
 
 def exp(x: Expr) -> Expr:
@@ -64,17 +70,22 @@ def expm1(x: Expr) -> Expr:
     return where(x > 40, (1 + p) * a * b, where(x.equals(0), x, call("fma", p, scale, scale - 1)))
 
 
+def split_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """Return `f` near 0 and a whole `n` such that `x = (1 + f) * 2**n`, for a positive `x`."""
+    info, integer = np.finfo(x.dtype), bits_type(x)
+    subnormal = x < float(info.smallest_normal)
+    bits = where(subnormal, x * 2.0**info.nmant, x).view(integer)
+    whole = (bits - const(math.sqrt(0.5), x.dtype).view(integer)) >> info.nmant
+    f = (bits - (whole << info.nmant)).view(x.dtype) - 1
+    return f, where(subnormal, whole - info.nmant, whole).cast(INT32).cast(x.dtype)
+
+
 def log(x: Expr) -> Expr:
     """Return the natural logarithm, from the exponent's bits and a series in the mantissa."""
-    info, bits_type = np.finfo(x.dtype), _bits_type(x)
-    subnormal = x < float(info.smallest_normal)
-    bits = where(subnormal, x * 2.0**info.nmant, x).view(bits_type)
-    whole = (bits - const(math.sqrt(0.5), x.dtype).view(bits_type)) >> info.nmant
-    f = (bits - (whole << info.nmant)).view(x.dtype) - 1  # x = (1 + f) * 2**whole, 1 + f near 1
-    n = where(subnormal, whole - info.nmant, whole).cast(INT32).cast(x.dtype)
+    f, n = split_exponent(x)
     s = f / (2 + f)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f
     terms = 4 if x.dtype == FLOAT32 else 10
-    tail = s * s * _polynomial(s * s, (2 / (2 * k + 3) for k in range(terms)))
+    tail = s * s * polynomial(s * s, (2 / (2 * k + 3) for k in range(terms)))
     result = call("fma", n, _LN2_HIGH, call("fma", n, _LN2_LOW, call("fma", s, tail - f, f)))
     special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from rowsparse.program import elementary
+from rowsparse.program import elementary, shortcuts
 from rowsparse.program.expr import Expr, call, maximum, minimum, sign, where
 
 # A rule takes the head gradient, the primitive's result and its arguments, and returns the gradient
@@ -30,6 +30,8 @@ class Primitive:
         expansion: Builds the result from other primitives, which serves every backend at once.
         llvm: The LLVM intrinsic that computes it, without its prefix and type suffix.
         triton: The Triton function that computes it.
+        shortcut: For an intrinsic that calls the C library on each element, a quicker formula for
+            the CPU. It returns a value and whether that holds; the library computes the rest.
 
     A primitive needs an `expansion`, or both `llvm` and `triton`, unless each backend has an
     instruction or an operator for it, as for `add`. Otherwise compiling it raises.
@@ -41,6 +43,7 @@ class Primitive:
     expansion: Callable[..., Expr] | None = None
     llvm: str | None = None
     triton: str | None = None
+    shortcut: Callable[..., tuple[Expr, Expr]] | None = None
 
 
 def _power_by_base(g: Expr, out: Expr, x: Expr, p: Expr) -> Expr:
@@ -79,11 +82,27 @@ PRIMITIVES: dict[str, Primitive] = {
         triton="copysign",
     ),
     # Elementary functions
-    "pow": Primitive(np.power, (_power_by_base, _power_by_exponent), llvm="pow", triton="power"),
+    "pow": Primitive(
+        np.power,
+        (_power_by_base, _power_by_exponent),
+        llvm="pow",
+        triton="power",
+        shortcut=shortcuts.power,
+    ),
     "sqrt": Primitive(np.sqrt, (lambda g, out, x: g * (0.5 / out),), llvm="sqrt", triton="tl.sqrt"),
-    "sin": Primitive(np.sin, (lambda g, out, x: g * call("cos", x),), llvm="sin", triton="tl.sin"),
+    "sin": Primitive(
+        np.sin,
+        (lambda g, out, x: g * call("cos", x),),
+        llvm="sin",
+        triton="tl.sin",
+        shortcut=shortcuts.sin,
+    ),
     "cos": Primitive(
-        np.cos, (lambda g, out, x: -(g * call("sin", x)),), llvm="cos", triton="tl.cos"
+        np.cos,
+        (lambda g, out, x: -(g * call("sin", x)),),
+        llvm="cos",
+        triton="tl.cos",
+        shortcut=shortcuts.cos,
     ),
     "exp": Primitive(np.exp, (lambda g, out, x: g * out,), expansion=elementary.exp),
     "expm1": Primitive(

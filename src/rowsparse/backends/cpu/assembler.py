@@ -10,7 +10,8 @@ import numpy as np
 from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
-from rowsparse.program.primitives import spelling
+from rowsparse.program.expr import Expr, in_order
+from rowsparse.program.primitives import find_primitive, spelling
 
 Word: TypeAlias = str | int  # an i64 operand: a register's name or a literal
 
@@ -64,6 +65,12 @@ def _in_memory(dtype: DType) -> DType:
     if is_bfloat16(dtype) or (dtype == FLOAT16 and not native.converts_float16()):
         return _UINT16
     return _UINT8 if dtype == BOOL else dtype
+
+
+def _fuses_multiply_add() -> bool:
+    """Return whether the processor computes the primitive "fma" with a single rounding."""
+    triple, _, features = native.host()
+    return "+fma" in features.split(",") or triple.startswith(("aarch64", "arm64"))
 
 
 def _suffix(x: Value) -> str:
@@ -340,9 +347,9 @@ class Assembler:
         args = [a if isinstance(a, Value) else constant(a, x.dtype, x.lanes) for a in operands]
         kind = _kind(x.dtype)
         if op == "max":  # NaN wins
-            a, b = args
-            keep = self.apply("or", self.apply("le", b, a), self.apply("ne", a, a))
-            return self.apply("where", keep, a, b)
+            a, b = args  # Only one instruction waits for `a`, which is the running maximum.
+            larger = self.apply("where", self.apply("lt", a, b), b, a)
+            return larger if kind else self.apply("where", self.apply("eq", b, b), larger, b)
         if kind and op == "neg":
             return self.apply("sub", 0, x)
         if kind and op == "abs":
@@ -355,9 +362,48 @@ class Assembler:
             return Value(text, BOOL if "cmp" in instruction else x.dtype, x.lanes)
         if op in ("where", "neg"):
             text = self.let(f"{'fneg' if op == 'neg' else 'select'} {', '.join(map(str, args))}")
-        else:
-            text = self.intrinsic(f"{spelling(op, 'llvm')}.{_suffix(x)}", x.type, *args)
-        return x._replace(text=text)
+            return x._replace(text=text)
+        if (shortcut := find_primitive(op).shortcut) and _fuses_multiply_add():
+            return self._by_shortcut(op, shortcut, args)
+        return self._by_intrinsic(op, args)
+
+    def _by_intrinsic(self, op: str, args: Sequence[Value]) -> Value:
+        x = args[0]
+        return x._replace(
+            text=self.intrinsic(f"{spelling(op, 'llvm')}.{_suffix(x)}", x.type, *args)
+        )
+
+    def _by_shortcut(
+        self, op: str, shortcut: Callable[..., tuple[Expr, Expr]], args: Sequence[Value]
+    ) -> Value:
+        """Apply a primitive's shortcut, and its intrinsic to each lane for which that fails."""
+        _, dtype, lanes = args[0]
+        values = {Expr("argument", dtype): x for x in args}
+        roots = shortcut(*values)
+        for x in in_order(roots):
+            if x.op == "const":
+                values[x] = constant(x.attr, x.dtype, lanes)
+            elif x.op in ("cast", "view"):
+                values[x] = getattr(self, x.op)(values[x.args[0]], x.dtype)
+            elif x.args:
+                values[x] = self.apply(x.op, *(values[a] for a in x.args))
+        quick, holds = (values[x] for x in roots)
+        result, flags, *places = (self.variable(quick.type) for _ in range(2 + len(args)))
+        self.store(result, dtype, quick)
+        fails = self.let(f"icmp ne i{lanes} {self.let(f'bitcast {holds} to i{lanes}')}, -1")
+        with self.when(self.intrinsic("expect.i1", "i1", f"i1 {fails}", "i1 false")):
+            mended = self.variable(quick.type)  # apart from `result`, which stays in registers
+            for place, value in zip([mended, *places], [quick, *args], strict=True):
+                self.store(place, dtype, value)
+            self.store(flags, BOOL, holds)
+            with self.loop(0, lanes, is_short=True) as lane:
+                held = self.load(self.offset(flags, lane, 1), BOOL, 1)
+                with self.when(self.apply("eq", held, 0).text):
+                    out, *ins = (self.offset(p, lane, dtype.itemsize) for p in (mended, *places))
+                    exact = self._by_intrinsic(op, [self.load(p, dtype, 1) for p in ins])
+                    self.store(out, dtype, exact)
+            self.store(result, dtype, self.load(mended, dtype, lanes))
+        return self.load(result, dtype, lanes)
 
     def _without_traps(self, x: Value, y: Value) -> list[Value]:
         """Return operands with which the integer division `x / y` cannot trap.
