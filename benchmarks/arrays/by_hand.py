@@ -20,8 +20,11 @@ def new_file(name: str) -> str:
     return os.path.join(temporary_folder(), name)
 
 
-def like(matrix: Any, data: np.ndarray) -> Any:
-    """A SciPy matrix with other values, which shares the indices."""
+def like(matrix: Any, data: Any) -> Any:
+    """A CSR matrix with other values, which shares the indices."""
+    if isinstance(matrix, torch.Tensor):
+        indices = matrix.crow_indices(), matrix.col_indices()
+        return torch.sparse_csr_tensor(*indices, data, matrix.shape)
     return type(matrix)((data, matrix.indices, matrix.indptr), matrix.shape)
 
 

@@ -1,5 +1,7 @@
 """The table of cases. A and B are CSR, R and Q row-sparse, and X and Y dense."""
 
+from typing import Any
+
 from arrays.case import CASES, case, gradient
 from arrays.operands import LAYOUTS
 
@@ -10,6 +12,13 @@ KINDS = [*SIZES, "small tensors", "large tensors"]
 PLAIN = [name for name, layout in LAYOUTS.items() if not layout.tensors]
 FITS_DENSE = ["small", "medium", "narrow", "small tensors"]  # where `m` x `n` values fit in memory
 LARGE = ["large"]
+
+
+def _on_values(ours: str, numpy: str | None, torch: str, on: Any = SIZES, **options: Any) -> None:
+    """Add a function of the stored values alone, for both kinds of sparse array."""
+    for x, result in (("R", "Rows({}, Ri)"), ("A", "like(A, {})")):
+        peers = (form and result.format(form.format(f"{x}d")) for form in (numpy, torch))
+        case(ours.format(x), None, *peers, on=on, **options)
 
 
 def _functions_of_one_array() -> None:
@@ -29,27 +38,27 @@ def _functions_of_one_array() -> None:
         smooth = name not in ("ceil", "floor", "isfinite", "sign", "trunc")
         case(ours(x), None, numpy(x), torch(x), on=on, grad=x * smooth, headline=headline)
         if name in keep_zero.split():
-            case(ours("R"), None, numpy("Rd"), torch("Rd"), on=on, grad="R" * (name == "square"))
-            case(ours("A"), f"like(A, {numpy('Ad')})", None, torch("Ad"), on=on, headline=headline)
+            _on_values(ours("{}"), numpy("{}"), torch("{}"), on=on, headline=headline)
     for x in "AR":
         gradient(f"rs.tanh({x})", x, torch=f"torch.tanh({x}d)", on=SIZES)
-        case(f"np.tanh({x})", None, f"np.tanh({x}d)", f"torch.tanh({x}d)", on=SIZES)
-        for form in ("-{}", "abs({})", "{} * 2", "2 * {}", "{} / 3", "{} ** 2", "{} > 1"):
-            case(form.format(x), None, *[form.format(f"{x}d")] * 2, on=KINDS)
-        for form in ("{} >= 1", "{} < -1", "{} <= -1", "{} == 1", "{} != 0", "{} ** 3"):
-            case(form.format(x), None, *[form.format(f"{x}d")] * 2, on=SIZES)
-        case(f"{x} ** 1.7", None, f"{x}d ** 1.7", f"{x}d ** 1.7", on=KINDS, headline=LARGE)
-        for ours in (f"+{x}", f"{x}.copy()"):
-            case(ours, None, f"{x}d.copy()", f"{x}d.clone()", on=SIZES)
-        for dtype in ("float64", "float16", "int32"):
-            peers = f"{x}d.astype('{dtype}')", f"{x}d.to(torch.{dtype})"
-            headline = LARGE * (dtype == "float64")
-            case(f"{x}.astype('{dtype}')", None, *peers, on=SIZES, headline=headline)
-        case(f"rs.clip({x}, 0, 1)", None, *[f"{x}d.clip(0, 1)"] * 2, on=SIZES)
-        case(f"rs.minimum({x}, 1)", None, f"np.minimum({x}d, 1)", f"{x}d.clamp(max=1)", on=SIZES)
-        case(f"rs.where({x} > 1, {x}, 0)", None, *[f"{x}d * ({x}d > 1)"] * 2, on=SIZES)
-        for name, sign in (("plus", "+"), ("minus", "-")):
-            case(f"rs.scatter_{name}_scalar({x}, 2)", None, *[f"{x}d {sign} 2"] * 2, on=SIZES)
+        gradient(f"rs.square({x})", x, torch=f"{x}d * {x}d")
+    for form in ("-{}", "abs({})", "{} * 2", "2 * {}", "{} / 3", "{} ** 2", "{} > 1"):
+        _on_values(form, form, form, on=KINDS)
+    for form in ("{} >= 1", "{} < -1", "{} <= -1", "{} == 1", "{} != 0", "{} ** 3"):
+        _on_values(form, form, form)
+    _on_values(*["{} ** 1.7"] * 3, on=KINDS, headline=LARGE)
+    _on_values("np.tanh({})", "np.tanh({})", "torch.tanh({})")
+    for form in ("+{}", "{}.copy()"):
+        _on_values(form, "{}.copy()", "{}.clone()")
+    for dtype in ("float64", "float16", "int32"):
+        form, headline = f"{{}}.astype('{dtype}')", LARGE * (dtype != "float16")
+        numpy = form if dtype != "float16" else None  # which SciPy lacks
+        _on_values(form, numpy, f"{{}}.to(torch.{dtype})", headline=headline)
+    _on_values("rs.clip({}, 0, 1)", "{}.clip(0, 1)", "{}.clip(0, 1)")
+    _on_values("rs.minimum({}, 1)", "np.minimum({}, 1)", "{}.clamp(max=1)")
+    _on_values("rs.where({0} > 1, {0}, 0)", *["{0} * ({0} > 1)"] * 2)
+    _on_values("rs.scatter_plus_scalar({}, 2)", "{} + 2", "{} + 2")
+    _on_values("rs.scatter_minus_scalar({}, 2)", "{} - 2", "{} - 2")
     gradient("rs.scatter_plus_scalar(R, 2)", "R", torch="Rd + 2", on=SIZES)
     gradient("rs.scatter_minus_scalar(R, 2)", "R", torch="Rd - 2", on=SIZES)
     case("rs.clip(X, -1, 1)", None, *["X.clip(-1, 1)"] * 2, on=KINDS, grad="X")
