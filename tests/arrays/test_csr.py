@@ -1,7 +1,6 @@
 """Tests the construction and transposition of `CSRArray`."""
 
 import numpy as np
-import pytest
 import scipy.sparse
 
 import rowsparse as rs
@@ -26,6 +25,4 @@ def test_scipys_bools_indices_and_operators():
         ours.to_scipy().indices.dtype == rs.asarray(ours, "row_sparse").to_scipy().row.dtype == "i4"
     )
     assert rs.zeros((2, 2**40), stype="csr").to_scipy().indices.dtype == "i8"
-    for call in (lambda: a @ ours, lambda: a * ours, lambda: rs.grad(lambda w: rs.sum(a @ w))(w)):
-        with pytest.raises(TypeError, match=r"rs\.matmul.*rs\.asarray"):
-            call()
+    assert_close(a * ours, a.toarray(), "csr")

@@ -48,7 +48,7 @@ class Pattern:
             indptr.setflags(write=False)
         self.indices = indices
         self.indptr = indptr
-        self.count = len(indices)
+        self.count = indices.shape[0]
 
     def map_parts(self, convert: Callable[[DenseArray], DenseArray]) -> Pattern:
         """Return the pattern with `convert` applied to its arrays, or itself if none changes."""

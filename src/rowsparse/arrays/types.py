@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, SupportsIndex, TypeAlias
 import numpy as np
 
 from rowsparse.dtypes import DType, DTypeLike, as_dtype
+from rowsparse.sizes import Size
 
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]  # one size or axis, or several
@@ -34,7 +35,7 @@ def as_integers(values: Any, name: str) -> tuple[int, ...]:
     items = values if isinstance(values, tuple | list) or np.ndim(values) else (values,)
     if any(isinstance(n, bool) or not hasattr(n, "__index__") for n in items):
         raise TypeError(f"{name} must be an integer or a tuple of integers, not {values!r}")
-    return tuple(map(operator.index, items))
+    return tuple(n if type(n) is Size else operator.index(n) for n in items)
 
 
 def as_shape(shape: ShapeLike) -> Shape:

@@ -97,7 +97,7 @@ def as_starts(offsets: ArrayLike, count: int, name: str) -> DenseArray:
         k = int((starts[1:] < starts[:-1]).argmax())
         raise ValueError(f"{name} must not decrease, but {starts[k + 1]} follows {starts[k]}")
 
-    if len(starts):
+    if starts.shape[0]:
         backend().refuse_if(starts[0], refuse)
         backend().refuse_if(backend().descents(starts, False), refuse)
     return starts

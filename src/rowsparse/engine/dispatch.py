@@ -41,11 +41,11 @@ _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT
 _TypeFields: TypeAlias = tuple[Shape, DType, str]
 
 
-def operand(x: Any, name: str, transposed: bool = True) -> Result:
+def operand(x: Any, name: str) -> Result:
     """Convert the argument `name` to a dense, sparse or traced array, or to a Python number.
 
     `x` is whatever a user passed, and is refused if it is not an array of a supported type. A lazy
-    transpose stays lazy if `transposed` allows it, and is otherwise written out as CSR.
+    transpose stays lazy.
     """
     kind = type(x)
     plain = (
@@ -57,7 +57,7 @@ def operand(x: Any, name: str, transposed: bool = True) -> Result:
         x = tensor_arguments().as_operand(x, name)
     elif is_scipy(x):
         with running_on(CPU):
-            if transposed and x.format == "csc":
+            if x.format == "csc":
                 source = from_scipy(x.T)
                 assert isinstance(source, CSRArray)
                 x = TransposedCSR(source)
@@ -66,7 +66,7 @@ def operand(x: Any, name: str, transposed: bool = True) -> Result:
     if isinstance(x, BaseArray):
         if isinstance(x, SparseArray) and backend() is not CPU:
             x = on_current_backend(x, name)
-        return x if transposed else written_out(x)
+        return x
     if kind is int or kind is bool:
         return int(x) if -MAX_SIZE - 1 <= x <= MAX_SIZE else float(x)
     try:
@@ -94,7 +94,7 @@ def array_operand(x: ArrayLike, name: str, transposed: bool = False) -> Result:
 
     By default a lazy transpose is written out, for callers that look at the storage type.
     """
-    value = operand(x, name, transposed)
+    value = operand(x, name) if transposed else written_out(operand(x, name))
     if isinstance(value, Tracer) and value._type.stype == NUMBER:
         return value.astype(value.dtype)
     return np.asarray(value) if type(value) in _NUMBER_TYPES else value

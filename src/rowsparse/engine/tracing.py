@@ -1,14 +1,16 @@
 """Traces, which intercept operator calls, and the tracers that stand for arrays inside them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from rowsparse.arrays.base import BaseArray, Operand, Result
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.arrays.types import ArrayType
+from rowsparse.arrays.types import ArrayType, Shape
 from rowsparse.backends.dense import Index
 from rowsparse.engine.operator import Operator
+from rowsparse.sizes import as_seen
 
 _levels = itertools.count()
 
@@ -52,6 +54,16 @@ class Tracer(BaseArray):
         "cannot become a NumPy array, which the trace could not follow; "
         "use rowsparse's operators on it"
     )
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis. The trace holds only for those sizes that a user has read."""
+        return as_seen(self._type.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, stored or not."""
+        return math.prod(self.shape)
 
     def _concrete(self, purpose: str) -> Operand:
         """Return the value behind this tracer.

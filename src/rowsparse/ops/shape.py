@@ -34,6 +34,7 @@ from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.storage import asarray
 from rowsparse.program.expr import Expr
+from rowsparse.sizes import traced_for
 
 A = TypeVar("A", bound=Operand)
 
@@ -45,7 +46,7 @@ def _broadcast_to(shape: Shape) -> Elementwise:
 
 def expand(g: Array, shape: Shape) -> Array:
     """Return the head gradient `g` in the full `shape`, writing out the axes it is constant on."""
-    return g if g.shape == shape else apply(_broadcast_to(shape), g)
+    return g if g.shape == shape else apply(_broadcast_to(shape), traced_for(g, shape))
 
 
 def dense_head(g: Array, call: ForwardCall) -> Array:
@@ -101,7 +102,9 @@ class Reshape(_View):
     def run(self, x: ConcreteArray) -> DenseArray | RowSparseArray:
         if not isinstance(x, RowSparseArray) or self.storage(x._type).stype == DENSE:
             return to_dense(x).reshape(self.shape)
-        return row_sparse(x._data.reshape((len(x._data), *self.shape[1:])), x._pattern, x.shape[0])
+        return row_sparse(
+            x._data.reshape((x._data.shape[0], *self.shape[1:])), x._pattern, x.shape[0]
+        )
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         shape = call.args[0].shape
