@@ -313,7 +313,7 @@ def _indexing() -> None:
         case(f"A[{key}]", ..., on=LAYOUTS if key in ("rows", ":, 10:40", "10:60") else SIZES)
     case("A[permutation]", ..., headline=LARGE)
     case("A[rows, :50]", [..., "A[rows][:, :50]"], headline=LARGE)
-    case("A[:, columns]", ..., headline=LARGE)
+    case("A[:, columns[:n]]", ..., name="A[:, columns]", headline=LARGE)
     case("A[rows, columns]", ...)
     case("A[np.ix_(rows, columns)]", "A[rows][:, columns]", on=PLAIN)
     case("A.T[columns]", ..., on=SIZES)

@@ -16,6 +16,7 @@ from arrays.operands import LAYOUTS, Operands
 
 ALLOWANCE = 3e-6  # seconds a call for checks and dispatch, which code written by hand goes without
 _TURN = 0.002  # seconds; the harness's usual turn would take hours for this many rows
+_SLOW = 0.05  # seconds; a slower call is timed only once
 _SMALLEST_MEASURED = 2e-4  # seconds; a faster call cannot touch enough memory to measure
 _MEMORY_NOISE = 8e6  # bytes; resident memory grows by huge pages
 
@@ -56,11 +57,15 @@ def _once(call: Callable[[], Any]) -> float:
 
 
 def _time(row: Row, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]]) -> None:
-    if len(peers) > 1:  # Leave out the peers that are far behind.
-        trial = {name: _once(call) for name, call in peers.items()}
-        peers = {x: peers[x] for x in peers if trial[x] < 2.5 * min(trial.values()) + 1e-4}
-    row.ours, *times = seconds([ours, *peers.values()], rounds=3, turn=_TURN, quick_rounds=1)
-    row.theirs, row.peer = min(zip(times, peers, strict=True))
+    """Time the sides in turns, but for very slow ones and for peers that are far behind."""
+    sides = {"": ours, **peers}
+    times = {name: _once(call) for name, call in sides.items()}
+    bound = 2.5 * min(times[name] for name in peers) + 1e-4
+    again = [x for x in sides if times[x] < _SLOW and (x not in peers or times[x] < bound)]
+    medians = seconds([sides[x] for x in again], rounds=3, turn=_TURN, quick_rounds=1)
+    times.update(zip(again, medians, strict=True))
+    row.ours = times.pop("")
+    row.theirs, row.peer = min((value, name) for name, value in times.items())
     if row.ours > _SMALLEST_MEASURED and not settings.quick:
         row.our_bytes = peak_bytes(ours)
         if row.our_bytes > _MEMORY_NOISE:
