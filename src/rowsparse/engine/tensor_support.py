@@ -73,6 +73,8 @@ class TensorSupport:
     converter: Callable[[], ArgumentConverter]
     classes: Mapping[type[SparseArray], type[SparseArray]]  # the subclass that holds tensors
     compiler_is_on: Callable[[], bool]  # whether `torch.compile` is looking at this thread's calls
+    plain_view: Callable[[Any], Any]  # see the function `plain_view`
+    plain_result: Callable[[Result], Result]  # makes a new array of the CPU's one of tensors
 
 
 _loader: Callable[[], None]
@@ -103,6 +105,19 @@ def holds_tensors(x: Any) -> bool:
     """Return whether `x` is a tensor, or one of our sparse arrays with a tensor for its values."""
     torch = sys.modules.get("torch")  # if it is not imported, x is not one of its tensors
     return torch is not None and isinstance(x, (torch.Tensor, HoldsTensors))
+
+
+def plain_view(x: Any) -> Result:
+    """Return a NumPy view of a CPU tensor that nothing follows, and None for anything else.
+
+    A sparse array of such a tensor gives a sparse array of the view.
+    """
+    return _support.plain_view(x) if _support else None
+
+
+def compiler_may_be_on() -> bool:
+    """Return whether `torch.compile`, which has been imported, may be looking at this call."""
+    return not _support or _support.compiler_is_on()
 
 
 def uncompiled(f: Callable[P, T]) -> Callable[P, T]:

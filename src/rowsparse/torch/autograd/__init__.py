@@ -8,9 +8,11 @@ support for tensors with the engine.
 
 from rowsparse.engine import tensor_support
 from rowsparse.torch import internals
-from rowsparse.torch.autograd.arguments import TensorArguments
+from rowsparse.torch.autograd.arguments import TensorArguments, plain_result, plain_view
 from rowsparse.torch.autograd.sparse_arrays import TENSOR_CLASSES
 
 tensor_support.register(
-    tensor_support.TensorSupport(TensorArguments, TENSOR_CLASSES, internals.compiler_is_on)
+    tensor_support.TensorSupport(
+        TensorArguments, TENSOR_CLASSES, internals.compiler_is_on, plain_view, plain_result
+    )
 )

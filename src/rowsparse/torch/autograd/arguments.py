@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rowsparse.arrays.base import Array, Result
-from rowsparse.arrays.construction import map_parts, on_current_backend
+from rowsparse.arrays.construction import CLASSES, map_parts, on_current_backend
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, TRANSPOSED
@@ -24,6 +24,8 @@ from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.sparse_arrays import (
     TensorArray,
+    TensorCSR,
+    TensorRows,
     for_user,
     from_torch,
     to_torch,
@@ -47,6 +49,7 @@ from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import current_graph_trace, trace_again
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_NUMPY_TYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
 
 _Output: TypeAlias = TensorArray | ConcreteArray  # an argument that a call writes to
 
@@ -243,6 +246,37 @@ class TensorArguments:
                 shift = (tensor.data_ptr() - base.data_ptr()) // tensor.itemsize
                 return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + shift)
         return tensor
+
+
+def plain_view(x: Any) -> ConcreteArray | None:
+    """Return a view of an ordinary CPU tensor that nothing follows, and None for anything else.
+
+    A sparse array of such a tensor gives a sparse array of the view.
+    """
+    kind = type(x)
+    if kind is TensorRows or kind is TensorCSR:
+        data, (shape, dtype, stype) = plain_view(x._data), x._type
+        stored = (x._pattern.count,) if stype == CSR else (x._pattern.count, *shape[1:])
+        if data is None or data.shape != stored or data.dtype != dtype:
+            return None
+        return CLASSES[stype]._of(data, x._pattern, x._type)
+    if (
+        kind in _ORDINARY
+        and x.is_cpu
+        and x.dtype in _NUMPY_TYPES
+        and x.layout is torch.strided
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and not (internals.in_forward_mode() or internals.is_jit_tracing())
+    ):
+        return x.numpy(force=x.is_neg())
+    return None
+
+
+def plain_result(x: Result) -> Result:
+    """Return a new array of the CPU's as a tensor, or as a sparse array of one. None stays None."""
+    if type(x) is np.ndarray:
+        return tensor_of(x)
+    return None if x is None else with_values(x, tensor_of(values_of(x)))
 
 
 def _check_values(x: SparseArray, name: str) -> None:
