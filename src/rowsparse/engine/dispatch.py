@@ -30,7 +30,7 @@ from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOAT64, INT64, NUMBERS, DType
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import materialize, tensor_arguments
-from rowsparse.engine.fused_kernel import eager_kernel
+from rowsparse.engine.eager_kernel import eager_kernel
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer, innermost

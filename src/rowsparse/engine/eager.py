@@ -20,7 +20,6 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends import CPU, backend, requested_backend
 from rowsparse.engine import tensor_support
 from rowsparse.engine.calls import current_call, public
-from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.eager_steps import steps_of
 
 P = ParamSpec("P")
@@ -62,7 +61,7 @@ def _describe(arguments: Iterable[Any], key: list[Any], inputs: list[Any]) -> bo
             if len(x) > _MOST_ITEMS or not _describe(x, key, inputs):
                 return False
         elif (view := tensor_support.plain_view(x)) is not None and current_call() is None:
-            key += _TENSOR, type_of(view)
+            key += _TENSOR, (view.shape, view.dtype) if type(view) is np.ndarray else view._type
             inputs.append(view)
         else:
             return False

@@ -142,7 +142,7 @@ is_jit_tracing = getattr(torch.jit, "is_tracing", bool)  # Later releases have n
 in_func_transform = _private("torch._C:_are_functorch_transforms_active")  # such as `vmap`
 outside_transforms = _private("torch._C:_DisableFuncTorch")  # a context in which none applies
 
-_jit_is_tracing = _private("torch._C:_is_tracing", is_jit_tracing)  # which is quicker
+jit_is_tracing = _private("torch._C:_is_tracing", is_jit_tracing)  # which is quicker
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
 # Without these two, a mode and the compiler are taken to be on at all times.
 _dispatch_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
@@ -203,7 +203,7 @@ def is_eager() -> bool:
         or _dispatch_modes()
         or in_forward_mode()
         or in_func_transform()
-        or _jit_is_tracing()
+        or jit_is_tracing()
         or nn.Module.__getattr__ is not _USUAL_GETATTR
         or is_exporting()
     )

@@ -21,10 +21,10 @@ _METH_FASTCALL = 0x80
 _TYPE_FIELD, _FLAGS_FIELD = DATA_FIELD - 8, DATA_FIELD + 48
 _API = (
     *("PyLong_AsLongLong", "PyLong_FromLongLong", "PyTuple_GetItem", "PyErr_Occurred"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyFloat_AsDouble"),
 )
 # The wrapper's `self` is an array of these addresses, so that its cached code holds none.
-_CONTEXT = ("kernel", "takes_block", "ndarray", "tuple", "list", *_API)
+_CONTEXT = ("kernel", "takes_block", "ndarray", "tuple", "list", "float", *_API)
 
 
 def _load(*names: str) -> str:
@@ -43,7 +43,8 @@ _LOAD_WORDS = "\n".join(
 _SOURCE = f"""
 ; Appends the words for one argument, and returns where the next one goes.
 define ptr @append(ptr %context, ptr %x, ptr %word, ptr %contiguous) nounwind {{
-  {_load("ndarray", "tuple", "list", "PyTuple_GetItem", "PyLong_AsLongLong")}
+  {_load("ndarray", "tuple", "list", "float")}
+  {_load("PyTuple_GetItem", "PyLong_AsLongLong", "PyFloat_AsDouble")}
   %next = getelementptr i64, ptr %word, i64 1
   %type.at = getelementptr i8, ptr %x, i64 {_TYPE_FIELD}
   %type = load ptr, ptr %type.at
@@ -70,7 +71,14 @@ pair:
   ret ptr %end
 no_pair:
   %is_list = icmp eq ptr %type, %list
-  br i1 %is_list, label %skip, label %number
+  br i1 %is_list, label %skip, label %no_list
+no_list:
+  %is_float = icmp eq ptr %type, %float
+  br i1 %is_float, label %real, label %number
+real:
+  %bits = call double %PyFloat_AsDouble(ptr %x)
+  store double %bits, ptr %word
+  ret ptr %next
 skip:
   store i64 0, ptr %word
   ret ptr %next
@@ -158,11 +166,13 @@ def wrap(kernel: int, takes_block: bool) -> Callable[..., int]:
 
     Args:
         kernel: The address of a function that takes up to 16 words, and returns one.
-        takes_block: Whether it instead takes a pointer to all the words. The result is then 1, or
-            0 if the kernel was not called because an array is not contiguous.
+        takes_block: Whether it instead takes a pointer to all the words. A float is then one word
+            too. The result is 1, or 0 if the kernel was not called because an array is not
+            contiguous.
     """
     api = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _API]
-    context = np.array([kernel, takes_block, id(np.ndarray), id(tuple), id(list), *api], np.uint64)
+    types = id(np.ndarray), id(tuple), id(list), id(float) if takes_block else 0
+    context = np.array([kernel, takes_block, *types, *api], np.uint64)
     signature = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

@@ -11,7 +11,7 @@ from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.construction import CLASSES, map_parts, on_current_backend
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import CSR, TRANSPOSED
+from rowsparse.arrays.types import CSR, TRANSPOSES
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
 from rowsparse.dtypes import number_type
@@ -218,7 +218,7 @@ class TensorArguments:
         if self.kind is None and not isinstance(x, AutogradTracer):
             return _exported(x, tensors=False)
         our_types = self.kind in (None, torch.strided)
-        if not our_types and type_of(x).stype == TRANSPOSED:
+        if not our_types and type_of(x).stype in TRANSPOSES:
             x = asarray(x, CSR)
         view, values = (x.value, x.tensor) if isinstance(x, AutogradTracer) else (x, None)
         source = self.sources.get(id(view))
@@ -266,9 +266,9 @@ def plain_view(x: Any) -> ConcreteArray | None:
         and x.dtype in _NUMPY_TYPES
         and x.layout is torch.strided
         and not (x.requires_grad and torch.is_grad_enabled())
-        and not (internals.in_forward_mode() or internals.is_jit_tracing())
+        and not (x.is_neg() or internals.in_forward_mode() or internals.jit_is_tracing())
     ):
-        return x.numpy(force=x.is_neg())
+        return x.numpy()
     return None
 
 

@@ -12,7 +12,7 @@ import torch
 
 from rowsparse.arrays.base import Array, BaseArray, Operand
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSED
+from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSES
 from rowsparse.backends import CurrentBackend, backend, running_on
 from rowsparse.engine import fallback
 from rowsparse.engine.calls import current_call
@@ -117,7 +117,7 @@ class _AutogradPasses(Differentiated):
 def _fit_gradient(g: Array, x: Operand) -> Array:
     """Return the gradient `g` in the shape and type of `x`, and with its pattern if it has one."""
     shape, dtype, stype = type_of(x)
-    if stype == TRANSPOSED:
+    if stype in TRANSPOSES:
         assert isinstance(x, BaseArray)
         return transpose(_fit_gradient(transpose(g), transpose(x)))
     g = array_operand(g, "g")
