@@ -15,6 +15,8 @@ from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import INDEXED, OPTIONAL, Buffer, Program, build
 
+_SHARED_COPY = 1 << 20  # bytes from which a kernel on all threads copies faster than NumPy
+
 
 class IndexedRows(NamedTuple):
     """A lazy gather, which lets a kernel read the rows of `source` that `index` picks.
@@ -68,6 +70,23 @@ def gather(rows: IndexedRows) -> DenseArray:
     out = backend().empty((len(rows.index), *rows.shape), rows.dtype)
     program = move_program(rows.buffer, Buffer(rows.dtype), False)
     backend().run(program, [rows.operand, out], len(rows.index), rows.width)
+    return out
+
+
+def copy_into(source: DenseArray, target: DenseArray) -> None:
+    """Do `target[...] = source` for arrays of one shape and type, on all threads if that pays."""
+    if source.nbytes >= _SHARED_COPY and source.flags.c_contiguous and target.flags.c_contiguous:
+        buffer = Buffer(source.dtype)
+        backend().run(move_program(buffer, buffer, False), [source, target], source.size, 1)
+    else:
+        target[...] = source
+
+
+def copy_of(x: DenseArray) -> DenseArray:
+    """Return a contiguous copy of a dense array."""
+    if x.nbytes < _SHARED_COPY:
+        return x.copy()
+    copy_into(x, out := backend().empty(x.shape, x.dtype))
     return out
 
 

@@ -9,21 +9,24 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.csr import CSRArray
-from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType, array_type
-from rowsparse.backends import backend
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType, Shape, array_type
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOATS, INT64
 from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tracing import Tracer, concrete
-from rowsparse.kernels.entries import nonzero, slice_columns, take_entries
+from rowsparse.kernels.entries import dense_row, element, nonzero_indices, take_rows
 from rowsparse.ops.arithmetic import add, multiply
 from rowsparse.ops.constants import constant
 from rowsparse.ops.embedding import embedding
 from rowsparse.ops.shape import reshape, transpose
-from rowsparse.ops.slices import WHOLE, Slice, SliceRows, TakeRows
+from rowsparse.ops.slices import WHOLE, Pick, Slice, TakeEntries
 from rowsparse.ops.storage import asarray
+
+_INTEGERS = {int, np.int32, np.int64}  # the usual types of an index, for a quick test
 
 
 def _out_of_range(index: object, axis: int, size: int) -> IndexError:
@@ -31,7 +34,7 @@ def _out_of_range(index: object, axis: int, size: int) -> IndexError:
 
 
 @dataclass(frozen=True)
-class Positions(Operator):
+class CheckedIds(Operator):
     """The operator that checks indices into an axis, and counts negative ones from its end."""
 
     axis: int
@@ -113,7 +116,7 @@ def _for_each_axis(parts: list[Any], x: Array) -> list[Any]:
         elif _is_mask(k):
             if not k.ndim or k.shape != x.shape[axis : axis + k.ndim]:
                 raise IndexError(f"a mask of shape {k.shape} does not fit axis {axis} of {x.shape}")
-            key += nonzero(concrete(k, "index by the mask"))
+            key += nonzero_indices(concrete(k, "index by the mask"))
         elif isinstance(k, int) and not -x.shape[axis] <= k < x.shape[axis]:
             raise _out_of_range(k, axis, x.shape[axis])
         else:
@@ -126,88 +129,217 @@ def _is_array(k: Any) -> bool:
 
 
 def _as_range(k: Any, size: int) -> range:
-    """Return the positions that an integer or a slice picks along an axis."""
-    return range(size)[slice(k, k + 1 or None) if isinstance(k, int) else slice(*k)]
+    """Return the positions that an integer or a slice picks. Fewer than two have a step of 1."""
+    span = range(size)[slice(k, k + 1 or None) if isinstance(k, int) else slice(*k)]
+    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+
+
+def _pick(x: Array, *key: Any) -> Array:
+    """Return the part of a sparse array that a slice or a vector of ids picks along each axis."""
+    spans = (None if _is_array(k) else _as_range(k, n) for k, n in zip(key, x.shape, strict=False))
+    op, ids = Pick(tuple(spans)), [k for k in key if _is_array(k)]
+    if isinstance(x, Tracer) or any(isinstance(k, Tracer) for k in ids):
+        return apply(op, x, *ids)
+    return op.run(x, *ids)  # type: ignore[arg-type]  # A plan for each slice would crowd the cache.
+
+
+def _flat(ids: Array) -> Array:
+    return ids if ids.ndim == 1 else reshape(ids, -1 if ids.size else 0)
 
 
 def _sliced(x: Array, key: list[Any]) -> Array:
-    """Return `x[key]` for an index that has no arrays."""
-    op = Slice(tuple(key))
-    if all(k in (None, WHOLE) for k in key):
-        return reshape(x, op.infer(type_of(x)).shape)
-    if type_of(x).stype == DENSE:
-        return apply(op, x)
-    if isinstance(x, CSRArray) and len(key) == 2 and key[1] != WHOLE:
-        ranges = [_as_range(k, n) for k, n in zip(key, x.shape, strict=True)]
-        part: Array = slice_columns(apply(SliceRows(ranges[0]), x), ranges[1])
-        is_matrix = all(isinstance(k, tuple) for k in key)
-        return part if is_matrix else reshape(asarray(part, DENSE), op.infer(x._type).shape)
-    first = next(place for place, k in enumerate(key) if k is not None)
-    if isinstance(row := key[first], int):
-        x = asarray(apply(SliceRows(_as_range(row, x.shape[0])), x), DENSE)
-        return _sliced(x, [*key[:first], 0, *key[first + 1 :]])
-    if row != WHOLE:
-        x = apply(SliceRows(_as_range(row, x.shape[0])), x)
-        return _sliced(x, [*key[:first], WHOLE, *key[first + 1 :]])
-    if first:
-        return reshape(part := _sliced(x, key[first:]), (1,) * first + part.shape)
-    if type_of(x).stype == ROW_SPARSE:
-        return apply(op, x)
-    columns = next(k for k in key[1:] if k is not None)  # of a CSR matrix
-    part = _sliced(transpose(asarray(x, CSR)), [columns, WHOLE])
-    return reshape(transpose(part), op.infer(type_of(x)).shape)
+    """Return `x[key]` of a dense or row-sparse array, for a slice or an integer on each axis."""
+    if all(k == WHOLE for k in key):
+        return x
+    if type_of(x).stype == DENSE or key[0] == WHOLE:
+        return apply(Slice(tuple(key)), x)
+    rows = _pick(_sliced(x, [WHOLE, *key[1:]]), key[0])  # The columns are a view, at no cost.
+    return reshape(asarray(rows, DENSE), rows.shape[1:]) if isinstance(key[0], int) else rows
+
+
+def _flat_index(shape: Shape, indices: list[Array]) -> Array:
+    """Return the positions that indices into the first axes of `shape` have in row-major order."""
+    places, *others = indices
+    for size, ids in zip(shape[1:], others, strict=False):
+        places = add(multiply(places, size), ids)
+    return places
 
 
 def _gathered(x: Array, indices: list[Array]) -> Array:
-    """Return `x[tuple(indices)]`, for checked indices into its first axes."""
+    """Return `x[tuple(indices)]` of a dense or row-sparse array, for ids into its first axes."""
     rows, *others = indices
-    is_sparse = type_of(x).stype != DENSE
-    if is_sparse and rows.ndim == 1 and not others:
-        return apply(TakeRows(), x, rows)
-    if isinstance(x, CSRArray) and others and not any(isinstance(k, Tracer) for k in indices):
-        return take_entries(x, *indices)  # type: ignore[arg-type]
-    if is_sparse:  # Only the rows that are wanted become dense.
-        taken = apply(TakeRows(), x, reshape(rows, -1) if rows.size else reshape(rows, 0))
-        x, rows = asarray(taken, DENSE), apply(Count(), rows)
-    elif others and rows.size < x.shape[0]:  # Whole rows first, for a row-sparse gradient.
+    if type_of(x).stype != DENSE:
+        if others:
+            return apply(TakeEntries(), x, *indices)
+        return _pick(x, rows) if rows.ndim == 1 else embedding(x, rows)
+    if others and rows.size < x.shape[0]:  # Whole rows first, for a row-sparse gradient.
         x, rows = reshape(embedding(x, rows), (rows.size, *x.shape[1:])), apply(Count(), rows)
-    for size, ids in zip(x.shape[1:], others, strict=False):
-        rows = add(multiply(rows, size), ids)
-    count = len(indices)
-    return embedding(reshape(x, (math.prod(x.shape[:count]), *x.shape[count:])), rows)
+    count, places = len(indices), _flat_index(x.shape, [rows, *others])
+    return embedding(reshape(x, (math.prod(x.shape[:count]), *x.shape[count:])), places)
+
+
+def _gathered_columns(x: Array, indices: list[Array]) -> Array:
+    """Return `x[:, *indices]` of a row-sparse array, which keeps its rows."""
+    height, count, places = x.shape[0], len(indices), _flat_index(x.shape[1:], indices)
+    rest = x.shape[1 + count :]
+    columns = reshape(x, (height, math.prod(x.shape[1 : 1 + count]), *rest))
+    return reshape(_pick(columns, WHOLE, _flat(places)), (height, *places.shape, *rest))
+
+
+def _moved(x: Array, first: int, count: int, place: int) -> Array:
+    """Return `x` with the `count` axes from `first` on moved so that they begin at `place`."""
+    others = [*range(first), *range(first + count, x.ndim)]
+    return transpose(x, [*others[:place], *range(first, first + count), *others[place:]])
+
+
+def _of_rows(x: Array, key: list[Any], before: int) -> Array:
+    """Return the subscript of a dense or row-sparse array. `_subscript` describes the arguments."""
+    places = [p for p, k in enumerate(key) if _is_array(k)]
+    if not places:
+        return _sliced(x, key)
+    rest, indices = [p for p in range(len(key)) if p not in places], [key[p] for p in places]
+    part = _sliced(x, [WHOLE if p in places else k for p, k in enumerate(key)])
+    first = int(type_of(x).stype == ROW_SPARSE and places[0] > 0)
+    axes = [*rest[:first], *places, *rest[first:]]
+    part = part if axes == sorted(axes) else transpose(part, axes)
+    out = (_gathered_columns if first else _gathered)(part, indices)
+    return out if first == before else _moved(out, first, out.ndim - len(rest), before)
+
+
+def _is_grid(rows: Array, columns: Array) -> bool:
+    """Return whether two index arrays pair several rows with several columns, as `np.ix_` does."""
+    is_column = rows.ndim == 2 and rows.shape[0] > 1 == rows.shape[1]
+    return is_column and columns.size > 1 and columns.shape in ((columns.size,), (1, columns.size))
+
+
+def _of_csr(x: Array, rows: Any, columns: Any) -> Array:
+    """Return `x[rows, columns]` of a CSR matrix."""
+    if _is_array(rows) and _is_array(columns):
+        if _is_grid(rows, columns):
+            return asarray(_pick(x, _flat(rows), _flat(columns)), DENSE)
+        if _is_grid(columns, rows):
+            return transpose(asarray(_pick(x, _flat(rows), _flat(columns)), DENSE))
+        return apply(TakeEntries(), x, rows, columns)
+    if all(isinstance(k, tuple) and k == WHOLE for k in (rows, columns)):
+        return x
+    part = _pick(x, *(_flat(k) if _is_array(k) else k for k in (rows, columns)))
+    shape: Shape = ()
+    for k, size in zip((rows, columns), part.shape, strict=True):
+        shape += k.shape if _is_array(k) else () if isinstance(k, int) else (size,)
+    is_matrix = all(isinstance(k, tuple) or getattr(k, "ndim", 0) == 1 for k in (rows, columns))
+    return part if is_matrix else reshape(asarray(part, DENSE), shape)
+
+
+def _of_transpose(x: Array, rows: Any, columns: Any) -> Array:
+    """Return `x[rows, columns]` of a matrix's lazy transpose, by indexing its source."""
+    part = _subscript(transpose(x), [columns, rows], int(isinstance(columns, tuple)))
+    if not (isinstance(rows, tuple) or isinstance(columns, tuple)):
+        return part
+    if part.ndim == 2:
+        return transpose(part)
+    part, last = asarray(part, DENSE), part.ndim - 1
+    return _moved(part, last, 1, 0) if isinstance(rows, tuple) else _moved(part, 0, 1, last)
+
+
+def _subscript(x: Array, key: list[Any], before: int) -> Array:
+    """Return `x[key]`, where `key` has a slice, an integer or checked ids for each axis.
+
+    It has no integers if it has ids. The axes that the ids make come after `before` others.
+    """
+    stype = type_of(x).stype
+    if stype in (DENSE, ROW_SPARSE):
+        return _of_rows(x, key, before)
+    return (_of_csr if stype == CSR else _of_transpose)(x, *key)
+
+
+def _at_once(x: RowSparseArray | CSRArray, key: Any) -> Array | None:
+    """Return a row, a run of rows or an element of an untraced array on the CPU, or else None.
+
+    Each costs a search or two, which is far less than taking a general index apart.
+    """
+    shape = x._type.shape
+    if type(key) in _INTEGERS and -shape[0] <= key < shape[0]:
+        return dense_row(x, int(key) % shape[0])
+    if type(key) is slice and key.step is None and type(key.stop) in _INTEGERS:
+        if key.start is None or type(key.start) in _INTEGERS:
+            return take_rows(x, range(shape[0])[key] or range(0))
+    elif type(key) is tuple and len(key) == 2 == len(shape) and {*map(type, key)} <= _INTEGERS:
+        (row, column), (height, width) = map(int, key), shape
+        if -height <= row < height and -width <= column < width:
+            return element(x, row % height, column % width)
+    return None
 
 
 @implements("getitem")
 def getitem(x: ArrayLike, key: Any) -> Result:
     """Return `x[key]`. The gradient of an array that is indexed by ids of rows is row-sparse."""
     array: Array = array_operand(x, "x", transposed=True)
+    is_plain = type(array) is RowSparseArray or type(array) is CSRArray
+    if is_plain and backend() is CPU and (found := _at_once(array, key)) is not None:  # type: ignore[arg-type]
+        return found
     parts = _parts(key)
     key = _for_each_axis(parts, array)
-    if not any(map(_is_array, key)):
-        return _sliced(array_operand(array, "x"), key)
-    # As in NumPy, once the index has an array, its integers count as arrays too. The axes that the
-    # arrays produce stay in place if the arrays are adjacent in the index, and otherwise go first.
-    places = [p for p, k in enumerate(key) if _is_array(k) or isinstance(k, int)]
-    given = [
-        p for p, k in enumerate(parts) if k is not Ellipsis and (_is_array(k) or isinstance(k, int))
+    axes, made, before = [k for k in key if k is not None], (), 0
+    if any(map(_is_array, axes)):
+        axes, made, before = _with_checked_ids(parts, key, array.shape)
+    elif type_of(array).stype == DENSE and any(k != WHOLE for k in axes):
+        return apply(Slice(tuple(key)), array)
+    others = list(filter(_makes_axis, key))
+    place = sum(k is not None for k in others[:before])
+    out = _subscript(array, axes, place)
+    if len(axes) == len(key):
+        return out
+    sizes = iter((*out.shape[:place], *out.shape[place + len(made) :]))
+    shape = [1 if k is None else next(sizes) for k in others]
+    return reshape(out, (*shape[:before], *made, *shape[before:]))
+
+
+def _with_checked_ids(
+    parts: list[Any], key: list[Any], shape: Shape
+) -> tuple[list[Any], Shape, int]:
+    """Check the arrays of an index, which is given as `_parts` and `_for_each_axis` return it.
+
+    Returns its entry for each axis, the shape that its arrays make, and how many of the result's
+    axes come before those. As in NumPy, integers count as arrays. The axes that the arrays make
+    stay in place if the arrays are adjacent in the index, and otherwise go first.
+    """
+    axes = [
+        k
+        if isinstance(k, tuple)
+        else apply(CheckedIds(axis, shape[axis]), array_operand(k, "the index"))
+        for axis, k in enumerate(k for k in key if k is not None)
     ]
-    indices = []
-    for place in places:
-        axis = sum(k is not None for k in key[:place])
-        indices.append(
-            apply(Positions(axis, array.shape[axis]), array_operand(key[place], "the index"))
-        )
+    shapes = [k.shape for k in axes if not isinstance(k, tuple)]
     try:
-        ndim = len(np.broadcast_shapes(*(ids.shape for ids in indices)))
+        made = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
     except ValueError:
-        shapes = [ids.shape for ids in indices]
         raise IndexError(f"index arrays of the shapes {shapes} do not broadcast") from None
-    rest = [p for p in range(len(key)) if p not in places]
-    part = _sliced(
-        array_operand(array, "x"), [WHOLE if p in places else k for p, k in enumerate(key)]
-    )
-    out = _gathered(array_operand(transpose(part, [*places, *rest]), "x"), indices)
-    before = places[0] if given[-1] - given[0] < len(given) else 0
-    return transpose(
-        out, [*range(ndim, ndim + before), *range(ndim), *range(ndim + before, out.ndim)]
-    )
+    given = [p for p, k in enumerate(parts) if not (_makes_axis(k) or k is Ellipsis)]
+    first = next(p for p, k in enumerate(key) if not _makes_axis(k))
+    return axes, made, first if given[-1] - given[0] < len(given) else 0
+
+
+def _makes_axis(k: Any) -> bool:
+    return k is None or isinstance(k, tuple)
+
+
+@implements("diagonal")
+def diagonal(x: ArrayLike, offset: int = 0) -> Result:
+    """Return the dense elements `x[i, i + offset]`, along a last axis if `x` has more than two."""
+    array: Array = array_operand(x, "x", transposed=True)
+    offset = constant(offset, "offset")
+    if isinstance(offset, bool) or not isinstance(offset, int | np.integer):
+        raise TypeError(f"offset must be an integer, not {offset!r}")
+    if array.ndim < 2:
+        raise ValueError(f"a diagonal needs two or more dimensions, but the shape is {array.shape}")
+    row, column = max(-int(offset), 0), max(int(offset), 0)
+    ids = backend().arange(max(min(array.shape[0] - row, array.shape[1] - column), 0))
+    key = [ids + first if first and len(ids) else ids for first in (row, column)]
+    out = _subscript(array, [*key, *[WHOLE] * (array.ndim - 2)], 0)
+    return out if out.ndim == 1 else _moved(out, 0, 1, out.ndim - 1)
+
+
+@implements("nonzero")
+def nonzero(x: ArrayLike) -> tuple[Result, ...]:
+    """Return the indices along each axis of the elements that are not zero, in row-major order."""
+    return tuple(nonzero_indices(concrete(array_operand(x, "x"), "find the nonzero elements of")))

@@ -1,26 +1,32 @@
-"""Operators that take parts of an array: basic slices, and some rows of a sparse array."""
+"""Operators that take parts of an array: basic slices, and a sparse array's rows or entries."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.csr import CSRArray
-from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
-from rowsparse.arrays.types import (
-    ROW_SPARSE,
-    ArrayType,
-    Shape,
-)
-from rowsparse.arrays.validation import as_ids
+from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, Shape, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray, Index
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.kernels.entries import find_in_range, take_rows
-from rowsparse.kernels.rows import gather, rows_at
+from rowsparse.kernels.entries import (
+    Positions,
+    put_columns,
+    put_entries,
+    put_rows,
+    put_submatrix,
+    submatrix,
+    take_columns,
+    take_entries,
+    take_rows,
+)
 from rowsparse.ops.embedding import EmbeddingGradient
+from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import dense_head, expand
 from rowsparse.ops.storage import asarray
 
@@ -28,6 +34,8 @@ from rowsparse.ops.storage import asarray
 # slice as a tuple of its start, stop and step, which can be hashed.
 Key: TypeAlias = tuple[int | tuple[int | None, ...] | None, ...]
 WHOLE = (None, None, None)
+# The positions along the first axes of a sparse array. None stands for a vector of ids.
+Spans: TypeAlias = tuple[range | None, ...]
 
 
 def _numpy_key(key: Key) -> Index:
@@ -93,65 +101,118 @@ class Unslice(Operator):
         return apply(Slice(self.key), _full_head(self.key, g, call))
 
 
-@dataclass(frozen=True)
-class TakeRows(Operator):
-    """The operator that takes the rows of a sparse array at a vector of ids, in its storage."""
+def _positions(spans: Spans, ids: Sequence[DenseArray]) -> list[Positions]:
+    """Return the positions along each axis, with the next vector of `ids` in place of each None."""
+    given = iter(ids)
+    return [next(given) if span is None else span for span in spans]
 
-    name = "take_rows"
+
+@dataclass(frozen=True)
+class Pick(Operator):
+    """The operator that takes some rows or columns of a sparse array, in its storage.
+
+    Its arguments are the array, and a vector of checked ids for each None in `spans`. A CSR matrix
+    has two spans. A row-sparse array has one, or else all its rows and then None.
+    """
+
+    spans: Spans
+    name = "take"
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        x, ids = types
-        return x._replace(shape=ids.shape + x.shape[1:])
+        x, *ids = types
+        sizes = (ids.pop(0).shape[0] if span is None else len(span) for span in self.spans)
+        return x._replace(shape=(*sizes, *x.shape[len(self.spans) :]))
 
-    def run(self, x: RowSparseArray | CSRArray, ids: DenseArray) -> RowSparseArray | CSRArray:
-        return take_rows(x, as_ids(ids, x.shape[0], "the index"))
+    def run(self, x: RowSparseArray | CSRArray, *ids: DenseArray) -> RowSparseArray | CSRArray:
+        if isinstance(x, CSRArray):
+            return submatrix(x, *_positions(self.spans, ids))
+        if len(self.spans) > 1:
+            return take_columns(x, *ids)
+        return take_rows(x, *_positions(self.spans, ids))
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
-        x, ids = call.args
-        return None if i else apply(EmbeddingGradient(x.shape[0]), dense_head(g, call), ids)
+        if i:
+            return None
+        x, *ids = call.args
+        stype, spans = type_of(x).stype, self.spans
+        if call.local[0] and (g.shape, type_of(g).stype) != (call.out.shape, stype):
+            g = apply(RESTRICT, g, call.out)
+        g = expand(g, call.out.shape)
+        keeps_columns = len(spans) == 1 or spans[1] == range(x.shape[1])
+        if keeps_columns and type_of(g).stype != stype:  # The head has whole rows.
+            if ids and type_of(g).stype == DENSE:
+                return apply(EmbeddingGradient(x.shape[0]), g, *ids)
+            stype, spans = ROW_SPARSE, spans[:1]
+        return apply(Place(spans, x.shape), asarray(g, stype), *ids)
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return local.get(0, False)
 
 
 @dataclass(frozen=True)
-class SliceRows(Operator):
-    """The operator that takes a range of a sparse array's rows, in its storage."""
+class Place(Operator):
+    """The gradient of `Pick`, which adds a sparse array to zeros of `shape` at the same places."""
 
-    rows: range
-    name = "slice_rows"
+    spans: Spans
+    shape: Shape
+    name = "take_gradient"
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        return types[0]._replace(shape=(len(self.rows), *types[0].shape[1:]))
+        return types[0]._replace(shape=self.shape)
 
-    def run(self, x: RowSparseArray | CSRArray) -> RowSparseArray | CSRArray:
-        first, step, count = self.rows.start, self.rows.step, len(self.rows)
-        if isinstance(x, CSRArray):
-            return take_rows(x, backend().arange(count) * step + first)
-        kept, ids = find_in_range(x._pattern.indices, self.rows)
-        if step < 0:
-            kept, ids = kept[::-1].copy(), ids[::-1].copy()
-        return row_sparse(gather(rows_at(x._data, kept)), Pattern(ids), count)
+    def run(self, g: RowSparseArray | CSRArray, *ids: DenseArray) -> RowSparseArray | CSRArray:
+        rows, *columns = _positions(self.spans, ids)
+        if isinstance(g, CSRArray):
+            return put_submatrix(g, rows, columns[0], self.shape)
+        return put_columns(g, ids[0], self.shape[1]) if columns else put_rows(g, rows, self.shape[0])
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        rows = asarray(expand(g, call.out.shape), ROW_SPARSE)
-        return apply(UnsliceRows(self.rows, call.args[0].shape[0]), rows)
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
+        if i:
+            return None
+        stored = apply(RESTRICT, g, call.out) if call.local[0] else expand(g, self.shape)
+        return apply(Pick(self.spans), asarray(stored, type_of(call.out).stype), *call.args[1:])
 
 
 @dataclass(frozen=True)
-class UnsliceRows(Operator):
-    """The gradient of `SliceRows`, which puts a row-sparse array at `rows` among `height` rows."""
+class TakeEntries(Operator):
+    """The operator that takes the dense `x[rows, columns, ...]` of a sparse array.
 
-    rows: range
-    height: int
-    name = "slice_rows_gradient"
+    Its arguments are the array, and two or more arrays of checked ids that broadcast.
+    """
+
+    name = "take_entries"
 
     def infer(self, *types: ArrayType) -> ArrayType:
-        return types[0]._replace(shape=(self.height, *types[0].shape[1:]))
+        x, *indices = types
+        shape = np.broadcast_shapes(*(ids.shape for ids in indices))
+        return array_type((*shape, *x.shape[len(indices) :]), x.dtype)
 
-    def run(self, g: RowSparseArray) -> RowSparseArray:
-        ids, order = (
-            g._pattern.indices * self.rows.step + self.rows.start,
-            slice(None, None, 1 if self.rows.step > 0 else -1),
-        )
-        return row_sparse(g._data[order].copy(), Pattern(ids[order].copy()), self.height)
+    def run(self, x: RowSparseArray | CSRArray, *indices: DenseArray) -> DenseArray:
+        return take_entries(x, indices)
 
-    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        return apply(SliceRows(self.rows), asarray(expand(g, call.out.shape), ROW_SPARSE))
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
+        x, *indices = call.args
+        if i:
+            return None
+        return apply(PutEntries(x.shape, type_of(x).stype), dense_head(g, call), *indices)
+
+
+@dataclass(frozen=True)
+class PutEntries(Operator):
+    """The gradient of `TakeEntries`, which is a sparse array of `shape` in the storage `stype`."""
+
+    shape: Shape
+    stype: str
+    name = "take_entries_gradient"
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        return array_type(self.shape, types[0].dtype, self.stype)
+
+    def run(self, g: DenseArray, *indices: DenseArray) -> RowSparseArray | CSRArray:
+        return put_entries(g, indices, self.shape, self.stype)
+
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
+        if i:
+            return None
+        # Only the entries that are stored are read, so a broadcast head is not written out.
+        return apply(TakeEntries(), apply(RESTRICT, g, call.out), *call.args[1:])

@@ -9,12 +9,14 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.resources import files
+from itertools import pairwise
 from typing import NoReturn
 
 import numpy as np
 
 from rowsparse.backends.bags import BagLayout, Entries
 from rowsparse.backends.cpu import builtin, native
+from rowsparse.backends.cpu.batch import PER_THREAD, single_task, tasks_for, together
 from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.dtypes import INT64
 
@@ -22,6 +24,8 @@ from rowsparse.dtypes import INT64
 # ids, and stays in cache.
 _WORDS_PER_ID = 2
 _MOST_WORDS = 1 << 18
+_MOST_MARKED = 8  # A search for one id takes longer than marking this many in a bitmap.
+_LEAST_SHARED = 4 * PER_THREAD  # the work that pays for dividing a kernel's range in Python
 _LONGEST_DIGIT = 11  # bits in a radix sort; the counters of a longer one do not fit the L1 cache
 
 
@@ -63,6 +67,19 @@ class Kernels:
         kernel = vars(self)[name] = builtin.wrap(kernel_address(name, self._module), False)
         return kernel
 
+    def in_parts(self, name: str, count: int, work: int, *args: np.ndarray | int) -> None:
+        """Call `kernel(first, stop, *args)` on ranges that cover `count`, on several threads.
+
+        `work` is about the number of elements that the kernel goes through in all.
+        """
+        if work < _LEAST_SHARED or (tasks := min(tasks_for(work), count)) < 2:
+            getattr(self, name)(0, count, *args)
+            return
+        function = kernel_address(name, self._module)
+        words = [address(x) if isinstance(x, np.ndarray) else x for x in args]
+        parts = pairwise(count * k // tasks for k in range(tasks + 1))
+        together([single_task(function, (*part, *words), work // tasks) for part in parts])()
+
 
 kernels = Kernels("index_kernels")
 
@@ -82,6 +99,18 @@ def _unpack(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.nd
     distinct, starts = _empty(len(keys) + 1), _empty(len(keys) + 1)
     count = kernels.unpack(keys, len(keys), shift, distinct, starts)
     return _truncate(distinct, count), starts[: count + 1], keys
+
+
+def fits_bitmap(limit: int, count: int) -> bool:
+    """Return whether a bitmap of the ids below `limit` pays for work on `count` ids."""
+    return limit >> 6 <= min(_WORDS_PER_ID * count, _MOST_WORDS)
+
+
+def marks_of(ids: np.ndarray, limit: int) -> np.ndarray:
+    """Return the bitmap that the kernel `mark_ids` makes of ids that are below `limit`."""
+    words = -(-limit // 64)
+    kernels.mark_ids(ids, len(ids), marks := np.zeros(2 * words, INT64), words)
+    return marks
 
 
 def compact(mask: np.ndarray) -> tuple[np.ndarray, int]:
@@ -179,7 +208,7 @@ def merge_rows(
     places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
     ids, labels = np.concatenate(indices), np.concatenate(places)
     n, words = len(ids), -(-limit // 64)
-    if words > min(_WORDS_PER_ID * n, _MOST_WORDS):
+    if not fits_bitmap(limit, n):
         distinct, starts, out = sort_into_segments(ids, limit, labels)
         return distinct, starts, (data, out)
     marks, distinct, starts, out = np.zeros(2 * words, INT64), _empty(n), _empty(n + 2), _empty(n)
@@ -236,11 +265,16 @@ def merge(
 def find(
     ids: np.ndarray, id_starts: np.ndarray | None, among: np.ndarray, starts: np.ndarray | None
 ) -> np.ndarray:
-    """Search by galloping from the previous id, which is quickest when `ids` are sorted."""
-    id_starts, starts, out = (
-        _starts_or_whole(ids, id_starts),
-        _starts_or_whole(among, starts),
-        _empty(len(ids)),
-    )
-    kernels.find(ids, id_starts, among, starts, len(starts) - 1, out)
+    """Look many ids up in a bitmap. Otherwise gallop from the previous id, as suits sorted ones."""
+    count = len(ids)
+    out = empty((count,), INT64)
+    if starts is None and count > 256 and 0 < len(among) < _MOST_MARKED * count:
+        beyond = among.item(-1) + 1
+        if fits_bitmap(beyond, 4 * count):
+            marks = marks_of(among, beyond + 1)
+            kernels.in_parts("find_marked", count, 4 * count, ids, marks, beyond, out)
+            return out
+    id_starts, starts = _starts_or_whole(ids, id_starts), _starts_or_whole(among, starts)
+    work = 8 * count
+    kernels.in_parts("find", len(starts) - 1, work, ids, id_starts, among, starts, out)
     return out

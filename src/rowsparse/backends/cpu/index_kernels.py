@@ -85,6 +85,56 @@ def advanced(context: Context, array: Type, count: Type) -> Intrinsic:
     return array(array, count), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
 
 
+@inlined
+def lower_bound(ids: Int64Pointer, first: int, stop: int, wanted: int) -> int:
+    """Return the position of the first id that is not below `wanted`, in a sorted range of ids."""
+    size = stop - first
+    while size > 1:
+        half = size >> 1
+        first += half & -int(ids[first + half - 1] < wanted)
+        size -= half
+    return first + (ids[first] < wanted) if size else first
+
+
+@inlined
+def mark_ids(ids: Int64Pointer, n: int, marks: Int64Pointer, words: int) -> int:
+    """Make a bitmap of `ids` for `is_marked` and `rank_of`, and return how many are distinct.
+
+    `marks` must be all zero. It has two words for each 64 ids: a bit for each id, and the number
+    of bits that are set in earlier words.
+    """
+    for k in range(n):
+        marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
+    count = 0
+    for word in range(words):
+        marks[2 * word + 1] = count
+        count += _popcount(marks[2 * word])
+    return count
+
+
+@inlined
+def is_marked(marks: Int64Pointer, row: int) -> int:
+    """Return 1 if the id `row` is in the bitmap, and otherwise 0."""
+    return marks[row >> 6 << 1] >> (row & 63) & 1
+
+
+@inlined
+def rank_of(marks: Int64Pointer, row: int) -> int:
+    """Return how many ids of the bitmap are below `row`."""
+    word = row >> 6 << 1
+    return marks[word + 1] + _popcount(marks[word] & ~(-1 << (row & 63)))
+
+
+def find_marked(
+    first: int, stop: int, ids: Int64Pointer, marks: Int64Pointer, last: int, out: Int64Pointer
+) -> int:
+    """Write each id's rank in a bitmap to `out`, or else -1. The bitmap's last id is unmarked."""
+    for k in range(first, stop):
+        row = min(ids[k], last)
+        out[k] = rank_of(marks, row) | (is_marked(marks, row) - 1)
+    return 0
+
+
 def counting_sort(
     ids: Int64Pointer,
     labels: Int64Pointer,
@@ -98,21 +148,13 @@ def counting_sort(
 ) -> int:
     """Sort by each id's rank among the distinct ids, and return the number of distinct ids.
 
-    `out` gets the labels in sorted order. `marks` must be all zero. It is scratch space with two
-    words for each 64 ids: a bit for each id, and the number of bits that are set in earlier words.
+    `out` gets the labels in sorted order. `marks` is scratch space for `mark_ids`.
     """
-    for k in range(n):
-        marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
-    count = 0
-    for word in range(words):
-        marks[2 * word + 1] = count
-        count += _popcount(marks[2 * word])
+    count = mark_ids(ids, n, marks, words)
     for rank in range(count + 2):
         starts[rank] = 0
     for k in range(n):
-        row = ids[k]
-        word = row >> 6 << 1
-        ranks[k] = marks[word + 1] + _popcount(marks[word] & ~(-1 << (row & 63)))
+        ranks[k] = rank_of(marks, ids[k])
     for k in range(n):
         distinct[ranks[k]] = ids[k]
         starts[ranks[k] + 2] += 1
@@ -431,18 +473,19 @@ def merge(
 
 
 def find(
+    first_segment: int,
+    stop_segment: int,
     ids: Int64Pointer,
     id_starts: Int64Pointer,
     among: Int64Pointer,
     starts: Int64Pointer,
-    segments: int,
     out: Int64Pointer,
 ) -> int:
     """Write each id's position among the sorted ids of its segment, or -1, to `out`.
 
     The search gallops on from the previous id, so sorted ids cost about one step each.
     """
-    for segment in range(segments):
+    for segment in range(first_segment, stop_segment):
         first, stop = starts[segment], starts[segment + 1]
         low, previous = first, 0
         for k in range(id_starts[segment], id_starts[segment + 1]):
