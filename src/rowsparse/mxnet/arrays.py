@@ -1,6 +1,6 @@
 """`NDArray` and its sparse subclasses, with the eager calls and the autograd that act on them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import repeat
@@ -21,8 +21,15 @@ from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.tracing import Tracer
 from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import updates
-from rowsparse.mxnet.graph import Call, check_request, evaluate, run, write
-from rowsparse.mxnet.operators import OPERATORS, OperatorSpec, Option, split_arguments, storage
+from rowsparse.mxnet.graph import Call, check_request, differentiate, run, write
+from rowsparse.mxnet.operators import (
+    OPERATORS,
+    OperatorSpec,
+    Option,
+    options_of_outputs,
+    split_arguments,
+    storage,
+)
 from rowsparse.mxnet.overloads import OperatorOverloads
 from rowsparse.program.expr import in_order
 
@@ -58,6 +65,23 @@ class Context:
 
 
 _contexts: ContextVar[tuple[Context, ...]] = ContextVar("contexts", default=(Context(),))
+
+
+def cpu(device_id: int = 0) -> Context:
+    """Return the CPU context, which is the only kind there is.
+
+    Args:
+        device_id: A number that the context shows. It has no effect on where arrays are kept.
+
+    Returns:
+        A context to pass as `ctx`, or to use in a `with` statement.
+
+    Example:
+        >>> import rowsparse.mxnet as mx
+        >>> mx.cpu()
+        cpu(0)
+    """
+    return Context(device_id)
 
 
 def current_context() -> Context:
@@ -111,7 +135,7 @@ class NDArray(OperatorOverloads):
         self.grad: NDArray | None = None
 
     @staticmethod
-    def _call(name: str, /, *args: Argument, **options: Any) -> "NDArray":
+    def _call(name: str, /, *args: Argument, **options: Any) -> Any:
         return invoke(OPERATORS[name], *args, **options)
 
     def _binary_prefix(self, other: "NDArray") -> str:
@@ -279,7 +303,7 @@ class NDArray(OperatorOverloads):
             return self
         value = self._value
         if self.stype == "default":
-            return invoke(_SLICE, self, _unwrap_key(key))
+            return _compute(_SLICE, [self], {"key": _unwrap_key(key)}, None)
         if (
             not isinstance(value, CSRArray)
             or not isinstance(key, int | slice)
@@ -497,23 +521,35 @@ def invoke(
     op: OperatorSpec,
     /,
     *args: Argument,
-    out: NDArray | list[NDArray] | tuple[NDArray] | None = None,
+    out: NDArray | Sequence[NDArray] | None = None,
     name: str | None = None,
     **options: Any,
-) -> NDArray:
+) -> NDArray | list[NDArray]:
     """Run an operator on arrays, and record the call if autograd is tracking one of them.
 
-    Every operator of `mx.nd` is this function with `op` bound. The result is written to `out` if
-    that is given, which may be a list of one array. `name` is ignored.
+    Every operator of `mx.nd` is this function with `op` bound. Several results are returned as a
+    list. They are written to `out` if that is given, as an array or a list. `name` is ignored.
     """
     inputs = split_arguments(op, args, options)
+    each = options_of_outputs(op, options)
+    targets: Sequence[Any] = out if isinstance(out, list | tuple) else [out]
+    if out is None:
+        targets = [None] * len(each)
+    elif len(targets) != len(each) or len({unwrap(x, "out").shape for x in targets}) > 1:
+        raise ValueError(f"out must be {len(each)} array(s) of the shape of the result")
+    results = [_compute(op, inputs, own, x) for own, x in zip(each, targets, strict=True)]
+    return results if len(results) > 1 else results[0]
+
+
+def _compute(
+    op: OperatorSpec, inputs: Sequence[NDArray], options: dict[str, Any], out: NDArray | None
+) -> NDArray:
+    """Compute one result of an operator, and record the call if autograd is tracking an input."""
     values = [
         unwrap(x, role) for role, x in zip(op.inputs or repeat("an input"), inputs, strict=False)
     ]
     origin: _Recorded | None = None
     if out is not None:
-        if isinstance(out, list | tuple):
-            (out,) = out
         target = unwrap(out, "out")
         out._before_write()
         if op.name in updates.TABLE and out is inputs[0]:
@@ -581,12 +617,12 @@ def backward(
     by_id = {id(x): x for x in inputs.values()}  # an array has a node for each time that it is read
     wanted = {key: x._value for key, x in by_id.items() if x._grad_req != "null"}
 
-    def replay(variables: dict[int, Array]) -> list[Array]:
-        return evaluate(roots, lambda call: variables.get(id(inputs[call]), inputs[call]._value))
+    def value_of(call: _Recorded, variables: Mapping[int, Array]) -> Array:
+        return variables.get(id(inputs[call]), inputs[call]._value)
 
     with no_fallback_warnings():
-        pullback = rs.vjp(replay, wanted)[1]
-    (gradients,) = pullback([1.0 if g is None else unwrap(g, "a head gradient") for g in given])
+        pullback = differentiate(roots, value_of, wanted)[1]
+    gradients = pullback([1.0 if g is None else unwrap(g, "a head gradient") for g in given])
     for key, g in gradients.items():
         x = by_id[key]
         assert x.grad is not None

@@ -11,7 +11,7 @@ from rowsparse.arrays.types import CSR, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.mxnet.arrays import Context, NDArray, check_context, unwrap, wrap
-from rowsparse.mxnet.graph import Call, check_request, evaluate, write
+from rowsparse.mxnet.graph import Call, check_request, differentiate, evaluate, write
 from rowsparse.mxnet.overloads import not_covered
 from rowsparse.program.expr import in_order
 
@@ -28,7 +28,7 @@ class Named(Protocol):
 Arrays: TypeAlias = NDArray | Sequence[NDArray | None] | Mapping[str, NDArray | None]
 GradRequests: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
-_Pullback: TypeAlias = Callable[[Array | float], tuple[dict[str, Array], ...]]
+_Pullback: TypeAlias = Callable[[Sequence[Array | float]], dict[str, Array]]
 
 
 def by_name(names: Sequence[str], given: Arrays | GradRequests | None, what: str) -> dict[str, Any]:
@@ -46,14 +46,17 @@ def by_name(names: Sequence[str], given: Arrays | GradRequests | None, what: str
 
 
 def output_name(root: Call[Named]) -> str:
-    """Return MXNet's name for the output of the symbol whose last node is `root`."""
-    return f"{root.source.name}_output" if root.op else root.source.name
+    """Return MXNet's name for the output that the node `root` gives."""
+    name = root.source.name
+    return f"{name}_output{root.options.get('part', '')}" if root.op else name
 
 
-def types_of(root: Call[Named], values: Mapping[str, Array]) -> dict[Call[Named], ArrayType]:
-    """Return the type of every node under `root`, inputs first, given the variables' values."""
+def types_of(
+    roots: Sequence[Call[Named]], values: Mapping[str, Array]
+) -> dict[Call[Named], ArrayType]:
+    """Return the type of every node under `roots`, inputs first, given the variables' values."""
     known: dict[Call[Named], ArrayType] = {}
-    for call in in_order([root]):
+    for call in in_order(roots):
         types = [known[arg] for arg in call.args]
         known[call] = call.result_type(types) if call.op else type_of(values[call.source.name])
     return known
@@ -66,12 +69,12 @@ _KEEP_GRADIENT_STORAGE = {
 }
 
 
-def dense_gradients(root: Call[Named], values: Mapping[str, Array]) -> set[str]:
+def dense_gradients(roots: Sequence[Call[Named]], values: Mapping[str, Array]) -> set[str]:
     """Return the names of the variables whose gradient MXNet stores densely.
 
     A gradient's storage type matters because it decides whether an optimizer update is lazy.
     """
-    types, dense = types_of(root, values), {root}
+    types, dense = types_of(roots, values), set(roots)
     for call in reversed(list(types)):
         for k, arg in enumerate(call.args):
             assert call.op
@@ -91,8 +94,8 @@ class Executor:
     """A symbol that is bound to arrays, as `Symbol.bind` and `Symbol.simple_bind` return it.
 
     Attributes:
-        outputs: A list of the one output. Every `forward` writes to the same array.
-        output_dict: The output, under its name.
+        outputs: A list of the outputs. Every `forward` writes to the same arrays.
+        output_dict: The outputs, by name.
         arg_dict: The arguments' arrays, by name.
         grad_dict: The arrays for the arguments' gradients by name, with None where there is none.
         arg_arrays: The values of `arg_dict`, in the order of `Symbol.list_arguments`.
@@ -107,7 +110,7 @@ class Executor:
 
     def __init__(
         self,
-        root: Call[Named],
+        roots: Sequence[Call[Named]],
         names: list[str],
         ctx: Context | None,
         args: Arrays,
@@ -119,7 +122,7 @@ class Executor:
         self.grad_dict: dict[str, NDArray | None] = by_name(names, grads, "args_grad")
         self.arg_arrays = list(self.arg_dict.values())
         self.grad_arrays = list(self.grad_dict.values())
-        self._root = root
+        self._roots = roots
         self._pullback: _Pullback | None = None  # kept from a forward pass with `is_train`
         self._values = {name: unwrap(x, f"args[{name!r}]") for name, x in self.arg_dict.items()}
         # For each gradient that is wanted, this holds its array and whether to add to that.
@@ -130,30 +133,31 @@ class Executor:
                 if buffer.shape != (shape := self._values[name].shape):
                     raise ValueError(f"args_grad[{name!r}] has shape {buffer.shape}, not {shape}")
                 self._buffers[name] = buffer, request == "add"
-        self.outputs = [wrap(rs.zeros(*types_of(root, self._values)[root]), ctx)]
-        self.output_dict = {output_name(root): self.outputs[0]}
+        types = types_of(roots, self._values)
+        self.outputs = [wrap(rs.zeros(*types[root]), ctx) for root in roots]
+        self.output_dict = dict(zip(map(output_name, roots), self.outputs, strict=True))
 
     def __getattr__(self, name: str) -> NoReturn:
         raise not_covered("Executor", name)
 
-    def _evaluate(self, variables: Mapping[str, Array]) -> Array:
-        """Return the symbol's value, with `variables` replacing the arrays of those names."""
-        values = {**self._values, **variables}
-        return evaluate([self._root], lambda call: values[call.source.name])[0]
+    def _value_of(self, call: Call[Named], variables: Mapping[str, Array]) -> Array:
+        """Return an argument's value, with `variables` replacing the arrays of those names."""
+        return variables.get(call.source.name, self._values[call.source.name])
 
-    def _differentiate(self) -> tuple[Array, _Pullback]:
-        """Return the symbol's value, and its pullback to the arguments that need a gradient."""
-        return rs.vjp(self._evaluate, {name: self._values[name] for name in self._buffers})
+    def _differentiate(self) -> tuple[list[Array], _Pullback]:
+        """Return the outputs' values, and their pullback to the arguments that need a gradient."""
+        wanted = {name: self._values[name] for name in self._buffers}
+        return differentiate(self._roots, self._value_of, wanted)
 
     def forward(self, is_train: bool = False, **values: NDArray | np.ndarray) -> list[NDArray]:
-        """Compute the symbol's output.
+        """Compute the symbol's outputs.
 
         Args:
             is_train: Whether to keep what `backward` needs, which it would otherwise compute again.
             **values: Arrays to copy into the arguments of those names first.
 
         Returns:
-            The list `outputs`, whose array the next call overwrites.
+            The list `outputs`, whose arrays the next call overwrites.
 
         Raises:
             ValueError: If one of `values` does not have the name and shape of an argument.
@@ -170,8 +174,12 @@ class Executor:
                 raise ValueError(f"{name!r} of shape {x.shape} is not among the arguments {shapes}")
         for name, x in values.items():
             self.arg_dict[name][:] = x
-        result, self._pullback = self._differentiate() if is_train else (self._evaluate({}), None)
-        write(self.outputs[0]._value, result)
+        if is_train:
+            results, self._pullback = self._differentiate()
+        else:
+            results, self._pullback = evaluate(self._roots, lambda x: self._value_of(x, {})), None
+        for out, result in zip(self.outputs, results, strict=True):
+            write(out._value, result)
         return self.outputs
 
     def backward(
@@ -180,12 +188,13 @@ class Executor:
         """Write the arguments' gradients to `grad_arrays`, or add them, as `grad_req` asked.
 
         Args:
-            out_grads: The head gradient, alone or in a list of one. By default it is ones.
+            out_grads: A list with each output's head gradient, or an array if there is one output.
+                By default they are ones.
             is_train: Ignored, since no operator here behaves differently in training.
 
         Raises:
-            TypeError: If the head gradient is not an `NDArray`.
-            ValueError: If `out_grads` is a list whose length is not 1.
+            TypeError: If a head gradient is not an `NDArray`.
+            ValueError: If `out_grads` does not have one for each output.
 
         Example:
             >>> import rowsparse.mxnet as mx
@@ -195,9 +204,14 @@ class Executor:
             >>> executor.grad_dict["x"].asnumpy().tolist()
             [2.0, 4.0]
         """
-        (head,) = by_name(["head"], out_grads, "out_grads").values()
+        count = len(self.outputs)
+        heads: Sequence[Any] = out_grads if isinstance(out_grads, list | tuple) else [out_grads]
+        if out_grads is None:
+            heads = [None] * count
+        elif len(heads) != count:
+            raise ValueError(f"out_grads has {len(heads)} items, but there are {count} outputs")
         with no_fallback_warnings():
             pullback = self._pullback or self._differentiate()[1]
-        (gradients,) = pullback(1.0 if head is None else unwrap(head, "out_grads"))
+        gradients = pullback([1.0 if g is None else unwrap(g, "out_grads") for g in heads])
         for name, (buffer, add) in self._buffers.items():
             write(buffer, gradients[name], add)

@@ -81,7 +81,7 @@ def _half_away_from_zero(x: Expr) -> Expr:
 _digamma = _ufunc("digamma", None, False)
 
 UNARY: dict[str, Callable[[Array], Any]] = {
-    "cos": _formula("cos", partial(call, "cos"), dtype=float_type),
+    "cos": rs.cos,
     "tan": _ufunc("tan", lambda x: 1 + UNARY["tan"](x) ** 2),
     "arcsin": _ufunc("arcsin", lambda x: 1 / rs.sqrt(1 - x * x)),
     "arccos": _ufunc("arccos", lambda x: -1 / rs.sqrt(1 - x * x), False),
@@ -102,6 +102,20 @@ UNARY: dict[str, Callable[[Array], Any]] = {
     "fix": rs.trunc,
     "gamma": _ufunc("gamma", lambda x: UNARY["gamma"](x) * _digamma(x), False),
     "gammaln": _ufunc("gammaln", _digamma, False),
+}
+
+
+def _softrelu(x: Expr) -> Expr:
+    """Return `log(1 + exp(x))`, such that neither it nor its derivative overflows."""
+    return where(x > 0, x, 0) + call("log1p", call("exp", where(x > 0, -x, x)))
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
+    "relu": rs.relu,
+    "sigmoid": rs.sigmoid,
+    "softrelu": _formula("softrelu", _softrelu),
+    "softsign": _formula("softsign", lambda x: x / (1 + where(x > 0, x, -x))),
+    "tanh": rs.tanh,
 }
 
 

@@ -11,11 +11,13 @@ from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import updates
+from rowsparse.mxnet.losses import OUTPUT_LAYERS
 from rowsparse.mxnet.operators import OperatorSpec, Option
 from rowsparse.ops.storage import with_type
 from rowsparse.program.expr import in_order
 
 S = TypeVar("S", covariant=True)
+K = TypeVar("K")
 
 
 @named_in_pickles
@@ -65,6 +67,24 @@ def evaluate(roots: Sequence[Call[S]], value_of: Callable[[Call[S]], Array]) -> 
         args = [known[arg] for arg in call.args]
         known[call] = run(call.op, args, call.options) if call.op else value_of(call)
     return [known[root] for root in roots]
+
+
+def differentiate(
+    roots: Sequence[Call[S]],
+    value_of: Callable[[Call[S], Mapping[K, Array]], Array],
+    variables: Mapping[K, Array],
+) -> tuple[list[Array], Callable[[Sequence[Array | float]], dict[K, Array]]]:
+    """Return the values of `roots`, and a function from their head gradients to the variables'.
+
+    `value_of` gives the value of each input, given stand-ins for `variables`.
+    """
+    # An output layer passes back its loss's gradient even if no gradient reaches it.
+    losses = [call for call in in_order(roots) if call.op and call.op.name in OUTPUT_LAYERS]
+    hidden = [call for call in losses if call not in roots]
+    values, pullback = rs.vjp(
+        lambda traced: evaluate([*roots, *hidden], lambda call: value_of(call, traced)), variables
+    )
+    return values[: len(roots)], lambda heads: pullback([*heads, *[0.0] * len(hidden)])[0]
 
 
 def check_request(request: str) -> str:

@@ -11,11 +11,11 @@ import numpy as np
 import rowsparse as rs
 from rowsparse.arrays.base import Array
 from rowsparse.arrays.types import CSR, DENSE, ArrayType, Shape, as_integers
-from rowsparse.dtypes import INT64
+from rowsparse.dtypes import FLOATS, INT64
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
 from rowsparse.engine.operator import Operator
-from rowsparse.mxnet.functions import BINARY
+from rowsparse.mxnet.functions import ACTIVATIONS, BINARY
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.indexing import getitem
 from rowsparse.ops.shape import expand
@@ -25,6 +25,13 @@ from rowsparse.ops.storage import dense_fallback
 def dense(x: Array) -> Any:
     """Return `x` as a dense array, with the fallback's warning if it is sparse."""
     return dense_fallback(x, "the operator")
+
+
+def as_flag(value: object, name: str) -> bool:
+    """Return the option `name` as a bool, or raise `TypeError` unless it is true, false, 0 or 1."""
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def _is_csr(x: Array) -> bool:
@@ -66,6 +73,25 @@ def reshaped_view(data: Array, shape: Sequence[int], reverse: bool = False) -> A
 def reshape(data: Array, shape: Sequence[int], reverse: bool = False) -> Array:
     """Return a reshaped copy, as `mx.nd.reshape` does. The method `x.reshape` gives a view."""
     return _owned(reshaped_view(data, shape, reverse))
+
+
+def flatten(data: Array) -> Array:
+    """Return a dense copy of `data` as a matrix, with all axes but the first joined."""
+    return _owned(rs.reshape(dense(data), (data.shape[0], math.prod(data.shape[1:]))))
+
+
+def split(
+    data: Array, num_outputs: int, axis: int = 1, squeeze_axis: bool = False, *, part: int = 0
+) -> Array:
+    """Return a copy of the one numbered `part`, of `num_outputs` equal parts along `axis`."""
+    (axis,) = as_axes(axis, data.ndim)
+    width, left_over = divmod(data.shape[axis], num_outputs)
+    squeezes = as_flag(squeeze_axis, "squeeze_axis")
+    if left_over or (squeezes and width != 1):
+        parts = "parts of size 1, as squeeze_axis needs" if squeezes else "equal parts"
+        raise ValueError(f"axis {axis} of shape {data.shape} does not have {num_outputs} {parts}")
+    key = part if squeezes else builtins.slice(part * width, (part + 1) * width)
+    return _owned(getitem(dense(data), (*[builtins.slice(None)] * axis, key)))
 
 
 def transpose(data: Array, axes: Sequence[int] | None = None) -> Array:
@@ -166,6 +192,15 @@ def softmax(
     """Return the softmax of `data / temperature` along `axis`."""
     x = data if dtype is None else data.astype(dtype)
     return rs.softmax(x if temperature is None else rs.divide(x, temperature), axis)
+
+
+def activation(data: Array, act_type: str) -> Array:
+    """Return the dense result of the activation function that `act_type` names."""
+    if act_type not in ACTIVATIONS:
+        raise ValueError(f"act_type must be one of {list(ACTIVATIONS)}, not {act_type!r}")
+    if data.dtype not in FLOATS:
+        raise TypeError(f"Activation takes floating-point data, not {data.dtype}")
+    return ACTIVATIONS[act_type](dense(data))
 
 
 def fully_connected(

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, SPARSE
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
-from rowsparse.mxnet import functions, layout, updates
+from rowsparse.mxnet import functions, layout, losses, updates
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import transpose
@@ -281,6 +282,10 @@ _TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
     ),
     *((name, getattr(layout, name), 1, 1) for name in ("zeros_like", "ones_like", "softmax")),
     ("_reshaped_view", layout.reshaped_view, 1, 0),
+    ("flatten", layout.flatten, 1, 0),
+    *((name, layout.split, 1, 0) for name in ("split", "SliceChannel")),
+    ("Activation", layout.activation, 1, 1),
+    *((name, f, 2, 1) for name, f in losses.OUTPUT_LAYERS.items()),
     ("concat", layout.concat, None, 0),
     ("take", layout.take, 2, 0),
     ("where", layout.where, 3, 0),
@@ -311,7 +316,7 @@ _TABLE: list[tuple[str, Callable[..., Array], int | None, int]] = [
 OPERATORS = {entry[0]: _operator_spec(*entry) for entry in _TABLE}
 _ALIASES = {
     **{"Cast": "cast", "BlockGrad": "stop_gradient", "Concat": "concat", "Reshape": "reshape"},
-    **{"crop": "slice", "max_axis": "max", "min_axis": "min"},
+    **{"crop": "slice", "max_axis": "max", "min_axis": "min", "Flatten": "flatten"},
     **{"broadcast_plus": "broadcast_add", "broadcast_minus": "broadcast_sub"},
 }
 OPERATORS |= {alias: OPERATORS[name] for alias, name in _ALIASES.items()}
@@ -340,3 +345,16 @@ def split_arguments(
     options.update(zip(op.options, args[count:], strict=False))
     inputs = *args[:count], *(options.pop(name, None) for name in op.inputs[len(args) :])
     return inputs[:2] if options.get("no_bias") else inputs
+
+
+def options_of_outputs(op: OperatorSpec, options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the options with which `op.function` computes each output of a call.
+
+    Only `split` has several outputs. Each is a call of its own, with its number as `part`.
+    """
+    if op.function is not layout.split:
+        return [options]
+    count = options.get("num_outputs")
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"{op.name} needs a num_outputs of 1 or more, not {count!r}")
+    return [dict(**options, part=k) for k in range(count)]

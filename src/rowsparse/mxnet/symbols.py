@@ -5,7 +5,7 @@ import itertools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -26,7 +26,15 @@ from rowsparse.mxnet.executor import (
     output_name,
 )
 from rowsparse.mxnet.graph import Call
-from rowsparse.mxnet.operators import OPERATORS, OperatorSpec, Option, split_arguments, storage
+from rowsparse.mxnet.losses import OUTPUT_LAYERS, label_shape
+from rowsparse.mxnet.operators import (
+    OPERATORS,
+    OperatorSpec,
+    Option,
+    options_of_outputs,
+    split_arguments,
+    storage,
+)
 from rowsparse.mxnet.overloads import OperatorOverloads
 from rowsparse.program.expr import in_order
 
@@ -62,8 +70,9 @@ Argument: TypeAlias = "Symbol | Sequence[Symbol] | Option"
 class Symbol(OperatorOverloads):
     """An expression over named variables, which can be bound to arrays and run later.
 
-    Start from `mx.sym.Variable`, and apply arithmetic or the operators of `mx.sym`. A symbol has
-    one output. Variables of the same name are one argument.
+    Start from `mx.sym.Variable`, and apply arithmetic or the operators of `mx.sym`. Variables of
+    the same name are one argument. A symbol from `split` or `Group` has several outputs, which
+    indexing and iteration give as symbols of their own.
 
     Example:
         >>> import rowsparse.mxnet as mx
@@ -72,10 +81,28 @@ class Symbol(OperatorOverloads):
         (['x', 'w'], ['y_output'])
     """
 
-    __slots__ = ("_root",)
+    __slots__ = ("_roots",)
 
-    def __init__(self, root: _Node):
-        self._root = root
+    def __init__(self, root: _Node, *others: _Node):
+        self._roots = root, *others
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Restore a pickle. One from when every symbol had one output has that as `_root`."""
+        self._roots = state[1].get("_roots") or (state[1]["_root"],)
+
+    def __len__(self) -> int:
+        return len(self._roots)
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        return map(Symbol, self._roots)
+
+    def __getitem__(self, key: int | str | slice) -> "Symbol":
+        """Return the output at a position or of a name, or the group of those in a slice."""
+        if isinstance(key, str):
+            if (names := self.list_outputs()).count(key) != 1:
+                raise ValueError(f"{key!r} does not name one of the outputs {names}")
+            key = names.index(key)
+        return Group(list(self)[key]) if isinstance(key, slice) else Symbol(self._roots[key])
 
     @staticmethod
     def _call(name: str, /, *args: Argument, **options: Any) -> "Symbol":
@@ -90,24 +117,26 @@ class Symbol(OperatorOverloads):
         return "elemwise"
 
     @property
-    def name(self) -> str:
-        """The name of the variable, or of the call that gives the output."""
-        return self._root.source.name
+    def name(self) -> str | None:
+        """The name of the variable or call that gives the outputs, or None if there are several."""
+        first, *others = (root.source for root in self._roots)
+        return first.name if all(label is first for label in others) else None
 
     def __repr__(self) -> str:
-        return f"<Symbol {self.name}>"
+        names = ", ".join(root.source.name for root in self._roots)
+        return f"<Symbol {self.name or f'group [{names}]'}>"
 
     def _variables(self) -> dict[str, _Label]:
         """Return the label of each variable by name, in the order of first use."""
-        return {call.source.name: call.source for call in in_order([self._root]) if not call.op}
+        return {call.source.name: call.source for call in in_order(self._roots) if not call.op}
 
     def list_arguments(self) -> list[str]:
         """Return the names of the variables, in the order in which `bind` takes their arrays."""
         return list(self._variables())
 
     def list_outputs(self) -> list[str]:
-        """Return a list of the one output's name, which for a call ends in `_output`."""
-        return [output_name(self._root)]
+        """Return the names of the outputs, such as `dot0_output` and `split0_output1`."""
+        return list(map(output_name, self._roots))
 
     def list_auxiliary_states(self) -> list[str]:
         """Return an empty list, since no operator here has auxiliary states."""
@@ -124,7 +153,7 @@ class Symbol(OperatorOverloads):
         self, known: dict[_Key, T], step: Callable[[_Node, dict[_Key, T]], None]
     ) -> dict[_Key, T]:
         """Apply `step` to every call until it adds nothing more to `known`, and return `known`."""
-        calls, size = in_order([self._root]), -1
+        calls, size = in_order(self._roots), -1
         while size < (size := len(known)):
             for call in calls:
                 step(call, known)
@@ -157,7 +186,7 @@ class Symbol(OperatorOverloads):
     def infer_shape(
         self, *args: ShapeLike | None, **shapes: ShapeLike | None
     ) -> tuple[list[Shape], list[Shape], list[Shape]] | tuple[None, None, None]:
-        """Infer the shapes of all the arguments and of the output from those that are known.
+        """Infer the shapes of all the arguments and outputs from those that are known.
 
         A shape with a size of 0 counts as unknown. If an argument's shape cannot be inferred, a
         warning names it.
@@ -183,12 +212,12 @@ class Symbol(OperatorOverloads):
         if missing := [name for name in names if name not in known]:
             warnings.warn(f"the shape of {missing[0]!r} cannot be inferred", stacklevel=2)
             return None, None, None
-        return [known[name] for name in names], [known[_key(self._root)]], []
+        return [known[name] for name in names], [known[_key(x)] for x in self._roots], []
 
     def infer_type(
         self, *args: DTypeLike | None, **types: DTypeLike | None
     ) -> tuple[_ScalarTypes, _ScalarTypes, _ScalarTypes] | tuple[None, None, None]:
-        """Infer the element types of all the arguments and of the output from those that are known.
+        """Infer the element types of all the arguments and outputs from those that are known.
 
         Args:
             *args: Types in the order of `list_arguments`, with None for any that is not given.
@@ -209,7 +238,7 @@ class Symbol(OperatorOverloads):
         known, names = self._dtypes(args, types), self.list_arguments()
         if any(name not in known for name in names):
             return None, None, None
-        return [known[name].type for name in names], [known[_key(self._root)].type], []
+        return [known[name].type for name in names], [known[_key(x)].type for x in self._roots], []
 
     def bind(
         self,
@@ -244,7 +273,7 @@ class Symbol(OperatorOverloads):
             >>> grad.asnumpy().tolist()
             [2.0, 4.0]
         """
-        return Executor(self._root, self.list_arguments(), ctx, args, args_grad, grad_req)
+        return Executor(self._roots, self.list_arguments(), ctx, args, args_grad, grad_req)
 
     def simple_bind(
         self,
@@ -292,7 +321,7 @@ class Symbol(OperatorOverloads):
                 )
             stype = (stype_dict or {}).get(name, label.stype)
             args[name] = creation.zeros(known_shapes[name], ctx, known_dtypes.get(name), stype)
-        dense = dense_gradients(self._root, {name: x._value for name, x in args.items()})
+        dense = dense_gradients(self._roots, {name: x._value for name, x in args.items()})
         grads = {
             name: creation.zeros(
                 x.shape, ctx, x.dtype, "default" if name in dense else "row_sparse"
@@ -310,7 +339,7 @@ class Symbol(OperatorOverloads):
             **args: The array for each argument, by name.
 
         Returns:
-            A list of the one output.
+            A list of the outputs.
 
         Raises:
             TypeError: If an argument is missing or is not an `NDArray`, or `ctx` is not a context.
@@ -353,6 +382,8 @@ def _propagate_shapes(call: _Node, known: dict[_Key, Shape]) -> None:
             known.setdefault(key, wanted)
     elif op.name.endswith("Embedding"):
         _unify(call, "shape", known, inputs[1:], (options["input_dim"], options["output_dim"]))
+    elif op.name in OUTPUT_LAYERS and inputs[0] in known:
+        known.setdefault(inputs[1], label_shape(op.name, known[inputs[0]], options))
     elif op.name == "_contrib_group_adagrad_update" and call in known:
         known.setdefault(inputs[2], (known[call][0], 1))
     if all(key in known for key in inputs):
@@ -432,6 +463,30 @@ def Variable(
     return Symbol(Call(_Label(name, shape, dtype, stype)))
 
 
+def Group(symbols: Iterable[Symbol]) -> Symbol:
+    """Make one symbol that has the outputs of several.
+
+    Args:
+        symbols: The symbols, in the order that their outputs are to have.
+
+    Returns:
+        A new `Symbol`.
+
+    Raises:
+        TypeError: If `symbols` is empty, or holds anything but symbols.
+
+    Example:
+        >>> import rowsparse.mxnet as mx
+        >>> x = mx.sym.Variable("x")
+        >>> mx.sym.Group([x, mx.sym.split(x, 2, name="half")]).list_outputs()
+        ['x', 'half_output0', 'half_output1']
+    """
+    members = list(symbols)
+    if not members or not all(isinstance(x, Symbol) for x in members):
+        raise TypeError(f"Group takes one or more symbols, not {members}")
+    return Symbol(*(root for x in members for root in x._roots))
+
+
 def compose(
     op: OperatorSpec,
     /,
@@ -460,4 +515,7 @@ def compose(
     for x in symbols:
         if not isinstance(x, Symbol):
             raise TypeError(f"an input of {op.name} must be a Symbol, not {type(x).__name__}")
-    return Symbol(Call(_Label(name), op, [x._root for x in symbols], options))
+        if len(x) > 1:
+            raise ValueError(f"an input of {op.name} must have one output, but {x} has {len(x)}")
+    label, nodes = _Label(name), [x._roots[0] for x in symbols]
+    return Symbol(*(Call(label, op, nodes, own) for own in options_of_outputs(op, options)))

@@ -1,14 +1,12 @@
 """The helpers that MXNet's own sparse tests use. Like MXNet's, they draw from `np.random`."""
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rowsparse.mxnet import creation
 from rowsparse.mxnet.arrays import Context, NDArray
-from rowsparse.mxnet.overloads import not_covered
 
 __all__ = ["assert_almost_equal", "default_context", "rand_ndarray", "same"]
 
@@ -115,7 +113,3 @@ def assert_almost_equal(
     rtol, atol = (d if t is None else t for t, d in zip((rtol, atol), usual, strict=True))
     a, b = np.broadcast_arrays(a, b) if use_broadcast else (a, b)
     np.testing.assert_allclose(a, b, rtol, atol, equal_nan, " and ".join(names))
-
-
-def __getattr__(name: str) -> NoReturn:
-    raise not_covered("mx.test_utils", name)

@@ -5,10 +5,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NoReturn
 
 from rowsparse.mxnet.arrays import backward, recording
-from rowsparse.mxnet.overloads import not_covered
 
 __all__ = ["backward", "is_recording", "pause", "record"]
 
@@ -64,7 +62,3 @@ def pause(train_mode: bool = False) -> AbstractContextManager[None]:
         False
     """
     return _recording_set_to(False)
-
-
-def __getattr__(name: str) -> NoReturn:
-    raise not_covered("mx.autograd", name)
