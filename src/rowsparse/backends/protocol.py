@@ -32,6 +32,8 @@ Source: TypeAlias = DenseArray | int
 # that is read by address has a list in place of the array. That holds the contiguous arrays whose
 # whole rows are read, or their addresses, and is empty if the rows may lie anywhere.
 KernelOperand: TypeAlias = float | DenseArray | tuple[Source | Sequence[Source], DenseArray]
+# A CSR matrix: the starts of a segment for each row, each entry's id (its column), and the values.
+Compressed: TypeAlias = tuple[A, A, A]
 
 
 class Compiled(Protocol):
@@ -212,6 +214,39 @@ class Backend(Protocol[A, Flag, Count]):
         """Return the distinct `ids`, and their entries in the int32 `stamps` as int64.
 
         Ids whose stamp is `now` may be left out. On a GPU, `ids` must be distinct.
+        """
+
+    # The entries of CSR matrices. Ids rise within each segment, and the results are new arrays.
+
+    def slice_segments(
+        self, matrix: Compressed[A], rows: A | None, low: int, high: int | None
+    ) -> Compressed[A]:
+        """Take the segments `rows`, or all, and of those the ids from `low` up to `high`, if given.
+
+        `low` is subtracted from the ids.
+        """
+
+    def filter_segments(self, matrix: Compressed[A], wanted: A, limit: int) -> Compressed[A]:
+        """Keep the entries whose id is among the sorted `wanted`, with its position there as id.
+
+        All ids are below `limit`.
+        """
+
+    def join_segments(
+        self, matrices: Sequence[Compressed[A]], shifts: Sequence[int]
+    ) -> Compressed[A]:
+        """Join the segments that have the same number, adding each matrix's shift to its ids."""
+
+    def find_entries(self, starts: A, ids: A, rows: A, wanted: A) -> A:
+        """Return the position in `ids` of each `wanted[k]` within the segment `rows[k]`, or -1."""
+
+    def sort_within_segments(
+        self, matrix: Compressed[A], limit: int
+    ) -> tuple[Compressed[A], A | None]:
+        """Sort each segment stably by its ids, which are below `limit` and come in any order.
+
+        The resulting matrix has each segment's distinct ids, but all the values. If an id repeats,
+        the second result has the starts of a run of values for each of those ids, or else is None.
         """
 
     # Checks and counts. Reading one from a GPU waits for its queue, so several are read together.

@@ -221,7 +221,10 @@ def put_entries(
     for size, ids in zip(shape[1:], others, strict=False):
         places = places * size + ids
     count = len(distinct) * math.prod(shape[1 : len(indices)])
-    data, (sums, places) = device.zeros((count, *rest), g.dtype), sum_duplicates(values, places, count)
+    data, (sums, places) = (
+        device.zeros((count, *rest), g.dtype),
+        sum_duplicates(values, places, count),
+    )
     scatter(sums, data, places)
     return row_sparse(data.reshape((len(distinct), *shape[1:])), Pattern(distinct), shape[0])
 

@@ -164,7 +164,9 @@ class Place(Operator):
         rows, *columns = _positions(self.spans, ids)
         if isinstance(g, CSRArray):
             return put_submatrix(g, rows, columns[0], self.shape)
-        return put_columns(g, ids[0], self.shape[1]) if columns else put_rows(g, rows, self.shape[0])
+        return (
+            put_columns(g, ids[0], self.shape[1]) if columns else put_rows(g, rows, self.shape[0])
+        )
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         if i:

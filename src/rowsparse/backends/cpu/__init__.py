@@ -5,6 +5,13 @@ This module implements `rowsparse.backends.protocol.Backend`, where its function
 
 from rowsparse.backends.cpu.batch import together
 from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
+from rowsparse.backends.cpu.entries import (
+    filter_segments,
+    find_entries,
+    join_segments,
+    slice_segments,
+    sort_within_segments,
+)
 from rowsparse.backends.cpu.index import (
     arange,
     collect_bags,
@@ -42,8 +49,11 @@ __all__ = [
     "descents",
     "device",
     "empty",
+    "filter_segments",
     "find",
+    "find_entries",
     "from_host",
+    "join_segments",
     "merge",
     "merge_rows",
     "outdated",
@@ -56,7 +66,9 @@ __all__ = [
     "refuse_if",
     "run",
     "segment_ids",
+    "slice_segments",
     "sort_into_segments",
+    "sort_within_segments",
     "together",
     "zeros",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
-from rowsparse.backends.gpu import bags, batch, host, index, launch, tiling
+from rowsparse.backends.gpu import bags, batch, entries, host, index, launch, tiling
 from rowsparse.backends.gpu.array import GpuArray, ShortSegments
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.protocol import Backend, KernelOperand
@@ -38,6 +38,11 @@ class Gpu:
         self.find = index.find
         self.merge = index.merge
         self.merge_rows = index.merge_rows
+        self.filter_segments = entries.filter_segments
+        self.find_entries = entries.find_entries
+        self.join_segments = entries.join_segments
+        self.slice_segments = entries.slice_segments
+        self.sort_within_segments = entries.sort_within_segments
         self.outdated = index.outdated
         self.outside = index.outside
         self.descents = index.descents
