@@ -92,11 +92,11 @@ class Elementwise(RowFormula):
         shapes = [self.shape, *(t.shape for t in types)]
         result = []
         for axis in range(-max(map(len, shapes)), 0):
-            sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-            if len(sizes) > 1:
+            sizes = [s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1]
+            if any(n != sizes[0] for n in sizes):
                 listed = " and ".join(map(str, shapes[1:]))
                 raise ValueError(f"{self.name} cannot broadcast shapes {listed} together")
-            result.append(sizes.pop() if sizes else 1)
+            result.append(sizes[0] if sizes else 1)
         return tuple(result)
 
     def expression(self, result: ArrayType, *args: Expr) -> Expr:

@@ -19,8 +19,8 @@ from rowsparse.arrays.types import MAX_SIZE, ArrayType, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, DType, sum_type
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise
 from rowsparse.engine.operator import Operator
 from rowsparse.kernels.storage import to_dense

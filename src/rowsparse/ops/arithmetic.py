@@ -10,8 +10,8 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import NUMBER, ArrayType
 from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.dtypes import FLOATS, DType
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type, quotient_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number

@@ -13,8 +13,8 @@ from rowsparse.arrays.types import ArrayType, ShapeLike
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOATS, HALVES, INT64, DType, compute_type, number_type
-from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, quotient_type
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.engine.tracing import Tracer
@@ -189,7 +189,7 @@ def _shifted(x: ArrayLike, axis: ShapeLike | None) -> tuple[Array, Array, tuple[
     return subtract(array, shift), shift, axes, dtype
 
 
-@public
+@implements()
 def logsumexp(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
     """Return `log(sum(exp(x)))` over `axis`, without overflow.
 
@@ -215,7 +215,7 @@ def logsumexp(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = Fals
     return with_type(reshape(total, shape), dtype)
 
 
-@public
+@implements()
 def softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
     """Return `exp(x) / sum(exp(x))` over `axis`, without overflow.
 
@@ -241,7 +241,7 @@ def softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
     return with_type(divide(terms, where(isfinite(total), total, math.nan)), dtype)
 
 
-@public
+@implements()
 def log_softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
     """Return `x - logsumexp(x)` over `axis`, without overflow.
 

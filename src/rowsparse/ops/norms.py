@@ -17,6 +17,7 @@ from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, DType
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, operand_list
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type, quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
@@ -106,7 +107,7 @@ _SPLIT_AMONG_TIES = Elementwise(
 )
 
 
-@public
+@implements()
 def norm(
     x: ArrayLike, ord: float = 2, axis: ShapeLike | None = None, keepdims: bool = False
 ) -> Result:

@@ -7,8 +7,8 @@ from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType
 from rowsparse.dtypes import FLOATS
-from rowsparse.engine.calls import public
-from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
+from rowsparse.engine.dispatch import apply, array_operand, operand, type_of, written_out
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, common_type, first_type
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.tensor_support import holds_tensors
@@ -39,7 +39,7 @@ def _with_scalar(
     return apply_with_out(op, array, operand(s, "s"), out=out, accumulate=accumulate)
 
 
-@public
+@implements()
 def scatter_plus_scalar(
     x: ArrayLike, s: ArrayLike, *, out: Output | None = None, accumulate: bool = False
 ) -> Result:
@@ -70,7 +70,7 @@ def scatter_plus_scalar(
     return _with_scalar(PLUS, x, s, out, accumulate)
 
 
-@public
+@implements()
 def scatter_minus_scalar(
     x: ArrayLike, s: ArrayLike, *, out: Output | None = None, accumulate: bool = False
 ) -> Result:
@@ -132,7 +132,7 @@ _INTEGER_STEPS = {
 }
 
 
-@public
+@implements()
 def scatter_elemwise_div(
     x: ArrayLike, y: ArrayLike, *, out: Output | None = None, accumulate: bool = False
 ) -> Result:
@@ -162,7 +162,7 @@ def scatter_elemwise_div(
         >>> z.indices, z.data
         (array([0, 2]), array([0.5 , 0.25]))
     """
-    left, right = array_operand(x, "x"), operand(y, "y", transposed=False)
+    left, right = array_operand(x, "x"), written_out(operand(y, "y"))
     if type_of(left).stype != ROW_SPARSE:
         if type_of(right).stype == DENSE and right.shape:  # An absent entry over zero is NaN.
             left = dense_fallback(left, _DIVIDE_ALL.name)

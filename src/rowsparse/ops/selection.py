@@ -12,8 +12,8 @@ from rowsparse.arrays.base import ArrayLike, Operand, Result
 from rowsparse.arrays.types import NUMBER, SPARSE, ArrayType
 from rowsparse.backends.dense import DeviceArray
 from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, is_transpose, operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, common_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.constants import constant_number

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.types import DENSE, ArrayType, Shape, ShapeLike
 from rowsparse.dtypes import FLOAT64, FLOATS, DType, compute_type, number_type, sum_type
-from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, derivative
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops.arithmetic import divide, multiply
@@ -18,6 +18,7 @@ from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.program.expr import Expr, runtime_constant
+from rowsparse.sizes import as_number
 
 _SQUARE = Elementwise("square_sum", lambda x: x * x)
 
@@ -44,7 +45,7 @@ class SquareSum(Reduction):
         return True
 
 
-@public
+@implements()
 def square_sum(
     x: ArrayLike,
     axis: ShapeLike | None = None,
@@ -139,7 +140,7 @@ class Mean(Reduction):
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         count = math.prod(call.args[0].shape[a] for a in self.axes)
-        return self.with_axes(divide(with_type(g, compute_type(g.dtype)), float(count)))
+        return self.with_axes(divide(with_type(g, compute_type(g.dtype)), as_number(count)))
 
 
 @implements("mean")
@@ -187,5 +188,5 @@ def unbroadcast(g: Array, broadcast: Shape, shape: Shape) -> Array:
         g = apply(SumGradient(axes, keepdims=True), g)
     copies = math.prod(broadcast[a] for a in repeated if a not in axes)
     if copies != 1:
-        g = multiply(with_type(g, compute_type(g.dtype)), float(copies))
+        g = multiply(with_type(g, compute_type(g.dtype)), as_number(copies))
     return reshape(g, g.shape[added:])

@@ -12,8 +12,8 @@ import numpy as np
 from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, ArrayType, array_type
 from rowsparse.dtypes import FLOAT64, FLOATS, DType
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, common_type, float_type
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.out import Output, apply_with_out

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from rowsparse.dtypes import BOOL, FLOATS, HALVES, INT64, DType, compute_type, sum_type
+from rowsparse.sizes import Size
 
 
 class Expr:
@@ -129,12 +130,14 @@ def const(value: float, dtype: DType) -> Expr:
     return Expr("const", dtype, attr=value + 0.0 if dtype in FLOATS else int(value))
 
 
-def runtime_constant(value: float, dtype: DType) -> Expr:
+def runtime_constant(value: float | Size, dtype: DType) -> Expr:
     """Return a constant that storage rules can see, but that reaches the kernel at run time.
 
     Programs that differ only in such values share one compiled kernel.
     """
-    return Expr("runtime_constant", dtype, attr=float(value) if dtype in FLOATS else int(value))
+    if not isinstance(value, Size):
+        value = float(value) if dtype in FLOATS else int(value)
+    return Expr("runtime_constant", dtype, attr=value)
 
 
 def load(slot: int, dtype: DType) -> Expr:
