@@ -48,10 +48,10 @@ class Bags:
     def checked(cls, ids: ArrayLike, offsets: ArrayLike, height: int) -> "Bags":
         """Build bags from a user's ids and the offset of each bag, after validating both."""
         ids = as_id_vector(ids, height, "ids")
-        starts = as_starts(offsets, len(ids), "offsets")
-        if len(ids) and not len(starts):
+        starts = as_starts(offsets, ids.shape[0], "offsets")
+        if not starts.shape[0] and len(ids):
             raise ValueError(f"offsets is empty, so the {len(ids)} ids are in no bag")
-        return cls(ids, np.append(starts, len(ids)), height)
+        return cls(ids, np.append(starts, ids.shape[0]), height)
 
     @property
     def ids(self) -> DenseArray:
@@ -77,7 +77,7 @@ class Bags:
 
     def bag_numbers(self) -> DenseArray:
         """Return the number of the bag that each of `padded_ids` lies in."""
-        return backend().segment_ids(self.starts, len(self.padded_ids))
+        return backend().segment_ids(self.starts, self.padded_ids.shape[0])
 
     def segments(self, with_order: bool, kept: DenseArray | None = None) -> Segments:
         """Sort the entries by id, or only those where `kept` is set.
@@ -91,7 +91,7 @@ class Bags:
         queue, ids, height = backend().queue_sort, self.padded_ids, self.height
         if kept is not None:
             places, end = self._places_of(kept)
-            result = queue(ids[places.clip(0, len(ids) - 1)], height, places, end)
+            result = queue(ids[places.clip(0, ids.shape[0] - 1)], height, places, end)
         elif with_order:
             result = queue(ids, height, 1, self.end)
         else:
@@ -114,9 +114,9 @@ class Bags:
         """
         if mode == "sum":
             return segment_sum(rows, self.starts, dtype, weights)
-        out = backend().empty((len(self.starts) - 1, *rows.shape), dtype)
+        out = backend().empty((self.starts.shape[0] - 1, *rows.shape), dtype)
         program = pool_program(rows.buffer, dtype, mode)
-        backend().run(program, [rows.operand, out], len(rows.index), rows.width, self.starts)
+        backend().run(program, [rows.operand, out], rows.index.shape[0], rows.width, self.starts)
         return out
 
     def argmax(self, rows: IndexedRows, largest: DenseArray) -> DenseArray:
@@ -124,7 +124,7 @@ class Bags:
 
         `largest` is the result of pooling `rows` by "max".
         """
-        count, pooled = len(rows.index), rows_at(largest, self.bag_numbers())
+        count, pooled = rows.index.shape[0], rows_at(largest, self.bag_numbers())
         argmax = backend().empty(largest.shape, INT64)
         positions = backend().arange(count)
         operands: list[KernelOperand] = [rows.operand, pooled.operand, positions, argmax]

@@ -44,32 +44,32 @@ def segment_sum(
     Given `weights`, row `i` is first multiplied by `weights[i]`, or by `weights[weight_index[i]]`
     if there is such an index.
     """
-    out = backend().empty((len(starts) - 1, *rows.shape), dtype)
+    out = backend().empty((starts.shape[0] - 1, *rows.shape), dtype)
     operands: list[KernelOperand] = [rows.operand, out]
     weighting = None
     if weights is not None:
         weighting = _buffer(weights.dtype, EACH if weight_index is None else INDEXED, False)
         operands.append(weights if weight_index is None else (weights, weight_index))
     program = segment_sum_program(_buffer(rows.dtype, rows.kind), dtype, weighting)
-    backend().run(program, operands, len(rows.index), rows.width, starts)
+    backend().run(program, operands, rows.index.shape[0], rows.width, starts)
     return out
 
 
 def bound_weighted_sum(
-    row: Shape, source: DType, weights: DType, dtype: DType, has_weight_index: bool
+    row: Shape, source: DType, weights: DType, dtype: DType
 ) -> Callable[[KernelOperand, KernelOperand, int, DenseArray], DenseArray]:
     """Return a weighted `segment_sum` of a dense array's rows, with its program built in advance.
 
     The function takes the kernel operand for the rows, the one for the weights, the number of rows
     to sum, and the segments' starts.
     """
-    weighting = Buffer(weights, INDEXED if has_weight_index else EACH, False)
+    weighting = Buffer(weights, EACH, False)
     program, width = segment_sum_program(Buffer(source, INDEXED), dtype, weighting), math.prod(row)
 
     def run(
         rows: KernelOperand, factors: KernelOperand, count: int, starts: DenseArray
     ) -> DenseArray:
-        out = (device := backend()).empty((len(starts) - 1, *row), dtype)
+        out = (device := backend()).empty((starts.shape[0] - 1, *row), dtype)
         device.run(program, [rows, out, factors], count, width, starts)
         return out
 
@@ -118,11 +118,11 @@ class Segments(NamedTuple):
         `heads` has the head gradient's row for each of `bags`. Each element goes to the entry that
         `argmax`, the result of `Bags.argmax`, names for its bag and column.
         """
-        data = backend().empty((len(self.rows), *heads.shape), dtype)
+        data = backend().empty((self.rows.shape[0], *heads.shape), dtype)
         assert self.order is not None
         operands: list[KernelOperand] = [heads.operand, (argmax, self.bags), self.order, data]
         program = _max_gradient_program(heads.dtype, dtype)
-        backend().run(program, operands, len(self.bags), heads.width, self.starts)
+        backend().run(program, operands, self.bags.shape[0], heads.width, self.starts)
         return row_sparse(data, Pattern(self.rows), self.height)
 
 

@@ -1,0 +1,88 @@
+"""The product of two CSR matrices on the CPU, by the loops in `product_kernels.py`."""
+
+import struct
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.backends.cpu import threads
+from rowsparse.backends.cpu.batch import PER_THREAD, KernelLaunch, NativeKernel
+from rowsparse.backends.cpu.index import kernel_address
+from rowsparse.backends.cpu.memory import address, empty
+from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
+
+FLOAT32_SUMS, FLOAT64_SUMS, INTEGER_SUMS = range(3)  # how the totals are added and stored
+
+_COST_OF_TERM = 8  # in elements of a row program
+_CHUNKS_PER_THREAD = 64
+
+
+class _Block(NamedTuple):
+    """The arguments of the kernels. Threads count up the three words whose names say `next`."""
+
+    next_scratch: int
+    function: int
+    size: int
+    next_thread: int
+    threads: int
+    next_chunk: int
+    chunk: int  # the number of rows that a thread claims at once
+    height: int
+    width: int
+    scratch: int  # for each thread: the totals, three bitmaps, and two lists of their bits
+    scratch_size: int
+    bitmap_size: int
+    a_indptr: int
+    a_indices: int
+    b_indptr: int
+    b_indices: int
+    indptr: int
+    a_data: int = 0
+    b_data: int = 0
+    indices: int = 0
+    data: int = 0
+    kind: int = 0
+
+
+WORDS = _Block(*range(len(_Block._fields)))  # the position of each argument
+_LAYOUT = struct.Struct(f"{len(WORDS)}q")
+
+_Matrix = tuple[np.ndarray, np.ndarray, np.ndarray]  # the values, their columns, and `indptr`
+
+
+@cache
+def _kernel(name: str) -> NativeKernel:
+    return NativeKernel.at(kernel_address(name, "product_kernels"))
+
+
+def csr_product(a: _Matrix, b: _Matrix, width: int, dtype: DType) -> _Matrix:
+    """Return the product of two matrices, with sorted columns. `b` has `width` columns.
+
+    The values of the result are int64 if `dtype` is an integer type, and otherwise float32 if it is
+    that and float64 if not. Every pair of entries that meet gives an entry, even if that is zero.
+    """
+    wide = FLOAT64 if dtype in FLOATS else INT64
+    (a_data, a_indices, a_indptr), (b_data, b_indices, b_indptr) = a, b
+    height, bitmap_size = len(a_indptr) - 1, width // 64 + 3
+    scratch_size = 2 * width + 4 * bitmap_size + 16
+    terms = len(a_indices) * (len(b_indices) // len(b_indptr) + 1)
+
+    def run(name: str, work: int, *words: int) -> None:
+        count = max(min(threads.get_num_threads(), work // max(PER_THREAD, width)), 1)
+        scratch, kernel = empty((count, scratch_size), INT64), _kernel(name)
+        chunk = height // (count * _CHUNKS_PER_THREAD) + 1 if count > 1 else height
+        header = 0, kernel.address, _LAYOUT.size, 0, count, 0, chunk, height, width
+        block = _Block(*header, address(scratch), scratch_size, bitmap_size, *patterns, *words)
+        KernelLaunch(kernel, _LAYOUT.pack(*block), work, count, None)()
+
+    indptr = empty((height + 1,), INT64)
+    indptr[0] = 0
+    patterns = [address(x) for x in (a_indptr, a_indices, b_indptr, b_indices, indptr)]
+    run("count_entries", height + _COST_OF_TERM * terms // 2)
+    count = np.add.accumulate(indptr, out=indptr).item(-1)
+    indices, data = empty((count,), INT64), empty((count,), FLOAT32 if dtype == FLOAT32 else wide)
+    arrays = np.ascontiguousarray(a_data, wide), np.ascontiguousarray(b_data, wide), indices, data
+    kind = INTEGER_SUMS if wide == INT64 else FLOAT32_SUMS if dtype == FLOAT32 else FLOAT64_SUMS
+    run("fill_entries", height + _COST_OF_TERM * max(terms, count), *map(address, arrays), kind)
+    return data, indices, indptr
