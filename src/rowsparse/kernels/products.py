@@ -94,10 +94,10 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
     if not isinstance(x, TransposedCSR):
         return x, ids
     used, starts, order, rows = x.source._pattern.by_column(x.shape[0])
-    packed = Pattern(rows, np.append(starts[:1], starts))
-    return _csr(_rows(x.source._data, order), packed, x.shape[1]), _places(
-        ids, used, x.shape[0]
-    ) + 1
+    packed, places = Pattern(rows, np.append(starts, len(rows))), _places(ids, used, x.shape[0])
+    if used.count < x.shape[0]:
+        places = np.where(places < 0, used.count, places)
+    return _csr(_rows(x.source._data, order), packed, x.shape[1]), places
 
 
 @np.errstate(all="ignore")
@@ -225,7 +225,7 @@ def product_kernel(left: str, right: str, left_ndim: int) -> tuple[str, Kernel]:
     """Return the storage of the product of operands in these storage types, and its kernel."""
     if left_ndim == 2 or (left == DENSE and right != TRANSPOSED_ROWS):
         return _KERNELS[left, right]
-    if right == ROW_SPARSE or right == DENSE:
+    if right in (DENSE, ROW_SPARSE):
         return DENSE, _over_stored_rows
     stype, kernel = _KERNELS[TRANSPOSE_OF[right], left]
     return stype, _flipped(kernel)

@@ -11,8 +11,8 @@ from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import HALVES, DType, promote
-from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import Gather, Segmented, SegmentReduction
@@ -78,7 +78,7 @@ class EmbeddingGradient(SegmentReduction):
         return None if i else embedding(table_head(g, call.out, call.args[1]), call.args[1])
 
 
-@public
+@implements()
 def embedding(table: ArrayLike, ids: ArrayLike) -> Result:
     """Return the rows `table[ids]` as a dense array.
 
@@ -243,7 +243,7 @@ class BagWeightsGradient(Operator):
         return dot_rows(rows_at(g, bags.bag_numbers()), rows_at(table, bags.ids), dtype)
 
 
-@public
+@implements()
 def embedding_bag(
     table: ArrayLike,
     ids: ArrayLike,

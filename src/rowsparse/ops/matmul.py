@@ -25,8 +25,8 @@ from rowsparse.arrays.types import (
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOATS, DType, number_type, promote
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import Segmented, SegmentReduction
@@ -215,7 +215,7 @@ def _outer_gradient(x: Array, left: Array, right: Array, local: bool) -> Array:
 
 @dataclass(frozen=True)
 class StoredRows(Operator):
-    """Makes a column that stores the same rows as a row-sparse matrix. Its values are left unset."""
+    """Makes a column with the stored rows of a row-sparse matrix. Its values are left unset."""
 
     name = "select_rows"
     passes = 0
@@ -366,9 +366,8 @@ def _by_one_matrix(a: Array, b: Array) -> Array:
 
 def _batch_product(a: Array, b: Array) -> Array:
     """Return the product of two operands of two or more dimensions, one of which has more."""
-    if isinstance(a, Tracer) or isinstance(b, Tracer):
-        if (product := _over_lookup(a, b)) is not None:
-            return product
+    if (product := _over_lookup(a, b)) is not None:
+        return product
     if a.ndim == 2 and _stype(a) != DENSE:
         return _by_one_matrix(a, dense_fallback(b, "matmul"))
     if b.ndim == 2 and (_stype(b) != DENSE or _stype(a) == DENSE):
