@@ -104,10 +104,13 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
 def dense_product(a: DenseArray, b: DenseArray, dtype: DType) -> DenseArray:
     """Return the array library's own product. Half types are multiplied as float32."""
     wide = compute_type(dtype)
-    if a.dtype == b.dtype == wide and a.ndim + b.ndim > 2:
-        return a @ b
-    if a.ndim == b.ndim == 1:  # for which NumPy would return a scalar
-        return dense_product(a[None], b, dtype).reshape(())
+    if a.dtype == b.dtype == wide and type(a) is np.ndarray:
+        return np.asarray(a @ b)
+    if a.ndim == 1 or b.ndim == 1:
+        product = dense_product(
+            a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, dtype
+        )
+        return product.reshape(a.shape[:-1] + b.shape[1:])
     return _cast(_cast(a, wide) @ _cast(b, wide), dtype)
 
 
