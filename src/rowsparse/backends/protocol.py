@@ -249,6 +249,21 @@ class Backend(Protocol[A, Flag, Count]):
         the second result has the starts of a run of values for each of those ids, or else is None.
         """
 
+    def segment_starts(self, segments: A, count: int) -> A:
+        """Return the starts of `count` segments, given each entry's segment in sorted order."""
+
+    def transpose_segments(self, starts: A, ids: A, limit: int) -> Compressed[A]:
+        """Sort a CSR pattern's entries stably into a segment for each id below `limit`.
+
+        Returns those segments' starts, and each entry's former segment and former position.
+        """
+
+    def take(self, values: A, places: A) -> A:
+        """Return `values[places]` for two vectors."""
+
+    def expand_segments(self, matrix: Compressed[A], limit: int) -> A:
+        """Return a CSR matrix of `limit` columns as a new dense one."""
+
     # Checks and counts. Reading one from a GPU waits for its queue, so several are read together.
 
     def outside(self, ids: A, limit: int) -> Flag:

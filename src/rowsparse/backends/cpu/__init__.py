@@ -26,6 +26,7 @@ from rowsparse.backends.cpu.index import (
     sort_into_segments,
 )
 from rowsparse.backends.cpu.launch import block_rows, compiled, run
+from rowsparse.backends.cpu.layouts import expand_segments, segment_starts, take, transpose_segments
 from rowsparse.backends.cpu.memory import (
     address,
     as_native,
@@ -49,6 +50,7 @@ __all__ = [
     "descents",
     "device",
     "empty",
+    "expand_segments",
     "filter_segments",
     "find",
     "find_entries",
@@ -66,9 +68,12 @@ __all__ = [
     "refuse_if",
     "run",
     "segment_ids",
+    "segment_starts",
     "slice_segments",
     "sort_into_segments",
     "sort_within_segments",
+    "take",
     "together",
+    "transpose_segments",
     "zeros",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rowsparse.backends.dense import DenseArray, Device, cut_into_pieces
-from rowsparse.backends.gpu import bags, batch, entries, host, index, launch, tiling
+from rowsparse.backends.gpu import bags, batch, entries, host, index, launch, layouts, tiling
 from rowsparse.backends.gpu.array import GpuArray, ShortSegments
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.backends.protocol import Backend, KernelOperand
@@ -43,6 +43,10 @@ class Gpu:
         self.join_segments = entries.join_segments
         self.slice_segments = entries.slice_segments
         self.sort_within_segments = entries.sort_within_segments
+        self.expand_segments = layouts.expand_segments
+        self.segment_starts = layouts.segment_starts
+        self.take = layouts.take
+        self.transpose_segments = layouts.transpose_segments
         self.outdated = index.outdated
         self.outside = index.outside
         self.descents = index.descents
