@@ -1,6 +1,7 @@
 """Trains a factorization machine on New York's flight delays, or on a LIBSVM file."""
 
 import argparse
+import sys
 import time
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def loss(params, x, y, intercept, penalty, logistic):
     z = scores + intercept
     errors = rs.softplus(-y * z) if logistic else 0.5 * rs.square(z - y)
     return rs.sum(errors + 0.5 * penalty * self_terms)
+
+
+def default_rate(x):
+    """Adagrad's first step moves every factor by the whole rate, and a row sums their effects."""
+    row_sum = float(abs(x).sum()) / x.shape[0]
+    return 0.05 * 8 / max(row_sum, 8)
 
 
 def train(x, y, intercept, logistic, options):
@@ -82,6 +89,15 @@ def read(options):
     return x[first], y[first], x[rest], y[rest]
 
 
+def refuse_if_worse(measure, ours, constant, options):
+    if not ours <= constant:  # which is also so for NaN
+        sys.exit(
+            f"error: the {measure} is {ours:.4g}, where a constant gives {constant:.4g}. "
+            f"Try an --lr below {options.lr:.2g} or a larger --penalty. If neither helps, the "
+            "features may say nothing about the labels."
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", nargs="?", help="a LIBSVM file; two labels make it a classifier")
@@ -89,7 +105,7 @@ def main():
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--lr", type=float, default=0.05)
+    parser.add_argument("--lr", type=float, help="0.05, or less for rows of many features")
     parser.add_argument("--penalty", type=float, default=0.01, help="on the factors in use")
     parser.add_argument("--max-norm", type=float, default=100.0, help="of a batch's gradient")
     parser.add_argument("--seed", type=int, default=0)
@@ -105,6 +121,8 @@ def main():
     if not (len(y) and len(test_y)):
         parser.error("the data has too few rows to train and test on")
     print(f"{len(y):,} training rows, {len(test_y):,} test rows, {x.shape[1]:,} features")
+    if options.lr is None:
+        options.lr = default_rate(x)
 
     labels = np.unique(y)
     if len(labels) == 2:
@@ -114,12 +132,18 @@ def main():
             )
         share = np.mean(y == labels[1])
         signs = np.where(y == labels[1], 1, -1).astype(np.float32)
-        predict = train(x, signs, float(np.log(share / (1 - share))), True, options)
+        intercept = float(np.log(share / (1 - share)))
+        predict = train(x, signs, intercept, True, options)
+        ours, constant = (np.logaddexp(0, -signs * z).mean() for z in (predict(x), intercept))
+        refuse_if_worse("training loss", ours, constant, options)
         print(f"test AUC {roc_auc_score(test_y == labels[1], predict(test_x)):.4f}")
     else:
         scale = y.std() or 1.0
         predict = train(x, (y / scale).astype(np.float32), float(y.mean() / scale), False, options)
-        print(f"test RMSE {np.sqrt(np.mean((predict(test_x) * scale - test_y) ** 2)):.2f}")
+        guesses = predict(test_x) * scale, y.mean()
+        ours, constant = (np.sqrt(np.mean((z - test_y) ** 2)) for z in guesses)
+        refuse_if_worse("test RMSE", ours, constant, options)
+        print(f"the mean label gives {constant:.2f}\ntest RMSE {ours:.2f}")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def main():
     ids, cut = torch.tensor(hashed.to_numpy("int64")), int(0.8 * len(flights))
     scale = delays[:cut].std()
     y = (delays - delays[:cut].mean()) / scale
+    print(f"the mean delay: test RMSE {y[cut:].square().mean().sqrt() * scale:.2f}")
 
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes = figure.subplots()

@@ -99,6 +99,23 @@ def test_demo_names_what_is_wrong_with_a_file(test, cause, tmp_path, monkeypatch
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("classes", "options"), [(5, []), (5, ["--lr", "1"]), (2, ["--lr", "1"])])
+def test_demo_does_not_diverge_silently(classes, options, rng, tmp_path, monkeypatch, capsys):
+    from sklearn.datasets import dump_svmlight_file
+
+    dump_svmlight_file(rng.random((500, 100)), np.arange(500) % classes, str(tmp_path / "noise"))
+    monkeypatch.setattr(sys, "argv", ["demo", str(tmp_path / "noise"), *options])
+    try:
+        runpy.run_path(ROOT / "examples" / "factorization_machine.py", run_name="__main__")
+    except SystemExit as error:
+        assert "--lr" in error.code
+        ours, constant = map(float, re.findall(r"(?:is|gives) (\d[\d.e+]*\d)", error.code))
+        assert options or ours < 1.05 * constant  # Noise can leave a sound model just behind.
+    else:
+        constant, ours = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines()[-2:])
+        assert not options and ours <= constant
+
+
 def test_two_towers_beat_popularity():
     name, figure = last_figure("two_towers.py", "--epochs", "1")
     assert name == "two towers: recall@50" and figure > 0.4
@@ -108,9 +125,9 @@ def test_recommender_learns_the_same_both_ways(tmp_path):
     options = ["--rows", "20000", "--steps", "60", "--plot", tmp_path / "plot.png"]
     command = [sys.executable, ROOT / "examples" / "recommender.py", *options]
     lines = subprocess.check_output(command, text=True).splitlines()
-    dense, sparse = (float(line.split()[-1]) for line in lines)
+    mean, dense, sparse = (float(line.split()[-1]) for line in lines)
     assert sparse == pytest.approx(dense, abs=0.1)
-    assert sparse < 43
+    assert sparse < 43 < mean
     assert (tmp_path / "plot.png").stat().st_size
 
 
@@ -154,6 +171,13 @@ def test_the_word_vectors_example_finds_the_words_of_one_topic(rng):
         (vectors @ vectors.T).argsort()[:, -2],
     )
     assert (topics[nearest] == topics).mean() > 0.95
+
+
+@pytest.mark.parametrize(("batch", "cause"), [(2**15, "risen"), (10**7, "more than")])
+def test_the_word_vectors_example_refuses_too_large_a_batch(batch, cause, rng):
+    sentences = [list(rng.zipf(1.2, 200) % 3000) for _ in range(300)]
+    with pytest.raises(SystemExit, match=cause):
+        runpy.run_path(ROOT / "examples" / "word_vectors.py")["train"](sentences, 3, batch)
 
 
 def test_triton_is_required_only_on_linux():
