@@ -104,7 +104,10 @@ def autograd(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """The gradient of `sum(y ** 2)`. A sparse one has its repeats summed, as ours has."""
     y = y if isinstance(y, torch.Tensor) else y.data  # a sparse array of ours
     (gradient,) = torch.autograd.grad(y, x, 2 * y.detach())
-    return gradient.coalesce() if gradient.layout == torch.sparse_coo else gradient
+    if gradient.layout == torch.sparse_coo:
+        return gradient.coalesce()
+    is_view = type(gradient) is torch.Tensor and 0 in gradient.stride()  # as that of a sum is
+    return gradient.contiguous() if is_view else gradient
 
 
 def bag_batches(ids: np.ndarray, offsets: np.ndarray) -> Any:

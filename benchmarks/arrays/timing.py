@@ -16,7 +16,7 @@ from arrays.operands import LAYOUTS, Operands
 
 ALLOWANCE = 3e-6  # seconds a call for checks and dispatch, which code written by hand goes without
 _TURN = 0.002  # seconds; the harness's usual turn would take hours for this many rows
-_SLOW = 0.05  # seconds; a slower call is timed only once
+_SLOW = 0.05  # seconds; a slower call is timed only twice
 _SMALLEST_MEASURED = 2e-4  # seconds; a faster call cannot touch enough memory to measure
 _MEMORY_NOISE = 8e6  # bytes; resident memory grows by huge pages
 
@@ -60,6 +60,7 @@ def _time(row: Row, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]]
     """Time the sides in turns, but for very slow ones and for peers that are far behind."""
     sides = {"": ours, **peers}
     times = {name: _once(call) for name, call in sides.items()}
+    times = {name: min(times[name], _once(call)) for name, call in sides.items()}
     bound = 2.5 * min(times[name] for name in peers) + 1e-4
     again = [x for x in sides if times[x] < _SLOW and (x not in peers or times[x] < bound)]
     medians = seconds([sides[x] for x in again], rounds=3, turn=_TURN, quick_rounds=1)
