@@ -118,6 +118,7 @@ def softmax_backward(shape, label):
         (lambda x: sym.Group([x]), "symbols"),
         (lambda x: nd.LinearRegressionOutput(x), "label is missing"),
         (lambda x: nd.LinearRegressionOutput(x, x.T), "label of shape"),
+        (lambda x: nd.SoftmaxOutput(x[0], x[0]), "examples and classes"),
         (lambda x: nd.SoftmaxOutput(x, nd.zeros(4)), "label of shape"),
         (lambda x: nd.SoftmaxOutput(x, x, normalization="mean"), "normalization"),
         (lambda x: nd.SoftmaxOutput(x, x, smooth_alpha=2), "smooth_alpha"),

@@ -60,5 +60,6 @@ def test_results_are_dense_where_mxnets_are(left, right):
             equal(x / nd.array(part).tostype(right), a / part, "default")
         equal(nd.dot(x, y), a @ b, "default")
         equal(nd.dot(x, y, transpose_b=True), a @ b.T, "default")
+        equal(nd.dot(x, y, True, True), a.T @ b.T, "default")
         by_rows = left == "csr" and right != "csr"
         equal(nd.dot(x, y, transpose_a=True), a.T @ b, "row_sparse" if by_rows else "default")

@@ -88,11 +88,12 @@ class _Softmax(_OutputLayer):
         return math.prod(shape[:split]), math.prod(shape[split:]), 1
 
     def fits(self, data: Shape, label: Shape) -> bool:
+        if len(data) < 2:
+            raise ValueError(f"SoftmaxOutput needs axes for examples and classes, not {data}")
         if not self.multi_output:
             return label in (data, data[:-1])
         first, rest = data[0], data[2:]
-        forms = data, (first, *rest), (first, 1, *rest), (first, math.prod(rest))
-        return len(data) > 1 and label in forms
+        return label in (data, (first, *rest), (first, 1, *rest), (first, math.prod(rest)))
 
     def run(self, data: np.ndarray, label: np.ndarray) -> Array:
         return rs.softmax(data.reshape(self._by_class(data.shape)), 1).reshape(data.shape)
@@ -183,4 +184,4 @@ def label_shape(name: str, data: Shape, options: Mapping[str, Any]) -> Shape:
     """Return the shape that MXNet infers for the label of the output layer `name`."""
     if name != "SoftmaxOutput":
         return data[:1] if data[1:] == (1,) else data
-    return (data[0], math.prod(data[2:])) if options.get("multi_output") else data[:-1] or data
+    return (data[0], math.prod(data[2:])) if options.get("multi_output") else data[:-1]

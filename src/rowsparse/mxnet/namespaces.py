@@ -14,7 +14,7 @@ from rowsparse.mxnet.overloads import function_of_two, not_covered
 
 _PACKAGE = "rowsparse.mxnet"
 
-_Function: TypeAlias = Callable[..., arrays.NDArray | symbols.Symbol | None]
+_Function: TypeAlias = Callable[..., arrays.NDArray | list[arrays.NDArray] | symbols.Symbol | None]
 _Member: TypeAlias = _Function | ModuleType
 
 

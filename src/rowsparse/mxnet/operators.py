@@ -169,7 +169,8 @@ def _dot(
     )
     a, b = (lhs, rhs) if has_sparse_kernel else (layout.dense(lhs), layout.dense(rhs))
     out = rs.matmul(transpose(a) if transpose_a else a, transpose(b) if transpose_b else b)
-    natural = ROW_SPARSE if has_sparse_kernel and left == CSR and transpose_a else DENSE
+    by_rows = has_sparse_kernel and left == CSR and transpose_a and not transpose_b
+    natural = ROW_SPARSE if by_rows else DENSE
     return _as_result(rs.asarray(out, storage(forward_stype) if forward_stype else natural), lhs)
 
 
