@@ -1,9 +1,7 @@
-"""Builds arrays without running a kernel: zeros, views on another backend, and SciPy's matrices."""
+"""Builds arrays without running a kernel: zeros, and views on another backend."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
-
-import numpy as np
+from typing import TypeVar, overload
 
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
@@ -56,18 +54,3 @@ def on_current_backend(x: ConcreteArray, name: str) -> ConcreteArray:
     An array on another device raises a `ValueError`, whose message calls it `name`.
     """
     return map_parts(x, lambda part: backend().as_native(part, name))
-
-
-def from_scipy(x: Any, stype: str | None = None) -> CSRArray | RowSparseArray:
-    """Convert a SciPy sparse array or matrix to CSR or row-sparse storage.
-
-    The result is CSR if `x` has two dimensions and `stype` is not "row_sparse".
-    """
-    if x.ndim == 2 and stype != ROW_SPARSE:
-        x = x.tocsr()
-        return CSRArray(x.data, x.indices, x.indptr, x.shape)
-    x = x.tocoo()
-    ids, rows = np.unique(x.coords[0], return_inverse=True)
-    data = np.zeros((len(ids), *x.shape[1:]), x.dtype)
-    np.add.at(data, (rows, *x.coords[1:]), x.data)
-    return RowSparseArray(data, ids, x.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
     CSR,
-    MAX_SIZE,
     TRANSPOSE_OF,
     Shape,
     ShapeLike,
@@ -22,9 +21,11 @@ from rowsparse.arrays.types import (
 )
 from rowsparse.arrays.validation import as_dense, as_id_vector, as_starts
 from rowsparse.backends import backend
-from rowsparse.backends.cpu.index import kernels
+from rowsparse.backends.cpu.layouts import checked_copies, is_index_vector
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import BOOL, INT64
+from rowsparse.dtypes import BOOL
+
+_Parts: TypeAlias = tuple[DenseArray, DenseArray, bool]
 
 
 class CSRArray(SparseArray):
@@ -62,28 +63,14 @@ class CSRArray(SparseArray):
         check_storage(CSR, shape)
         data = as_dense(data, "data", masks=True)
         self._type = array_type(shape, data.dtype, CSR)
-        if pattern := _usual_pattern(indices, indptr, shape, data):
-            self._data, self._pattern = data, pattern
-            return
-        columns = as_id_vector(indices, shape[1], "indices")
-        if data.shape != columns.shape:
-            raise ValueError(
-                f"data must have the shape of indices, {columns.shape}, not {data.shape}"
-            )
-        starts = as_starts(indptr, len(columns), "indptr")
-        if len(starts) != shape[0] + 1:
-            raise ValueError(f"indptr must have {shape[0] + 1} entries, but has {len(starts)}")
-        if starts[-1] != len(columns):
-            raise ValueError(f"indptr must end at the {len(columns)} values, not at {starts[-1]}")
-        unsorted = backend().zeros((len(columns) + 1,), BOOL)
-        unsorted[1:-1] = columns[:-1] >= columns[1:]
-        unsorted[starts] = False
-        if not unsorted.any():
-            self._data, self._pattern = data, Pattern(columns.copy(), starts.copy())
+        columns, starts, is_sorted = _usual_parts(indices, indptr, shape, data) or _checked_parts(
+            indices, indptr, shape, data
+        )
+        if is_sorted:
+            self._data, self._pattern = data, Pattern(columns, starts)
         else:
-            self._data, self._pattern = _sort_entries(
-                data, backend().segment_ids(starts, len(columns)), columns, shape
-            )
+            summed = hooks.summed_entries((starts, columns, data), shape[1])
+            self._data, self._pattern = summed._data, summed._pattern
 
     @staticmethod
     def _traced(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike) -> Result:
@@ -111,8 +98,10 @@ class CSRArray(SparseArray):
 
         pattern = self._pattern
         assert pattern.indptr is not None
-        parts = self._scipy_data(), *self._scipy_indices(pattern.indices, pattern.indptr)
-        return csr_array(parts, self.shape)
+        indices = self._scipy_indices(pattern.indices, pattern.indptr)
+        matrix = csr_array((self._scipy_data(), *indices), self.shape)
+        matrix.has_canonical_format = True
+        return matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CSRArray, (self.data, self.indices, self.indptr, self.shape)
@@ -140,9 +129,10 @@ class TransposedCSR(CSRArray):
         """Return the transpose as an ordinary CSR matrix, with an entry for each stored value."""
         source = self.source
         pattern, order = source._pattern.transposed(self.shape[0])
-        data = (
-            source._data.transpose([1, 0]).copy().ravel() if order is None else source._data[order]
-        )
+        if order is None:
+            data = source._data.T.copy().ravel()
+        else:
+            data = backend().take(source._data, order)
         return CSRArray._of(data, pattern, self._type._replace(stype=CSR))
 
     def settle(self) -> None:
@@ -199,6 +189,9 @@ class TransposedCSR(CSRArray):
     def nbytes(self) -> int:
         return self.source.nbytes
 
+    def to_scipy(self) -> Any:
+        return self.written_out().to_scipy()
+
     def __repr__(self) -> str:
         if self._owns_source:
             return f"CSRArray(shape={self.shape}, dtype={self.dtype}, stored={self.nnz})"
@@ -210,36 +203,29 @@ class TransposedCSR(CSRArray):
         return getattr, (self.source, "T")
 
 
-def _usual_pattern(indices: Any, indptr: Any, shape: Shape, data: DenseArray) -> Pattern | None:
-    """Return the pattern of a matrix that needs no sorting or conversion, and otherwise None.
+def _usual_parts(indices: Any, indptr: Any, shape: Shape, data: DenseArray) -> _Parts | None:
+    """Do what `_checked_parts` does in one native pass, for NumPy's int32 and int64 vectors.
 
-    This is the constructor's fast path. It takes NumPy arrays with signed indices, and checks their
-    range and order in one native pass. On None, the general path sorts them or reports the error.
+    The result is None for other arguments, and for bad ones, whose error `_checked_parts` raises.
     """
-    if not (type(indices) is type(indptr) is type(data) is np.ndarray and data.ndim == 1):
+    if not (type(data) is np.ndarray and is_index_vector(indices) and is_index_vector(indptr)):
         return None
-    given = indices.dtype.kind, indptr.dtype.kind, indices.shape, indptr.shape
-    if given != ("i", "i", data.shape, (shape[0] + 1,)):
+    if indices.shape != data.shape or len(indptr) != shape[0] + 1:
         return None
-    columns, starts = indices.astype(INT64, "C"), indptr.astype(INT64, "C")
-    is_valid = kernels.is_csr_pattern(columns, len(columns), starts, *shape)
-    return Pattern(columns, starts) if is_valid else None
+    return checked_copies(indices, indptr, shape[1])
 
 
-def starts_of(rows: DenseArray, height: int) -> DenseArray:
-    """Return the `indptr` of a matrix of `height` rows, given each entry's row in sorted order."""
-    return rows.searchsorted(backend().arange(height + 1))
-
-
-def _sort_entries(
-    data: DenseArray, rows: DenseArray, columns: DenseArray, shape: Shape
-) -> tuple[DenseArray, Pattern]:
-    """Sort entries by row and column, sum the repeats, and return the values and CSR pattern."""
-    height, width = shape
-    used = None
-    if height * width > MAX_SIZE:  # renumber the columns in use, so that positions fit in int64
-        used, columns = np.unique(columns, return_inverse=True)
-        width = len(used)
-    data, positions = hooks.sum_duplicates(data, rows * width + columns, height * width)
-    rows, columns = positions // max(width, 1), positions % max(width, 1)
-    return data, Pattern(columns if used is None else used[columns], starts_of(rows, height))
+def _checked_parts(indices: ArrayLike, indptr: ArrayLike, shape: Shape, data: DenseArray) -> _Parts:
+    """Check the constructor's indices. Return copies, and whether each row's columns rise."""
+    columns = as_id_vector(indices, shape[1], "indices")
+    if data.shape != columns.shape:
+        raise ValueError(f"data must have the shape of indices, {columns.shape}, not {data.shape}")
+    starts = as_starts(indptr, len(columns), "indptr")
+    if len(starts) != shape[0] + 1:
+        raise ValueError(f"indptr must have {shape[0] + 1} entries, but has {len(starts)}")
+    if starts[-1] != len(columns):
+        raise ValueError(f"indptr must end at the {len(columns)} values, not at {starts[-1]}")
+    unsorted = backend().zeros((len(columns) + 1,), BOOL)
+    unsorted[1:-1] = columns[:-1] >= columns[1:]
+    unsorted[starts] = False
+    return columns.copy(), starts.copy(), not unsorted.any()

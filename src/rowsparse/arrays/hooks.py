@@ -15,6 +15,10 @@ OVERLOADS: dict[str, Callable[..., Any]] = {}
 # Takes rows, their ids and a bound on the ids, and returns each distinct id's sum and those ids.
 sum_duplicates: Callable[[DenseArray, DenseArray, int], tuple[DenseArray, DenseArray]]
 
+# Takes the `indptr`, columns and values of rows that are in any order, and the number of columns.
+# Returns the CSR matrix in which they are sorted and their repeats summed.
+summed_entries: Callable[[tuple[DenseArray, DenseArray, DenseArray], int], Any]
+
 # Takes a sparse array class and its constructor's arguments, and returns the class to instantiate.
 # That is a subclass if the arguments are another library's arrays.
 class_for: Callable[[Any, Iterable[Any]], Any]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import INT64
 
 
 class ByColumn(NamedTuple):
@@ -79,9 +82,17 @@ class Pattern:
 
     def by_column(self, width: int) -> ByColumn:
         """Sort the entries of a CSR pattern of `width` columns by column, and cache the result."""
-        if self._by_column is None:
+        if self._by_column is None and width <= self.count:
+            pattern, order = self.transposed(width)
+            ends: Any = pattern.indptr
+            assert order is not None
+            columns = np.flatnonzero(ends[1:] > ends[:-1])
+            starts = np.append(ends[columns], ends[-1])
+            self._by_column = ByColumn(Pattern(columns), starts, order, pattern.indices)
+        elif self._by_column is None:
             columns, starts, order = backend().sort_into_segments(self.indices, width)
-            self._by_column = ByColumn(Pattern(columns), starts, order, self.entry_rows[order])
+            rows = backend().take(self.entry_rows, order)
+            self._by_column = ByColumn(Pattern(columns), starts, order, rows)
         return self._by_column
 
     def transposed(self, width: int) -> Transposition:
@@ -91,14 +102,14 @@ class Pattern:
         """
         known = self._transposed
         if known is None or len(known.pattern.indptr) != width + 1:  # type: ignore[arg-type]
-            ends = backend().arange(width + 1)
             if self.indptr is None:
-                ids = self.indices[backend().arange(width * self.count) % max(self.count, 1)]
-                known = Transposition(Pattern(ids, ends * self.count), None)
+                ids = backend().empty((width, self.count), INT64)
+                ids[...] = self.indices
+                pattern = Pattern(ids.ravel(), backend().arange(width + 1) * self.count)
+                known = Transposition(pattern, None)
             else:
-                columns, starts, order, rows = self.by_column(width)
-                indptr = starts[columns.indices.searchsorted(ends)]
-                known = Transposition(Pattern(rows, indptr), order)
+                starts, rows, order = backend().transpose_segments(self.indptr, self.indices, width)
+                known = Transposition(Pattern(rows, starts), order)
             self._transposed = known
         return known
 

@@ -83,9 +83,11 @@ class RowSparseArray(SparseArray):
         """
         from scipy.sparse import coo_array
 
-        rows, *others = np.indices(self._data.shape).reshape(self.ndim, self._data.size)
-        coordinates = tuple(self._scipy_indices(self._pattern.indices[rows], *others))
-        return coo_array((self._scipy_data().ravel(), coordinates), self.shape)
+        axes = self._scipy_indices(self._pattern.indices, *map(np.arange, self.shape[1:]))
+        coordinates = tuple(x.ravel() for x in np.meshgrid(*axes, indexing="ij"))
+        array = coo_array((self._scipy_data().ravel(), coordinates), self.shape)
+        array.has_canonical_format = True
+        return array
 
     def __reduce__(self) -> tuple[type["RowSparseArray"], tuple[ArrayLike, ArrayLike, Shape]]:
         return RowSparseArray, (self.data, self.indices, self.shape)

@@ -10,8 +10,9 @@ from rowsparse.arrays import hooks
 from rowsparse.arrays.base import ArrayLike, BaseArray, Result
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.types import ArrayType, ShapeLike
+from rowsparse.backends.cpu.layouts import narrowed
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOAT32, HALVES, INT32, INT64
+from rowsparse.dtypes import FLOAT32, HALVES
 
 _PLAIN = {np.ndarray, tuple, list, int}  # a constructor's arguments that are no tensor or tracer
 
@@ -89,12 +90,12 @@ class SparseArray(BaseArray):
 
     def _scipy_data(self) -> DenseArray:
         """Return a copy of the values in an element type that SciPy supports."""
-        return self._data.astype(FLOAT32 if self.dtype in HALVES else self.dtype)
+        return self._data.astype(FLOAT32 if self.dtype in HALVES else self.dtype, "C")
 
-    def _scipy_indices(self, *parts: DenseArray) -> list[Any]:
+    def _scipy_indices(self, *parts: Any) -> list[Any]:
         """Return copies of index arrays, in int32 if that holds every size of this array."""
         fits = max(self._data.size, *self.shape) < 2**31
-        return [part.astype(INT32 if fits else INT64) for part in parts]
+        return [narrowed(part) if fits else part.copy() for part in parts]
 
     def __repr__(self) -> str:
         name = "RowSparseArray" if self.stype == "row_sparse" else "CSRArray"

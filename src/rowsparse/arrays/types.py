@@ -18,11 +18,15 @@ SPARSE = (ROW_SPARSE, CSR)
 NUMBER = "scalar"  # a Python number, which adopts the type of the arrays that it meets
 TRANSPOSED = "csr.T"  # a CSR matrix's transpose that has not been written out
 TRANSPOSED_ROWS = "row_sparse.T"  # the same of a row-sparse matrix; to users, both are CSR
-TRANSPOSES = (TRANSPOSED, TRANSPOSED_ROWS)
+# A result such as `a.T * 2`. It is held as `TRANSPOSED` is, but to users it is no transpose: its
+# product with a dense array is dense, like that of any other CSR matrix.
+TRANSPOSED_RESULT = "result.T"
+TRANSPOSES = (TRANSPOSED, TRANSPOSED_ROWS, TRANSPOSED_RESULT)
 # The storage of a sparse matrix's transpose.
 TRANSPOSE_OF = {
     CSR: TRANSPOSED,
     TRANSPOSED: CSR,
+    TRANSPOSED_RESULT: CSR,
     ROW_SPARSE: TRANSPOSED_ROWS,
     TRANSPOSED_ROWS: ROW_SPARSE,
 }

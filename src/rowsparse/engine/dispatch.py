@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, BaseArray, Operand, Result
-from rowsparse.arrays.construction import from_scipy, on_current_backend
+from rowsparse.arrays.construction import on_current_backend
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
+from rowsparse.arrays.from_scipy import from_scipy
 from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
@@ -57,12 +58,7 @@ def operand(x: Any, name: str) -> Result:
         x = tensor_arguments().as_operand(x, name)
     elif is_scipy(x):
         with running_on(CPU):
-            if x.format == "csc":
-                source = from_scipy(x.T)
-                assert isinstance(source, CSRArray)
-                x = TransposedCSR(source)
-            else:
-                x = from_scipy(x)
+            x = from_scipy(x)
     if isinstance(x, BaseArray):
         if isinstance(x, SparseArray) and backend() is not CPU:
             x = on_current_backend(x, name)

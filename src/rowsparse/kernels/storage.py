@@ -4,14 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rowsparse.arrays.csr import CSRArray, TransposedCSR, starts_of
+from rowsparse.arrays import hooks
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.kernels.entries import summed_entries
 from rowsparse.kernels.rows import gather, rows_at, scatter
+
+hooks.summed_entries = summed_entries
 
 
 def flat_positions(pattern: Pattern, width: int) -> DenseArray:
@@ -31,6 +35,8 @@ def to_dense(x: ConcreteArray) -> DenseArray:
         return to_dense(x.source).T
     if not isinstance(x, SparseArray):
         return x
+    if (indptr := x._pattern.indptr) is not None:
+        return backend().expand_segments((indptr, x._pattern.indices, x._data), x.shape[1])
     dense = backend().zeros(x.shape, x.dtype)
     write_stored(x, dense)
     return dense
@@ -44,7 +50,9 @@ def to_row_sparse(x: ConcreteArray) -> RowSparseArray:
     if isinstance(x, TransposedCSR) and isinstance(x.source, CSRArray):
         columns, starts, order, rows = x.source._pattern.by_column(x.shape[0])
         used = x._type._replace(shape=(columns.count, x.shape[1]), stype=CSR)
-        data = to_dense(CSRArray._of(x.source._data[order], Pattern(rows, starts), used))
+        data = to_dense(
+            CSRArray._of(backend().take(x.source._data, order), Pattern(rows, starts), used)
+        )
         return row_sparse(data, columns, x.shape[0])
     x = x.written_out() if isinstance(x, TransposedCSR) else x
     if isinstance(x, RowSparseArray):
@@ -69,10 +77,13 @@ def to_csr(x: ConcreteArray) -> CSRArray:
     if isinstance(x, CSRArray):
         return x.written_out() if isinstance(x, TransposedCSR) else x
     values = x._data if isinstance(x, SparseArray) else x
-    rows, columns = np.nonzero(values != 0)
-    data = values[rows, columns]
-    row_ids = x._pattern.indices[rows] if isinstance(x, SparseArray) else rows
-    pattern = Pattern(columns.copy(), starts_of(row_ids, x.shape[0]))
+    values, (height, width) = values.ravel(), values.shape
+    places = np.flatnonzero(values != 0)
+    starts = places.searchsorted(backend().arange(height + 1) * width)
+    if isinstance(x, SparseArray):
+        starts = starts[backend().segment_starts(x._pattern.indices, x.shape[0])]
+    data = backend().take(values, places)
+    pattern = Pattern(places - places // max(width, 1) * width, starts)
     return CSRArray._of(data, pattern, array_type(x.shape, x.dtype, CSR))
 
 

@@ -19,8 +19,8 @@ from rowsparse.arrays.types import (
 from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.engine.calls import implements
 from rowsparse.engine.dispatch import apply, array_operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tracing import concrete
 from rowsparse.kernels.rows import IndexedRows, gather

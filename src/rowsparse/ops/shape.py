@@ -25,8 +25,8 @@ from rowsparse.arrays.types import (
     as_shape,
 )
 from rowsparse.backends.dense import DenseArray
-from rowsparse.engine.calls import implements, public
 from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import RowFormula, Storage
@@ -199,7 +199,7 @@ class StopGradient(_View):
         return x
 
 
-@public
+@implements()
 def stop_gradient(x: ArrayLike) -> Result:
     """Return `x` as a value that `grad` and `vjp` treat as a constant.
 

@@ -6,13 +6,23 @@ from functools import cache
 from typing import TypeVar
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.construction import from_scipy, zeros_of
+from rowsparse.arrays.construction import zeros_of
+from rowsparse.arrays.from_scipy import from_scipy
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import ROW_SPARSE, SPARSE, ArrayType, ShapeLike, as_shape, check_storage
+from rowsparse.arrays.types import (
+    ROW_SPARSE,
+    SPARSE,
+    ArrayType,
+    ShapeLike,
+    array_type,
+    as_shape,
+    check_storage,
+)
 from rowsparse.backends import CPU, running_on
 from rowsparse.dtypes import DType, DTypeLike, number_type
-from rowsparse.engine.calls import implements, tensor_arguments
+from rowsparse.engine.calls import tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
@@ -74,6 +84,7 @@ def asarray(x: ArrayLike, stype: str | None = None) -> Result:
     if is_scipy(x):
         with running_on(CPU):
             x = from_scipy(x, stype)
+        stype = stype or x.stype  # which writes out the lazy transpose that CSC becomes
     array: Array = array_operand(x, "x", transposed=True)
     if has_tensors:
         tensor_arguments().return_rowsparse_arrays()
@@ -109,7 +120,7 @@ def zeros(shape: ShapeLike, dtype: DTypeLike = "float32", stype: str = ROW_SPARS
     """
     shape = as_shape(shape)
     check_storage(stype, shape)
-    return zeros_of(ArrayType(shape, number_type(dtype), stype))
+    return zeros_of(array_type(shape, number_type(dtype), stype))
 
 
 @cache

@@ -17,7 +17,7 @@ _BLOCK = 2048  # entries that are copied before they are checked, so that they a
 
 @inlined
 def _widen(given: int, size: int, first: int, count: int, out: Int64Pointer) -> None:
-    """Copy `count` integers of `size` bytes, from the position `first` on, to the start of `out`."""
+    """Copy `count` integers of `size` bytes, from the position `first` on, to `out`."""
     if size == 4:
         narrow = advanced(int32_at(given), first)
         for k in range(count):
@@ -122,7 +122,7 @@ def count_ids(
     limit: int,
     counts: Int64Pointer,
 ) -> int:
-    """Count how often each id occurs in each part of the rows. `bounds` has the parts' first rows."""
+    """Count how often each id occurs in each part of the rows, which begin at `bounds`."""
     for part in range(first, stop):
         own = advanced(counts, part * limit)
         for k in range(limit):

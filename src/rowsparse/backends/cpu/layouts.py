@@ -70,7 +70,7 @@ def checked_copies(
 ) -> tuple[np.ndarray, np.ndarray, bool] | None:
     """Return int64 copies of a CSR matrix's index vectors, and whether each row's columns rise.
 
-    The result is None if a column is out of range, or `indptr` does not rise from 0 to their number.
+    It is None if a column is out of range, or `indptr` does not rise from 0 to their count.
     """
     n, height = len(indices), len(indptr) - 1
     columns, starts, faults = empty((n,), INT64), empty((height + 1,), INT64), np.zeros(2, INT64)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.construction import CLASSES, map_parts
-from rowsparse.arrays.csr import CSRArray, TransposedCSR, starts_of
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
@@ -219,7 +219,7 @@ def from_torch(x: torch.Tensor) -> TensorArray:
         return TensorRows(values, rows, x.shape)
     if x.ndim == 2:
         row_ids = as_ids(tensor_arguments().unwrap(rows, "indices"), x.shape[0], "indices")
-        return TensorCSR(values, others[0], starts_of(row_ids, x.shape[0]), x.shape)
+        return TensorCSR(values, others[0], backend().segment_starts(row_ids, x.shape[0]), x.shape)
     ids, rows = rows.unique(return_inverse=True)
     data = values.new_zeros((len(ids), *x.shape[1:])).index_put((rows, *others), values)
     return TensorRows(data, ids, x.shape)

@@ -1,0 +1,57 @@
+"""Converts SciPy's sparse arrays, and remembers their patterns for as long as they live."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape, array_type
+from rowsparse.backends.cpu.layouts import are_equal, is_index_vector
+from rowsparse.dtypes import NUMBERS
+
+# The last shape and pattern that were made from each array of columns, by its `id`. A pattern keeps
+# what has been sorted for it. SciPy changes its arrays in place, so it is compared before each use.
+_known: dict[int, tuple[Shape, Pattern]] = {}
+
+
+def from_scipy(x: Any, stype: str | None = None) -> CSRArray | RowSparseArray:
+    """Convert a SciPy sparse array or matrix, on the CPU backend.
+
+    A matrix becomes CSR, which shares the values if it can, and which is a lazy transpose if `x`
+    is CSC. Other shapes become row-sparse, as does a matrix of coordinates if `stype` asks for it.
+    """
+    if x.ndim == 2 and x.format == "csc":
+        return TransposedCSR(_from_compressed(x, x.shape[::-1]))
+    if x.ndim == 2 and x.format == "csr":
+        return _from_compressed(x, x.shape)
+    if x.ndim == 2 and stype != ROW_SPARSE:
+        x = x.tocsr()
+        return CSRArray(x.data, x.indices, x.indptr, x.shape)
+    x = x.tocoo()
+    ids, rows = np.unique(x.coords[0], return_inverse=True)
+    data = np.zeros((len(ids), *x.shape[1:]), x.dtype)
+    np.add.at(data, (rows, *x.coords[1:]), x.data)
+    return RowSparseArray(data, ids, x.shape)
+
+
+def _from_compressed(x: Any, shape: Shape) -> CSRArray:
+    """Return the CSR matrix of `shape` that has the three arrays of `x`."""
+    data, indices, indptr = x.data, x.indices, x.indptr
+    is_plain = type(data) is np.ndarray and data.dtype in NUMBERS and data.shape == indices.shape
+    if not (is_plain and is_index_vector(indices) and is_index_vector(indptr)):
+        return CSRArray(data, indices, indptr, shape)
+    owner = indices.base if type(indices.base) is np.ndarray else indices  # which `x.T` has too
+    if known := _known.get(id(owner)):
+        known_shape, pattern = known
+        parts: Any = pattern.indices, pattern.indptr
+        if known_shape == shape and are_equal(indptr, parts[1]) and are_equal(indices, parts[0]):
+            return CSRArray._of(data, pattern, array_type(known_shape, data.dtype, CSR))
+    matrix = CSRArray(data, indices, indptr, shape)
+    if matrix._data is data:  # so the entries are in the pattern's order
+        if not known:
+            weakref.finalize(owner, _known.pop, id(owner), None).atexit = False
+        _known[id(owner)] = matrix.shape, matrix._pattern
+    return matrix
