@@ -19,6 +19,7 @@ from rowsparse.arrays.types import (
     array_type,
 )
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu import blas
 from rowsparse.backends.cpu.csr_product import csr_product
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT64, FLOATS, INT64, DType, compute_type
@@ -100,18 +101,18 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
     return _csr(_rows(x.source._data, order), packed, x.shape[1]), places
 
 
-@np.errstate(all="ignore")
-def dense_product(a: DenseArray, b: DenseArray, dtype: DType) -> DenseArray:
+def dense_product(a: Any, b: Any, dtype: DType) -> DenseArray:
     """Return the array library's own product. Half types are multiplied as float32."""
-    wide = compute_type(dtype)
-    if a.dtype == b.dtype == wide and type(a) is np.ndarray:
-        return np.asarray(a @ b)
+    if not (a.dtype == b.dtype == (wide := compute_type(dtype)) == dtype):
+        return _cast(dense_product(_cast(a, wide), _cast(b, wide), wide), dtype)
+    if type(a) is np.ndarray:
+        return blas.matmul(a, b)
     if a.ndim == 1 or b.ndim == 1:
         product = dense_product(
             a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, dtype
         )
         return product.reshape(a.shape[:-1] + b.shape[1:])
-    return _cast(_cast(a, wide) @ _cast(b, wide), dtype)
+    return a @ b
 
 
 def csr_by_table(a: CSRArray, b: DenseArray | RowSparseArray, dtype: DType) -> DenseArray:
