@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
-from tests.support.arrays import D, R, dense, random_array, rows, stored, wide
+from tests.support.arrays import C, D, R, dense, random_array, rows, stored, wide
 from tests.support.assertions import assert_close
 
 
@@ -46,3 +46,13 @@ def test_add_n_into_an_input(x):
 def test_add_n_of_float16(storage):
     arrays = [rs.asarray(np.float16([v]), storage) for v in (2048, 1, 1, 1, 1)]
     assert dense(rs.add_n(arrays))[0] == 2052
+
+
+@pytest.mark.parametrize("storages", [(C, C), (C, R), (C, C, C), (R, C, R), (C,) * 20], ids=len)
+def test_add_n_of_sparse_matrices_is_csr(storages, rng):
+    arrays = [random_array(rng, (9, 40), storage, density=0.2) for storage in storages]
+    for f in (rs.add_n, rs.fuse(rs.add_n)):
+        assert_close(f(arrays), sum(map(wide, arrays)), C)
+    assert_close(rs.add_n([x.T for x in arrays]), sum(map(wide, arrays)).T, C)
+    gradient = rs.grad(lambda x: rs.sum(rs.square(rs.add_n([x, *arrays[1:]]))))
+    assert_close(gradient(arrays[0]), 2 * sum(map(wide, arrays)))

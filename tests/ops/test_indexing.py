@@ -27,7 +27,8 @@ def check(f, *args):
     head, changes = rng.random(expected.shape), [rng.random(x.shape) for x in args]
     for g in (f, rs.fuse(f)):
         found, pullback = rs.vjp(g, *args)
-        assert getattr(found, "stype", D) == rs.explain(f, *args).result.stype.removesuffix(".T")
+        inferred = rs.explain(f, *args).result.stype
+        assert getattr(found, "stype", D) == (C if inferred.endswith(".T") else inferred)
         assert_array_equal(rs.asarray(found, D), expected, strict=True)
         slopes = zip(pullback(head), changes, strict=True)
         assert_allclose(
@@ -86,8 +87,7 @@ def test_bad_indices_are_named():
 def test_joining(stypes, axis):
     args = [rs.asarray(x, s) for x, s in zip((X[..., 0], X[::-1, :, 0]), stypes, strict=True)]
     found = check(lambda *xs: np.concatenate([*xs, xs[0]], axis), *args)
-    keeps = stypes == (R, R) or (stypes == (C, C) and not axis)
-    assert getattr(found, "stype", D) == (stypes[0] if keeps else D)
+    assert getattr(found, "stype", D) == (D if D in stypes else C if C in stypes else R)
     check(lambda *xs: np.stack(xs, axis), *args)
 
 

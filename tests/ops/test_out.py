@@ -1,11 +1,17 @@
 """Tests the `out` and `accumulate` arguments, and that a refused call leaves `out` unchanged."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import rowsparse as rs
+from rowsparse.ops import running_sum
 from tests.support.arrays import STORAGES, C, D, dense, random_array, read_only, rows, stype, wide
 from tests.support.assertions import assert_close, assert_same_bits, fallbacks
+from tests.support.memory import peak_bytes
 
 WRITERS = [
     lambda x, **out: rs.square_sum(x, 1, True, **out),
@@ -104,3 +110,56 @@ def test_accumulating_into_other_rows(f):
     out = rows({1: [10, 10]}, (3, 2))
     f(rows({0: [1, 1]}, (3, 2)), out=out, accumulate=True)
     assert (out.indices.tolist(), out.data.tolist()) == ([0, 1], [[1, 1], [10, 10]])
+
+
+@pytest.mark.parametrize("on_tensors", [False, True])
+@pytest.mark.parametrize("storage", STORAGES[1:])
+def test_a_running_total_is_right_whenever_it_is_read(storage, on_tensors, rng, monkeypatch):
+    convert = pytest.importorskip("torch").tensor if on_tensors else np.array
+    monkeypatch.setattr(running_sum, "_LEAST_MERGED", 2000)
+
+    def term(dtype):
+        x = random_array(rng, (200, 3), storage, dtype, density=0.02)
+        parts = (x.indices, x.indptr) if storage == C else (x.indices,)
+        return type(x)(convert(x.data), *parts, x.shape), wide(x)
+
+    total, expected = term("float32")
+    readers = [rs.identity, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x]
+    for step in range(120):
+        x, values = term("float32" if step % 7 else "float64")
+        assert rs.identity(x, out=total, accumulate=True) is total
+        x.data[...] = 99
+        expected += values
+        if rng.random() < 0.1:
+            read = readers[step % 4](total)
+            assert type(read) is type(x) and type(read.data) is type(x.data)
+            assert_allclose(read.todense(), expected, atol=1e-4)
+        elif rng.random() < 0.05:
+            rs.multiply(total, -0.5, out=total, accumulate=True)
+            expected /= 2
+    assert np.asarray(total.data).dtype == np.float32
+    assert_allclose(total.todense(), expected, atol=1e-4)
+
+
+def test_accumulating_does_not_copy_the_total_each_time():
+    given = np.ones((50_000, 8))
+    total = rs.RowSparseArray(given, np.arange(50_000), (10**6, 8))
+
+    def add(row):
+        rs.identity(rows({row: [1] * 8}, total.shape, "float64"), out=total, accumulate=True)
+
+    add(7)
+    assert total.data is given and peak_bytes(lambda: add(8)) < 100_000
+    add(60_000)
+    given[...] = 0
+    new_rows = iter(range(70_000, 80_000))
+    assert peak_bytes(lambda: add(next(new_rows))) < 100_000
+    assert total.indices[50_000:50_002].tolist() == [60_000, 70_000] and total.data[7, 0] == 2
+
+
+def test_out_with_transposed_operands(rng):
+    x, out = random_array(rng, (4, 3), C), np.zeros((3, 4))
+    assert_close(rs.add(x.T, x.T, out=out), 2 * wide(x).T)
+    assert_close(rs.negative(x.T, out=x.T * 3, accumulate=True), 2 * wide(x).T, C)
+    with pytest.raises(ValueError, match="read-only"):
+        rs.negative(x.T, out=x.T, accumulate=True)

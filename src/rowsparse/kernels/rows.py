@@ -15,7 +15,7 @@ from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import INDEXED, OPTIONAL, Buffer, Program, build
 
-_SHARED_COPY = 1 << 20  # bytes from which a kernel on all threads copies faster than NumPy
+SHARED_COPY = 1 << 20  # bytes from which a kernel on all threads copies faster than NumPy
 
 
 class IndexedRows(NamedTuple):
@@ -67,15 +67,15 @@ def move_program(source: Buffer, target: Buffer, add: bool) -> Program:
 
 def gather(rows: IndexedRows) -> DenseArray:
     """Copy the selected rows into a new contiguous array."""
-    out = backend().empty((len(rows.index), *rows.shape), rows.dtype)
+    out = backend().empty((rows.index.shape[0], *rows.shape), rows.dtype)
     program = move_program(rows.buffer, Buffer(rows.dtype), False)
-    backend().run(program, [rows.operand, out], len(rows.index), rows.width)
+    backend().run(program, [rows.operand, out], rows.index.shape[0], rows.width)
     return out
 
 
 def copy_into(source: DenseArray, target: DenseArray) -> None:
     """Do `target[...] = source` for arrays of one shape and type, on all threads if that pays."""
-    if source.nbytes >= _SHARED_COPY and source.flags.c_contiguous and target.flags.c_contiguous:
+    if source.nbytes >= SHARED_COPY and source.flags.c_contiguous and target.flags.c_contiguous:
         buffer = Buffer(source.dtype)
         backend().run(move_program(buffer, buffer, False), [source, target], source.size, 1)
     else:
@@ -84,7 +84,7 @@ def copy_into(source: DenseArray, target: DenseArray) -> None:
 
 def copy_of(x: DenseArray) -> DenseArray:
     """Return a contiguous copy of a dense array."""
-    if x.nbytes < _SHARED_COPY:
+    if x.nbytes < SHARED_COPY:
         return x.copy()
     copy_into(x, out := backend().empty(x.shape, x.dtype))
     return out
@@ -97,7 +97,7 @@ def scatter(source: DenseArray, target: DenseArray, index: DenseArray, add: bool
     positions in the flattened target.
     """
     program = move_program(Buffer(source.dtype), Buffer(target.dtype, INDEXED), add)
-    backend().run(program, [source, (target, index)], len(index), math.prod(source.shape[1:]))
+    backend().run(program, [source, (target, index)], index.shape[0], math.prod(source.shape[1:]))
 
 
 @cache
@@ -110,8 +110,8 @@ def _dot_program(a: Buffer, b: Buffer, dtype: DType) -> Program:
 
 def dot_rows(a: IndexedRows, b: IndexedRows, dtype: DType) -> DenseArray:
     """Return the dot product of each row of `a` with the corresponding row of `b`."""
-    out = backend().empty((len(a.index),), dtype)
+    out = backend().empty((a.index.shape[0],), dtype)
     backend().run(
-        _dot_program(a.buffer, b.buffer, dtype), [a.operand, b.operand, out], len(out), a.width
+        _dot_program(a.buffer, b.buffer, dtype), [a.operand, b.operand, out], out.shape[0], a.width
     )
     return out

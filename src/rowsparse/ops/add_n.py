@@ -1,29 +1,27 @@
 """The sum of any number of arrays."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, SPARSE, ArrayType
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import sum_type
-from rowsparse.engine.calls import public
-from rowsparse.engine.dispatch import apply, operand_list, type_of
+from rowsparse.engine.dispatch import apply, operand_list
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, common_type
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.engine.rowwise import Storage
-from rowsparse.kernels.rows import IndexedRows
-from rowsparse.kernels.segments import segment_sum
+from rowsparse.kernels.joining import have_one_pattern, sparse_sum
 from rowsparse.kernels.storage import write_stored
+from rowsparse.ops.joining import in_one_storage
 from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.storage import with_type
-from rowsparse.program.program import ADDRESS
 
 _MAX_INPUTS = 16  # the most arrays that one row program reads side by side
 
@@ -41,9 +39,10 @@ class ElementwiseAddN(Elementwise):
         return super().infer(*types)
 
     def storage(self, *types: ArrayType) -> Storage:
-        if any(t.stype != ROW_SPARSE for t in types):
+        stype = types[0].stype
+        if stype not in SPARSE or any(t.stype != stype for t in types):
             return Storage(DENSE)
-        return Storage(ROW_SPARSE, tuple(range(len(types))), union=True)
+        return Storage(stype, tuple(range(len(types))), union=True)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return g
@@ -57,25 +56,26 @@ class AddN(ElementwiseAddN):
     """The `add_n` operator, which has its own kernels for sums that do not suit one row program."""
 
     def fuses(self, *types: ArrayType) -> bool:
-        return len(types) <= _MAX_INPUTS and all(t.stype != CSR for t in types)
+        if any(t.stype == CSR for t in types):
+            return len(types) <= 2 and all(t.stype == CSR for t in types)
+        return len(types) <= _MAX_INPUTS
 
     def runs_alone(self, *types: ArrayType) -> bool:
         many_sparse = sum(t.stype != DENSE for t in types) > 2
         return many_sparse or not self.fuses(*types)
 
-    def run(self, *arrays: ConcreteArray) -> DenseArray | RowSparseArray:
-        result = self.infer(*map(type_of, arrays))
-        if result.stype == DENSE:
-            return _add_dense(arrays, result)
-        sparse: Sequence[RowSparseArray] = arrays  # type: ignore[assignment]  # as `storage` found
-        first = sparse[0]._pattern
-        if len(sparse) <= _MAX_INPUTS and all(first.equals(x._pattern) for x in sparse):
-            return apply(_ELEMENTWISE_ADD_N, *arrays)
-        data = [with_type(x, result.dtype)._data for x in sparse]
-        indices = [x._pattern.indices for x in sparse]
-        ids, starts, (source, addresses) = backend().merge_rows(indices, data, result.shape[0])
-        rows = IndexedRows(source, addresses, ADDRESS, result.shape[1:], result.dtype)
-        return row_sparse(segment_sum(rows, starts, result.dtype), Pattern(ids), result.shape[0])
+    def bound(self, *types: ArrayType) -> Callable[..., ConcreteArray]:
+        result = self.infer(*types)
+        return lambda *arrays: (_add_dense if result.stype == DENSE else _add_sparse)(
+            arrays, result
+        )
+
+
+def _add_sparse(arrays: Sequence[Any], result: ArrayType) -> ConcreteArray:
+    """Return the sum of sparse arrays of one storage."""
+    if len(arrays) <= _MAX_INPUTS and have_one_pattern(arrays):
+        return apply(_ELEMENTWISE_ADD_N, *arrays)
+    return sparse_sum([with_type(x, result.dtype) for x in arrays])
 
 
 def _add_dense(arrays: Sequence[ConcreteArray], result: ArrayType) -> DenseArray:
@@ -95,14 +95,13 @@ _ELEMENTWISE_ADD_N, ADD_N = (
         "add_n",
         lambda *xs: reduce(operator.add, xs),
         common_type,
-        sparse=(ROW_SPARSE,),
         additive=True,
     )
     for kind in (ElementwiseAddN, AddN)
 )
 
 
-@public
+@implements()
 def add_n(
     arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike],
     *,
@@ -117,8 +116,9 @@ def add_n(
         accumulate: Whether to add the result to `out` instead of overwriting it.
 
     Returns:
-        The sum, which is row-sparse on the union of the arrays' rows if all of them are row-sparse,
-        and dense otherwise. Integer types are kept. If `out` is given, it is returned.
+        The sum, which is dense if any of the arrays is. Otherwise it stores the union of what they
+        store, and is row-sparse if all are, or else CSR. Integer types are kept. If `out` is given,
+        it is returned.
 
     Raises:
         ValueError: If `arrays` is empty or its shapes differ.
@@ -132,7 +132,7 @@ def add_n(
         >>> total.indices, total.data
         (array([0, 2, 3]), array([ 2., 14., 20.]))
     """
-    operands = operand_list(arrays, "arrays")
+    operands = in_one_storage(operand_list(arrays, "arrays", transposed=True))
     if not operands:
         raise ValueError("arrays is empty, but add_n needs at least one")
     return apply_with_out(ADD_N, *operands, out=out, accumulate=accumulate)

@@ -9,13 +9,15 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType, Shape, array_type
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOATS, INT64
-from rowsparse.engine.calls import implements
+from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tracing import Tracer, concrete
 from rowsparse.kernels.entries import dense_row, element, nonzero_indices, take_rows
@@ -236,7 +238,9 @@ def _of_transpose(x: Array, rows: Any, columns: Any) -> Array:
     if not (isinstance(rows, tuple) or isinstance(columns, tuple)):
         return part
     if part.ndim == 2:
-        return transpose(part)
+        is_view = isinstance(rows, tuple) and (rows == WHOLE or type_of(part).stype == ROW_SPARSE)
+        is_view = is_view and isinstance(columns, tuple) and columns == WHOLE
+        return transpose(part) if is_view else OVERLOADS["transpose_temporary"](part)
     part, last = asarray(part, DENSE), part.ndim - 1
     return _moved(part, last, 1, 0) if isinstance(rows, tuple) else _moved(part, 0, 1, last)
 
@@ -252,12 +256,15 @@ def _subscript(x: Array, key: list[Any], before: int) -> Array:
     return (_of_csr if stype == CSR else _of_transpose)(x, *key)
 
 
+@public
 def _at_once(x: RowSparseArray | CSRArray, key: Any) -> Array | None:
     """Return a row, a run of rows or an element of an untraced array on the CPU, or else None.
 
     Each costs a search or two, which is far less than taking a general index apart.
     """
     shape = x._type.shape
+    if backend() is not CPU:
+        return None
     if type(key) in _INTEGERS and -shape[0] <= key < shape[0]:
         return dense_row(x, int(key) % shape[0])
     if type(key) is slice and key.step is None and type(key.stop) in _INTEGERS:
@@ -270,13 +277,22 @@ def _at_once(x: RowSparseArray | CSRArray, key: Any) -> Array | None:
     return None
 
 
-@implements("getitem")
 def getitem(x: ArrayLike, key: Any) -> Result:
     """Return `x[key]`. The gradient of an array that is indexed by ids of rows is row-sparse."""
+    if type(x) is RowSparseArray or type(x) is CSRArray:
+        kind = type(key[-1] if type(key) is tuple and key else key)
+        if (kind in _INTEGERS or type(key) is slice) and (found := _at_once(x, key)) is not None:
+            return found
+    return _getitem(x, key)
+
+
+OVERLOADS["getitem"] = getitem
+
+
+@implements()
+def _getitem(x: ArrayLike, key: Any) -> Result:
+    """Return `x[key]` for any array and any index."""
     array: Array = array_operand(x, "x", transposed=True)
-    is_plain = type(array) is RowSparseArray or type(array) is CSRArray
-    if is_plain and backend() is CPU and (found := _at_once(array, key)) is not None:  # type: ignore[arg-type]
-        return found
     parts = _parts(key)
     key = _for_each_axis(parts, array)
     axes, made, before = [k for k in key if k is not None], (), 0
@@ -311,7 +327,7 @@ def _with_checked_ids(
     ]
     shapes = [k.shape for k in axes if not isinstance(k, tuple)]
     try:
-        made = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
+        made = shapes[0] if all(s == shapes[0] for s in shapes) else np.broadcast_shapes(*shapes)
     except ValueError:
         raise IndexError(f"index arrays of the shapes {shapes} do not broadcast") from None
     given = [p for p, k in enumerate(parts) if not (_makes_axis(k) or k is Ellipsis)]

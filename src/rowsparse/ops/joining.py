@@ -1,40 +1,23 @@
 """Joins arrays along an axis."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.csr import CSRArray
-from rowsparse.arrays.pattern import Pattern
-from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, array_type, as_shape
-from rowsparse.backends import backend
-from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import INT64, promote
-from rowsparse.engine.calls import implements
-from rowsparse.engine.dispatch import apply, operand_list, type_of
+from rowsparse.arrays.types import CSR, DENSE, MAX_SIZE, ROW_SPARSE, ArrayType, array_type
+from rowsparse.dtypes import promote
+from rowsparse.engine.dispatch import apply, operand_list, type_of, written_out
+from rowsparse.engine.eager import implements
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.kernels.rows import gather, rows_at
+from rowsparse.kernels.joining import join_csr, join_dense, join_row_sparse
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.indexing import getitem
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.storage import asarray, with_type
-
-
-def _joined(parts: list[DenseArray], axis: int = 0) -> DenseArray:
-    """Return dense arrays of one type joined along `axis`."""
-    bounds, shape = [0, *accumulate(x.shape[axis] for x in parts)], parts[0].shape
-    out = backend().empty((*shape[:axis], bounds[-1], *shape[axis + 1 :]), parts[0].dtype)
-    for x, (first, stop) in zip(parts, pairwise(bounds), strict=True):
-        out[(*[slice(None)] * axis, slice(first, stop))] = x
-    return out
 
 
 @dataclass(frozen=True)
@@ -53,31 +36,32 @@ class Concatenate(Operator):
                     f"arrays[{k}] of shape {t.shape} cannot be joined to arrays[0] of shape "
                     f"{shape} along axis {axis}"
                 )
-        keeps = all(t.stype == stype for t in types) and (stype == ROW_SPARSE or not axis)
+        keeps = all(t.stype == stype for t in types)
         size = sum(t.shape[axis] for t in types)
-        return array_type(as_shape((*before, size, *after)), dtype, stype if keeps else DENSE)
+        if size > MAX_SIZE:
+            raise ValueError(f"the joined axis would have {size} elements, more than 2**63 - 1")
+        return array_type((*before, size, *after), dtype, stype if keeps else DENSE)
+
+    def on_sources(self) -> Operator:
+        return Concatenate(1 - self.axis)
 
     def why_dense(self, *types: ArrayType) -> str | None:
         if self.infer(*types).stype != DENSE or all(t.stype == DENSE for t in types):
             return None
-        return "only row_sparse arrays, or csr arrays along axis 0, keep their storage"
+        return "the result is sparse only if all the arrays are"
 
-    def run(self, *arrays: Any) -> ConcreteArray:
-        result = self.infer(*map(type_of, arrays))
-        if result.stype == DENSE:
-            return _joined(list(map(to_dense, arrays)), self.axis)
-        patterns, height = [x._pattern for x in arrays], result.shape[0]
-        if self.axis:
-            union = reduce(lambda a, b: a.merge(b, True)[0], patterns)
-            data = _joined([gather(rows_at(x, union.indices)) for x in arrays], self.axis)
-            return row_sparse(data, union, height)
-        data = _joined([x._data for x in arrays])
-        sizes = [x._pattern.count if result.stype == CSR else x.shape[0] for x in arrays]
-        shifts = zip(patterns, accumulate(sizes, initial=0), strict=False)
-        if result.stype == ROW_SPARSE:
-            return row_sparse(data, Pattern(_joined([p.indices + n for p, n in shifts])), height)
-        starts = _joined([backend().zeros((1,), INT64), *(p.indptr[1:] + n for p, n in shifts)])
-        return CSRArray._of(data, Pattern(_joined([p.indices for p in patterns]), starts), result)
+    def bound(self, *types: ArrayType) -> Callable[..., ConcreteArray]:
+        (shape, _, stype), axis = self.infer(*types), self.axis
+        if stype == CSR:
+            return lambda *arrays: join_csr(arrays, axis)
+        if stype == ROW_SPARSE:
+            return lambda *arrays: join_row_sparse(arrays, axis, shape)
+        if all(t.stype == DENSE for t in types):
+            return lambda *arrays: join_dense(arrays, axis)
+        return lambda *arrays: join_dense(list(map(to_dense, arrays)), axis)
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return all(local.values())
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         if g.shape[self.axis] != call.out.shape[self.axis]:  # It is constant along the axis.
@@ -89,9 +73,22 @@ class Concatenate(Operator):
         return getitem(g, (*[slice(None)] * self.axis, part))
 
 
+def in_one_storage(arrays: list[Array]) -> list[Array]:
+    """Return sparse matrices of several storages as CSR, and any other arrays as they are.
+
+    Lazy transposes stay so only if all the arrays are of their kind.
+    """
+    stypes = {type_of(x).stype for x in arrays}
+    if len(stypes) < 2:
+        return arrays
+    if DENSE in stypes or any(x.ndim != 2 for x in arrays):
+        return list(map(written_out, arrays))
+    return [asarray(x, CSR) for x in arrays]
+
+
 def _operands(arrays: Iterable[ArrayLike], axis: int, new_axes: int) -> tuple[list[Array], int]:
     """Return the arrays in their common type, and the axis as a number from 0."""
-    given = operand_list(arrays, "arrays")
+    given = operand_list(arrays, "arrays", transposed=True)
     if not given:
         raise ValueError("arrays must hold at least one array")
     if not isinstance(axis := constant(axis, "axis"), int | np.integer):
@@ -109,8 +106,8 @@ def concatenate(arrays: Iterable[ArrayLike], axis: int = 0) -> Result:
         axis: The axis to join along.
 
     Returns:
-        A new array in the common element type. It is row-sparse if all are, and CSR if all are and
-        `axis` is 0. Otherwise it is dense, with a `StorageFallbackWarning` if any is sparse.
+        A new array in the common element type. It is row-sparse if all are, and otherwise CSR if
+        all are sparse. If only some are, it is dense, with a `StorageFallbackWarning`.
 
     Raises:
         ValueError: If there is no array, the shapes do not fit, or `axis` is out of range.
@@ -122,7 +119,7 @@ def concatenate(arrays: Iterable[ArrayLike], axis: int = 0) -> Result:
         array([1, 4])
     """
     given, axis = _operands(arrays, axis, 0)
-    return apply(Concatenate(axis), *given)
+    return apply(Concatenate(axis), *in_one_storage(given))
 
 
 @implements("stack")

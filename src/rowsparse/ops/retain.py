@@ -11,8 +11,9 @@ from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL
-from rowsparse.engine.calls import public, tensor_arguments
+from rowsparse.engine.calls import tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, type_of
+from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
@@ -78,7 +79,7 @@ def dense_operand(x: ArrayLike, name: str) -> Array:
     return array
 
 
-@public
+@implements()
 def retain(x: ArrayLike, rows: ArrayLike) -> Result:
     """Return a row-sparse array that stores exactly the given rows of `x`.
 

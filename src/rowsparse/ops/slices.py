@@ -63,7 +63,7 @@ class Slice(Operator):
         for k in self.key:
             size = 1 if k is None else next(sizes)
             if not isinstance(k, int):
-                shape.append(len(range(size)[slice(*k or WHOLE)]))
+                shape.append(size if k in (None, WHOLE) else len(range(size)[slice(*k or WHOLE)]))
         return types[0]._replace(shape=tuple(shape))
 
     def run(self, x: DenseArray | RowSparseArray) -> DenseArray | RowSparseArray:

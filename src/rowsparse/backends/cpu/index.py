@@ -5,6 +5,7 @@ ids are never negative.
 """
 
 import importlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -81,7 +82,7 @@ class Kernels:
         together([single_task(function, (*part, *words), work // tasks) for part in parts])()
 
 
-kernels = Kernels("index_kernels")
+kernels, _merging = Kernels("index_kernels"), Kernels("merge_kernels")
 
 
 def _empty(n: int) -> np.ndarray:
@@ -202,18 +203,25 @@ def sort_into_segments(
 def merge_rows(
     indices: Sequence[np.ndarray], data: Sequence[np.ndarray], limit: int
 ) -> tuple[np.ndarray, np.ndarray, tuple[Sequence[np.ndarray], np.ndarray]]:
-    """Merge by sorting all the ids together, each labelled with the address of its row."""
+    """Merge by the ids' ranks in a bitmap, or if they are too far apart by sorting them."""
     data = [np.ascontiguousarray(rows) for rows in data]
-    size = max(1, *(rows[:1].nbytes for rows in data))
-    places = [np.arange(address(rows), address(rows) + len(rows) * size, size) for rows in data]
-    ids, labels = np.concatenate(indices), np.concatenate(places)
-    n, words = len(ids), -(-limit // 64)
+    size, counts = math.prod(data[0].shape[1:]) * data[0].itemsize, list(map(len, indices))
+    arrays = np.array([[*map(address, indices)], counts, [*map(address, data)]]).T.copy()
+    n, words = sum(counts), -(-limit // 64)
     if not fits_bitmap(limit, n):
-        distinct, starts, out = sort_into_segments(ids, limit, labels)
+        firsts = arrays[:, 2] - (arrays[:, 1].cumsum() - arrays[:, 1]) * size
+        labels = firsts.repeat(counts) + np.arange(n) * size
+        distinct, starts, out = sort_into_segments(np.concatenate(indices), limit, labels)
         return distinct, starts, (data, out)
-    marks, distinct, starts, out = np.zeros(2 * words, INT64), _empty(n), _empty(n + 2), _empty(n)
-    count = kernels.counting_sort(ids, labels, n, marks, words, _empty(n), distinct, starts, out)
-    return _truncate(distinct, count), starts[: count + 1], (data, out)
+    marks = np.zeros(2 * words + 2, INT64)
+    # Each part searches every array, which would outweigh its work if they were many and short.
+    given, work = (arrays, len(data), marks), 4 * n if n > 256 * len(data) else 0
+    _merging.in_parts("mark_arrays", words, work, *given)
+    count = kernels.mark_ids(0, 0, marks, words + 1)
+    distinct, starts, out = empty((count,), INT64), empty((count + 1,), INT64), empty((n,), INT64)
+    _merging.in_parts("merge_marked", words, work, *given, size, distinct, starts, out)
+    starts[count] = n
+    return distinct, starts, (data, out)
 
 
 def outdated(stamps: np.ndarray, ids: np.ndarray, now: int) -> tuple[np.ndarray, np.ndarray]:

@@ -96,12 +96,11 @@ def lower_bound(ids: Int64Pointer, first: int, stop: int, wanted: int) -> int:
     return first + (ids[first] < wanted) if size else first
 
 
-@inlined
 def mark_ids(ids: Int64Pointer, n: int, marks: Int64Pointer, words: int) -> int:
     """Make a bitmap of `ids` for `is_marked` and `rank_of`, and return how many are distinct.
 
-    `marks` must be all zero. It has two words for each 64 ids: a bit for each id, and the number
-    of bits that are set in earlier words.
+    `marks` has two words for each 64 ids: a bit for each id, and the number of bits that are set in
+    earlier words. Bits that are already set stay so.
     """
     for k in range(n):
         marks[ids[k] >> 6 << 1] |= 1 << (ids[k] & 63)
@@ -133,38 +132,6 @@ def find_marked(
         row = min(ids[k], last)
         out[k] = rank_of(marks, row) | (is_marked(marks, row) - 1)
     return 0
-
-
-def counting_sort(
-    ids: Int64Pointer,
-    labels: Int64Pointer,
-    n: int,
-    marks: Int64Pointer,
-    words: int,
-    ranks: Int64Pointer,
-    distinct: Int64Pointer,
-    starts: Int64Pointer,
-    out: Int64Pointer,
-) -> int:
-    """Sort by each id's rank among the distinct ids, and return the number of distinct ids.
-
-    `out` gets the labels in sorted order. `marks` is scratch space for `mark_ids`.
-    """
-    count = mark_ids(ids, n, marks, words)
-    for rank in range(count + 2):
-        starts[rank] = 0
-    for k in range(n):
-        ranks[k] = rank_of(marks, ids[k])
-    for k in range(n):
-        distinct[ranks[k]] = ids[k]
-        starts[ranks[k] + 2] += 1
-    for rank in range(2, count + 1):
-        starts[rank] += starts[rank - 1]
-    for k in range(n):
-        place = starts[ranks[k] + 1]
-        starts[ranks[k] + 1] = place + 1
-        out[place] = labels[k]
-    return count
 
 
 @inlined
