@@ -103,7 +103,8 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
 
 def dense_product(a: Any, b: Any, dtype: DType) -> DenseArray:
     """Return the array library's own product. Half types are multiplied as float32."""
-    if not (a.dtype == b.dtype == (wide := compute_type(dtype)) == dtype):
+    wide = compute_type(dtype)
+    if not a.dtype == b.dtype == wide == dtype:
         return _cast(dense_product(_cast(a, wide), _cast(b, wide), wide), dtype)
     if type(a) is np.ndarray:
         return blas.matmul(a, b)
