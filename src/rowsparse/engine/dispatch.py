@@ -32,6 +32,7 @@ from rowsparse.dtypes import FLOAT64, INT64, NUMBERS, DType
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import materialize, tensor_arguments
 from rowsparse.engine.eager_kernel import eager_kernel
+from rowsparse.engine.memory_order import following_memory_order
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer, innermost
@@ -53,6 +54,8 @@ def operand(x: Any, name: str) -> Result:
         kind is RowSparseArray or kind is CSRArray or (kind is np.ndarray and x.dtype in NUMBERS)
     )
     if kind is float or (plain and backend() is CPU):
+        return x
+    if issubclass(kind, Tracer):
         return x
     if holds_tensors(x):
         x = tensor_arguments().as_operand(x, name)
@@ -134,6 +137,7 @@ def plan_for(op: Operator, *fields: _TypeFields) -> Plan:
     types = [array_type(*f) for f in fields]
     result = op.infer(*types)
     run = op.bound(*types) if op.runs_alone(*types) else eager_kernel(op, types)
+    run = following_memory_order(run, op, types, apply)
     return Plan(result, run, fallback.describe(op, types, result))
 
 

@@ -130,10 +130,16 @@ def concrete(x: Operand, purpose: str) -> Result:
 
 def innermost(args: Sequence[Operand]) -> Trace | None:
     """Return the trace that handles a call with these arguments, or None if none is traced."""
-    traces = [x._trace for x in args if isinstance(x, Tracer)]
-    if not all(trace.open for trace in traces):
-        raise ValueError("a traced value was used after its grad, vjp or fuse call had ended")
-    return max(traces, key=lambda trace: trace.level, default=None)
+    found = None
+    for x in args:
+        if isinstance(x, Tracer):
+            if not x._trace.open:
+                raise ValueError(
+                    "a traced value was used after its grad, vjp or fuse call had ended"
+                )
+            if found is None or x._trace.level > found.level:
+                found = x._trace
+    return found
 
 
 def untraced(x: Operand) -> Result:

@@ -1,15 +1,16 @@
 """The public gradient transformations: `vjp`, `grad` and `value_and_grad`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.construction import zeros_of
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSES, ArrayType, as_integers
-from rowsparse.dtypes import FLOATS
+from rowsparse.backends import backend
+from rowsparse.dtypes import FLOAT64, FLOATS
 from rowsparse.engine import tree
 from rowsparse.engine.calls import bind_to_current_call, current_call, public
 from rowsparse.engine.dispatch import array_operand, operand, type_of
@@ -21,10 +22,9 @@ from rowsparse.ops.shape import expand, reshape
 from rowsparse.ops.storage import with_type
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.copying_tape import CopyingTape
+from rowsparse.transforms.repeated_backward import repeated
 from rowsparse.transforms.symbolic import Argument
 from rowsparse.transforms.tape import Tape, TapeTracer
-
-_NO_HEAD: Any = object()  # stands for the zero head gradient of an auxiliary result
 
 
 @public
@@ -55,45 +55,58 @@ def vjp(
         >>> pullback(np.array([1.0, 10.0]))
         (array([ 2., 40.]),)
     """
-    return _vjp_on(CopyingTape(), f, *args)
-
-
-def _vjp_on(
-    tape: Tape, f: Callable[..., Result], *args: ArrayTree
-) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
-    leaves, structure = tree.flatten(args)
-    names = tree.names(structure, "args")
-    inputs = [TapeTracer(tape, operand(x, n), False) for x, n in zip(leaves, names, strict=True)]
-    context = current_call()
-    assert context
-    context.runs_user_function = True
-    try:
-        outputs, out_structure = tree.flatten(f(*tree.unflatten(structure, inputs)))
-    finally:
-        tape.open = context.runs_user_function = False
+    tape = CopyingTape()
+    inputs, structure = _variables(tape, args)
+    result = _call_traced(tape, f, tree.unflatten(structure, inputs), {})
+    outputs, out_structure = tree.flatten(result)
     outputs = [operand(y, "the result of f") for y in outputs]
     values, _, _ = tape.split(outputs)
 
     def pullback(head: ArrayTree) -> tuple[Result, ...]:
         given = tree.leaves_like(out_structure, head, "head")
-        heads = [
-            None if g is _NO_HEAD else _checked_head(g, type_of(y))
-            for g, y in zip(given, values, strict=True)
-        ]
-        found = tape.pull_back(outputs, heads, inputs)
-        with no_fallback_warnings():
-            gradients = [_like_argument(g, x._type) for g, x in zip(found, inputs, strict=True)]
-        return tree.unflatten(structure, copy_if_aliased(gradients, heads))
+        heads = [_checked_head(g, type_of(y)) for g, y in zip(given, values, strict=True)]
+        return tree.unflatten(structure, _gradients(tape, outputs, heads, inputs))
 
     return tree.unflatten(out_structure, values), bind_to_current_call(pullback)
 
 
-@public
-def _vjp_without_copies(
-    f: Callable[..., Result], *args: ArrayTree
-) -> tuple[Result, Callable[[ArrayTree], tuple[Result, ...]]]:
-    """Do what `vjp` does on a plain tape, for a pullback that is called before any change."""
-    return _vjp_on(Tape(), f, *args)
+_names_of_leaves = functools.lru_cache(maxsize=256)(tree.names)
+
+
+def _variables(tape: Tape, args: tuple[ArrayTree, ...]) -> tuple[list[TapeTracer], tree.Structure]:
+    """Return a variable of `tape` for each leaf of the arguments, and their structure."""
+    leaves, structure = tree.flatten(args)
+    named = zip(leaves, _names_of_leaves(structure, "args"), strict=True)
+    return [TapeTracer(tape, operand(x, name), False) for x, name in named], structure
+
+
+def _call_traced(
+    tape: Tape, f: Callable[..., Result], args: Sequence[Any], options: Mapping[str, Any]
+) -> Result:
+    """Call a user's function on variables of `tape`, which records nothing afterwards."""
+    context = current_call()
+    assert context
+    context.runs_user_function = True
+    try:
+        return f(*args, **options)
+    finally:
+        tape.open = context.runs_user_function = False
+
+
+def _gradients(
+    tape: Tape, outputs: Sequence[Operand], heads: Sequence[Array], inputs: Sequence[TapeTracer]
+) -> list[Array]:
+    """Return each input's gradient in its shape and type, and in memory of its own."""
+
+    def pull_back(tape: Tape, heads: Sequence[Array]) -> list[Array | None]:
+        found = zip(tape.pull_back_to(numbers, heads, inputs), inputs, strict=True)
+        with no_fallback_warnings():
+            return [g if g is None else _like_argument(g, x._type) for g, x in found]
+
+    numbers = tuple([y.number if tape.owns(y) else None for y in outputs])
+    ends = numbers, *[x._type for x in inputs], *map(type_of, heads)
+    found = zip(repeated(pull_back, ends, tape, heads), inputs, strict=True)
+    return copy_if_aliased([_no_gradient(x._type) if g is None else g for g, x in found], heads)
 
 
 def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
@@ -107,11 +120,14 @@ def _checked_head(head: ArrayLike, out: ArrayType) -> Array:
     return reshape(g, (1,) * out.ndim) if is_number else g
 
 
-def _like_argument(g: Array | None, x: ArrayType) -> Array:
-    """Return `g` in the shape and type of its argument `x`. For None, it stores no rows."""
-    if g is None:
-        stype = CSR if x.stype == CSR else ROW_SPARSE
-        return zeros_of(x._replace(stype=stype if x.shape else DENSE))
+def _no_gradient(x: ArrayType) -> Array:
+    """Return the gradient of an argument that the result does not depend on. It stores nothing."""
+    stype = CSR if x.stype == CSR else ROW_SPARSE
+    return zeros_of(x._replace(stype=stype if x.shape else DENSE))
+
+
+def _like_argument(g: Array, x: ArrayType) -> Array:
+    """Return `g` in the shape and type of its argument `x`."""
     array = array_operand(g, "g", transposed=x.stype in TRANSPOSES)
     return expand(with_type(array, x.dtype) if x.dtype in FLOATS else array, x.shape)
 
@@ -145,39 +161,56 @@ def value_and_grad(
         raise TypeError(f"f must be a function, not {f!r}")
     numbers = as_integers(argnums, "argnums")
 
+    is_single = not np.ndim(argnums)
+
+    @public
+    def run(args: tuple[Any, ...], options: dict[str, Any], aux: list[Any]) -> Result:
+        """Return the value, the gradients, and the values of the tracers it leaves in `aux`."""
+        chosen, tape, traced = _positions(numbers, len(args)), Tape(), list(args)
+        inputs, structure = _variables(tape, tuple([args[k] for k in chosen]))
+        for x in inputs:
+            if x.dtype not in FLOATS:
+                raise TypeError(f"grad needs floating-point arguments, but got {x.dtype}")
+        for k, variable in zip(chosen, tree.unflatten(structure, inputs), strict=True):
+            traced[k] = variable
+        out, others = _call_traced(tape, f, traced, options), []
+        if has_aux:
+            if not (isinstance(out, list | tuple) and len(out) == 2):
+                raise TypeError(f"with has_aux, f must return a pair, not {out!r}")
+            out, (leaves, aux_structure) = out[0], tree.flatten(out[1])
+            aux[:] = *leaves, aux_structure
+            others = [x for x in leaves if isinstance(x, Tracer)]
+        out = _scalar_result(out)
+        dtype = type_of(out).dtype
+        head = backend().from_host(np.array(1, dtype if dtype in FLOATS else FLOAT64))
+        gradients = tree.unflatten(structure, _gradients(tape, [out], [head], inputs))
+        value, *others = tape.split([out, *others])[0]
+        return value, gradients[0] if is_single else gradients, others
+
     @functools.wraps(f, updated=())
     def differentiated(*args: ArrayTree, **options: Argument) -> tuple[ArrayLike, ArrayTree]:
-        chosen = _positions(numbers, len(args))
-
         aux: list[Any] = []  # the leaves of the auxiliary result, and then its structure
-
-        def of_chosen(*variables: ArrayTree) -> tuple[ArrayLike, list[Tracer]]:
-            for x in tree.flatten(variables)[0]:
-                if x.dtype not in FLOATS:
-                    raise TypeError(f"grad needs floating-point arguments, but got {x.dtype}")
-            replaced = dict(zip(chosen, variables, strict=True))
-            out: Result = f(*(replaced.get(k, x) for k, x in enumerate(args)), **options)
-            if has_aux and not (isinstance(out, list | tuple) and len(out) == 2):
-                raise TypeError(f"with has_aux, f must return a pair, not {out!r}")
-            out, others = out if has_aux else (out, None)
-            leaves, structure = tree.flatten(others)
-            aux[:] = *leaves, structure
-            if out is None or isinstance(out, list | tuple | dict):
-                raise TypeError(f"f must return a scalar, not {type(out).__name__}")
-            if shape := tuple(np.shape(out)):
-                raise ValueError(f"f must return a scalar, but its result has shape {shape}")
-            return out, [x for x in leaves if isinstance(x, Tracer)]
-
-        (value, traced), pullback = _vjp_without_copies(of_chosen, *(args[k] for k in chosen))
-        gradients, values = pullback((1.0, [_NO_HEAD] * len(traced))), iter(traced)
+        value, gradient, others = run(args, options, aux)
         if has_aux:
+            values = iter(others)
             leaves = [next(values) if isinstance(x, Tracer) else x for x in aux[:-1]]
             value = value, tree.unflatten(aux[-1], leaves)
-        return value, gradients if np.ndim(argnums) else gradients[0]
+        return value, gradient
 
     return differentiated
 
 
+def _scalar_result(out: Any) -> Operand:
+    """Return the result of a function to differentiate as an operand, unless it is no scalar."""
+    if out is None or isinstance(out, list | tuple | dict):
+        raise TypeError(f"f must return a scalar, not {type(out).__name__}")
+    value = operand(out, "the result of f")
+    if shape := type_of(value).shape:
+        raise ValueError(f"f must return a scalar, but its result has shape {shape}")
+    return value
+
+
+@functools.lru_cache(maxsize=256)
 def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
     """Check `argnums` against `count` positional arguments, and resolve the negative ones."""
     if not all(-count <= k < count for k in argnums):

@@ -5,14 +5,14 @@ See `Operator.gradient` for head gradients, and `Operator.is_local` for local gr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
-from typing import NamedTuple, TypeAlias, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
-from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import apply, is_transpose, type_of, written_out
 from rowsparse.engine.fallback import no_fallback_warnings
 from rowsparse.engine.operator import ForwardCall, Operator
@@ -56,18 +56,43 @@ class _Variable(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """One recorded call."""
+    """A recorded call of a fused function."""
 
     inputs: list[int]  # the numbers of the variables among its arguments
     outputs: list[_Variable]
     backward: Backward
 
 
-def is_local(
-    op: Operator, types: Sequence[ArrayType], result: ArrayType, local: Mapping[int, bool]
-) -> bool:
-    """Return whether the gradient of a call's result is local. A dense result's never is."""
-    return result.stype not in (DENSE, NUMBER) and op.is_local(types, local)
+class OperatorCall(NamedTuple):
+    """A recorded call of an operator. The backward pass uses it as it does an `_Entry`."""
+
+    op: Operator
+    call: ForwardCall
+    types: tuple[ArrayType, ...]  # of the arguments
+    inputs: tuple[int, ...]
+    number: int  # of the result
+    local: bool  # whether the result's gradient is local
+
+    @property
+    def outputs(self) -> list[_Variable]:
+        """The one variable that the call made."""
+        return [_Variable(self.number, self.call.out, self.local)]
+
+    def backward(self, head: Any) -> list[Array | None]:
+        """Return the gradient of each variable among the arguments."""
+        op, call = self.op, self.call
+        gradients = [op.gradient(i, head, call) for i in call.local]
+        return [
+            unbroadcast(g, type_of(call.out).shape, self.types[i].shape)
+            if g is not None and op.broadcasts
+            else g
+            for i, g in zip(call.local, gradients, strict=True)
+        ]
+
+
+@lru_cache(maxsize=4096)
+def _is_local(op: Operator, types: tuple[ArrayType, ...], *local: tuple[int, bool]) -> bool:
+    return op.is_local(types, dict(local))
 
 
 class Tape(Trace):
@@ -76,7 +101,7 @@ class Tape(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0  # the number of variables so far
-        self._entries: list[_Entry] = []
+        self.entries: list[_Entry | OperatorCall] = []
 
     def owns(self, x: Operand) -> TypeGuard[TapeTracer]:
         """Return whether `x` is a tracer of this tape."""
@@ -92,7 +117,7 @@ class Tape(Trace):
         """
         values, variables, local = list(args), [], {}
         for i, x in enumerate(args):
-            if self.owns(x):
+            if type(x) is TapeTracer and x._trace is self:
                 values[i], local[i] = x.value, x.local
                 variables.append(x)
             elif type(x) is np.ndarray and x.nbytes <= _MOST_COPIED:
@@ -107,7 +132,7 @@ class Tape(Trace):
     ) -> None:
         """Add a call to the tape, with the function that computes its inputs' gradients."""
         recorded = [_Variable(x.number, x.value, x.local) for x in outputs]
-        self._entries.append(_Entry([x.number for x in inputs], recorded, backward))
+        self.entries.append(_Entry([x.number for x in inputs], recorded, backward))
 
     def save(self, operands: list[Operand], read: Callable[[], Iterable[int]]) -> list[Operand]:
         """Return a call's operands for its backward pass, which reads those at `read()`."""
@@ -122,20 +147,12 @@ class Tape(Trace):
         value = apply(op, *values)
         if not op.differentiable:
             return value
-        types, result = [type_of(x) for x in values], type_of(value)
+        types, out = tuple(map(type_of, values)), TapeTracer(self, value, False)
+        if out._type.stype not in (DENSE, NUMBER):  # A dense result's gradient is never local.
+            out.local = _is_local(op, types, *local.items())
         call = self.forward_call(op, ForwardCall(values, value, local))
-
-        def backward(head: Array) -> list[Array | None]:
-            gradients = [op.gradient(i, head, call) for i in local]
-            return [
-                unbroadcast(g, result.shape, types[i].shape)
-                if g is not None and op.broadcasts
-                else g
-                for i, g in zip(local, gradients, strict=True)
-            ]
-
-        out = TapeTracer(self, value, is_local(op, types, result, local))
-        self.record(variables, [out], backward)
+        inputs = tuple([x.number for x in variables])
+        self.entries.append(OperatorCall(op, call, types, inputs, out.number, out.local))
         return out
 
     def pull_back(
@@ -148,12 +165,23 @@ class Tape(Trace):
 
         In both, None stands for zero, and an axis of size 1 may stand for a broadcast.
         """
+        return self.pull_back_to(
+            [y.number if self.owns(y) else None for y in outputs], heads, inputs
+        )
+
+    def pull_back_to(
+        self,
+        numbers: Sequence[int | None],
+        heads: Sequence[Array | None],
+        inputs: Sequence[TapeTracer],
+    ) -> list[Array | None]:
+        """Do `pull_back` from the variables of these `numbers`, where None is a constant."""
         contributions: dict[int, list[Array]] = {}
-        for out, head in zip(outputs, heads, strict=True):
-            if self.owns(out) and head is not None:
-                contributions.setdefault(out.number, []).append(head)
+        for number, head in zip(numbers, heads, strict=True):
+            if number is not None and head is not None:
+                contributions.setdefault(number, []).append(head)
         with no_fallback_warnings():
-            for entry in reversed(self._entries):
+            for entry in reversed(self.entries):
                 found = [_accumulate(contributions.pop(x.number, []), x) for x in entry.outputs]
                 if any(head is not None for head in found):
                     for number, g in zip(entry.inputs, entry.backward(*found), strict=True):
@@ -175,10 +203,7 @@ def _accumulate(contributions: list[Array], x: _Variable | TapeTracer) -> Array 
             g if (g.shape, type_of(g).stype) == (shape, stype) else apply(RESTRICT, g, x.value)
             for g in contributions
         ]
-    if (
-        len(contributions) > 2
-        and all(g.shape == shape for g in contributions)
-        and stype in (DENSE, ROW_SPARSE)
-    ):
+    is_mixed = {type_of(g).stype for g in contributions} == {CSR, ROW_SPARSE}
+    if (len(contributions) > 2 or is_mixed) and all(g.shape == shape for g in contributions):
         return add_n(contributions)
     return reduce(add, contributions)
