@@ -16,7 +16,7 @@ from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arg_extremes import argmax, argmin
 from rowsparse.ops.arithmetic import add, divide, logaddexp, multiply, power, subtract
 from rowsparse.ops.embedding import embedding, embedding_bag
-from rowsparse.ops.extremes import log_softmax, logsumexp, max, min, softmax
+from rowsparse.ops.extremes import max, min
 from rowsparse.ops.joining import concatenate, stack
 from rowsparse.ops.matmul import matmul
 from rowsparse.ops.norms import clip_by_global_norm, global_norm, multi_sum_sq, norm
@@ -35,6 +35,7 @@ from rowsparse.ops.selection import (
     where,
 )
 from rowsparse.ops.shape import expand_dims, ravel, reshape, squeeze, stop_gradient, transpose
+from rowsparse.ops.softmax import log_softmax, logsumexp, softmax
 from rowsparse.ops.storage import asarray, zeros
 from rowsparse.ops.sums import mean, square_sum, sum
 from rowsparse.ops.unary import (

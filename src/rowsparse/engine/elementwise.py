@@ -172,6 +172,16 @@ class Elementwise(RowFormula):
         return True
 
 
+@dataclass(frozen=True, eq=False)
+class Unconverted(Elementwise):
+    """An operator without a gradient, whose formula takes each argument in its own type."""
+
+    differentiable, allows_bool = False, True
+
+    def expression(self, result: ArrayType, *args: Expr) -> Expr:
+        return self.formula(*args).cast(result.dtype)
+
+
 def _lines_up(x: ArrayType, shape: Shape) -> bool:
     """Return whether broadcasting to `shape` leaves the pattern of `x` as it is."""
     if x.stype == CSR:

@@ -7,7 +7,7 @@ extreme of the stored values, and the first absent entry, which is a zero.
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from rowsparse.arrays.types import MAX_SIZE, ArrayType, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOAT32, HALVES, INT32, INT64, DType, sum_type
+from rowsparse.engine.composite import Call, Composite
 from rowsparse.engine.dispatch import apply, array_operand
 from rowsparse.engine.eager import implements
-from rowsparse.engine.elementwise import Elementwise
+from rowsparse.engine.elementwise import Elementwise, Unconverted
 from rowsparse.engine.operator import Operator
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes
@@ -30,6 +31,16 @@ from rowsparse.ops.storage import with_type
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, load, where
 from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+
+_SMALL, _LONG_LINE = 1 << 12, 512  # in elements
+
+
+def _suits_numpy(x: np.ndarray, axis: int | None) -> bool:
+    """Return whether `x` is small, or has long lines that lie together. NumPy copies others."""
+    if axis is None or x.size < _SMALL:
+        return True
+    is_last = x.flags.c_contiguous and x.strides[axis] == x.itemsize
+    return x.shape[axis] >= _LONG_LINE and (is_last or (x.ndim == 2 and x.flags.fnc and not axis))
 
 
 @dataclass(frozen=True)
@@ -70,17 +81,16 @@ class ArgExtreme(Operator):
         return found.reshape(shape)
 
     def _in_dense(self, x: DenseArray, axis: int | None, keepdims: bool = False) -> DenseArray:
-        """Search a dense array, with NumPy on the CPU and by two reductions elsewhere."""
-        if isinstance(x, np.ndarray):
+        """Search a dense array, with NumPy where that is quicker, and else by two reductions."""
+        if isinstance(x, np.ndarray) and _suits_numpy(x, axis):
             x = with_type(x, FLOAT32) if x.dtype in HALVES else x
             return np.asarray((x.argmin if self.is_min else x.argmax)(axis, keepdims=keepdims))
         shape = ArgExtreme(axis, keepdims, self.is_min).infer(array_type(x.shape, x.dtype)).shape
         x, axis = (x.ravel(), 0) if axis is None else (x, axis)
         x, length = with_type(x, INT32) if x.dtype == BOOL else x, x.shape[axis]
-        best = apply(Extreme((axis,), True, self.is_min), x)
-        places = backend().arange(length).reshape((length, *[1] * (x.ndim - axis - 1)))
-        hits = apply(_PLACE_IF_ATTAINED, x, best, places)
-        return apply(Extreme((axis,), False, True), hits).reshape(shape)
+        places = backend().arange(length).astype(INT32 if length < 2**31 else INT64)
+        places = places.reshape((length, *[1] * (x.ndim - axis - 1)))
+        return with_type(apply(_FirstExtreme(axis, self.is_min), x, places), INT64).reshape(shape)
 
     def _in_rows(self, x: RowSparseArray) -> DenseArray:
         """Search a row-sparse array that stores some rows."""
@@ -137,15 +147,27 @@ class ArgExtreme(Operator):
         return apply(_stored_or_absent(self.is_min), best, place, gap, length)
 
 
-class _OnPlaces(Elementwise):
-    """An operator that gives positions, and leaves each argument in its own type."""
+@dataclass(frozen=True)
+class _FirstExtreme(Composite):
+    """The least of the `places` along `axis` at which a dense array attains its extreme."""
 
-    def expression(self, result: ArrayType, *args: Expr) -> Expr:
-        return self.formula(*args)
+    axis: int
+    is_min: bool
+    name = "argmax"
+
+    def on_sources(self) -> Operator:
+        return replace(self, axis=1 - self.axis)
+
+    def steps(self, call: Call, *args: Any) -> Any:
+        x, places = args
+        best = call(Extreme((self.axis,), True, self.is_min), x)
+        return call(Extreme((self.axis,), False, True), call(_PLACE_IF_ATTAINED, x, best, places))
 
 
-_PLACE_IF_ATTAINED = _OnPlaces(
-    "argmax", lambda x, best, place: where(expr.attains(x, best), place, MAX_SIZE), lambda *_: INT64
+_PLACE_IF_ATTAINED = Unconverted(
+    "argmax",
+    lambda x, best, place: where(expr.attains(x, best), place, np.iinfo(place.dtype).max),
+    lambda x, best, place: place.dtype,
 )
 
 
@@ -157,7 +179,7 @@ def _stored_or_absent(is_min: bool) -> Elementwise:
         loses = (best > 0 if is_min else best < 0) | (best.equals(0) & (gap < place))
         return where(place.equals(MAX_SIZE) | (loses & (gap < length)), gap, place)
 
-    return _OnPlaces("argmax", formula, lambda *_: INT64)
+    return Unconverted("argmax", formula, lambda *_: INT64)
 
 
 @cache

@@ -1,34 +1,36 @@
-"""The largest and smallest elements, and the softmax functions, which subtract the largest."""
+"""The largest and smallest elements."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from rowsparse.arrays.base import Array, ArrayLike, Result
+from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import ArrayType, ShapeLike
+from rowsparse.arrays.types import DENSE, ArrayType, ShapeLike
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOATS, HALVES, INT64, DType, compute_type, number_type
-from rowsparse.engine.dispatch import apply, array_operand, type_of
+from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, HALVES, DType, compute_type, number_type
+from rowsparse.engine.composite import Call, Composite, compose
+from rowsparse.engine.dispatch import apply, array_operand, plan_for, type_of
 from rowsparse.engine.eager import implements
-from rowsparse.engine.elementwise import Elementwise, quotient_type
-from rowsparse.engine.operator import ForwardCall
+from rowsparse.engine.elementwise import Elementwise, Unconverted, first_type, quotient_type
+from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops import sums
-from rowsparse.ops.arithmetic import divide, subtract
+from rowsparse.ops.arithmetic import subtract
 from rowsparse.ops.constants import as_axes
-from rowsparse.ops.out import ADD
 from rowsparse.ops.reduction import Reduction
-from rowsparse.ops.selection import isfinite, maximum, minimum, where
-from rowsparse.ops.shape import Stored, reshape, stop_gradient
-from rowsparse.ops.storage import dense_fallback, with_type
-from rowsparse.ops.unary import exp, log
+from rowsparse.ops.selection import where
+from rowsparse.ops.shape import Stored, stop_gradient
+from rowsparse.ops.storage import with_type
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
+from rowsparse.sizes import as_number
 
 
 @dataclass(frozen=True)
@@ -64,48 +66,114 @@ class Extreme(Reduction):
         """Fuse only along rows. Any other loop may skip absent rows, whose zeros count here."""
         return self.direction(*types) == "row"
 
+    def bound(self, *types: ArrayType) -> Callable[..., Operand]:
+        if types[0].stype == DENSE and self.direction(*types):
+            return plan_for(_DenseExtreme(self.axes, self.keepdims, self.is_min), *types).run
+        return self.run
+
     def run(self, x: ConcreteArray) -> DenseArray:
-        if not isinstance(x, SparseArray) or (0 not in self.axes and not isinstance(x, CSRArray)):
+        is_csr = isinstance(x, CSRArray)
+        if not isinstance(x, SparseArray) or not (self.axes if is_csr else 0 in self.axes):
             return super().run(x)  # type: ignore[return-value]
-        result, pattern = self.infer(x._type), x._pattern
-        if not pattern.count:
+        result = self.infer(x._type)
+        if not x._pattern.count:
             return backend().zeros(result.shape, result.dtype)
-        if not isinstance(x, CSRArray):
-            stored, counts = super().run(x), pattern.count * self.count(x._type) // x.shape[0]
+        if not is_csr:
+            stored = apply(self, x._data)
         elif len(self.axes) == 2:
-            stored, counts = Extreme((0,), False, self.is_min).run(x._data), pattern.count
-        elif not self.axes:
-            return super().run(x)  # type: ignore[return-value]
+            stored = apply(Extreme((0,), False, self.is_min), x._data).reshape(result.shape)
+        elif self.axes == (0,) and isinstance(x._data, np.ndarray):
+            stored = self._of_columns(x._data, x._pattern.indices, x.shape[1]).reshape(result.shape)
         else:
-            stored, counts = super().run(x), _counts_along(x, self.axes[0]).reshape(result.shape)  # type: ignore[assignment]
-        with_zero = where(counts > 0, (minimum if self.is_min else maximum)(stored, 0), 0)
-        return reshape(where(counts == self.count(x._type), stored, with_zero), result.shape)
+            stored = super().run(x)
+        counts = stored_counts(x, self.axes)
+        counts = counts if isinstance(counts, float) else counts.reshape(result.shape)
+        return apply(_with_zeros(self.is_min), stored, counts, float(self.count(x._type)))
+
+    def _of_columns(self, values: np.ndarray, columns: DenseArray, width: int) -> np.ndarray:
+        """Return the extreme of the values in each column, or anything if it has none."""
+        dtype = values.dtype
+        values = with_type(values, compute_type(dtype))
+        if dtype in FLOATS:
+            limits = -math.inf, math.inf
+        else:
+            limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+        out = np.full(width, limits[self.is_min], values.dtype)
+        with np.errstate(invalid="ignore"):
+            (np.minimum if self.is_min else np.maximum).at(out, columns, values)
+        return with_type(out, dtype)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
-        x, out, count = call.args[0], self.with_axes(call.out), self.count(type_of(call.args[0]))
+        x, out, g = call.args[0], self.with_axes(call.out), self.with_axes(g)
         # A fused `out` may come from values that were never rounded to the half type, and would
         # then equal no element of `x`. So it is computed again from the stored `x`.
         if x.dtype in HALVES and isinstance(x, Tracer):
             out = self.with_axes(apply(self, x := apply(Stored(), x)))
+        if type_of(x).stype == type_of(g).stype == DENSE:
+            return compose(_DenseGradient(self.axes), x, out, g)
         hits, misses = (
             apply(sums.SumGradient(self.axes, True), apply(_stored_hits(hit), x, out))
             for hit in (True, False)
         )
+        count = as_number(self.count(type_of(x)))
         ties = where(out == 0, subtract(count, misses), hits)  # Absent entries tie with a zero.
-        return apply(
-            _share_among_ties(call.local[0]), self.with_axes(g), x, out, stop_gradient(ties)
-        )
+        return apply(_share_among_ties(call.local[0]), g, x, out, stop_gradient(ties))
 
 
-def _counts_along(x: CSRArray, axis: int) -> DenseArray:
-    """Return how many entries each row stores, for axis 1, or each column, for axis 0."""
-    if axis:
-        assert x._pattern.indptr is not None
-        return x._pattern.indptr[1:] - x._pattern.indptr[:-1]
-    columns, starts, *_ = x._pattern.by_column(x.shape[1])
-    counts = backend().zeros(x.shape[1:], INT64)
-    counts[columns.indices] = starts[1:] - starts[:-1]
-    return counts
+class _DenseExtreme(Extreme):
+    """An extreme of an array in memory, which has no absent rows, so that any loop will do."""
+
+    fuses, bound = Reduction.fuses, Reduction.bound
+
+
+@dataclass(frozen=True)
+class _DenseGradient(Composite):
+    """The gradient of a dense array's extreme, given the array, its extreme and the head."""
+
+    axes: tuple[int, ...]
+    name = "extreme_gradient"
+
+    def on_sources(self) -> Operator:
+        return _DenseGradient(tuple(1 - a for a in reversed(self.axes)))
+
+    def steps(self, call: Call, *args: Any) -> Any:
+        x, out, g = args
+        ties = call(sums.Sum(self.axes, True), call(_ATTAINS, x, out))
+        return call(_share_among_ties(False), g, x, out, ties)
+
+
+_ATTAINS = Unconverted("extreme_gradient", expr.attains, lambda *_: BOOL)
+
+
+@lru_cache
+def _with_zeros(is_min: bool) -> Elementwise:
+    """Return the operator that lets absent entries take part in an extreme.
+
+    It takes the extreme of the stored values, their number, and the number of all elements.
+    """
+
+    def formula(extreme: Expr, stored: Expr, count: Expr) -> Expr:
+        with_zero = (expr.minimum if is_min else expr.maximum)(extreme, 0)
+        is_full = stored.cast(FLOAT64).equals(count.cast(FLOAT64))
+        return expr.where(is_full, extreme, expr.where(stored > 0, with_zero, 0))
+
+    return Unconverted("min" if is_min else "max", formula, first_type)
+
+
+def stored_counts(x: ConcreteArray, axes: tuple[int, ...]) -> DenseArray | float:
+    """Return how many elements a sparse array stores along `axes`, which are kept at size 1."""
+    assert isinstance(x, SparseArray)
+    pattern = x._pattern
+    if pattern.indptr is None and 0 in axes:
+        return float(pattern.count * math.prod(x.shape[a] for a in axes[1:]))
+    if pattern.indptr is not None and len(axes) == 2:
+        return float(pattern.count)
+    if pattern.indptr is not None and axes == (1,):
+        return (pattern.indptr[1:] - pattern.indptr[:-1]).reshape((-1, 1))
+    return apply(sums.Sum(axes, True), apply(_ONES, x))
+
+
+_ONES = Unconverted("count", lambda x: expr.const(1, BOOL), lambda x: BOOL, pattern_of=0)
 
 
 @lru_cache
@@ -174,84 +242,3 @@ def min(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> 
         array([-3.,  0.])
     """
     return _extreme(x, axis, keepdims, True)
-
-
-def _shifted(x: ArrayLike, axis: ShapeLike | None) -> tuple[Array, Array, tuple[int, ...], DType]:
-    """Return `x` less its largest elements, those elements, the axes and the result's type."""
-    array: Array = array_operand(x, "x")
-    axes, dtype = as_axes(axis, array.ndim), quotient_type(type_of(array))
-    array = dense_fallback(with_type(array, compute_type(dtype)), "softmax")
-    constant = stop_gradient(array)
-    if not math.prod(array.shape[a] for a in axes):
-        return array, sums.sum(constant, axes, True), axes, dtype
-    largest = max(constant, axes, True)
-    shift = where(isfinite(largest), largest, 0)
-    return subtract(array, shift), shift, axes, dtype
-
-
-@implements()
-def logsumexp(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
-    """Return `log(sum(exp(x)))` over `axis`, without overflow.
-
-    Args:
-        x: An array of any storage type.
-        axis: The axis or axes to reduce, or None for all of them.
-        keepdims: Whether the reduced axes stay in the result, with size 1.
-
-    Returns:
-        A dense floating-point array. A sparse `x` gives a `StorageFallbackWarning`.
-
-    Raises:
-        ValueError: If an axis is out of range or repeated.
-
-    Example:
-        >>> import numpy as np, rowsparse as rs
-        >>> rs.logsumexp(np.array([1000.0, 1000.0]))
-        array(1000.69314718)
-    """
-    shifted, shift, axes, dtype = _shifted(x, axis)
-    total = apply(ADD, log(sums.sum(exp(shifted), axes, True)), shift)
-    shape = [n for a, n in enumerate(total.shape) if keepdims or a not in axes]
-    return with_type(reshape(total, shape), dtype)
-
-
-@implements()
-def softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
-    """Return `exp(x) / sum(exp(x))` over `axis`, without overflow.
-
-    Args:
-        x: An array of any storage type.
-        axis: The axis or axes to normalize over. As in SciPy, None means all of them.
-
-    Returns:
-        A dense floating-point array of the shape of `x`. A sparse `x` gives a
-        `StorageFallbackWarning`.
-
-    Raises:
-        ValueError: If an axis is out of range or repeated.
-
-    Example:
-        >>> import numpy as np, rowsparse as rs
-        >>> rs.softmax(np.array([[1000.0, 0.0]]), axis=1)
-        array([[1., 0.]])
-    """
-    shifted, _, axes, dtype = _shifted(x, axis)
-    terms = exp(shifted)
-    total = sums.sum(terms, axes, True)
-    return with_type(divide(terms, where(isfinite(total), total, math.nan)), dtype)
-
-
-@implements()
-def log_softmax(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
-    """Return `x - logsumexp(x)` over `axis`, without overflow.
-
-    `x` is an array of any storage type, and the result is a dense floating-point array of its
-    shape. `axis`, the warning for a sparse `x` and the errors are those of `softmax`.
-
-    Example:
-        >>> import numpy as np, rowsparse as rs
-        >>> rs.log_softmax(np.array([[1000.0, 0.0]]), axis=1)
-        array([[    0., -1000.]])
-    """
-    shifted, _, axes, dtype = _shifted(x, axis)
-    return with_type(subtract(shifted, log(sums.sum(exp(shifted), axes, True))), dtype)

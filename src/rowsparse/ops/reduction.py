@@ -1,24 +1,32 @@
 """The base class of reductions, with their type rule and a kernel for any choice of axes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from rowsparse.arrays.base import Array
+import numpy as np
+
+from rowsparse.arrays.base import Array, Operand
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
-from rowsparse.arrays.sparse import ConcreteArray
+from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, Shape, array_type
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import DType, sum_type
-from rowsparse.engine.dispatch import type_of
+from rowsparse.engine.dispatch import apply, type_of
+from rowsparse.engine.eager_kernel import eager_kernel
+from rowsparse.engine.elementwise import Elementwise, Unconverted
 from rowsparse.engine.rowwise import RowReduction
+from rowsparse.kernels.columns import column_sums
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.shape import reshape
 from rowsparse.program import expr
-from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+from rowsparse.program.program import ADDRESS, EACH, INDEXED, Buffer, Program, build
+
+_TILE = 128  # columns
+_MOST_TILED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,27 @@ class Reduction(RowReduction):
             y, [1 if a in self.axes else next(sizes) for a in range(y.ndim + len(self.axes))]
         )
 
+    def runs_alone(self, *types: ArrayType) -> bool:
+        return not self.fuses(*types) or self._has_long_rows(*types)
+
+    def _has_long_rows(self, x: ArrayType) -> bool:
+        """Return whether this reduces the columns of an array whose rows are several tiles long."""
+        return self.direction(x) == "column" and math.prod(x.shape[len(self.axes) :]) >= 4 * _TILE
+
+    def bound(self, *types: ArrayType) -> Callable[..., Operand]:
+        if not self.fuses(*types):
+            return self.run
+        kernel, result = eager_kernel(self, types), self.infer(*types)
+        program = _segment_program(self, types[0], ADDRESS)
+
+        def run(x: ConcreteArray) -> Operand:
+            data = x._data if isinstance(x, SparseArray) else x
+            if isinstance(data, np.ndarray) and 0 < data.size <= _MOST_TILED_ROWS * result.size:
+                return _reduce_tiles(program, np.ascontiguousarray(data), result)
+            return kernel(x)
+
+        return run
+
     def run(self, x: ConcreteArray) -> DenseArray | RowSparseArray:
         given = type_of(x)
         result = self.infer(given)
@@ -68,7 +97,7 @@ class Reduction(RowReduction):
         groups, size = (math.prod(data.shape[a] for a in axes) for axes in (outer, self.axes))
         lined_up = data.transpose([*outer, *self.axes, *range(last + 1, data.ndim)])
         out = backend().empty(self._shape(data.shape), result.dtype)
-        program = _segment_program(self, given, EACH, EACH)
+        program = _segment_program(self, given)
         starts = backend().arange(groups + 1) * size
         backend().run(
             program, [lined_up, out], groups * size, math.prod(data.shape[last + 1 :]), starts
@@ -80,21 +109,59 @@ class Reduction(RowReduction):
 
     def _run_csr(self, x: CSRArray, given: ArrayType, result: ArrayType) -> DenseArray:
         """Reduce each row or each column of a CSR matrix, reading only its stored values."""
-        out, pattern = backend().zeros(result.shape, result.dtype), x._pattern
-        operands: list[KernelOperand]
+        device, pattern, width = backend(), x._pattern, given.shape[1]
         if self.axes == (1,):
-            program, operands = _segment_program(self, given, EACH, EACH), [x._data, out]
-            starts = pattern.indptr
-        else:
-            columns, starts, order, _ = pattern.by_column(given.shape[1])
-            program = _segment_program(self, given, INDEXED, INDEXED)
-            operands = [(x._data, order), (out, columns.indices)]
-        backend().run(program, operands, pattern.count, 1, starts)
+            out, program = device.empty(result.shape, result.dtype), _segment_program(self, given)
+            device.run(program, [x._data, out], pattern.count, 1, pattern.indptr)
+            return out
+        if self.combine == "add":
+            terms, finish = _column_steps(self, given)
+            values = x._data if terms is None else apply(terms, x._data)
+            if finish is None:
+                return column_sums(pattern, values, width, result.dtype).reshape(result.shape)
+            totals = column_sums(pattern, values, width, sum_type(result.dtype))
+            return apply(finish, totals).reshape(result.shape)
+        columns, starts, order, _ = pattern.by_column(width)
+        out, program = (
+            device.zeros(result.shape, result.dtype),
+            _segment_program(self, given, INDEXED, INDEXED),
+        )
+        device.run(program, [(x._data, order), (out, columns.indices)], pattern.count, 1, starts)
         return out
 
 
 @lru_cache(maxsize=1024)
-def _segment_program(op: Reduction, x: ArrayType, reads: str, writes: str) -> Program:
+def _column_steps(op: Reduction, x: ArrayType) -> tuple[Elementwise | None, Elementwise | None]:
+    """Return the operators for a sum's terms and for its finish, or None for one that is idle."""
+    dtype, count = op.result_type(x.dtype), op.count(x)
+    wide = sum_type(dtype)
+    terms = Unconverted(op.name, lambda value: op.term(value.cast(wide)), lambda _: wide)
+    finish = Unconverted(op.name, lambda total: op.finish(total, count), lambda _: dtype)
+    probe = expr.load(0, wide)
+    return (
+        None if op.term(probe) is probe else terms,
+        None if op.finish(probe, count) is probe else finish,
+    )
+
+
+def _reduce_tiles(program: Program, x: np.ndarray, result: ArrayType) -> np.ndarray:
+    """Reduce the columns of `x`, whose rows have as many elements as the result, tile by tile.
+
+    A tile's totals stay in registers, and the threads share the tiles however few rows there are.
+    The last tile overlaps the one before it, so that it too is whole.
+    """
+    width, tiles = result.size, -(-result.size // _TILE)
+    rows, out = x.size // width, CPU.empty((tiles * _TILE,), result.dtype)
+    columns = np.minimum(np.arange(0, width, _TILE), width - _TILE) * x.itemsize + CPU.address(x)
+    places = np.add.outer(columns, np.arange(0, x.nbytes, width * x.itemsize))
+    starts = np.arange(0, places.size + 1, rows)
+    CPU.run(program, [([x], places), out], places.size, _TILE, starts)
+    out[width - _TILE : width] = out[-_TILE:]
+    return out[:width].reshape(result.shape)
+
+
+@lru_cache(maxsize=1024)
+def _segment_program(op: Reduction, x: ArrayType, reads: str = EACH, writes: str = EACH) -> Program:
     """Build the program that reduces each segment of rows to one row.
 
     `reads` and `writes` say how the rows of its input and its output are addressed.

@@ -9,7 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
-from rowsparse.dtypes import BOOL, FLOATS, HALVES, INT64, DType, compute_type, sum_type
+from rowsparse.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT64,
+    DType,
+    compute_type,
+    sum_type,
+)
 from rowsparse.sizes import Size
 
 
@@ -197,7 +207,17 @@ def reduce(over: str, x: Expr, combine: str = "add") -> Expr:
     For all but "row" it is known only at the group's end, and is stored once per group.
     """
     dtype = sum_type(x.dtype)
+    if combine == "max" and (single := _unwidened(x)).dtype == FLOAT32:  # which is exact
+        return Expr(over, FLOAT32, (single,), combine).cast(dtype)
     return Expr(over, dtype, (x.cast(dtype),), combine)
+
+
+def _unwidened(x: Expr) -> Expr:
+    """Return `x` in float32 if it is such a value that was widened, and may have changed sign."""
+    if x.op in ("neg", "abs"):
+        return call(x.op, _unwidened(x.args[0]))
+    is_widened = x.op == "cast" and (x.args[0].dtype, x.dtype) == (FLOAT32, FLOAT64)
+    return x.args[0] if is_widened else x
 
 
 def skip_unless(condition: Expr, total: Expr) -> Expr:
@@ -205,6 +225,8 @@ def skip_unless(condition: Expr, total: Expr) -> Expr:
 
     The caller guarantees that those rows are zero.
     """
+    if total.op == "cast":
+        return skip_unless(condition, total.args[0]).cast(total.dtype)
     return Expr(total.op, total.dtype, (*total.args, condition), total.attr)
 
 

@@ -9,7 +9,17 @@ import numpy as np
 
 from rowsparse.backends.cpu import native
 from rowsparse.backends.cpu.memory import CACHE_LINE
-from rowsparse.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, UINT32, DType, is_bfloat16
+from rowsparse.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    UINT32,
+    DType,
+    is_bfloat16,
+)
 from rowsparse.program.expr import Expr, in_order
 from rowsparse.program.primitives import find_primitive, spelling
 
@@ -330,9 +340,8 @@ class Assembler:
         result = x._replace(dtype=dtype)
         source, target = _kind(x.dtype), _kind(dtype)
         grows = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
-        if source == 0 and target:  # saturating: the plain instruction is undefined out of range
-            name = f"fpto{'su'[target - 1]}i.sat.{_suffix(result)}.{_suffix(x)}"
-            return result._replace(text=self.intrinsic(name, result.type, x))
+        if source == 0 and target:
+            return self._to_integer(x, dtype)
         if target == 0:
             how = ("fpext" if grows else "fptrunc", "sitofp", "uitofp")[source]
         elif result.type == x.type:
@@ -340,6 +349,21 @@ class Assembler:
         else:
             how = ("sext" if source == 1 else "zext") if grows else "trunc"
         return result._replace(text=self.let(f"{how} {x} to {result.type}"))
+
+    def _to_integer(self, x: Value, dtype: DType) -> Value:
+        """Truncate the float `x`, saturating out of range, and with 0 for NaN.
+
+        The plain instruction is undefined there, and LLVM's saturating one takes a lane at a time.
+        """
+        apply, limits = self.apply, np.iinfo(dtype)
+        wide = dtype if dtype.itemsize >= 4 else INT32
+        result = x._replace(dtype=wide)
+        result = result._replace(
+            text=self.let(f"fpto{'su'[wide.kind == 'u']}i {x} to {result.type}")
+        )
+        result = apply("where", apply("lt", x, limits.max + 1), result, limits.max)
+        result = apply("where", apply("le", x, limits.min), limits.min, result)
+        return self.cast(apply("where", apply("eq", x, x), result, 0), dtype)
 
     def apply(self, op: str, *operands: Value | float) -> Value:
         """Apply the primitive `op`. Python numbers take the type of the last `Value` operand."""
