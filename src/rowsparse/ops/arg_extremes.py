@@ -33,11 +33,12 @@ from rowsparse.program.expr import Expr, load, where
 from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
 
 _SMALL, _LONG_LINE = 1 << 12, 512  # in elements
+_FEW_LINES = 4
 
 
 def _suits_numpy(x: np.ndarray, axis: int | None) -> bool:
-    """Return whether `x` is small, or has long lines that lie together. NumPy copies others."""
-    if axis is None or x.size < _SMALL:
+    """Return whether `x` is small, has very few lines, or has long ones that lie together."""
+    if axis is None or x.size < _SMALL or x.size <= _FEW_LINES * x.shape[axis]:
         return True
     is_last = x.flags.c_contiguous and x.strides[axis] == x.itemsize
     return x.shape[axis] >= _LONG_LINE and (is_last or (x.ndim == 2 and x.flags.fnc and not axis))

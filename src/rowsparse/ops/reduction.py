@@ -26,7 +26,7 @@ from rowsparse.program import expr
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, Buffer, Program, build
 
 _TILE = 128  # columns
-_MOST_TILED_ROWS = 2048
+_MOST_TILED_ROWS = 512  # more rows make enough groups for the threads to share
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import StopGradient, dense_head, reshape
 from rowsparse.ops.storage import asarray, dense_fallback, with_type
 from rowsparse.ops.sums import Sum
-from rowsparse.ops.unary import log
 from rowsparse.program.expr import Expr, call, where
 
 
@@ -44,9 +43,8 @@ def _with_absent(total: Expr, largest: Expr, absent: Expr) -> Expr:
 
 _TERM = Elementwise("exp", lambda x, largest: call("exp", _shifted(x, largest)), pattern_of=0)
 _SHARE = Elementwise("softmax", lambda term, total: term / _finite_or(total, math.nan))
-_LOG_SHARE = Elementwise(
-    "log_softmax", lambda x, largest, total: _shifted(x, largest) - call("log", total)
-)
+_LOG = Elementwise("log", lambda total: call("log", total))
+_LOG_SHARE = Elementwise("log_softmax", lambda x, largest, log: _shifted(x, largest) - log)
 _LOG_OF_TOTAL = Elementwise("logsumexp", _log_of_total)
 _WITH_ABSENT = Elementwise("logsumexp", _with_absent, first_type)
 _SOFTMAX_GRADIENT = Elementwise("softmax_gradient", lambda out, g, mean: out * (g - mean))
@@ -98,7 +96,7 @@ class _LogSoftmax(_OverAxes):
 
     def steps(self, call: Call, *args: Any) -> Any:
         largest, _, total = self.exponentials(call, *args)
-        return call(_LOG_SHARE, *args, largest, total)
+        return call(_LOG_SHARE, *args, largest, call(_LOG, total))
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return compose(_LogSoftmaxGradient(self.axes), call.out, dense_head(g, call))
@@ -191,7 +189,7 @@ def logsumexp(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = Fals
     """
     array, axes, dtype = _prepared(x, axis)
     if not all(array.shape[a] for a in axes):
-        total = log(apply(Sum(axes, True), array))
+        total = apply(_LOG, apply(Sum(axes, True), array))
     elif type_of(array).stype == DENSE:
         total = apply(_LogSumExp(axes), array)
     else:
