@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import ArrayType
 from rowsparse.engine.dispatch import apply
-from rowsparse.engine.eager_kernel import kernel_of
+from rowsparse.engine.eager_kernel import _direct
+from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
-from rowsparse.engine.lower import direction
+from rowsparse.engine.lower import direction, domain_of
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.rowwise import RowFormula
 from rowsparse.engine.tracing import Tracer
@@ -46,6 +47,13 @@ class Composite(Operator):
         if all(direction(x) == "row" and x.types[0].shape == types[0].shape for x in others):
             return kernel_of(inputs, root)
         return partial(self.steps, apply)
+
+
+def kernel_of(inputs: Sequence[Node], root: Node) -> Callable[..., Operand]:
+    """Return a function of the values of `inputs` that computes `root` in one kernel."""
+    kernel = FusedKernel(domain_of(root), [root])
+    order = [inputs.index(leaf) for leaf in kernel.leaves]
+    return _direct(kernel, order, len(inputs), lambda *args: kernel([args[k] for k in order])[0])
 
 
 def compose(op: Composite, *args: Operand) -> Result:
