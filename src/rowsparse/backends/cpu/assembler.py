@@ -242,6 +242,15 @@ class Assembler:
             text = self.intrinsic(name, x.type, f"ptr {pointer}", "i32 1", mask, x)
         return self.widen(x._replace(text=text), dtype)
 
+    def gather(self, pointer: str, dtype: DType, ids: Value, mask: Value | None) -> Value:
+        """Read the elements `ids` of an array as `load` does, one into each lane."""
+        x, mask = constant(0, _in_memory(dtype), ids.lanes), mask or constant(1, BOOL, ids.lanes)
+        places = self.let(f"getelementptr [{dtype.itemsize} x i8], ptr {pointer}, {ids}")
+        name, kind = f"@llvm.masked.gather.{_suffix(x)}.v{x.lanes}p0", f"<{x.lanes} x ptr>"
+        self.declare(f"declare {x.type} {name}({kind}, i32, {mask.type}, {x.type})")
+        text = self.let(f"call {x.type} {name}({kind} {places}, i32 1, {mask}, {x})")
+        return self.widen(x._replace(text=text), dtype)
+
     def widen(self, x: Value, dtype: DType) -> Value:
         """Convert `x` from the form that `dtype` has in memory to its compute type."""
         if is_bfloat16(dtype):

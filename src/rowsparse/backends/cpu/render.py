@@ -14,7 +14,7 @@ can feed any program without passing through memory.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from rowsparse.backends.cpu import records
+from rowsparse.backends.cpu import native, records
 from rowsparse.backends.cpu.assembler import Assembler, Value, Word, constant, type_name
 from rowsparse.backends.cpu.batch import BLOCK_HEADER
 from rowsparse.backends.cpu.memory import CACHE_LINE
@@ -79,6 +79,25 @@ def render(program: Program, width: int | None, ragged: bool, streams: tuple[int
     return _LLVMRenderer(program, width, ragged, streams).render()
 
 
+def _gathered_slots(program: Program) -> set[int]:
+    """Return the buffer to read by vector gathers, if a program of width 1 gains by that.
+
+    It does if it reads one buffer through an index and others in order, as a CSR matrix times a
+    vector does. Segments that are read through an index alone tend to be too short.
+    """
+    buffers = program.buffers
+    indexed = {k for k, buffer in enumerate(buffers) if buffer.rows not in (EACH, SCALAR)}
+    loaded = {step.attr for step in program.code if step.op == "load"}
+    is_suited = (
+        len(indexed) == 1
+        and all(buffers[k].rows == INDEXED and buffers[k].dtype.itemsize >= 4 for k in indexed)
+        and any(buffers[k].rows == EACH for k in loaded)
+        and indexed.isdisjoint(dict(program.stores))
+        and all(step.op != "position" for step in program.code)
+    )
+    return indexed if is_suited and "+avx512f" in native.host()[2] else set()
+
+
 class _LLVMRenderer(Renderer):
     """The state of one rendering. With `across_rows`, a vector's lanes are rows of width 1."""
 
@@ -95,6 +114,9 @@ class _LLVMRenderer(Renderer):
         self.lanes = lanes_for(width)
         if self.across_rows:
             self.lanes = 2 * LANES  # two chains of additions hide each other's latency
+        self.gathered = _gathered_slots(program) if width == 1 and ragged else set()
+        if self.gathered:
+            self.across_rows, self.lanes = True, LANES // 2
         self.variation: list[int] = []
         for step in program.code:
             self.variation.append(self._variation(step.op, step.args, step.attr))
@@ -369,6 +391,9 @@ class _LLVMRenderer(Renderer):
             if self.buffers[slot].rows == SUMMED:
                 scope.rows[slot] = self._summed_row(slot, row)
                 continue
+            if slot in self.gathered:
+                scope.rows[slot] = self.asm.offset(self.index[slot], row, 8)
+                continue
             scope.rows[slot], number = self._row_pointer(slot, row, group)
             if self.buffers[slot].rows == OPTIONAL:
                 self.found[slot] = self.asm.let(f"icmp sge i64 {number}, 0")
@@ -498,6 +523,10 @@ class _LLVMRenderer(Renderer):
                 return first
             lane = asm.cast(self._lane_numbers(), INT64)
             return asm.apply("add", asm.splat(first, scope.lanes), lane)
+        if op == "load" and attr in self.gathered:
+            place = asm.offset(scope.rows[attr], scope.column, 8)
+            ids = asm.load(place, INT64, scope.lanes, scope.mask)
+            return asm.gather(self.base[attr], self.buffers[attr].dtype, ids, scope.mask)
         if op == "load":
             buffer, pointer = self.buffers[attr], self._element(attr, scope)
             line = CACHE_LINE // buffer.dtype.itemsize
