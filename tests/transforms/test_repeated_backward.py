@@ -13,7 +13,7 @@ LOSSES = {
     "square": lambda x, w, a, ids, s: rs.sum(x * x),
     "sum": lambda x, w, a, ids, s: rs.sum(x) + rs.sum(w),
     "shared head": lambda x, w, a, ids, s: rs.square_sum(x + w),
-    "number": lambda x, w, a, ids, s: rs.mean(rs.tanh(x * s) * w),
+    "number": lambda x, w, a, ids, s: rs.mean(rs.tanh(w * s) * w) * rs.square_sum(x),
     "product": lambda x, w, a, ids, s: rs.square_sum((a * s) @ w + a.T @ x),
     "lookup": lambda x, w, a, ids, s: rs.sum(rs.embedding(w, ids) * x[ids].sum(0)),
     "wiring": lambda x, w, a, ids, s: rs.sum((x - w if s > 1.5 else w - x) * w),

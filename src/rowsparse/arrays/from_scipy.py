@@ -9,6 +9,8 @@ from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape, array_type
+from rowsparse.arrays.validation import as_id_vector
+from rowsparse.backends import cpu
 from rowsparse.backends.cpu.layouts import are_equal, is_index_vector
 from rowsparse.dtypes import NUMBERS
 
@@ -27,14 +29,27 @@ def from_scipy(x: Any, stype: str | None = None) -> CSRArray | RowSparseArray:
         return TransposedCSR(_from_compressed(x, x.shape[::-1]))
     if x.ndim == 2 and x.format == "csr":
         return _from_compressed(x, x.shape)
-    if x.ndim == 2 and stype != ROW_SPARSE:
-        x = x.tocsr()
-        return CSRArray(x.data, x.indices, x.indptr, x.shape)
+    if x.ndim == 2 and x.format != "coo" and stype != ROW_SPARSE:
+        return _from_compressed(x.tocsr(), x.shape)
     x = x.tocoo()
+    if x.ndim == 2 and stype != ROW_SPARSE:
+        return _from_coordinates(x)
     ids, rows = np.unique(x.coords[0], return_inverse=True)
     data = np.zeros((len(ids), *x.shape[1:]), x.dtype)
     np.add.at(data, (rows, *x.coords[1:]), x.data)
     return RowSparseArray(data, ids, x.shape)
+
+
+def _from_coordinates(x: Any) -> CSRArray:
+    """Return a matrix of coordinates as CSR, after grouping its entries by row if they are not."""
+    rows: Any = as_id_vector(x.coords[0], x.shape[0], "the rows")
+    data, columns = x.data, x.coords[1]
+    if not data.shape == columns.shape == rows.shape:
+        raise ValueError("a COO matrix must have a row and a column for each value")
+    if not cpu.descents(rows, False):
+        return CSRArray(data.copy(), columns, cpu.segment_starts(rows, x.shape[0]), x.shape)
+    starts, _, order = cpu.transpose_segments(np.array([0, len(rows)]), rows, x.shape[0])
+    return CSRArray(data[order], columns[order], starts, x.shape)
 
 
 def _from_compressed(x: Any, shape: Shape) -> CSRArray:

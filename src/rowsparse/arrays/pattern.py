@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import INT64
 
@@ -82,7 +82,7 @@ class Pattern:
 
     def by_column(self, width: int) -> ByColumn:
         """Sort the entries of a CSR pattern of `width` columns by column, and cache the result."""
-        if self._by_column is None and width <= self.count:
+        if self._by_column is None and backend() is CPU and width <= self.count:
             pattern, order = self.transposed(width)
             ends: Any = pattern.indptr
             assert order is not None

@@ -1,5 +1,6 @@
 """Arrays that store some of their rows."""
 
+import math
 import operator
 from typing import Any
 
@@ -84,7 +85,11 @@ class RowSparseArray(SparseArray):
         from scipy.sparse import coo_array
 
         axes = self._scipy_indices(self._pattern.indices, *map(np.arange, self.shape[1:]))
-        coordinates = tuple(x.ravel() for x in np.meshgrid(*axes, indexing="ij"))
+        shape = self._data.shape
+        coordinates = tuple(
+            np.tile(np.repeat(ids, math.prod(shape[a + 1 :])), math.prod(shape[:a]))
+            for a, ids in enumerate(axes)
+        )
         array = coo_array((self._scipy_data().ravel(), coordinates), self.shape)
         array.has_canonical_format = True
         return array

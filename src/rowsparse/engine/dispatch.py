@@ -19,7 +19,7 @@ from rowsparse.arrays.types import (
     DENSE,
     MAX_SIZE,
     NUMBER,
-    SPARSE,
+    TRANSPOSE_OF,
     TRANSPOSES,
     ArrayType,
     Shape,
@@ -178,7 +178,7 @@ def _apply_to_transposes(op: Operator, args: Sequence[Operand]) -> Result:
     matrix would be read against its order, which costs more than sorting the stored entries.
     """
     types = [type_of(x) for x in args]
-    kinds = {t.stype for t in types if t.stype in SPARSE or t.stype in TRANSPOSES}
+    kinds = {TRANSPOSE_OF[t.stype] for t in types if t.stype in TRANSPOSE_OF}
     dense = [t.shape for t in types if t.stype == DENSE and t.ndim > 1]
     flipped = op.on_sources()
     if flipped is None or len(kinds) > 1 or any(len(s) > 2 or 1 not in s for s in dense):

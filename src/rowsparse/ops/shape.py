@@ -146,7 +146,7 @@ def reshape(x: ArrayLike, shape: ShapeLike) -> Result:
     full = sizes
     if sizes.count(-1) == 1 and known > 0:
         full = tuple(math.prod(array.shape) // known if n == -1 else n for n in sizes)
-    if min(full, default=0) < 0 or math.prod(full) != math.prod(array.shape):
+    if any(n < 0 for n in full) or math.prod(full) != math.prod(array.shape):
         raise ValueError(f"an array of shape {array.shape} cannot take the shape {sizes}")
     return array if full == array.shape else apply(Reshape(as_shape(full)), array)
 

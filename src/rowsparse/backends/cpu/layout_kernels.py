@@ -162,6 +162,7 @@ def place_entries(
         for row in range(bounds[part], bounds[part + 1]):
             key = row << shift
             for k in range(starts[row], starts[row + 1]):
+                prefetch(own, ids[min(k + 2 * _AHEAD, last)])
                 prefetch(keys, own[ids[min(k + _AHEAD, last)]])
                 place = own[ids[k]]
                 own[ids[k]] = place + 1
