@@ -229,3 +229,23 @@ def test_autograd_follows_indexing(kind, rng):
         rs.sum(type(x)(data, *parts, x.shape)[key]).backward()
         np.add.at(expected := np.zeros((7, 7)), key, 1)
         assert_array_equal(data.grad.ravel(), expected[stored(x)])
+
+
+def test_a_lookup_in_a_csr_matrix_makes_only_its_rows_dense(rng):
+    x, values = matrix(rng, C, (3000, 1000), density=0.001)
+    ids = np.array([7, np.flatnonzero(~values.any(1))[0], 7, 2000])
+    assert_array_equal(rs.retain(x, ids).data, values[np.unique(ids)])
+    assert_array_equal(rs.embedding(x, ids), values[ids])
+    assert not rs.embedding_bag(x, ids[1:2], [0], weights=[np.nan]).any()
+    for lookup in (rs.retain, rs.embedding):
+        gradient = rs.grad(lambda x, lookup=lookup: rs.sum(lookup(x, ids)))
+        assert_array_equal(gradient(x).indices, np.unique(ids))
+        assert peak_bytes(lambda gradient=gradient: gradient(x)) < 10**6
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("width", [1, 5])
+def test_joining_large_dense_arrays(axis, width, rng):
+    shapes = [(*(60_000, 3, width)[:axis], n, *(60_000, 3, width)[axis + 1 :]) for n in (0, 1, 2)]
+    parts = [rng.random(shape) for shape in (*shapes, (60_000, 3, width))]
+    assert_array_equal(rs.concatenate(parts, axis), np.concatenate(parts, axis))

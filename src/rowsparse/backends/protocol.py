@@ -93,6 +93,11 @@ class Backend(Protocol[A, Flag, Count]):
     def address(self, x: A) -> int:
         """Return the address of an array's first element."""
 
+    def concatenate(
+        self, parts: Sequence[A], axis: int = 0, shifts: Sequence[int] | None = None
+    ) -> A:
+        """Join arrays of one type along `axis`. If given, `shifts` are added to int64 ones."""
+
     # Row programs
 
     def run(

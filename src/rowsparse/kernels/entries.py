@@ -19,8 +19,8 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import Compressed
 from rowsparse.dtypes import INT64
 from rowsparse.kernels.rows import IndexedRows, copy_of, gather, rows_at, scatter
-from rowsparse.kernels.segments import segment_sum, sum_duplicates
-from rowsparse.program.program import OPTIONAL
+from rowsparse.kernels.segments import segment_sum_program, sum_duplicates
+from rowsparse.program.program import OPTIONAL, Buffer
 
 Positions: TypeAlias = range | DenseArray  # along one axis; a vector of ids may have repeats
 S = TypeVar("S", bound=RowSparseArray | CSRArray)
@@ -44,7 +44,9 @@ def summed_entries(matrix: Compressed[DenseArray], width: int) -> CSRArray:
     """Return a new CSR matrix from rows whose columns come in any order, summing the repeats."""
     (starts, columns, values), runs = backend().sort_within_segments(matrix, width)
     if runs is not None:
-        values = segment_sum(rows_at(values, backend().arange(len(values))), runs, values.dtype)
+        terms, values = values, backend().empty(columns.shape, values.dtype)
+        program = segment_sum_program(Buffer(values.dtype), values.dtype, None)
+        backend().run(program, [terms, values], len(terms), 1, runs)
     return csr_of((starts, columns, values), width)
 
 
@@ -80,7 +82,7 @@ def take_rows(x: S, rows: Positions) -> S:
     ids, data = x._pattern.indices, x._data
     if not isinstance(rows, range):
         places = backend().find(rows, None, ids, None)
-        ids = np.flatnonzero(places >= 0)
+        ids = np.nonzero(places >= 0)[0]
         data = gather(rows_at(data, places if len(ids) == len(rows) else places[ids]))
     elif rows.step == 1:
         first, stop = _bounds(ids, rows.start, rows.stop)
@@ -244,6 +246,12 @@ def dense_row(x: RowSparseArray | CSRArray, row: int) -> np.ndarray:
     out, entries = np.zeros(shape[1], dtype), slice(pattern.indptr[row], pattern.indptr[row + 1])
     out[pattern.indices[entries]] = data[entries]
     return out
+
+
+def dense_column(x: CSRArray, column: int) -> DenseArray:
+    """Return one column of a CSR matrix, which costs a search in each row."""
+    matrix = backend().slice_segments(compressed(x), None, column, column + 1)
+    return backend().expand_segments(matrix, 1).reshape(x.shape[:1])
 
 
 def element(x: RowSparseArray | CSRArray, row: int, column: int) -> np.ndarray:

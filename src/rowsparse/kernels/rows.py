@@ -15,7 +15,7 @@ from rowsparse.dtypes import DType, sum_type
 from rowsparse.program.expr import load, present, reduce, where
 from rowsparse.program.program import INDEXED, OPTIONAL, Buffer, Program, build
 
-SHARED_COPY = 1 << 20  # bytes from which a kernel on all threads copies faster than NumPy
+_SHARED_COPY = 1 << 20  # bytes from which a kernel on all threads copies faster than NumPy
 
 
 class IndexedRows(NamedTuple):
@@ -73,20 +73,12 @@ def gather(rows: IndexedRows) -> DenseArray:
     return out
 
 
-def copy_into(source: DenseArray, target: DenseArray) -> None:
-    """Do `target[...] = source` for arrays of one shape and type, on all threads if that pays."""
-    if source.nbytes >= SHARED_COPY and source.flags.c_contiguous and target.flags.c_contiguous:
-        buffer = Buffer(source.dtype)
-        backend().run(move_program(buffer, buffer, False), [source, target], source.size, 1)
-    else:
-        target[...] = source
-
-
 def copy_of(x: DenseArray) -> DenseArray:
-    """Return a contiguous copy of a dense array."""
-    if x.nbytes < SHARED_COPY:
+    """Return a contiguous copy of a dense array, which all threads make if it is large."""
+    if x.nbytes < _SHARED_COPY or not x.flags.c_contiguous:
         return x.copy()
-    copy_into(x, out := backend().empty(x.shape, x.dtype))
+    out, buffer = backend().empty(x.shape, x.dtype), Buffer(x.dtype)
+    backend().run(move_program(buffer, buffer, False), [x, out], x.size, 1)
     return out
 
 

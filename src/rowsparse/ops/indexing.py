@@ -8,31 +8,26 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.hooks import OVERLOADS
-from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType, Shape, array_type
-from rowsparse.backends import CPU, backend
+from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOATS, INT64
-from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.eager import implements
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tracing import Tracer, concrete
-from rowsparse.kernels.entries import dense_row, element, nonzero_indices, take_rows
+from rowsparse.kernels.entries import (
+    nonzero_indices,
+)
 from rowsparse.ops.arithmetic import add, multiply
 from rowsparse.ops.constants import constant
 from rowsparse.ops.embedding import embedding
+from rowsparse.ops.plain_indices import checked_ids, index_at_once, out_of_range, tidy
 from rowsparse.ops.shape import reshape, transpose
 from rowsparse.ops.slices import WHOLE, Pick, Slice, TakeEntries
 from rowsparse.ops.storage import asarray
-
-_INTEGERS = {int, np.int32, np.int64}  # the usual types of an index, for a quick test
-
-
-def _out_of_range(index: object, axis: int, size: int) -> IndexError:
-    return IndexError(f"the index {index} is out of range for axis {axis} of size {size}")
 
 
 @dataclass(frozen=True)
@@ -53,13 +48,7 @@ class CheckedIds(Operator):
         return self.size
 
     def run(self, given: DenseArray) -> DenseArray:
-        ids = given.astype(INT64, order="C").reshape((-1,))
-        if not operator.index(backend().promise(backend().outside(ids, self.size))):
-            return ids.reshape(given.shape)
-        wrong = (ids < (0 if given.dtype.kind == "u" else -self.size)) | (ids > self.size - 1)
-        if wrong.any():
-            raise _out_of_range(given.reshape((-1,))[wrong][0], self.axis, self.size)
-        return (ids + (ids < 0) * self.size).reshape(given.shape)
+        return checked_ids(given, self.axis, self.size)
 
 
 @dataclass(frozen=True)
@@ -120,7 +109,7 @@ def _for_each_axis(parts: list[Any], x: Array) -> list[Any]:
                 raise IndexError(f"a mask of shape {k.shape} does not fit axis {axis} of {x.shape}")
             key += nonzero_indices(concrete(k, "index by the mask"))
         elif isinstance(k, int) and not -x.shape[axis] <= k < x.shape[axis]:
-            raise _out_of_range(k, axis, x.shape[axis])
+            raise out_of_range(k, axis, x.shape[axis])
         else:
             key.append(k)
     return key
@@ -131,9 +120,8 @@ def _is_array(k: Any) -> bool:
 
 
 def _as_range(k: Any, size: int) -> range:
-    """Return the positions that an integer or a slice picks. Fewer than two have a step of 1."""
-    span = range(size)[slice(k, k + 1 or None) if isinstance(k, int) else slice(*k)]
-    return span if len(span) > 1 else range(span.start, span.start + 1) if span else range(0)
+    """Return the positions that an integer or a slice picks along an axis."""
+    return tidy(range(size)[slice(k, k + 1 or None) if isinstance(k, int) else slice(*k)])
 
 
 def _pick(x: Array, *key: Any) -> Array:
@@ -256,34 +244,10 @@ def _subscript(x: Array, key: list[Any], before: int) -> Array:
     return (_of_csr if stype == CSR else _of_transpose)(x, *key)
 
 
-@public
-def _at_once(x: RowSparseArray | CSRArray, key: Any) -> Array | None:
-    """Return a row, a run of rows or an element of an untraced array on the CPU, or else None.
-
-    Each costs a search or two, which is far less than taking a general index apart.
-    """
-    shape = x._type.shape
-    if backend() is not CPU:
-        return None
-    if type(key) in _INTEGERS and -shape[0] <= key < shape[0]:
-        return dense_row(x, int(key) % shape[0])
-    if type(key) is slice and key.step is None and type(key.stop) in _INTEGERS:
-        if key.start is None or type(key.start) in _INTEGERS:
-            return take_rows(x, range(shape[0])[key] or range(0))
-    elif type(key) is tuple and len(key) == 2 == len(shape) and {*map(type, key)} <= _INTEGERS:
-        (row, column), (height, width) = map(int, key), shape
-        if -height <= row < height and -width <= column < width:
-            return element(x, row % height, column % width)
-    return None
-
-
 def getitem(x: ArrayLike, key: Any) -> Result:
     """Return `x[key]`. The gradient of an array that is indexed by ids of rows is row-sparse."""
-    if type(x) is RowSparseArray or type(x) is CSRArray:
-        kind = type(key[-1] if type(key) is tuple and key else key)
-        if (kind in _INTEGERS or type(key) is slice) and (found := _at_once(x, key)) is not None:
-            return found
-    return _getitem(x, key)
+    found = index_at_once(x, key) if isinstance(x, SparseArray) else None
+    return _getitem(x, key) if found is None else found
 
 
 OVERLOADS["getitem"] = getitem

@@ -8,11 +8,12 @@ import numpy as np
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import CSR, DENSE, MAX_SIZE, ROW_SPARSE, ArrayType, array_type
+from rowsparse.backends import backend
 from rowsparse.dtypes import promote
 from rowsparse.engine.dispatch import apply, operand_list, type_of, written_out
 from rowsparse.engine.eager import implements
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.kernels.joining import join_csr, join_dense, join_row_sparse
+from rowsparse.kernels.joining import join_csr, join_row_sparse
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.indexing import getitem
@@ -57,8 +58,8 @@ class Concatenate(Operator):
         if stype == ROW_SPARSE:
             return lambda *arrays: join_row_sparse(arrays, axis, shape)
         if all(t.stype == DENSE for t in types):
-            return lambda *arrays: join_dense(arrays, axis)
-        return lambda *arrays: join_dense(list(map(to_dense, arrays)), axis)
+            return lambda *arrays: backend().concatenate(arrays, axis)
+        return lambda *arrays: backend().concatenate(list(map(to_dense, arrays)), axis)
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return all(local.values())

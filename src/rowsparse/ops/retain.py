@@ -1,5 +1,6 @@
 """Reads chosen rows of a table as a row-sparse array, and checks the operands of lookups."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
@@ -15,8 +16,10 @@ from rowsparse.engine.calls import tensor_arguments
 from rowsparse.engine.dispatch import apply, array_operand, type_of
 from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
-from rowsparse.engine.operator import Operator
+from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
+from rowsparse.kernels.entries import compressed, take_rows
+from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.shape import expand
 from rowsparse.ops.storage import asarray
 
@@ -35,6 +38,7 @@ class SelectRows(Operator):
 
     height: int
     ndim: int
+    argument: str = "rows"  # what errors call the ids
     name = "select_rows"
     passes = 0  # it reads no values
     differentiable = False
@@ -47,7 +51,7 @@ class SelectRows(Operator):
         if isinstance(rows, CSRArray):
             pattern = rows._pattern.by_column(self.height).columns
         else:
-            ids = as_ids(rows, self.height, "rows").ravel()
+            ids = as_ids(rows, self.height, self.argument).ravel()
             ids = (
                 ids.copy()
                 if (ids[1:] > ids[:-1]).all()
@@ -58,17 +62,53 @@ class SelectRows(Operator):
         return row_sparse(data, pattern, self.height)
 
 
-def table_operand(table: ArrayLike, name: str, ids: ArrayLike | None = None) -> Array:
-    """Return the argument `name` as a dense or row-sparse operand whose rows can be read.
+@dataclass(frozen=True)
+class ExpandRows(Operator):
+    """Makes a row-sparse array of those rows of a CSR matrix that a `SelectRows` result stores."""
 
-    If the user's `ids` are given, the caller must read no other rows.
-    """
+    keeps_empty: bool  # whether rows that have no entry are stored as zeros, or stay absent
+    name = "retain"
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        return types[0]._replace(stype=ROW_SPARSE)
+
+    def run(self, x: CSRArray, like: RowSparseArray) -> RowSparseArray:
+        pattern, (starts, _, _) = like._pattern, compressed(x)
+        if not self.keeps_empty:
+            pattern = Pattern(
+                pattern.indices[starts[pattern.indices + 1] > starts[pattern.indices]]
+            )
+        return row_sparse(to_dense(take_rows(x, pattern.indices)), pattern, x.shape[0])
+
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
+        return None if i else apply(RESTRICT, g, call.args[1])
+
+    def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
+        return self.keeps_empty or local[0]
+
+
+def _table(table: ArrayLike, name: str, ids: ArrayLike | None) -> Array:
+    """Return the argument `name` as an operand that has rows, of which only `ids` may be read."""
     if ids is not None and holds_tensors(table):
         tensor_arguments().unwrap_rows(table, ids, name)
     array: Array = array_operand(table, name)
     if not array.shape:
         raise ValueError(f"{name} must have rows, but has shape ()")
-    return asarray(array, ROW_SPARSE) if type_of(array).stype == CSR else array
+    return array
+
+
+def table_operand(table: ArrayLike, name: str, ids: ArrayLike | None = None) -> Array:
+    """Return the argument `name` as a dense or row-sparse operand whose rows can be read.
+
+    If the user's `ids` are given, the caller must read no other rows.
+    """
+    array = _table(table, name, ids)
+    if type_of(array).stype != CSR:
+        return array
+    if ids is None:
+        return asarray(array, ROW_SPARSE)
+    rows = apply(SelectRows(array.shape[0], 2, "ids"), dense_operand(ids, "ids"))
+    return apply(ExpandRows(False), array, rows)
 
 
 def dense_operand(x: ArrayLike, name: str) -> Array:
@@ -107,13 +147,14 @@ def retain(x: ArrayLike, rows: ArrayLike) -> Result:
         >>> kept.indices, kept.data.tolist()
         (array([0, 2]), [[0.0, 1.0], [4.0, 5.0]])
     """
-    table = table_operand(x, "x", rows)
+    table = _table(x, "x", rows)
     ids = array_operand(rows, "rows")
     if type_of(ids).stype != CSR:
         ids = dense_operand(ids, "rows")
     elif ids.shape[1] != table.shape[0]:
         raise ValueError(f"rows has {ids.shape[1]} columns, but x has {table.shape[0]} rows")
-    return apply(RESTRICT, table, apply(SelectRows(table.shape[0], table.ndim), ids))
+    op = ExpandRows(True) if type_of(table).stype == CSR else RESTRICT
+    return apply(op, table, apply(SelectRows(table.shape[0], table.ndim), ids))
 
 
 def table_head(g: Array, table: Array, ids: Array) -> Array:

@@ -6,6 +6,7 @@ This module implements `rowsparse.backends.protocol.Backend`, where its function
 from rowsparse.backends.cpu.batch import together
 from rowsparse.backends.cpu.checks import deferred_checks, descents, outside, promise, refuse_if
 from rowsparse.backends.cpu.entries import (
+    concatenate,
     filter_segments,
     find_entries,
     join_segments,
@@ -46,6 +47,7 @@ __all__ = [
     "collect_bags",
     "compact",
     "compiled",
+    "concatenate",
     "deferred_checks",
     "descents",
     "device",

@@ -4,16 +4,18 @@ Each counts the entries of its result's rows, allocates exactly those, and then 
 the loops in `entry_kernels.py`.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from rowsparse.backends.cpu.index import Kernels, find, fits_bitmap, marks_of
-from rowsparse.backends.cpu.memory import empty
+from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.backends.protocol import Compressed
 from rowsparse.dtypes import INT64
 
 _kernels = Kernels("entry_kernels")
+_SHARED_JOIN = 1 << 21  # bytes from which all threads join arrays faster than NumPy does
 _ROW_WORK = 16  # Reaching or searching a row takes about as long as streaming this many elements.
 
 
@@ -21,6 +23,26 @@ def _entries_for(starts: np.ndarray, like: np.ndarray) -> tuple[np.ndarray, np.n
     """Turn the lengths of rows into their `starts`, and allocate their ids and values."""
     shape = (_kernels.running_total(starts, len(starts) - 1),)
     return empty(shape, INT64), empty(shape, like.dtype)
+
+
+def concatenate(
+    parts: Sequence[np.ndarray], axis: int = 0, shifts: Sequence[int] | None = None
+) -> np.ndarray:
+    """Copy large contiguous arrays in one launch on all threads, and leave the rest to NumPy."""
+    first = parts[0]
+    is_large = len(parts) * max(first.nbytes, parts[-1].nbytes) >= _SHARED_JOIN
+    if not (is_large and all(x.flags.c_contiguous for x in parts)):
+        if shifts:
+            parts = [x + n if n else x for x, n in zip(parts, shifts, strict=True)]
+        return np.concatenate(parts, axis)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    out = empty((*before, sum(x.shape[axis] for x in parts), *after), first.dtype)
+    widths = [math.prod(x.shape[axis:]) for x in parts]
+    table = np.array([[*map(address, parts)], widths, shifts or [0] * len(parts)]).T.copy()
+    _kernels.in_parts(
+        "join_blocks", out.size, out.nbytes // 4, table, len(parts), out.itemsize, out
+    )
+    return out
 
 
 def slice_segments(

@@ -125,13 +125,46 @@ def copy_rows(
         prefetch(ids, later)
         prefetch(ids, later + _LANES)
         prefetch(words_at(values + later * size), 0)
-        if n:
+        if n == 1:
+            out_ids[target] = ids[source] + shift
+            _move(values, source, size, out_values, target)
+        elif n:
             copy_bytes(values + source * size, n * size, out_values + target * size)
             if shift:
                 for k in range(n):
                     out_ids[target + k] = ids[source + k] + shift
             else:
                 copy_bytes(address_of(ids) + 8 * source, 8 * n, address_of(out_ids) + 8 * target)
+    return 0
+
+
+def join_blocks(first: int, stop: int, parts: Int64Pointer, count: int, size: int, out: int) -> int:
+    """Write the elements from `first` up to `stop` of a matrix that joins others side by side.
+
+    `parts` has three words for each of the `count` contiguous matrices: its address, its width, and
+    a shift to add to its elements, which are int64 unless that is 0.
+    """
+    width = 0
+    for k in range(count):
+        width += parts[3 * k + 1]
+    row, k = first // width, 0
+    column = first - row * width
+    while first < stop:
+        own, shift = parts[3 * k + 1], parts[3 * k + 2]
+        n = min(own - column, stop - first)
+        if n > 0:
+            source = row * own + column
+            if shift:
+                for i in range(n):
+                    words_at(out)[first + i] = words_at(parts[3 * k])[source + i] + shift
+            elif n == 1:
+                _move(parts[3 * k], source, size, out, first)
+            else:
+                copy_bytes(parts[3 * k] + source * size, n * size, out + first * size)
+            first += n
+        column, k = max(column - own, 0), k + 1
+        if k == count:
+            row, k = row + 1, 0
     return 0
 
 

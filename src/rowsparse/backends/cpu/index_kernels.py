@@ -208,21 +208,6 @@ def any_outside(ids: Int64Pointer, n: int, limit: int) -> int:
     return bad
 
 
-def is_csr_pattern(
-    columns: Int64Pointer, n: int, starts: Int64Pointer, height: int, width: int
-) -> int:
-    """Return whether `starts` rises from 0 to `n`, and each row's columns rise within `width`."""
-    bad = starts[0] != 0 or starts[height] != n
-    for row in range(height):
-        bad |= starts[row + 1] < starts[row]
-    for row in range(0 if bad else height):
-        previous = -1
-        for k in range(starts[row], starts[row + 1]):
-            bad |= (columns[k] <= previous) | (columns[k] >= width)
-            previous = columns[k]
-    return not bad
-
-
 @inlined
 def bag_length(offsets: Int64Pointer, count: int, bags: int, n: int, allows_unused: int) -> int:
     """Return the length of every bag, 0 if they differ, or -1 if the `count` offsets are bad."""

@@ -47,6 +47,7 @@ class Gpu:
         self.segment_starts = layouts.segment_starts
         self.take = layouts.take
         self.transpose_segments = layouts.transpose_segments
+        self.concatenate = entries.concatenate
         self.outdated = index.outdated
         self.outside = index.outside
         self.descents = index.descents

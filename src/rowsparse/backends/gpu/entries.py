@@ -35,6 +35,15 @@ def _entries_of(starts: GpuArray, rows: GpuArray) -> tuple[GpuArray, GpuArray]:
     return out, _arange(out, count) + (firsts - out[:-1])[segment_ids(out, count)]
 
 
+def concatenate(
+    parts: Sequence[GpuArray], axis: int = 0, shifts: Sequence[int] | None = None
+) -> GpuArray:
+    """Join the arrays with PyTorch."""
+    if shifts:
+        parts = [x + n if n else x for x, n in zip(parts, shifts, strict=True)]
+    return GpuArray(torch.cat([x.tensor for x in parts], axis).contiguous())
+
+
 def slice_segments(
     matrix: Compressed[GpuArray], rows: GpuArray | None, low: int, high: int | None
 ) -> Compressed[GpuArray]:
@@ -61,10 +70,9 @@ def join_segments(
 ) -> Compressed[GpuArray]:
     """Put all entries end to end, and sort them stably by row."""
     rows = torch.cat([segment_ids(starts, len(ids)).tensor for starts, ids, _ in matrices])
-    ids = torch.cat([x[1].tensor + shift for x, shift in zip(matrices, shifts, strict=True)])
-    values, order = torch.cat([x[2].tensor for x in matrices]), rows.argsort(stable=True)
-    starts = torch.stack([x[0].tensor for x in matrices]).sum(0)
-    return GpuArray(starts), GpuArray(ids[order]), GpuArray(values)[GpuArray(order)]
+    starts, ids, values = zip(*matrices, strict=True)
+    order, total = GpuArray(rows.argsort(stable=True)), sum(starts[1:], starts[0] + 0)
+    return total, concatenate(ids, 0, shifts)[order], concatenate(values)[order]
 
 
 def find_entries(starts: GpuArray, ids: GpuArray, rows: GpuArray, wanted: GpuArray) -> GpuArray:
