@@ -181,6 +181,19 @@ def test_transposed_product_does_not_depend_on_threads(rest, rng):
     assert 7 not in one.indices
 
 
+@pytest.mark.parametrize("entries", [30, 3000])
+@pytest.mark.parametrize("width", [3, 19])
+def test_strided_tables(width, entries, rng):
+    a = scipy.sparse.random_array((40, 900), density=entries / 36_000, format="csr", rng=rng)
+    whole = rng.normal(size=(1800, width))
+    for table in (np.asfortranarray(whole[:900]), whole[::-2, ::-1]):
+        assert_close(rs.matmul(a, table), a @ table)
+        assert_close(rs.matmul(table.T, a.T), table.T @ a.T)
+        assert_close(rs.matmul(a.T, table[:40]), a.T @ table[:40])
+        assert_close(rs.embedding(table, a.indices), table[a.indices])
+        assert_close(rs.embedding_bag(table, a.indices, a.indptr[:-1], weights=a.data), a @ table)
+
+
 def test_terms_that_cancel_leave_a_stored_zero():
     a, b = rs.asarray([[1.0, 1.0]], C), rs.asarray([[1.0, 0.0], [-1.0, 0.0]], C)
     assert stored(a @ b).tolist() == [[True, False]]

@@ -1,6 +1,7 @@
 """Sums over the columns of a CSR matrix, which sort its entries only where that costs less."""
 
 import math
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,16 +15,27 @@ from rowsparse.dtypes import BOOL, DType
 from rowsparse.kernels.rows import rows_at
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.kernels.storage import to_dense
+from rowsparse.kernels.tables import contiguous, table_rows
 
 # Entries are added in place if there are at most this many totals for each, and a few more.
 _TOTALS_PER_ENTRY, _FREE_TOTALS = 4, 1 << 13
+_WIDEST_ROW = 32  # of factors; for wider ones, a sort costs less than the passes over the entries
 
 _used_columns: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
 
 
 def _needs_no_sort(pattern: Pattern, columns: int, width: int) -> bool:
-    is_small = columns * width <= _TOTALS_PER_ENTRY * pattern.count + _FREE_TOTALS
-    return is_small and 0 < width <= in_place.WIDEST_ROW and backend() is CPU
+    if backend() is not CPU or not 0 < width <= _WIDEST_ROW:
+        return False
+    return columns * width <= _TOTALS_PER_ENTRY * pattern.count + _FREE_TOTALS
+
+
+def _in_place(
+    pattern: Any, values: Any, factors: Any, columns: int, used: Any, dtype: DType
+) -> DenseArray:
+    factors = factors if factors is None else contiguous(factors)
+    parts = pattern.indptr, pattern.indices, values
+    return in_place.column_sums(*parts, factors, columns, used, dtype)
 
 
 def used_columns(pattern: Pattern, columns: int) -> Pattern:
@@ -44,12 +56,11 @@ def used_column_sums(
     if _needs_no_sort(pattern, columns, 1 if factors is None else math.prod(factors.shape[1:])):
         used = used_columns(pattern, columns)
         picks = None if used.count == columns else used.indices
-        matrix = pattern.indptr, pattern.indices, values
-        return in_place.column_sums(*matrix, factors, columns, picks, dtype), used  # type: ignore[arg-type]
+        return _in_place(pattern, values, factors, columns, picks, dtype), used
     used, starts, order, rows = pattern.by_column(columns)
     if factors is None:
         return segment_sum(rows_at(values, order), starts, dtype), used
-    return segment_sum(rows_at(factors, rows), starts, dtype, values, order), used
+    return segment_sum(table_rows(factors, rows), starts, dtype, values, order), used
 
 
 def column_sums(
@@ -65,7 +76,10 @@ def column_sums(
     matches its own, so the result is `matrix.T @ factors`. Sums are 64-bit until they are stored.
     """
     if _needs_no_sort(pattern, columns, 1 if factors is None else math.prod(factors.shape[1:])):
-        matrix = pattern.indptr, pattern.indices, values
-        return in_place.column_sums(*matrix, factors, columns, None, dtype)  # type: ignore[arg-type]
+        return _in_place(pattern, values, factors, columns, None, dtype)
     sums, used = used_column_sums(pattern, values, columns, dtype, factors)
-    return sums if used.count == columns else to_dense(row_sparse(sums, used, columns))
+    return (
+        sums
+        if backend() is CPU and used.count == columns
+        else to_dense(row_sparse(sums, used, columns))
+    )

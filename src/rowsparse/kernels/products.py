@@ -1,5 +1,6 @@
 """Kernels for the product of two matrices or vectors, for each pair of storage types."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from rowsparse.arrays.types import (
     ROW_SPARSE,
     TRANSPOSE_OF,
     TRANSPOSED,
+    TRANSPOSED_RESULT,
     TRANSPOSED_ROWS,
     array_type,
 )
@@ -25,19 +27,22 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT64, FLOATS, INT64, DType, compute_type
 from rowsparse.kernels.columns import column_sums, used_column_sums, used_columns
 from rowsparse.kernels.entries import take_rows
-from rowsparse.kernels.rows import IndexedRows, dot_rows, gather, move_program, rows_at
+from rowsparse.kernels.rows import IndexedRows, dot_rows, move_program
 from rowsparse.kernels.segments import segment_sum
-from rowsparse.kernels.storage import to_csr
+from rowsparse.kernels.storage import to_csr, to_dense
+from rowsparse.kernels.tables import copied_rows, places_among, table_rows
 from rowsparse.program.program import OPTIONAL, Buffer
 
 Kernel = Callable[[Any, Any, DType], Any]  # takes two operands and the element type of the result
 
-_SLOTS_PER_ID = 8  # up to which a table with a slot for every row is quicker than searching
-_SMALL = 1 << 12  # elements, up to which the array library's own functions start sooner
+# The product of CSR matrices keeps a total for each column of the right one. If those are more than
+# this many for each of its entries, and a few more, the columns in use are numbered anew.
+_TOTALS_PER_ENTRY, _FREE_TOTALS = 8, 1 << 12
 
 
 def _stype(x: ConcreteArray) -> str:
-    return x._type.stype if isinstance(x, SparseArray) else DENSE
+    stype = x._type.stype if isinstance(x, SparseArray) else DENSE
+    return TRANSPOSED if stype == TRANSPOSED_RESULT else stype
 
 
 def _transposed(x: Any) -> Any:
@@ -59,27 +64,9 @@ def _cast(x: DenseArray, dtype: DType) -> DenseArray:
 
 
 def _rows(x: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
-    """Return a dense copy of the rows `ids`."""
-    if isinstance(x, SparseArray):
-        return x._data if ids is x._pattern.indices else gather(rows_at(x, ids))
-    return gather(rows_at(x, ids)) if x.flags.c_contiguous and len(ids) > 256 else x[ids]
-
-
-def _places(ids: DenseArray, among: Pattern, height: int) -> DenseArray:
-    """Return the position of each id among the stored rows of `height` rows, or -1."""
-    if among.count == height:
-        return ids
-    if height > _SLOTS_PER_ID * len(ids):
-        return backend().find(ids, None, among.indices, None)
-    return _rows(backend().places_of_rows(among.indices, among.count, height), ids)
-
-
-def _lazy_rows(x: DenseArray | RowSparseArray, ids: DenseArray) -> IndexedRows:
-    """Do what `rows_at` does, but quickly for many ids that are not in order."""
-    if isinstance(x, SparseArray):
-        places = _places(ids, x._pattern, x.shape[0])
-        return IndexedRows(x._data, places, OPTIONAL, x.shape[1:], x.dtype)
-    return rows_at(x, ids)
+    """Return the rows `ids` as a dense array, which may be the table's own values."""
+    is_all = isinstance(x, SparseArray) and ids is x._pattern.indices
+    return x._data if is_all else copied_rows(x, ids)  # type: ignore[union-attr]
 
 
 def _csr(data: DenseArray, pattern: Pattern, width: int) -> CSRArray:
@@ -95,7 +82,10 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
     if not isinstance(x, TransposedCSR):
         return x, ids
     used, starts, order, rows = x.source._pattern.by_column(x.shape[0])
-    packed, places = Pattern(rows, np.append(starts, len(rows))), _places(ids, used, x.shape[0])
+    packed, places = (
+        Pattern(rows, np.append(starts, len(rows))),
+        places_among(ids, used, x.shape[0]),
+    )
     if used.count < x.shape[0]:
         places = np.where(places < 0, used.count, places)
     return _csr(_rows(x.source._data, order), packed, x.shape[1]), places
@@ -119,7 +109,7 @@ def dense_product(a: Any, b: Any, dtype: DType) -> DenseArray:
 def csr_by_table(a: CSRArray, b: DenseArray | RowSparseArray, dtype: DType) -> DenseArray:
     """Return the dense product of a CSR matrix and a dense or row-sparse matrix or vector."""
     assert a._pattern.indptr is not None
-    return segment_sum(_lazy_rows(b, a._pattern.indices), a._pattern.indptr, dtype, a._data)
+    return segment_sum(table_rows(b, a._pattern.indices), a._pattern.indptr, dtype, a._data)
 
 
 def transposed_by_table(
@@ -138,15 +128,16 @@ def _dense_by_csr(a: DenseArray, b: CSRArray, dtype: DType) -> DenseArray:
 
 def _dense_by_rows(a: DenseArray, b: RowSparseArray, dtype: DType) -> DenseArray:
     ids = b._pattern.indices
-    is_in_rows = isinstance(a, np.ndarray) and a.flags.c_contiguous
-    return dense_product(a.take(ids, -1) if is_in_rows else _rows(a.T, ids).T, b._data, dtype)  # type: ignore[union-attr]
+    if type(a) is np.ndarray and a.flags.c_contiguous and a.ndim == 2:
+        return dense_product(a.take(ids, -1), b._data, dtype)  # type: ignore[arg-type]
+    return dense_product(copied_rows(a.T, ids).T, b._data, dtype)
 
 
 def _over_stored_rows(
     a: RowSparseArray, b: DenseArray | RowSparseArray, dtype: DType
 ) -> DenseArray:
     """Return `a.T @ b`, which is a sum over the rows that both store."""
-    if isinstance(b, RowSparseArray):
+    if isinstance(b, RowSparseArray) and b._pattern is not a._pattern:
         _, *places = a._pattern.merge(b._pattern, union=False)
         left, right = (
             x._data if k is None else _rows(x._data, k) for x, k in zip((a, b), places, strict=True)
@@ -181,9 +172,9 @@ def _csr_by_csr(a: CSRArray, b: CSRArray, dtype: DType) -> CSRArray:
         total = CSRArray(values, terms._pattern.indices, starts, (a.shape[0], width))
         return _csr(_cast(total._data, dtype), total._pattern, width)
     columns, used = b._pattern.indices, None
-    if width > _SLOTS_PER_ID * len(columns) + _SMALL:  # The kernel keeps a total for each column.
+    if width > _TOTALS_PER_ENTRY * len(columns) + _FREE_TOTALS:
         used = used_columns(b._pattern, width)
-        columns = _places(columns, used, width)
+        columns = places_among(columns, used, width)
     left: Any = a._data, inner, a._pattern.indptr
     right: Any = b._data, columns, b._pattern.indptr
     data, indices, indptr = csr_product(left, right, width if used is None else used.count, dtype)
@@ -193,7 +184,14 @@ def _csr_by_csr(a: CSRArray, b: CSRArray, dtype: DType) -> CSRArray:
 
 def _flipped(kernel: Kernel) -> Kernel:
     """Return the kernel that computes `a @ b` as `(b.T @ a.T).T`, given that for the latter."""
-    return lambda a, b, dtype: _transposed(kernel(_transposed(b), _transposed(a), dtype))
+
+    def run(a: ConcreteArray, b: ConcreteArray, dtype: DType) -> ConcreteArray:
+        product = kernel(_transposed(b), _transposed(a), dtype)
+        if isinstance(product, SparseArray):
+            return TransposedCSR(product, owns_source=True) if product.ndim == 2 else product
+        return product.T
+
+    return run
 
 
 def _on_source(kernel: Kernel) -> Kernel:
@@ -215,11 +213,18 @@ def _table_of_kernels() -> dict[tuple[str, str], tuple[str, Kernel]]:
         table[CSR, right] = DENSE, csr_by_table
         table[TRANSPOSED, right] = ROW_SPARSE, _on_source(transposed_by_table)
         table[TRANSPOSED_ROWS, right] = DENSE, _on_source(_over_stored_rows)
-    for pair in ((CSR, CSR), (CSR, TRANSPOSED), (TRANSPOSED, CSR)):
+    for pair in itertools.product((CSR, TRANSPOSED), repeat=2):
         table[pair] = CSR, _csr_by_csr
     for pair, (stype, kernel) in list(table.items()):
         right, left, result = (TRANSPOSE_OF.get(s, DENSE) for s in (*pair, stype))
         table.setdefault((left, right), (result, _flipped(kernel)))
+    for (left, right), found in list(table.items()):
+        kinds = ([s, TRANSPOSED_RESULT] if s == TRANSPOSED else [s] for s in (left, right))
+        table.update(dict.fromkeys(itertools.product(*kinds), found))  # type: ignore[arg-type]
+    # To users, such a result is a plain CSR matrix, whose product with a table is dense.
+    table[TRANSPOSED_RESULT, DENSE] = DENSE, _flipped(_dense_by_csr)
+    by_rows = table[TRANSPOSED, ROW_SPARSE][1]
+    table[TRANSPOSED_RESULT, ROW_SPARSE] = DENSE, lambda *args: to_dense(by_rows(*args))
     return table
 
 
@@ -246,7 +251,7 @@ def sampled_product(like: CSRArray, left: Any, right: Any, dtype: DType) -> Dens
     elif not kinds <= {DENSE, ROW_SPARSE}:
         left, right = (x if _stype(x) == TRANSPOSED else to_csr(x) for x in (left, right))
         return _sampled_from_csr(like, left, right, dtype)
-    return dot_rows(_lazy_rows(left, pattern.entry_rows), _lazy_rows(right, pattern.indices), dtype)
+    return dot_rows(table_rows(left, pattern.entry_rows), table_rows(right, pattern.indices), dtype)
 
 
 def _sampled_from_csr(like: CSRArray, left: CSRArray, right: CSRArray, dtype: DType) -> DenseArray:

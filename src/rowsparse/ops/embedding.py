@@ -17,8 +17,9 @@ from rowsparse.engine.elementwise import quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import Gather, Segmented, SegmentReduction
 from rowsparse.kernels.pooling import Bags, pooled
-from rowsparse.kernels.rows import dot_rows, gather, rows_at
+from rowsparse.kernels.rows import dot_rows
 from rowsparse.kernels.segments import mean_weights, segment_sum
+from rowsparse.kernels.tables import copied_rows, table_rows
 from rowsparse.ops.retain import dense_operand, table_head, table_operand
 from rowsparse.ops.shape import dense_head
 from rowsparse.program.expr import Expr
@@ -37,8 +38,10 @@ class Embedding(Gather):
         return array_type(ids.shape + table.shape[1:], table.dtype)
 
     def run(self, table: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
-        rows = rows_at(table, as_ids(ids, table.shape[0], "ids").ravel())
-        return gather(rows).reshape(ids.shape + rows.shape)
+        checked = as_ids(ids, table.shape[0], "ids")
+        if checked.ndim == 1:
+            return copied_rows(table, checked)
+        return copied_rows(table, checked.ravel()).reshape(ids.shape + table.shape[1:])
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         table, ids = call.args
@@ -71,7 +74,7 @@ class EmbeddingGradient(SegmentReduction):
     def run(self, g: DenseArray, ids: DenseArray) -> RowSparseArray:
         order, starts, _, pattern = self.segments(ids.size, ids)
         assert pattern
-        rows = rows_at(g.reshape((ids.size, *g.shape[ids.ndim :])), order)
+        rows = table_rows(g.reshape((ids.size, *g.shape[ids.ndim :])), order)
         return row_sparse(segment_sum(rows, starts, g.dtype), pattern, self.height)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
@@ -158,7 +161,7 @@ class EmbeddingBag(SegmentReduction):
     ) -> DenseArray:
         dtype = self.infer(*map(type_of, (table, ids, offsets, *weights))).dtype
         bags = Bags.checked(ids, offsets, table.shape[0])
-        return bags.pool(rows_at(table, bags.ids), self.mode, dtype, *weights)
+        return bags.pool(table_rows(table, bags.ids), self.mode, dtype, *weights)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array | None:
         table, ids, offsets, *weights = call.args
@@ -198,8 +201,8 @@ class BagGradient(Operator):
         segments = bags.segments(with_order=bool(extra))
         if self.mode == "max":
             table, largest = extra
-            argmax = bags.argmax(rows_at(table, bags.ids), largest)
-            return segments.sum_at_argmax(rows_at(g, segments.bags), dtype, argmax)
+            argmax = bags.argmax(table_rows(table, bags.ids), largest)
+            return segments.sum_at_argmax(table_rows(g, segments.bags), dtype, argmax)
         if self.mode == "mean":
             return segments.sum(g, dtype, mean_weights(bags.starts), segments.bags)
         return segments.sum(g, dtype, *extra, segments.order)
@@ -240,7 +243,7 @@ class BagWeightsGradient(Operator):
     ) -> DenseArray:
         dtype = self.infer(*map(type_of, (g, ids, offsets, table))).dtype
         bags = Bags.checked(ids, offsets, table.shape[0])
-        return dot_rows(rows_at(g, bags.bag_numbers()), rows_at(table, bags.ids), dtype)
+        return dot_rows(table_rows(g, bags.bag_numbers()), table_rows(table, bags.ids), dtype)
 
 
 @implements()

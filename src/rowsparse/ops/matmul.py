@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +37,9 @@ from rowsparse.kernels.products import (
     sampled_product,
     transposed_by_table,
 )
-from rowsparse.kernels.rows import gather, rows_at
 from rowsparse.kernels.segments import bound_weighted_sum
 from rowsparse.kernels.storage import to_dense
+from rowsparse.kernels.tables import copied_rows
 from rowsparse.ops.arithmetic import multiply
 from rowsparse.ops.retain import RESTRICT, table_head
 from rowsparse.ops.shape import Transpose, dense_head, expand, reshape, transpose
@@ -92,7 +91,14 @@ class CSRProduct(SegmentReduction):
         if b.stype != DENSE:
             return self.run
         add = bound_weighted_sum(b.shape[1:], b.dtype, a.dtype, result.dtype)
-        return lambda x, y: add((y, (p := x._pattern).indices), x._data, p.count, p.indptr)
+
+        def run(x: CSRArray, y: DenseArray) -> DenseArray:
+            if not y.flags.c_contiguous:
+                return csr_by_table(x, y, result.dtype)
+            pattern: Any = x._pattern
+            return add((y, pattern.indices), x._data, pattern.count, pattern.indptr)
+
+        return run
 
     def run(self, a: CSRArray, b: DenseArray | RowSparseArray) -> DenseArray:
         return csr_by_table(a, b, promote(a.dtype, b.dtype))
@@ -119,7 +125,8 @@ class TransposedProduct(Operator):
         return array_type(a.shape[1:] + b.shape[1:], _product_type(a, b), ROW_SPARSE)
 
     def bound(self, *types: ArrayType) -> Callable[..., Result]:
-        return partial(transposed_by_table, dtype=_product_type(*types))
+        dtype = _product_type(*types)
+        return lambda a, b: transposed_by_table(a, b, dtype)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         a, b = call.args
@@ -297,7 +304,7 @@ class BatchProduct(Operator):
             def matrices(x: ConcreteArray, is_picked: bool) -> DenseArray:
                 if isinstance(x, RowSparseArray) and x._pattern is pattern and is_picked:
                     return x._data
-                return gather(rows_at(x, pattern.indices)) if is_picked else to_dense(x)  # type: ignore[arg-type]
+                return copied_rows(x, pattern.indices) if is_picked else to_dense(x)  # type: ignore[arg-type]
 
             a, b = map(matrices, args, spans)
             return RowSparseArray._of(dense_product(a, b, result.dtype), pattern, result)
