@@ -16,6 +16,7 @@ from rowsparse.arrays.types import (
     DENSE,
     ROW_SPARSE,
     TRANSPOSED,
+    TRANSPOSED_RESULT,
     TRANSPOSED_ROWS,
     TRANSPOSES,
     ArrayType,
@@ -171,6 +172,8 @@ class Product(Operator):
             g = dense_head(g, call)
         elif self.is_local(types, {i: local}):
             g = _restricted(g, out)
+        if i and types[0].stype == TRANSPOSED_RESULT and types[1].stype in (DENSE, ROW_SPARSE):
+            return apply(TransposedProduct(), a, g)  # which is row-sparse, as for any CSR matrix
         if a.ndim == b.ndim == 1:
             return multiply(g, call.args[1 - i])
         # The gradient of one operand is `left @ right.T`, or the same with a vector for `left`.

@@ -1,7 +1,7 @@
 """Sums the entries of a CSR matrix by column without sorting them, by adding each in place.
 
-The matrix's rows are cut into *parts*, and the columns of the factors into *panels*. One thread adds
-a part's panel to 64-bit totals of its own, and the parts are then added in order. Their number
+The matrix's rows are cut into *parts*, and the columns of the factors into *panels*. A thread
+adds a part's panel to 64-bit totals of its own, and the parts are then added in order. Their number
 depends only on sizes, so the result does not depend on the number of threads.
 """
 

@@ -14,8 +14,9 @@ from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 
 FLOAT32_SUMS, FLOAT64_SUMS, INTEGER_SUMS = range(3)  # how the totals are added and stored
 
-_COST_OF_TERM = 8  # in elements of a row program
+_COST_OF_TERM = 16  # in elements of a row program
 _CHUNKS_PER_THREAD = 64
+_PREFETCHED_FROM = 1 << 15  # entries of the right matrix
 
 
 class _Block(NamedTuple):
@@ -33,6 +34,7 @@ class _Block(NamedTuple):
     scratch: int  # for each thread: the totals, three bitmaps, and two lists of their bits
     scratch_size: int
     bitmap_size: int
+    is_large: int  # whether the right matrix is too large for the cache, and is prefetched
     a_indptr: int
     a_indices: int
     b_indptr: int
@@ -69,11 +71,12 @@ def csr_product(a: _Matrix, b: _Matrix, width: int, dtype: DType) -> _Matrix:
     terms = len(a_indices) * (len(b_indices) // len(b_indptr) + 1)
 
     def run(name: str, work: int, *words: int) -> None:
-        count = max(min(threads.get_num_threads(), work // max(PER_THREAD, width)), 1)
+        count = max(min(threads.get_num_threads(), work // max(PER_THREAD, width // 2)), 1)
         scratch, kernel = empty((count, scratch_size), INT64), _kernel(name)
         chunk = height // (count * _CHUNKS_PER_THREAD) + 1 if count > 1 else height
         header = 0, kernel.address, _LAYOUT.size, 0, count, 0, chunk, height, width
-        block = _Block(*header, address(scratch), scratch_size, bitmap_size, *patterns, *words)
+        space = address(scratch), scratch_size, bitmap_size
+        block = _Block(*header, *space, len(b_indices) >= _PREFETCHED_FROM, *patterns, *words)
         KernelLaunch(kernel, _LAYOUT.pack(*block), work, count, None)()
 
     indptr = empty((height + 1,), INT64)

@@ -30,7 +30,7 @@ class Writer(Assembler):
 
     @contextmanager
     def tasks(self) -> Iterator[str]:
-        """Wrap the `with` block in a loop over the tasks that this thread claims; yield the task."""
+        """Repeat the `with` block for the tasks that this thread claims, and yield each."""
         with self.forever() as label:
             task = self.let("atomicrmw add ptr %block, i64 1 monotonic")
             self.leave_unless(label, self.let(f"icmp slt i64 {task}, {self.words['tasks']}"))

@@ -17,9 +17,12 @@ from rowsparse.backends.cpu.index_kernels import (
     _popcount,
     advanced,
     inlined,
+    prefetch,
 )
 from rowsparse.backends.cpu.kernel_parts import address_of, claim, float32_at, float64_at
 from rowsparse.backends.cpu.map_kernels import words_at
+
+_AHEAD = 8  # entries of the left matrix, for each step of a prefetch
 
 
 @numba.extending.intrinsic  # type: ignore[untyped-decorator]
@@ -44,6 +47,20 @@ def _next_rows(block: Int64Pointer) -> tuple[int, int]:
     return first, min(first + block[WORDS.chunk], block[WORDS.height])
 
 
+@inlined
+def _prefetch_rows(block: Int64Pointer, k: int, last: int, totals: Int64Pointer) -> None:
+    """Start loading what the entries after `k` of the left matrix need, each step from the last."""
+    a_columns, b_starts = words_at(block[WORDS.a_indices]), words_at(block[WORDS.b_indptr])
+    b_columns = words_at(block[WORDS.b_indices])
+    prefetch(b_starts, a_columns[min(k + 3 * _AHEAD, last)])
+    entry = b_starts[a_columns[min(k + 2 * _AHEAD, last)]]
+    prefetch(b_columns, entry)
+    if block[WORDS.b_data]:
+        prefetch(words_at(block[WORDS.b_data]), entry)
+    column = a_columns[min(k + _AHEAD, last)]
+    prefetch(totals, b_columns[max(b_starts[column + 1] - 1, 0)])
+
+
 def count_entries(block: Int64Pointer) -> int:
     """Write the number of entries in row `i` of the product to `indptr[i + 1]`."""
     if claim(advanced(block, WORDS.next_thread)) >= block[WORDS.threads]:
@@ -51,11 +68,14 @@ def count_entries(block: Int64Pointer) -> int:
     a_starts, a_columns = words_at(block[WORDS.a_indptr]), words_at(block[WORDS.a_indices])
     b_starts, b_columns = words_at(block[WORDS.b_indptr]), words_at(block[WORDS.b_indices])
     last_met, indptr = _own_scratch(block), words_at(block[WORDS.indptr])
+    last, is_large = a_starts[block[WORDS.height]] - 1, block[WORDS.is_large]
     first, stop = _next_rows(block)
     while first < stop:
         for row in range(first, stop):
             count = 0
             for k in range(a_starts[row], a_starts[row + 1]):
+                if is_large:
+                    _prefetch_rows(block, k, last, last_met)
                 for entry in range(b_starts[a_columns[k]], b_starts[a_columns[k] + 1]):
                     column = b_columns[entry]
                     count += last_met[column] <= row
@@ -104,6 +124,7 @@ def fill_entries(block: Int64Pointer) -> int:
     low = advanced(totals, width)
     middle, high, places = advanced(low, size), advanced(low, 2 * size), advanced(low, 3 * size)
     met = advanced(places, size)
+    last, is_large = a_starts[block[WORDS.height]] - 1, block[WORDS.is_large]
     first, stop = _next_rows(block)
     while first < stop:
         for row in range(first, stop):
@@ -111,6 +132,8 @@ def fill_entries(block: Int64Pointer) -> int:
             if start == indptr[row + 1]:
                 continue
             for k in range(a_starts[row], a_starts[row + 1]):
+                if is_large:
+                    _prefetch_rows(block, k, last, totals)
                 integer, number = a_integers[k], a_floats[k]
                 for entry in range(b_starts[a_columns[k]], b_starts[a_columns[k] + 1]):
                     column = b_columns[entry]
