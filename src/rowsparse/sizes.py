@@ -77,19 +77,26 @@ def variables_in(terms: Terms) -> set[Variable]:
 class Assumptions:
     """The values of some variables, and all that has been found out about them in a `with` block.
 
-    Attributes:
-        facts: Each polynomial with what it must be, such as `IS_ZERO`.
+    Args:
+        values: The present value of each variable.
         user_is_running: Says whether the user's own code is running, and not the library's.
         as_number: Turns a size into a traced Python float, if a function is being traced.
         as_traced: Turns a constant operand into a traced one, likewise.
+
+    Attributes:
+        facts: Each polynomial with what it must be, such as `IS_ZERO`.
     """
 
-    def __init__(self, values: Values):
-        self.values = values
+    def __init__(
+        self,
+        values: Values,
+        user_is_running: Callable[[], bool] = bool,
+        as_number: Callable[[Size], Any] = float,
+        as_traced: Callable[[Any], Any] = lambda x: x,
+    ):
+        self.values, self.user_is_running = values, user_is_running
+        self.as_number, self.as_traced = as_number, as_traced
         self.facts: dict[tuple[Terms, int], None] = {}
-        self.user_is_running: Callable[[], bool] = bool
-        self.as_number: Callable[[Size], Any] = float
-        self.as_traced: Callable[[Any], Any] = lambda x: x
 
     def __enter__(self) -> Assumptions:
         self._token = _in_force.set(self)
@@ -97,6 +104,7 @@ class Assumptions:
 
     def __exit__(self, *error: object) -> None:
         _in_force.reset(self._token)
+        self.user_is_running = bool  # which lets go of the call's arguments
 
     def note(self, terms: Terms, kind: int) -> None:
         """Add a fact, unless it is only about the variables of some earlier work."""
@@ -152,7 +160,7 @@ def _least(n: Size | int) -> float:
     total = 0
     for factors, coefficient in terms_of(n):
         lows = [x.least for x in factors if isinstance(x, Variable)]
-        if factors and (coefficient < 0 or len(lows) < len(factors)):
+        if factors and (coefficient < 0 or len(lows) < len(factors) or min(lows) < 0):
             return -math.inf
         total += coefficient * math.prod(lows)
     return total
@@ -264,6 +272,14 @@ class _WatchedShape(tuple[int, ...]):
         return tuple, ([*self],)
 
 
+def is_known(n: Size | int) -> bool:
+    """Return whether the present value of a size can be told without looking at any data."""
+    values = _in_force.get().values
+    return not isinstance(n, Size) or all(
+        values.get(x, x.example) is not None for x in variables_in(n.terms)
+    )
+
+
 def as_seen(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return a traced value's shape, in a form that hides each `Size` if the user's code asks."""
     is_hidden = Size in map(type, shape) and _in_force.get().user_is_running()
@@ -283,8 +299,8 @@ def traced_for(x: Any, shape: tuple[int, ...]) -> Any:
 def substituted(x: Any, replace: Callable[[Size], Any]) -> Any:
     """Return `x` with `replace` applied to each `Size` in it, or itself if nothing changes.
 
-    It looks into tuples and dataclasses. A size in a function's closure cannot be replaced, so its
-    value becomes fixed.
+    It looks into tuples and dataclasses. A size that a function or another object holds cannot be
+    replaced, so its value becomes fixed.
     """
     if isinstance(x, Size):
         return replace(x)
@@ -296,6 +312,7 @@ def substituted(x: Any, replace: Callable[[Size], Any]) -> Any:
         new = {name: substituted(value, replace) for name, value in old.items()}
         return x if all(new[name] is old[name] for name in old) else type(x)(**new)
     held = [cell.cell_contents for cell in getattr(x, "__closure__", None) or ()]
+    held += getattr(x, "__dict__", {}).values()
     if isinstance(x, functools.partial):
         held = [*x.args, *x.keywords.values()]
     for item in held:
@@ -303,13 +320,16 @@ def substituted(x: Any, replace: Callable[[Size], Any]) -> Any:
     return x
 
 
+def variables_within(x: Any) -> set[Variable]:
+    """Return the variables of each `Size` that `substituted` finds in `x`."""
+    found: set[Variable] = set()
+    substituted(x, lambda n: found.update(variables_in(n.terms)) or n)  # type: ignore[func-returns-value]
+    return found
+
+
 def at_values(x: Any, values: Values) -> Any:
-    """Return `x` with an integer for each `Size` in it whose variables are all among `values`."""
-
-    def replace(n: Size) -> Size | int:
-        return _with_values(n.terms, values)
-
-    return substituted(x, replace)
+    """Return `x` with `values`, which may be sizes too, in place of those variables."""
+    return substituted(x, lambda n: _with_values(n.terms, values))
 
 
 def _with_values(terms: Terms, values: Values) -> Size | int:

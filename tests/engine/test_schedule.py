@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rowsparse as rs
-from rowsparse.backends.cpu import launch
+from rowsparse.backends.cpu.recorder import Recorder
 from rowsparse.engine import loop_plan
 from rowsparse.transforms.fusion import Fused
 from rowsparse.transforms.symbolic import Signatures
@@ -55,10 +55,8 @@ def test_kernel_counts(f, types, count, rng):
 def test_the_gradient_of_a_fused_function_is_one_launch(rng, monkeypatch):
     x = random_array(rng, (100, 8), "row_sparse")
     _, pullback = rs.vjp(rs.fuse(lambda x: rs.tanh(x * x) * 3 + rs.sin(x)), x)
-    launches = []
-    monkeypatch.setattr(
-        "rowsparse.backends.cpu.run", lambda *args: launches.append(launch.run(*args))
-    )
+    launches, record = [], Recorder.run
+    monkeypatch.setattr(Recorder, "run", lambda *args: launches.append(record(*args)))
     (g,) = pullback(x)
     assert len(launches) == 1
     v = wide(x)

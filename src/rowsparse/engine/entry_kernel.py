@@ -16,6 +16,7 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, NUMBER, Shape
 from rowsparse.arrays.validation import as_ids
 from rowsparse.backends import CurrentBackend, backend
+from rowsparse.backends.cpu.recorder import Recorder
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import DType, sum_type
@@ -40,25 +41,37 @@ from rowsparse.program.program import EACH, INDEXED, SAME, SCALAR, Buffer, build
 Values = Mapping[Node, Any]  # the array or number for each node that a kernel reads
 
 
-@lru_cache(maxsize=32)
-def _positions(lead: Shape, axes: tuple[int, ...], device: CurrentBackend) -> DenseArray:
-    """Return each entry's flat position in an array that is broadcast along all but `axes`."""
-    shape = [n if a in axes else 1 for a, n in enumerate(lead)]
-    return device.from_host(
-        np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), lead).flatten()
+def _offsets(shape: Shape, strides: Shape) -> DenseArray:
+    """Return the offset of each element of an array that has these strides, in one vector."""
+    if isinstance(device := backend(), Recorder):
+        return device.offsets(shape, strides)
+    return _kept_offsets(shape, strides, device)
+
+
+@lru_cache(maxsize=64)
+def _kept_offsets(shape: Shape, strides: Shape, device: CurrentBackend) -> DenseArray:
+    total = np.zeros((), np.int64)
+    for count, stride in zip(shape, strides, strict=True):
+        total = np.add.outer(total, np.arange(count) * stride)
+    return device.from_host(total.flatten())
+
+
+def _strides(lead: Shape, axes: Sequence[int]) -> Shape:
+    """Return the strides, in elements, of an array that is broadcast along all but `axes`."""
+    return tuple(
+        [math.prod([lead[b] for b in axes if b > a]) * (a in axes) for a in range(len(lead))]
     )
 
 
-@lru_cache(maxsize=32)
-def _groups(
-    lead: Shape, axes: tuple[int, ...], device: CurrentBackend
-) -> tuple[DenseArray | None, DenseArray]:
+def _groups(lead: Shape, axes: tuple[int, ...]) -> tuple[DenseArray | None, DenseArray]:
     """Return the order of the entries for a reduction over these axes, and the groups' starts."""
-    count, last = math.prod(lead), [*(a for a in range(len(lead)) if a not in axes), *axes]
-    starts = device.from_host(np.arange(0, count + 1, math.prod(lead[a] for a in axes)))
+    kept = [a for a in range(len(lead)) if a not in axes]
+    count, size = (math.prod([lead[a] for a in some]) for some in (kept, axes))
+    starts, last = _offsets((count + 1,), (size,)), [*kept, *axes]
     if last == sorted(last):
         return None, starts
-    return device.from_host(np.arange(count).reshape(lead).transpose(last).flatten()), starts
+    strides = _strides(lead, range(len(lead)))
+    return _offsets(tuple(lead[a] for a in last), tuple(strides[a] for a in last)), starts
 
 
 class _Loop:
@@ -112,12 +125,12 @@ class _Loop:
         if rows not in known:
             if rows.outer is None:
                 whole = self._index(RowIndex(self._whole), ids, known)
-                inner = _positions(self._lead, rows.axes, backend())
+                inner = _offsets(self._lead, _strides(self._lead, rows.axes))
             elif rows.axes:
                 whole, inner = self._index(rows.outer, ids, known), ids[rows.ids, rows.height]
             else:
                 return self._index(RowIndex(()), ids, known)
-            known[rows] = inner if whole is None else inner[whole]
+            known[rows] = inner if whole is None else backend().take(inner, whole)
         return known[rows]
 
     def run(
@@ -130,7 +143,10 @@ class _Loop:
     ) -> DenseArray:
         """Fill and return `out`. The loop takes the entries in `order`, or else all."""
         ids = {key: _checked_ids(values, *key) for key in self._lookups}
-        known, count = {RowIndex(self._whole): order}, self.count if order is None else len(order)
+        known, count = (
+            {RowIndex(self._whole): order},
+            self.count if order is None else order.shape[0],
+        )
         operands: list[KernelOperand] = []
         for (node, rows, columns, is_computed), kind in zip(self._reads, self._kinds, strict=True):
             if is_computed:
@@ -154,7 +170,7 @@ class _Loop:
         """Return an array with one leading axis, and with whole rows unless it has no columns."""
         row = [n if a in columns else 1 for a, n in enumerate(self._row, -len(self._row))]
         x = x.reshape((x.size // math.prod(row), *row))
-        return np.broadcast_to(x, (len(x), *self._row)) if columns else x
+        return np.broadcast_to(x, (x.shape[0], *self._row)) if columns else x
 
 
 def _checked_ids(values: Values, node: Node, height: int) -> DenseArray:
@@ -235,7 +251,7 @@ def _reducing_kernel(root: Node, op: RowReduction, ready: Collection[Node]) -> E
         loop = _Loop(lowering, finished(root, total), Buffer(dtype, EACH, is_wide), has_order)
 
         def in_groups(values: Values) -> DenseArray:
-            return loop.run(values, backend().empty(shape, dtype), *_groups(lead, axes, backend()))
+            return loop.run(values, backend().empty(shape, dtype), *_groups(lead, axes))
 
         return _kernel(root, loop, in_groups)
     loop, finish = (
@@ -277,10 +293,10 @@ def _segment_kernel(
     def compute(values: Values) -> Operand:
         given = [values[y] for y in others]
         rows, starts, factors, pattern = op.segments(loop.count, *given)
-        if whole and len(rows) > loop.count:  # Then it is less work to compute each row once.
+        if whole and rows.shape[0] > loop.count:  # Then it is less work to compute each row once.
             given.insert(op.source, whole.run(values, backend().empty(*x.type[:2])))
             return op.run(*given)
-        out = backend().empty((len(starts) - 1, *lowering.row), root.type.dtype)
+        out = backend().empty((starts.shape[0] - 1, *lowering.row), root.type.dtype)
         loop.run(values, out, rows, starts, factors)
         return out if pattern is None else RowSparseArray._of(out, pattern, root.type)
 

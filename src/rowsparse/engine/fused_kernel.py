@@ -1,7 +1,7 @@
 """Kernels that compute new arrays, for one eager call or for several fused steps."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -20,10 +20,8 @@ from rowsparse.engine.lower import (
     Domain,
     Lowering,
     direction,
-    domain_of,
     reduces_over_rows,
 )
-from rowsparse.engine.operator import Operator
 from rowsparse.engine.rowwise import RowReduction
 from rowsparse.program import expr
 from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
@@ -153,19 +151,3 @@ def _can_store_into(into: DenseArray | SparseArray, type: ArrayType, bound: Boun
         for buffer, operand in zip(bound.program.buffers, bound.operands, strict=False)
         if isinstance(x := operand[0] if isinstance(operand, tuple) else operand, DENSE_ARRAYS)
     )
-
-
-def eager_kernel(op: Operator, types: Sequence[ArrayType]) -> Callable[..., Operand]:
-    """Return a function that runs `op` on arguments of these types, as a kernel of one step.
-
-    The function also takes `into`, as a `FusedKernel` does.
-    """
-    inputs = tuple(Node(t) for t in types)
-    root = Node(op.infer(*types), op, inputs)
-    kernel = FusedKernel(domain_of(root), [root])
-    order = [inputs.index(leaf) for leaf in kernel.leaves]
-
-    def run(*args: Operand, into: DenseArray | SparseArray | None = None) -> Operand:
-        return kernel([args[k] for k in order], into)[0]
-
-    return run

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from functools import reduce
 from typing import TypeAlias
 
@@ -17,6 +18,8 @@ from rowsparse.arrays.types import DENSE, NUMBER, ROW_SPARSE, SPARSE, ArrayType
 from rowsparse.dtypes import INTEGERS
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.rowwise import Gather, RowFormula, RowReduction
+from rowsparse.program.expr import in_order
+from rowsparse.sizes import Values, at_values
 
 # A support is a union of terms, each of which is the intersection of its nodes' patterns. No term
 # contains another, so equivalent formulas give equal supports.
@@ -90,6 +93,15 @@ class Node:
                 supports = [self.args[i].support or frozenset() for i in storage.operands]
                 return reduce(_union if storage.union else _intersection, supports)
         return frozenset({frozenset({self})}) if self.type.stype in SPARSE else None
+
+
+def nodes_at(nodes: Iterable[Node], sizes: Values) -> dict[Node, Node]:
+    """Return a copy of each of `nodes` and of all that they need, with these sizes in its types."""
+    copies: dict[Node, Node] = {}
+    for node in sorted(in_order(nodes), key=lambda x: x.number):
+        args = tuple(copies[x] for x in node.args)
+        copies[node] = Node(at_values(node.type, sizes), at_values(node.op, sizes), args)
+    return copies
 
 
 def _union(a: Support, b: Support) -> Support:

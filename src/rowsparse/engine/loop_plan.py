@@ -20,6 +20,7 @@ from rowsparse.engine.lower import MASK, PRESENCE, STORED, Domain, Lowering, Rea
 from rowsparse.kernels.storage import flat_positions, to_dense
 from rowsparse.program.expr import Expr, in_order
 from rowsparse.program.program import EACH, INDEXED, OPTIONAL, SAME, SCALAR, Buffer, Program, build
+from rowsparse.sizes import is_known
 
 _UNUSED = Buffer(INT64, SCALAR, wide=False)  # fills the slot of a read that the program never makes
 
@@ -202,7 +203,7 @@ class LoopPlan:
         found: dict[tuple[Pattern, Pattern], DenseArray | None] = {}
 
         def merge(a: Pattern, b: Pattern, union: bool) -> Pattern:
-            merged, found[merged, a], found[merged, b] = a.merge(b, union)
+            merged, found[merged, a], found[merged, b] = _merged(a, b, union)
             return merged
 
         terms = [
@@ -213,8 +214,23 @@ class LoopPlan:
         others = {k: values[k]._pattern for k in self._sparse_leaves}
         for other in others.values():
             if (pattern, other) not in found:
-                found[pattern, other] = pattern.places_in(other)
+                found[pattern, other] = _places_in(pattern, other)
         return pattern, {k: found[pattern, other] for k, other in others.items()}
+
+
+def _merged(a: Pattern, b: Pattern, union: bool) -> tuple[Pattern, Any, Any]:
+    """Return `a.merge(b, union)`. A recording cannot wait to see whether the patterns are equal."""
+    if a is b or is_known(a.count + b.count):
+        return a.merge(b, union)
+    indices, indptr, *places = backend().merge(a.indices, a.indptr, b.indices, b.indptr, union)
+    return Pattern(indices, None if a.indptr is None else indptr), places[0], places[1]
+
+
+def _places_in(a: Pattern, b: Pattern) -> DenseArray | None:
+    """Return `a.places_in(b)`, under the same condition as `_merged`."""
+    if a is b or is_known(a.count + b.count):
+        return a.places_in(b)
+    return backend().find(a.indices, a.indptr, b.indices, b.indptr)
 
 
 def best_split(domain: Domain, reads: Sequence[Read]) -> int:
@@ -246,7 +262,7 @@ def _broadcast_view(x: DenseArray, view: Shape, full: Shape, stored: bool) -> De
     is a view, of which the backend copies only the rows that the loop reads.
     """
     if stored:
-        view, full = (len(x), *view[1:]), (len(x), *full[1:])
+        view, full = (x.shape[0], *view[1:]), (x.shape[0], *full[1:])
     return x.reshape(view) if view == full else np.broadcast_to(x.reshape(view), full)
 
 

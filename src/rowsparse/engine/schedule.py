@@ -1,27 +1,19 @@
-"""Decides which steps of a graph share a kernel, and runs them."""
+"""Decides which steps of a graph share a kernel."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 
 from rowsparse.arrays.base import Operand
 from rowsparse.engine.dispatch import plan_for
 from rowsparse.engine.entry_kernel import entry_kernel
+from rowsparse.engine.executor import Executor, ScheduledCall
 from rowsparse.engine.fused_kernel import FusedKernel
 from rowsparse.engine.graph import Node
 from rowsparse.engine.lower import domain_of
+from rowsparse.sizes import Values
 
 _MOST_STEPS = 64  # steps in one kernel, limited because compile time grows faster than length
 _MOST_STREAMS = 24  # no more results join a kernel once it would touch more arrays than this
-
-
-class ScheduledCall(NamedTuple):
-    """One call of a kernel or an operator, from the values of `leaves` to those of `roots`."""
-
-    roots: Sequence[Node]
-    leaves: Sequence[Node]
-    run: Callable[[list[Operand]], Sequence[Operand]]
-    steps: Collection[Node]  # all the nodes that it computes, stored or not
-    passes: int  # the number of passes over the data
 
 
 def _eager_launch(node: Node) -> ScheduledCall:
@@ -36,13 +28,23 @@ def _fused_launch(roots: Sequence[Node], ready: Collection[Node]) -> ScheduledCa
     """Return the launch of one kernel for `roots`, which reads the `ready` nodes from memory."""
     domain = domain_of(roots[0], ready)
     kernel = FusedKernel(domain, roots, ready)
-    return ScheduledCall(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)))
+    stored = list(ready)
+
+    def again(nodes: Mapping[Node, Node]) -> ScheduledCall:
+        return _fused_launch([nodes[x] for x in roots], {nodes[x] for x in stored})
+
+    return ScheduledCall(roots, kernel.leaves, kernel, kernel.steps, int(bool(domain.shape)), again)
 
 
 def _launch_for(node: Node, ready: Collection[Node]) -> ScheduledCall:
     """Return the launch that computes `node`, fused with those of its arguments that allow it."""
     if kernel := entry_kernel(node, ready):
-        return ScheduledCall([node], kernel.leaves, kernel, kernel.steps, 1)
+        stored = list(ready)
+
+        def again(nodes: Mapping[Node, Node]) -> ScheduledCall:
+            return _launch_for(nodes[node], {nodes[x] for x in stored})
+
+        return ScheduledCall([node], kernel.leaves, kernel, kernel.steps, 1, again)
     if node.fuses and not all(arg in ready for arg in node.args):
         return _fused_launch([node], ready)
     return _eager_launch(node)
@@ -120,28 +122,12 @@ class Schedule:
         for wanted in [*([node] for node in _cuts(ready, outputs)), outputs]:
             self.launches += (launches := _plan_launches(ready, wanted))
             ready.update(root for launch in launches for root in launch.roots)
-        last_reader = {leaf: k for k, launch in enumerate(self.launches) for leaf in launch.leaves}
-        self.reads = {*last_reader, *outputs}  # the nodes whose values are used
-        # While it runs, the values are in a list: the inputs, and then each launch's results.
-        nodes = [*inputs, *(root for launch in self.launches for root in launch.roots)]
-        place = {node: k for k, node in enumerate(nodes)}
-        self._outputs = [place[node] for node in outputs]
-        # For each launch, the places of its leaves, and of those that it is the last to read.
-        self._steps = [
-            (
-                launch.run,
-                [place[leaf] for leaf in launch.leaves],
-                [place[x] for x in launch.leaves if last_reader[x] == k and x not in outputs],
-            )
-            for k, launch in enumerate(self.launches)
-        ]
+        # The nodes whose values are used.
+        self.reads = {*(x for launch in self.launches for x in launch.leaves), *outputs}
+        self._executor = Executor(inputs, self.launches, outputs)
 
-    def __call__(self, values: Sequence[Operand]) -> list[Operand]:
-        """Run the launches on the values of the inputs, and return those of the outputs."""
-        known = list(values)
-        value_at = known.__getitem__
-        for run, leaves, finished in self._steps:
-            known += run([*map(value_at, leaves)])
-            for k in finished:
-                known[k] = 0  # which frees the array
-        return list(map(value_at, self._outputs))
+    def __call__(
+        self, values: Sequence[Operand], sizes: Values = MappingProxyType({})
+    ) -> list[Operand]:
+        """Return the outputs' values, given the inputs' and those of any sizes that vary."""
+        return self._executor(values, sizes)

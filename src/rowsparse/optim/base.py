@@ -1,12 +1,12 @@
 """The base class of `rs.optim`, which holds the parameters and state and takes the steps."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from operator import is_
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
-from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
@@ -18,9 +18,10 @@ from rowsparse.engine.dispatch import array_operand, type_of
 from rowsparse.engine.tracing import untraced
 from rowsparse.ops.storage import asarray
 from rowsparse.optim import driver
-from rowsparse.optim.algorithm import Algorithm, option_names
+from rowsparse.optim.algorithm import Algorithm, is_immutable, option_names
 from rowsparse.optim.constructor import keyword, set_constructor
 from rowsparse.optim.groups import read_groups
+from rowsparse.optim.replayed import ReplayedSteps
 from rowsparse.transforms.aliasing import memory_owner
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
@@ -61,6 +62,14 @@ def _check_lazy(lazy: object) -> None:
         )
 
 
+class _Settings(NamedTuple):
+    """What follows from the groups' options, for as long as those are the same objects."""
+
+    options: list[Any] | None  # the keys and values of all groups, unless one may change in place
+    algorithms: list[Algorithm]  # of each parameter
+    state: list[list[DenseArray]]  # of each parameter, in the order that its rule takes it
+
+
 class Optimizer:
     """The base class of the optimizers that update dense arrays in place.
 
@@ -75,6 +84,9 @@ class Optimizer:
 
     _algorithm_class: ClassVar[type[Algorithm]]
     _fixed_options: ClassVar[dict[str, bool]] = {}  # options that are set, and not arguments
+    # These two are made at the first step, and are left out of pickles and copies.
+    _settings: _Settings | None = None
+    _replayed: ReplayedSteps | None = None
 
     def __init_subclass__(
         cls, algorithm: type[Algorithm] | None = None, hidden: Collection[str] = (), **others: Any
@@ -136,6 +148,9 @@ class Optimizer:
                 group[name] = value
         else:
             super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: x for k, x in vars(self).items() if k not in ("_settings", "_replayed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a pickle. One from before there were groups has its options as attributes."""
@@ -203,6 +218,24 @@ class Optimizer:
                 dtype = compute_type(like.dtype)
                 self._state[k, name] = like.new(shape, dtype, own[k].initial_state)
 
+    def _present_settings(self) -> _Settings:
+        """Return the settings for the options' present values, after checking any new ones."""
+        options, known = [], self._settings
+        for group in self.param_groups:
+            options += *group, *group.values()
+        old = known and known.options
+        if known and old and len(old) == len(options) and all(map(is_, old, options)):
+            return known
+        algorithms = self._algorithms()
+        own = self._for_each_parameter(algorithms)
+        keys = [[(k, name) for name in x.state_shapes(())] for k, x in enumerate(own)]
+        if not all(key in self._state for some in keys for key in some):
+            self._allocate_state(algorithms)
+        values = (group[name] for group in self.param_groups for name in self._option_names)
+        state = [[self._state[key] for key in some] for some in keys]
+        self._settings = _Settings(options if all(map(is_immutable, values)) else None, own, state)
+        return self._settings
+
     @public
     def step(self, grads: tree.ArrayTree) -> None:
         """Update the parameters in place.
@@ -228,28 +261,21 @@ class Optimizer:
             >>> params["table"]
             array([1., 0., 1.])
         """
-        algorithms = self._algorithms()
-        own = self._for_each_parameter(algorithms)
+        _, algorithms, state = self._present_settings()
         gradients = tree.leaves_like(self._structure, grads, "grads")
+        if self._replayed is None:
+            self._replayed = ReplayedSteps(self._params)
+        if backend() is CPU and self._replayed.take(gradients, algorithms, state, self._steps):
+            return
         steps, tables = [], self._tables()
         owners = {memory_owner(table.array) for table in tables}
         for k, (g, table) in enumerate(zip(gradients, tables, strict=True)):
             if g is None:
                 continue
-            if (
-                type(g) is not RowSparseArray
-                or backend() is not CPU
-                or g._type.shape != table.shape
-            ):
-                g = _checked_gradient(g, table, self._gradient_name(k))
+            g = _checked_gradient(g, table, self._gradient_name(k))
             g = g.copy() if memory_owner(g) in owners else g  # another update might change it
-            algorithm = own[k]
-            names = algorithm.state_shapes(())
-            if not all((k, key) in self._state for key in names):
-                self._allocate_state(algorithms)
-            state = [WritableArray(self._state[k, key], key).array for key in names]
-            arrays = [table.array, *state]
-            steps.append(driver.ParameterStep(algorithm, self._steps[k] + 1, k, g, arrays))
+            arrays = [table.array, *(WritableArray(x, "the state").array for x in state[k])]
+            steps.append(driver.ParameterStep(algorithms[k], self._steps[k] + 1, k, g, arrays))
         update = backend().together(driver.prepare(steps))
 
         def update_and_count() -> None:
@@ -366,4 +392,4 @@ class Optimizer:
                 )
             loaded[key] = like.new(shape, dtype, x)
         self._set_options(algorithms)
-        self._steps, self._state = steps, loaded
+        self._settings, self._steps, self._state = None, steps, loaded

@@ -14,7 +14,7 @@ from rowsparse.arrays.base import Array
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import DENSE, ROW_SPARSE, Shape, array_type
 from rowsparse.backends import CurrentBackend, backend, running_on
-from rowsparse.backends.binding import BoundOperand, BoundProgram, Placeholder, placeholders
+from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
@@ -144,7 +144,7 @@ def plan_update(variant: RuleVariant, kind: UpdateKind, device: CurrentBackend) 
     with running_on(device):
         layout, constants = variant.layout(kind)
         index, *inputs = placeholders(1 + variant.input_count(kind.dtype, len(kind.shapes)))
-        operands = _operands(layout, index, [*inputs, *constants])
+        operands = operands_for(layout, index, [*inputs, *constants])
         height = kind.shapes[0][0] if kind.shapes[0] else 1
         program, _, rows_per_row, width = layout
         return UpdatePlan(BoundProgram(program, width, operands), height, rows_per_row)
@@ -171,11 +171,11 @@ def plan_fused_update(variant: RuleVariant, kind: UpdateKind) -> CallableProgram
     inputs = placeholders(OUTPUT.position + count)[OUTPUT.position + 1 :]
     pairs = zip(program.buffers, sources, strict=False)
     buffers = [x._replace(rows=SUMMED) if source == 0 else x for x, source in pairs]
-    operands = _operands(layout, ROWS, [TERMS, *inputs, *constants])
+    operands = operands_for(layout, ROWS, [TERMS, *inputs, *constants])
     return CallableProgram(program.with_buffers(buffers), width, operands)
 
 
-def _operands(layout: Layout, index: Placeholder, values: Sequence[Any]) -> list[BoundOperand]:
+def operands_for(layout: Layout, index: Any, values: Sequence[Any]) -> list[BoundOperand]:
     """Return the operands of a traced rule's program, given what stands for each of its inputs."""
     operands: list[BoundOperand] = []
     for source, buffer in zip(layout.sources, layout.program.buffers, strict=False):

@@ -29,7 +29,7 @@ def copy_of(x: Any) -> Any:
     if memory_owner(x) is None:
         return x
     if isinstance(x, TransposedCSR):
-        return TransposedCSR(copy_of(x.source))
+        return TransposedCSR(copy_of(x.source), x._owns_source)
     if isinstance(x, SparseArray):
         return x._of(copy_of(x._data), x._pattern, x._type)
     return x.copy("K") if isinstance(x, np.ndarray) else x.copy()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rowsparse.arrays.base import Result
-from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, Shape, array_type
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, TRANSPOSES, ArrayType, Shape, array_type
 from rowsparse.dtypes import DType
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public
@@ -51,8 +51,9 @@ class Explanation:
 
 
 def _user_type(t: ArrayType) -> ArrayType:
-    """Return `t` as users see it, where a Python number is dense and a CSR transpose is CSR."""
-    return array_type(t.shape, t.dtype, DENSE if t.stype == NUMBER else t.stype.removesuffix(".T"))
+    """Return `t` as users see it, where a Python number is dense and a lazy transpose is CSR."""
+    stype = CSR if t.stype in TRANSPOSES else DENSE if t.stype == NUMBER else t.stype
+    return array_type(t.shape, t.dtype, stype)
 
 
 @public

@@ -1,14 +1,34 @@
 """The `fuse` transformation, which compiles a function into as few kernels as possible."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
 
 from rowsparse.arrays.base import Result
+from rowsparse.arrays.types import array_type
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import current_call, public
+from rowsparse.sizes import Assumptions, Size, Variable, variables_within
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph
-from rowsparse.transforms.symbolic import Argument, Graph, Signatures, current_graph_trace
+from rowsparse.transforms.symbolic import (
+    Argument,
+    Graph,
+    GraphTrace,
+    Signatures,
+    call_user,
+    current_graph_trace,
+    user_is_running,
+)
+from rowsparse.transforms.varying import (
+    LEAST_SIZE,
+    GraphAtSizes,
+    VaryingGraph,
+    with_numbered_sizes,
+)
+
+_MOST_SIZES = 1024  # the signatures that are remembered for a quick look-up
 
 
 class Fused:
@@ -18,19 +38,78 @@ class Fused:
         self.graph = graph
         self.compiled = CompiledGraph(graph.inputs, graph.outputs, graph.constants)
         self.warnings = [graph.warnings[n] for n in self.compiled.steps if n in graph.warnings]
+        outputs = graph.outputs
+        # Whether a result can be an input, a view of one, or another result.
+        self.may_alias = len(set(outputs)) < len(outputs) or not all(
+            y.op and y.op.passes for y in outputs
+        )
 
-    @functools.cached_property
-    def may_alias(self) -> bool:
-        """Whether a result can be an input, a view of one, or another result."""
-        outputs = self.graph.outputs
-        return len(set(outputs)) < len(outputs) or not all(y.op and y.op.passes for y in outputs)
+    def at(self, varying: VaryingGraph, sizes: Sequence[int]) -> "Fused":
+        """Return this function for some sizes, if `varying` is its graph."""
+        other = object.__new__(Fused)
+        vars(other).update(vars(self), compiled=GraphAtSizes(varying, sizes))
+        return other
+
+
+class _VaryingSignatures(Signatures[Fused]):
+    """The signatures of a fused function, which share a trace if they differ only in sizes."""
+
+    def __init__(self, f: Callable[..., Result]):
+        super().__init__(f, Fused, defers_reads=True, watches_captures=True)
+        self._forget()
+
+    def _forget(self) -> None:
+        super()._forget()
+        # The traces for each signature without its sizes, or None if it needs true integers.
+        self._varying: dict[Hashable, list[tuple[Fused, VaryingGraph]] | None] = {}
+
+    def _new(
+        self, key: list[Any], places: list[int], leaves: list[Argument], structure: tree.Structure
+    ) -> Fused:
+        types, sizes = with_numbered_sizes([key[k + 2] for k in places])
+        general = list(key)
+        for k, type in zip(places, types, strict=True):
+            general[k + 2] = type
+        traces = self._varying.get(tuple(general), [])
+        if traces is None or not sizes:
+            return super()._new(key, places, leaves, structure)
+        found = next((x for x in traces if x[1].holds_for(sizes)), None)
+        if found is None:
+            # If this fails, a trace with integers either works or gives the plainest error.
+            with suppress(Exception):
+                trace, found = self._trace_varying(types, sizes, places, leaves, structure)
+            if found is None:
+                fused = super()._new(key, places, leaves, structure)
+                self._varying[tuple(general)] = None
+                return fused
+            if not self._keeps(trace, leaves):
+                return found[0].at(found[1], sizes)
+            self._varying[tuple(general)] = [found, *(self._varying.get(tuple(general)) or ())]
+        if len(self._known) >= _MOST_SIZES:
+            self._known = {}
+        fused = self._known[tuple(key)] = found[0].at(found[1], sizes)
+        return fused
+
+    def _trace_varying(
+        self, types: list[Any], sizes: list[int], *call: Any
+    ) -> tuple[GraphTrace, tuple[Fused, VaryingGraph]]:
+        """Trace with a `Size` for each negative number in `types`. `call` is as for `_trace`."""
+        values = {Variable(n, LEAST_SIZE): n for n in sizes}
+        variables: list[Any] = [*map(Size.of, values)]
+        shapes = [tuple(variables[~n] if n < 0 else n for n in t[0]) for t in types]
+        trace = GraphTrace([array_type(s, *t[1:]) for s, t in zip(shapes, types, strict=True)])
+        with Assumptions(values, user_is_running, trace.as_number, trace.as_traced) as assumptions:
+            fused = Fused(self._trace(trace, *call))
+            variables_within(tuple(x.op for x in fused.compiled.steps))  # fixes any that are hidden
+        return trace, (fused, VaryingGraph(fused.compiled, assumptions))
 
 
 def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     """Return a version of `f` that is traced once for each signature and runs as fused kernels.
 
     A signature is the shapes, types and storage of the arrays, and the values of any bools and
-    strings. The number of stored rows and the values of Python numbers are not part of it. The
+    strings. The number of stored rows and the values of Python numbers are not part of it, and nor
+    is a batch size or a number of ids, unless `f` reads it. The
     Python in `f` runs only while it is traced. It is traced again when a variable, attribute or
     item that it reads has changed, so it is quicker to pass in whatever changes.
 
@@ -53,13 +132,13 @@ def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     """
     if not callable(f):
         raise TypeError(f"f must be a function, not {f!r}")
-    signatures = Signatures(f, Fused, defers_reads=True, watches_captures=True)
+    signatures = _VaryingSignatures(f)
 
     @public
     @functools.wraps(f, updated=())
     def fused(*args: Argument, **options: Argument) -> Result:
         if current_graph_trace():  # the steps join those of the outer function
-            return f(*args, **options)
+            return call_user(f, args, options)
         traced, values = signatures(args, options)
         for message in traced.warnings:
             fallback.warn(message)

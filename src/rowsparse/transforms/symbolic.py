@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Generic, NamedTuple, NoReturn, TypeAlias, TypeGuard, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
 from rowsparse.arrays.base import Operand, Result
-from rowsparse.arrays.types import DENSE, NUMBER, ArrayType
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, array_type
 from rowsparse.backends import CPU, backend
 from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
-from rowsparse.engine.calls import tensor_arguments
-from rowsparse.engine.dispatch import operand, type_of
+from rowsparse.engine.calls import CallContext, current_call, tensor_arguments
+from rowsparse.engine.composite import Composite
+from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.exports import named_in_pickles
 from rowsparse.program.expr import in_order
+from rowsparse.sizes import Size, substituted
 from rowsparse.transforms.captures import Captures
 
 T = TypeVar("T")
@@ -28,12 +33,32 @@ T = TypeVar("T")
 # What a traced function may be given: arrays and numbers, or values that count as themselves.
 Argument: TypeAlias = tree.ArrayTree | Hashable
 
-_MOST_SIGNATURES = 256  # the number of signatures that one function remembers
+MOST_SIGNATURES = 256  # the number of signatures that one function remembers
 _FLOAT = type_of(0.0)
+_NONE_FIXED: frozenset[int] = frozenset()
+_OWN_SPARSE = (RowSparseArray, CSRArray)
 _STATIC = (bool, str, np.bool_, np.dtype, range, type(Ellipsis))  # these count by value
 
 _recording: ContextVar[GraphTrace | None] = ContextVar("recording", default=None)
 current_graph_trace = _recording.get  # returns the running `GraphTrace`, or None
+
+# The public call that has last handed over to a function of the user's, within a trace.
+_caller_of_user: ContextVar[CallContext | None] = ContextVar("caller_of_user", default=None)
+
+
+def call_user(f: Callable[..., T], args: Sequence[Any], options: Mapping[str, Any]) -> T:
+    """Call a user's function on traced arguments, in a way that `user_is_running` can tell."""
+    token = _caller_of_user.set(current_call())
+    try:
+        return f(*args, **options)
+    finally:
+        _caller_of_user.reset(token)
+
+
+def user_is_running() -> bool:
+    """Return whether the user's own code is running, and not a public function that it called."""
+    call = current_call()
+    return call is None or call is _caller_of_user.get() or call.runs_user_function
 
 
 def trace_again() -> None:
@@ -96,6 +121,7 @@ class GraphTrace(Trace):
     """
 
     has_constants = True
+    owner: object = None  # the leaves of the call that it traces, which identify that call
 
     def __init__(self, types: Sequence[ArrayType], known: Sequence[Node] = ()):
         super().__init__()
@@ -103,6 +129,7 @@ class GraphTrace(Trace):
         self.reusable = True  # see `trace_again`
         self.constants: dict[Node, Operand] = {}
         self.warnings: dict[Node, str] = {}
+        self._kept: list[Operand] = []
         self._nodes: dict[Hashable, Node] = {(node.op, node.args): node for node in known}
 
     def owns(self, x: Operand) -> TypeGuard[GraphTracer]:
@@ -115,14 +142,30 @@ class GraphTrace(Trace):
             return x.node
         key: int | tuple[type, str] = (type(x), repr(x)) if isinstance(x, int | float) else id(x)
         if key not in self._nodes:
+            if isinstance(x, SparseArray) and Size in map(type, x._type.shape):
+                self._kept.append(x)  # so that no other gets its id
+                x = x._of(x._data, x._pattern, substituted(x._type, int))
             self._nodes[key] = Node(type_of(x))
             self.constants[self._nodes[key]] = x
         return self._nodes[key]
+
+    def as_traced(self, x: Operand) -> Operand:
+        """Return a tracer for a constant, so that the calls on it are recorded and not run."""
+        return x if isinstance(x, Tracer) else GraphTracer(self, self.node(x))
+
+    def as_number(self, size: Size) -> GraphTracer:
+        """Return a tracer for a size as a Python float. The size itself is kept as its constant."""
+        if size.terms not in self._nodes:
+            self._nodes[size.terms] = node = Node(_FLOAT)
+            self.constants[node] = size  # type: ignore[assignment]
+        return GraphTracer(self, self._nodes[size.terms])
 
     def process(self, op: Operator, args: Sequence[Operand]) -> GraphTracer:
         key = op, tuple(map(self.node, args))
         if op.swaps_last_axes and (before := _before_swap(key[1][0])):
             return GraphTracer(self, before)
+        if isinstance(op, Composite) and key not in self._nodes:
+            return op.steps(apply, *args)
         if key not in self._nodes:
             self._nodes[key] = Node(op.infer(*(arg.type for arg in key[1])), *key)
         node = self._nodes[key]
@@ -158,6 +201,7 @@ class Signatures(Generic[T]):
     # Instances that earlier releases pickled lack these attributes.
     _defers_reads = False
     _captures: Captures | None = None
+    _count = 0  # of the traces that are kept
 
     def __init__(
         self,
@@ -182,10 +226,11 @@ class Signatures(Generic[T]):
         leaves, structure = tree.flatten((args, options))
         if self._captures and self._captures.have_changed():
             self._forget()
+        device = backend()
         while True:
-            fixed = self._fixed.get(structure, frozenset())
+            fixed = self._fixed.get(structure, _NONE_FIXED) if self._fixed else _NONE_FIXED
             # The key has two entries, and then one for each leaf.
-            values, key = {}, [(fallback.fallback_warnings_are_off(), backend()), structure]
+            values, key = {}, [(fallback.fallback_warnings_are_off(), device), structure]
             for k, x in enumerate(leaves):
                 if k in fixed and isinstance(x, GraphTracer) and x._type.stype == NUMBER:
                     x._constant("an argument")
@@ -193,9 +238,12 @@ class Signatures(Generic[T]):
                 if kind is float and k not in fixed:  # first, as an optimizer passes many
                     values[k] = x
                     key.append(_FLOAT)
-                elif kind is np.ndarray and x.dtype in NUMBERS and backend() is CPU:
+                elif kind is np.ndarray and x.dtype in NUMBERS and device is CPU:
                     values[k] = x
-                    key.append(type_of(x))
+                    key.append((x.shape, x.dtype, DENSE))  # which is equal to its `ArrayType`
+                elif kind in _OWN_SPARSE and device is CPU:
+                    values[k] = x
+                    key.append(x._type)
                 elif isinstance(x, _STATIC) or callable(x) or (k in fixed and kind in (int, float)):
                     key.append((kind, x))
                 elif kind is ArrayType and self._abstract:
@@ -209,51 +257,63 @@ class Signatures(Generic[T]):
             prepared = self._known.get(tuple(key))
             if prepared is not None:
                 return prepared, list(values.values())
-            trace = GraphTrace([key[k + 2] for k in values])  # type: ignore[misc]
             try:
-                graph = self._trace(
-                    trace, dict(zip(values, trace.inputs, strict=True)), leaves, structure
-                )
+                prepared = self._new(key, list(values), leaves, structure)
             except _NeedsValues as need:
-                if need.trace is not trace:
+                if need.trace.owner is not leaves:
                     raise
-                needed = {
-                    k for k, node in zip(values, trace.inputs, strict=True) if node in need.nodes
-                }
+                pairs = zip(values, need.trace.inputs, strict=True)
+                needed = {k for k, node in pairs if node in need.nodes}
                 if needed <= fixed:
                     raise TypeError("a constant of the trace cannot be differentiated") from None
                 self._fixed[structure] = fixed | needed
                 continue
-            prepared = self._prepare(graph)
-            if trace.reusable and not any(isinstance(x, Tracer) for x in graph.constants.values()):
-                if len(self._known) >= _MOST_SIGNATURES:
-                    self._forget()
-                if self._captures:
-                    self._functions += filter(callable, leaves)
-                    self._captures = Captures([self._f, *self._functions])
-                self._known[tuple(key)] = prepared
             return prepared, list(values.values())
 
+    def _new(
+        self, key: list[Any], places: list[int], leaves: list[Argument], structure: tree.Structure
+    ) -> T:
+        """Trace and prepare for a new signature, whose traced leaves are at `places`."""
+        trace = GraphTrace([array_type(*key[k + 2]) for k in places])
+        prepared = self._prepare(self._trace(trace, places, leaves, structure))
+        if self._keeps(trace, leaves):
+            self._known[tuple(key)] = prepared
+        return prepared
+
+    def _keeps(self, trace: GraphTrace, leaves: list[Argument]) -> bool:
+        """Return whether a finished trace can be used again, and if so make room for it."""
+        if not trace.reusable or any(isinstance(x, Tracer) for x in trace.constants.values()):
+            return False
+        if self._count >= MOST_SIGNATURES:
+            self._forget()
+        if self._captures:
+            self._functions += filter(callable, leaves)
+            self._captures = Captures([self._f, *self._functions])
+        self._count += 1
+        return True
+
     def _forget(self) -> None:
-        self._known, self._functions = {}, []
+        self._known, self._functions, self._count = {}, [], 0
 
     def _trace(
         self,
         trace: GraphTrace,
-        nodes: dict[int, Node],
+        places: list[int],
         leaves: list[Argument],
         structure: tree.Structure,
     ) -> Graph:
-        """Call `f` with a tracer in place of each leaf that has a node, and return the graph."""
+        """Call `f` with tracers for the leaves at `places`, and return the graph."""
+        trace.owner, nodes = leaves, dict(zip(places, trace.inputs, strict=True))
         traced = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, traced)
         token = _recording.set(trace)
         try:
-            results, out_structure = tree.flatten(self._f(*args, **options))
+            results, out_structure = tree.flatten(call_user(self._f, args, options))
             outputs = [trace.node(operand(y, "the result")) for y in results]
         finally:
             trace.open = False
             _recording.reset(token)
+        trace.owner = None
         names = [
             name
             for child, label in zip(structure.children, ("args", "kwargs"), strict=True)

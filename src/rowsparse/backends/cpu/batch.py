@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from rowsparse.backends.cpu import native, threads
+from rowsparse.backends.cpu import blas, native, threads
 from rowsparse.backends.cpu.assembler import Assembler
 from rowsparse.backends.interrupts import Launch, in_turn
 
@@ -20,10 +20,10 @@ PER_THREAD = 1 << 16  # elements below which waking another thread does not pay
 # takes 45 us or more, which is the time that the cheapest kernels take for 2**18 elements.
 PER_POOL_THREAD = 1 << 20
 
-_TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
-_END = bytes(8 * len(BLOCK_HEADER))
-_MOST_ARGUMENTS = 12  # of a function that `single_task` calls
-_SINGLE_TASK = struct.Struct(f"{len(BLOCK_HEADER) + 1 + _MOST_ARGUMENTS}q")
+TASKS_PER_THREAD = 4  # evens out threads, yet keeps them from faulting in the same huge page
+END = bytes(8 * len(BLOCK_HEADER))
+MOST_ARGUMENTS = 12  # of a function that `single_task` calls
+_SINGLE_TASK = struct.Struct(f"{len(BLOCK_HEADER) + 1 + MOST_ARGUMENTS}q")
 
 
 class NativeKernel(NamedTuple):
@@ -46,7 +46,12 @@ class NativeKernel(NamedTuple):
 def tasks_for(work: int) -> int:
     """Return the number of tasks into which to divide work on about that many elements."""
     workers = min(threads.get_num_threads(), work // PER_THREAD) if work >= 2 * PER_THREAD else 1
-    return workers * _TASKS_PER_THREAD if workers > 1 else 1
+    return workers * TASKS_PER_THREAD if workers > 1 else 1
+
+
+def fewest_shared() -> int:
+    """Return the least work that threads share. It is more while those of BLAS hold the cores."""
+    return blas.WORTH_A_WAIT if blas.is_spinning() else 2 * PER_THREAD
 
 
 class KernelLaunch:
@@ -65,7 +70,7 @@ class KernelLaunch:
         self.work, self.tasks = work, tasks
 
     def __call__(self) -> None:
-        if self.tasks == 1 or self.work < 2 * PER_THREAD:
+        if self.tasks == 1 or self.work < fewest_shared():
             return self.kernel.call(self.block)
         team = threads.team_size()
         busy = self.work // (PER_THREAD if team else PER_POOL_THREAD) or 1
@@ -74,7 +79,7 @@ class KernelLaunch:
             return threads.in_parallel(self.kernel.call, self.block, workers)
         start = ctypes.cast(self.block, ctypes.c_void_p).value  # type: ignore[arg-type]
         block = _call_block(self.kernel.address, [start or 0], workers)
-        return threads.in_parallel(_caller().call, block, team)
+        return threads.in_parallel(caller().call, block, team)
 
 
 def together(launches: Sequence[Launch]) -> Launch:
@@ -85,10 +90,10 @@ def together(launches: Sequence[Launch]) -> Launch:
     """
     if len(launches) == 1:
         return launches[0]
-    blocks, work, tasks, others, loop = [], 0, 0, [], _block_loop()
+    blocks, work, tasks, others, loop = [], 0, 0, [], block_loop()
     for launch in launches:
         if type(launch) is KernelLaunch:
-            blocks.append(launch.block[: -len(_END)] if launch.kernel is loop else launch.block)
+            blocks.append(launch.block[: -len(END)] if launch.kernel is loop else launch.block)
             work, tasks = work + launch.work, tasks + launch.tasks
         else:
             others.append(launch)
@@ -98,23 +103,23 @@ def together(launches: Sequence[Launch]) -> Launch:
 
 def in_one_loop(blocks: list[bytes], work: int, tasks: int, memory: object) -> KernelLaunch:
     """Return a launch that calls the kernel of each block."""
-    return KernelLaunch(_block_loop(), b"".join([*blocks, _END]), work, tasks, memory)
+    return KernelLaunch(block_loop(), b"".join([*blocks, END]), work, tasks, memory)
 
 
 def single_task(function: int, arguments: Sequence[int], work: int) -> KernelLaunch:
     """Return a launch that calls the native function at that address once, with int64 arguments."""
-    return KernelLaunch(_caller(), _call_block(function, arguments), work, 1, None)
+    return KernelLaunch(caller(), _call_block(function, arguments), work, 1, None)
 
 
 def _call_block(function: int, arguments: Sequence[int], callers: int = 1) -> bytes:
-    """Return the block for `_caller`, by which at most `callers` threads call `function`."""
-    words = function, *arguments, *[0] * (_MOST_ARGUMENTS - len(arguments))
-    return _SINGLE_TASK.pack(1 - callers, _caller().address, _SINGLE_TASK.size, *words)
+    """Return the block for `caller`, by which at most `callers` threads call `function`."""
+    words = function, *arguments, *[0] * (MOST_ARGUMENTS - len(arguments))
+    return _SINGLE_TASK.pack(1 - callers, caller().address, _SINGLE_TASK.size, *words)
 
 
 @cache
-def _block_loop() -> NativeKernel:
-    """Return the kernel that calls the kernel of each block, up to the block `_END`."""
+def block_loop() -> NativeKernel:
+    """Return the kernel that calls the kernel of each block, up to the block `END`."""
     asm = Assembler()
     cursor = asm.variable("ptr")
     asm.do(f"store ptr %block, ptr {cursor}")
@@ -129,17 +134,17 @@ def _block_loop() -> NativeKernel:
 
 
 @cache
-def _caller() -> NativeKernel:
+def caller() -> NativeKernel:
     """Return a kernel that calls the function in a block from `_call_block`, with its arguments.
 
-    It always passes `_MOST_ARGUMENTS` words. C's calling convention lets a function ignore the
+    It always passes `MOST_ARGUMENTS` words. C's calling convention lets a function ignore the
     surplus.
     """
     asm = Assembler()
     task = asm.let("atomicrmw add ptr %block, i64 1 monotonic")
     with asm.when(asm.let(f"icmp sle i64 {task}, 0")):
         first, *rest = (
-            asm.offset("%block", len(BLOCK_HEADER) + k, 8) for k in range(1 + _MOST_ARGUMENTS)
+            asm.offset("%block", len(BLOCK_HEADER) + k, 8) for k in range(1 + MOST_ARGUMENTS)
         )
         arguments = ", ".join("i64 " + asm.let(f"load i64, ptr {place}") for place in rest)
         asm.let(f"call i64 {asm.let(f'load ptr, ptr {first}')}({arguments})")

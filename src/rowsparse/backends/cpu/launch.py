@@ -23,9 +23,11 @@ from rowsparse.dtypes import FLOAT64
 from rowsparse.program.program import ADDRESS, EACH, INDEXED, PIECE, SCALAR, WITH_INDEX, Program
 
 STREAM_FROM = 24 << 20  # bytes from which a result is written past the cache
+WORD_FORMATS = {"f": "d", "i": "q", "u": "Q"}  # of a scalar in a block, by its type's kind
 
 _REPEATED_BLOCK = 1 << 10  # elements in a group that repeats, which has to stay in the L1 cache
 _USUAL_REPEATS = 16
+_WIDEST_OWN = 256  # the widest row that may have a kernel of its own
 
 _kernels: dict[Hashable, NativeKernel] = {}
 
@@ -40,7 +42,9 @@ def _compiled_width(width: int) -> int | None:
 
     Usual widths get their own kernel, with no column loop and with sums in registers.
     """
-    return width if 0 < width <= 2 * LANES or (0 < width <= 256 and width % 4 == 0) else None
+    return (
+        width if 0 < width <= 2 * LANES or (0 < width <= _WIDEST_OWN and width % 4 == 0) else None
+    )
 
 
 def kernel_for(
@@ -55,9 +59,7 @@ def kernel_for(
 def block_layout(program: Program) -> struct.Struct:
     """Return the types of the words in the block of a program's kernel."""
     words = "".join(
-        {"f": "d", "i": "q", "u": "Q"}[b.dtype.kind]
-        if b.rows == SCALAR
-        else "q" * (1 + (b.rows in WITH_INDEX))
+        WORD_FORMATS[b.dtype.kind] if b.rows == SCALAR else "q" * (1 + (b.rows in WITH_INDEX))
         for b in program.buffers
     )
     return struct.Struct("q" * len(HEADER) + words)
@@ -70,28 +72,29 @@ class CompiledProgram:
     """
 
     def __init__(self, program: Program, width: int, ragged: bool, streams: tuple[int, ...]):
-        own_width = _compiled_width(width)
+        own_width = width if ragged and 0 < width <= _WIDEST_OWN else _compiled_width(width)
         self._kernel = kernel_for(program, own_width, ragged, streams)
         self._width, self._constants = width, program.runtime_constants
         self.kinds = tuple(buffer.rows for buffer in program.buffers)
         layout = block_layout(program)
-        self._pack = partial(layout.pack, 0, self._kernel.address, layout.size)
+        self.block_header = 0, self._kernel.address, layout.size
+        self._pack = partial(layout.pack, *self.block_header)
         # Each task needs rows of scratch for its column sums, if the width is not compiled in.
-        self._scratch_rows = 0 if own_width else sum(step.op == "column" for step in program.code)
+        self.scratch_rows = 0 if own_width else sum(step.op == "column" for step in program.code)
         # The cost of a row, in elements. A scattered one misses the cache.
-        self._cost = max(width, LANES // 2) if INDEXED in self.kinds else width
-        self._group_size = BLOCK // (width or 1) or 1
+        self.cost = max(width, LANES // 2) if INDEXED in self.kinds else width
+        self.group_size = BLOCK // (width or 1) or 1
         if program.repeats is not None:
-            self._cost *= _USUAL_REPEATS
-            self._group_size = _REPEATED_BLOCK // (width or 1) or 1
+            self.cost *= _USUAL_REPEATS
+            self.group_size = _REPEATED_BLOCK // (width or 1) or 1
         # A small launch that needs only addresses is packed and made by one native call.
         self._run_directly = None
         if (
-            not (self._scratch_rows or SCALAR in self.kinds)
+            not (self.scratch_rows or SCALAR in self.kinds)
             and layout.size <= 8 * builtin.MOST_WORDS
         ):
             wrapped = builtin.wrap(self._kernel.address, takes_block=True)
-            self._run_directly = partial(wrapped, 0, self._kernel.address, layout.size, 1)
+            self._run_directly = partial(wrapped, *self.block_header, 1)
 
     def run_if_small(
         self, operands: Sequence[KernelOperand], rows: int, starts: np.ndarray | None
@@ -101,10 +104,10 @@ class CompiledProgram:
         That needs contiguous arrays, and so little work that a second thread would not pay.
         """
         if starts is None:
-            size, count = self._group_size, -(-rows // self._group_size)
+            size, count = self.group_size, -(-rows // self.group_size)
         else:
             size, count = 0, len(starts) - 1
-        if self._run_directly is None or (rows + count) * self._cost >= 2 * PER_THREAD:
+        if self._run_directly is None or (rows + count) * self.cost >= 2 * PER_THREAD:
             return False
         return self._run_directly(
             rows, self._width, size, count, 0 if size else starts, 0, *operands
@@ -124,12 +127,12 @@ class CompiledProgram:
         are ragged, `starts` is the address of their starts and `groups` is their number. Otherwise
         `groups` is the number of rows in each, or 0 if it does not matter.
         """
-        size = 0 if starts else groups or self._group_size
+        size = 0 if starts else groups or self.group_size
         count = groups if starts else -(-rows // size)
-        work, spare = (rows + count) * self._cost, 0
+        work, spare = (rows + count) * self.cost, 0
         tasks = min(tasks_for(work), count or 1)
-        if self._scratch_rows:
-            scratch = empty((tasks * self._scratch_rows, self._width + LANES), FLOAT64)
+        if self.scratch_rows:
+            scratch = empty((tasks * self.scratch_rows, self._width + LANES), FLOAT64)
             spare, memory = address(scratch), (memory, scratch)
         block = self._pack(
             tasks, rows, self._width, size, count, starts, spare, *words, *self._constants

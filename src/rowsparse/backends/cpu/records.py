@@ -168,3 +168,59 @@ class Table(NamedTuple):
 # The arrays of `look_up` that have a word for each id, and those that have one for each bag. Each
 # has one more word for every parameter.
 ID_ARRAYS, BAG_ARRAYS = 8, 4
+
+
+class Frame(NamedTuple):
+    """The start of the memory in which a recording is replayed. Its other words follow."""
+
+    status: int  # why the native call has returned, such as `DONE`
+    position: int  # of the next instruction, in words from the start of the code
+    code: int
+    blocks: int  # where the blocks of queued launches are put, end to end
+    queued: int  # the words in those blocks
+    work: int  # of the queued launches, in elements
+    tasks: int  # of the queued launches
+    slot: int  # that which `NEEDS_MEMORY`
+    size: int  # the bytes that it needs
+    block_loop: int  # the kernels of `batch.py`
+    caller: int
+    start_team: int  # OpenMP's function, or 0
+    fewest_shared: int  # the least work for which threads are woken
+    threads: int  # the most that may work
+    team: int  # the number that OpenMP starts
+
+
+class Entry(NamedTuple):
+    """The block of `replay`. There follow `length` words, to go in the frame from `first` on."""
+
+    frame: int
+    first: int
+    length: int
+    runs: int  # whether these are the last, so that the instructions are then run
+
+
+# Why a replay returns. It can go on after the last two. `OTHER_SIZES` means that the recording does
+# not hold for these sizes, and `REFUSED` that the data has failed a check.
+DONE, OTHER_SIZES, REFUSED, NEEDS_MEMORY, NEEDS_THREADS = range(5)
+
+# An instruction is its kind, its length, and the places in the frame of its result and arguments.
+(
+    END,
+    ADD,
+    MULTIPLY,
+    DIVIDE,
+    TO_FLOAT,
+    LOAD,  # the word at an address
+    STORE,  # an address and a word
+    COPY,  # a source, a number of bytes and a target
+    CLEAR,  # an address and a number of words
+    REPEAT,  # words, their number, a count and a step; each further copy of them is a step higher
+    EXPECT,  # a word, what `sizes.py` assumes of it, and the status if that is wrong
+    ALLOCATE,  # the address, capacity and number of a slot, the bytes, and whether it is a result
+    DIGIT,  # the bits in an id, and the number of ids; it gives a radix sort's digit
+    BITS,  # those in a word
+    CALL,  # an index kernel and its arguments
+    TASKS,  # the work of a launch, and its groups
+    QUEUE,  # the work and tasks of a launch, and its block
+    LAUNCH,  # runs what is queued
+) = range(18)

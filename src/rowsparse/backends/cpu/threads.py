@@ -130,8 +130,20 @@ def team_size() -> int:
     libgomp ends its surplus threads whenever a smaller team starts. PyTorch shares those threads,
     so a team smaller than PyTorch's would have them ended and created again at every step.
     """
-    torch = sys.modules.get("torch")
-    return max(get_num_threads(), torch.get_num_threads() if torch else 0) if _openmp() else 0
+    return counts()[1]
+
+
+def counts() -> tuple[int, int]:
+    """Return `get_num_threads()` and `team_size()`, in less time than the two calls take."""
+    shared = torch.get_num_threads() if (torch := sys.modules.get("torch")) else 0
+    own = _count or min(_DEFAULT, shared or _DEFAULT)
+    return own, max(own, shared) if _openmp() else 0
+
+
+def start() -> int:
+    """Return the address of OpenMP's function that runs a kernel on a team, or 0 without OpenMP."""
+    openmp = _openmp()
+    return (ctypes.cast(openmp.GOMP_parallel, ctypes.c_void_p).value or 0) if openmp else 0
 
 
 @cache

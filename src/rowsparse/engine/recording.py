@@ -1,0 +1,191 @@
+"""Records launches on stand-ins for their operands, and replays them on other operands."""
+
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from rowsparse.arrays.base import Operand
+from rowsparse.arrays.construction import CLASSES
+from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, ArrayType
+from rowsparse.backends import CurrentBackend, make_current
+from rowsparse.backends.cpu.recorded_array import NotRecordableError, RecordedArray, RecordedFloat
+from rowsparse.backends.cpu.recorder import Recorder
+from rowsparse.backends.cpu.records import DONE, OTHER_SIZES, REFUSED
+from rowsparse.backends.cpu.replay import Frame, Replay
+from rowsparse.dtypes import FLOATS, INT64, DType
+from rowsparse.sizes import Assumptions, Size, Values, Variable
+
+T = TypeVar("T")
+
+_PLAIN = frozenset([np.ndarray, int])  # what a native call may be given
+
+
+class Recording:
+    """Work in the course of being recorded, on operands that are at given places of a list.
+
+    `sizes` has the present value of each variable in their types.
+    """
+
+    def __init__(self, sizes: Values):
+        self.recorder, self._values = Recorder(), dict(sizes)
+        self.assumptions, self.sizes = Assumptions(self._values), list(sizes)
+        # For each word that a replay is given: the place of its operand, and how to get it there.
+        self.words: dict[Variable, tuple[int, Callable[[Any], Any] | None]] = {}
+        self.floats: dict[Variable, int] = {}
+        self.places: dict[int, int] = {}  # of the stand-ins' operands, by the stand-ins' ids
+        self.patterns: dict[Pattern, tuple[Pattern, int]] = {}  # each with its stand-in and place
+        self.same_patterns: list[tuple[int, int]] = []  # places that must share their pattern
+        self._stand_ins: dict[int, Any] = {}
+
+    def stand_in(self, place: int, x: Any, type: ArrayType) -> Any:
+        """Return what stands for `x`, which is the present operand at `place`."""
+        if place not in self._stand_ins:
+            self._stand_ins[place] = made = self._new_stand_in(place, x, type)
+            self.places[id(made)] = place
+        return self._stand_ins[place]
+
+    def _new_stand_in(self, place: int, x: Any, type: ArrayType) -> Any:
+        def word(path: str = "", least: int = 0) -> Variable:
+            variable = Variable(None, least)
+            self.words[variable] = place, attrgetter(path) if path else None
+            return variable
+
+        def array(path: str, shape: Sequence[Any], dtype: DType) -> RecordedArray:
+            return RecordedArray(self.recorder, word(path), shape, dtype)
+
+        shape, dtype, stype = type
+        if stype == NUMBER and dtype in FLOATS:
+            self.floats[variable := Variable()] = place
+            return RecordedFloat(Size.of(variable))
+        if stype in (NUMBER, DENSE):
+            return array("", shape, dtype) if stype == DENSE else Size.of(word(least=-1 << 63))
+        if stype not in SPARSE:
+            raise NotRecordableError
+        if x._pattern in self.patterns:
+            pattern, first = self.patterns[x._pattern]
+            self.same_patterns.append((first, place))
+        else:
+            self._values[count := word("_pattern.count")] = x._pattern.count
+            indptr = array("_pattern.indptr", [shape[0] + 1], INT64) if stype == CSR else None
+            pattern = Pattern(array("_pattern.indices", [Size.of(count)], INT64), indptr)
+            self.patterns[x._pattern] = pattern, place
+        data = array("_data", [pattern.count, *(() if stype == CSR else shape[1:])], dtype)
+        return CLASSES[stype]._of(data, pattern, type)
+
+    def attempt(self, work: Callable[[], T]) -> T | None:
+        """Return `work()`, run on the recorder. If it cannot be, undo it and return None."""
+
+        def on_recorder() -> T:
+            make_current(cast(CurrentBackend, self.recorder))
+            with self.assumptions:
+                return work()
+
+        count, facts = len(self.recorder.instructions), dict(self.assumptions.facts)
+        try:
+            return copy_context().run(on_recorder)
+        except Exception:  # Whatever it is, the caller now runs that work on true arrays.
+            del self.recorder.instructions[count:]
+            self.assumptions.facts = facts
+            return None
+
+
+def check_recorded(x: Any) -> None:
+    """Raise unless `x` is a result that a replay can make."""
+    parts = [x]
+    if isinstance(x, SparseArray) and x._type.stype in SPARSE:
+        parts = [x._data, x._pattern.indices, x._pattern.indptr][: 2 + (x._type.stype == CSR)]
+    if not all(isinstance(part, RecordedArray) for part in parts):
+        raise NotRecordableError
+
+
+class Recorded:
+    """Finished work, which can be replayed to put `results` at their places among the operands.
+
+    Attributes:
+        replay: The native call.
+    """
+
+    def __init__(self, recording: Recording, results: dict[int, Any]):
+        words = sorted(recording.words.items(), key=lambda item: item[1][1] is not None)
+        self._whole = [place for _, (place, get) in words if not get]
+        self._parts = [(place, get) for _, (place, get) in words if get]
+        self._floats, self._same_patterns = list(recording.floats.values()), recording.same_patterns
+        self._recording = recording
+        self._arrays: list[RecordedArray] = []
+        self._shapes: list[Sequence[int]] = []
+        self._patterns: dict[Pattern, int] = {}  # the new ones, numbered
+        self._new_patterns: list[list[Callable[..., Any]]] = []
+        self._results = [(place, self._builder(x)) for place, x in results.items()]
+        given = [*recording.sizes, *(variable for variable, _ in words)]
+        parts = given, list(recording.floats), self._arrays, self._shapes
+        self.replay = Replay(recording.recorder, recording.assumptions, *parts)
+        del self._recording, self._arrays, self._patterns
+
+    def _builder(self, x: Any) -> Callable[[Frame, list[Any], list[Pattern]], Any]:
+        """Return a function that makes the true `x` from a frame, the operands and new patterns."""
+        recording = self._recording
+        if (place := recording.places.get(id(x))) is not None:
+            return lambda _, known, __: known[place]
+        if isinstance(x, RecordedArray) and x.memory not in recording.words:
+            k = len(self._arrays)
+            self._arrays.append(x)
+            return lambda frame, _, __: self.replay.arrays[k](frame)
+        k = len(self._shapes)
+        self._shapes.append(x.shape)
+        if isinstance(x, RecordedArray):
+            self._shapes.append([x.offset, x.offset + x.size])
+            source, get = recording.words[x.memory]
+
+            def view(frame: Frame, known: list[Any], _: object) -> Any:
+                shape, span = (read(frame.words) for read in self.replay.shapes[k : k + 2])
+                whole = get(known[source]) if get else known[source]
+                return whole.reshape(-1)[slice(*span)].reshape(shape)
+
+            return view
+        data, pattern = self._builder(x._data), self._pattern_builder(x._pattern)
+        make, (_, dtype, stype) = CLASSES[x._type.stype]._of, x._type
+        return lambda frame, known, new: make(
+            data(frame, known, new),
+            pattern(known, new),
+            tuple.__new__(ArrayType, (self.replay.shapes[k](frame.words), dtype, stype)),
+        )
+
+    def _pattern_builder(self, pattern: Pattern) -> Callable[[list[Any], list[Pattern]], Pattern]:
+        for stand_in, place in self._recording.patterns.values():
+            if pattern is stand_in:
+                return lambda known, _: known[place]._pattern
+        if pattern not in self._patterns:
+            self._patterns[pattern] = len(self._patterns)
+            parts = (x for x in (pattern.indices, pattern.indptr) if x is not None)
+            self._new_patterns.append([*map(self._builder, parts)])
+        k = self._patterns[pattern]
+        return lambda _, new: new[k]
+
+    def run(self, frame: Frame, known: Sequence[Any], sizes: Values) -> int:
+        """Do what is left of a replay in a borrowed frame, and return the native call's status."""
+        for a, b in self._same_patterns:
+            if known[a]._pattern is not known[b]._pattern:
+                return OTHER_SIZES
+        given = [*sizes.values(), *map(known.__getitem__, self._whole)]
+        for place, get in self._parts:
+            given.append(get(known[place]))
+        if not _PLAIN.issuperset(map(type, given)):
+            return REFUSED
+        return self.replay.run(frame, given, self._floats and [known[k] for k in self._floats])
+
+    def __call__(self, known: list[Operand], sizes: Values) -> int:
+        """Replay the work, and return the status. `known` changes only if that is `DONE`."""
+        frame = self.replay.borrow()
+        if (status := self.run(frame, known, sizes)) == DONE:
+            new: list[Pattern] = []
+            for parts in self._new_patterns:
+                new.append(Pattern(*[part(frame, known, new) for part in parts]))
+            for place, build in self._results:
+                known[place] = build(frame, known, new)
+        self.replay.give_back(frame)
+        return status

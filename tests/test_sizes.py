@@ -1,0 +1,39 @@
+"""Tests the arithmetic of sizes that vary, and the assumptions that their uses leave."""
+
+import itertools
+import operator
+
+from rowsparse.sizes import Assumptions, Size, Variable, at_values
+
+ARITHMETIC = operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max
+COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+
+
+def test_a_result_holds_wherever_its_assumptions_do(rng):
+    def compute(steps, a, b):
+        values = [a, b, 1, 2, 6]
+        for op, i, j in steps:
+            x, y = values[i], values[j]
+            values.append(x if op in (operator.floordiv, operator.mod) and not y else op(x, y))
+        return values[-1]
+
+    reused, choices = 0, [*ARITHMETIC * 2, *COMPARISONS, lambda x, y: int(x) + y]
+    for _ in range(150):
+        steps = [(rng.choice(choices), *rng.integers(0, 5 + k, 2)) for k in range(5)]
+        variables = [Variable(int(n), 2) for n in rng.integers(2, 8, 2)]
+        with Assumptions({x: x.example for x in variables}) as assumptions:
+            result = compute(steps, *map(Size.of, variables))
+        for sizes in itertools.product(range(2, 8), repeat=2):
+            if assumptions.hold_for(values := dict(zip(variables, sizes, strict=True))):
+                assert at_values(result, values) == compute(steps, *sizes)
+                reused += 1
+    assert reused > 2000
+
+
+def test_equal_polynomials_are_equal_without_an_assumption():
+    n = Size.of(variable := Variable(5, 2))
+    with Assumptions({variable: 5}) as assumptions:
+        assert {n * 6 * 100 // 600, n + 1 - 1} == {n}
+        assert n != 1
+        assert n * n > 3
+    assert not assumptions.facts
