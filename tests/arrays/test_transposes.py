@@ -108,6 +108,15 @@ def test_the_result_of_an_operator_on_a_transpose_can_be_written_to(rng, storage
     assert_close(out, 5 * given.T, C)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse])
+def test_only_a_transpose_itself_gives_a_row_sparse_product(rng, wrap):
+    x, v = random_array(rng, (5, 4), C), rng.normal(size=5)
+    product = wrap(lambda t, v: t @ v)
+    assert_close(product(x.T, v), v @ dense(x), R)
+    assert_close(product(x.T * 2, v), 2 * v @ dense(x), "dense")
+    assert_close(wrap(lambda x, v: (x.T * 2 + x.T) @ v)(x, v), 3 * v @ dense(x), "dense")
+
+
 @pytest.mark.parametrize("storage", [C, R])
 def test_a_transpose_of_tensors_has_a_count_a_gradient_and_writable_results(rng, storage):
     torch = pytest.importorskip("torch")

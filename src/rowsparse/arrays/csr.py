@@ -12,12 +12,12 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
     CSR,
-    TRANSPOSE_OF,
     Shape,
     ShapeLike,
     array_type,
     as_shape,
     check_storage,
+    transposed_storage,
 )
 from rowsparse.arrays.validation import as_dense, as_id_vector, as_starts
 from rowsparse.backends import backend
@@ -83,6 +83,11 @@ class CSRArray(SparseArray):
         # This is a NumPy array: the subclass that holds tensors overrides the property.
         return self._pattern.indptr.view()  # type: ignore[union-attr]
 
+    @property
+    def T(self) -> Result:
+        """The transpose. It costs nothing to make, and is sorted only if its order is needed."""
+        return TransposedCSR(self)
+
     def to_scipy(self) -> Any:
         """Convert the matrix to SciPy's CSR format.
 
@@ -123,7 +128,11 @@ class TransposedCSR(CSRArray):
     def __init__(self, source: SparseArray, owns_source: bool = False):
         self.source, self._owns_source = source, owns_source
         shape, dtype, stype = source._type
-        self._type = array_type(shape[::-1], dtype, TRANSPOSE_OF[stype])
+        self._type = array_type(shape[::-1], dtype, transposed_storage(stype, owns_source))
+
+    @property
+    def T(self) -> Result:
+        return self.source
 
     def written_out(self) -> CSRArray:
         """Return the transpose as an ordinary CSR matrix, with an entry for each stored value."""

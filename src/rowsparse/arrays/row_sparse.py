@@ -8,6 +8,7 @@ import numpy as np
 
 from rowsparse.arrays import hooks
 from rowsparse.arrays.base import ArrayLike, Result
+from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import ROW_SPARSE, Shape, ShapeLike, array_type, as_shape, check_storage
@@ -69,6 +70,11 @@ class RowSparseArray(SparseArray):
     def _traced(data: ArrayLike, indices: ArrayLike, shape: ShapeLike) -> Result:
         """Stand in for the constructor when an argument is traced."""
         return hooks.OVERLOADS["assemble"](ROW_SPARSE, shape, data=data, indices=indices)
+
+    @property
+    def T(self) -> Result:
+        """The transpose. That of a matrix is CSR, and costs nothing to make."""
+        return TransposedCSR(self) if self.ndim == 2 else super().T
 
     def to_scipy(self) -> Any:
         """Convert the array to SciPy's coordinate format.

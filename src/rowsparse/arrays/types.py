@@ -66,6 +66,11 @@ def check_storage(stype: str, shape: Shape) -> None:
         raise ValueError("a row_sparse array has one or more dimensions, but the shape is ()")
 
 
+def transposed_storage(stype: str, is_result: bool = False) -> str:
+    """Return the storage of a matrix's transpose. With `is_result`, no user holds the matrix."""
+    return TRANSPOSED_RESULT if is_result and stype == CSR else TRANSPOSE_OF.get(stype, DENSE)
+
+
 class _Fields(NamedTuple):
     """The fields of `ArrayType`, kept apart because a `NamedTuple` cannot define `__new__`."""
 

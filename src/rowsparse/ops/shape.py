@@ -15,17 +15,16 @@ from rowsparse.arrays.types import (
     DENSE,
     ROW_SPARSE,
     SPARSE,
-    TRANSPOSE_OF,
-    TRANSPOSED,
     ArrayType,
     Shape,
     ShapeLike,
     array_type,
     as_integers,
     as_shape,
+    transposed_storage,
 )
 from rowsparse.backends.dense import DenseArray
-from rowsparse.engine.dispatch import apply, array_operand, operand, type_of
+from rowsparse.engine.dispatch import apply, array_operand, is_transpose, operand, type_of
 from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
@@ -263,7 +262,7 @@ class Transpose(Operator):
         shape, dtype, stype = types[0]
         shape = (*shape[: -self.count], *shape[-self.count :][::-1])
         return array_type(
-            shape, dtype, TRANSPOSE_OF.get(stype, DENSE) if len(shape) == 2 else DENSE
+            shape, dtype, transposed_storage(stype, self.of_temporary) if len(shape) == 2 else DENSE
         )
 
     def why_dense(self, *types: ArrayType) -> str | None:
@@ -282,7 +281,7 @@ class Transpose(Operator):
             g = asarray(g, DENSE)
         g = apply(Transpose(self.count), g)
         # As CSR, the gradient of a row-sparse matrix would take memory for each absent row.
-        return asarray(g, stype) if (stype, type_of(g).stype) == (ROW_SPARSE, TRANSPOSED) else g
+        return asarray(g, stype) if stype == ROW_SPARSE and is_transpose(g) else g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
         return local[0]

@@ -19,6 +19,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.gpu.conversions import torch_type
 from rowsparse.engine.calls import public, tensor_arguments
 from rowsparse.engine.tensor_support import HoldsTensors
+from rowsparse.ops.shape import transpose
 from rowsparse.ops.storage import asarray
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.function_context import FunctionContext
@@ -50,6 +51,11 @@ class SparseOnTensors(HoldsTensors, SparseArray):
     def indices(self) -> torch.Tensor:
         """A copy of the ids, since a tensor cannot be read-only and kernels trust the original."""
         return tensor_of(self._pattern.indices.copy())
+
+    @property
+    def T(self) -> Result:
+        """The transpose. That of a matrix is CSR, and costs nothing to make."""
+        return TensorTransposed(self) if self.ndim == 2 else transpose(self)
 
     def to_scipy(self) -> Any:
         """Return a SciPy sparse array that holds a copy of the values, in the host's memory."""
