@@ -19,6 +19,8 @@ from rowsparse.program.expr import in_order
 # A function that takes an operator and its arguments, which are operands or the nodes of a graph.
 Call: TypeAlias = Callable[..., Any]
 
+_SMALL = 1 << 12  # elements up to which transposed copies cost less than separate launches
+
 
 class Composite(Operator):
     """An operator on dense arrays, made of elementwise steps and reductions over one set of axes.
@@ -42,11 +44,22 @@ class Composite(Operator):
         return self._graph(types)[1].type
 
     def bound(self, *types: ArrayType) -> Callable[..., Operand]:
+        if kernel := self._kernel(types):
+            return kernel
+        flipped = self.on_sources()
+        if flipped and types[0].size <= _SMALL and all(t.ndim == 2 for t in types):
+            assert isinstance(flipped, Composite)
+            if kernel := flipped._kernel([t._replace(shape=t.shape[::-1]) for t in types]):
+                return lambda *args: kernel(*[x.T.copy() for x in args]).T.copy()
+        return partial(self.steps, apply)
+
+    def _kernel(self, types: Sequence[ArrayType]) -> Callable[..., Result] | None:
+        """Return the one kernel for all steps, or None if a reduction is not along the rows."""
         inputs, root = self._graph(types)
         others = [x for x in in_order([root]) if x.op and not isinstance(x.op, RowFormula)]
         if all(direction(x) == "row" and x.types[0].shape == types[0].shape for x in others):
             return kernel_of(inputs, root)
-        return partial(self.steps, apply)
+        return None
 
 
 def kernel_of(inputs: Sequence[Node], root: Node) -> Callable[..., Operand]:

@@ -11,7 +11,7 @@ The row of a `SUMMED` buffer is added up on the stack before the program reads i
 can feed any program without passing through memory.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from rowsparse.backends.cpu import native, records
@@ -28,6 +28,7 @@ from rowsparse.program.program import (
     OPTIONAL,
     PER_STEP,
     PIECE,
+    REDUCTIONS,
     SAME,
     SCALAR,
     SUMMED,
@@ -246,6 +247,8 @@ class _LLVMRenderer(Renderer):
             self._pass(scope, self.row_stores, self.sums, asm.let(f"sub i64 {stop}, {first}"))
         elif self.repeats is not None:
             self._repeated_rows(top, slots, first, stop, self.base[self.repeats])
+        elif self._gains_by_blocks():
+            self._blocks_of_rows(top, slots, first, stop)
         else:
             updates = any(self.buffers[slot].rows != EACH for slot, _ in self.row_stores)
             with asm.loop(first, stop) as row:
@@ -284,26 +287,83 @@ class _LLVMRenderer(Renderer):
                 with asm.when(due):
                     self._row(self._enter(step, slots, row, ""), self.row_stores, [])
 
+    def _gains_by_blocks(self) -> bool:
+        """Return whether rows are short and in order, and one reduction waits for another."""
+        depth: list[int] = []
+        for step in self.code:
+            depth.append(max((depth[a] for a in step.args), default=0) + (step.op == "row"))
+        return (
+            self.width is not None
+            and max(depth, default=0) > 1
+            and all(buffer.rows in (EACH, SAME, SCALAR) for buffer in self.buffers)
+        )
+
+    def _blocks_of_rows(self, top: Scope, slots: list[int], first: str, stop: str) -> None:
+        """Write the code for one group, taking `LANES` rows at a time through each pass.
+
+        The passes over one row wait for each other, but those over different rows overlap. Between
+        passes, whatever follows from the rows' reductions alone is computed as a vector.
+        """
+        asm, kept = self.asm, dict[int, str]()  # by position, a value for each row of the block
+        wanted = [i for _, i in self.row_stores] + [self.code[i].args[0] for i in self.sums]
+
+        def place(i: int, lane: str) -> str:
+            return asm.offset(kept[i], lane, self.code[i].dtype.itemsize)
+
+        def loaded(lane: str, lanes: int) -> dict[int, Value]:
+            return {i: asm.load(place(i, lane), self.code[i].dtype, lanes) for i in kept}
+
+        def keep(i: int, value: Value) -> None:
+            kept[i] = asm.variable(f"[{LANES} x i64]")
+            asm.store(kept[i], value.dtype, value)
+
+        with asm.loop(first, stop, LANES) as block:
+            count = asm.smaller(asm.let(f"sub i64 {stop}, {block}"), LANES)
+
+            def enter(lane: str) -> Scope:
+                scope = self._enter(top, slots, asm.let(f"add i64 {block}, {lane}"), "")
+                return scope._replace(values=scope.values | loaded(lane, 1))
+
+            while ready := self._ready_reductions(wanted, kept):
+                for i in ready:
+                    keep(i, constant(0, self.code[i].dtype, LANES))
+                with asm.loop(0, count, is_short=True) as lane:
+                    self._reduce_row(ready, scope := enter(lane))
+                    for i in ready:
+                        asm.store(place(i, lane), self.code[i].dtype, scope.values[i])
+                vectors = Scope(top.values | loaded("0", LANES), {}, lanes=LANES)
+                for i in self.missing(wanted, vectors.values):
+                    op, _, args, _ = self.code[i]
+                    if args and op not in REDUCTIONS and all(a in vectors.values for a in args):
+                        vectors.values[i] = self._instruction(i, vectors)
+                        keep(i, vectors.values[i])
+            with asm.loop(0, count, is_short=True) as lane:
+                self._row(enter(lane), self.row_stores, self.sums)
+
+    def _ready_reductions(self, wanted: list[int], known: Container[int]) -> list[int]:
+        """Return the row reductions that `wanted` still needs, and that wait for no other."""
+        pending = [i for i in self.missing(wanted, known) if self.code[i].op == "row"]
+        return [
+            i for i in pending if set(self.missing(self.code[i].args, known)).isdisjoint(pending)
+        ]
+
+    def _reduce_row(self, ready: list[int], scope: Scope) -> None:
+        """Add the values of the row reductions `ready` to `scope`, in one pass for each guard."""
+        for i in ready:
+            self.accumulator[i] = self.asm.variable(type_name(self.code[i].dtype, self.lanes))
+            self._clear(i, "0")
+        for guard in dict.fromkeys(self.code[i].args[1:] for i in ready):
+            self._evaluate(guard, scope)
+            with self.asm.when(scope.values[guard[0]].text if guard else "true"):
+                inside = scope._replace(values=dict(scope.values))
+                self._pass(inside, [], [i for i in ready if self.code[i].args[1:] == guard])
+        scope.values.update({i: self._fold(i) for i in ready})
+
     def _row(self, scope: Scope, stores: list[tuple[int, int]], sums: list[int]) -> None:
         """Evaluate and store one row: row reductions first, then one pass for everything wide."""
         wanted = [i for _, i in stores] + [self.code[i].args[0] for i in sums]
-        while pending := [
-            i for i in self.missing(wanted, scope.values) if self.code[i].op == "row"
-        ]:
-            ready = [
-                i
-                for i in pending
-                if not set(self.missing(self.code[i].args, scope.values)) & set(pending)
-            ]
-            for i in ready:
-                self.accumulator[i] = self.asm.variable(type_name(self.code[i].dtype, self.lanes))
-                self._clear(i, "0")
-            for guard in dict.fromkeys(self.code[i].args[1:] for i in ready):
-                self._evaluate(guard, scope)
-                with self.asm.when(scope.values[guard[0]].text if guard else "true"):
-                    inside = scope._replace(values=dict(scope.values))
-                    self._pass(inside, [], [i for i in ready if self.code[i].args[1:] == guard])
-            scope.values.update({i: self._fold(i) for i in ready})
+        while ready := self._ready_reductions(wanted, scope.values):
+            self._reduce_row(ready, scope)
         wide = [(s, i) for s, i in stores if self.buffers[s].wide and not self.across_rows]
         narrow = [store for store in stores if store not in wide]
         down = [i for i in sums if self.code[i].op == "down"]
