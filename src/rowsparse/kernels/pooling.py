@@ -8,7 +8,8 @@ import numpy as np
 
 from rowsparse.arrays.base import ArrayLike
 from rowsparse.arrays.validation import as_id_vector, as_starts
-from rowsparse.backends import backend
+from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu.index import kernels
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.protocol import KernelOperand
 from rowsparse.dtypes import FLOAT64, INT64, DType
@@ -47,6 +48,8 @@ class Bags:
     @classmethod
     def checked(cls, ids: ArrayLike, offsets: ArrayLike, height: int) -> "Bags":
         """Build bags from a user's ids and the offset of each bag, after validating both."""
+        if (valid := _usual_starts(ids, offsets, height)) is not None:
+            return cls(ids, valid, height)  # type: ignore[arg-type]
         ids = as_id_vector(ids, height, "ids")
         starts = as_starts(offsets, ids.shape[0], "offsets")
         if not starts.shape[0] and len(ids):
@@ -131,6 +134,20 @@ class Bags:
         program = _argmax_program(rows.buffer, pooled.buffer)
         backend().run(program, operands, count, rows.width, self.starts)
         return argmax
+
+
+def _usual_starts(ids: ArrayLike, offsets: ArrayLike, height: int) -> np.ndarray | None:
+    """Return the starts of valid bags of NumPy's int64, after two native checks, or else None."""
+    if type(ids) is not np.ndarray or type(offsets) is not np.ndarray or backend() is not CPU:
+        return None
+    if not (ids.dtype == offsets.dtype == INT64 and ids.ndim == offsets.ndim == 1):
+        return None
+    count, bags = len(ids), len(offsets)
+    starts = np.empty(bags + 1, INT64)
+    starts[:bags], starts[bags] = offsets, count
+    if not ids.flags.carray or kernels.any_outside(ids, count, height):
+        return None
+    return starts if kernels.bag_length(starts, bags + 1, bags, count, False) >= 0 else None
 
 
 def pooled(x: Expr, mode: str, total: Expr | None = None) -> Expr:
