@@ -3,6 +3,8 @@
 import itertools
 import operator
 
+import numpy as np
+
 from rowsparse.sizes import Assumptions, Size, Variable, at_values
 
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max
@@ -28,6 +30,14 @@ def test_a_result_holds_wherever_its_assumptions_do(rng):
                 assert at_values(result, values) == compute(steps, *sizes)
                 reused += 1
     assert reused > 2000
+
+
+def test_numpy_sees_an_integer():
+    n = Size.of(variable := Variable(5, 2))
+    with Assumptions({variable: 5}) as assumptions:
+        made = np.ones(1, "float32") * n, np.array([n, 1]), np.full(1, n), np.ones(1, bool) * n
+    assert [(x.dtype.name, x[0]) for x in made] == [("float32", 5), *[("int64", 5)] * 3]
+    assert assumptions.fixed() == {variable: 5}
 
 
 def test_equal_polynomials_are_equal_without_an_assumption():

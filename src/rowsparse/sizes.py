@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 IS_ZERO, IS_NOT_ZERO, IS_NOT_NEGATIVE = range(3)  # what can be assumed about a size
 _TESTS = (operator.not_, operator.truth, lambda n: n >= 0)
 
@@ -240,6 +242,14 @@ class Size:
 
     def __float__(self) -> float:
         return float(int(self))
+
+    # Without these two, NumPy would make an array of objects, which a kernel would misread.
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(int(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        plain = (int(x) if isinstance(x, Size) else x for x in args)
+        return getattr(ufunc, method)(*plain, **options)
 
 
 class _WatchedShape(tuple[int, ...]):

@@ -194,7 +194,7 @@ def run(
         kernel = compiled(program, width, groups is not None, ())
         if kernel.run_if_small(operands, rows, groups):  # type: ignore[arg-type]
             return
-    large = groups is None and 8 * rows * width >= STREAM_FROM
+    large = type(groups) is not int and 8 * rows * width >= STREAM_FROM
     streams = _streams(program, operands, width) if large else ()
     kernel = compiled(program, width, isinstance(groups, np.ndarray), streams)
     words: list[float] = []

@@ -210,7 +210,8 @@ class Recorder:
     ) -> None:
         """Record a launch, with the block that `CompiledProgram.prepare` would make."""
         width, is_ragged = operator.index(width), isinstance(groups, RecordedArray)
-        if groups is None and _may_stream(program, rows * width):
+        stored = groups.size if is_ragged else 0 if groups else rows
+        if _may_stream(program, stored * width):
             raise NotRecordableError
         kernel, words = launch.compiled(program, width, is_ragged), list[Size | int]()
         for buffer, x in zip(program.buffers, [*operands, *program.runtime_constants], strict=True):
