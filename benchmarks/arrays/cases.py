@@ -253,7 +253,7 @@ def _products() -> None:
     case("u @ A", ...)
     case("L @ A", ..., headline=LARGE)
     case("coef @ A.T", ...)
-    case("A @ C", ..., None, ...)
+    case("A @ C", ..., None, ..., on=set(LAYOUTS) - {"skewed"})  # there it has 80 million entries
     case("A @ A.T", ..., on=["small", "wide"], headline=["medium"])
     case("A.T @ B", ..., on=["small", "medium", "narrow"])
     case("rs.asarray(S).T @ u", "S.T @ u", on=["small", "large", "wide"])
