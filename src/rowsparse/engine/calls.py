@@ -14,7 +14,6 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
-from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.backends import (
     CPU,
     CurrentBackend,
@@ -136,20 +135,6 @@ def public(f: Callable[P, T]) -> Callable[P, T]:
         return _call_in_context(f, args, options)
 
     return uncompiled(entry)
-
-
-def implements(*names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Return a decorator that makes a function `public`, and registers it under these names.
-
-    The arrays' methods and operator overloads, and NumPy's functions of these names, then call it.
-    """
-
-    def register(function: Callable[P, T]) -> Callable[P, T]:
-        function = public(function)
-        OVERLOADS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
 
 
 def bind_to_current_call(f: Callable[P, T]) -> Callable[P, T]:

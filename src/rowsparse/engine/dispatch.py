@@ -43,7 +43,7 @@ _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT
 _TypeFields: TypeAlias = tuple[Shape, DType, str]
 
 
-def operand(x: Any, name: str, transposed: bool = True) -> Result:
+def operand(x: Any, name: str) -> Result:
     """Convert the argument `name` to a dense, sparse or traced array, or to a Python number.
 
     `x` is whatever a user passed, and is refused if it is not an array of a supported type. A lazy

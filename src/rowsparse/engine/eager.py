@@ -20,6 +20,7 @@ from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends import CPU, backend, requested_backend
 from rowsparse.engine import tensor_support
 from rowsparse.engine.calls import current_call, public
+from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.eager_steps import steps_of
 
 P = ParamSpec("P")
@@ -29,7 +30,7 @@ T = TypeVar("T")
 CALLS_BEFORE_SHORTCUT = 8
 _MOST_SIGNATURES = 512  # for each function
 _MOST_ITEMS = 16  # in a list among the arguments
-_MOST_BYTES = 1 << 18  # in an array on which a shortcut is tried out
+_MOST_BYTES = 1 << 23  # in an array on which a shortcut is tried out
 
 _SPARSE = frozenset({RowSparseArray, CSRArray, TransposedCSR})
 _BY_VALUE = frozenset(
@@ -83,12 +84,14 @@ def _shortcut(
     function: Callable[..., Result],
     args: tuple[Any, ...],
     options: dict[str, Any],
-    key: tuple[Any, ...],
     inputs: list[Any],
+    result: Result,
 ) -> Callable[..., Result] | None:
-    """Return a function of the inputs that gives the call's result, or None if there is none."""
+    """Return a function of the `inputs` that gives a call's `result`, or None if there is none."""
     options = {name: _with_views(x) for name, x in options.items()}
-    args = _with_views(args)
+    args, viewed = _with_views(args), _with_views(result)
+    if not _is_array(viewed):
+        return None
     steps = steps_of(function, args, options, lambda x: _is_array(x) or type(x) is float)
     if steps:
         run = steps.run
@@ -96,11 +99,20 @@ def _shortcut(
         run = _for_these_floats(steps.run, inputs)
     else:
         return None
-    if not any(part is _TENSOR for part in key):
+    if not steps.copies:  # A view of a tensor has to be PyTorch's, for autograd to notice writes.
+        again = run(*inputs)
+        is_alike = type_of(again) == type_of(viewed) and all(
+            (again is x) == (result is x) for x in inputs
+        )
+        return run if viewed is result and is_alike else None
+    # A function may treat tracers differently, so its steps have to prove themselves.
+    is_small = all(getattr(x, "nbytes", 0) <= _MOST_BYTES for x in (*inputs, viewed))
+    if not is_small or _contents(run(*inputs)) != _contents(viewed):
+        return None
+    if viewed is result:
         return run
-    # A view of a tensor has to be PyTorch's own, for autograd to notice writes to it.
     as_tensors = tensor_support.loaded().plain_result
-    return (lambda *inputs: as_tensors(run(*inputs))) if steps.copies else None
+    return lambda *inputs: as_tensors(run(*inputs))
 
 
 def _for_these_floats(run: Callable[..., Result], given: list[Any]) -> Callable[..., Result]:
@@ -119,7 +131,6 @@ def _for_these_floats(run: Callable[..., Result], given: list[Any]) -> Callable[
 
 def _contents(x: Any) -> object:
     """Return a value that is equal for two results only if they are the same to the bit."""
-    x = _with_views(x)
     if isinstance(x, TransposedCSR):
         return [_contents(x.source)]
     if isinstance(x, SparseArray):
@@ -140,12 +151,10 @@ def _with_shortcuts(function: Callable[P, T]) -> Callable[P, T]:
             calls.clear()
             shortcuts.clear()
         count = calls[key] = calls.get(key, 0) + 1
-        if count == CALLS_BEFORE_SHORTCUT and all(
-            getattr(x, "nbytes", 0) <= _MOST_BYTES for x in (*inputs, _with_views(result))
+        if count == CALLS_BEFORE_SHORTCUT and (
+            run := _shortcut(function, args, options, inputs, result)
         ):
-            run = _shortcut(function, args, options, key, inputs)
-            if run and _contents(run(*inputs)) == _contents(result):
-                shortcuts[key] = run
+            shortcuts[key] = run
         return result
 
     @functools.wraps(function, updated=())
@@ -155,6 +164,7 @@ def _with_shortcuts(function: Callable[P, T]) -> Callable[P, T]:
             or backend() is not CPU
             or requested_backend() == "triton"
             or ((outer := current_call()) and outer.runs_user_function)
+            or "out" in options
         ):
             return ordinary(*args, **options)
         parts: list[Any] = [*options]

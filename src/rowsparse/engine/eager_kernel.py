@@ -24,17 +24,21 @@ from rowsparse.program.program import INDEXED
 def eager_kernel(op: Operator, types: Sequence[ArrayType]) -> Callable[..., Operand]:
     """Return a function that runs `op` on arguments of these types.
 
-    The function also takes `into`, as a `FusedKernel` does.
+    The function also takes `into`, as a `FusedKernel` does, but may return another array.
     """
     inputs = tuple(Node(t) for t in types)
-    root = Node(op.infer(*types), op, inputs)
+    return kernel_of(inputs, Node(op.infer(*types), op, inputs))
+
+
+def kernel_of(inputs: Sequence[Node], root: Node) -> Callable[..., Operand]:
+    """Return a function of the values of `inputs` that computes `root` in one kernel."""
     kernel = FusedKernel(domain_of(root), [root])
     order = [inputs.index(leaf) for leaf in kernel.leaves]
 
     def run(*args: Operand, into: ConcreteArray | None = None) -> Operand:
         return kernel([args[k] for k in order], into)[0]
 
-    return _direct(kernel, order, len(types), run)
+    return _direct(kernel, order, len(inputs), run)
 
 
 def _direct(
@@ -84,17 +88,17 @@ def _direct(
     out_shape, out_dtype = (math.prod(shape), buffer.dtype) if finish else (shape, dtype)
 
     def run(*args: Any, into: ConcreteArray | None = None) -> Operand:
-        if into is not None or backend() is not CPU:
+        if backend() is not CPU:
             return general(*args, into=into)
         values, rows = [*args, *rest], dense_rows
         if sparse:
             pattern = args[sparse[0]]._pattern
             for k in sparse:
                 if args[k]._pattern is not pattern:
-                    return general(*args)
+                    return general(*args, into=into)
                 values[k] = args[k]._data
             if not 0 < (rows := pattern.count * spread) <= most_rows:
-                return general(*args)
+                return general(*args, into=into)
         out = values[count] = allocate((pattern.count, *stored) if kind else out_shape, out_dtype)
         operands = operands_of(values)
         if indexed:
@@ -102,7 +106,7 @@ def _direct(
             for k, index_from in indexed:
                 operands[k] = operands[k], index_from(pattern)
         if not launch.call(rows, width, rows, 1, 0, 0, *operands):
-            return general(*args)
+            return general(*args, into=into)
         if kind:
             result = new(kind)
             result._data, result._pattern, result._type = out, pattern, type

@@ -89,7 +89,7 @@ def steps_of(
             return type(x)(map(traced, x))
         if not is_input(x):
             return x
-        if operand(x, "x", True) is not x:
+        if operand(x, "x") is not x:
             raise TypeError("an input has to be converted")
         return trace.register(type_of(x))
 
@@ -102,16 +102,22 @@ def steps_of(
     finally:
         trace.open = False
     steps, rest = trace.steps, trace.values[count:]
-    if not (steps and isinstance(result, _Register) and result.position == steps[-1].position):
+    if not isinstance(result, _Register):
         return None
-    if len(steps) == 1 and steps[0].arguments == tuple(range(count)):
+    last = result.position
+    if [(x.arguments, x.position) for x in steps] == [(tuple(range(count)), last)]:
         return Steps(steps[0].run, trace.copies)
+    # Each value is dropped after its last use, so that the peak of memory is an ordinary call's.
+    last_use = {k: step.position for step in steps for k in step.arguments if k != last}
+    program = [(*x, {k for k in x.arguments if last_use.get(k) == x.position}) for x in steps]
 
     def run(*inputs: Operand) -> Result:
         values = [*inputs, *rest]
         get = values.__getitem__
-        for step, arguments, position in steps:
+        for step, arguments, position, dead in program:
             values[position] = step(*map(get, arguments))
-        return values[-1]
+            for k in dead:
+                values[k] = None
+        return values[last]
 
     return Steps(run, trace.copies)
