@@ -25,3 +25,10 @@ def test_scaling_rows_or_columns_costs_what_is_stored(axis):
     assert (x / v).data == 2 and (x * v).data == 18
     gradient = rs.grad(lambda v: rs.sum(x / v))(v).ravel()
     assert gradient[5] == -6 / 9 and np.count_nonzero(gradient) == 1
+
+
+def test_a_row_sparse_column_scales_a_csr_matrix():
+    x = rs.CSRArray([np.inf, 3.0], [0, 5], [0, 1, 2], (2, 10**12))
+    column = rs.RowSparseArray([[2.0]], [1], (2, 1))
+    assert (x * column).data.tolist() == (column * x).data.tolist() == [0, 6]
+    assert dense(rs.grad(lambda c: rs.sum(x * c))(column)).tolist() == [[np.inf], [3]]

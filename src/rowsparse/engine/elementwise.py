@@ -122,6 +122,9 @@ class Elementwise(RowFormula):
         union = not operands
         if union and lined_up and _vanishes(self, len(types), tuple(lined_up), dense):
             operands = lined_up
+        if not union and any(types[i].stype == CSR for i in operands):
+            # A row-sparse column beside a CSR factor is small enough to be read as a dense one.
+            operands = [i for i in operands if types[i].shape == shape]
         kinds = [types[i].stype for i in operands]
         if not kinds or (len(set(kinds)) > 1 and (union or not self.within)):
             return Storage(DENSE, factors=factors)

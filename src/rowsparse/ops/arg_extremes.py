@@ -4,6 +4,7 @@ Along a line of a sparse array there are two candidates: the first stored entry 
 extreme of the stored values, and the first absent entry, which is a zero.
 """
 
+import bisect
 import math
 from dataclasses import dataclass, replace
 from functools import cache
@@ -44,6 +45,13 @@ def _suits_numpy(x: np.ndarray, axis: int | None) -> bool:
     return x.shape[axis] >= _LONG_LINE and (is_last or (x.ndim == 2 and x.flags.fnc and not axis))
 
 
+def _first_gap(ids: DenseArray) -> int:
+    """Return the least number that is not among the sorted, distinct `ids`."""
+    if not len(ids) or int(ids[0]):
+        return 0
+    return bisect.bisect(range(len(ids)), False, key=lambda k: int(ids[k]) > k)
+
+
 @dataclass(frozen=True)
 class ArgExtreme(Operator):
     """The operator that finds the first largest element, or the first smallest if `is_min`."""
@@ -78,8 +86,11 @@ class ArgExtreme(Operator):
         if not x._pattern.count or not math.prod(shape):
             return backend().zeros(shape, INT64)
         x = with_type(x, INT32) if x.dtype == BOOL else x
-        found = self._in_csr(x) if isinstance(x, CSRArray) else self._in_rows(x)
-        return found.reshape(shape)
+        if self.axis is None:
+            out = backend().empty(shape, INT64)
+            out[...] = self._in_whole(x)
+            return out
+        return (self._in_csr(x) if isinstance(x, CSRArray) else self._in_rows(x)).reshape(shape)
 
     def _in_dense(self, x: DenseArray, axis: int | None, keepdims: bool = False) -> DenseArray:
         """Search a dense array, with NumPy where that is quicker, and else by two reductions."""
@@ -93,32 +104,40 @@ class ArgExtreme(Operator):
         places = places.reshape((length, *[1] * (x.ndim - axis - 1)))
         return with_type(apply(_FirstExtreme(axis, self.is_min), x, places), INT64).reshape(shape)
 
+    def _in_whole(self, x: SparseArray) -> int:
+        """Return the flat index into a sparse array that stores some entries."""
+        values, ids, starts = x._data.ravel(), x._pattern.indices, x._pattern.indptr
+        found, width = self._in_dense(values, None), x.size // x.shape[0]
+        k, best = int(found), values[int(found)].item()
+        if starts is None:
+            place = int(ids[k // width]) * width + k % width
+        else:
+            place = (int(starts.searchsorted(found + 1)) - 1) * width + int(ids[k])
+        if len(values) == x.size or not (best >= 0 if self.is_min else best <= 0):
+            return place
+        if starts is None:
+            gap = _first_gap(ids) * width
+        else:
+            row = int((starts[1:] - starts[:-1] < width).argmax())  # the first that is not full
+            gap = row * width + _first_gap(ids[int(starts[row]) : int(starts[row + 1])])
+        return gap if best else min(gap, place)
+
     def _in_rows(self, x: RowSparseArray) -> DenseArray:
-        """Search a row-sparse array that stores some rows."""
+        """Search along an axis of a row-sparse array that stores some rows."""
         data, ids, height = x._data, x._pattern.indices, x.shape[0]
         found = self._in_dense(data, self.axis)
         if self.axis:
-            return to_dense(row_sparse(found, x._pattern, height))
-        found, width = found.ravel(), data.size // len(ids)
-        gap = (ids - backend().arange(len(ids))).searchsorted(backend().arange(2)[1:])
-        if self.axis is None:
-            place = ids[found // width] * width + found % width
-            return self._choose(data.ravel()[found], place, gap * width, x.size)
-        best = data.ravel()[found * width + backend().arange(width)]
-        return self._choose(best, ids[found], gap, height)
+            out = backend().zeros((height, *found.shape[1:]), INT64)
+            out[ids] = found
+            return out
+        found, width = found.ravel(), found.size
+        best = data.reshape((-1, width))[found, backend().arange(width)]
+        return self._choose(best, ids[found], _first_gap(ids), height)
 
     def _in_csr(self, x: CSRArray) -> DenseArray:
-        """Search a CSR matrix that stores some entries."""
-        device, pattern, (height, width) = backend(), x._pattern, x.shape
+        """Search the rows or the columns of a CSR matrix that stores some entries."""
+        pattern, (height, width) = x._pattern, x.shape
         assert pattern.indptr is not None
-        if self.axis is None:
-            found, starts = self._in_dense(x._data, None).ravel(), pattern.indptr
-            place = (starts.searchsorted(found + 1) - 1) * width + pattern.indices[found]
-            row = int((starts[1:] - starts[:-1] < width).argmax())  # the first that is not full
-            columns = pattern.indices[int(starts[row]) : int(starts[row + 1])]
-            gap = (columns - device.arange(len(columns))).searchsorted(device.arange(2)[1:])
-            gap = gap + (row * width if pattern.count < x.size else x.size - width)
-            return self._choose(x._data[found], place, gap, x.size)
         if self.axis:
             return self._in_lines(x._data, pattern.indices, pattern.indptr, width)
         used, starts, order, rows = pattern.by_column(width)
@@ -139,7 +158,7 @@ class ArgExtreme(Operator):
         return self._choose(best, place, gap, length)
 
     def _choose(
-        self, best: DenseArray, place: DenseArray, gap: DenseArray, length: int
+        self, best: DenseArray, place: DenseArray, gap: DenseArray | int, length: int
     ) -> DenseArray:
         """Choose between the stored extreme `best` at `place`, and the first absent entry.
 

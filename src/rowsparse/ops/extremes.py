@@ -11,7 +11,7 @@ import numpy as np
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import DENSE, ArrayType, ShapeLike
+from rowsparse.arrays.types import CSR, DENSE, ArrayType, ShapeLike
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import BOOL, FLOAT64, FLOATS, HALVES, DType, compute_type, number_type
@@ -67,9 +67,14 @@ class Extreme(Reduction):
         return self.direction(*types) == "row"
 
     def bound(self, *types: ArrayType) -> Callable[..., Operand]:
-        if types[0].stype == DENSE and self.direction(*types):
-            return plan_for(_DenseExtreme(self.axes, self.keepdims, self.is_min), *types).run
-        return self.run
+        (x,) = types
+        if self.direction(x) in (None, "row"):
+            return self.run
+        op = _StoredExtreme(self.axes, self.keepdims, self.is_min, x.stype != DENSE)
+        kernel, most = plan_for(op, x).run, x.size if x.stype == CSR else math.prod(x.shape[:1])
+        if x.stype == DENSE:
+            return kernel
+        return lambda x: kernel(x) if 0 < x._pattern.count < most else self.run(x)
 
     def run(self, x: ConcreteArray) -> DenseArray:
         is_csr = isinstance(x, CSRArray)
@@ -120,10 +125,22 @@ class Extreme(Reduction):
         return apply(_share_among_ties(call.local[0]), g, x, out, stop_gradient(ties))
 
 
-class _DenseExtreme(Extreme):
-    """An extreme of an array in memory, which has no absent rows, so that any loop will do."""
+@dataclass(frozen=True)
+class _StoredExtreme(Extreme):
+    """The extreme of the values that an array stores, and of a zero if `with_zero` is set."""
 
-    fuses, bound = Reduction.fuses, Reduction.bound
+    with_zero: bool
+
+    def finish(self, total: Expr, count: int) -> Expr:
+        if self.with_zero:
+            return (expr.minimum if self.is_min else expr.maximum)(self.term(total), 0)
+        return self.term(total)
+
+    def fuses(self, *types: ArrayType) -> bool:
+        return Reduction.fuses(self, *types)
+
+    def bound(self, *types: ArrayType) -> Callable[..., Operand]:
+        return Reduction.bound(self, *types)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, NUMBERS, DType
 from rowsparse.engine import tree
 from rowsparse.engine.calls import public, tensor_arguments
-from rowsparse.engine.dispatch import apply, array_operand, operand_list
+from rowsparse.engine.dispatch import apply, array_operand, is_transpose, operand_list
 from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type, quotient_type
 from rowsparse.engine.operator import ForwardCall, Operator
@@ -214,12 +214,11 @@ def _call_multi_sum_sq(
             values = arrays
         if values and (dtypes := {x.dtype for x in values}) <= NUMBERS:
             return op.run_on_values(values, dtypes, scale)
-    return apply_with_out(
-        op, scale, *operand_list(arrays, "arrays"), out=out, accumulate=accumulate
-    )
+    operands = [x.T if is_transpose(x) else x for x in operand_list(arrays, "arrays", True)]
+    return apply_with_out(op, scale, *operands, out=out, accumulate=accumulate)
 
 
-@public
+@implements()
 def multi_sum_sq(
     arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike],
     scale: ArrayLike = 1.0,
@@ -252,7 +251,7 @@ def multi_sum_sq(
     return _call_multi_sum_sq(MultiSumSq(as_norm=False), arrays, scale, out, accumulate)
 
 
-@public
+@implements()
 def global_norm(arrays: ArrayTree) -> Result:
     """Return the 2-norm of the elements of several arrays taken together.
 
@@ -320,7 +319,7 @@ def clip_by_global_norm(arrays: ArrayTree, max_norm: ArrayLike) -> tuple[Result,
         if not max_norm >= 0:
             raise ValueError(f"max_norm must not be negative, but is {max_norm}")
     leaves, structure = _leaves(arrays)
-    operands = operand_list(leaves, "arrays")
+    operands = operand_list(leaves, "arrays", transposed=True)
     total = global_norm(operands)
     factor = apply(CLIP_FACTOR, total, max_norm)
     return tree.unflatten(structure, [apply(SCALE, x, factor) for x in operands]), total
