@@ -66,7 +66,11 @@ def kernel_of(inputs: Sequence[Node], root: Node) -> Callable[..., Operand]:
     """Return a function of the values of `inputs` that computes `root` in one kernel."""
     kernel = FusedKernel(domain_of(root), [root])
     order = [inputs.index(leaf) for leaf in kernel.leaves]
-    return _direct(kernel, order, len(inputs), lambda *args: kernel([args[k] for k in order])[0])
+
+    def run(*args: Operand, into: None = None) -> Operand:
+        return kernel([args[k] for k in order])[0]
+
+    return _direct(kernel, order, len(inputs), run)
 
 
 def compose(op: Composite, *args: Operand) -> Result:
