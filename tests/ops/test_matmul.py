@@ -194,6 +194,22 @@ def test_strided_tables(width, entries, rng):
         assert_close(rs.embedding_bag(table, a.indices, a.indptr[:-1], weights=a.data), a @ table)
 
 
+@pytest.mark.parametrize("storage", [D, R])
+def test_rows_that_are_summed_in_blocks_of_columns(storage, rng):
+    a, b = random_array(rng, (6, 9), C, "float32"), random_array(rng, (9, 301), storage, "float32")
+    assert_close(a @ b, wide(a) @ wide(b), D, "float32")
+    largest = [dense(b)[[1, 4, 4]].max(0), np.zeros(301), dense(b)[7]]
+    assert_close(rs.embedding_bag(b, [1, 4, 4, 7], [0, 3, 3], "max"), np.array(largest))
+
+
+@pytest.mark.parametrize("right", ["D", "R"])
+def test_a_result_made_from_a_transpose_acts_as_plain_csr(right, rng):
+    a, b = source(rng, "Ct", (4, 7)), source(rng, right, (7, 4))
+    assert_close((a.T * 2) @ b, 2 * dense(a).T @ dense(b), D)
+    found = rs.grad(lambda b: rs.sum((a.T * 2) @ b))(b)
+    assert_close(found, 2 * dense(a) @ np.ones((4, 4)), R)
+
+
 def test_terms_that_cancel_leave_a_stored_zero():
     a, b = rs.asarray([[1.0, 1.0]], C), rs.asarray([[1.0, 0.0], [-1.0, 0.0]], C)
     assert stored(a @ b).tolist() == [[True, False]]
