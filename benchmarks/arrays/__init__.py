@@ -7,7 +7,7 @@ from arrays.cases import CASES
 def measured() -> str:
     """Run the wanted rows, printing each, and return the summary."""
     if missing := surface.uncovered(CASES):
-        raise SystemExit(f"benchmarks/arrays/cases.py has no case for {', '.join(missing)}")
+        raise SystemExit(f"benchmarks/arrays/cases has no case for {', '.join(missing)}")
     rows = []
     for row in timing.run_all(CASES):
         print(*report.cells(row), sep=" | ", flush=True)

@@ -129,3 +129,10 @@ def flushed(path: str) -> None:
     """Wait until a file is on disk, as `rs.save` does."""
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
+
+
+def used_columns(matrix: Any) -> tuple[np.ndarray, Any]:
+    """The columns that hold entries, and the matrix without the others."""
+    columns, places = np.unique(matrix.indices, return_inverse=True)
+    shape = (matrix.shape[0], len(columns))
+    return columns, sp.csr_array((matrix.data, places, matrix.indptr), shape)

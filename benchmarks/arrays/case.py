@@ -6,7 +6,7 @@ before an expression's last semicolon is run once, and is not timed.
 
 import ast
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from types import EllipsisType
 from typing import Any
@@ -15,6 +15,13 @@ from arrays import by_hand
 from arrays.operands import LAYOUTS, NAMES, ORDERED, SKEWED, Operands
 
 Peer = str | EllipsisType | list[str | EllipsisType] | None  # `...` repeats our expression
+
+SIZES = ["small", "large"]  # for a case whose kin covers the other layouts
+KINDS = [*SIZES, "small tensors", "large tensors"]
+PLAIN = [name for name, layout in LAYOUTS.items() if not layout.tensors]
+FITS_DENSE = ["small", "medium", "narrow", "small tensors"]  # where `m` x `n` values fit in memory
+LARGE = ["large"]
+DENSE_R = "spread(Rd, Ri, h)"
 
 
 def operands_in(code: str) -> set[str]:
@@ -36,7 +43,7 @@ class Case:
     peers: list[tuple[str, str]]  # each one's library and code
     on: Collection[str]
     on_tensors: str | None  # our code where the operands are tensors
-    headline: Collection[str] = field(default=())  # the layouts that the summary shows apart
+    headline: Collection[str] = ()  # the layouts that the summary shows apart
 
     @cached_property
     def layouts(self) -> list[str]:
@@ -99,6 +106,7 @@ def gradient(
     *,
     on: Collection[str] = tuple(LAYOUTS),
     headline: Collection[str] = (),
+    torch_by_hand: Peer = None,
 ) -> None:
     """Add the gradient of `sum(ours ** 2)`, with the forward pass.
 
@@ -110,7 +118,7 @@ def gradient(
     def followed(code: str) -> str:
         return f"{leaf} = {leaf}.detach().requires_grad_(); autograd({code}, {leaf})"
 
-    peers = _listed(ours, SciPy=scipy, NumPy=numpy)
+    peers = _listed(ours, SciPy=scipy, NumPy=numpy, PyTorch=torch_by_hand)
     peers += [(library, followed(code)) for library, code in _listed(ours, PyTorch=torch)]
     code = f"f = rs.grad(lambda {operand}: rs.square_sum({ours})); f({operand})"
     on_tensors = followed(ours) if leaf == operand else None
