@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
+from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import apply, is_transpose, type_of, written_out
 from rowsparse.engine.fallback import no_fallback_warnings
@@ -122,6 +123,8 @@ class Tape(Trace):
                 variables.append(x)
             elif type(x) is np.ndarray and x.nbytes <= _MOST_COPIED:
                 values[i] = x.copy("K")  # The function may refill it before the backward pass.
+            elif type(x) is TransposedCSR:  # Reading its `data` may change its type meanwhile.
+                values[i] = TransposedCSR(x.source, x._owns_source)
         return values, variables, local
 
     def record(
