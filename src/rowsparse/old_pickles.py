@@ -21,6 +21,7 @@ _FIRST_OPTIMIZERS = "SGD Adagrad RowwiseAdagrad Adam AdamW"
 # have them today. "Old=New" is for a name that has changed as well.
 _MOVED: dict[str, dict[str, str]] = {
     "rowsparse.kernels.cpu_lookup": {__name__: "StackedTable=Fields"},
+    "rowsparse.ops.extremes": {"rowsparse": "logsumexp softmax log_softmax"},
     "rowsparse.optim.optimizers": {"rowsparse.optim": f"{_FIRST_OPTIMIZERS} Ftrl"},
     "rowsparse.tensors": {},
     "rowsparse.tensors.sparse": {
@@ -62,7 +63,8 @@ _MOVED: dict[str, dict[str, str]] = {
     "rowsparse.torch.shards": {__name__: "Shard=Fields"},
     "rowsparse.torch.warning": {_RST: "DenseStepWarning"},
 }
-_TAKEN = "rowsparse.torch.modules"  # by a package of today's, which calls `look_up` itself
+# Those that are modules today too, and call `look_up` themselves.
+_TAKEN = {"rowsparse.ops.extremes", "rowsparse.torch.modules"}
 # The public classes that releases have named by files that still define them.
 _STILL_THERE = {
     "rowsparse.arrays.csr": {"rowsparse": "CSRArray"},
@@ -156,7 +158,7 @@ def allow_old_names() -> None:
 
 def install() -> None:
     """Make the old names importable. What they stand for is imported only when a pickle asks."""
-    for old in _MOVED.keys() - {_TAKEN}:
+    for old in _MOVED.keys() - _TAKEN:
         sys.modules[old] = stand_in = ModuleType(old)
         stand_in.__spec__ = ModuleSpec(old, loader=None)
         vars(stand_in)["__getattr__"] = partial(look_up, old)

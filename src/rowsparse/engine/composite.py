@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import ArrayType
 from rowsparse.engine.dispatch import apply
-from rowsparse.engine.eager_kernel import _direct
-from rowsparse.engine.fused_kernel import FusedKernel
+from rowsparse.engine.eager_kernel import kernel_of
 from rowsparse.engine.graph import Node
-from rowsparse.engine.lower import direction, domain_of
+from rowsparse.engine.lower import direction
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.rowwise import RowFormula
 from rowsparse.engine.tracing import Tracer
@@ -60,17 +59,6 @@ class Composite(Operator):
         if all(direction(x) == "row" and x.types[0].shape == types[0].shape for x in others):
             return kernel_of(inputs, root)
         return None
-
-
-def kernel_of(inputs: Sequence[Node], root: Node) -> Callable[..., Operand]:
-    """Return a function of the values of `inputs` that computes `root` in one kernel."""
-    kernel = FusedKernel(domain_of(root), [root])
-    order = [inputs.index(leaf) for leaf in kernel.leaves]
-
-    def run(*args: Operand, into: None = None) -> Operand:
-        return kernel([args[k] for k in order])[0]
-
-    return _direct(kernel, order, len(inputs), run)
 
 
 def compose(op: Composite, *args: Operand) -> Result:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from rowsparse import old_pickles
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
@@ -31,6 +32,9 @@ from rowsparse.ops.storage import with_type
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr
 from rowsparse.sizes import as_number
+
+# Release 0.3.0 defined the softmax functions here, so its pickles look for them here.
+__getattr__ = partial(old_pickles.look_up, __name__)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ _UNROLL = 8  # vectors per row up to which the column loop is written out
 # How far ahead scattered rows are prefetched. Rows that are only read pass sooner; at the shorter
 # distance, a sum over bags of width 64 takes a fifth longer.
 _READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 96, 32
+_BLOCK_COLUMNS, _BLOCK_ROWS_AHEAD = 128, 16  # for sums of rows that are too long for the registers
 _TERMS_AHEAD = 16  # that distance for the rows that a `SUMMED` buffer adds up
 _LINES_AHEAD = 8  # cache lines that are prefetched of each; the hardware follows on from there
 _STREAM_AHEAD = 4096  # how many bytes ahead consecutive rows are prefetched
@@ -99,6 +100,17 @@ def _gathered_slots(program: Program) -> set[int]:
     return indexed if is_suited and "+avx512f" in native.host()[2] else set()
 
 
+def _keeps_columns_apart(program: Program) -> bool:
+    """Return whether a program computes each column from that column alone, and updates none."""
+    loaded = {step.attr for step in program.code if step.op == "load"}
+    return (
+        all(buffer.rows in (EACH, INDEXED, OPTIONAL, SCALAR) for buffer in program.buffers)
+        and all(step.op not in ("row", "position") for step in program.code)
+        and loaded.isdisjoint(dict(program.stores))
+        and program.repeats is None
+    )
+
+
 class _LLVMRenderer(Renderer):
     """The state of one rendering. With `across_rows`, a vector's lanes are rows of width 1."""
 
@@ -118,6 +130,7 @@ class _LLVMRenderer(Renderer):
         self.gathered = _gathered_slots(program) if width == 1 and ragged else set()
         if self.gathered:
             self.across_rows, self.lanes = True, LANES // 2
+        self.has_columns_apart = not self.row_stores and _keeps_columns_apart(program)
         self.variation: list[int] = []
         for step in program.code:
             self.variation.append(self._variation(step.op, step.args, step.attr))
@@ -159,7 +172,10 @@ class _LLVMRenderer(Renderer):
             self._place_accumulators(task)
             bounds = [self._first_group(k) for k in (task, asm.let(f"add i64 {task}, 1"))]
             with asm.loop(bounds[0], bounds[1]) as group:
-                self._group(group, top)
+                if self.width is None and self.ragged and self.has_columns_apart:
+                    self._group_by_blocks(task, group, top)
+                else:
+                    self._group(group, top)
         if self.streams:
             asm.do("fence seq_cst")
         return asm.finish()
@@ -228,7 +244,7 @@ class _LLVMRenderer(Renderer):
                 start = asm.let(f"mul i64 {row}, {padded}")
                 self.accumulator[i] = asm.offset(self._pointer(self.header["scratch"]), start, 8)
 
-    def _group(self, group: str, top: Scope) -> None:
+    def _group(self, group: str, top: Scope, ahead: int = _READ_ROWS_AHEAD) -> None:
         """Write the code for one group: its rows, and then the stores that need its sums."""
         asm, header = self.asm, self.header
         if self.ragged:
@@ -252,7 +268,7 @@ class _LLVMRenderer(Renderer):
         else:
             updates = any(self.buffers[slot].rows != EACH for slot, _ in self.row_stores)
             with asm.loop(first, stop) as row:
-                self._prefetch(slots, row, _UPDATED_ROWS_AHEAD if updates else _READ_ROWS_AHEAD)
+                self._prefetch(slots, row, _UPDATED_ROWS_AHEAD if updates else ahead)
                 self._row(self._enter(top, slots, row, group), self.row_stores, self.sums)
         if self.group_stores:
             scope = self._enter(top, dict(self.group_stores), group, group)
@@ -260,6 +276,23 @@ class _LLVMRenderer(Renderer):
                 if self.variation[i] != _WIDE:
                     scope.values[i] = self._fold(i)
             self._row(scope, self.group_stores, [])
+
+    def _group_by_blocks(self, task: str, group: str, top: Scope) -> None:
+        """Write `_group` so that it sums long rows a block of columns at a time, in registers."""
+        asm, width = self.asm, self.header["width"]
+        with asm.when(asm.let(f"icmp slt i64 {width}, {2 * _BLOCK_COLUMNS}")):
+            self._group(group, top)
+        bases, self.width = self.base, _BLOCK_COLUMNS
+        self._place_accumulators(task)
+        is_long = asm.let(f"icmp sge i64 {width}, {2 * _BLOCK_COLUMNS}")
+        with asm.when(is_long), asm.loop(0, width, _BLOCK_COLUMNS) as column:
+            # The last block overlaps the one before it, so that it is whole.
+            column = asm.smaller(column, asm.let(f"sub i64 {width}, {_BLOCK_COLUMNS}"))
+            self.base = {
+                k: asm.offset(base, column, self.buffers[k].dtype.itemsize * self.buffers[k].wide)
+                for k, base in bases.items()
+            }
+            self._group(group, top, _BLOCK_ROWS_AHEAD)
 
     def _repeated_rows(
         self, top: Scope, slots: list[int], first: str, stop: str, counts: str
