@@ -75,6 +75,13 @@ def _bounds(ids: DenseArray, low: int, high: int) -> list[int]:
     return ids.searchsorted(backend().from_host(np.array((low, high)))).tolist()  # type: ignore[no-any-return]
 
 
+def _rows(data: DenseArray, places: DenseArray) -> DenseArray:
+    """Return `data[places]`, which for a few rows NumPy does before a kernel has started."""
+    if type(data) is np.ndarray and data.flags.carray and len(places) * data.strides[0] < 1 << 14:
+        return data.take(places, 0)  # type: ignore[arg-type]
+    return gather(rows_at(data, places))
+
+
 def take_rows(x: S, rows: Positions) -> S:
     """Return a copy of some rows of a sparse array, in its storage."""
     if isinstance(x, CSRArray):
@@ -83,7 +90,7 @@ def take_rows(x: S, rows: Positions) -> S:
     if not isinstance(rows, range):
         places = backend().find(rows, None, ids, None)
         ids = np.nonzero(places >= 0)[0]
-        data = gather(rows_at(data, places if len(ids) == len(rows) else places[ids]))
+        data = _rows(data, places if len(ids) == len(rows) else places[ids])
     elif rows.step == 1:
         first, stop = _bounds(ids, rows.start, rows.stop)
         ids, data = ids[first:stop] - rows.start, copy_of(data[first:stop])
@@ -94,7 +101,7 @@ def take_rows(x: S, rows: Positions) -> S:
         kept, ids = _in_range(ids[first:stop], rows)
         if rows.step < 0:
             kept, ids = kept[::-1], ids[::-1].copy()
-        data = gather(rows_at(data, kept + first))
+        data = _rows(data, kept + first)
     return row_sparse(data, Pattern(ids), len(rows))  # type: ignore[return-value]
 
 
@@ -134,10 +141,10 @@ def _take_columns(matrix: Compressed[DenseArray], columns: Positions, width: int
     if len(distinct) < width:
         starts, ids, values = device.filter_segments(matrix, distinct, width)
     if len(distinct) == count:
-        return summed_entries((starts, gather(rows_at(places, ids)), values), count)
+        return summed_entries((starts, device.take(places, ids), values), count)
     # Each entry is repeated for every place at which its column is wanted.
     copies, ids, _ = device.slice_segments((firsts, places, places), ids, 0, None)
-    values = gather(rows_at(values, device.segment_ids(copies, len(ids))))
+    values = device.take(values, device.segment_ids(copies, len(ids)))
     return summed_entries((copies[starts], ids, values), count)
 
 

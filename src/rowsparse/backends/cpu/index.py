@@ -68,18 +68,20 @@ class Kernels:
         kernel = vars(self)[name] = builtin.wrap(kernel_address(name, self._module), False)
         return kernel
 
-    def in_parts(self, name: str, count: int, work: int, *args: np.ndarray | int) -> None:
-        """Call `kernel(first, stop, *args)` on ranges that cover `count`, on several threads.
+    def in_parts(self, name: str, count: int, work: int, *args: np.ndarray | int) -> Sequence[int]:
+        """Call `kernel(first, stop, *args)` on ranges that cover `count`, and return their bounds.
 
-        `work` is about the number of elements that the kernel goes through in all.
+        The calls run on several threads if that pays for `work`, which is about the number of
+        elements that the kernel goes through in all.
         """
         if work < _LEAST_SHARED or (tasks := min(tasks_for(work), count)) < 2:
             getattr(self, name)(0, count, *args)
-            return
+            return 0, count
         function = kernel_address(name, self._module)
         words = [address(x) if isinstance(x, np.ndarray) else x for x in args]
-        parts = pairwise(count * k // tasks for k in range(tasks + 1))
-        together([single_task(function, (*part, *words), work // tasks) for part in parts])()
+        bounds, share = [count * k // tasks for k in range(tasks + 1)], work // tasks
+        together([single_task(function, (*part, *words), share) for part in pairwise(bounds)])()
+        return bounds
 
 
 kernels, _merging = Kernels("index_kernels"), Kernels("merge_kernels")
@@ -263,11 +265,32 @@ def merge(
     union: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Merge in one linear pass. The result has starts even if none were given."""
+    if a_starts is not None and b_starts is not None and 4 * (len(a) + len(b)) >= _LEAST_SHARED:
+        return _merge_in_parts(a, a_starts, b, b_starts, union)
     a_starts, b_starts = _starts_or_whole(a, a_starts), _starts_or_whole(b, b_starts)
     most = len(a) + len(b) if union else min(len(a), len(b)) + 1
     out, starts, in_a, in_b = _empty(most), _empty(len(a_starts)), _empty(most), _empty(most)
     n = kernels.merge(a, a_starts, b, b_starts, len(starts) - 1, union, out, starts, in_a, in_b)
     return _truncate(out, n), starts, in_a[:n], in_b[:n]
+
+
+def _merge_in_parts(
+    a: np.ndarray, a_starts: np.ndarray, b: np.ndarray, b_starts: np.ndarray, union: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Merge ranges of segments on several threads, and then close the gaps between them."""
+    count, most = len(a_starts) - 1, len(a) + union * len(b)
+    out, in_a, in_b = results = [empty((most,), INT64) for _ in range(3)]
+    spare, starts = empty((2 * count,), INT64), empty((count + 1,), INT64)
+    given, work = (a, a_starts, b, b_starts, union), 4 * (len(a) + len(b))
+    bounds = _merging.in_parts("merge_part", count, work, *given, *results, spare, starts)
+    starts[0] = 0
+    n = starts.cumsum(out=starts).item(-1)
+    for first, stop in pairwise(bounds):
+        source = a_starts.item(first) + union * b_starts.item(first)
+        begin, end = starts.item(first), starts.item(stop)
+        for x in results if source > begin else ():
+            x[begin:end] = x[source : source + end - begin]
+    return out[:n] if 4 * n > 3 * most else out[:n].copy(), starts, in_a[:n], in_b[:n]
 
 
 def find(

@@ -384,6 +384,7 @@ def segment_ids(starts: Int64Pointer, segments: int, out: Int64Pointer) -> int:
     return 0
 
 
+@inlined
 def merge(
     a: Int64Pointer,
     a_starts: Int64Pointer,

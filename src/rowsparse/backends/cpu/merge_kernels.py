@@ -1,6 +1,13 @@
-"""Loops that merge the ids of many sparse arrays, under the rules of `index_kernels.py`."""
+"""Loops that merge ids on several threads, under the rules of `index_kernels.py`."""
 
-from rowsparse.backends.cpu.index_kernels import Int64Pointer, inlined, lower_bound, rank_of
+from rowsparse.backends.cpu.index_kernels import (
+    Int64Pointer,
+    advanced,
+    inlined,
+    lower_bound,
+    merge,
+    rank_of,
+)
 from rowsparse.backends.cpu.map_kernels import words_at
 
 
@@ -60,4 +67,31 @@ def merge_marked(
             rank = rank_of(marks, ids[i])
             starts[rank] = place = starts[rank] - 1
             out[place] = rows + i * row_bytes
+    return 0
+
+
+def merge_part(
+    first: int,
+    stop: int,
+    a: Int64Pointer,
+    a_starts: Int64Pointer,
+    b: Int64Pointer,
+    b_starts: Int64Pointer,
+    union: int,
+    out: Int64Pointer,
+    in_a: Int64Pointer,
+    in_b: Int64Pointer,
+    spare: Int64Pointer,
+    lengths: Int64Pointer,
+) -> int:
+    """Do `merge` for a range of segments, beyond all room that the earlier ones could need.
+
+    The length of segment `k` goes to `lengths[k + 1]`. `spare` has two words for each segment.
+    """
+    place, starts = a_starts[first] + union * b_starts[first], advanced(spare, 2 * first)
+    out, in_a, in_b = advanced(out, place), advanced(in_a, place), advanced(in_b, place)
+    a_starts, b_starts = advanced(a_starts, first), advanced(b_starts, first)
+    merge(a, a_starts, b, b_starts, stop - first, union, out, starts, in_a, in_b)
+    for k in range(stop - first):
+        lengths[first + k + 1] = starts[k + 1] - starts[k]
     return 0
