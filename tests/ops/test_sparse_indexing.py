@@ -232,7 +232,7 @@ def test_autograd_follows_indexing(kind, rng):
 
 
 def test_a_lookup_in_a_csr_matrix_makes_only_its_rows_dense(rng):
-    x, values = matrix(rng, C, (3000, 1000), density=0.001)
+    x, values = matrix(rng, C, (2100, 300), density=0.003)
     ids = np.array([7, np.flatnonzero(~values.any(1))[0], 7, 2000])
     assert_array_equal(rs.retain(x, ids).data, values[np.unique(ids)])
     assert_array_equal(rs.embedding(x, ids), values[ids])
@@ -240,7 +240,7 @@ def test_a_lookup_in_a_csr_matrix_makes_only_its_rows_dense(rng):
     for lookup in (rs.retain, rs.embedding):
         gradient = rs.grad(lambda x, lookup=lookup: rs.sum(lookup(x, ids)))
         assert_array_equal(gradient(x).indices, np.unique(ids))
-        assert peak_bytes(lambda gradient=gradient: gradient(x)) < 10**6
+        assert peak_bytes(lambda gradient=gradient: gradient(x)) < 200_000
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -249,3 +249,29 @@ def test_joining_large_dense_arrays(axis, width, rng):
     shapes = [(*(60_000, 3, width)[:axis], n, *(60_000, 3, width)[axis + 1 :]) for n in (0, 1, 2)]
     parts = [rng.random(shape) for shape in (*shapes, (60_000, 3, width))]
     assert_array_equal(rs.concatenate(parts, axis), np.concatenate(parts, axis))
+
+
+@pytest.mark.parametrize("kind", [D, R, C])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, ids: x[ids],
+        lambda x, ids: x[ids, 1:],
+        lambda x, ids: x[:, ids],
+        lambda x, ids: x[ids, ids],
+        lambda x, ids: x[2:, ::-2],
+        lambda x, ids: x[:, 1],
+        lambda x, ids: np.diagonal(x, -1),
+        lambda x, ids: rs.concatenate([x, x[ids]]),
+        lambda x, ids: rs.concatenate([x, 2 * x], 1),
+        lambda x, ids: rs.add_n([x, 2 * x, x * x]),
+    ],
+)
+def test_a_fused_function_follows_changing_sizes(f, kind, rng):
+    both = rs.value_and_grad(lambda x, ids: rs.sum(rs.square(f(x, ids))))
+    fused = rs.fuse(both)
+    for height, count in [(7, 4), (7, 4), (9, 5), (11, 3), (11, 3), (6, 8), (13, 1), (8, 0)]:
+        args = random_array(rng, (height, 5), kind), rng.integers(-5, 5, count)
+        value, gradient = fused(*args)
+        assert_allclose(value, np.square(f(dense(args[0]), args[1])).sum())
+        assert_allclose(dense(gradient), dense(both(dense(args[0]), args[1])[1]))

@@ -72,13 +72,13 @@ def _in_range(ids: DenseArray, span: range) -> tuple[DenseArray, DenseArray]:
 
 def _bounds(ids: DenseArray, low: int, high: int) -> list[int]:
     """Return the first and the stop position of the sorted ids from `low` up to `high`."""
-    return ids.searchsorted(backend().from_host(np.array((low, high)))).tolist()  # type: ignore[no-any-return]
+    return ids.searchsorted(backend().from_host(np.array((low, high)))).tolist()
 
 
 def _rows(data: DenseArray, places: DenseArray) -> DenseArray:
     """Return `data[places]`, which for a few rows NumPy does before a kernel has started."""
     if type(data) is np.ndarray and data.flags.carray and len(places) * data.strides[0] < 1 << 14:
-        return data.take(places, 0)  # type: ignore[arg-type]
+        return data.take(places, 0)
     return gather(rows_at(data, places))
 
 

@@ -160,7 +160,7 @@ def _gathered(x: Array, indices: list[Array]) -> Array:
     rows, *others = indices
     if type_of(x).stype != DENSE:
         if others:
-            return apply(TakeEntries(), x, *indices)
+            return _entries(x, indices)
         return _pick(x, rows) if rows.ndim == 1 else embedding(x, rows)
     if others and rows.size < x.shape[0]:  # Whole rows first, for a row-sparse gradient.
         x, rows = reshape(embedding(x, rows), (rows.size, *x.shape[1:])), apply(Count(), rows)
@@ -202,14 +202,22 @@ def _is_grid(rows: Array, columns: Array) -> bool:
     return is_column and columns.size > 1 and columns.shape in ((columns.size,), (1, columns.size))
 
 
+def _entries(x: Array, indices: list[Array]) -> Array:
+    """Return the dense `x[tuple(indices)]` of a sparse array, for two or more arrays of ids."""
+    if len(indices) > 2 or not (_is_grid(*indices) or _is_grid(*indices[::-1])):
+        return apply(TakeEntries(), x, *indices)
+    # A grid costs what its rows store, and not a search for each of its elements.
+    rows, columns = map(_flat, indices)
+    is_csr = type_of(x).stype == CSR
+    part = _pick(x, rows, columns) if is_csr else _pick(_pick(x, rows), WHOLE, columns)
+    part = asarray(part, DENSE)
+    return part if _is_grid(*indices) else _moved(part, 1, 1, 0)
+
+
 def _of_csr(x: Array, rows: Any, columns: Any) -> Array:
     """Return `x[rows, columns]` of a CSR matrix."""
     if _is_array(rows) and _is_array(columns):
-        if _is_grid(rows, columns):
-            return asarray(_pick(x, _flat(rows), _flat(columns)), DENSE)
-        if _is_grid(columns, rows):
-            return transpose(asarray(_pick(x, _flat(rows), _flat(columns)), DENSE))
-        return apply(TakeEntries(), x, rows, columns)
+        return _entries(x, [rows, columns])
     if all(isinstance(k, tuple) and k == WHOLE for k in (rows, columns)):
         return x
     part = _pick(x, *(_flat(k) if _is_array(k) else k for k in (rows, columns)))
@@ -259,7 +267,8 @@ def _getitem(x: ArrayLike, key: Any) -> Result:
     array: Array = array_operand(x, "x", transposed=True)
     parts = _parts(key)
     key = _for_each_axis(parts, array)
-    axes, made, before = [k for k in key if k is not None], (), 0
+    made: Shape = ()
+    axes, before = [k for k in key if k is not None], 0
     if any(map(_is_array, axes)):
         axes, made, before = _with_checked_ids(parts, key, array.shape)
     elif type_of(array).stype == DENSE and any(k != WHOLE for k in axes):
