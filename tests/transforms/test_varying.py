@@ -114,7 +114,7 @@ def test_fused_equals_eager_at_every_size(rng, loss, make):
 def test_a_new_size_is_neither_traced_nor_run_in_python(rng, in_python, name):
     loss, make = REPLAYED[name]
     fused, traces = counted(rs.value_and_grad(loss))
-    for n in (12, 7, 33, 140, 21):
+    for n in (12, 7, 33, 140, 3, HEIGHT):
         fused(*make(rng, n))
     assert (len(traces), in_python) == (1, [])
 

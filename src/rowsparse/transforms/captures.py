@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.csr import TransposedCSR
+
 _MOST_FOLLOWED = 4096  # items of a container, beyond which only their identity is watched
 _MOST_BYTES = 1 << 16  # of an array whose contents are watched
 _MOST_IN_TENSOR = 64  # values of a tensor whose contents are watched
@@ -120,6 +122,8 @@ class Captures:
             self._waiting.append(x.__func__)
         elif isinstance(x, str):
             self._names.add(x)
+        elif isinstance(x, TransposedCSR):  # It may turn into an ordinary matrix in place.
+            self._watch(lambda: x._type.stype)
         elif isinstance(x, np.ndarray):
             if x.nbytes <= _MOST_BYTES:
                 self._watch(x.tobytes)

@@ -1,7 +1,7 @@
 """The `fuse` transformation, which compiles a function into as few kernels as possible."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ from rowsparse.arrays.base import Result
 from rowsparse.arrays.types import array_type
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import current_call, public
-from rowsparse.sizes import Assumptions, Size, Variable, variables_within
+from rowsparse.sizes import Assumptions, Size, Values, Variable, variables_within
 from rowsparse.transforms.aliasing import copy_if_aliased
 from rowsparse.transforms.compiled_graph import CompiledGraph
 from rowsparse.transforms.symbolic import (
@@ -25,7 +25,7 @@ from rowsparse.transforms.varying import (
     LEAST_SIZE,
     GraphAtSizes,
     VaryingGraph,
-    with_numbered_sizes,
+    without_sizes,
 )
 
 _MOST_SIZES = 1024  # the signatures that are remembered for a quick look-up
@@ -44,7 +44,7 @@ class Fused:
             y.op and y.op.passes for y in outputs
         )
 
-    def at(self, varying: VaryingGraph, sizes: Sequence[int]) -> "Fused":
+    def at(self, varying: VaryingGraph, sizes: Values) -> "Fused":
         """Return this function for some sizes, if `varying` is its graph."""
         other = object.__new__(Fused)
         vars(other).update(vars(self), compiled=GraphAtSizes(varying, sizes))
@@ -66,42 +66,49 @@ class _VaryingSignatures(Signatures[Fused]):
     def _new(
         self, key: list[Any], places: list[int], leaves: list[Argument], structure: tree.Structure
     ) -> Fused:
-        types, sizes = with_numbered_sizes([key[k + 2] for k in places])
-        general = list(key)
-        for k, type in zip(places, types, strict=True):
-            general[k + 2] = type
+        general, sizes = list(key), list[int]()
+        for k in places:
+            general[k + 2] = without_sizes(key[k + 2], sizes)
         traces = self._varying.get(tuple(general), [])
         if traces is None or not sizes:
             return super()._new(key, places, leaves, structure)
-        found = next((x for x in traces if x[1].holds_for(sizes)), None)
-        if found is None:
-            # If this fails, a trace with integers either works or gives the plainest error.
-            with suppress(Exception):
-                trace, found = self._trace_varying(types, sizes, places, leaves, structure)
-            if found is None:
-                fused = super()._new(key, places, leaves, structure)
-                self._varying[tuple(general)] = None
-                return fused
+        for shared, varying in traces:
+            if values := varying.values_for(sizes):
+                return self._remember(key, shared.at(varying, values))
+        # If this fails, a trace with integers either works or gives the plainest error.
+        with suppress(Exception):
+            types = [general[k + 2] for k in places]
+            trace, shared, varying = self._trace_varying(types, sizes, places, leaves, structure)
+            fused = shared.at(varying, varying.values_for(sizes) or {})
             if not self._keeps(trace, leaves):
-                return found[0].at(found[1], sizes)
-            self._varying[tuple(general)] = [found, *(self._varying.get(tuple(general)) or ())]
+                return fused
+            others = self._varying.get(tuple(general)) or ()
+            self._varying[tuple(general)] = [(shared, varying), *others]
+            return self._remember(key, fused)
+        fused = super()._new(key, places, leaves, structure)
+        self._varying[tuple(general)] = None
+        return fused
+
+    def _remember(self, key: list[Any], fused: Fused) -> Fused:
         if len(self._known) >= _MOST_SIZES:
             self._known = {}
-        fused = self._known[tuple(key)] = found[0].at(found[1], sizes)
+        self._known[tuple(key)] = fused
         return fused
 
     def _trace_varying(
         self, types: list[Any], sizes: list[int], *call: Any
-    ) -> tuple[GraphTrace, tuple[Fused, VaryingGraph]]:
-        """Trace with a `Size` for each negative number in `types`. `call` is as for `_trace`."""
-        values = {Variable(n, LEAST_SIZE): n for n in sizes}
-        variables: list[Any] = [*map(Size.of, values)]
-        shapes = [tuple(variables[~n] if n < 0 else n for n in t[0]) for t in types]
+    ) -> tuple[GraphTrace, Fused, VaryingGraph]:
+        """Trace with a `Size` for each None in the shapes of `types`. `call` is for `_trace`."""
+        variables = {n: Variable(n, LEAST_SIZE) for n in sizes}
+        stand_for = [variables[n] for n in sizes]
+        symbols = map(Size.of, stand_for)
+        shapes: Any = [tuple([next(symbols) if n is None else n for n in t[0]]) for t in types]
         trace = GraphTrace([array_type(s, *t[1:]) for s, t in zip(shapes, types, strict=True)])
+        values = {variable: n for n, variable in variables.items()}
         with Assumptions(values, user_is_running, trace.as_number, trace.as_traced) as assumptions:
             fused = Fused(self._trace(trace, *call))
             variables_within(tuple(x.op for x in fused.compiled.steps))  # fixes any that are hidden
-        return trace, (fused, VaryingGraph(fused.compiled, assumptions))
+        return trace, fused, VaryingGraph(fused.compiled, assumptions, stand_for)
 
 
 def fuse(f: Callable[..., Result]) -> Callable[..., Result]:

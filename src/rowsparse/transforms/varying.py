@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.types import DENSE, TRANSPOSES, ArrayType
-from rowsparse.dtypes import INTEGERS
 from rowsparse.engine.graph import Node, nodes_at
 from rowsparse.engine.schedule import Schedule
 from rowsparse.engine.tracing import Tracer
@@ -23,24 +22,15 @@ _LARGEST_SIZE = 1 << 40  # beyond which a product of sizes might not fit a word
 _MOST_SCHEDULES = 64  # of one graph
 
 
-def varying_axes(type: ArrayType) -> list[int]:
-    """Return the axes of an argument whose sizes a trace leaves open."""
+def without_sizes(type: ArrayType, sizes: list[int]) -> tuple[Any, ...]:
+    """Return an argument's type with None for each size that may vary, and add those to `sizes`."""
     shape, dtype, stype = type
-    first = int(stype in TRANSPOSES)
-    axes = range(len(shape)) if stype == DENSE and dtype in INTEGERS else range(first, first + 1)
-    return [a for a in axes if a < len(shape) and LEAST_SIZE <= shape[a] <= _LARGEST_SIZE]
-
-
-def with_numbered_sizes(types: Sequence[ArrayType]) -> tuple[list[Any], list[int]]:
-    """Return `types` with -1, -2 and so on for the sizes that vary, and those distinct sizes."""
-    numbers: dict[int, int] = {}
-    general = []
-    for type in types:
-        shape = list(type[0])
-        for a in varying_axes(type):
-            shape[a] = numbers.setdefault(shape[a], ~len(numbers))
-        general.append((tuple(shape), type[1], type[2]))
-    return general, list(numbers)
+    open_shape: list[int | None] = list(shape)
+    for a in range(len(shape)) if dtype.kind in "iu" and stype == DENSE else [stype in TRANSPOSES]:
+        if shape and LEAST_SIZE <= shape[a] <= _LARGEST_SIZE:
+            sizes.append(shape[a])
+            open_shape[a] = None
+    return tuple(open_shape), dtype, stype
 
 
 class _Lowered(NamedTuple):
@@ -52,28 +42,35 @@ class _Lowered(NamedTuple):
 
 
 class VaryingGraph:
-    """A graph in whose types the `variables` stand, traced under these `assumptions`."""
+    """A graph that was traced under `assumptions`, with the variable `stand_for[k]` for size `k`.
 
-    def __init__(self, graph: CompiledGraph, assumptions: Assumptions):
-        self.graph, self._assumptions = graph, assumptions
-        self.variables, self._fixed = list(assumptions.values), assumptions.fixed()
+    Sizes that were equal have the same variable.
+    """
+
+    def __init__(self, graph: CompiledGraph, assumptions: Assumptions, stand_for: list[Variable]):
+        self.graph, self._assumptions, self._stand_for = graph, assumptions, stand_for
+        self._fixed = assumptions.fixed()
         self._lowered: list[_Lowered] = []
 
-    def holds_for(self, sizes: Sequence[int]) -> bool:
-        """Return whether tracing the function at these sizes would give this graph."""
-        return self._assumptions.hold_for(dict(zip(self.variables, sizes, strict=True)))
+    def values_for(self, sizes: Sequence[int]) -> Values | None:
+        """Return the variables' values, or None if a trace at these sizes might differ."""
+        values: dict[Variable, int] = {}
+        for variable, n in zip(self._stand_for, sizes, strict=True):
+            if values.setdefault(variable, n) != n:
+                return None
+        return values if self._assumptions.hold_for(values) else None
 
-    def schedule_for(self, sizes: Sequence[int]) -> tuple[Schedule, Values] | None:
+    def schedule_for(self, sizes: Values) -> tuple[Schedule, Values] | None:
         """Return a schedule that holds for these sizes, and its variables' values.
 
         The result is None if some operator can be lowered only for true integers.
         """
         for variables, assumptions, schedule in self._lowered:
-            if assumptions.hold_for(values := dict(zip(variables, sizes, strict=True))):
+            if assumptions.hold_for(values := dict(zip(variables, sizes.values(), strict=True))):
                 return schedule, values
         # The variables are new, since a cache that knew them would hide what it had assumed.
-        values = {Variable(n, LEAST_SIZE): n for n in sizes}
-        renamed = {**dict(zip(self.variables, map(Size.of, values), strict=True)), **self._fixed}
+        values = {Variable(n, LEAST_SIZE): n for n in sizes.values()}
+        renamed = {**dict(zip(sizes, map(Size.of, values), strict=True)), **self._fixed}
         try:
             with Assumptions(values) as assumptions:
                 schedule = Schedule(*_ends_at(self.graph, renamed))
@@ -93,9 +90,9 @@ def _ends_at(graph: CompiledGraph, values: Any) -> tuple[list[Node], list[Node]]
 class GraphAtSizes(CompiledGraph):
     """A `VaryingGraph` at some sizes. Its own nodes are made only if a transformation asks."""
 
-    def __init__(self, varying: VaryingGraph, sizes: Sequence[int]):
-        self._varying, self._sizes = varying, sizes
-        self._values = values = dict(zip(varying.variables, sizes, strict=True))
+    def __init__(self, varying: VaryingGraph, values: Values):
+        self._varying, self._values = varying, values
+        self._shared: tuple[Schedule, Values] | None = None
         self.constants = [
             float(value_of(x.terms, values)) if isinstance(x, Size) else x
             for x in varying.graph.constants
@@ -109,13 +106,11 @@ class GraphAtSizes(CompiledGraph):
     inputs = property(lambda self: self._ends[0])  # type: ignore[assignment]
     outputs = property(lambda self: self._ends[1])  # type: ignore[assignment]
 
-    @cached_property
-    def _shared(self) -> tuple[Schedule, Values]:
-        return self._varying.schedule_for(self._sizes) or (self.schedule, {})
-
     def __call__(self, values: Sequence[Operand]) -> Sequence[Result]:
         for x in values:
             if isinstance(x, Tracer):
                 return super().__call__(values)
+        if self._shared is None:
+            self._shared = self._varying.schedule_for(self._values) or (self.schedule, {})
         schedule, sizes = self._shared
         return schedule(values, sizes)
