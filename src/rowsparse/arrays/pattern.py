@@ -86,9 +86,9 @@ class Pattern:
             pattern, order = self.transposed(width)
             ends: Any = pattern.indptr
             assert order is not None
-            columns = np.flatnonzero(ends[1:] > ends[:-1])
-            starts = np.append(ends[columns], ends[-1])
-            self._by_column = ByColumn(Pattern(columns), starts, order, pattern.indices)
+            used = np.flatnonzero(ends[1:] > ends[:-1])
+            firsts = np.append(ends[used], ends[-1])
+            self._by_column = ByColumn(Pattern(used), firsts, order, pattern.indices)
         elif self._by_column is None:
             columns, starts, order = backend().sort_into_segments(self.indices, width)
             rows = backend().take(self.entry_rows, order)

@@ -42,7 +42,7 @@ class SparseArray(BaseArray):
             return object.__new__(cls)
         if any(issubclass(k, BaseArray) and not issubclass(k, SparseArray) for k in kinds):
             # The result is a tracer, so Python does not call `__init__` on it.
-            return cls._traced(*parts, **named)  # type: ignore[attr-defined,no-any-return]
+            return cls._traced(*parts, **named)  # type: ignore[attr-defined]
         return object.__new__(hooks.class_for(cls, given))
 
     @classmethod

@@ -39,7 +39,7 @@ def as_integers(values: Any, name: str) -> tuple[int, ...]:
     items = values if isinstance(values, tuple | list) or np.ndim(values) else (values,)
     if any(isinstance(n, bool) or not hasattr(n, "__index__") for n in items):
         raise TypeError(f"{name} must be an integer or a tuple of integers, not {values!r}")
-    return tuple(n if type(n) is Size else operator.index(n) for n in items)
+    return tuple(n if type(n) is Size else operator.index(n) for n in items)  # type: ignore[misc]
 
 
 def as_shape(shape: ShapeLike) -> Shape:

@@ -37,6 +37,7 @@ from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
 from rowsparse.engine.tracing import Tracer, innermost
 
+_new_tuple = tuple.__new__
 _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
 
 # An `ArrayType`, or a plain tuple of its fields, which is equal to it and quicker to make.
@@ -118,8 +119,8 @@ def is_scipy(x: ArrayLike) -> bool:
 
 def type_of(x: Operand) -> ArrayType:
     """Return the shape, element type and storage type of an operand."""
-    if isinstance(x, DENSE_ARRAYS):
-        return array_type(x.shape, x.dtype)
+    if isinstance(x, DENSE_ARRAYS):  # as `array_type` does, with one call less
+        return _new_tuple(ArrayType, (x.shape, x.dtype, DENSE))
     return x._type if isinstance(x, BaseArray) else _NUMBER_TYPES[type(x)]
 
 
@@ -161,8 +162,9 @@ def apply(op: Operator, *args: Operand) -> Result:
     """Call `op` on operands. If any is a tracer, the innermost trace handles the call."""
     known = plan(op, args)
     if known is None:
-        if not op.takes_transposes and any(map(is_transpose, args)):
-            return _apply_to_transposes(op, args)
+        for x in () if op.takes_transposes else args:
+            if isinstance(x, BaseArray) and x._type.stype in TRANSPOSES:
+                return _apply_to_transposes(op, args)
         trace = innermost(args)
         assert trace
         return trace.process(op, args)

@@ -115,8 +115,8 @@ def stored_part(x: ArrayLike, name: str) -> Result:
     Raises:
         AttributeError: If `x` has no such part, or its pattern is not known, as inside `fuse`.
     """
-    array: Array = array_operand(x, "x", transposed=name == "nnz")
-    if array.stype == DENSE or (name == "indptr" and array.stype != CSR):
+    array = array_operand(x, "x", transposed=name == "nnz")
+    if type_of(array).stype == DENSE or (name == "indptr" and array.stype != CSR):
         raise AttributeError(f"{x!r} has no {name}")
     try:
         value = concrete(array, "read")

@@ -152,14 +152,33 @@ def reshape(x: ArrayLike, shape: ShapeLike) -> Result:
 
 @implements("ravel")
 def ravel(x: ArrayLike) -> Result:
-    """Return the elements of `x` as a vector, in row-major order."""
+    """Return the elements of `x` as a vector, in row-major order.
+
+    The result's storage is that of `reshape`.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.ravel([[1, 2], [3, 4]])
+        array([1, 2, 3, 4])
+    """
     array: Array = array_operand(x, "x")
     return reshape(array, math.prod(array.shape))
 
 
 @implements("squeeze")
 def squeeze(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
-    """Return `x` without the axes `axis`, which must have size 1, or without all such axes."""
+    """Return `x` without the axes `axis`, which must have size 1, or without all such axes.
+
+    The result's storage is that of `reshape`.
+
+    Raises:
+        ValueError: If an axis is out of range or repeated, or its size is not 1.
+
+    Example:
+        >>> import numpy as np, rowsparse as rs
+        >>> rs.squeeze(np.ones((1, 3, 1)), 0).shape
+        (3, 1)
+    """
     array: Array = array_operand(x, "x", transposed=True)
     shape = array.shape
     axes = as_axes(axis, len(shape))
@@ -170,7 +189,18 @@ def squeeze(x: ArrayLike, axis: ShapeLike | None = None) -> Result:
 
 @implements("expand_dims")
 def expand_dims(x: ArrayLike, axis: ShapeLike) -> Result:
-    """Return `x` with new axes of size 1, which `axis` numbers among those of the result."""
+    """Return `x` with new axes of size 1, which `axis` numbers among those of the result.
+
+    The result's storage is that of `reshape`.
+
+    Raises:
+        ValueError: If an axis is out of range or repeated.
+
+    Example:
+        >>> import rowsparse as rs
+        >>> rs.expand_dims(rs.zeros((5, 3)), 1)
+        RowSparseArray(shape=(5, 1, 3), dtype=float32, stored=0)
+    """
     array: Array = array_operand(x, "x")
     given = as_integers(constant(axis, "axis"), "axis")
     ndim, sizes = array.ndim + len(given), iter(array.shape)

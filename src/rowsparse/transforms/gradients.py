@@ -184,8 +184,8 @@ def value_and_grad(
         dtype = type_of(out).dtype
         head = backend().from_host(np.array(1, dtype if dtype in FLOATS else FLOAT64))
         gradients = tree.unflatten(structure, _gradients(tape, [out], [head], inputs))
-        value, *others = tape.split([out, *others])[0]
-        return value, gradients[0] if is_single else gradients, others
+        value, *values = tape.split([out, *others])[0]
+        return value, gradients[0] if is_single else gradients, values
 
     @functools.wraps(f, updated=())
     def differentiated(*args: ArrayTree, **options: Argument) -> tuple[ArrayLike, ArrayTree]:

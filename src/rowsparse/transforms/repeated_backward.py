@@ -1,4 +1,4 @@
-"""Remembers the operator calls of a backward pass over small arrays, which a loop repeats.
+"""Remembers the operator calls of a backward pass, which a loop repeats.
 
 Gradient rules depend only on types. So tapes with the same operators, types and wiring make the
 same calls, and running those straight from their plans gives the same bits in a part of the time.
@@ -24,7 +24,6 @@ _Shortcut = Callable[..., list[Array | None]]
 
 _MOST_TAPES = 256
 _MOST_CALLS = 256  # on one tape
-_MOST_BYTES = 1 << 18  # in one array, since a shortcut frees none before its end
 
 # For each signature of a tape: its shortcut, or how often it has come without one.
 _known: dict[Hashable, _Shortcut | int] = {}
@@ -51,7 +50,8 @@ def repeated(
 
     `ends` must tell apart whatever `pull_back` depends on besides the tape's calls.
     """
-    if backend() is not CPU or len(tape.entries) > _MOST_CALLS:
+    is_nested = tape.is_nested or any(isinstance(g, Tracer) for g in heads)
+    if is_nested or backend() is not CPU or len(tape.entries) > _MOST_CALLS:
         return pull_back(tape, heads)
     signature: list[Hashable] = [ends]
     operands: list[Operand] = [*heads]
@@ -60,16 +60,13 @@ def repeated(
             return pull_back(tape, heads)
         signature += entry.op, entry.types, entry.inputs, *entry.call.local.items()
         operands += *entry.call.args, entry.call.out
-    if any(issubclass(kind, Tracer) for kind in set(map(type, operands))):
-        return pull_back(tape, heads)
     known = _known.get(key := tuple(signature), 0)
     if not isinstance(known, int):
         return known(*operands)
     if len(_known) >= _MOST_TAPES:
         _known.clear()
     _known[key] = known + 1
-    is_due = known + 1 == eager.CALLS_BEFORE_SHORTCUT
-    if is_due and all(getattr(x, "nbytes", 0) <= _MOST_BYTES for x in operands):
+    if known + 1 == eager.CALLS_BEFORE_SHORTCUT:
         _known[key] = _shortcut(pull_back, tape, len(heads), operands) or known + 1
     return pull_back(tape, heads)
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, reduce
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
@@ -14,8 +16,8 @@ import numpy as np
 from rowsparse.arrays.base import Array, Operand
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
-from rowsparse.engine.dispatch import apply, is_transpose, type_of, written_out
-from rowsparse.engine.fallback import no_fallback_warnings
+from rowsparse.engine.dispatch import apply, is_transpose, plan_for, type_of, written_out
+from rowsparse.engine.fallback import no_fallback_warnings, warn
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.ops.add_n import add_n
@@ -26,6 +28,7 @@ from rowsparse.ops.sums import unbroadcast
 # A function from the head gradient of each output to the gradient of each input. None is zero.
 Backward: TypeAlias = Callable[..., Sequence[Array | None]]
 
+_NUMBER = attrgetter("number")
 _MOST_COPIED = 1 << 16  # bytes of a constant array that every tape copies
 
 
@@ -101,6 +104,7 @@ class Tape(Trace):
 
     def __init__(self) -> None:
         super().__init__()
+        self.is_nested = False  # whether a call has had the tracers of an enclosing trace
         self.count = 0  # the number of variables so far
         self.entries: list[_Entry | OperatorCall] = []
 
@@ -147,14 +151,21 @@ class Tape(Trace):
 
     def process(self, op: Operator, args: Sequence[Operand]) -> Operand:
         values, variables, local = self.split(args)
-        value = apply(op, *values)
+        types = tuple(map(type_of, values))
+        if any(map(isinstance, values, repeat(Tracer))):
+            self.is_nested, value = True, apply(op, *values)
+        else:  # as `apply` would, but from the types that are at hand
+            _, run, warning = plan_for(op, *types)
+            if warning:
+                warn(warning)
+            value = run(*values)
         if not op.differentiable:
             return value
-        types, out = tuple(map(type_of, values)), TapeTracer(self, value, False)
+        out = TapeTracer(self, value, False)
         if out._type.stype not in (DENSE, NUMBER):  # A dense result's gradient is never local.
             out.local = _is_local(op, types, *local.items())
         call = self.forward_call(op, ForwardCall(values, value, local))
-        inputs = tuple([x.number for x in variables])
+        inputs = tuple(map(_NUMBER, variables))
         self.entries.append(OperatorCall(op, call, types, inputs, out.number, out.local))
         return out
 

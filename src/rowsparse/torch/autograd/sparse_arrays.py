@@ -90,11 +90,11 @@ class TensorTransposed(TransposedCSR, TensorCSR):
     __slots__ = ()
 
     def written_out(self) -> CSRArray:
-        return asarray(self, CSR)  # type: ignore[no-any-return]
+        return asarray(self, CSR)
 
     def settle(self) -> None:
         if self._owns_source:
-            with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.inference_mode(False), torch.enable_grad():
                 self._become(self.written_out())
 
     @property
