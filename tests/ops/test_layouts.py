@@ -72,3 +72,10 @@ def test_floats_saturate_as_integers(source):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         expected = [min(max(int(value), low), high) for value in x]
         assert stored.astype(dtype).data[0].tolist() == [*expected, high, low, 0]
+
+
+def test_extremes_of_more_elements_than_their_type_can_count(rng):
+    for storage in (R, C):
+        x = random_array(rng, (300, 2), storage, "int8", density=1, low=1)
+        for axis in (None, 0):
+            assert_close(rs.min(x, axis), dense(x).min(axis), D, "int8")

@@ -96,8 +96,8 @@ class Extreme(Reduction):
         else:
             stored = super().run(x)
         counts = stored_counts(x, self.axes)
-        counts = counts if isinstance(counts, float) else counts.reshape(result.shape)
-        return apply(_with_zeros(self.is_min), stored, counts, float(self.count(x._type)))
+        counts = counts.reshape(result.shape) if counts.shape else counts
+        return apply(_with_zeros(self.is_min), stored, counts, np.array(float(self.count(x._type))))
 
     def _of_columns(self, values: np.ndarray, columns: DenseArray, width: int) -> np.ndarray:
         """Return the extreme of the values in each column, or anything if it has none."""
@@ -181,14 +181,14 @@ def _with_zeros(is_min: bool) -> Elementwise:
     return Unconverted("min" if is_min else "max", formula, first_type)
 
 
-def stored_counts(x: ConcreteArray, axes: tuple[int, ...]) -> DenseArray | float:
+def stored_counts(x: ConcreteArray, axes: tuple[int, ...]) -> DenseArray:
     """Return how many elements a sparse array stores along `axes`, which are kept at size 1."""
     assert isinstance(x, SparseArray)
     pattern = x._pattern
     if pattern.indptr is None and 0 in axes:
-        return float(pattern.count * math.prod(x.shape[a] for a in axes[1:]))
+        return np.array(pattern.count * math.prod(x.shape[a] for a in axes[1:]))
     if pattern.indptr is not None and len(axes) == 2:
-        return float(pattern.count)
+        return np.array(pattern.count)
     if pattern.indptr is not None and axes == (1,):
         return (pattern.indptr[1:] - pattern.indptr[:-1]).reshape((-1, 1))
     return apply(sums.Sum(axes, True), apply(_ONES, x))
