@@ -47,13 +47,15 @@ def _describe(arguments: Iterable[Any], key: list[Any], inputs: list[Any]) -> bo
     for x in arguments:
         kind = type(x)
         if kind is np.ndarray:
-            key += x.shape, x.dtype
+            key.append(x.shape)
+            key.append(x.dtype)
             inputs.append(x)
         elif kind in _SPARSE:
             key.append(x._type)
             inputs.append(x)
         elif kind in _BY_VALUE:
-            key += kind, x
+            key.append(kind)
+            key.append(x)
         elif kind is float:
             key.append(kind)
             inputs.append(x)
@@ -169,7 +171,7 @@ def _with_shortcuts(function: Callable[P, T]) -> Callable[P, T]:
             return ordinary(*args, **options)
         parts: list[Any] = [*options]
         inputs: list[Any] = []
-        if not _describe((*args, *options.values()) if options else args, parts, inputs):
+        if not _describe([*args, *options.values()] if options else args, parts, inputs):
             return ordinary(*args, **options)
         run = shortcuts.get(key := tuple(parts))
         if run and (result := run(*inputs)) is not None:

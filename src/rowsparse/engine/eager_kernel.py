@@ -83,7 +83,7 @@ def _direct(
     scatters = buffer.rows == INDEXED
     if scatters:
         indexed.append((len(fetches), lambda pattern: pattern.indices))
-    kind = CLASSES.get(stype)
+    kind: Any = CLASSES.get(stype)
     allocate, new = np.zeros if scatters else np.empty, object.__new__
     out_shape, out_dtype = (math.prod(shape), buffer.dtype) if finish else (shape, dtype)
 
@@ -116,4 +116,16 @@ def _direct(
             last.call(1, out_shape, 1, 1, 0, 0, partials, out, *last.constants)
         return out
 
-    return run
+    def run_on_stored(x: Any, into: ConcreteArray | None = None) -> Operand:
+        """Do what `run` does, without its lists, for one sparse argument and a sparse result."""
+        rows = (pattern := x._pattern).count * spread
+        if 0 < rows <= most_rows and backend() is CPU:
+            result: Any = new(kind)
+            result._data = out = allocate((pattern.count, *stored), dtype)
+            result._pattern, result._type = pattern, type
+            if launch.call(rows, width, rows, 1, 0, 0, x._data, out):
+                return result
+        return general(x, into=into)
+
+    is_plain = places == [0] and count == 1 and not (indexed or launch.constants)
+    return run_on_stored if kind and is_plain else run
