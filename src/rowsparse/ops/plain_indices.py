@@ -10,7 +10,7 @@ from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import INT64
+from rowsparse.dtypes import BOOL, INT64
 from rowsparse.engine.calls import public
 from rowsparse.engine.dispatch import operand
 from rowsparse.engine.tracing import Tracer
@@ -50,13 +50,15 @@ def tidy(span: range) -> range:
 
 
 def _plain_positions(k: Any, axis: int, size: int) -> int | Positions | None:
-    """Return what an integer, a slice of integers or a vector of ids picks, or else None."""
+    """Return what an integer, a slice of integers, a vector of ids or a mask picks, or else None."""
     kind = type(k)
     if kind is slice:
         is_plain = {type(k.start), type(k.stop), type(k.step)} <= _BOUNDS
         return tidy(range(size)[k]) if is_plain else None
     if kind is np.ndarray and k.ndim == 1 and k.dtype.kind == "i":
         return checked_ids(k, axis, size)
+    if kind is np.ndarray and k.shape == (size,) and k.dtype == BOOL:
+        return k.nonzero()[0]
     return int(k) % size if kind in _INTEGERS and -size <= k < size else None
 
 
