@@ -108,6 +108,23 @@ def test_the_result_of_an_operator_on_a_transpose_can_be_written_to(rng, storage
     assert_close(out, 5 * given.T, C)
 
 
+@pytest.mark.parametrize("storage", [C, R])
+def test_a_trace_outlives_a_result_on_a_transpose_becoming_writable(rng, storage):
+    x, v = random_array(rng, (4, 4), storage), rng.normal(size=4)
+
+    def loss(v):
+        total = rs.sum(v @ (matrix := x.T * 2))
+        return total + matrix.data.sum()
+
+    for _ in range(10):
+        assert_close(rs.grad(loss)(v), 2 * dense(x).sum(0))
+    captured = x.T * 2
+    f = rs.fuse(lambda v: captured @ v + v @ captured)
+    f(v)
+    captured.data[...] *= 3
+    assert_close(f(v), 6 * (dense(x).T + dense(x)) @ v)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse])
 def test_only_a_transpose_itself_gives_a_row_sparse_product(rng, wrap):
     x, v = random_array(rng, (5, 4), C), rng.normal(size=5)
