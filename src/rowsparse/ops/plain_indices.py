@@ -50,7 +50,7 @@ def tidy(span: range) -> range:
 
 
 def _plain_positions(k: Any, axis: int, size: int) -> int | Positions | None:
-    """Return what an integer, a slice of integers, a vector of ids or a mask picks, or else None."""
+    """Return what an integer, a slice of integers, or a vector of ids or bools picks, or None."""
     kind = type(k)
     if kind is slice:
         is_plain = {type(k.start), type(k.stop), type(k.step)} <= _BOUNDS
