@@ -201,6 +201,7 @@ class Size:
     """An integer that is a polynomial of variables. Equal polynomials have equal hashes."""
 
     __slots__ = ("terms",)
+    ndim = 0  # so that `np.ndim` needs no value
 
     def __init__(self, terms: Terms):
         self.terms = terms
