@@ -210,6 +210,30 @@ def test_a_result_made_from_a_transpose_acts_as_plain_csr(right, rng):
     assert_close(found, 2 * dense(a) @ np.ones((4, 4)), R)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_large_product_of_tensors_keeps_its_type_under_autocast(step, rng):
+    torch = pytest.importorskip("torch")
+    a, b = (rng.random(shape, "float32") for shape in ((900, 40), (40, 30)))
+    with torch.autocast("cpu"):
+        found = rs.matmul(torch.from_numpy(a), b[::step])
+    assert_close(found.numpy(), wide(a) @ wide(b[::step]), D, "float32")
+
+
+@pytest.mark.parametrize("width", [3, 17, 130])
+@pytest.mark.parametrize("storage", [D, R])
+def test_gradient_of_edge_weights(storage, width, rng):
+    a, table = random_array(rng, (200, 150), C), random_array(rng, (150, width), storage)
+    head = np.asfortranarray(rng.normal(size=(200, width)))
+    head[0] = np.inf  # which an absent row of the table must not turn into NaN
+    by_weights = rs.grad(
+        lambda w: rs.sum((rs.CSRArray(w, a.indices, a.indptr, a.shape) @ table) * head)
+    )
+    with np.errstate(invalid="ignore"):
+        expected = np.where(stored(table)[:, 0], head @ dense(table).T, 0)[stored(a)]
+    for found in on_threads(lambda: by_weights(a.data)):
+        assert_close(found, expected)
+
+
 def test_terms_that_cancel_leave_a_stored_zero():
     a, b = rs.asarray([[1.0, 1.0]], C), rs.asarray([[1.0, 0.0], [-1.0, 0.0]], C)
     assert stored(a @ b).tolist() == [[True, False]]

@@ -4,14 +4,12 @@ import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.cpu import column_sums as in_place
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import BOOL, DType
+from rowsparse.dtypes import DType
 from rowsparse.kernels.rows import rows_at
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.kernels.storage import to_dense
@@ -43,9 +41,8 @@ def used_columns(pattern: Pattern, columns: int) -> Pattern:
     if (used := _used_columns.get(pattern)) is None:
         if pattern._by_column or not _needs_no_sort(pattern, columns, 1):
             return pattern.by_column(columns).columns
-        marks = np.zeros(columns, BOOL)
-        marks[pattern.indices] = True
-        used = _used_columns[pattern] = Pattern(marks.nonzero()[0])
+        marked = in_place.used_columns(pattern.indices, columns)  # type: ignore[arg-type]
+        used = _used_columns[pattern] = Pattern(marked)
     return used
 
 

@@ -21,7 +21,7 @@ from rowsparse.arrays.types import (
     array_type,
 )
 from rowsparse.backends import CPU, backend
-from rowsparse.backends.cpu import blas
+from rowsparse.backends.cpu import blas, sampled
 from rowsparse.backends.cpu.csr_product import csr_product
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT64, FLOATS, INT64, DType, compute_type
@@ -30,7 +30,7 @@ from rowsparse.kernels.entries import take_rows
 from rowsparse.kernels.rows import IndexedRows, dot_rows, move_program
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.kernels.storage import to_csr, to_dense
-from rowsparse.kernels.tables import copied_rows, places_among, table_rows
+from rowsparse.kernels.tables import contiguous, copied_rows, places_among, table_rows
 from rowsparse.program.program import OPTIONAL, Buffer
 
 Kernel = Callable[[Any, Any, DType], Any]  # takes two operands and the element type of the result
@@ -251,7 +251,12 @@ def sampled_product(like: CSRArray, left: Any, right: Any, dtype: DType) -> Dens
     elif not kinds <= {DENSE, ROW_SPARSE}:
         left, right = (x if _stype(x) == TRANSPOSED else to_csr(x) for x in (left, right))
         return _sampled_from_csr(like, left, right, dtype)
-    return dot_rows(table_rows(left, pattern.entry_rows), table_rows(right, pattern.indices), dtype)
+    rows = table_rows(right, pattern.indices)
+    if backend() is CPU and _stype(left) == DENSE and rows.width <= sampled.WIDEST_ROW:
+        parts: Any = pattern.indptr, contiguous(left), contiguous(rows.source), rows.index  # type: ignore[arg-type]
+        if left.size and parts[2].size:
+            return sampled.sampled_dots(*parts, dtype)  # type: ignore[call-arg]
+    return dot_rows(table_rows(left, pattern.entry_rows), rows, dtype)
 
 
 def _sampled_from_csr(like: CSRArray, left: CSRArray, right: CSRArray, dtype: DType) -> DenseArray:

@@ -6,6 +6,7 @@ from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu.memory import ALIGNED_FROM
 from rowsparse.backends.cpu.strided import strided_rows
 from rowsparse.backends.dense import DenseArray
 from rowsparse.kernels.rows import IndexedRows, gather, rows_at
@@ -13,6 +14,7 @@ from rowsparse.program.program import OPTIONAL
 
 _SLOTS_PER_ID = 8  # up to which a slot for every row of a table is quicker than searching
 _SMALL = 1 << 13  # elements, up to which NumPy's own copy ends sooner
+_FEW_ROWS = 1 << 11  # up to which NumPy's `take` does too, if they are short
 
 
 def places_among(ids: DenseArray, stored: Pattern, height: int) -> DenseArray:
@@ -52,7 +54,7 @@ def copied_rows(x: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
     """Return the rows `ids` as a new contiguous array. The ids are a vector, and are in range."""
     if type(x) is np.ndarray:
         if x.flags.c_contiguous:
-            if len(ids) * x.size <= _SMALL * len(x):
+            if len(ids) <= _FEW_ROWS and len(ids) * x.nbytes <= ALIGNED_FROM * len(x):
                 return x.take(ids, 0)  # type: ignore[arg-type]
         elif x.ndim == 2 and len(ids) < 2 * len(x):
             return strided_rows(x, ids)  # type: ignore[arg-type]

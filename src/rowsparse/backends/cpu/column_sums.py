@@ -13,7 +13,7 @@ from rowsparse.backends.cpu.assembler import Value, constant
 from rowsparse.backends.cpu.batch import PER_THREAD, tasks_for
 from rowsparse.backends.cpu.handwritten import Writer, WrittenKernel
 from rowsparse.backends.cpu.memory import empty
-from rowsparse.dtypes import FLOATS, DType, compute_type, sum_type
+from rowsparse.dtypes import BOOL, FLOATS, DType, compute_type, sum_type
 
 _WIDEST_PANEL = 8  # totals, which fill a cache line
 _MOST_PARTS = 16
@@ -60,6 +60,22 @@ def column_sums(
     return out
 
 
+def used_columns(indices: np.ndarray, columns: int) -> np.ndarray:
+    """Return the distinct `indices` in order, by marking each among that many columns."""
+    marks = np.zeros(columns, BOOL)
+    _marking().launch(len(indices), 1, len(indices), indices, marks)
+    return marks.nonzero()[0]
+
+
+@cache
+def _marking() -> WrittenKernel:
+    asm = Writer("count", "indices", "marks")
+    with asm.tasks(), asm.loop(0, asm.words["count"]) as k:
+        place = asm.offset(asm.pointer("marks"), asm.word(asm.pointer("indices"), k), 1)
+        asm.do(f"store i8 1, ptr {place}")
+    return WrittenKernel(asm)
+
+
 @cache
 def _panels(width: int) -> tuple[int, int]:
     """Return the number of panels, and their width. The last may overlap the one before it."""
@@ -102,10 +118,7 @@ def _adding(
         else:
             left = asm.smaller(asm.let(f"mul i64 {panel}, {lanes}"), width - lanes)
             start = asm.offset(asm.pointer("factors"), left, factors.itemsize)
-            top, bottom = (
-                asm.lower_bound(words["height"], lambda r: asm.word(indptr, r), k)
-                for k in (first, stop)
-            )
+            top, bottom = asm.rows_of(indptr, words["height"], first, stop)
             with asm.loop(top, bottom) as row:
                 factor = asm.load(asm.offset(start, row, factors.itemsize * width), factors, lanes)
                 after = asm.let(f"add i64 {row}, 1")

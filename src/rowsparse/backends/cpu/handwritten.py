@@ -41,6 +41,10 @@ class Writer(Assembler):
         ends = [self.let(f"mul i64 {total}, {end}") for end in (k, self.let(f"add i64 {k}, 1"))]
         return [self.let(f"udiv i64 {end}, {shares}") for end in ends]
 
+    def rows_of(self, indptr: str, height: str, first: str, stop: str) -> list[str]:
+        """Return the start and the stop of the CSR rows that begin in a range of entries."""
+        return [self.lower_bound(height, lambda r: self.word(indptr, r), k) for k in (first, stop)]
+
 
 class WrittenKernel:
     """The compiled kernel of a `Writer`."""
