@@ -11,7 +11,7 @@ from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import CSR, ROW_SPARSE, Shape, array_type
 from rowsparse.arrays.validation import as_id_vector
 from rowsparse.backends import cpu
-from rowsparse.backends.cpu.layouts import are_equal, is_index_vector
+from rowsparse.backends.cpu.layouts import is_index_vector
 from rowsparse.dtypes import NUMBERS
 
 # The last shape and pattern that were made from each array of columns, by its `id`. A pattern keeps
@@ -61,8 +61,11 @@ def _from_compressed(x: Any, shape: Shape) -> CSRArray:
     owner = indices.base if type(indices.base) is np.ndarray else indices  # which `x.T` has too
     if known := _known.get(id(owner)):
         known_shape, pattern = known
-        parts: Any = pattern.indices, pattern.indptr
-        if known_shape == shape and are_equal(indptr, parts[1]) and are_equal(indices, parts[0]):
+        if (
+            known_shape == shape
+            and len(indptr) == shape[0] + 1
+            and pattern.has_parts(indices, indptr)
+        ):
             return CSRArray._of(data, pattern, array_type(known_shape, data.dtype, CSR))
     matrix = CSRArray(data, indices, indptr, shape)
     if matrix._data is data:  # so the entries are in the pattern's order

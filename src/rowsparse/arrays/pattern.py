@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowsparse.backends import CPU, backend
+from rowsparse.backends.cpu.layouts import are_equal, is_index_vector
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import INT64
 
@@ -27,6 +28,13 @@ class Transposition(NamedTuple):
     pattern: Pattern
     # Each entry's position in the CSR pattern that was transposed. It is None for a row-sparse one.
     order: DenseArray | None
+
+
+def _are_equal(given: Any, known: Any) -> bool:
+    """Return whether an index vector of any type equals a pattern's, which has the same length."""
+    if is_index_vector(given) and type(known) is np.ndarray:
+        return are_equal(given, known)
+    return not (given != known).any()
 
 
 class Pattern:
@@ -64,13 +72,13 @@ class Pattern:
         """Return whether `other`, of the same storage type, stores the same rows or entries."""
         return self is other or self.has_parts(other.indices, other.indptr)
 
-    def has_parts(self, indices: DenseArray, indptr: DenseArray | None) -> bool:
+    def has_parts(self, indices: DenseArray, indptr: DenseArray | None = None) -> bool:
         """Return whether the index arrays of an array of the same shape equal this pattern's."""
         if self.count != len(indices):
             return False
-        if self.indptr is not None and indptr is not None and (self.indptr != indptr).any():
+        if self.indptr is not None and indptr is not None and not _are_equal(indptr, self.indptr):
             return False
-        return not (self.indices != indices).any()
+        return _are_equal(indices, self.indices)
 
     @property
     def entry_rows(self) -> DenseArray:

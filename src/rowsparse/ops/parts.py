@@ -76,6 +76,7 @@ class ValuesAt(Operator):
     """
 
     name = "data"
+    passes = 0
 
     def infer(self, *types: ArrayType) -> ArrayType:
         x, indices, *_ = types
@@ -83,10 +84,10 @@ class ValuesAt(Operator):
 
     def run(self, x: SparseArray, indices: DenseArray, *indptr: DenseArray) -> DenseArray:
         pattern, data = x._pattern, x._data
+        if pattern.has_parts(indices, *indptr):
+            return data
         ids = as_ids(indices, x.shape[x.stype == CSR], "indices")
         starts = as_ids(indptr[0], len(ids) + 1, "indptr", offsets=True) if indptr else None
-        if pattern.has_parts(ids, starts):
-            return data.copy()
         places = backend().find(ids, starts, pattern.indices, pattern.indptr)
         return gather(IndexedRows(data, places, OPTIONAL, data.shape[1:], data.dtype))
 
