@@ -117,7 +117,7 @@ def transposed_by_table(
 ) -> RowSparseArray:
     """Return `a.T @ b`, which has a row for each column that `a` uses in the stored rows of `b`."""
     if isinstance(b, RowSparseArray):
-        a, b = take_rows(a, b._pattern.indices), b._data  # type: ignore[assignment]
+        a, b = take_rows(a, b._pattern.indices), b._data
     width = a._type.shape[1]
     return row_sparse(*used_column_sums(a._pattern, a._data, width, dtype, b), width)
 
@@ -129,7 +129,7 @@ def _dense_by_csr(a: DenseArray, b: CSRArray, dtype: DType) -> DenseArray:
 def _dense_by_rows(a: DenseArray, b: RowSparseArray, dtype: DType) -> DenseArray:
     ids = b._pattern.indices
     if type(a) is np.ndarray and a.flags.c_contiguous and a.ndim == 2:
-        return dense_product(a.take(ids, -1), b._data, dtype)  # type: ignore[arg-type]
+        return dense_product(a.take(ids, -1), b._data, dtype)
     return dense_product(copied_rows(a.T, ids).T, b._data, dtype)
 
 
@@ -200,6 +200,7 @@ def _on_source(kernel: Kernel) -> Kernel:
 
 
 def _table_of_kernels() -> dict[tuple[str, str], tuple[str, Kernel]]:
+    """Return the result's storage and the kernel for each pair of matrices' storage types."""
     table: dict[tuple[str, str], tuple[str, Kernel]] = {
         (DENSE, DENSE): (DENSE, dense_product),
         (DENSE, ROW_SPARSE): (DENSE, _dense_by_rows),
@@ -213,15 +214,16 @@ def _table_of_kernels() -> dict[tuple[str, str], tuple[str, Kernel]]:
         table[CSR, right] = DENSE, csr_by_table
         table[TRANSPOSED, right] = ROW_SPARSE, _on_source(transposed_by_table)
         table[TRANSPOSED_ROWS, right] = DENSE, _on_source(_over_stored_rows)
-    for pair in itertools.product((CSR, TRANSPOSED), repeat=2):
-        table[pair] = CSR, _csr_by_csr
+    for left, right in itertools.product((CSR, TRANSPOSED), repeat=2):
+        table[left, right] = CSR, _csr_by_csr
+    # Each of the other pairs is the transpose of one of those.
     for pair, (stype, kernel) in list(table.items()):
         right, left, result = (TRANSPOSE_OF.get(s, DENSE) for s in (*pair, stype))
         table.setdefault((left, right), (result, _flipped(kernel)))
     for (left, right), found in list(table.items()):
         kinds = ([s, TRANSPOSED_RESULT] if s == TRANSPOSED else [s] for s in (left, right))
         table.update(dict.fromkeys(itertools.product(*kinds), found))  # type: ignore[arg-type]
-    # To users, such a result is a plain CSR matrix, whose product with a table is dense.
+    # To users, a result such as `a.T * 2` is a plain CSR matrix, so these products are dense.
     table[TRANSPOSED_RESULT, DENSE] = DENSE, _flipped(_dense_by_csr)
     by_rows = table[TRANSPOSED, ROW_SPARSE][1]
     table[TRANSPOSED_RESULT, ROW_SPARSE] = DENSE, lambda *args: to_dense(by_rows(*args))

@@ -55,7 +55,7 @@ def copied_rows(x: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
     if type(x) is np.ndarray:
         if x.flags.c_contiguous:
             if len(ids) <= _FEW_ROWS and len(ids) * x.nbytes <= ALIGNED_FROM * len(x):
-                return x.take(ids, 0)  # type: ignore[arg-type]
+                return x.take(ids, 0)
         elif x.ndim == 2 and len(ids) < 2 * len(x):
             return strided_rows(x, ids)  # type: ignore[arg-type]
         elif len(ids) < len(x):

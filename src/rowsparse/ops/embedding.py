@@ -1,6 +1,8 @@
 """Lookups in a table. The table's gradient is row-sparse."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
@@ -152,14 +154,20 @@ class EmbeddingBag(SegmentReduction):
             offsets.shape + table.shape[1:], quotient_type(table) if self.mode == "mean" else dtype
         )
 
-    def run(
+    def bound(self, *types: ArrayType) -> Callable[..., Result]:
+        return partial(self._pool, self.infer(*types).dtype)
+
+    def run(self, *args: DenseArray | RowSparseArray) -> DenseArray:
+        return self._pool(self.infer(*map(type_of, args)).dtype, *args)  # type: ignore[arg-type]
+
+    def _pool(
         self,
+        dtype: DType,
         table: DenseArray | RowSparseArray,
         ids: DenseArray,
         offsets: DenseArray,
         *weights: DenseArray,
     ) -> DenseArray:
-        dtype = self.infer(*map(type_of, (table, ids, offsets, *weights))).dtype
         bags = Bags.checked(ids, offsets, table.shape[0])
         return bags.pool(table_rows(table, bags.ids), self.mode, dtype, *weights)
 

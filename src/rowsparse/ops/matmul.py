@@ -176,18 +176,18 @@ class Product(Operator):
             return apply(TransposedProduct(), a, g)  # which is row-sparse, as for any CSR matrix
         if a.ndim == b.ndim == 1:
             return multiply(g, call.args[1 - i])
-        # The gradient of one operand is `left @ right.T`, or the same with a vector for `left`.
-        if call.args[i].ndim == 1:
-            matrix = _flip(a) if i else b
-            found = _product(matrix, expand(g, out.shape))
-        elif call.args[1 - i].ndim == 1:
-            g = expand(g, out.shape)
-            found = _outer_gradient(call.args[i], *((a, g) if i else (g, b)), local)
+        x, other = call.args[i], call.args[1 - i]
+        if x.ndim == 1:
+            found = _product(_flip(a) if i else b, expand(g, out.shape))
         else:
-            g, other = (_flip(g), _flip(a)) if i else (g, b)
-            if g.shape[1] != other.shape[1]:  # The head is constant along the axis that is summed.
-                other = sum(other, 1, keepdims=True)
-            found = _outer_gradient(call.args[i], *((other, g) if i else (g, other)), local)
+            if other.ndim == 1:
+                g = expand(g, out.shape)
+            else:
+                g, other = (_flip(g), _flip(a)) if i else (g, b)
+                if g.shape[1] != other.shape[1]:  # The head is constant along the summed axis.
+                    other = sum(other, 1, keepdims=True)
+            left, right = (other, g) if i else (g, other)
+            found = _outer_gradient(x, left, right, local)
         is_kept = types[i].stype != DENSE or _stype(found) == ROW_SPARSE
         return found if is_kept else asarray(found, DENSE)
 

@@ -12,7 +12,7 @@ from rowsparse.backends.cpu.index import kernel_address
 from rowsparse.backends.cpu.memory import address, empty
 from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType
 
-FLOAT32_SUMS, FLOAT64_SUMS, INTEGER_SUMS = range(3)  # how the totals are added and stored
+FLOAT32_SUMS, FLOAT64_SUMS, INTEGER_SUMS = range(3)  # the type of the values; totals are 64-bit
 
 _COST_OF_TERM = 16  # in elements of a row program
 _CHUNKS_PER_THREAD = 64
@@ -64,13 +64,13 @@ def csr_product(a: _Matrix, b: _Matrix, width: int, dtype: DType) -> _Matrix:
     The values of the result are int64 if `dtype` is an integer type, and otherwise float32 if it is
     that and float64 if not. Every pair of entries that meet gives an entry, even if that is zero.
     """
-    wide = FLOAT64 if dtype in FLOATS else INT64
+    stored = dtype if dtype == FLOAT32 else FLOAT64 if dtype in FLOATS else INT64
     (a_data, a_indices, a_indptr), (b_data, b_indices, b_indptr) = a, b
     height, bitmap_size = len(a_indptr) - 1, width // 64 + 3
-    scratch_size = 2 * width + 4 * bitmap_size + 16
     terms = len(a_indices) * (len(b_indices) // len(b_indptr) + 1)
 
-    def run(name: str, work: int, *words: int) -> None:
+    def run(name: str, work: int, longest_row: int, *words: int) -> None:
+        scratch_size = width + 4 * bitmap_size + longest_row + 16
         count = max(min(threads.get_num_threads(), work // max(PER_THREAD, width // 2)), 1)
         scratch, kernel = empty((count, scratch_size), INT64), _kernel(name)
         chunk = height // (count * _CHUNKS_PER_THREAD) + 1 if count > 1 else height
@@ -82,10 +82,12 @@ def csr_product(a: _Matrix, b: _Matrix, width: int, dtype: DType) -> _Matrix:
     indptr = empty((height + 1,), INT64)
     indptr[0] = 0
     patterns = [address(x) for x in (a_indptr, a_indices, b_indptr, b_indices, indptr)]
-    run("count_entries", height + _COST_OF_TERM * terms // 2)
+    run("count_entries", height + _COST_OF_TERM * terms // 2, 0)
+    longest_row = int(indptr.max())
     count = np.add.accumulate(indptr, out=indptr).item(-1)
-    indices, data = empty((count,), INT64), empty((count,), FLOAT32 if dtype == FLOAT32 else wide)
-    arrays = np.ascontiguousarray(a_data, wide), np.ascontiguousarray(b_data, wide), indices, data
-    kind = INTEGER_SUMS if wide == INT64 else FLOAT32_SUMS if dtype == FLOAT32 else FLOAT64_SUMS
-    run("fill_entries", height + _COST_OF_TERM * max(terms, count), *map(address, arrays), kind)
+    indices, data = empty((count,), INT64), empty((count,), stored)
+    values = np.ascontiguousarray(a_data, stored), np.ascontiguousarray(b_data, stored)
+    kind = INTEGER_SUMS if stored == INT64 else FLOAT32_SUMS if stored == FLOAT32 else FLOAT64_SUMS
+    addresses = map(address, (*values, indices, data))
+    run("fill_entries", height + _COST_OF_TERM * max(terms, count), longest_row, *addresses, kind)
     return data, indices, indptr

@@ -56,7 +56,7 @@ def _prefetch_rows(block: Int64Pointer, k: int, last: int, totals: Int64Pointer)
     entry = b_starts[a_columns[min(k + 2 * _AHEAD, last)]]
     prefetch(b_columns, entry)
     if block[WORDS.b_data]:
-        prefetch(words_at(block[WORDS.b_data]), entry)
+        prefetch(words_at(block[WORDS.b_data]), entry >> (block[WORDS.kind] == FLOAT32_SUMS))
     column = a_columns[min(k + _AHEAD, last)]
     prefetch(totals, b_columns[max(b_starts[column + 1] - 1, 0)])
 
@@ -116,6 +116,7 @@ def fill_entries(block: Int64Pointer) -> int:
     b_starts, b_columns = words_at(block[WORDS.b_indptr]), words_at(block[WORDS.b_indices])
     a_integers, b_integers = words_at(block[WORDS.a_data]), words_at(block[WORDS.b_data])
     a_floats, b_floats = float64_at(block[WORDS.a_data]), float64_at(block[WORDS.b_data])
+    a_singles, b_singles = float32_at(block[WORDS.a_data]), float32_at(block[WORDS.b_data])
     indptr, indices = words_at(block[WORDS.indptr]), words_at(block[WORDS.indices])
     words, singles = words_at(block[WORDS.data]), float32_at(block[WORDS.data])
     width, size, kind = block[WORDS.width], block[WORDS.bitmap_size], block[WORDS.kind]
@@ -134,13 +135,14 @@ def fill_entries(block: Int64Pointer) -> int:
             for k in range(a_starts[row], a_starts[row + 1]):
                 if is_large:
                     _prefetch_rows(block, k, last, totals)
-                integer, number = a_integers[k], a_floats[k]
                 for entry in range(b_starts[a_columns[k]], b_starts[a_columns[k] + 1]):
                     column = b_columns[entry]
                     if kind == INTEGER_SUMS:
-                        totals[column] += integer * b_integers[entry]
+                        totals[column] += a_integers[k] * b_integers[entry]
+                    elif kind == FLOAT32_SUMS:
+                        float_totals[column] += numba.float64(a_singles[k]) * b_singles[entry]
                     else:
-                        float_totals[column] += number * b_floats[entry]
+                        float_totals[column] += a_floats[k] * b_floats[entry]
                     low[column >> 6] |= 1 << (column & 63)
                     middle[column >> 12] |= 1 << (column >> 6 & 63)
                     high[column >> 18] |= 1 << (column >> 12 & 63)
