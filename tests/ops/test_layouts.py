@@ -19,12 +19,14 @@ REDUCTIONS = {
 }
 
 
-@pytest.mark.parametrize(("storage", "order"), [(D, "C"), (D, "F"), (R, "C"), (C, "C")])
+@pytest.mark.parametrize(("storage", "order"), [(D, "C"), (D, "F"), (R, "C"), (R, "F"), (C, "C")])
 def test_reductions_of_short_and_long_rows(storage, order, rng):
     for shape in [(7, 641), (641, 7)]:
         for density in (0.6, 1):
             x = random_array(rng, shape, storage, "float32", density)
             x = np.asarray(x, order=order) if storage == D else x
+            if storage == R:
+                x = rs.RowSparseArray(np.asarray(x.data, order=order), x.indices, shape)
             for ours, theirs in REDUCTIONS.items():
                 for axis in (None, 0, 1):
                     assert_close(ours(x, axis=axis), theirs(wide(x), axis), D)
@@ -37,6 +39,11 @@ def test_fortran_order_is_kept(rng):
         assert z.flags.f_contiguous
     assert_close(rs.subtract(x, y.copy()), x - y)
     assert_close(rs.softmax(x, 0), scipy.special.softmax(x, 0))
+    rows = rs.RowSparseArray(x, [0, 2, 3], (4, 5))
+    shifted = rs.RowSparseArray(y, [0, 1, 2], (4, 5))
+    for other in (y[0], 2.0, np.arange(4.0)[:, None], -rows, shifted):
+        assert_close(other * rows, dense(other) * dense(rows), R)
+    assert_close(rs.square_sum(rows, 1, True), (dense(rows) ** 2).sum(1, keepdims=True), R)
     expected = x * y
     assert rs.multiply(x, y, out=x) is x
     assert_close(x, expected)

@@ -52,6 +52,7 @@ class RowReduction(Operator):
 
     axes: tuple[int, ...]
     keepdims: bool
+    uses_count = False  # whether `finish` depends on the number of elements
 
     @property
     def combine(self) -> str:

@@ -6,6 +6,7 @@ extreme of the stored values, and the first absent entry, which is a zero.
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, SupportsIndex
@@ -14,7 +15,7 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.csr import CSRArray
-from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
+from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import MAX_SIZE, ArrayType, array_type
 from rowsparse.backends import backend
@@ -31,7 +32,7 @@ from rowsparse.ops.extremes import Extreme
 from rowsparse.ops.storage import with_type
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, load, where
-from rowsparse.program.program import EACH, INDEXED, Buffer, Program, build
+from rowsparse.program.program import INDEXED, Buffer, Program, build
 
 _SMALL, _LONG_LINE = 1 << 12, 512  # in elements
 _FEW_LINES = 4
@@ -96,7 +97,8 @@ class ArgExtreme(Operator):
         """Search a dense array, with NumPy where that is quicker, and else by two reductions."""
         if isinstance(x, np.ndarray) and _suits_numpy(x, axis):
             x = with_type(x, FLOAT32) if x.dtype in HALVES else x
-            return np.asarray((x.argmin if self.is_min else x.argmax)(axis, keepdims=keepdims))
+            search: Callable[..., Any] = x.argmin if self.is_min else x.argmax
+            return np.asarray(search(axis, keepdims=keepdims))
         shape = ArgExtreme(axis, keepdims, self.is_min).infer(array_type(x.shape, x.dtype)).shape
         x, axis = (x.ravel(), 0) if axis is None else (x, axis)
         x, length = with_type(x, INT32) if x.dtype == BOOL else x, x.shape[axis]
@@ -122,7 +124,7 @@ class ArgExtreme(Operator):
             gap = row * width + _first_gap(ids[int(starts[row]) : int(starts[row + 1])])
         return gap if best else min(gap, place)
 
-    def _in_rows(self, x: RowSparseArray) -> DenseArray:
+    def _in_rows(self, x: SparseArray) -> DenseArray:
         """Search along an axis of a row-sparse array that stores some rows."""
         data, ids, height = x._data, x._pattern.indices, x.shape[0]
         found = self._in_dense(data, self.axis)
@@ -222,8 +224,8 @@ def _candidates(dtype: DType) -> Program:
     hit = where(expr.attains(load(0, dtype), load(1, dtype)), place ^ MAX_SIZE, 0)
     first = expr.maximum(expr.reduce("column", hit, "max"), 0) ^ MAX_SIZE
     gap = expr.reduce("column", place.equals(expr.position(2) - load(3, INT64)).cast(INT64))
-    kinds = [(dtype, EACH), (dtype, INDEXED), (INT64, EACH), (INT64, INDEXED), (INT64,), (INT64,)]
-    return build([Buffer(*kind) for kind in kinds], {4: first, 5: gap})
+    inputs = [Buffer(dtype), Buffer(dtype, INDEXED), Buffer(INT64), Buffer(INT64, INDEXED)]
+    return build([*inputs, Buffer(INT64), Buffer(INT64)], {4: first, 5: gap})
 
 
 def _arg_extreme(x: ArrayLike, axis: SupportsIndex | None, keepdims: bool, is_min: bool) -> Result:

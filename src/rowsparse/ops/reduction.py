@@ -144,7 +144,7 @@ def _column_steps(op: Reduction, x: ArrayType) -> tuple[Elementwise | None, Elem
     )
 
 
-def _reduce_tiles(program: Program, x: np.ndarray, result: ArrayType) -> np.ndarray:
+def _reduce_tiles(program: Program, x: np.ndarray, result: ArrayType) -> DenseArray:
     """Reduce the columns of `x`, whose rows have as many elements as the result, tile by tile.
 
     A tile's totals stay in registers, and the threads share the tiles however few rows there are.

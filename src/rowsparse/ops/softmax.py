@@ -75,6 +75,8 @@ class _OverAxes(Composite):
 
 
 class _Softmax(_OverAxes):
+    """Each exponential as a share of their sum."""
+
     name = "softmax"
 
     def steps(self, call: Call, *args: Any) -> Any:
@@ -85,6 +87,8 @@ class _Softmax(_OverAxes):
 
 
 class _SoftmaxGradient(_OverAxes):
+    """The gradient of a softmax, given its result and the head gradient."""
+
     name = "softmax_gradient"
 
     def steps(self, call: Call, *args: Any) -> Any:
@@ -92,6 +96,8 @@ class _SoftmaxGradient(_OverAxes):
 
 
 class _LogSoftmax(_OverAxes):
+    """The logarithm of the softmax, which is finite even where that underflows."""
+
     name = "log_softmax"
 
     def steps(self, call: Call, *args: Any) -> Any:
@@ -103,6 +109,8 @@ class _LogSoftmax(_OverAxes):
 
 
 class _LogSoftmaxGradient(_OverAxes):
+    """The gradient of a softmax's logarithm, given that logarithm and the head gradient."""
+
     name = "log_softmax_gradient"
 
     def steps(self, call: Call, *args: Any) -> Any:
@@ -111,6 +119,8 @@ class _LogSoftmaxGradient(_OverAxes):
 
 
 class _LogSumExp(_OverAxes):
+    """The logarithm of the sum of a dense array's exponentials."""
+
     name = "logsumexp"
 
     def steps(self, call: Call, *args: Any) -> Any:

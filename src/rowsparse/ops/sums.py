@@ -131,6 +131,7 @@ class Mean(Reduction):
     """The reduction that averages over all entries, whether they are stored or not."""
 
     name = "mean"
+    uses_count = True
 
     def result_type(self, dtype: DType) -> DType:
         return dtype if dtype in FLOATS else FLOAT64

@@ -41,6 +41,7 @@ HEADER = (*BLOCK_HEADER, "tasks", "rows", "width", "group_size", "groups", "star
 LANES = 16  # a cache line of float32; LLVM splits vectors that are wider than the registers
 
 _UNROLL = 8  # vectors per row up to which the column loop is written out
+_STACK_COLUMNS = 512  # Shorter rows of scratch would share cache lines between threads.
 # How far ahead scattered rows are prefetched. Rows that are only read pass sooner; at the shorter
 # distance, a sum over bags of width 64 takes a fifth longer.
 _READ_ROWS_AHEAD, _UPDATED_ROWS_AHEAD = 96, 32
@@ -228,7 +229,7 @@ class _LLVMRenderer(Renderer):
             k += 1
 
     def _place_accumulators(self, task: str) -> None:
-        """Give each group sum its memory: on the stack, or in scratch if its size is not known."""
+        """Give each group sum its memory: on the stack, or in scratch if it may be large."""
         asm = self.asm
         columns = [i for i in self.sums if self.variation[i] == _WIDE]
         for i in self.sums:
@@ -242,7 +243,10 @@ class _LLVMRenderer(Renderer):
                 )
                 padded = asm.let(f"add i64 {self.header['width']}, {LANES}")
                 start = asm.let(f"mul i64 {row}, {padded}")
-                self.accumulator[i] = asm.offset(self._pointer(self.header["scratch"]), start, 8)
+                scratch = asm.offset(self._pointer(self.header["scratch"]), start, 8)
+                fits = asm.let(f"icmp sle i64 {padded}, {_STACK_COLUMNS}")
+                stack = asm.variable(f"[{_STACK_COLUMNS} x i64]")
+                self.accumulator[i] = asm.let(f"select i1 {fits}, ptr {stack}, ptr {scratch}")
 
     def _group(self, group: str, top: Scope, ahead: int = _READ_ROWS_AHEAD) -> None:
         """Write the code for one group: its rows, and then the stores that need its sums."""
