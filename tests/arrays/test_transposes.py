@@ -75,6 +75,7 @@ def test_a_transpose_takes_no_memory_for_the_long_axis(x):
     def use():
         t, axis = x.T, x.T.shape.index(10**12)
         assert (abs(t * -2) + t).astype("float32").copy().sum(axis).tolist() == [3, 6]
+        assert pickle.loads(pickle.dumps(t * 2)).sum() == 6
         assert t.nnz == x.nnz and (t > 1).sum() == 1 and rs.square_sum(t) == 5
         assert rs.grad(lambda x: rs.sum(x.T * x.T))(x).sum() == 6
         assert rs.grad(lambda t: rs.sum(t * t))(t).sum() == 6
@@ -125,6 +126,24 @@ def test_a_trace_outlives_a_result_on_a_transpose_becoming_writable(rng, storage
     assert_close(f(v), 6 * (dense(x).T + dense(x)) @ v)
 
 
+@pytest.mark.parametrize("storage", [C, R])
+def test_values_that_a_user_took_from_a_results_transpose_stay_in_force(storage):
+    result = rs.asarray(np.ones((3, 4)), storage).T * 2
+    values = result.T.data
+    assert not result.data.flags.writeable
+    values[...] = 7
+    assert_close(result, np.full((4, 3), 7.0))
+
+
+@pytest.mark.parametrize("storage", [C, R])
+@pytest.mark.parametrize("f", [lambda t: t * 2, lambda t: t > 0])
+def test_a_pickled_result_on_a_transpose_can_be_written_to(rng, storage, f):
+    result = f(random_array(rng, (5, 4), storage).T)
+    loaded = pickle.loads(pickle.dumps(result))
+    assert_close(loaded, result, C, result.dtype)
+    loaded.data[...] = result.data[...] = 0
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, rs.fuse])
 def test_only_a_transpose_itself_gives_a_row_sparse_product(rng, wrap):
     x, v = random_array(rng, (5, 4), C), rng.normal(size=5)
@@ -141,8 +160,10 @@ def test_a_transpose_of_tensors_has_a_count_a_gradient_and_writable_results(rng,
     x = rs.asarray(torch.tensor(given), storage)
     assert x.nnz == x.T.nnz == rs.asarray(given, storage).nnz
     result = x.T * 2
+    back = result.T
     result.data[...] *= 2
     assert_close(result.toarray().numpy(), 4 * given.T)
+    assert_close(back.toarray().numpy(), 4 * given)
     x.data.requires_grad_()
     result = x.T * 2
     with torch.no_grad():

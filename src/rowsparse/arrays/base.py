@@ -132,7 +132,7 @@ class BaseArray:
             >>> x.data
             array([[1., 2.]])
         """
-        return OVERLOADS["positive"](self)
+        return OVERLOADS["copy_values"](self)
 
     def sum(self, axis: ShapeLike | None = None, keepdims: bool = False) -> Result:
         """Return the dense sum over `axis`, or over all axes, as `rowsparse.sum` does.

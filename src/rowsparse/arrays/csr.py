@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -109,7 +110,7 @@ class CSRArray(SparseArray):
         return matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CSRArray, (self.data, self.indices, self.indptr, self.shape)
+        return CSRArray, (self._data, self.indices, self.indptr, self.shape)
 
 
 class TransposedCSR(CSRArray):
@@ -147,25 +148,23 @@ class TransposedCSR(CSRArray):
     def settle(self) -> None:
         """If this transpose owns its source, turn it into an ordinary CSR matrix in place.
 
-        Others may hold the source as this matrix's `T`, so the source becomes a view of it.
+        A user may hold the source as this matrix's `T`, so the source becomes a view of it. If they
+        have taken the source's values too, those must stay in force, and this remains a view.
         """
-        if not self._owns_source:
+        source, lazy = self.source, type(self)
+        if not self._owns_source or hasattr(source, "_is_exposed"):
             return
-        source, written = self.source, self.written_out()
-        self._become(written)
+        written = self.written_out()
+        plain: CSRArray = self
+        plain.__class__ = type(written)
+        plain._data, plain._pattern, plain._type = written._data, written._pattern, written._type
+        del self.source
         if isinstance(source, CSRArray):
             del source._data, source._pattern
-            source.__class__ = TransposedCSR
+            source.__class__ = lazy
             TransposedCSR.__init__(source, self)  # type: ignore[arg-type]
         else:
             source._data = written._data.reshape(source._data.shape[::-1]).T
-
-    def _become(self, matrix: CSRArray) -> None:
-        """Take the class and the parts of an ordinary CSR matrix."""
-        plain: CSRArray = self
-        plain.__class__ = type(matrix)
-        plain._data, plain._pattern, plain._type = matrix._data, matrix._pattern, matrix._type
-        del self.source
 
     @property
     def data(self) -> Result:
@@ -208,7 +207,7 @@ class TransposedCSR(CSRArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owns_source:
-            return self.written_out().__reduce__()
+            return methodcaller("copy"), (self.source.T,)  # which owns its source too
         return getattr, (self.source, "T")
 
 

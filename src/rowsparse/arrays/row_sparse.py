@@ -101,7 +101,7 @@ class RowSparseArray(SparseArray):
         return array
 
     def __reduce__(self) -> tuple[type["RowSparseArray"], tuple[ArrayLike, ArrayLike, Shape]]:
-        return RowSparseArray, (self.data, self.indices, self.shape)
+        return RowSparseArray, (self._data, self.indices, self.shape)
 
 
 def row_sparse(data: DenseArray, pattern: Pattern, height: int) -> RowSparseArray:

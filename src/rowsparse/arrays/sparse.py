@@ -20,9 +20,10 @@ _PLAIN = {np.ndarray, tuple, list, int}  # a constructor's arguments that are no
 class SparseArray(BaseArray):
     """An array that is made of stored values and a pattern, which says where they lie."""
 
-    __slots__ = ("__weakref__", "_data", "_pattern", "_pending", "_type")
+    __slots__ = ("__weakref__", "_data", "_is_exposed", "_pattern", "_pending", "_type")
     _data: DenseArray
     _pattern: Pattern
+    _is_exposed: bool  # set once a user has asked for `data`, and unset before
     _why_no_numpy_array = "does not become dense implicitly; call .todense()"
     # While `accumulate=True` has put off a sum, `_data` and `_pattern` are unset. This sets them.
     _pending: Callable[["SparseArray"], None] | None
@@ -55,6 +56,7 @@ class SparseArray(BaseArray):
     @property
     def data(self) -> Result:
         """The stored values. They may be changed in place."""
+        self._is_exposed = True
         return self._data
 
     @data.setter

@@ -135,6 +135,21 @@ def astype(x: ArrayLike, dtype: DTypeLike) -> Result:
     return apply(cast_to(number_type(dtype)), operand(x, "x"))
 
 
+class _Copy(Elementwise):
+    """The identity, which computes nothing and so works on bools too."""
+
+    allows_bool = True
+
+
+_COPY = _Copy("identity", lambda x: x, first_type, keeps_zeros=True)
+
+
+@implements("copy_values")
+def copy_values(x: ArrayLike) -> Result:
+    """Return an array with the storage of `x` and its own copy of the values."""
+    return apply(_COPY, operand(x, "x"))
+
+
 def with_type(x: A, dtype: DType) -> A:
     """Return `x` itself if its element type is `dtype`, and a converted copy otherwise."""
     return x if x.dtype == dtype else astype(x, dtype)

@@ -93,9 +93,8 @@ class TensorTransposed(TransposedCSR, TensorCSR):
         return asarray(self, CSR)
 
     def settle(self) -> None:
-        if self._owns_source:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._become(self.written_out())
+        with torch.inference_mode(False), torch.enable_grad():
+            super().settle()
 
     @property
     def _data(self) -> DenseArray:  # type: ignore[override]
