@@ -249,6 +249,7 @@ def test_cost_follows_the_entries():
     assert_close(long @ long.T, np.diag([4.0, 9.0]), C)
     assert (rs.asarray(np.ones((1, 2)), C) @ long).indices.tolist() == [5, 2**49]
     assert rs.grad(lambda s: rs.sum((long * s) @ (long * s).T))(np.ones(())) == 26
+    assert rs.grad(lambda c: rs.square_sum(c @ c.T))(long).data.tolist() == [32, 108]
     tall = rs.RowSparseArray([[1.0, 2.0]], [2**49], (2**50, 2))
     assert (tall @ np.ones((2, 2))).data.tolist() == [[3, 3]]
     assert_close(tall.T @ tall, np.array([[1.0, 2.0], [2.0, 4.0]]), D)

@@ -213,7 +213,7 @@ def _outer_gradient(x: Array, left: Array, right: Array, local: bool) -> Array:
 
     If the gradient is `local`, it is computed only where `x` is stored (see `Operator.is_local`).
     """
-    if local and _stype(x) in TRANSPOSES:
+    if _stype(x) in TRANSPOSES:  # A CSR gradient would otherwise have a row for each column.
         return _flip(_outer_gradient(_flip(x), right, left, local))
     if local and _stype(x) == CSR:
         return apply(SampledProduct(), x, left, right)
