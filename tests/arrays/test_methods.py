@@ -121,3 +121,18 @@ def test_a_scipy_operand_is_read_anew_after_any_change_in_place(kind):
     a.indices[0] = 10**6
     with pytest.raises(IndexError):
         rs.matmul(a, v)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(
+    "kind", [sp.csr_array, sp.csc_array, lambda x: rs.asarray(x, C), lambda x: rs.asarray(x, R)]
+)
+def test_grad_copies_a_small_sparse_constant_that_the_function_overwrites(kind, transpose):
+    a = kind(np.ones((2, 2)))
+
+    def loss(w):
+        total = rs.sum((a.T if transpose else a) @ w)
+        a.data[...] = 0
+        return total
+
+    assert_close(rs.grad(loss)(np.ones(2)), np.full(2, 2.0))

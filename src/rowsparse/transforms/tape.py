@@ -15,6 +15,7 @@ import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
 from rowsparse.arrays.csr import TransposedCSR
+from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
 from rowsparse.engine.dispatch import apply, is_transpose, plan_for, type_of, written_out
 from rowsparse.engine.fallback import no_fallback_warnings, warn
@@ -99,6 +100,20 @@ def _is_local(op: Operator, types: tuple[ArrayType, ...], *local: tuple[int, boo
     return op.is_local(types, dict(local))
 
 
+def _as_it_is_now(x: np.ndarray | SparseArray) -> Operand:
+    """Return a constant with a copy of its values if they are few, as they may be overwritten.
+
+    A sparse array becomes another object in any case. It can get new parts as an `out`, and a lazy
+    transpose can turn into an ordinary matrix.
+    """
+    if isinstance(x, np.ndarray):
+        return x.copy("K") if x.nbytes <= _MOST_COPIED else x
+    if isinstance(x, TransposedCSR):
+        return TransposedCSR(_as_it_is_now(x.source), x._owns_source)  # type: ignore[arg-type]
+    data: Any = x._data
+    return x._of(data.copy() if data.nbytes <= _MOST_COPIED else data, x._pattern, x._type)
+
+
 class Tape(Trace):
     """A trace that runs each call, and records how to compute its gradients."""
 
@@ -125,10 +140,8 @@ class Tape(Trace):
             if type(x) is TapeTracer and x._trace is self:
                 values[i], local[i] = x.value, x.local
                 variables.append(x)
-            elif type(x) is np.ndarray and x.nbytes <= _MOST_COPIED:
-                values[i] = x.copy("K")  # The function may refill it before the backward pass.
-            elif type(x) is TransposedCSR:  # Reading its `data` may change its type meanwhile.
-                values[i] = TransposedCSR(x.source, x._owns_source)
+            elif isinstance(x, np.ndarray | SparseArray):
+                values[i] = _as_it_is_now(x)
         return values, variables, local
 
     def record(
