@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.row_sparse import row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import MAX_SIZE, ArrayType, array_type
@@ -66,6 +66,10 @@ class ArgExtreme(Operator):
     def name(self) -> str:  # type: ignore[override]
         return "argmin" if self.is_min else "argmax"
 
+    @property
+    def takes_transposes(self) -> bool:  # type: ignore[override]
+        return self.axis is None
+
     def infer(self, *types: ArrayType) -> ArrayType:
         (x,) = types
         length = x.size if self.axis is None else x.shape[self.axis]
@@ -84,9 +88,13 @@ class ArgExtreme(Operator):
         if not isinstance(x, SparseArray):
             return self._in_dense(x, self.axis, self.keepdims)
         shape = self.infer(x._type).shape
-        if not x._pattern.count or not math.prod(shape):
+        if not (x.source if isinstance(x, TransposedCSR) else x)._pattern.count or not math.prod(
+            shape
+        ):
             return backend().zeros(shape, INT64)
         x = with_type(x, INT32) if x.dtype == BOOL else x
+        if isinstance(x, TransposedCSR):
+            return self._in_transpose(x).reshape(shape)
         if self.axis is None:
             out = backend().empty(shape, INT64)
             out[...] = self._in_whole(x)
@@ -123,6 +131,18 @@ class ArgExtreme(Operator):
             row = int((starts[1:] - starts[:-1] < width).argmax())  # the first that is not full
             gap = row * width + _first_gap(ids[int(starts[row]) : int(starts[row + 1])])
         return gap if best else min(gap, place)
+
+    def _in_transpose(self, x: TransposedCSR) -> DenseArray:
+        """Return the flat index into a lazy transpose, from the candidates of its few long lines.
+
+        Those are the rows of a CSR source, or the columns of a row-sparse one.
+        """
+        axis, width = int(not isinstance(x.source, CSRArray)), x.shape[1]
+        found = apply(replace(self, axis=axis, keepdims=False), x)
+        lines = backend().arange(len(found))
+        places = lines * width + found if axis else found * width + lines
+        best = apply(Extreme((axis,), False, self.is_min), x)
+        return apply(_FirstExtreme(0, self.is_min), best, places)
 
     def _in_rows(self, x: SparseArray) -> DenseArray:
         """Search along an axis of a row-sparse array that stores some rows."""
