@@ -82,10 +82,8 @@ def _csr_rows(x: CSRArray, ids: DenseArray) -> tuple[CSRArray, DenseArray]:
     if not isinstance(x, TransposedCSR):
         return x, ids
     used, starts, order, rows = x.source._pattern.by_column(x.shape[0])
-    packed, places = (
-        Pattern(rows, np.append(starts, len(rows))),
-        places_among(ids, used, x.shape[0]),
-    )
+    packed = Pattern(rows, np.append(starts, len(rows)))
+    places = places_among(ids, used, x.shape[0])
     if used.count < x.shape[0]:
         places = np.where(places < 0, used.count, places)
     return _csr(_rows(x.source._data, order), packed, x.shape[1]), places

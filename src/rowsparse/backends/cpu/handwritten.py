@@ -57,7 +57,8 @@ class WrittenKernel:
     def launch(self, work: int, tasks: int, *arguments: np.ndarray | int) -> None:
         """Run tasks that go through about `work` elements in all. Arrays must be contiguous."""
         if tasks == 1 or work < 2 * PER_THREAD:
-            self._directly(0, 0, 0, tasks, *arguments)
+            has_run = self._directly(0, 0, 0, tasks, *arguments)
+            assert has_run, "an array is not contiguous"
             return
         words = (address(x) if isinstance(x, np.ndarray) else x for x in arguments)
         block = self._layout.pack(0, self._kernel.address, self._layout.size, tasks, *words)
