@@ -1,6 +1,7 @@
 """Tests every form of index on sparse matrices against NumPy, with storage, gradients and cost."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -275,3 +276,40 @@ def test_a_fused_function_follows_changing_sizes(f, kind, rng):
         value, gradient = fused(*args)
         assert_allclose(value, np.square(f(dense(args[0]), args[1])).sum())
         assert_allclose(dense(gradient), dense(both(dense(args[0]), args[1])[1]))
+
+
+@pytest.mark.parametrize("stype", ["csr", "row_sparse"])
+def test_a_new_axis_may_precede_ids(stype):
+    a, ids = np.arange(27.0).reshape(9, 3), np.array([1, 3, 3])
+    with warnings.catch_warnings(action="ignore", category=rs.StorageFallbackWarning):
+        np.testing.assert_array_equal(
+            rs.asarray(rs.asarray(a, stype)[None, ids], "dense"), a[None, ids]
+        )
+
+
+def test_rows_of_a_tall_transpose_cost_what_they_store():
+    n = 10**12
+    x, ids = rs.CSRArray([1.0, -2, 3], [5, n - 1, 7], [0, 2, 2, 3], (3, n)).T, [5, 7, 8, n - 1]
+    expected = [[1, 0, 0], [0, 0, 3], [0, 0, 0], [-2, 0, 0]]
+    assert [part.tolist() for part in x.nonzero()] == [[5, 7, n - 1], [0, 2, 0]]
+    assert rs.retain(x, ids).data.tolist() == rs.embedding(x, ids).tolist() == expected
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize("stype", ["csr", "row_sparse"])
+def test_lookups_in_a_transpose_and_their_gradients(stype):
+    a, ids = np.array([[1.0, 0, 2], [0, 0, 0], [3, 0, 4], [0, 0, 5]]), np.array([2, 1, 2])
+    x = rs.asarray(a, stype)
+    np.testing.assert_array_equal(rs.embedding(x.T, ids), a.T[ids])
+    np.testing.assert_array_equal(x.T.nonzero(), a.T.nonzero())
+    gradient = rs.grad(lambda x: rs.sum(rs.embedding(x.T, ids)))(x)
+    np.testing.assert_array_equal(rs.asarray(gradient, "dense"), [[0, 1, 2]] * 4)
+
+
+@pytest.mark.parametrize("join", [rs.add_n, rs.concatenate, lambda xs: rs.concatenate(xs, 1)])
+def test_stored_zeros_get_their_gradient_from_autograd_beside_csr(join):
+    torch = pytest.importorskip("torch")
+    values = torch.tensor([[1.0, 0], [0, 0]], dtype=torch.float64, requires_grad=True)
+    parts = [rs.asarray(np.ones((2, 2)), "csr"), rs.RowSparseArray(values, [0, 1], (2, 2))]
+    rs.sum(join(parts)).backward()
+    assert values.grad.tolist() == [[1, 1], [1, 1]]

@@ -30,7 +30,7 @@ T = TypeVar("T")
 CALLS_BEFORE_SHORTCUT = 8
 _MOST_SIGNATURES = 512  # for each function
 _MOST_ITEMS = 16  # in a list among the arguments
-_MOST_BYTES = 1 << 23  # in an array on which a shortcut is tried out
+_MOST_BYTES = 1 << 23  # in a result on which a shortcut is tried out
 
 _SPARSE = frozenset({RowSparseArray, CSRArray, TransposedCSR})
 _BY_VALUE = frozenset(
@@ -108,8 +108,7 @@ def _shortcut(
         )
         return run if viewed is result and is_alike else None
     # A function may treat tracers differently, so its steps have to prove themselves.
-    is_small = all(getattr(x, "nbytes", 0) <= _MOST_BYTES for x in (*inputs, viewed))
-    if not is_small or _contents(run(*inputs)) != _contents(viewed):
+    if viewed.nbytes > _MOST_BYTES or _contents(run(*inputs)) != _contents(viewed):
         return None
     if viewed is result:
         return run

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
@@ -276,6 +276,10 @@ def nonzero_indices(x: ConcreteArray) -> list[DenseArray]:
     """Return the indices along each axis of the elements that are not zero, in row-major order."""
     if not isinstance(x, SparseArray):
         return list(np.nonzero(x))
+    if isinstance(x, TransposedCSR):
+        columns, rows = nonzero_indices(x.source)
+        order = backend().sort_into_segments(copy_of(rows), x.shape[0])[2]
+        return [rows[order], columns[order]]
     pattern, mask = x._pattern, x._data != 0
     if pattern.indptr is None:
         stored, *others = np.nonzero(mask)

@@ -73,14 +73,14 @@ def to_row_sparse(x: ConcreteArray) -> RowSparseArray:
     return row_sparse(data, Pattern(ids.copy()), x.shape[0])
 
 
-def to_csr(x: ConcreteArray) -> CSRArray:
-    """Return the matrix `x` as CSR. A dense or row-sparse one keeps only its nonzero values."""
+def to_csr(x: ConcreteArray, keeps_zeros: bool = False) -> CSRArray:
+    """Return the matrix `x` as CSR. A dense or row-sparse one may keep or drop its zeros."""
     if isinstance(x, CSRArray):
         return x.written_out() if isinstance(x, TransposedCSR) else x
     values = x._data if isinstance(x, SparseArray) else x
     values, (height, width) = values.ravel(), values.shape
     nonzero, starts = values != 0, backend().arange(height + 1) * width
-    if nonzero.all():  # as is usual in the rows that a row-sparse matrix stores
+    if keeps_zeros or nonzero.all():  # as is usual in the rows that a row-sparse matrix stores
         data, columns = values.copy(), backend().empty((height, width), INT64)
         columns[...] = backend().arange(width) if height else 0
     else:

@@ -331,4 +331,5 @@ def diagonal(x: ArrayLike, offset: int = 0) -> Result:
 @implements("nonzero")
 def nonzero(x: ArrayLike) -> tuple[Result, ...]:
     """Return the indices along each axis of the elements that are not zero, in row-major order."""
-    return tuple(nonzero_indices(concrete(array_operand(x, "x"), "find the nonzero elements of")))
+    array = array_operand(x, "x", transposed=True)
+    return tuple(nonzero_indices(concrete(array, "find the nonzero elements of")))

@@ -18,7 +18,7 @@ from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.indexing import getitem
 from rowsparse.ops.shape import reshape
-from rowsparse.ops.storage import asarray, with_type
+from rowsparse.ops.storage import Convert, asarray, with_type
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ def in_one_storage(arrays: list[Array]) -> list[Array]:
         return arrays
     if DENSE in stypes or any(x.ndim != 2 for x in arrays):
         return list(map(written_out, arrays))
-    return [asarray(x, CSR) for x in arrays]
+    # Stored zeros stay, since autograd gives a gradient only to what is stored.
+    return [x if type_of(x).stype == CSR else apply(Convert(CSR, True), x) for x in arrays]
 
 
 def _operands(arrays: Iterable[ArrayLike], axis: int, new_axes: int) -> tuple[list[Array], int]:

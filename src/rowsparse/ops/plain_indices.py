@@ -74,7 +74,7 @@ def index_at_once(x: Any, key: Any) -> Array | None:
         return None
     shape = x._type.shape
     if type(key) is tuple:
-        if not len(key) == 2 == len(shape):
+        if not len(key) == 2 == len(shape) or key[0] is None or key[0] is Ellipsis:
             return None
         rows, columns = _plain_positions(key[0], 0, shape[0]), _plain_positions(key[1], 1, shape[1])
     else:

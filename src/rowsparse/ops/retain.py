@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
-from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, ArrayType, array_type
@@ -18,7 +18,8 @@ from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.kernels.entries import compressed, take_rows
+from rowsparse.kernels.columns import used_columns
+from rowsparse.kernels.entries import compressed, submatrix, take_columns, take_rows
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.shape import expand
 from rowsparse.ops.storage import asarray
@@ -49,7 +50,7 @@ class SelectRows(Operator):
 
     def run(self, rows: DenseArray | CSRArray) -> RowSparseArray:
         if isinstance(rows, CSRArray):
-            pattern = rows._pattern.by_column(self.height).columns
+            pattern = used_columns(rows._pattern, self.height)
         else:
             ids = as_ids(rows, self.height, self.argument).ravel()
             ids = (
@@ -66,13 +67,22 @@ class SelectRows(Operator):
 class ExpandRows(Operator):
     """Makes a row-sparse array of those rows of a CSR matrix that a `SelectRows` result stores."""
 
-    keeps_empty: bool  # whether rows that have no entry are stored as zeros, or stay absent
+    keeps_empty: bool  # whether rows that have no entry must be stored as zeros
     name = "retain"
+    takes_transposes = True
 
     def infer(self, *types: ArrayType) -> ArrayType:
         return types[0]._replace(stype=ROW_SPARSE)
 
     def run(self, x: CSRArray, like: RowSparseArray) -> RowSparseArray:
+        if isinstance(x, TransposedCSR):
+            source, ids = x.source, like._pattern.indices
+            if isinstance(source, CSRArray):
+                columns = to_dense(submatrix(source, range(source.shape[0]), ids))
+            else:
+                assert isinstance(source, RowSparseArray)
+                columns = to_dense(take_columns(source, ids))
+            return row_sparse(columns.T.copy(), like._pattern, x.shape[0])
         pattern, (starts, _, _) = like._pattern, compressed(x)
         if not self.keeps_empty:
             pattern = Pattern(
@@ -91,7 +101,7 @@ def _table(table: ArrayLike, name: str, ids: ArrayLike | None) -> Array:
     """Return the argument `name` as an operand that has rows, of which only `ids` may be read."""
     if ids is not None and holds_tensors(table):
         tensor_arguments().unwrap_rows(table, ids, name)
-    array: Array = array_operand(table, name)
+    array: Array = array_operand(table, name, transposed=True)
     if not array.shape:
         raise ValueError(f"{name} must have rows, but has shape ()")
     return array
@@ -103,7 +113,7 @@ def table_operand(table: ArrayLike, name: str, ids: ArrayLike | None = None) -> 
     If the user's `ids` are given, the caller must read no other rows.
     """
     array = _table(table, name, ids)
-    if type_of(array).stype != CSR:
+    if type_of(array).stype in (DENSE, ROW_SPARSE):
         return array
     if ids is None:
         return asarray(array, ROW_SPARSE)
@@ -153,7 +163,7 @@ def retain(x: ArrayLike, rows: ArrayLike) -> Result:
         ids = dense_operand(ids, "rows")
     elif ids.shape[1] != table.shape[0]:
         raise ValueError(f"rows has {ids.shape[1]} columns, but x has {table.shape[0]} rows")
-    op = ExpandRows(True) if type_of(table).stype == CSR else RESTRICT
+    op = RESTRICT if type_of(table).stype in (DENSE, ROW_SPARSE) else ExpandRows(True)
     return apply(op, table, apply(SelectRows(table.shape[0], table.ndim), ids))
 
 

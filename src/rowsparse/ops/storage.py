@@ -26,7 +26,7 @@ from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.kernels.storage import CONVERTERS
+from rowsparse.kernels.storage import CONVERTERS, to_csr
 
 A = TypeVar("A", bound=Array)
 
@@ -36,6 +36,7 @@ class Convert(Operator):
     """The operator that converts an array to the storage type `stype`."""
 
     stype: str
+    keeps_zeros: bool = False  # whether a CSR result has an entry for each zero that was stored
     name = "asarray"
     takes_transposes = True
 
@@ -44,13 +45,13 @@ class Convert(Operator):
         return types[0]._replace(stype=self.stype)
 
     def run(self, x: ConcreteArray) -> ConcreteArray:
-        return CONVERTERS[self.stype](x)
+        return to_csr(x, True) if self.keeps_zeros else CONVERTERS[self.stype](x)
 
     def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
         return g
 
     def is_local(self, types: Sequence[ArrayType], local: Mapping[int, bool]) -> bool:
-        return local[0] and types[0].stype != ROW_SPARSE  # CSR drops a stored row's zeros
+        return local[0] and (self.keeps_zeros or types[0].stype != ROW_SPARSE)
 
 
 @implements("asarray")
