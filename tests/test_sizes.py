@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from rowsparse.sizes import Assumptions, Size, Variable, at_values
+from rowsparse.sizes import Assumptions, Size, Variable, at_values, length_of_slice
 
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
@@ -30,6 +30,15 @@ def test_a_result_holds_wherever_its_assumptions_do(rng):
                 assert at_values(result, values) == compute(steps, *sizes)
                 reused += 1
     assert reused > 2000
+
+
+def test_the_length_of_a_slice():
+    for *bounds, step in itertools.product(*[(None, -9, -2, 0, 1, 4)] * 2, (None, -2, -1, 3)):
+        n, key = Variable(6, 2), slice(*bounds, step)
+        with Assumptions({n: 6}) as assumptions:
+            length = length_of_slice(Size.of(n), key)
+        for k in (k for k in range(2, 12) if assumptions.hold_for({n: k})):
+            assert at_values(length, {n: k}) == len(range(k)[key])
 
 
 def test_numpy_sees_an_integer():

@@ -283,6 +283,26 @@ class _WatchedShape(tuple[int, ...]):
         return tuple, ([*self],)
 
 
+def are_ones(shape: tuple[int, ...]) -> bool:
+    """Return whether every size is 1. A set of the sizes could not tell, as it compares hashes."""
+    return shape.count(1) == len(shape)
+
+
+def length_of_slice(n: int, key: slice) -> int:
+    """Return `len(range(n)[key])`, without fixing the value of a size `n`."""
+    if not isinstance(n, Size) or key.step == 0:
+        return len(range(n)[key])
+    step = key.step or 1
+    low, high = (0, n) if step > 0 else (-1, n - 1)
+    start, stop = (key.start, key.stop) if step > 0 else (key.stop, key.start)
+    first, last = (
+        default if k is None else max(k + n, low) if k < 0 else min(k, high)
+        for k, default in ((start, low), (stop, high))
+    )
+    length = max((last - first + abs(step) - 1) // abs(step), 0)
+    return length if length > 1 else int(length)
+
+
 def is_known(n: Size | int) -> bool:
     """Return whether the present value of a size can be told without looking at any data."""
     values = _in_force.get().values

@@ -95,3 +95,41 @@ def test_options_of_another_kind_are_refused():
         rs.optim.Adam(params, maximize="no")
     with pytest.raises(AttributeError):
         rs.optim.Adam(params).lazy = False
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_momentum_that_is_turned_on_starts_with_the_whole_gradient(resumes):
+    weights, g = [np.zeros(1), np.zeros(1)], np.ones(1)
+    optimizer = rs.optim.SGD(weights, lr=1.0, dampening=0.5)
+    optimizer.step([g, g])
+    optimizer.momentum = 0.5
+    for gradients in ([g, None], [g, g], [g, g]):
+        if resumes:
+            optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step(gradients)
+    assert [w[0] for w in weights] == [-4, -3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "value"),
+    [("SGD", "momentum", 0.9), ("RMSprop", "momentum", 0.5), ("Adam", "amsgrad", True)],
+)
+def test_state_that_is_switched_off_survives_a_resume(kind, option, value):
+    first = getattr(rs.optim, kind)([w := np.zeros(1)], lr=1.0, **{option: value})
+    first.step([np.full(1, 50.0)])
+    setattr(first, option, type(value)(0))
+    first.step([np.ones(1)])
+    second = getattr(rs.optim, kind)([v := w.copy()])
+    second.load_state_dict(first.state_dict())
+    for optimizer in (first, second):
+        setattr(optimizer, option, value)
+        optimizer.step([np.ones(1)])
+    assert w == v
+
+
+def test_a_group_cannot_stop_being_lazy_later():
+    optimizer = rs.optim.SGD([np.zeros(1)], lr=1.0)
+    optimizer.step([np.ones(1)])
+    optimizer.param_groups[0]["lazy"] = False
+    with pytest.raises(ValueError, match="lazy"):
+        optimizer.step([np.ones(1)])

@@ -150,6 +150,7 @@ LOOKS = [
     lambda x: x.reshape((x.shape[0] * 2, -1)),
     lambda x: x.reshape((-1, 4)) * 2,
     lambda x: x[1:] - x[:-1],
+    lambda x: rs.sum(x.reshape((-1, 1)).reshape((1, -1)) * 2, 0),
     lambda x: x[-1] + x[::2],
     lambda x: rs.concatenate([x, x * x]),
     lambda x: x @ x.T,
@@ -254,3 +255,16 @@ def test_a_replayed_step_follows_its_options_and_state(rng):
     for other in (copy.deepcopy(optimizers[0]), pickle.loads(pickle.dumps(optimizers[0]))):
         other.step(gradients)
     assert_same(plain, strided)
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize(("count", "width"), [(16, 256), (700, 4), (2, 3000)])
+def test_sums_of_looked_up_products_stay_at_rounding(rng, count, width):
+    def f(w, ids, x):
+        return rs.sum(w[ids] * x[:, None], axis=2), rs.sum(w[ids] * x[:, None], axis=1)
+
+    w, x = (rng.random((n, width), "float32") for n in (HEIGHT, 3))
+    ids = rng.integers(0, HEIGHT, (3, count))
+    products = w[ids].astype("float64") * x[:, None]
+    for found, axis in zip(rs.fuse(f)(w, ids, x), (2, 1), strict=True):
+        np.testing.assert_allclose(found, products.sum(axis), rtol=3e-7)

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 from rowsparse.arrays.types import DENSE, Shape
-from rowsparse.dtypes import sum_type
+from rowsparse.dtypes import FLOAT32, sum_type
 from rowsparse.engine.graph import Node
 from rowsparse.engine.rowwise import Gather, RowFormula, RowReduction
 from rowsparse.program import expr
@@ -20,6 +20,9 @@ from rowsparse.program.expr import Expr
 # For each axis of a node, the axis that it runs along, or None if it has size 1. Those that number
 # the rows count from 0, and those within a row are negative.
 Axes: TypeAlias = tuple[int | None, ...]
+
+# The most products of looked-up rows that are added in float32. A row's are spread over 16 lanes.
+_SHORT_SUMS = {"row": 256, "column": 16, "total": 0}
 
 # What a loop does with the rows of its body.
 STORES = "stores"  # It stores each.
@@ -50,10 +53,18 @@ class EntryRead(NamedTuple):
     is_computed: bool = False  # whether it is a row reduction that needs a loop of its own first
 
 
-def reduction_of(node: Node, over: str, x: Expr) -> Expr:
-    """Return the total of a `RowReduction` whose argument is `x`, before its `finish`."""
-    assert isinstance(node.op, RowReduction)
-    return expr.reduce(over, node.op.term(x.cast(sum_type(node.type.dtype))), node.op.combine)
+def reduction_of(node: Node, over: str, x: Expr, is_whole: bool = False) -> Expr:
+    """Return the total of a `RowReduction` whose argument is `x`, before its `finish`.
+
+    With `is_whole`, no second pass will add to it, so it need not have 64 bits.
+    """
+    op = node.op
+    assert isinstance(op, RowReduction)
+    # Each product is rounded to float32 anyway, and a few additions add errors of that same size.
+    is_dot = node.follows_lookup and x.op == "mul" and x.dtype == FLOAT32 and op.term(x) is x
+    if is_dot and is_whole and op.count(*node.types) <= _SHORT_SUMS[over]:
+        return Expr(over, FLOAT32, (x,), op.combine)
+    return expr.reduce(over, op.term(x.cast(sum_type(node.type.dtype))), op.combine)
 
 
 def finished(node: Node, total: Expr) -> Expr:

@@ -129,13 +129,14 @@ class Executor:
     def __call__(self, values: Sequence[Operand], sizes: Values) -> list[Operand]:
         """Return the outputs' values, given the inputs' and those of the sizes in their types."""
         known, steps, k = [*values, *self._unknown], self._steps, 0
-        can_replay = backend() is CPU
-        while k < len(steps):
-            stop = self._replay(k, known, sizes) if can_replay else k
-            if stop == k:
+        can_replay, count = backend() is CPU, len(steps)
+        while k < count:
+            if can_replay and (stop := self._replay(k, known, sizes)) > k:
+                k = stop
+            else:
                 steps[k].run_in_python(known, sizes)
-            k = stop + (stop == k)
-        return [known[place] for place in self._outputs]
+                k += 1
+        return [*map(known.__getitem__, self._outputs)]
 
     def _replay(self, start: int, known: list[Any], sizes: Values) -> int:
         """Run a stretch from `start` if there is one for these values, and return where it ends."""

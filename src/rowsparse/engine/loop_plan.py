@@ -20,7 +20,7 @@ from rowsparse.engine.lower import MASK, PRESENCE, STORED, Domain, Lowering, Rea
 from rowsparse.kernels.storage import flat_positions, to_dense
 from rowsparse.program.expr import Expr, in_order
 from rowsparse.program.program import EACH, INDEXED, OPTIONAL, SAME, SCALAR, Buffer, Program, build
-from rowsparse.sizes import is_known
+from rowsparse.sizes import are_ones, is_known
 
 _UNUSED = Buffer(INT64, SCALAR, wide=False)  # fills the slot of a read that the program never makes
 
@@ -119,8 +119,8 @@ class LoopPlan:
                 leaf, _chain(steps), index, part == STORED, copies
             )
         lead, rest = view[:split], view[split:]
-        same = set(lead) <= {1} and (lead != shape[:split] or (not node.type.shape and bool(shape)))
-        wide = not set(rest) <= {1} or (self._width == 1 and not same)
+        same = are_ones(lead) and (lead != shape[:split] or (not node.type.shape and bool(shape)))
+        wide = not are_ones(rest) or (self._width == 1 and not same)
         full = (*(lead if same else shape[:split]), *(shape[split:] if wide else rest))
         if full != node.type.shape and (full != view or (wide and self._stype != DENSE)):
             steps.append(partial(_broadcast_view, view=view, full=full, stored=part == STORED))
@@ -239,7 +239,7 @@ def best_split(domain: Domain, reads: Sequence[Read]) -> int:
     def misfits(split: int) -> int:
         parts = slice(split), slice(split, None)
         return sum(
-            not set(read.view[part]) <= {1} and read.view[part] != domain.shape[part]
+            not are_ones(read.view[part]) and read.view[part] != domain.shape[part]
             for read in reads
             for part in parts
         )

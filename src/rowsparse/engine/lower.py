@@ -14,6 +14,7 @@ from rowsparse.engine.graph import Node, Support, contains, sorted_terms
 from rowsparse.engine.rowwise import RowFormula, RowReduction
 from rowsparse.program import expr
 from rowsparse.program.expr import Expr, in_order
+from rowsparse.sizes import are_ones
 
 # For each axis of a node, the domain's axis that it runs along, or None if it is broadcast.
 Axes: TypeAlias = tuple[int | None, ...]
@@ -51,7 +52,7 @@ class Domain(NamedTuple):
     def fits(self, shape: Shape) -> bool:
         """Return whether `shape` is this domain's, or has one element for each of its rows."""
         lead, rest = shape[: self.split], shape[self.split :]
-        return shape == self.shape or (lead == self.shape[: self.split] and set(rest) <= {1})
+        return shape == self.shape or (lead == self.shape[: self.split] and are_ones(rest))
 
 
 class Read(NamedTuple):

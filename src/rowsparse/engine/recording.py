@@ -11,7 +11,7 @@ from rowsparse.arrays.base import Operand
 from rowsparse.arrays.construction import CLASSES
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, ArrayType
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, SPARSE, ArrayType, Shape
 from rowsparse.backends import CurrentBackend, make_current
 from rowsparse.backends.cpu.recorded_array import NotRecordableError, RecordedArray, RecordedFloat
 from rowsparse.backends.cpu.recorder import Recorder
@@ -37,8 +37,9 @@ class Recording:
         # For each word that a replay is given: the place of its operand, and how to get it there.
         self.words: dict[Variable, tuple[int, Callable[[Any], Any] | None]] = {}
         self.floats: dict[Variable, int] = {}
-        self.places: dict[int, int] = {}  # of the stand-ins' operands, by the stand-ins' ids
-        self.patterns: dict[Pattern, tuple[Pattern, int]] = {}  # each with its stand-in and place
+        # The same for what each stand-in stands for, by its id.
+        self.sources: dict[int, tuple[int, Callable[[Any], Any] | None]] = {}
+        self._patterns: dict[Pattern, tuple[Pattern, int]] = {}  # each with its stand-in and place
         self.same_patterns: list[tuple[int, int]] = []  # places that must share their pattern
         self._stand_ins: dict[int, Any] = {}
 
@@ -46,7 +47,7 @@ class Recording:
         """Return what stands for `x`, which is the present operand at `place`."""
         if place not in self._stand_ins:
             self._stand_ins[place] = made = self._new_stand_in(place, x, type)
-            self.places[id(made)] = place
+            self.sources[id(made)] = place, None
         return self._stand_ins[place]
 
     def _new_stand_in(self, place: int, x: Any, type: ArrayType) -> Any:
@@ -66,14 +67,15 @@ class Recording:
             return array("", shape, dtype) if stype == DENSE else Size.of(word(least=-1 << 63))
         if stype not in SPARSE:
             raise NotRecordableError
-        if x._pattern in self.patterns:
-            pattern, first = self.patterns[x._pattern]
+        if x._pattern in self._patterns:
+            pattern, first = self._patterns[x._pattern]
             self.same_patterns.append((first, place))
         else:
             self._values[count := word("_pattern.count")] = x._pattern.count
             indptr = array("_pattern.indptr", [shape[0] + 1], INT64) if stype == CSR else None
             pattern = Pattern(array("_pattern.indices", [Size.of(count)], INT64), indptr)
-            self.patterns[x._pattern] = pattern, place
+            self._patterns[x._pattern] = pattern, place
+            self.sources[id(pattern)] = place, attrgetter("_pattern")
         data = array("_data", [pattern.count, *(() if stype == CSR else shape[1:])], dtype)
         return CLASSES[stype]._of(data, pattern, type)
 
@@ -106,6 +108,9 @@ def check_recorded(x: Any) -> None:
 class Recorded:
     """Finished work, which can be replayed to put `results` at their places among the operands.
 
+    A replay makes a list of *parts*: first the arrays that the native call has allocated, and then
+    the patterns, sparse arrays and views, each of which is built from operands and earlier parts.
+
     Attributes:
         replay: The native call.
     """
@@ -115,56 +120,18 @@ class Recorded:
         self._whole = [place for _, (place, get) in words if not get]
         self._parts = [(place, get) for _, (place, get) in words if get]
         self._floats, self._same_patterns = list(recording.floats.values()), recording.same_patterns
-        self._recording = recording
-        self._arrays: list[RecordedArray] = []
-        self._shapes: list[Sequence[int]] = []
-        self._patterns: dict[Pattern, int] = {}  # the new ones, numbered
-        self._new_patterns: list[list[Callable[..., Any]]] = []
-        self._results = [(place, self._builder(x)) for place, x in results.items()]
+        parts: dict[int, Any] = {}
+        for x in results.values():
+            _add_parts(x, recording, parts)
+        new = [x for x in parts.values() if _is_new(x, recording)]
+        others = [x for x in parts.values() if not _is_new(x, recording)]
+        numbers = {id(x): k for k, x in enumerate([*new, *others])}
+        shapes: list[Sequence[int]] = []
+        self._builders = [_builder(x, recording, numbers, shapes) for x in others]
+        self._results = [(place, numbers[id(x)]) for place, x in results.items()]
         given = [*recording.sizes, *(variable for variable, _ in words)]
-        parts = given, list(recording.floats), self._arrays, self._shapes
-        self.replay = Replay(recording.recorder, recording.assumptions, *parts)
-        del self._recording, self._arrays, self._patterns
-
-    def _builder(self, x: Any) -> Callable[[Frame, list[Any], list[Pattern]], Any]:
-        """Return a function that makes the true `x` from a frame, the operands and new patterns."""
-        recording = self._recording
-        if (place := recording.places.get(id(x))) is not None:
-            return lambda _, known, __: known[place]
-        if isinstance(x, RecordedArray) and x.memory not in recording.words:
-            k = len(self._arrays)
-            self._arrays.append(x)
-            return lambda frame, _, __: self.replay.arrays[k](frame)
-        k = len(self._shapes)
-        self._shapes.append(x.shape)
-        if isinstance(x, RecordedArray):
-            self._shapes.append([x.offset, x.offset + x.size])
-            source, get = recording.words[x.memory]
-
-            def view(frame: Frame, known: list[Any], _: object) -> Any:
-                shape, span = (read(frame.words) for read in self.replay.shapes[k : k + 2])
-                whole = get(known[source]) if get else known[source]
-                return whole.reshape(-1)[slice(*span)].reshape(shape)
-
-            return view
-        data, pattern = self._builder(x._data), self._pattern_builder(x._pattern)
-        make, (_, dtype, stype) = CLASSES[x._type.stype]._of, x._type
-        return lambda frame, known, new: make(
-            data(frame, known, new),
-            pattern(known, new),
-            tuple.__new__(ArrayType, (self.replay.shapes[k](frame.words), dtype, stype)),
-        )
-
-    def _pattern_builder(self, pattern: Pattern) -> Callable[[list[Any], list[Pattern]], Pattern]:
-        for stand_in, place in self._recording.patterns.values():
-            if pattern is stand_in:
-                return lambda known, _: known[place]._pattern
-        if pattern not in self._patterns:
-            self._patterns[pattern] = len(self._patterns)
-            parts = (x for x in (pattern.indices, pattern.indptr) if x is not None)
-            self._new_patterns.append([*map(self._builder, parts)])
-        k = self._patterns[pattern]
-        return lambda _, new: new[k]
+        recorded = recording.recorder, recording.assumptions
+        self.replay = Replay(*recorded, given, list(recording.floats), new, shapes)
 
     def run(self, frame: Frame, known: Sequence[Any], sizes: Values) -> int:
         """Do what is left of a replay in a borrowed frame, and return the native call's status."""
@@ -180,12 +147,58 @@ class Recorded:
 
     def __call__(self, known: list[Operand], sizes: Values) -> int:
         """Replay the work, and return the status. `known` changes only if that is `DONE`."""
-        frame = self.replay.borrow()
+        frame = (replay := self.replay).borrow()
         if (status := self.run(frame, known, sizes)) == DONE:
-            new: list[Pattern] = []
-            for parts in self._new_patterns:
-                new.append(Pattern(*[part(frame, known, new) for part in parts]))
-            for place, build in self._results:
-                known[place] = build(frame, known, new)
-        self.replay.give_back(frame)
+            parts: list[Any] = replay.arrays(frame)
+            shapes = [read(frame.words) for read in replay.shapes]
+            for build in self._builders:
+                parts.append(build(known, parts, shapes))
+            for place, k in self._results:
+                known[place] = parts[k]
+        replay.give_back(frame)
         return status
+
+
+def _is_new(x: Any, recording: Recording) -> bool:
+    """Return whether `x` is an array in memory that the native call allocates."""
+    return isinstance(x, RecordedArray) and x.memory not in recording.words
+
+
+def _add_parts(x: Any, recording: Recording, parts: dict[int, Any]) -> None:
+    """Add `x` to `parts` under its id, after all that it is built from."""
+    if id(x) not in recording.sources and not isinstance(x, RecordedArray):
+        inner = (x.indices, x.indptr) if isinstance(x, Pattern) else (x._data, x._pattern)
+        for part in inner:
+            if part is not None:
+                _add_parts(part, recording, parts)
+    parts[id(x)] = x
+
+
+def _builder(
+    x: Any, recording: Recording, numbers: dict[int, int], shapes: list[Sequence[int]]
+) -> Callable[[list[Any], list[Any], list[Shape]], Any]:
+    """Return a function that makes the true `x` from the operands, earlier parts and `shapes`."""
+    if id(x) in recording.sources:
+        place, get = recording.sources[id(x)]
+        return lambda known, _, __: get(known[place]) if get else known[place]
+    if isinstance(x, Pattern):
+        indices, indptr = numbers[id(x.indices)], numbers.get(id(x.indptr))
+        return lambda _, parts, __: Pattern(
+            parts[indices], None if indptr is None else parts[indptr]
+        )
+    k = len(shapes)
+    shapes.append(x.shape)
+    if isinstance(x, SparseArray):
+        data, pattern = numbers[id(x._data)], numbers[id(x._pattern)]
+        make, (_, dtype, stype) = CLASSES[x._type.stype]._of, x._type
+        return lambda _, parts, found: make(
+            parts[data], parts[pattern], tuple.__new__(ArrayType, (found[k], dtype, stype))
+        )
+    shapes.append([x.offset, x.offset + x.size])
+    place, get = recording.words[x.memory]
+
+    def view(known: list[Any], _: object, found: list[Shape]) -> Any:
+        whole = get(known[place]) if get else known[place]
+        return whole.reshape(-1)[slice(*found[k + 1])].reshape(found[k])
+
+    return view

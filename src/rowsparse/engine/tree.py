@@ -1,7 +1,7 @@
 """Takes nested lists, tuples and dicts apart into their leaves, and puts them together again."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from rowsparse.arrays.base import ForeignArray, Operand
@@ -50,6 +50,9 @@ def _take_apart(node: object, leaves: list[Any]) -> Structure:
 
 def unflatten(structure: Structure, leaves: Iterable[T]) -> Any:
     """Return the tree that has this structure and these leaves. This undoes `flatten`."""
+    kind, _, children = structure
+    if (kind is list or kind is tuple) and children.count(LEAF) == len(children):
+        return kind(islice(leaves, len(children)))
     return _rebuild(structure, iter(leaves))
 
 

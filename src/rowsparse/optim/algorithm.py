@@ -1,5 +1,6 @@
 """What an optimizer's file has to define, and the steps that are planned from that definition."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -79,6 +80,13 @@ class Algorithm(ABC):
     def initial_state(self) -> float:
         """The value that every table of state starts from."""
         return 0.0
+
+    def possible_state_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """Return the `state_shapes` with every option switched on."""
+        other = copy.copy(self)
+        for kind in (float, bool):
+            vars(other).update(dict.fromkeys(option_names(type(self), kind), kind(1)))
+        return {**other.state_shapes(shape), **self.state_shapes(shape)}
 
     def for_new_state(self) -> Self:
         """Return the algorithm for a step at which the `optional_state` does not exist yet."""

@@ -131,6 +131,7 @@ class Optimizer:
         self._set_options(algorithms)
         self._steps = [0] * len(tables)
         self._state: dict[_StateKey, DenseArray] = {}
+        self._unused: set[_StateKey] = set()  # the `optional_state` that no step has used yet
         self._allocate_state(algorithms)
 
     def __getattr__(self, name: str) -> Any:
@@ -155,7 +156,7 @@ class Optimizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a pickle. One from before there were groups has its options as attributes."""
         own = vars(self)
-        own.update(state)
+        own.update({"_unused": set(), **state})
         if "param_groups" not in own:
             params = tuple(self._params)
             options = {name: own.pop(name) for name in self._option_names}
@@ -179,6 +180,7 @@ class Optimizer:
         for group, (name, params) in zip(groups, self._groups, strict=True):
             if group["params"] is not params:
                 raise ValueError("the 'params' of a group cannot change; make a new optimizer")
+            _check_lazy(group.get("lazy", True))
             options = {k: group[k] for k in self._option_names}
             try:
                 algorithms.append(self._algorithm_class.from_options(options))
@@ -217,6 +219,8 @@ class Optimizer:
                 like = WritableArray(self._params[k], "")
                 dtype = compute_type(like.dtype)
                 self._state[k, name] = like.new(shape, dtype, own[k].initial_state)
+                if name in own[k].optional_state:
+                    self._unused.add((k, name))
 
     def _present_settings(self) -> _Settings:
         """Return the settings for the options' present values, after checking any new ones."""
@@ -263,6 +267,21 @@ class Optimizer:
         """
         _, algorithms, state = self._present_settings()
         gradients = tree.leaves_like(self._structure, grads, "grads")
+        if not self._unused:
+            return self._update(gradients, algorithms, state)
+        counts = self._steps.copy()
+        new = {(k, name) for k, name in self._unused if name in algorithms[k].state_shapes(())}
+        starting = {k for k, _ in new}
+        own = [x.for_new_state() if k in starting else x for k, x in enumerate(algorithms)]
+        try:
+            return self._update(gradients, own, state)
+        finally:
+            self._unused -= {key for key in new if self._steps[key[0]] > counts[key[0]]}
+
+    def _update(
+        self, gradients: list[Any], algorithms: list[Algorithm], state: list[list[DenseArray]]
+    ) -> None:
+        """Check the gradients and take the step. Each argument has an item for each parameter."""
         if self._replayed is None:
             self._replayed = ReplayedSteps(self._params)
         if backend() is CPU and self._replayed.take(gradients, algorithms, state, self._steps):
@@ -328,7 +347,8 @@ class Optimizer:
             },
             **{
                 self._state_dict_key(*key): WritableArray(self._state[key], "").copy()
-                for key in self._state_shapes(algorithms)
+                for key in sorted(self._state, key=lambda key: key[0])
+                if key not in self._unused or not self._steps[key[0]]
             },
         }
 
@@ -371,8 +391,16 @@ class Optimizer:
             given = {name: _to_python(entry(prefix + name)) for name in self._option_names}
             options = {k: bool(v) if k in flags else v for k, v in given.items()}
             algorithms.append(self._algorithm_class(**options))
-        layout = self._state_shapes(algorithms)
         step_keys = [self._state_dict_key(k, "step") for k in range(len(self._params))]
+        # A table may be there although the options do not use it now, or be missing if it is new.
+        own, needed = self._for_each_parameter(algorithms), self._state_shapes(algorithms)
+        layout = {
+            (k, name): shape
+            for k, algorithm in enumerate(own)
+            for name, shape in algorithm.possible_state_shapes(tuple(self._params[k].shape)).items()
+            if self._state_dict_key(k, name) in state
+            or ((k, name) in needed and name not in algorithm.optional_state)
+        }
         known = {*step_keys, *(self._state_dict_key(*key) for key in layout)}
         known.update(prefix + name for prefix in prefixes for name in self._option_names)
         for name in state:
@@ -393,3 +421,4 @@ class Optimizer:
             loaded[key] = like.new(shape, dtype, x)
         self._set_options(algorithms)
         self._settings, self._steps, self._state = None, steps, loaded
+        self._unused = {(k, n) for k, n in loaded if n in own[k].optional_state and not steps[k]}

@@ -1,12 +1,18 @@
 """The `fuse` transformation, which compiles a function into as few kernels as possible."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rowsparse.arrays.base import Result
+import numpy as np
+
+from rowsparse.arrays.base import Operand, Result
+from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.types import array_type
+from rowsparse.backends import CPU, backend
+from rowsparse.dtypes import NUMBERS
 from rowsparse.engine import fallback, tree
 from rowsparse.engine.calls import current_call, public
 from rowsparse.sizes import Assumptions, Size, Values, Variable, variables_within
@@ -34,6 +40,8 @@ _MOST_SIZES = 1024  # the signatures that are remembered for a quick look-up
 class Fused:
     """A function that has been traced for one signature, with its compiled graph and warnings."""
 
+    is_kept = False  # whether later calls may use it
+
     def __init__(self, graph: Graph):
         self.graph = graph
         self.compiled = CompiledGraph(graph.inputs, graph.outputs, graph.constants)
@@ -58,8 +66,24 @@ class _VaryingSignatures(Signatures[Fused]):
         super().__init__(f, Fused, defers_reads=True, watches_captures=True)
         self._forget()
 
+    def __call__(
+        self, args: tuple[Argument, ...], options: Mapping[str, Argument]
+    ) -> tuple[Fused, list[Operand]]:
+        """Look plain arrays and floats up by a key that is quicker to make than their signature."""
+        key: list[Any] = [fallback.fallback_warnings_are_off()]
+        values: list[Operand] = []
+        if options or self._fixed or backend() is not CPU or not _describe(args, key, values):
+            return super().__call__(args, options)
+        fused = self._plain.get(plain := tuple(key))
+        if fused is None or (self._captures and self._captures.have_changed()):
+            fused, values = super().__call__(args, options)
+            if fused.is_kept:
+                _remember(self._plain, plain, fused)
+        return fused, values
+
     def _forget(self) -> None:
         super()._forget()
+        self._plain: dict[Hashable, Fused] = {}
         # The traces for each signature without its sizes, or None if it needs true integers.
         self._varying: dict[Hashable, list[tuple[Fused, VaryingGraph]] | None] = {}
 
@@ -71,28 +95,28 @@ class _VaryingSignatures(Signatures[Fused]):
             general[k + 2] = without_sizes(key[k + 2], sizes)
         traces = self._varying.get(tuple(general), [])
         if traces is None or not sizes:
-            return super()._new(key, places, leaves, structure)
+            return self._with_integers(key, places, leaves, structure)
         for shared, varying in traces:
             if values := varying.values_for(sizes):
-                return self._remember(key, shared.at(varying, values))
+                return _remember(self._known, tuple(key), shared.at(varying, values))
         # If this fails, a trace with integers either works or gives the plainest error.
         with suppress(Exception):
             types = [general[k + 2] for k in places]
             trace, shared, varying = self._trace_varying(types, sizes, places, leaves, structure)
+            shared.is_kept = self._keeps(trace, leaves)
             fused = shared.at(varying, varying.values_for(sizes) or {})
-            if not self._keeps(trace, leaves):
+            if not shared.is_kept:
                 return fused
             others = self._varying.get(tuple(general)) or ()
             self._varying[tuple(general)] = [(shared, varying), *others]
-            return self._remember(key, fused)
-        fused = super()._new(key, places, leaves, structure)
+            return _remember(self._known, tuple(key), fused)
+        fused = self._with_integers(key, places, leaves, structure)
         self._varying[tuple(general)] = None
         return fused
 
-    def _remember(self, key: list[Any], fused: Fused) -> Fused:
-        if len(self._known) >= _MOST_SIZES:
-            self._known = {}
-        self._known[tuple(key)] = fused
+    def _with_integers(self, key: list[Any], *call: Any) -> Fused:
+        fused = super()._new(key, *call)
+        fused.is_kept = tuple(key) in self._known
         return fused
 
     def _trace_varying(
@@ -111,14 +135,41 @@ class _VaryingSignatures(Signatures[Fused]):
         return trace, fused, VaryingGraph(fused.compiled, assumptions, stand_for)
 
 
+def _remember(known: dict[Hashable, Fused], key: Hashable, fused: Fused) -> Fused:
+    if len(known) >= _MOST_SIZES:
+        known.clear()
+    known[key] = fused
+    return fused
+
+
+def _describe(items: Iterable[Any], key: list[Any], values: list[Operand]) -> bool:
+    """Add a tree's structure and types to `key`, and its leaves to `values`, if all are plain."""
+    for x in items:
+        if (kind := type(x)) is np.ndarray and x.dtype in NUMBERS:
+            key += x.shape, x.dtype
+        elif kind is CSRArray or kind is RowSparseArray:
+            key.append(x._type)
+        elif kind is float:
+            key.append(kind)
+        elif kind is list or kind is tuple or kind is dict:
+            key += kind, tuple(x) if kind is dict else len(x)
+            if not _describe(x.values() if kind is dict else x, key, values):
+                return False
+            continue
+        else:
+            return False
+        values.append(x)
+    return True
+
+
 def fuse(f: Callable[..., Result]) -> Callable[..., Result]:
     """Return a version of `f` that is traced once for each signature and runs as fused kernels.
 
     A signature is the shapes, types and storage of the arrays, and the values of any bools and
-    strings. The number of stored rows and the values of Python numbers are not part of it, and nor
-    is a batch size or a number of ids, unless `f` reads it. The
-    Python in `f` runs only while it is traced. It is traced again when a variable, attribute or
-    item that it reads has changed, so it is quicker to pass in whatever changes.
+    strings. The number of stored rows and the values of Python numbers are not part of it. Nor is
+    a batch size or a number of ids, unless `f` reads it. The Python in `f` runs only while it is
+    traced. It is traced again when a variable, attribute or item that it reads has changed, so it
+    is quicker to pass in whatever changes.
 
     Args:
         f: A function written with rowsparse's operators. Its arguments and its result may be

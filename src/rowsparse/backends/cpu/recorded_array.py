@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from rowsparse.dtypes import FLOAT64, INT64, DType
 from rowsparse.program.expr import Expr, load, where
 from rowsparse.program.program import EACH, INDEXED, SCALAR, Buffer, Program, build
 from rowsparse.sizes import Size, Variable
-
-if TYPE_CHECKING:
-    from rowsparse.backends.cpu.recorder import Recorder
 
 
 class NotRecordableError(Exception):
@@ -51,7 +48,7 @@ def _program(formula: Callable[..., Expr], dtype: DType, *inputs: Buffer) -> Pro
 
 
 class RecordedArray(DeviceArray):
-    """A contiguous array that starts `offset` elements after the address `memory`.
+    """A contiguous array, at `offset` elements after the address `memory`, on `recorder`.
 
     It has the little of NumPy's interface that the launches of a training step use. Anything else
     raises, so that the launch is left to Python.
@@ -63,9 +60,7 @@ class RecordedArray(DeviceArray):
     __array_ufunc__ = None
     __hash__ = DeviceArray.__hash__
 
-    def __init__(
-        self, recorder: Recorder, memory: Variable, shape: Any, dtype: DType, offset: Any = 0
-    ):
+    def __init__(self, recorder: Any, memory: Variable, shape: Any, dtype: DType, offset: Any = 0):
         self._recorder, self.memory, self.offset = recorder, memory, offset
         self.shape, self.dtype = tuple(shape), dtype
 

@@ -186,8 +186,9 @@ class Frame(NamedTuple):
     caller: int
     start_team: int  # OpenMP's function, or 0
     fewest_shared: int  # the least work for which threads are woken
-    threads: int  # the most that may work
-    team: int  # the number that OpenMP starts
+    team: int  # the number of threads that OpenMP starts
+    shareable: int  # the work so far of the launches that are large enough for threads
+    threads: int  # the most that may work, or 0 until a launch `NEEDS_COUNTS`
 
 
 class Entry(NamedTuple):
@@ -199,9 +200,9 @@ class Entry(NamedTuple):
     runs: int  # whether these are the last, so that the instructions are then run
 
 
-# Why a replay returns. It can go on after the last two. `OTHER_SIZES` means that the recording does
-# not hold for these sizes, and `REFUSED` that the data has failed a check.
-DONE, OTHER_SIZES, REFUSED, NEEDS_MEMORY, NEEDS_THREADS = range(5)
+# Why a replay returns. It can go on after the last three. `OTHER_SIZES` means that the recording
+# does not hold for these sizes, and `REFUSED` that the data has failed a check.
+DONE, OTHER_SIZES, REFUSED, NEEDS_MEMORY, NEEDS_COUNTS, NEEDS_THREADS = range(6)
 
 # An instruction is its kind, its length, and the places in the frame of its result and arguments.
 (

@@ -3,13 +3,14 @@
 All its words lie in a *frame*, which one call at a time borrows. Each array lies in a *slot* of
 memory, which arrays share if they are not needed at the same time. A result has its own, which is
 new at every call. The native call returns to Python in between only if a slot is large or has the
-wrong size, or if threads are needed where OpenMP cannot be used.
+wrong size, and to ask about threads if a launch is large enough for them.
 """
 
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import itemgetter
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,12 @@ from rowsparse.backends.cpu.index import kernel_address
 from rowsparse.backends.cpu.memory import ALIGNED_FROM, address, empty
 from rowsparse.backends.cpu.recorded_array import RecordedArray
 from rowsparse.backends.cpu.recorder import Instruction, Recorder
-from rowsparse.backends.cpu.records import DONE, NEEDS_MEMORY, NEEDS_THREADS, REFUSED, places
+from rowsparse.backends.cpu.records import NEEDS_COUNTS, NEEDS_MEMORY, REFUSED, places
+from rowsparse.backends.cpu.sharing import Timing, sharing
 from rowsparse.sizes import Assumptions, Quotient, Size, Terms, Variable, terms_of, variables_in
 
 _FRAME = places(records.Frame)
-_STATUS, _POSITION = _FRAME.status, _FRAME.position
+_STATUS, _POSITION, _SHAREABLE = _FRAME.status, _FRAME.position, _FRAME.shareable
 _BYTE = np.dtype(np.uint8)
 _LARGE = 1 << 21  # bytes from which a slot is allocated when it is needed, and is not kept
 _WORDS_AT_ONCE = builtin.MOST_WORDS - len(records.Entry._fields)
@@ -123,8 +125,7 @@ class Replay:
         shapes: The shapes that will be read after a call.
 
     Attributes:
-        arrays: For each of `results`, a function that takes a finished frame and returns the array.
-        shapes: For each of `shapes`, a function that takes that frame's words and returns it.
+        shapes: For each of `shapes`, a function that returns it, given a finished frame's words.
     """
 
     def __init__(
@@ -140,7 +141,7 @@ class Replay:
         slots = _slots(recorder.instructions, owners)
         count = max(slots.values(), default=-1) + 1
         asm, self._results = _Assembly(given), len(owners)
-        # A call's words are its threads, what it is given, and the memory for its results.
+        # A call's words end the `Frame`, and go on with `given` and the memory for its results.
         self._addresses = [asm.new_word() for _ in range(count)]
         self._capacities = [asm.new_word() for _ in range(count)]
         self._floats = [asm.places.setdefault(x, asm.new_word()) for x in floats]
@@ -158,16 +159,29 @@ class Replay:
             queued = 0 if kind == records.LAUNCH else queued + len(args) * (kind == records.QUEUE)
             most_queued = max(most_queued, queued)
             asm.places[variable] = asm.add(kind, *found)
-        self.arrays = [self._array(asm, x, slots[x.memory]) for x in results]
+        self._arrays = [
+            (
+                _reader(asm, x.shape),
+                x.dtype,
+                slots[x.memory],
+                asm.place(x.offset * x.dtype.itemsize),
+            )
+            for x in results
+        ]
         self.shapes = [_reader(asm, shape) for shape in shapes]
         asm.add(records.END)
         self._code, self._size = np.array(asm.code, np.int64), len(asm.words)
         self._words = np.array([*asm.words, *[0] * (most_queued + len(batch.END))], np.int64)
         self._idle: list[Frame] = []
+        self._enter, self._timing, self._last_work = _enter(), Timing(), 0
 
-    def _array(self, asm: _Assembly, x: RecordedArray, slot: int) -> Callable[[Frame], np.ndarray]:
-        shape, dtype, start = _reader(asm, x.shape), x.dtype, asm.place(x.offset * x.dtype.itemsize)
-        return lambda f: np.ndarray(shape(f.words), dtype, f.results[slot], f.words[start])
+    def arrays(self, frame: Frame) -> list[np.ndarray]:
+        """Return the results of a finished call."""
+        words, blocks = frame.words, frame.results
+        return [
+            np.ndarray(shape(words), dtype, blocks[slot], words[start])
+            for shape, dtype, slot, start in self._arrays
+        ]
 
     def borrow(self) -> Frame:
         """Return a frame that no other call is using, which is ready to start."""
@@ -181,9 +195,8 @@ class Replay:
             words[_FRAME.block_loop] = batch.block_loop().address
             words[_FRAME.caller], words[_FRAME.start_team] = batch.caller().address, threads.start()
         frame.words[_POSITION] = 0
-        frame.results = [
-            np.empty(n, _BYTE) if n < ALIGNED_FROM else empty((n,), _BYTE) for n in frame.capacities
-        ]
+        for n in frame.capacities:
+            frame.results.append(np.empty(n, _BYTE) if n < ALIGNED_FROM else empty((n,), _BYTE))
         return frame
 
     def give_back(self, frame: Frame) -> None:
@@ -202,20 +215,36 @@ class Replay:
 
         `given` has integers and NumPy's own arrays. One that is not contiguous is refused.
         """
-        enter, array, words = _enter(), frame.array, frame.words
-        for place, x in zip(self._floats, floats) if floats else ():  # noqa: B905
-            frame.floats[place] = x
-        first = _FRAME.fewest_shared
-        rest = (batch.fewest_shared(), *threads.counts(), *given, *frame.results)
+        enter, array = self._enter, frame.array
+        if floats:
+            for place, x in zip(self._floats, floats):  # noqa: B905
+                frame.floats[place] = x
+        first, rest = _SHAREABLE, (0, 0, *given, *frame.results)
         while len(rest) > _WORDS_AT_ONCE:
             if not enter(array, first, _WORDS_AT_ONCE, 0, *rest[:_WORDS_AT_ONCE]):
                 return REFUSED
             first, rest = first + _WORDS_AT_ONCE, rest[_WORDS_AT_ONCE:]
         if not enter(array, first, len(rest), 1, *rest):
             return REFUSED
-        while (status := words[_STATUS]) != DONE and status in (NEEDS_MEMORY, NEEDS_THREADS):
-            (self._allocate if status == NEEDS_MEMORY else _launch_in_pool)(frame)
-            enter(array, 0, 0, 1)
+        status = frame.words[_STATUS]
+        return status if status <= REFUSED else self._go_on(frame)
+
+    def _go_on(self, frame: Frame) -> int:
+        """Give the native call what it needs until it has ended, and return its status."""
+        words, began = frame.words, 0.0
+        while (status := words[_STATUS]) > REFUSED:
+            if status == NEEDS_COUNTS:
+                count, words[_FRAME.team] = threads.counts()
+                words[_FRAME.threads] = 1 if sharing.runs_alone(self._last_work) else count
+                words[_FRAME.fewest_shared], began = batch.fewest_shared(), perf_counter()
+            elif status == NEEDS_MEMORY:
+                self._allocate(frame)
+            else:
+                _launch_in_pool(frame)
+            self._enter(frame.array, 0, 0, 1)
+        if began and status == records.DONE:
+            self._last_work = words[_SHAREABLE]
+            sharing.note(self._timing, self._last_work, perf_counter() - began)
         return status
 
     def _allocate(self, frame: Frame) -> None:
@@ -248,4 +277,5 @@ def _launch_in_pool(frame: Frame) -> None:
     words = frame.words
     blocks: Any = ctypes.c_char_p(words[_FRAME.blocks])
     batch.KernelLaunch(batch.block_loop(), blocks, words[_FRAME.work], words[_FRAME.tasks], None)()
+    words[_SHAREABLE] += words[_FRAME.work]
     words[_FRAME.tasks] = words[_FRAME.work] = words[_FRAME.queued] = 0

@@ -68,6 +68,7 @@ def _launch(frame: Int64Pointer, call: Int64Pointer, shared: Int64Pointer) -> bo
         call[0], call[1] = frame[FRAME.start_team], frame[FRAME.caller]
         call[2], call[3], call[4] = address_of(shared), frame[FRAME.team], 0
     _call(call)
+    frame[FRAME.shareable] += frame[FRAME.work] * (frame[FRAME.work] >= 2 * PER_THREAD)
     frame[FRAME.queued] = frame[FRAME.work] = frame[FRAME.tasks] = 0
     return True
 
@@ -82,6 +83,9 @@ def _run(frame: Int64Pointer) -> int:
         a, b = frame[at[0]], frame[at[1]]
         if kind == records.END:
             return records.DONE
+        work = a if kind == records.TASKS else frame[FRAME.work] * (kind == records.LAUNCH)
+        if work >= 2 * PER_THREAD and not frame[FRAME.threads]:
+            return records.NEEDS_COUNTS
         if kind == records.ADD:
             result = a + b
         elif kind == records.MULTIPLY:
