@@ -266,6 +266,9 @@ class Backend(Protocol[A, Flag, Count]):
     def take(self, values: A, places: A) -> A:
         """Return `values[places]` for two vectors."""
 
+    def compress_segments(self, matrix: A) -> Compressed[A]:
+        """Return the values of a dense matrix that are not zero, as a new CSR matrix."""
+
     def expand_segments(self, matrix: Compressed[A], limit: int) -> A:
         """Return a CSR matrix of `limit` columns as a new dense one."""
 

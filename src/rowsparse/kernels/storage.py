@@ -12,7 +12,6 @@ from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import INT64
 from rowsparse.kernels.entries import summed_entries
 from rowsparse.kernels.rows import gather, rows_at, scatter
 
@@ -78,18 +77,10 @@ def to_csr(x: ConcreteArray, keeps_zeros: bool = False) -> CSRArray:
     if isinstance(x, CSRArray):
         return x.written_out() if isinstance(x, TransposedCSR) else x
     values = x._data if isinstance(x, SparseArray) else x
-    values, (height, width) = values.ravel(), values.shape
-    nonzero, starts = values != 0, backend().arange(height + 1) * width
-    if keeps_zeros or nonzero.all():  # as is usual in the rows that a row-sparse matrix stores
-        data, columns = values.copy(), backend().empty((height, width), INT64)
-        columns[...] = backend().arange(width) if height else 0
-    else:
-        places = np.flatnonzero(nonzero)
-        data, starts = backend().take(values, places), places.searchsorted(starts)
-        columns = places - places // width * width
+    starts, columns, data = backend().compress_segments(values)
     if isinstance(x, SparseArray):
         starts = starts[backend().segment_starts(x._pattern.indices, x.shape[0])]
-    pattern = Pattern(columns.ravel(), starts)
+    pattern = Pattern(columns, starts)
     return CSRArray._of(data, pattern, array_type(x.shape, x.dtype, CSR))
 
 

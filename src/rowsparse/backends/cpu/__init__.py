@@ -27,7 +27,13 @@ from rowsparse.backends.cpu.index import (
     sort_into_segments,
 )
 from rowsparse.backends.cpu.launch import block_rows, compiled, run
-from rowsparse.backends.cpu.layouts import expand_segments, segment_starts, take, transpose_segments
+from rowsparse.backends.cpu.layouts import (
+    compress_segments,
+    expand_segments,
+    segment_starts,
+    take,
+    transpose_segments,
+)
 from rowsparse.backends.cpu.memory import (
     address,
     as_native,
@@ -47,6 +53,7 @@ __all__ = [
     "collect_bags",
     "compact",
     "compiled",
+    "compress_segments",
     "concatenate",
     "deferred_checks",
     "descents",

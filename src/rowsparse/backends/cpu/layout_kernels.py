@@ -1,4 +1,6 @@
-"""Loops that check, transpose and expand CSR matrices, under the rules of `entry_kernels.py`."""
+"""Loops that check, transpose, expand and compress CSR matrices, as in `entry_kernels.py`."""
+
+import numba
 
 from rowsparse.backends.cpu.entry_kernels import _move
 from rowsparse.backends.cpu.index_kernels import (
@@ -8,11 +10,13 @@ from rowsparse.backends.cpu.index_kernels import (
     inlined,
     prefetch,
 )
-from rowsparse.backends.cpu.kernel_parts import int32_at
+from rowsparse.backends.cpu.kernel_parts import _pointer_to, int32_at
 from rowsparse.backends.cpu.map_kernels import words_at
 
 _AHEAD = 32  # how many entries ahead scattered places are prefetched
 _BLOCK = 2048  # entries that are copied before they are checked, so that they are still in cache
+
+_bytes_at = _pointer_to(numba.types.uint8)
 
 
 @inlined
@@ -200,4 +204,46 @@ def take(first: int, stop: int, values: int, size: int, places: Int64Pointer, ou
     """Do `out[k] = values[places[k]]`."""
     for k in range(first, stop):
         _move(values, places[k], size, out, k)
+    return 0
+
+
+def count_set(first: int, stop: int, mask: int, width: int, starts: Int64Pointer) -> int:
+    """Count the set bytes in each row of a mask, and write the counts from `starts[1]` on."""
+    for row in range(first, stop):
+        flags, count = _bytes_at(mask + row * width), 0
+        for k in range(width):
+            count += flags[k]
+        starts[row + 1] = count
+    return 0
+
+
+def copy_set(
+    first: int,
+    stop: int,
+    mask: int,
+    width: int,
+    values: int,
+    size: int,
+    starts: Int64Pointer,
+    ids: Int64Pointer,
+    out: int,
+) -> int:
+    """Copy the columns and the values of a dense matrix at which a mask is set.
+
+    Each column is written to the row's next place, which moves on only if the column is wanted.
+    Eight columns that are all unwanted are passed over at once.
+    """
+    for row in range(first, stop):
+        flags, place, end, k = _bytes_at(mask + row * width), starts[row], starts[row + 1], 0
+        while place < end:
+            if k + 8 <= width and not words_at(mask + row * width + k)[0]:
+                k += 8
+                continue
+            last = k + 8
+            while k < last and place < end:
+                ids[place] = k
+                place += flags[k]
+                k += 1
+        for place in range(starts[row], end):
+            _move(values, row * width + ids[place], size, out, place)
     return 0

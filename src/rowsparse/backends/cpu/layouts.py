@@ -10,7 +10,7 @@ from rowsparse.backends.cpu.index import Kernels, segment_ids
 from rowsparse.backends.cpu.memory import empty, zeros
 from rowsparse.backends.cpu.threads import get_num_threads
 from rowsparse.backends.protocol import Compressed
-from rowsparse.dtypes import INT32, INT64
+from rowsparse.dtypes import BOOL, INT32, INT64
 
 _kernels = Kernels("layout_kernels")
 _SCATTER_WORK = 8  # Reaching a scattered place takes about as long as streaming this many elements.
@@ -58,6 +58,22 @@ def expand_segments(matrix: Compressed[np.ndarray], limit: int) -> np.ndarray:
     out, work = zeros((height, limit), values.dtype), _SCATTER_WORK * len(ids)
     _kernels.in_parts("expand_rows", height, work, starts, ids, *given, limit, out)
     return out
+
+
+def compress_segments(matrix: np.ndarray) -> Compressed[np.ndarray]:
+    """Count each row's nonzero values in NumPy's mask of them, and then copy exactly those."""
+    matrix, (height, width) = np.ascontiguousarray(matrix), matrix.shape
+    mask, starts = (
+        np.not_equal(matrix, 0, out=empty(matrix.shape, BOOL)),
+        empty((height + 1,), INT64),
+    )
+    _kernels.in_parts("count_set", height, mask.size // 4 + height, mask, width, starts)
+    starts[0] = 0
+    n = starts.cumsum(out=starts).item(-1)
+    ids, values = empty((n,), INT64), empty((n,), matrix.dtype)
+    given, work = (mask, width, matrix, matrix.itemsize), mask.size // 4 + 4 * n
+    _kernels.in_parts("copy_set", height, work, *given, starts, ids, values)
+    return starts, ids, values
 
 
 def is_index_vector(x: object) -> bool:

@@ -43,6 +43,7 @@ class Gpu:
         self.join_segments = entries.join_segments
         self.slice_segments = entries.slice_segments
         self.sort_within_segments = entries.sort_within_segments
+        self.compress_segments = layouts.compress_segments
         self.expand_segments = layouts.expand_segments
         self.segment_starts = layouts.segment_starts
         self.take = layouts.take

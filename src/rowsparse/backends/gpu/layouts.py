@@ -30,3 +30,9 @@ def expand_segments(matrix: Compressed[GpuArray], limit: int) -> GpuArray:
     out = GpuArray(values.tensor.new_zeros((len(starts) - 1, limit)))
     out[segment_ids(starts, len(ids)), ids] = values
     return out
+
+
+def compress_segments(matrix: GpuArray) -> Compressed[GpuArray]:
+    """Find the nonzero values with PyTorch."""
+    rows, ids = (GpuArray(x.contiguous()) for x in (matrix != 0).tensor.nonzero(as_tuple=True))
+    return segment_starts(rows, matrix.shape[0]), ids, matrix[rows, ids]
