@@ -165,7 +165,7 @@ class Executor:
             made.update(enumerate(results, step.roots.start))
             steps.append(step)
         finished = {place for step in steps for place in step.finished}
-        results = {place: x for place, x in made.items() if place not in finished}
+        kept = {place: x for place, x in made.items() if place not in finished}
         pays = len(steps) > 1 or any(step.launch.again for step in steps)
-        recorded = recording.attempt(partial(Recorded, recording, results)) if pays else None
+        recorded = recording.attempt(partial(Recorded, recording, kept)) if pays else None
         return _Stretch(start + len(steps), recorded, list(finished.difference(made)))

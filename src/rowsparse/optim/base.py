@@ -224,7 +224,7 @@ class Optimizer:
 
     def _present_settings(self) -> _Settings:
         """Return the settings for the options' present values, after checking any new ones."""
-        options, known = [], self._settings
+        options, known = list[Any](), self._settings
         for group in self.param_groups:
             options += *group, *group.values()
         old = known and known.options

@@ -103,8 +103,8 @@ class GraphAtSizes(CompiledGraph):
     def _ends(self) -> tuple[list[Node], list[Node]]:
         return _ends_at(self._varying.graph, self._values)
 
-    inputs = property(lambda self: self._ends[0])  # type: ignore[assignment]
-    outputs = property(lambda self: self._ends[1])  # type: ignore[assignment]
+    inputs = property(lambda self: self._ends[0])
+    outputs = property(lambda self: self._ends[1])
 
     def __call__(self, values: Sequence[Operand]) -> Sequence[Result]:
         for x in values:

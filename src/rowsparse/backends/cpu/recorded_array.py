@@ -62,7 +62,8 @@ class RecordedArray(DeviceArray):
 
     def __init__(self, recorder: Any, memory: Variable, shape: Any, dtype: DType, offset: Any = 0):
         self._recorder, self.memory, self.offset = recorder, memory, offset
-        self.shape, self.dtype = tuple(shape), dtype
+        self.shape: tuple[Any, ...] = tuple(shape)
+        self.dtype = dtype
 
     @property
     def address(self) -> Size:

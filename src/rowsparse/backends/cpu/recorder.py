@@ -214,7 +214,8 @@ class Recorder:
         if _may_stream(program, stored * width):
             raise NotRecordableError
         kernel, words = launch.compiled(program, width, is_ragged), list[Size | int]()
-        for buffer, x in zip(program.buffers, [*operands, *program.runtime_constants], strict=True):
+        given: list[Any] = [*operands, *program.runtime_constants]
+        for buffer, x in zip(program.buffers, given, strict=True):
             if buffer.rows == SCALAR:
                 words.append(self._number(x, buffer.dtype))
             elif buffer.rows in (INDEXED, OPTIONAL):
@@ -224,7 +225,8 @@ class Recorder:
         size = 0 if is_ragged else groups or kernel.group_size
         count = groups.size - 1 if is_ragged else -(-rows // size)
         work = (rows + count) * kernel.cost
-        tasks, scratch = self.emit(records.TASKS, work, count), 0
+        tasks = self.emit(records.TASKS, work, count)
+        scratch: Size | int = 0
         if kernel.scratch_rows:
             scratch = self.empty((tasks * kernel.scratch_rows, width + LANES), FLOAT64).address
         starts = groups.address if is_ragged else 0

@@ -107,7 +107,8 @@ class Frame:
 
     def __init__(self, words: np.ndarray, results: int):
         self.array = words
-        self.words, self.floats = words.data, words.view(np.float64).data
+        self.words = words.data
+        self.floats: Any = words.view(np.float64).data
         self.capacities, self.has_large = [0] * results, False
         self.results: list[np.ndarray] = []
         self.held: dict[int, np.ndarray] = {}
@@ -148,7 +149,8 @@ class Replay:
         self._constants = recorder.constants
         asm.places.update({x: asm.new_word(address(y)) for x, y in self._constants.items()})
         for terms, fact in assumptions.facts:
-            asm.add(records.EXPECT, *map(asm.place, (Size(terms), fact, records.OTHER_SIZES)))
+            tested = asm.place(Size(terms))
+            asm.add(records.EXPECT, tested, asm.place(fact), asm.place(records.OTHER_SIZES))
         queued = most_queued = 0
         for kind, variable, args in recorder.instructions:
             found = [*map(asm.place, args)]
