@@ -1,6 +1,7 @@
 """Tests that one trace serves many sizes, and that a replay gives what eager calls give."""
 
 import copy
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 import rowsparse as rs
 from rowsparse.backends.cpu import threads
 from rowsparse.engine import executor, tree
+from tests.support.interrupts import interrupted
 
 HEIGHT, WIDTH = 50, 8
 SIZES = 12, 7, 33, 2, WIDTH, HEIGHT, 6, 140, 1, 0, 12  # some equal another size in the call
@@ -268,3 +270,21 @@ def test_sums_of_looked_up_products_stay_at_rounding(rng, count, width):
     products = w[ids].astype("float64") * x[:, None]
     for found, axis in zip(rs.fuse(f)(w, ids, x), (2, 1), strict=True):
         np.testing.assert_allclose(found, products.sum(axis), rtol=3e-7)
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_an_interrupted_step_is_taken_whole_or_not_at_all(monkeypatch, has_openmp):
+    if not has_openmp:
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
+    rs.set_num_threads(2)
+    params = [np.zeros((3000, 64), "float32"), np.zeros(3)]
+    optimizer = rs.optim.SGD(params, lr=1.0)
+    gradients = rs.fuse(lambda xs: [x * 0 - 1 for x in xs])
+    optimizer.step(gradients(params))
+    for at in itertools.count():
+        was_interrupted = interrupted(lambda: optimizer.step(gradients(params)), at)
+        state = optimizer.state_dict()
+        assert all((x == state[f"params[{k}].step"]).all() for k, x in enumerate(params))
+        if not was_interrupted:
+            break
+    assert at > 20

@@ -232,7 +232,7 @@ def _row_reduction(root: Node, ready: Collection[Node], kind: str) -> _Loop:
     assert isinstance(root.op, RowReduction)
     (x,) = root.args
     lowering = EntryLowering(x, x.type.ndim - len(root.op.axes), ready, kind)
-    value = finished(root, reduction_of(root, "row", lowering.value, True))
+    value = finished(root, reduction_of(root, "row", lowering.value, is_whole=True))
     return _Loop(lowering, value, Buffer(root.type.dtype, wide=False), kind == PICKS)
 
 
@@ -245,7 +245,9 @@ def _reducing_kernel(root: Node, op: RowReduction, ready: Collection[Node]) -> E
         loop = _row_reduction(root, ready, READS)
         return _kernel(root, loop, lambda values: loop.run(values, backend().empty(shape, dtype)))
     lowering, is_wide = EntryLowering(x, split, ready, SUMS), axes == op.axes
-    total = reduction_of(root, "column" if is_wide else "total", lowering.value, len(axes) < split)
+    total = reduction_of(
+        root, "column" if is_wide else "total", lowering.value, is_whole=len(axes) < split
+    )
     if len(axes) < split:
         has_order = axes != tuple(range(split - len(axes), split))
         loop = _Loop(lowering, finished(root, total), Buffer(dtype, EACH, is_wide), has_order)

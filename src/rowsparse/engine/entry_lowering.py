@@ -53,7 +53,7 @@ class EntryRead(NamedTuple):
     is_computed: bool = False  # whether it is a row reduction that needs a loop of its own first
 
 
-def reduction_of(node: Node, over: str, x: Expr, is_whole: bool = False) -> Expr:
+def reduction_of(node: Node, over: str, x: Expr, *, is_whole: bool = False) -> Expr:
     """Return the total of a `RowReduction` whose argument is `x`, before its `finish`.
 
     With `is_whole`, no second pass will add to it, so it need not have 64 bits.
