@@ -10,7 +10,7 @@ from rowsparse.backends.cpu.index_kernels import (
     inlined,
     prefetch,
 )
-from rowsparse.backends.cpu.kernel_parts import _pointer_to, int32_at
+from rowsparse.backends.cpu.kernel_parts import _pointer_to, copy_bytes, int32_at
 from rowsparse.backends.cpu.map_kernels import words_at
 
 _AHEAD = 32  # how many entries ahead scattered places are prefetched
@@ -235,6 +235,12 @@ def copy_set(
     """
     for row in range(first, stop):
         flags, place, end, k = _bytes_at(mask + row * width), starts[row], starts[row + 1], 0
+        if end - place == width:  # as is usual in the rows that a row-sparse matrix stores
+            columns = advanced(ids, place)
+            for k in range(width):
+                columns[k] = k
+            copy_bytes(values + row * width * size, width * size, out + place * size)
+            continue
         while place < end:
             if k + 8 <= width and not words_at(mask + row * width + k)[0]:
                 k += 8
