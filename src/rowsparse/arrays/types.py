@@ -36,6 +36,8 @@ MAX_SIZE = 2**63 - 1
 
 def as_integers(values: Any, name: str) -> tuple[int, ...]:
     """Return one integer or several as a tuple. Anything else raises a `TypeError` about `name`."""
+    if type(values) is int:
+        return (values,)
     items = values if isinstance(values, tuple | list) or np.ndim(values) else (values,)
     if any(isinstance(n, bool) or not hasattr(n, "__index__") for n in items):
         raise TypeError(f"{name} must be an integer or a tuple of integers, not {values!r}")
