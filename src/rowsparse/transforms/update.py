@@ -74,7 +74,11 @@ class RowUpdate:
         arrays = [table.array for table in checked]
         kernel, values = self._signatures((g, arrays, None), scalars)
         program, operands, _, rows, width = kernel.bind(values, arrays)
-        without_ctrl_c(functools.partial(backend().run, program, operands, rows, width))
+        update = functools.partial(backend().run, program, operands, rows, width)
+        # Strided tables are written one after another, and the others by a single launch.
+        if all(x.flags.c_contiguous for x in arrays):
+            return update()
+        return without_ctrl_c(update)
 
     def _layout(
         self,

@@ -72,9 +72,9 @@ class KernelLaunch:
     def __call__(self) -> None:
         if self.tasks == 1 or self.work < fewest_shared():
             return self.kernel.call(self.block)
-        team = threads.team_size()
+        count, team = threads.counts()
         busy = self.work // (PER_THREAD if team else PER_POOL_THREAD) or 1
-        workers = min(threads.get_num_threads(), busy, self.tasks)
+        workers = min(count, busy, self.tasks)
         if workers == 1 or workers >= team:
             return threads.in_parallel(self.kernel.call, self.block, workers)
         start = ctypes.cast(self.block, ctypes.c_void_p).value  # type: ignore[arg-type]
