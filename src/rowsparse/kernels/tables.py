@@ -54,7 +54,8 @@ def copied_rows(x: DenseArray | RowSparseArray, ids: DenseArray) -> DenseArray:
     """Return the rows `ids` as a new contiguous array. The ids are a vector, and are in range."""
     if type(x) is np.ndarray:
         if x.flags.c_contiguous:
-            if len(ids) <= _FEW_ROWS and len(ids) * x.nbytes <= ALIGNED_FROM * len(x):
+            is_small = len(ids) * x.nbytes <= ALIGNED_FROM * len(x)
+            if is_small and (x.ndim == 1 or len(ids) <= _FEW_ROWS):
                 return x.take(ids, 0)
         elif x.ndim == 2 and len(ids) < 2 * len(x):
             return strided_rows(x, ids)  # type: ignore[arg-type]
