@@ -118,3 +118,18 @@ def test_a_wide_matrix_costs_what_it_stores():
     x = rs.CSRArray([1.0, -2.0], [5, 10**11], [0, 2], (1, 10**12))
     assert x[0, 5] == 1 and x[[0, 0], [10**11, 6]].tolist() == [-2, 0] and x[x < 0].tolist() == [-2]
     assert x[:, 7:3:-1].todense().tolist() == [[0, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("stype", ["csr", "row_sparse"])
+@pytest.mark.parametrize("key", [s_[0:2], s_[::-1], s_[:], s_[1:, :], s_[:, 1:], s_[[2, 0]]])
+def test_part_of_a_result_on_a_transpose_can_be_written(key, stype):
+    dense = np.arange(1.0, 13).reshape(4, 3)
+    x = rs.asarray(dense, stype)
+    y = x.T * 2
+    part = y[key]
+    assert_array_equal(part.todense(), 2 * dense.T[key])
+    part.data[...] = 9
+    assert (part.todense() == 9).all()
+    assert_array_equal(x.todense(), dense)
+    if part is not y:
+        assert_array_equal(y.todense(), 2 * dense.T)

@@ -25,9 +25,11 @@ from rowsparse.ops.arithmetic import add, multiply
 from rowsparse.ops.constants import constant
 from rowsparse.ops.embedding import embedding
 from rowsparse.ops.plain_indices import checked_ids, index_at_once, out_of_range, tidy
-from rowsparse.ops.shape import reshape, transpose
+from rowsparse.ops.shape import reshape, transpose, transpose_temporary
 from rowsparse.ops.slices import WHOLE, Pick, Slice, TakeEntries
 from rowsparse.ops.storage import asarray
+
+_PLAIN_BOUNDS = frozenset({int, type(None)})
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,11 @@ def _parts(key: Any) -> list[Any]:
         if k is None or k is Ellipsis:
             parts.append(k)
         elif isinstance(k, slice):
-            bounds = constant((k.start, k.stop, k.step), "a slice")
-            parts.append(tuple(None if n is None else operator.index(n) for n in bounds))
+            bounds = k.start, k.stop, k.step
+            if not _PLAIN_BOUNDS.issuperset(map(type, bounds)):
+                given = constant(bounds, "a slice")
+                bounds = tuple(None if n is None else operator.index(n) for n in given)
+            parts.append(bounds)
         elif isinstance(k, bool | np.bool_ | float | str):
             raise TypeError(f"an index must be made of integers, slices and arrays, not {k!r}")
         elif isinstance(k, int | np.integer) or (isinstance(k, Tracer) and k._type.stype == NUMBER):
@@ -95,13 +100,19 @@ def _is_mask(k: Any) -> bool:
 
 def _for_each_axis(parts: list[Any], x: Array) -> list[Any]:
     """Return an index with its ellipsis and masks written out, and with its integers checked."""
-    used = sum(k.ndim if _is_mask(k) else k is not None and k is not Ellipsis for k in parts)
-    ellipses = sum(k is Ellipsis for k in parts)
+    used = ellipses = 0
+    for k in parts:
+        if k is Ellipsis:
+            ellipses += 1
+        elif k is not None:
+            used += k.ndim if _is_mask(k) else 1
     if used > x.ndim or ellipses > 1:
         raise IndexError(f"the index has too many entries for an array of shape {x.shape}")
     key: list[Any] = []
+    new_axes = 0
     for k in parts if ellipses else [*parts, Ellipsis]:
-        axis = sum(entry is not None for entry in key)
+        axis = len(key) - new_axes
+        new_axes += k is None
         if k is Ellipsis:
             key += [WHOLE] * (x.ndim - used)
         elif _is_mask(k):
@@ -230,13 +241,16 @@ def _of_csr(x: Array, rows: Any, columns: Any) -> Array:
 
 def _of_transpose(x: Array, rows: Any, columns: Any) -> Array:
     """Return `x[rows, columns]` of a matrix's lazy transpose, by indexing its source."""
+    if all(isinstance(k, tuple) and k == WHOLE for k in (rows, columns)):
+        return x
     part = _subscript(transpose(x), [columns, rows], int(isinstance(columns, tuple)))
     if not (isinstance(rows, tuple) or isinstance(columns, tuple)):
         return part
     if part.ndim == 2:
-        is_view = isinstance(rows, tuple) and (rows == WHOLE or type_of(part).stype == ROW_SPARSE)
-        is_view = is_view and isinstance(columns, tuple) and columns == WHOLE
-        return transpose(part) if is_view else OVERLOADS["transpose_temporary"](part)
+        # A part of a CSR matrix is a copy, but these columns of a row-sparse source are a view.
+        is_view = isinstance(rows, tuple) and isinstance(columns, tuple) and columns == WHOLE
+        is_view = is_view and type_of(part).stype == ROW_SPARSE
+        return transpose_temporary(part.copy() if is_view else part)
     part, last = asarray(part, DENSE), part.ndim - 1
     return _moved(part, last, 1, 0) if isinstance(rows, tuple) else _moved(part, 0, 1, last)
 
