@@ -17,7 +17,7 @@ from rowsparse.kernels.joining import join_csr, join_row_sparse
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.indexing import getitem
-from rowsparse.ops.shape import reshape
+from rowsparse.ops.shape import Reshape
 from rowsparse.ops.storage import Convert, asarray, with_type
 
 
@@ -70,8 +70,44 @@ class Concatenate(Operator):
         first = sum(x.shape[self.axis] for x in call.args[:i])
         return self._part(g, slice(first, first + call.args[i].shape[self.axis]))
 
-    def _part(self, g: Array, part: slice) -> Array:
+    def _part(self, g: Array, part: slice | int) -> Array:
         return getitem(g, (*[slice(None)] * self.axis, part))
+
+
+@dataclass(frozen=True)
+class Stack(Concatenate):
+    """The operator that joins arrays of one shape and element type along a new `axis`."""
+
+    name = "stack"
+
+    def _with_axis(self, types: Sequence[ArrayType]) -> tuple[Reshape, list[ArrayType]]:
+        """Return the operator that adds the new axis to an argument, and its results' types."""
+        shape = types[0].shape
+        op = Reshape((*shape[: self.axis], 1, *shape[self.axis :]))
+        return op, list(map(op.infer, types))
+
+    def infer(self, *types: ArrayType) -> ArrayType:
+        shape = types[0].shape
+        for k, t in enumerate(types):
+            if t.shape != shape:
+                raise ValueError(f"arrays[{k}] has shape {t.shape}, but arrays[0] has {shape}")
+        return super().infer(*self._with_axis(types)[1])
+
+    def on_sources(self) -> None:  # type: ignore[override]
+        return None
+
+    def why_dense(self, *types: ArrayType) -> str | None:
+        op, parts = self._with_axis(types)
+        reasons = (*map(op.why_dense, types), Concatenate(self.axis).why_dense(*parts))
+        return next(filter(None, reasons), None)
+
+    def bound(self, *types: ArrayType) -> Callable[..., ConcreteArray]:
+        op, parts = self._with_axis(types)
+        join = Concatenate(self.axis).bound(*parts)
+        return lambda *arrays: join(*map(op.run, arrays))
+
+    def gradient(self, i: int, g: Array, call: ForwardCall) -> Array:
+        return self._part(g, 0 if g.shape[self.axis] == 1 else i)
 
 
 def in_one_storage(arrays: list[Array]) -> list[Array]:
@@ -93,10 +129,12 @@ def _operands(arrays: Iterable[ArrayLike], axis: int, new_axes: int) -> tuple[li
     given = operand_list(arrays, "arrays", transposed=True)
     if not given:
         raise ValueError("arrays must hold at least one array")
-    if not isinstance(axis := constant(axis, "axis"), int | np.integer):
+    if type(axis) is not int and not isinstance(axis := constant(axis, "axis"), int | np.integer):
         raise TypeError(f"axis must be an integer, not {axis!r}")
-    dtype = promote(*(x.dtype for x in given))
-    return [with_type(x, dtype) for x in given], as_axes(axis, given[0].ndim + new_axes)[0]
+    if len(dtypes := {x.dtype for x in given}) > 1:
+        dtype = promote(*dtypes)
+        given = [with_type(x, dtype) for x in given]
+    return given, as_axes(axis, given[0].ndim + new_axes)[0]
 
 
 @implements("concatenate")
@@ -145,9 +183,5 @@ def stack(arrays: Iterable[ArrayLike], axis: int = 0) -> Result:
         (3, 2)
     """
     given, axis = _operands(arrays, axis, 1)
-    shape = given[0].shape
-    for k, x in enumerate(given):
-        if x.shape != shape:
-            raise ValueError(f"arrays[{k}] has shape {x.shape}, but arrays[0] has {shape}")
-    out = apply(Concatenate(axis), *(reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in given))
+    out = apply(Stack(axis), *given)
     return asarray(out, ROW_SPARSE) if all(type_of(x).stype == ROW_SPARSE for x in given) else out
