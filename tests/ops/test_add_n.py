@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import rowsparse as rs
 from tests.support.arrays import C, D, R, dense, random_array, rows, stored, wide
 from tests.support.assertions import assert_close
+from tests.support.memory import peak_bytes
 
 
 @pytest.mark.both_backends
@@ -56,3 +58,19 @@ def test_add_n_of_sparse_matrices_is_csr(storages, rng):
     assert_close(rs.add_n([x.T for x in arrays]), sum(map(wide, arrays)).T, C)
     gradient = rs.grad(lambda x: rs.sum(rs.square(rs.add_n([x, *arrays[1:]]))))
     assert_close(gradient(arrays[0]), 2 * sum(map(wide, arrays)))
+
+
+@pytest.mark.parametrize("height", [1, 3, 30_000])
+def test_large_csr_matrices_are_summed_in_blocks_of_rows(height, rng):
+    def matrix(count):
+        places = (height * rng.random(count) ** 3).astype(int), rng.integers(10**6, size=count)
+        return scipy.sparse.csr_array((rng.random(count), places), (height + 2, 10**6))
+
+    a, b, empty = matrix(500_000), matrix(400_000), matrix(0)
+    arrays, expected = [rs.asarray(x) for x in (a, empty, b, a)], a + b + a
+    total = rs.add_n(arrays)
+    np.testing.assert_array_equal(total.indptr, expected.indptr)
+    np.testing.assert_array_equal(total.indices, expected.indices)
+    np.testing.assert_allclose(total.data, expected.data)
+    if height > 3:
+        assert peak_bytes(lambda: rs.add_n(arrays)) < 3.5 * total.nbytes

@@ -62,6 +62,11 @@ def _is_run(positions: Positions) -> bool:
     return isinstance(positions, range) and positions.step == 1
 
 
+def _where(mask: DenseArray) -> DenseArray:
+    """Return `np.flatnonzero` of a vector, without the Python layers of that function."""
+    return mask.nonzero()[0] if type(mask) is np.ndarray else np.flatnonzero(mask)
+
+
 def _in_range(ids: DenseArray, span: range) -> tuple[DenseArray, DenseArray]:
     """Return the positions of the ids that are in `span`, and their positions in `span`."""
     offsets = ids - span.start
@@ -89,7 +94,7 @@ def take_rows(x: S, rows: Positions) -> S:
     ids, data = x._pattern.indices, x._data
     if not isinstance(rows, range):
         places = backend().find(rows, None, ids, None)
-        ids = np.nonzero(places >= 0)[0]
+        ids = _where(places >= 0)
         data = _rows(data, places if len(ids) == len(rows) else places[ids])
     elif rows.step == 1:
         first, stop = _bounds(ids, rows.start, rows.stop)
@@ -105,14 +110,19 @@ def take_rows(x: S, rows: Positions) -> S:
     return row_sparse(data, Pattern(ids), len(rows))  # type: ignore[return-value]
 
 
+def run_of_rows(matrix: Compressed[DenseArray], first: int, stop: int) -> Compressed[DenseArray]:
+    """Return the rows from `first` up to `stop`, with views of their ids and values."""
+    starts, ids, values = matrix
+    begin, end = int(starts[first]), int(starts[stop])
+    return starts[first : stop + 1] - begin, ids[begin:end], values[begin:end]
+
+
 def submatrix(x: CSRArray, rows: Positions, columns: Positions) -> CSRArray:
     """Return a copy of the entries of a CSR matrix that are in these rows and these columns."""
     (starts, ids, values), width, picked = compressed(x), x.shape[1], None
     if isinstance(rows, range) and rows.step == 1:
         if len(rows) < x.shape[0]:
-            first, stop = int(starts[rows.start]), int(starts[rows.stop])
-            starts = starts[rows.start : rows.stop + 1] - first
-            ids, values = ids[first:stop], values[first:stop]
+            starts, ids, values = run_of_rows((starts, ids, values), rows.start, rows.stop)
         if _is_run(columns) and len(columns) == width:
             # Ids never change, so they are shared unless that would keep many others alive.
             ids = ids if 2 * len(ids) > x._pattern.count else copy_of(ids)
@@ -209,7 +219,7 @@ def take_entries(x: RowSparseArray | CSRArray, indices: Sequence[DenseArray]) ->
     rows, *others = indices
     places = backend().find(rows.ravel(), None, x._pattern.indices, None).reshape(rows.shape)
     shape, flat = _flattened([places, *others])
-    stored, rest = np.flatnonzero(flat[0] >= 0), x.shape[len(indices) :]
+    stored, rest = _where(flat[0] >= 0), x.shape[len(indices) :]
     out = backend().zeros((len(flat[0]), *rest), x._data.dtype)
     out[stored] = x._data[tuple(ids[stored] for ids in flat)]
     return out.reshape((*shape, *rest))

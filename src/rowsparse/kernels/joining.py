@@ -1,18 +1,26 @@
 """Joins and adds up sparse arrays of one storage and element type."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import operator
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import Any
 
 from rowsparse.arrays.csr import CSRArray
 from rowsparse.arrays.pattern import Pattern
 from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import Shape
-from rowsparse.backends import backend
-from rowsparse.kernels.entries import compressed, csr_of, summed_entries
+from rowsparse.backends import CPU, backend
+from rowsparse.backends.dense import DenseArray
+from rowsparse.backends.protocol import Compressed
+from rowsparse.kernels.entries import compressed, csr_of, run_of_rows, summed_entries
 from rowsparse.kernels.rows import IndexedRows
 from rowsparse.kernels.segments import segment_sum
 from rowsparse.program.program import ADDRESS
+
+_BLOCK = 1 << 18  # entries of CSR matrices that are summed at a time
+_BLOCK_PER_MATRIX = 1 << 14  # entries that outweigh the Python work on one matrix's share
 
 
 def _before(sizes: Sequence[int]) -> list[int]:
@@ -54,12 +62,28 @@ def have_one_pattern(arrays: Sequence[SparseArray]) -> bool:
     return all(arrays[0]._pattern.equals(x._pattern) for x in arrays[1:])
 
 
+def _in_blocks(matrices: list[Compressed[DenseArray]]) -> Iterator[list[Compressed[DenseArray]]]:
+    """Yield the same rows of all matrices, in blocks that the CPU sorts with little memory."""
+    count = sum(len(ids) for _, ids, _ in matrices)
+    size = max(_BLOCK, _BLOCK_PER_MATRIX * len(matrices))
+    if count < 2 * size or backend() is not CPU:
+        yield matrices
+        return
+    starts: Any = reduce(operator.add, (matrix[0] for matrix in matrices))
+    bounds = {0, *starts.searchsorted(range(size, count, size)).tolist(), len(starts) - 1}
+    for first, stop in pairwise(sorted(bounds)):
+        yield [run_of_rows(matrix, first, stop) for matrix in matrices]
+
+
 def sparse_sum(arrays: Sequence[SparseArray]) -> RowSparseArray | CSRArray:
     """Return the sum of sparse arrays of one type, on the union of their patterns."""
     device, (shape, dtype, _) = backend(), arrays[0]._type
     if isinstance(arrays[0], CSRArray):
-        parts = list(map(compressed, arrays))  # type: ignore[arg-type]
-        return summed_entries(device.join_segments(parts, [0] * len(parts)), shape[1])
+        blocks = [
+            summed_entries(device.join_segments(parts, [0] * len(parts)), shape[1])
+            for parts in _in_blocks(list(map(compressed, arrays)))  # type: ignore[arg-type]
+        ]
+        return join_csr(blocks, 0) if len(blocks) > 1 else blocks[0]
     indices, data = [x._pattern.indices for x in arrays], [x._data for x in arrays]
     ids, starts, (source, addresses) = device.merge_rows(indices, data, shape[0])
     rows = IndexedRows(source, addresses, ADDRESS, shape[1:], dtype)

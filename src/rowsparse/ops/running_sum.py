@@ -17,7 +17,7 @@ from rowsparse.kernels.rows import copy_of
 from rowsparse.ops.storage import cast_to
 
 _GROWTH = 3  # how many times the total's bytes the waiting terms may take
-_LEAST_MERGED = 1 << 22  # bytes that the terms may take in any case
+_LEAST_MERGED = 1 << 24  # bytes that the terms may take in any case
 _BYTES_PER_TERM = 500  # in its Python objects
 
 
@@ -32,13 +32,15 @@ class RunningSum:
         self._terms = [view._of(copy_of(view._data), view._pattern, view._type)]
         self._dtype, self._lock = view._type.dtype, threading.RLock()
         self._room = _room_beside(view)
+        starts = view._pattern.indptr
+        self._bytes_per_term = _BYTES_PER_TERM + (0 if starts is None else starts.nbytes)
         out._pending = self
         del out._data, out._pattern
 
     def add(self, term: SparseArray) -> None:
         """Add a new array of the total's shape and storage."""
         self._terms.append(term)
-        self._room -= term.nbytes + _BYTES_PER_TERM
+        self._room -= term._data.nbytes + term._pattern.indices.nbytes + self._bytes_per_term
         if self._room < 0:
             self._terms = [total := self._total()]
             self._room = _room_beside(total)
