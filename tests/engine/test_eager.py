@@ -125,3 +125,65 @@ def test_tensors_take_the_shortcut_only_while_nothing_follows_them(ordinary_call
     assert x._version == 1
     rs.multiply(x.requires_grad_(), x).sum().backward()
     assert torch.equal(x.grad, 2 * x)
+
+
+VIEWS = {
+    "reshape": (lambda x: rs.reshape(x, (-1, 2)), lambda x: x.reshape(-1, 2)),
+    "transpose": (rs.transpose, lambda x: x.T),
+    "expand_dims": (lambda x: rs.expand_dims(x, 1), lambda x: x[:, None]),
+    "stored rows": (lambda x: rs.reshape(x, (6, 2, 2)), lambda x: x.reshape(6, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_repeated_view_of_a_tensor_is_pytorchs_own(name, requires_grad, ordinary_calls):
+    torch = pytest.importorskip("torch")
+    ours, reference = VIEWS[name]
+    whole = torch.arange(96.0).reshape(12, 8).requires_grad_(requires_grad)
+    with torch.no_grad():
+        warmed(lambda: ours(torch.zeros(6, 4)))
+        for x in whole[3:6].view(6, 4), whole[1::2, 2:6], whole[:4, 1:7].T:
+            given = rs.RowSparseArray(x, range(6), x.shape) if name == "stored rows" else x
+            warmed(lambda given=given: ours(given))
+            ordinary_calls.clear()
+            result, expected, version = ours(given), reference(x), whole._version
+            assert not ordinary_calls
+            result = result.data if name == "stored rows" else result
+            assert torch.equal(result, expected) and not result.requires_grad
+            is_view = result.data_ptr() == x.data_ptr()
+            assert is_view == (expected.data_ptr() == x.data_ptr())
+            result.add_(1)
+            assert whole._version == version + is_view
+
+
+def test_a_tensor_that_needs_no_conversion_keeps_coming_back_itself():
+    x = pytest.importorskip("torch").ones(2, 3)
+    assert all(rs.reshape(x, (2, 3)) is x for _ in range(REPEATS))
+
+
+def test_transposes_of_tensors_take_the_shortcut_only_while_nothing_follows_them(ordinary_calls):
+    torch = pytest.importorskip("torch")
+    values, u = torch.tensor([2.0, 3.0]), torch.tensor([5.0, 7.0])
+    a = rs.CSRArray(values, [2, 0], [0, 1, 2], (2, 3))
+    warmed(lambda: (a.T @ u, a.T * 2.0))
+    ordinary_calls.clear()
+    product, scaled = a.T @ u, a.T * 3.0
+    assert not ordinary_calls
+    assert product.todense().tolist() == [21, 0, 10]
+    assert scaled.todense().tolist() == [[0, 9], [0, 0], [6, 0]]
+    values.requires_grad_()
+    (a.T @ u).sum().backward()
+    assert values.grad.tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("kind", ["row_sparse", "csr"])
+def test_slices_are_not_taken_for_those_of_earlier_calls(rng, kind):
+    torch = pytest.importorskip("torch")
+    for key in np.s_[1:4, :4, 1:, 1:4:2, ::-1, (slice(1, 4), slice(2))]:
+        for _ in range(REPEATS):
+            dense = draw(rng, "dense")[1]
+            part = rs.asarray(torch.from_numpy(dense), kind)[key]
+            np.testing.assert_array_equal(part.todense(), dense[key])
+    with pytest.raises((TypeError, IndexError)):
+        rs.asarray(torch.from_numpy(dense), kind)[1.0:4]

@@ -36,6 +36,7 @@ _SPARSE = frozenset({RowSparseArray, CSRArray, TransposedCSR})
 _BY_VALUE = frozenset(
     {int, bool, str, type, type(None), *(type(np.dtype(code)) for code in np.typecodes["All"])}
 )
+_BOUNDS = frozenset({int, type(None)})  # of a slice
 _TENSOR = object()  # precedes the signature of a tensor's view
 
 
@@ -63,7 +64,12 @@ def _describe(arguments: Iterable[Any], key: list[Any], inputs: list[Any]) -> bo
             key += kind, len(x)
             if len(x) > _MOST_ITEMS or not _describe(x, key, inputs):
                 return False
-        elif (view := tensor_support.plain_view(x)) is not None and current_call() is None:
+        elif kind is slice:
+            bounds = x.start, x.stop, x.step
+            if not _BOUNDS.issuperset(map(type, bounds)):
+                return False
+            key += kind, bounds
+        elif current_call() is None and (view := tensor_support.plain_view(x)) is not None:
             key += _TENSOR, (view.shape, view.dtype) if type(view) is np.ndarray else view._type
             inputs.append(view)
         else:
@@ -101,14 +107,18 @@ def _shortcut(
         run = _for_these_floats(steps.run, inputs)
     else:
         return None
-    if not steps.copies:  # A view of a tensor has to be PyTorch's, for autograd to notice writes.
-        again = run(*inputs)
+    if steps.copies and viewed.nbytes > _MOST_BYTES:
+        return None
+    again = run(*inputs)
+    # A function may treat tracers differently, so its steps have to prove themselves.
+    if steps.copies:
+        is_alike = _contents(again) == _contents(viewed)
+    else:
+        # A tensor that comes back as it is would become another, so it takes the ordinary route.
         is_alike = type_of(again) == type_of(viewed) and all(
             (again is x) == (result is x) for x in inputs
         )
-        return run if viewed is result and is_alike else None
-    # A function may treat tracers differently, so its steps have to prove themselves.
-    if viewed.nbytes > _MOST_BYTES or _contents(run(*inputs)) != _contents(viewed):
+    if not is_alike:
         return None
     if viewed is result:
         return run

@@ -73,12 +73,15 @@ class TensorSupport:
     converter: Callable[[], ArgumentConverter]
     classes: Mapping[type[SparseArray], type[SparseArray]]  # the subclass that holds tensors
     compiler_is_on: Callable[[], bool]  # whether `torch.compile` is looking at this thread's calls
-    plain_view: Callable[[Any], Any]  # see the function `plain_view`
-    plain_result: Callable[[Result], Result]  # makes a new array of the CPU's one of tensors
+    plain_view: Callable[[Any], Any]  # see this module's `plain_view`
+    plain_result: Callable[[Result], Result]  # makes an array of the CPU's one of tensors
 
 
 _loader: Callable[[], None]
 _support: TensorSupport | None = None
+# Returns a NumPy view of a CPU tensor that nothing follows, a sparse array of the view for one of
+# such a tensor, and None for anything else. `register` replaces it, so do not import it by name.
+plain_view: Callable[[Any], Result] = lambda x: None  # noqa: E731
 
 
 def set_loader(loader: Callable[[], None]) -> None:
@@ -89,8 +92,8 @@ def set_loader(loader: Callable[[], None]) -> None:
 
 def register(support: TensorSupport) -> None:
     """Make `support` handle every tensor from now on."""
-    global _support
-    _support = support
+    global _support, plain_view
+    _support, plain_view = support, support.plain_view
 
 
 def loaded() -> TensorSupport:
@@ -105,14 +108,6 @@ def holds_tensors(x: Any) -> bool:
     """Return whether `x` is a tensor, or one of our sparse arrays with a tensor for its values."""
     torch = sys.modules.get("torch")  # if it is not imported, x is not one of its tensors
     return torch is not None and isinstance(x, (torch.Tensor, HoldsTensors))
-
-
-def plain_view(x: Any) -> Result:
-    """Return a NumPy view of a CPU tensor that nothing follows, and None for anything else.
-
-    A sparse array of such a tensor gives a sparse array of the view.
-    """
-    return _support.plain_view(x) if _support else None
 
 
 def compiler_may_be_on() -> bool:

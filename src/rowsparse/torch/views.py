@@ -29,7 +29,7 @@ def backend_for(x: torch.Tensor, name: str) -> CurrentBackend:
         ValueError: If the device of `x` is not supported, or does not fit the call's backend.
     """
     dual = internals.in_forward_mode() and forward_ad.unpack_dual(x)[1] is not None  # type: ignore[no-untyped-call]
-    if dual or internals.is_jit_tracing():
+    if dual or internals.jit_is_tracing():
         raise RuntimeError(
             "torch.jit.trace and forward-mode autograd cannot follow rowsparse's kernels"
         )
@@ -86,6 +86,12 @@ def source_of(x: torch.Tensor) -> Source:
 
 # Gives a view of a table without applying its pending steps, for code that has caught up its rows.
 unhooked_view_of = internals.without_subclass_hooks(view_of)
+
+
+@internals.without_subclass_hooks
+def unhooked_views_of(tensors: list[torch.Tensor]) -> list[DenseArray]:
+    """Return `unhooked_view_of` each tensor, at the cost of turning the hooks off only once."""
+    return list(map(to_numpy if backend() is CPU else view_of, tensors))
 
 
 def can_share_memory(x: DenseArray) -> bool:

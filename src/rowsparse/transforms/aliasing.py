@@ -15,12 +15,12 @@ V = TypeVar("V", bound=Operand | None)
 
 def memory_owner(x: Operand | None) -> int | None:
     """Return a number that all views of the same memory share, or None if `x` has no memory."""
-    if isinstance(x, SparseArray):
-        x = (x.source if isinstance(x, TransposedCSR) else x)._data
     if not isinstance(x, np.ndarray):
+        if isinstance(x, SparseArray):
+            return memory_owner(x.source if isinstance(x, TransposedCSR) else x._data)
         return getattr(x, "owner", None) or None
-    while isinstance(x.base, np.ndarray):
-        x = x.base
+    while (base := x.base) is not None and isinstance(base, np.ndarray):
+        x = base
     return id(x)
 
 

@@ -98,9 +98,9 @@ class CompiledGraph:
         local (see `Operator.is_local`).
         """
         key = kind, backend(), *local.items()
-        if key not in self._gradients:
-            self._gradients[key] = kind(self, local)
-        return self._gradients[key]
+        if (passes := self._gradients.get(key)) is None:
+            passes = self._gradients[key] = kind(self, local)
+        return passes
 
 
 @lru_cache(maxsize=4096)
@@ -181,7 +181,7 @@ class Differentiated:
         The graph takes the forward pass's inputs, then its results, then the heads that are not
         None. It comes with a flag for each input in `local`, which says whether it gets a gradient.
         """
-        if heads not in self._backward:
+        if (known := self._backward.get(heads)) is None:
             recorder, tape, variables, outputs = self._trace()
             given = [t and GraphTracer(recorder, Node(t)) for t in heads]
             gradients = self.finish(tape.pull_back(outputs, given, variables), variables)
@@ -189,8 +189,9 @@ class Differentiated:
             nodes = [g.node for g in given if isinstance(g, GraphTracer)]
             inputs = [*self.forward.inputs, *self.forward.outputs, *nodes]
             found = [g is not None for g in gradients]
-            self._backward[heads] = CompiledGraph(inputs, results, recorder.constants), found
-        return self._backward[heads]
+            known = CompiledGraph(inputs, results, recorder.constants), found
+            self._backward[heads] = known
+        return known
 
     def finish(
         self, gradients: list[Array | None], variables: list[TapeTracer]
@@ -205,8 +206,10 @@ class Differentiated:
 
         `saved` holds the forward pass's inputs and then its results.
         """
-        graph, found = self.backward_graph(tuple(None if g is None else type_of(g) for g in heads))
-        results = iter(graph([*saved, *(g for g in heads if g is not None), *graph.constants]))
+        graph, found = self.backward_graph(
+            tuple([None if g is None else type_of(g) for g in heads])
+        )
+        results = iter(graph([*saved, *[g for g in heads if g is not None], *graph.constants]))
         return [next(results) if exists else None for exists in found]
 
     def record(

@@ -11,7 +11,7 @@ from rowsparse.arrays.base import Array, Result
 from rowsparse.arrays.construction import CLASSES, map_parts, on_current_backend
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import ConcreteArray, SparseArray
-from rowsparse.arrays.types import CSR, TRANSPOSES
+from rowsparse.arrays.types import CSR, DENSE, TRANSPOSES
 from rowsparse.backends import CPU, backend
 from rowsparse.backends.dense import DENSE_ARRAYS, DenseArray
 from rowsparse.dtypes import number_type
@@ -26,6 +26,7 @@ from rowsparse.torch.autograd.sparse_arrays import (
     TensorArray,
     TensorCSR,
     TensorRows,
+    TensorTransposed,
     for_user,
     from_torch,
     to_torch,
@@ -85,29 +86,31 @@ class TensorArguments:
         Raises:
             Redispatch: If `x` needs another backend than the current one.
         """
-        if not holds_tensors(x):
+        is_tensor = isinstance(x, torch.Tensor)
+        if not (is_tensor or holds_tensors(x)):
             return x
         trace_again()
-        if id(x) not in self._views:
-            refuse_share(x, f"the argument {name}")
-            is_tensor = isinstance(x, torch.Tensor)
-            if (needed := backend_for(x if is_tensor else values_of(x), name)) is not backend():
-                raise Redispatch(needed)
-            source: TensorArray = x
-            self.kind = self.kind or torch.strided
-            if is_tensor and x.layout != torch.strided:
-                self.kind = x.layout if self.kind != torch.sparse_csr else self.kind
-                source = from_torch(x)
+        if known := self._views.get(id(x)):
+            return known[1]
+        refuse_share(x, f"the argument {name}")
+        values = x if is_tensor else values_of(x)
+        if (needed := backend_for(values, name)) is not backend():
+            raise Redispatch(needed)
+        source: TensorArray = x
+        self.kind = self.kind or torch.strided
+        if is_tensor and x.layout is not torch.strided:
+            self.kind = x.layout if self.kind != torch.sparse_csr else self.kind
+            source = from_torch(x)
             values = values_of(source)
-            if values.dtype is not torch.bool:
-                number_type(values.dtype, f"the type of {name}")
-            view = with_values(source, view_of(values))
-            if isinstance(view, SparseArray):
-                view = on_current_backend(view, name)
-                assert isinstance(view, SparseArray)
-                _check_values(view, name)
-            self._views[id(x)], self.sources[id(view)] = (x, view), source
-        return self._views[id(x)][1]
+        if values.dtype not in _NUMPY_TYPES:
+            number_type(values.dtype, f"the type of {name}")
+        view: ConcreteArray = view_of(values)
+        if source is not values:
+            view = on_current_backend(with_values(source, view), name)  # type: ignore[call-overload]
+            assert isinstance(view, SparseArray)
+            _check_values(view, name)
+        self._views[id(x)], self.sources[id(view)] = (x, view), source
+        return view
 
     def unwrap_rows(self, x: Any, ids: Any, name: str) -> None:
         """Catch up only the rows `ids` of a table that has pending steps, and keep its view."""
@@ -160,7 +163,8 @@ class TensorArguments:
     def as_operand(self, x: TensorArray, name: str) -> Array:
         """Return a view of `x`, inside an `AutogradTracer` if autograd has to follow it."""
         view = self.unwrap(x, name)
-        values = values_of(self.sources[id(view)])
+        source = self.sources[id(view)]
+        values = source if isinstance(source, torch.Tensor) else values_of(source)
         if values.requires_grad and torch.is_grad_enabled():
             return AutogradTracer(view, values)
         return view
@@ -175,7 +179,7 @@ class TensorArguments:
             if backend().device.type != "cpu":
                 raise mixed_devices(name, "cpu")
             view = on_current_backend(view, name)
-        elif values.numel() and any(
+        elif not values.is_contiguous() and any(
             n > 1 and not step for n, step in zip(values.shape, values.stride(), strict=True)
         ):
             raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
@@ -196,14 +200,17 @@ class TensorArguments:
                 x._data, x._pattern = new._data, new._pattern
             elif isinstance(values := values_of(x), torch.Tensor) and not values.is_inference():
                 torch.autograd.graph.increment_version(values)
-        if not isinstance(result, list | tuple | dict):
+        if not isinstance(result, (list, tuple, dict)):
             return self._wrap_leaf(result)
         leaves, structure = tree.flatten(result)
         return tree.unflatten(structure, map(self._wrap_leaf, leaves))
 
     def _wrap_leaf(self, x: Result) -> Result:
         """Return one leaf of the result in the caller's kind. Only arrays are converted."""
-        if isinstance(x, Tracer) and not isinstance(x, AutogradTracer):
+        if type(x) is AutogradTracer:
+            if x._type.stype == DENSE:
+                return x.tensor
+        elif isinstance(x, Tracer):
             self.returned_tracer = True
             # An enclosing call returns the value behind the tracer, so it has to return tensors.
             context = current_call()
@@ -242,10 +249,14 @@ class TensorArguments:
         owner = memory_owner(x) if can_share_memory(x) and tensor.numel() else None
         for _, view in self._views.values() if owner else ():
             if memory_owner(view) == owner:
-                base = values_of(self.sources[id(view)]).detach()
-                shift = (tensor.data_ptr() - base.data_ptr()) // tensor.itemsize
-                return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + shift)
+                return _as_view_of(values_of(self.sources[id(view)]).detach(), tensor)
         return tensor
+
+
+def _as_view_of(base: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Return PyTorch's own view of `base` with the elements of `x`, which lie in its memory."""
+    shift = (x.data_ptr() - base.data_ptr()) // x.itemsize
+    return base.as_strided(x.shape, x.stride(), base.storage_offset() + shift)
 
 
 def plain_view(x: Any) -> ConcreteArray | None:
@@ -254,29 +265,40 @@ def plain_view(x: Any) -> ConcreteArray | None:
     A sparse array of such a tensor gives a sparse array of the view.
     """
     kind = type(x)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        is_plain = (
+            x.is_cpu
+            and x.dtype in _NUMPY_TYPES
+            and x.layout is torch.strided
+            and not (x.requires_grad and torch.is_grad_enabled())
+            and not (x.is_neg() or internals.in_forward_mode() or internals.jit_is_tracing())
+        )
+        return x.numpy() if is_plain else None
     if kind is TensorRows or kind is TensorCSR:
         data, (shape, dtype, stype) = plain_view(x._data), x._type
         stored = (x._pattern.count,) if stype == CSR else (x._pattern.count, *shape[1:])
         if data is None or data.shape != stored or data.dtype != dtype:
             return None
         return CLASSES[stype]._of(data, x._pattern, x._type)
-    if (
-        kind in _ORDINARY
-        and x.is_cpu
-        and x.dtype in _NUMPY_TYPES
-        and x.layout is torch.strided
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and not (x.is_neg() or internals.in_forward_mode() or internals.jit_is_tracing())
-    ):
-        return x.numpy()
+    if kind is TensorTransposed and (source := plain_view(x.source)) is not None:
+        return TransposedCSR(source, x._owns_source)  # type: ignore[arg-type]
     return None
 
 
 def plain_result(x: Result) -> Result:
-    """Return a new array of the CPU's as a tensor, or as a sparse array of one. None stays None."""
-    if type(x) is np.ndarray:
-        return tensor_of(x)
-    return None if x is None else with_values(x, tensor_of(values_of(x)))
+    """Return an array of the CPU's as a tensor, or as a sparse array of one. None stays None.
+
+    If it shares the memory of a `plain_view`, it shares that tensor's version counter too.
+    """
+    if type(x) is not np.ndarray:
+        return None if x is None else with_values(x, plain_result(values_of(x)))
+    tensor, base = tensor_of(x), x.base
+    if base is None:
+        return tensor
+    while type(base) is np.ndarray:
+        base = base.base
+    is_view = type(base) is torch.Tensor and x.size and base.dtype is tensor.dtype
+    return _as_view_of(base, tensor) if is_view and can_share_memory(x) else tensor
 
 
 def _check_values(x: SparseArray, name: str) -> None:

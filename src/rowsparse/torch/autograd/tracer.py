@@ -5,28 +5,29 @@ as a compiled graph, whose compiled backward pass is the node's.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Protocol, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from rowsparse.arrays.base import Array, BaseArray, Operand
 from rowsparse.arrays.sparse import ConcreteArray
-from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, TRANSPOSES
+from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, TRANSPOSES, ArrayType
 from rowsparse.backends import CurrentBackend, backend, running_on
+from rowsparse.backends.dense import DENSE_ARRAYS
 from rowsparse.engine import fallback
 from rowsparse.engine.calls import current_call
 from rowsparse.engine.dispatch import apply, array_operand, plan_for, type_of
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import uncompiled
-from rowsparse.engine.tracing import Trace, Tracer, untraced
+from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.shape import expand, transpose
 from rowsparse.ops.storage import asarray, with_type
 from rowsparse.torch.autograd.accumulation import GradientAccumulator, add_use
 from rowsparse.torch.autograd.function_context import FunctionContext
 from rowsparse.torch.autograd.sparse_arrays import values_of, with_values
-from rowsparse.torch.views import tensor_of, unhooked_view_of
+from rowsparse.torch.views import tensor_of, unhooked_views_of
 from rowsparse.transforms.aliasing import copy_if_aliased, copy_of
 from rowsparse.transforms.compiled_graph import CompiledGraph, Differentiated, graph_of_operator
 from rowsparse.transforms.tape import TapeTracer
@@ -60,35 +61,36 @@ class _AutogradTrace(Trace):
         self.level, self.open = -1, True
 
     def process(self, op: Operator, args: Sequence[Operand]) -> Array:
-        types = [type_of(x) for x in args]
-        if warning := plan_for(op, *types).warning:
+        graph, warning = _graph_and_warning(op, *map(type_of, args))
+        if warning:
             fallback.warn(warning)
-        return graph_of_operator(op, *types)(args)[0]
+        return self.process_graph(graph, args)[0]  # type: ignore[return-value]
 
     def process_graph(self, graph: CompiledGraph, args: Sequence[Operand]) -> Sequence[Operand]:
-        values = [x.value if isinstance(x, AutogradTracer) else x for x in args]
+        values, local, inputs = list(args), {}, []
+        for i, x in enumerate(args):
+            if type(x) is AutogradTracer:
+                # Autograd follows a sparse array's stored values, so only they get a gradient.
+                values[i], local[i] = x.value, x._type.stype != DENSE
+                inputs.append(x.tensor)
         if not torch.is_grad_enabled():
             return graph(values)
-        traced = {i: x for i, x in enumerate(args) if isinstance(x, AutogradTracer)}
-        # Autograd follows a sparse array's stored values, so only they get a gradient.
-        local = {i: x._type.stype != DENSE for i, x in traced.items()}
-        count, passes = len(graph.outputs), graph.differentiated(local, _AutogradPasses)
-        row_sparse_inputs = passes.inputs_with_row_sparse_gradient
-        # For second derivatives, whatever is kept for the backward pass must be a result too.
-        while len(passes.forward.outputs) > len(graph.outputs):
-            graph = passes.forward
-            passes = graph.differentiated(local, _AutogradPasses)
-        results = copy_if_aliased(passes.forward(values), values)
+        passes = graph.differentiated(local, _AutogradPasses).with_all_results
+        results = copy_if_aliased(passes.forward.schedule(values), values)
         if passes.differentiable_results:
-            leaves = {i: x for i in row_sparse_inputs if (x := traced[i].tensor).is_leaf}
-            inputs = [x.tensor for x in traced.values()]
-            tensors = _GraphFunction.apply((passes, args, results, leaves), *inputs)  # type: ignore[no-untyped-call]
-            for k, tensor in zip(passes.differentiable_results, tensors, strict=True):
-                results[k] = AutogradTracer(results[k], tensor)
-        return results[:count]
+            tensors = _GraphFunction.apply((passes, args, values, results), *inputs)  # type: ignore[no-untyped-call]
+            for n, k in enumerate(passes.differentiable_results):
+                results[k] = AutogradTracer(results[k], tensors[n])
+        return results[: len(graph.outputs)]
 
 
 _AUTOGRAD = _AutogradTrace()
+
+
+@lru_cache(maxsize=4096)
+def _graph_and_warning(op: Operator, *types: ArrayType) -> tuple[CompiledGraph, str | None]:
+    warning = plan_for(op, *types).warning
+    return graph_of_operator(op, *types), warning
 
 
 class _AutogradPasses(Differentiated):
@@ -102,6 +104,19 @@ class _AutogradPasses(Differentiated):
                 g if g is None else _fit_gradient(g, x.value)
                 for g, x in zip(gradients, variables, strict=True)
             ]
+
+    @cached_property
+    def with_all_results(self) -> "_AutogradPasses":
+        """The passes that give as outputs all that they keep, which second derivatives need."""
+        if len(self.forward.outputs) == len(self.flags):
+            return self
+        return self.forward.differentiated(self.local, _AutogradPasses).with_all_results
+
+    @cached_property
+    def sparse_positions(self) -> list[int]:
+        """The positions of the sparse arrays among the inputs and then the results."""
+        nodes = [*self.forward.inputs, *self.forward.outputs]
+        return [k for k, x in enumerate(nodes) if x.type.stype not in (DENSE, NUMBER)]
 
     @cached_property
     def inputs_with_row_sparse_gradient(self) -> list[int]:
@@ -139,28 +154,22 @@ def _tensor_behind(x: Operand) -> torch.Tensor | None:
     return None
 
 
-def _refilled(like: Operand | None, tensor: torch.Tensor) -> Array:
-    """Return an operand with the pattern of `like` and the values `tensor`, traced if needed."""
-    view = with_values(like, unhooked_view_of(tensor))  # the forward pass caught its rows up
-    return (
-        AutogradTracer(view, tensor) if tensor.requires_grad and torch.is_grad_enabled() else view
-    )
-
-
 _Leaves: TypeAlias = dict[int, torch.Tensor]  # the leaves that get a sparse gradient, by position
-# A forward pass that has run: the passes, the arguments, the results and the leaves.
-_FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Operand], list[Array], _Leaves]
+# A forward pass that has run: the passes, the arguments, their untraced values and the results.
+_FinishedCall: TypeAlias = tuple[_AutogradPasses, Sequence[Any], list[Operand], list[Operand]]
 
 
 class _GraphContext(FunctionContext, Protocol):
     """What `_GraphFunction` keeps for its backward pass."""
 
-    passes: _AutogradPasses
-    leaves: _Leaves
-    accumulators: dict[torch.Tensor, GradientAccumulator]
-    values: list[Operand | None]  # the inputs and then the results, most of them without values
-    saved_positions: list[int]  # the place in `values` of each of `saved_tensors`
-    backend: CurrentBackend
+    kept: tuple[
+        _AutogradPasses,
+        list[Any],  # the inputs and then the results, most of them without values
+        list[int],  # the place among those of each of `saved_tensors`
+        _Leaves,
+        dict[torch.Tensor, GradientAccumulator],
+        CurrentBackend,
+    ]
 
 
 class _GraphFunction(torch.autograd.Function):
@@ -173,26 +182,30 @@ class _GraphFunction(torch.autograd.Function):
     def forward(
         ctx: _GraphContext, call: _FinishedCall, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.passes, args, results, ctx.leaves = call
-        ctx.accumulators = {x: add_use(ctx, x) for x in dict.fromkeys(ctx.leaves.values())}
-        passes, everything = ctx.passes, [*args, *results]
-        outputs = {
-            len(args) + k: tensor_of(values_of(results[k])) for k in passes.differentiable_results
-        }
-        tensors = {
-            k: tensor
-            for k in passes.read_by_backward
-            if (tensor := outputs[k] if k in outputs else _tensor_behind(everything[k])) is not None
-        }
-        ctx.saved_positions = list(tensors)
-        ctx.save_for_backward(*tensors.values())
+        passes, args, values, results = call
+        leaves: _Leaves = {}
+        accumulators = {}
+        for i in passes.inputs_with_row_sparse_gradient:
+            if (x := args[i].tensor).is_leaf:
+                leaves[i] = x
+                if x not in accumulators:
+                    accumulators[x] = add_use(ctx, x)
+        count, everything, outputs = len(args), values + results, {}
+        for k in passes.differentiable_results:
+            outputs[count + k] = tensor_of(values_of(results[k]))
         # Of what the backward pass does not read, only the pattern of a sparse array is kept.
-        values: list[Operand | None] = [with_values(untraced(x), None) for x in everything]
+        kept: list[Any] = [None] * len(everything)
+        for k in passes.sparse_positions:
+            kept[k] = with_values(everything[k], None)
+        saved = {}
         for k in passes.read_by_backward:
-            if k not in tensors:
-                # Autograd cannot notice a change in an argument that is no tensor.
-                values[k] = copy_of(everything[k]) if k < len(args) else everything[k]
-        ctx.values, ctx.backend = values, backend()
+            tensor = _tensor_behind(args[k]) if k < count else outputs.get(k)
+            if tensor is not None:
+                saved[k] = tensor
+            else:  # Autograd cannot notice a change in an argument that is no tensor.
+                kept[k] = copy_of(everything[k]) if k < count else everything[k]
+        ctx.save_for_backward(*saved.values())
+        ctx.kept = passes, kept, list(saved), leaves, accumulators, backend()
         ctx.set_materialize_grads(False)
         return tuple(outputs.values())
 
@@ -201,35 +214,38 @@ class _GraphFunction(torch.autograd.Function):
     def backward(
         ctx: _GraphContext, *given: torch.Tensor | None
     ) -> tuple[torch.Tensor | None, ...]:
-        passes, values = ctx.passes, list(ctx.values)
-        heads: list[Array | None] = [None] * len(passes.flags)
-        with running_on(ctx.backend):
-            for k, head in zip(passes.differentiable_results, given, strict=True):
-                if head is not None:
-                    like = values[len(passes.forward.inputs) + k]
-                    heads[k] = _refilled(like, head.to_dense().contiguous())
-            for k, tensor in zip(ctx.saved_positions, ctx.saved_tensors, strict=True):
-                values[k] = _refilled(values[k], tensor)
-            # What is still None in `values` is never read.
-            gradients = passes.backward(values, heads)  # type: ignore[arg-type]
-            gradients = copy_if_aliased(gradients, [*values, *heads])
-            found = dict(zip(passes.local, gradients, strict=True))
+        passes, kept, saved_positions, leaves, accumulators, device = ctx.kept
+        # The heads follow the inputs and the results. What stays None is never read.
+        count, values = len(kept), kept + [None] * len(passes.flags)
+        places, tensors = list(saved_positions), list(ctx.saved_tensors)
+        for n, k in enumerate(passes.differentiable_results):
+            if (head := given[n]) is not None:
+                values[count + k] = kept[len(passes.forward.inputs) + k]  # for its pattern
+                places.append(count + k)
+                tensors.append(head.to_dense().contiguous())
+        with running_on(device):
+            is_recorded = torch.is_grad_enabled()
+            # The forward pass has caught up the rows that are read.
+            for n, view in enumerate(unhooked_views_of(tensors)):
+                k, tensor = places[n], tensors[n]
+                x = view if values[k] is None else with_values(values[k], view)
+                values[k] = AutogradTracer(x, tensor) if is_recorded and tensor.requires_grad else x
+            gradients = copy_if_aliased(passes.backward(values[:count], values[count:]), values)
             # Only a leaf gets a sparse gradient, since most of PyTorch's functions refuse one.
-            results = {
-                i: _dense_tensor(g, passes.local[i])
-                for i, g in found.items()
-                if i not in ctx.leaves
-            }
-            for leaf, accumulator in ctx.accumulators.items():
-                inputs = [i for i, x in ctx.leaves.items() if x is leaf]
+            results, found = {}, {}
+            for n, (i, local) in enumerate(passes.local.items()):
+                g = found[i] = gradients[n]
+                results[i] = None if g is None or i in leaves else _dense_tensor(g, local)
+            for leaf, accumulator in accumulators.items():
+                inputs = [i for i, x in leaves.items() if x is leaf]
                 parts = [g for i in inputs if (g := found[i]) is not None]
                 results[inputs[0]] = accumulator.gradient(ctx, parts)
-            return None, *map(results.get, found)
+            return None, *results.values()
 
 
-def _dense_tensor(g: Array | None, sparse_input: bool) -> torch.Tensor | None:
+def _dense_tensor(g: Array, sparse_input: bool) -> torch.Tensor:
     """Return an input's gradient as a dense tensor: for a sparse input, that of its values."""
-    if g is None:
-        return None
+    if isinstance(g, DENSE_ARRAYS):
+        return tensor_of(g)
     g = g if sparse_input else asarray(g, DENSE)
     return g.tensor if isinstance(g, AutogradTracer) else tensor_of(values_of(g))
