@@ -75,7 +75,7 @@ def _parts(key: Any) -> list[Any]:
         if k is None or k is Ellipsis:
             parts.append(k)
         elif isinstance(k, slice):
-            bounds = k.start, k.stop, k.step
+            bounds: tuple[Any, ...] = k.start, k.stop, k.step
             if not _PLAIN_BOUNDS.issuperset(map(type, bounds)):
                 given = constant(bounds, "a slice")
                 bounds = tuple(None if n is None else operator.index(n) for n in given)

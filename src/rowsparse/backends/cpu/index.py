@@ -8,7 +8,7 @@ import importlib
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from itertools import pairwise
 from typing import NoReturn
@@ -254,7 +254,14 @@ def segment_ids(starts: np.ndarray, count: int) -> np.ndarray:
 
 def _starts_or_whole(ids: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
     """Return `starts`, or if it is None the starts of one segment that holds all of `ids`."""
-    return np.array([0, len(ids)]) if starts is None else starts
+    return _whole(len(ids)) if starts is None else starts
+
+
+@lru_cache(maxsize=1024)
+def _whole(count: int) -> np.ndarray:
+    starts = np.array([0, count], INT64)
+    starts.setflags(write=False)
+    return starts
 
 
 def merge(
@@ -306,6 +313,5 @@ def find(
             kernels.in_parts("find_marked", count, 4 * count, ids, marks, beyond, out)
             return out
     id_starts, starts = _starts_or_whole(ids, id_starts), _starts_or_whole(among, starts)
-    work = 8 * count
-    kernels.in_parts("find", len(starts) - 1, work, ids, id_starts, among, starts, out)
+    kernels.in_parts("find", len(starts) - 1, 8 * count, ids, id_starts, among, starts, out)
     return out
