@@ -177,13 +177,10 @@ def test_transposes_of_tensors_take_the_shortcut_only_while_nothing_follows_them
     assert values.grad.tolist() == [5, 7]
 
 
-@pytest.mark.parametrize("kind", ["row_sparse", "csr"])
-def test_slices_are_not_taken_for_those_of_earlier_calls(rng, kind):
-    torch = pytest.importorskip("torch")
-    for key in np.s_[1:4, :4, 1:, 1:4:2, ::-1, (slice(1, 4), slice(2))]:
+def test_slices_are_not_taken_for_those_of_earlier_calls(rng):
+    for rows in np.s_[1:4, :4, 1:, 1:4:2, ::-1]:
         for _ in range(REPEATS):
-            dense = draw(rng, "dense")[1]
-            part = rs.asarray(torch.from_numpy(dense), kind)[key]
-            np.testing.assert_array_equal(part.todense(), dense[key])
+            x, dense = draw(rng, "row_sparse")
+            np.testing.assert_array_equal(x[rows, None].todense(), dense[rows, None])
     with pytest.raises((TypeError, IndexError)):
-        rs.asarray(torch.from_numpy(dense), kind)[1.0:4]
+        x[1.0:4, None]

@@ -104,9 +104,9 @@ class TensorArguments:
             values = values_of(source)
         if values.dtype not in _NUMPY_TYPES:
             number_type(values.dtype, f"the type of {name}")
-        view: ConcreteArray = view_of(values)
+        view: Any = view_of(values)
         if source is not values:
-            view = on_current_backend(with_values(source, view), name)  # type: ignore[call-overload]
+            view = on_current_backend(with_values(source, view), name)
             assert isinstance(view, SparseArray)
             _check_values(view, name)
         self._views[id(x)], self.sources[id(view)] = (x, view), source
@@ -275,7 +275,8 @@ def plain_view(x: Any) -> ConcreteArray | None:
         )
         return x.numpy() if is_plain else None
     if kind is TensorRows or kind is TensorCSR:
-        data, (shape, dtype, stype) = plain_view(x._data), x._type
+        data: Any = plain_view(x._data)
+        shape, dtype, stype = x._type
         stored = (x._pattern.count,) if stype == CSR else (x._pattern.count, *shape[1:])
         if data is None or data.shape != stored or data.dtype != dtype:
             return None
@@ -292,7 +293,8 @@ def plain_result(x: Result) -> Result:
     """
     if type(x) is not np.ndarray:
         return None if x is None else with_values(x, plain_result(values_of(x)))
-    tensor, base = tensor_of(x), x.base
+    tensor = tensor_of(x)
+    base: Any = x.base
     if base is None:
         return tensor
     while type(base) is np.ndarray:

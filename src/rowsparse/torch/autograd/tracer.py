@@ -76,7 +76,7 @@ class _AutogradTrace(Trace):
         if not torch.is_grad_enabled():
             return graph(values)
         passes = graph.differentiated(local, _AutogradPasses).with_all_results
-        results = copy_if_aliased(passes.forward.schedule(values), values)
+        results: list[Any] = copy_if_aliased(passes.forward.schedule(values), values)
         if passes.differentiable_results:
             tensors = _GraphFunction.apply((passes, args, values, results), *inputs)  # type: ignore[no-untyped-call]
             for n, k in enumerate(passes.differentiable_results):
