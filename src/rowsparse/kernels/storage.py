@@ -12,6 +12,7 @@ from rowsparse.arrays.sparse import ConcreteArray, SparseArray
 from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, array_type
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
+from rowsparse.dtypes import INT64
 from rowsparse.kernels.entries import summed_entries
 from rowsparse.kernels.rows import gather, rows_at, scatter
 
@@ -77,10 +78,15 @@ def to_csr(x: ConcreteArray, keeps_zeros: bool = False) -> CSRArray:
     if isinstance(x, CSRArray):
         return x.written_out() if isinstance(x, TransposedCSR) else x
     values = x._data if isinstance(x, SparseArray) else x
-    starts, columns, data = backend().compress_segments(values)
+    if keeps_zeros:
+        (height, width), data = values.shape, values.copy().ravel()
+        starts, columns = backend().arange(height + 1) * width, backend().empty(values.shape, INT64)
+        columns[...] = backend().arange(width) if height else 0
+    else:
+        starts, columns, data = backend().compress_segments(values)
     if isinstance(x, SparseArray):
         starts = starts[backend().segment_starts(x._pattern.indices, x.shape[0])]
-    pattern = Pattern(columns, starts)
+    pattern = Pattern(columns.ravel(), starts)
     return CSRArray._of(data, pattern, array_type(x.shape, x.dtype, CSR))
 
 
