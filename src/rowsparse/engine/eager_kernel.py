@@ -78,7 +78,9 @@ def _direct(
     # A call's values are its arguments, the result, a zero for unused buffers, and the constants.
     rest = (None, 0, *launch.constants)
     places = [order[fetch.leaf] if fetch else count + 1 for fetch in fetches]
-    operands_of = itemgetter(*places, count, *range(count + 2, count + len(rest)), count + 1)
+    # The last operand is surplus, and makes the getter return a tuple even for one other.
+    picks = [*places, count, *range(count + 2, count + len(rest)), count + 1]
+    operands_of = itemgetter(*picks)
     indexed = [(k, f.index_from) for k, f in enumerate(fetches) if f and f.index_from]
     scatters = buffer.rows == INDEXED
     if scatters:

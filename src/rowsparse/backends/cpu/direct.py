@@ -25,6 +25,7 @@ class DirectLaunch:
     """
 
     __slots__ = ("call", "constants", "most_rows")
+    call: Callable[..., int]
 
     def __init__(self, program: Program, width: int):
         own_width, layout = _compiled_width(width), block_layout(program)
@@ -34,7 +35,7 @@ class DirectLaunch:
             self.call = partial(builtin.wrap(address, takes_block=True), 0, address, layout.size, 1)
             return self.call(*words)
 
-        self.call: Callable[..., int] = first_call
+        self.call = first_call
         count = len(program.runtime_constants)
         codes = layout.format[len(layout.format) - count :]
         self.constants = struct.unpack(f"{count}q", struct.pack(codes, *program.runtime_constants))
