@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from rowsparse.mxnet.test_utils import assert_almost_equal, default_context, rand_ndarray
 
 import rowsparse.mxnet as mx
-from rowsparse.mxnet.test_utils import assert_almost_equal, default_context, rand_ndarray
 from tests.support.ndarrays import equal, nd, sym
 
 
