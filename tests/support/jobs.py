@@ -363,6 +363,13 @@ def a_sampled_softmax_over_shards(folder):
         optimizer = rst.optim.SGD(rsd.shard(table).parameters(), lr=1)
         loss = rst.SampledSoftmaxLoss(torch.ones(40), 20_000, keys=keys)
         assert_close(loss.eval()(queries, table, targets), expected)
+        uniform = rst.SampledSoftmaxLoss(None, 20_000)
+        if keys is None:
+            assert_close(uniform(queries, table, targets), expected, rtol=0.01, atol=0)
+            assert_close(uniform.eval()(queries, table, targets), expected)
+        else:
+            with pytest.raises(NotImplementedError, match="counts and keys"):
+                uniform(queries, table, keys[targets])
         with pytest.raises(RuntimeError if rank else IndexError):
             loss.train()(queries, table, targets + 99 * (not rank))
         loss(queries[rank::size], table, targets[rank::size]).backward()

@@ -108,6 +108,17 @@ class KeyMap:
         """Return each key's row, or 0."""
         return find_rows([self.header], None, keys)
 
+    def keys_at(self, places: np.ndarray) -> np.ndarray:
+        """Return the keys at these places below `count`, in the list of all in order of their rows.
+
+        That list is never built. A binary search counts the free rows below each of the keys.
+        """
+        holes, below = self._holes, np.zeros_like(places)
+        for bit in reversed(range(len(holes).bit_length())):
+            more = np.minimum(below + (1 << bit), len(holes))
+            below = np.where(holes[more - 1] - more <= places, more, below)
+        return self.keys[places + below + 1]
+
     def prepare_change(
         self,
         erased: np.ndarray,

@@ -125,6 +125,19 @@ class DynamicTable(TableModule):
 
         return torch.from_numpy(with_locks([store_of(self.weight)], in_use)).to(self.weight.device)
 
+    def _chosen_keys(self, choose: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Return `keys()[choose(len(keys()))]` on the host, without listing all keys."""
+
+        def chosen() -> np.ndarray:
+            return self._key_index.map.keys_at(choose(self._key_index.map.count))
+
+        return with_locks([store_of(self.weight)], chosen)
+
+    def _has_key(self, key: int) -> bool:
+        """Return whether `key` has a row on this rank."""
+        keys = np.array([key], np.int64)
+        return bool(with_locks([store_of(self.weight)], lambda: self._key_index.map.find(keys)[0]))
+
     def insert(self, keys: Keys, rows: torch.Tensor | np.ndarray) -> None:
         """Give these keys these rows, with fresh optimizer state and no pending steps.
 
