@@ -72,7 +72,7 @@ class Pooling:
         is_padded: bool,
     ):
         self.dtype, self.width, self.mode = dtype, width, mode
-        self.by_frequency, self.is_padded = by_frequency, is_padded
+        self.by_address, self.by_frequency, self.is_padded = by_address, by_frequency, is_padded
         self.access = ADDRESS if by_address else INDEXED
         rows = Buffer(dtype, self.access)
         self.gather = move_program(rows, Buffer(dtype), False)

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,6 @@ from rowsparse.program.program import ADDRESS, EACH, INDEXED, Buffer
 MOST_ROWS = 1 << 31  # A key of the sort has 31 bits for the row, and 32 for a place in the result.
 
 _CALL, _SEGMENTS = records.places(records.LookupCall), records.places(records.Segments)
-_kernels = Kernels("lookup_kernels")
 _new = tuple.__new__  # which is quicker than the constructor of a named tuple
 
 
@@ -99,6 +98,8 @@ class NativeLookup:
         width: The number of columns in the result.
     """
 
+    _module, _kernels = "lookup_kernels", Kernels("lookup_kernels")
+
     def __init__(
         self, parameters: Sequence[PooledRows], dtype: DType, batch_tables: int, allows_unused: bool
     ):
@@ -107,6 +108,7 @@ class NativeLookup:
         self._head = records.LookupPlan(
             self._count, batch_tables, allows_unused, self.width, dtype.itemsize
         )
+        self._is_contiguous = self._count == 1  # whether a program's results have no gaps
         self._plans: dict[bool, tuple[int, object]] = {}  # without weights, and with them
         header = struct.Struct(f"{len(_CALL) + 2 * self._count}q")
         self._pack: Callable[..., None] = header.pack_into
@@ -120,10 +122,16 @@ class NativeLookup:
         costs = sum(max(x.width, LANES // 2) * len(x.tables) for x in parameters)
         self._cost = -(-costs // batch_tables)  # of an id, in elements
 
+    def _program(self, rows: PooledRows, mode: str | None, is_weighted: bool) -> int:
+        """Return the address of the program that pools these rows, or reads single ones."""
+        layout = self.dtype, rows.form and rows.form.name, rows.width, self._is_contiguous
+        return _program(*layout, mode, is_weighted).address
+
     def _plan(self, is_weighted: bool) -> tuple[int, object]:
         """Return the address of the `records.LookupPlan`, and the arrays that it needs."""
         words, all_tables, memory = [*self._head], list[records.Table](), []
-        for height, width, mode, trains, tables, form, placed in self._parameters:
+        for rows in self._parameters:
+            height, width, mode, trains, tables, form, placed = rows
             row_bytes = form.row_bytes if form else width * self.dtype.itemsize
             origins, step, headers = [x.origin for x in placed], 1, 0
             if None in origins:
@@ -134,9 +142,9 @@ class NativeLookup:
                 tables = [x._replace(origin=y or 0) for x, y in zip(tables, origins, strict=True)]
             has_padding = any(x.has_padding for x in tables)
             skips = has_padding and (mode is not None or tables[0].height == ANY_KEY)
-            program = partial(_program, self.dtype, form and form.name, width, self._count == 1)
-            reading = 0 if is_weighted or skips else program(None, False).address
-            pooling = (mode is None and reading) or program(mode or "sum", is_weighted).address
+            program = partial(self._program, rows)
+            reading = 0 if is_weighted or skips else program(None, False)
+            pooling = (mode is None and reading) or program(mode or "sum", is_weighted)
             words += records.Parameter(
                 *(pooling, reading, len(all_tables), len(tables), step, headers),
                 *((form and form.scale_at) or 0, (height - 1).bit_length() or 1, row_bytes),
@@ -187,7 +195,7 @@ class NativeLookup:
             parameters: The address of each or `records.PUBLISHED`, and then that of each one's
                 `records.History` or 0.
         """
-        n, examples, shape, work, is_large = sizes
+        n, examples, shape, _, is_large = sizes
         plan = (self._plans.get(batch[3] != 0) or self._plan(batch[3] != 0))[0]
         memory = empty(shape, INT64) if is_large else np.empty(shape, INT64)
         self._pack(
@@ -206,18 +214,22 @@ class NativeLookup:
             trains,
             *parameters,
         )
-        if not (start := _kernels.look_up(memory)):
+        return self._launch(memory, sizes, pieces)
+
+    def _launch(self, memory: np.ndarray, sizes: Sizes, pieces: int) -> NativeRead | None:
+        if not (start := self._kernels.look_up(memory)):
             return None
-        if is_large:
-            KernelLaunch(_kernel(), ctypes.c_char_p(start), work, self._count * pieces, memory)()  # type: ignore[arg-type]
+        if sizes.is_large:
+            block: Any = ctypes.c_char_p(start)
+            KernelLaunch(_kernel(self._module), block, sizes.work, self._count * pieces, memory)()
             if memory[_CALL.failed]:
                 return None
-        return _new(NativeRead, (memory, self._places, n, start))
+        return _new(NativeRead, (memory, self._places, sizes.n, start))
 
 
 @cache
-def _kernel() -> NativeKernel:
-    return NativeKernel.at(kernel_address("look_up", "lookup_kernels"))
+def _kernel(module: str) -> NativeKernel:
+    return NativeKernel.at(kernel_address("look_up", module))
 
 
 @cache

@@ -36,7 +36,7 @@ PARAMETER, TABLE = places(records.Parameter), places(records.Table)
 
 # The arrays that have a word for each id. A *mark* is an id's key in the sort, or for published
 # rows the number of its table. A *label* is the place of its bag in the result.
-_ENTRIES, _MARKS, _SPARE, _LABELS, _SCALES, _SORTED_SCALES, _ROWS, _STARTS = range(ID_ARRAYS)
+ENTRIES, MARKS, _SPARE, LABELS, SCALES, _SORTED_SCALES, _ROWS, _STARTS = range(ID_ARRAYS)
 
 _LONGEST_DIGIT = 11  # as in `index.py`
 _PREFETCHED_BYTES = 1 << 14  # A piece requests this much of its rows before it sorts the ids.
@@ -44,33 +44,33 @@ _BLOCK = 64  # examples whose ids stay in the cache while one table after anothe
 
 
 @inlined
-def _segments_of(call: Int64Pointer, k: int) -> Int64Pointer:
+def segments_of(call: Int64Pointer, k: int) -> Int64Pointer:
     """Return the `Segments` of parameter `k`. Those of one past the last are the arrays' start."""
     count = words_at(call[CALL.plan])[PLAN.parameters]
     return advanced(call, len(CALL) + 2 * count + k * len(SEGMENTS))
 
 
 @inlined
-def _parameter(plan: Int64Pointer, k: int) -> Int64Pointer:
+def parameter_of(plan: Int64Pointer, k: int) -> Int64Pointer:
     return advanced(plan, len(PLAN) + k * len(PARAMETER))
 
 
 @inlined
-def _table(plan: Int64Pointer, parameter: Int64Pointer, t: int) -> Int64Pointer:
-    tables = _parameter(plan, plan[PLAN.parameters])
+def table_of(plan: Int64Pointer, parameter: Int64Pointer, t: int) -> Int64Pointer:
+    tables = parameter_of(plan, plan[PLAN.parameters])
     return advanced(tables, (parameter[PARAMETER.first_table] + t) * len(TABLE))
 
 
 @inlined
-def _array(call: Int64Pointer, arrays: Int64Pointer, number: int) -> Int64Pointer:
+def array_of(call: Int64Pointer, arrays: Int64Pointer, number: int) -> Int64Pointer:
     """Return a stretch of an array with a word for each id, given that of the first such array."""
     return advanced(arrays, number * (call[CALL.n] + words_at(call[CALL.plan])[PLAN.parameters]))
 
 
 @inlined
-def _own_offsets(call: Int64Pointer) -> Int64Pointer:
+def own_offsets(call: Int64Pointer) -> Int64Pointer:
     """Return the checked copy of the offsets, which is the first array with a word for each bag."""
-    return _array(call, _segments_of(call, words_at(call[CALL.plan])[PLAN.parameters]), ID_ARRAYS)
+    return array_of(call, segments_of(call, words_at(call[CALL.plan])[PLAN.parameters]), ID_ARRAYS)
 
 
 @inlined
@@ -78,9 +78,9 @@ def _ids_before(call: Int64Pointer, parameter: Int64Pointer, example: int) -> in
     """Return the number of ids that a parameter has in the examples before this one."""
     if call[CALL.length]:
         return example * parameter[PARAMETER.tables] * call[CALL.length]
-    count, offsets = 0, _own_offsets(call)
+    count, offsets = 0, own_offsets(call)
     for t in range(parameter[PARAMETER.tables]):
-        bag = _table(words_at(call[CALL.plan]), parameter, t)[TABLE.place] * call[CALL.examples]
+        bag = table_of(words_at(call[CALL.plan]), parameter, t)[TABLE.place] * call[CALL.examples]
         count += offsets[bag + example] - offsets[bag]
     return count
 
@@ -89,7 +89,7 @@ def _ids_before(call: Int64Pointer, parameter: Int64Pointer, example: int) -> in
 def _divide_batch(call: Int64Pointer) -> bool:
     """Copy and check the offsets, and give each parameter its place in the arrays of ids."""
     plan, n, examples = words_at(call[CALL.plan]), call[CALL.n], call[CALL.examples]
-    bags, count, offsets = plan[PLAN.tables] * examples, call[CALL.offset_count], _own_offsets(call)
+    bags, count, offsets = plan[PLAN.tables] * examples, call[CALL.offset_count], own_offsets(call)
     length, given = n // bags, words_at(call[CALL.offsets])
     if count:
         offsets[bags] = n
@@ -98,10 +98,10 @@ def _divide_batch(call: Int64Pointer) -> bool:
         length = bag_length(offsets, count, bags, n, plan[PLAN.allows_unused])
         if length < 0:
             return False
-    call[CALL.length], arrays = length, _segments_of(call, plan[PLAN.parameters])
+    call[CALL.length], arrays = length, segments_of(call, plan[PLAN.parameters])
     for k in range(plan[PLAN.parameters]):
-        parameter = _parameter(plan, k)
-        _segments_of(call, k)[SEGMENTS.rows] = address_of(arrays)
+        parameter = parameter_of(plan, k)
+        segments_of(call, k)[SEGMENTS.rows] = address_of(arrays)
         arrays = advanced(arrays, _ids_before(call, parameter, examples) + 1)
     return True
 
@@ -117,7 +117,7 @@ def _collect_regular(
 ) -> int:
     """Do the work of `_collect` for bags of one length that need no scales and have no padding."""
     plan, length, tables = words_at(call[CALL.plan]), call[CALL.length], parameter[PARAMETER.tables]
-    entries, marks = _array(call, arrays, _ENTRIES), _array(call, arrays, _MARKS)
+    entries, marks = array_of(call, arrays, ENTRIES), array_of(call, arrays, MARKS)
     step, locates, width = parameter[PARAMETER.step], parameter[PARAMETER.headers], plan[PLAN.width]
     example_step, table_step = plan[PLAN.tables] * length, length
     if call[CALL.offset_count]:
@@ -130,7 +130,7 @@ def _collect_regular(
         if length == 1:
             runs, size, given_step, own_step, label_step = 1, examples, example_step, tables, width
         for t in range(tables):
-            table = _table(plan, parameter, t)
+            table = table_of(plan, parameter, t)
             height, origin, signs = table[TABLE.height], table[TABLE.origin], 0
             for example in range(block, block + runs):
                 source = example * example_step + table[TABLE.place] * table_step
@@ -166,17 +166,17 @@ def _collect(
     ids are sorted. If there are scales, a key holds its entry's position in place of the label.
     """
     plan, examples, length = words_at(call[CALL.plan]), call[CALL.examples], call[CALL.length]
-    entries, marks = _array(call, arrays, _ENTRIES), _array(call, arrays, _MARKS)
-    labels = _array(call, arrays, _LABELS)
-    scales = float64_at(address_of(_array(call, arrays, _SCALES)))
+    entries, marks = array_of(call, arrays, ENTRIES), array_of(call, arrays, MARKS)
+    labels = array_of(call, arrays, LABELS)
+    scales = float64_at(address_of(array_of(call, arrays, SCALES)))
     given, offsets, has_offsets = (
         words_at(call[CALL.ids]),
-        _own_offsets(call),
+        own_offsets(call),
         call[CALL.offset_count],
     )
     weights, are_doubles = call[CALL.weights], call[CALL.weight_size] == WORD
     step, pools = parameter[PARAMETER.step], parameter[PARAMETER.pools]
-    keeps_padding, is_scaled = not parameter[PARAMETER.skips_padding], _is_scaled(call, parameter)
+    keeps_padding, is_scaled = not parameter[PARAMETER.skips_padding], has_scales(call, parameter)
     averages, batch_tables, width = (
         parameter[PARAMETER.averages],
         plan[PLAN.tables],
@@ -185,7 +185,7 @@ def _collect(
     n, marked, bag, bad = 0, 0, 0, False
     for example in range(first, stop):
         for t in range(parameter[PARAMETER.tables]):
-            table = _table(plan, parameter, t)
+            table = table_of(plan, parameter, t)
             place, height, origin = table[TABLE.place], table[TABLE.height], table[TABLE.origin]
             has_padding, padding = table[TABLE.has_padding] != 0, table[TABLE.padding]
             low = (example * batch_tables + place) * length
@@ -221,7 +221,7 @@ def _collect(
 
 
 @inlined
-def _is_scaled(call: Int64Pointer, parameter: Int64Pointer) -> bool:
+def has_scales(call: Int64Pointer, parameter: Int64Pointer) -> bool:
     """Return whether the terms of a parameter's gradient have factors."""
     return call[CALL.weights] != 0 or (
         parameter[PARAMETER.averages] != 0 and call[CALL.length] != 1
@@ -231,10 +231,10 @@ def _is_scaled(call: Int64Pointer, parameter: Int64Pointer) -> bool:
 @inlined
 def _sort(call: Int64Pointer, k: int, arrays: Int64Pointer, n: int) -> None:
     """Sort the `n` keys of parameter `k`, and fill in its `Segments`."""
-    plan, segments = words_at(call[CALL.plan]), _segments_of(call, k)
-    keys, rows = _array(call, arrays, _MARKS), _array(call, arrays, _ROWS)
-    starts, spare = _array(call, arrays, _STARTS), _array(call, arrays, _SPARE)
-    bits, longest = _parameter(plan, k)[PARAMETER.bits], 2
+    plan, segments = words_at(call[CALL.plan]), segments_of(call, k)
+    keys, rows = array_of(call, arrays, MARKS), array_of(call, arrays, _ROWS)
+    starts, spare = array_of(call, arrays, _STARTS), array_of(call, arrays, _SPARE)
+    bits, longest = parameter_of(plan, k)[PARAMETER.bits], 2
     while longest < _LONGEST_DIGIT and n >> longest - 1:
         longest += 1
     passes = (bits + longest - 1) // longest
@@ -243,9 +243,9 @@ def _sort(call: Int64Pointer, k: int, arrays: Int64Pointer, n: int) -> None:
     segments[SEGMENTS.rows], segments[SEGMENTS.starts] = address_of(rows), address_of(starts)
     segments[SEGMENTS.labels], segments[SEGMENTS.unit] = address_of(keys), plan[PLAN.itemsize]
     segments[SEGMENTS.scales] = 0
-    if _is_scaled(call, _parameter(plan, k)):
-        scales, labels = _array(call, arrays, _SCALES), _array(call, arrays, _LABELS)
-        sorted_scales = _array(call, arrays, _SORTED_SCALES)
+    if has_scales(call, parameter_of(plan, k)):
+        scales, labels = array_of(call, arrays, SCALES), array_of(call, arrays, LABELS)
+        sorted_scales = array_of(call, arrays, _SORTED_SCALES)
         for entry in range(n):
             sorted_scales[entry], keys[entry] = scales[keys[entry]], labels[keys[entry]]
         segments[SEGMENTS.scales] = address_of(sorted_scales)
@@ -262,50 +262,25 @@ def _result(
     if plan[PLAN.parameters] == 1:
         return out
     for t in range(tables):
-        start = out + _table(plan, parameter, t)[TABLE.column] * plan[PLAN.itemsize]
+        start = out + table_of(plan, parameter, t)[TABLE.column] * plan[PLAN.itemsize]
         for example in range(stop - first):
             targets[example * tables + t] = start + example * step
     return address_of(targets)
 
 
 @inlined
-def _read_piece(call: Int64Pointer, k: int, first: int, stop: int) -> bool:
-    """Check, sort, catch up and pool a piece of parameter `k`. Return False if any bag is bad."""
-    plan, examples, length = words_at(call[CALL.plan]), call[CALL.examples], call[CALL.length]
-    parameter, count = _parameter(plan, k), plan[PLAN.parameters]
+def prepare_rows(
+    call: Int64Pointer, k: int, arrays: Int64Pointer, n: int, marked: int, sorts: bool
+) -> Int64Pointer:
+    """Find, sort and catch up the rows of `n` checked entries, and return what `pool` reads."""
+    plan = words_at(call[CALL.plan])
+    parameter, count = parameter_of(plan, k), plan[PLAN.parameters]
     array, history = call[len(CALL) + k], call[len(CALL) + count + k]
-    arrays = words_at(_segments_of(call, k)[SEGMENTS.rows])
-    arrays = advanced(arrays, _ids_before(call, parameter, first))
-    # After the offsets come a word for each bag's target, and two for its start and its end.
-    all_bags, tables = plan[PLAN.tables] * examples, parameter[PARAMETER.tables]
-    first_bag, size = (
-        parameter[PARAMETER.first_table] * examples + first * tables,
-        (stop - first) * tables,
-    )
-    targets = advanced(_own_offsets(call), all_bags + 1 + first_bag)
-    bags = advanced(targets, all_bags + first_bag)
-
-    sorts = call[CALL.trains] != 0 and parameter[PARAMETER.trains] != 0
-    is_single = length == 1 and parameter[PARAMETER.reading] != 0
-    if (
-        length
-        and not (call[CALL.weights] or parameter[PARAMETER.skips_padding])
-        and not (sorts and (parameter[PARAMETER.has_padding] or _is_scaled(call, parameter)))
-    ):
-        n = marked = _collect_regular(call, parameter, first, stop, arrays, sorts)
-        for bag in range(0 if is_single else size + 1):
-            bags[bag] = bag * length
-    else:
-        marked = _collect(call, parameter, first, stop, arrays, sorts, bags)
-        n = bags[size]
-    if marked < 0 or not array:
-        return False
-
-    entries, row_bytes = _array(call, arrays, _ENTRIES), parameter[PARAMETER.row_bytes]
+    entries, row_bytes = array_of(call, arrays, ENTRIES), parameter[PARAMETER.row_bytes]
     if parameter[PARAMETER.headers]:
-        headers, owners = words_at(parameter[PARAMETER.headers]), _array(call, arrays, _MARKS)
-        ids, entries = entries, _array(call, arrays, _SPARE)
-        if _table(plan, parameter, 0)[TABLE.height] < 0:
+        headers, owners = words_at(parameter[PARAMETER.headers]), array_of(call, arrays, MARKS)
+        ids, entries = entries, array_of(call, arrays, _SPARE)
+        if table_of(plan, parameter, 0)[TABLE.height] < 0:
             locate_keys(headers, owners, 1, ids, n, entries)
         else:
             locate_ids(headers, owners, 1, ids, n, entries)
@@ -317,20 +292,70 @@ def _read_piece(call: Int64Pointer, k: int, first: int, stop: int) -> bool:
         _sort(call, k, arrays, marked)
     if history:
         catch_up(words_at(history), entries, n)
-    scale_at, row_scales = parameter[PARAMETER.scale_at], _array(call, arrays, _LABELS)
+    scale_at, row_scales = parameter[PARAMETER.scale_at], array_of(call, arrays, LABELS)
     for entry in range(n if scale_at else 0):
         row_scales[entry] = entries[entry] + scale_at
+    return entries
 
+
+@inlined
+def pool(
+    call: Int64Pointer,
+    k: int,
+    program: int,
+    arrays: Int64Pointer,
+    entries: Int64Pointer,
+    n: int,
+    starts: Int64Pointer,
+    bags: int,
+    out: int,
+) -> None:
+    """Run a program of parameter `k` on `n` entries, whose scales are at the start of `arrays`."""
     arguments = on_stack(len(LOOP) + 5)
-    arguments[LOOP.rows], arguments[LOOP.groups], arguments[LOOP.starts] = n, size, address_of(bags)
-    own = advanced(arguments, len(LOOP))
-    own[0], own[1], own[2] = (
-        array,
-        address_of(entries),
-        _result(call, parameter, first, stop, targets),
+    arguments[LOOP.rows], arguments[LOOP.groups] = n, bags
+    arguments[LOOP.starts], own = address_of(starts), advanced(arguments, len(LOOP))
+    own[0], own[1], own[2] = call[len(CALL) + k], address_of(entries), out
+    own[3] = address_of(array_of(call, arrays, SCALES))
+    own[4] = address_of(array_of(call, arrays, LABELS))
+    call_program(program, arguments)
+
+
+@inlined
+def _read_piece(call: Int64Pointer, k: int, first: int, stop: int) -> bool:
+    """Check, sort, catch up and pool a piece of parameter `k`. Return False if any bag is bad."""
+    plan, examples, length = words_at(call[CALL.plan]), call[CALL.examples], call[CALL.length]
+    parameter, array = parameter_of(plan, k), call[len(CALL) + k]
+    arrays = words_at(segments_of(call, k)[SEGMENTS.rows])
+    arrays = advanced(arrays, _ids_before(call, parameter, first))
+    # After the offsets come a word for each bag's target, and two for its start and its end.
+    all_bags, tables = plan[PLAN.tables] * examples, parameter[PARAMETER.tables]
+    first_bag, size = (
+        parameter[PARAMETER.first_table] * examples + first * tables,
+        (stop - first) * tables,
     )
-    own[3], own[4] = address_of(_array(call, arrays, _SCALES)), address_of(row_scales)
-    call_program(parameter[PARAMETER.reading if is_single else PARAMETER.pooling], arguments)
+    targets = advanced(own_offsets(call), all_bags + 1 + first_bag)
+    bags = advanced(targets, all_bags + first_bag)
+
+    sorts = call[CALL.trains] != 0 and parameter[PARAMETER.trains] != 0
+    is_single = length == 1 and parameter[PARAMETER.reading] != 0
+    if (
+        length
+        and not (call[CALL.weights] or parameter[PARAMETER.skips_padding])
+        and not (sorts and (parameter[PARAMETER.has_padding] or has_scales(call, parameter)))
+    ):
+        n = marked = _collect_regular(call, parameter, first, stop, arrays, sorts)
+        for bag in range(0 if is_single else size + 1):
+            bags[bag] = bag * length
+    else:
+        marked = _collect(call, parameter, first, stop, arrays, sorts, bags)
+        n = bags[size]
+    if marked < 0 or not array:
+        return False
+
+    entries = prepare_rows(call, k, arrays, n, marked, sorts)
+    program = parameter[PARAMETER.reading if is_single else PARAMETER.pooling]
+    out = _result(call, parameter, first, stop, targets)
+    pool(call, k, program, arrays, entries, n, bags, size, out)
     return True
 
 

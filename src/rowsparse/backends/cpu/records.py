@@ -165,6 +165,36 @@ class Table(NamedTuple):
     column: int  # where its part of the result starts
 
 
+class Feature(NamedTuple):
+    """One feature of a lookup by features.
+
+    There `LookupCall.ids` leads to the number of features before each parameter and after the
+    last, followed by these records. `LookupCall.weights` only says whether any feature has some.
+    """
+
+    place: int  # of its `FeatureInput`
+    table: int  # among those of its `Parameter`
+    width: int
+    program: int
+    weighted: int  # the program for bags with weights
+    skips_padding: int
+    averages: int
+
+
+class FeatureInput(NamedTuple):
+    """The batch of one feature. These records follow the arrays that have a word for each id."""
+
+    ids: int
+    n: int
+    offsets: int
+    offset_count: int  # or 0 for bags of one length
+    bags: int
+    weights: int  # or 0 for none
+    weight_size: int
+    starts: int  # where the kernel may note the bounds of the bags, in words from the first record
+    out: int  # the number of elements before its result
+
+
 # The arrays of `look_up` that have a word for each id, and those that have one for each bag. Each
 # has one more word for every parameter.
 ID_ARRAYS, BAG_ARRAYS = 8, 4

@@ -48,6 +48,7 @@ class Batch:
 
     Attributes:
         weights: The per-sample weights, if there are any.
+        examples: The number of rows in the result.
         shape: The shape of the result, without its last dimension.
     """
 
@@ -60,11 +61,12 @@ class Batch:
         offsets: Any,
         weights: Any,
     ):
-        form, self._tables, _ = description
+        form, self._tables, *_ = description
+        self._allows_unused = form == BAGS
         self.shape: tuple[int, ...]
         has_end = form == BAGS and self._tables[0].include_last_offset
         if form == BAGS and type(input) is not torch.Tensor and _is_jagged_matrix(input):
-            weights = None if weights is None else _jagged_values(weights, input)
+            weights = None if weights is None else jagged_values(weights, input)
             input, offsets, has_end = input.values(), input.offsets(), True
         self._ids = as_int64(input, "input", device)
         self._offsets = None if offsets is None else as_int64(offsets, "offsets", device)
@@ -72,11 +74,11 @@ class Batch:
         if weights is not None:
             self._check_weights(weights, input, device)
         if form == ROWS:
-            self._examples, self.shape = input.numel(), input.shape
+            self.examples, self.shape = input.numel(), input.shape
         elif form == BAGS:
-            self.shape = (self._examples,) = (_count_bags(input, offsets, has_end),)
+            self.shape = (self.examples,) = (_count_bags(input, offsets, has_end),)
         else:
-            self.shape = (self._examples,) = (_count_examples(input, offsets, len(heights)),)
+            self.shape = (self.examples,) = (_count_examples(input, offsets, len(heights)),)
 
     def _check_weights(self, weights: Any, input: torch.Tensor, device: torch.device) -> None:
         check_tensor(weights, "per_sample_weights", device, integers=False)
@@ -93,10 +95,11 @@ class Batch:
 
     def move_to_host(self) -> None:
         """Copy the ids and offsets to the host together, so that the device is waited for once."""
-        given = [self._ids.view(-1), *([] if self._offsets is None else [self._offsets])]
-        ids, offsets = np.split(host.download(torch.cat(given)), [self._ids.numel()])
-        self._ids = torch.from_numpy(ids)
-        self._offsets = None if len(given) == 1 else torch.from_numpy(offsets)
+        move_to_host([self])
+
+    def entries(self, part: Any) -> Entries:
+        """Check the ids and offsets of a `Part`, and return its bags."""
+        return self.collect(part.layout, part.needs_origins)
 
     def collect(self, layout: BagLayout, with_origins: bool) -> Entries:
         """Check the ids and offsets of some tables, and return their bags."""
@@ -105,7 +108,7 @@ class Batch:
             source_of(ids),
             ids.numel(),
             None if self._offsets is None else view_of(self._offsets),
-            self._examples,
+            self.examples,
             layout,
             with_origins,
             self._refuse,
@@ -121,7 +124,7 @@ class Batch:
         ids, count, examples = (
             self._ids.numpy(force=True).ravel(),
             len(self._tables),
-            self._examples,
+            self.examples,
         )
         if self._offsets is None:
             starts = np.arange(examples * count + 1) * (len(ids) // max(examples * count, 1))
@@ -144,8 +147,18 @@ class Batch:
         for place in places[takes_one[places] & (lengths != 1)][:1]:
             title = title_of(self._tables[place])
             raise ValueError(f"{title} is an Embedding, and so takes one id for each example")
-        if starts[-1] != len(ids):
+        if starts[-1] != len(ids) and not self._allows_unused:
             raise ValueError(f"offsets must end at the {len(ids)} ids, not at {starts[-1]}")
+
+
+def move_to_host(batches: Sequence[Batch]) -> None:
+    """Do `Batch.move_to_host` for several batches, with one wait for all."""
+    given = [x.view(-1) for y in batches for x in (y._ids, y._offsets) if x is not None]
+    bounds = np.cumsum([len(x) for x in given[:-1]], dtype=np.int64)
+    copies = map(torch.from_numpy, np.split(host.download(torch.cat(given)), bounds))
+    for batch in batches:
+        batch._ids = next(copies)
+        batch._offsets = None if batch._offsets is None else next(copies)
 
 
 def title_of(table: Table) -> str:
@@ -157,7 +170,7 @@ def _is_jagged_matrix(x: Any) -> bool:
     return getattr(x, "layout", None) is torch.jagged and x.ndim == 2
 
 
-def _jagged_values(weights: Any, input: torch.Tensor) -> torch.Tensor:
+def jagged_values(weights: Any, input: torch.Tensor) -> torch.Tensor:
     """Return the values of the per-sample weights that go with a jagged `input`."""
     if getattr(weights, "shape", None) != input.shape:
         raise ValueError("per_sample_weights must be jagged, and have the offsets of input")

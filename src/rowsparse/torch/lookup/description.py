@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 VERSION = 2
 # The forms of input: those of `Embedding`, `EmbeddingBag` and `EmbeddingCollection`.
 ROWS, BAGS, COLLECTION = "rows", "bags", "collection"
+FEATURES = "features"  # a collection's input by name, where the modes are those of the features
 
 
 class Table(NamedTuple):
@@ -32,19 +33,35 @@ class Table(NamedTuple):
     group: str = ""  # the name of a sharded table's process group, unless that is the default one
 
 
+class Feature(NamedTuple):
+    """One input of a lookup in the form `FEATURES`."""
+
+    name: str
+    table: int  # its position in the description
+    mode: str | None
+
+
 class Description(NamedTuple):
     """The tables that a batch is for. `chosen` has the positions of those to be looked up."""
 
     form: str
     tables: tuple[Table, ...]
     chosen: tuple[int, ...]
+    features: tuple[Feature, ...] = ()
 
 
-def describe(form: str, tables: Sequence[Table], chosen: Sequence[int] | None = None) -> str:
+def describe(
+    form: str,
+    tables: Sequence[Table],
+    chosen: Sequence[int] | None = None,
+    features: Sequence[Feature] = (),
+) -> str:
     """Return the text of a description. By default every table is chosen."""
     defaults = Table()._asdict()
     listed = [{k: x for k, x in table._asdict().items() if x != defaults[k]} for table in tables]
     whole = {"version": VERSION, "form": form, "tables": listed, "chosen": chosen}
+    if features:
+        whole["features"] = features
     return json.dumps(whole, default=lambda number: number.item())
 
 
@@ -57,7 +74,10 @@ def parsed(text: str) -> Description:
     if found["version"] != VERSION:
         raise ValueError(f"this graph is from a later release of rowsparse: {text}")
     tables = tuple(Table(**table) for table in found["tables"])
-    return Description(found["form"], tables, tuple(found["chosen"] or range(len(tables))))
+    features = tuple(Feature(*x) for x in found.get("features", ()))
+    return Description(
+        found["form"], tables, tuple(found["chosen"] or range(len(tables))), features
+    )
 
 
 def _from_version_1(kind: str, options: dict[str, Any]) -> Description:

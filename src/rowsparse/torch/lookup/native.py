@@ -17,12 +17,14 @@ from rowsparse.backends.cpu import records
 from rowsparse.backends.cpu.callable import WIDEST
 from rowsparse.backends.cpu.memory import empty
 from rowsparse.dtypes import FLOAT32, FLOATS, HALVES, DType
+from rowsparse.kernels.native_features import NativeFeatures, PooledFeature
 from rowsparse.kernels.native_lookup import MOST_ROWS, NativeLookup, NativeRead, PooledRows, Sizes
 from rowsparse.kernels.stored_rows import StoredRows
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import node
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import BAGS
+from rowsparse.torch.lookup.features import FeatureBatch
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import Stores, Tables
@@ -61,7 +63,7 @@ class Call:
     """A `NativeLookup` that takes and returns tensors. Any number of threads may use it at once."""
 
     def __init__(self, plan: LookupPlan, parameters: Sequence[PooledRows], dtype: DType):
-        form, tables, _ = plan.description
+        form, tables, *_ = plan.description
         self._plan, self._call = plan, NativeLookup(parameters, dtype, len(tables), form == BAGS)
         self._sizes: dict[object, tuple[Sizes | None, tuple[int, ...], bool]] = {}
 
@@ -110,7 +112,67 @@ class Call:
         return None if read is None else (out, read)
 
 
-def _call_for(plan: LookupPlan) -> Call | None:
+class FeatureCall:
+    """The `Call` for a lookup by features. Their results follow one another in its own."""
+
+    def __init__(self, plan: LookupPlan, parameters: Sequence[PooledRows], dtype: DType):
+        where = {y.place: (k, t) for k, x in enumerate(parameters) for t, y in enumerate(x.tables)}
+        features = [PooledFeature(*where[x.table], x.mode) for x in plan.description.features]
+        self._call = call = NativeFeatures(parameters, dtype, features)
+        self._features = [*zip([x.mode for x in features], call.widths, strict=True)]
+        self._width = call.widths[0] if len(set(call.widths)) == 1 else 0
+
+    def run(
+        self, parameters: Sequence[int], trains: bool, batch: FeatureBatch, *_: None
+    ) -> tuple[torch.Tensor, NativeRead] | None:
+        """Return the result and the finished call, or None for the stages."""
+        call, words, counts, kept = self._call, list[int](), [], []
+        total, starts, size, any_weights = 0, call.first_start, 0, False
+        for (given, offsets, weights, has_end), (mode, width) in zip(batch.inputs, self._features):  # noqa: B905
+            if (ids := _as_ids(given)) is None:
+                return None
+            kept.append(ids)
+            bags = n = ids.numel()
+            bounds = count = factors = factor_size = 0
+            if offsets is not None:
+                if (offsets := _as_ids(offsets)) is None or not ids.ndim == offsets.ndim == 1:
+                    return None
+                if not (bounds := offsets.data_ptr()) or not (count := offsets.numel()):
+                    return None
+                kept.append(offsets)
+                bags = count - has_end
+            elif mode:
+                if len(shape := ids.shape) != 2:
+                    return None
+                bags = shape[0]
+            if weights is not None:
+                weights = _as_factors(weights)
+                if weights is None or mode != "sum" or weights.shape != ids.shape:
+                    return None
+                kept.append(weights)
+                factors, factor_size, any_weights = weights.data_ptr(), weights.itemsize, True
+            if not (address := ids.data_ptr()) and n:
+                return None
+            words += address, n, bounds, count, bags, factors, factor_size, starts, size
+            counts.append(bags)
+            total += n
+            starts += bags + 1
+            size += bags * width
+        if (sizes := call.measure(total, starts, size)) is None:
+            return None
+        out = tensor_of(
+            empty((size // self._width, self._width) if self._width else (size,), call.dtype)
+        )
+        batch.counts, batch.widths = counts, call.widths
+        read = call.read(sizes, words, any_weights, out.data_ptr(), trains, parameters)
+        return None if read is None else (out, read)
+
+
+def _call(plan: LookupPlan, parameters: Sequence[PooledRows], dtype: DType) -> Call | FeatureCall:
+    return (FeatureCall if plan.description.features else Call)(plan, parameters, dtype)
+
+
+def _call_for(plan: LookupPlan) -> Call | FeatureCall | None:
     """Return the call that reads all parameters of a plan in order, or None if there is none."""
     description, parts, weights = plan.description, plan.parts, plan.weights
     dtype, sources = parts[0].pooling.dtype, sorted(k for x in parts for k in x.sources)
@@ -127,10 +189,10 @@ def _call_for(plan: LookupPlan) -> Call | None:
         weight = weights[(table := description.tables[place]).source]
         rows = PooledRows(weight.shape[0], weight.shape[1], table.mode, weight.requires_grad, [])
         parameters.setdefault(table.source, rows).tables.append(record)
-    return Call(plan, [parameters[k] for k in sources], dtype)
+    return _call(plan, [parameters[k] for k in sources], dtype)
 
 
-def served_call(plan: LookupPlan, stored: Sequence[StoredRows]) -> Call | None:
+def served_call(plan: LookupPlan, stored: Sequence[StoredRows]) -> Call | FeatureCall | None:
     """Return the call that reads served tables with a parameter for each part, if there is one."""
     if plan.backend is not CPU or not all(map(_is_simple, plan.parts)):
         return None
@@ -139,7 +201,7 @@ def served_call(plan: LookupPlan, stored: Sequence[StoredRows]) -> Call | None:
         form, own = stored[part.places[0]].form, [tables[k] for k in part.places]
         placed = [stored[k].placed() for k in part.places]
         parameters.append(PooledRows(1, form.width, part.table.mode, False, own, form, placed))
-    return Call(plan, parameters, FLOAT32)
+    return _call(plan, parameters, FLOAT32)
 
 
 def _as_ids(x: torch.Tensor) -> torch.Tensor | None:
@@ -164,6 +226,9 @@ class Binding:
         self._learning = [k for k, x in enumerate(plan.weights) if x.requires_grad]
         self._learns_max = any(
             x.table.mode == "max" and plan.weights[x.sources[0]].requires_grad for x in plan.parts
+        ) or any(
+            mode == "max" and plan.weights[plan.description.tables[place].source].requires_grad
+            for _, place, mode in plan.description.features
         )
         self._targets: Targets | None = None
 

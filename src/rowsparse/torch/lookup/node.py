@@ -192,7 +192,7 @@ def _as_by_pytorch(ctx: _Context, given: torch.Tensor) -> torch.Tensor:
             "the ids, offsets or weights with which a table was read have been modified by an "
             "inplace operation, and are needed for its gradient"
         )
-    form, tables, _ = parsed(description)
+    form, tables, *_ = parsed(description)
     has_graph, alias = torch.is_grad_enabled(), torch.Tensor.detach(ctx.tables[0]).requires_grad_()
     with torch.enable_grad():
         matrix = alias.reshape(len(alias), alias.shape[1:].numel())

@@ -51,7 +51,7 @@ def _operator(name: str, is_differentiable: bool = False) -> Callable[[Callable[
 
 def calls_for(description: Description) -> list[tuple[int, str, tuple[int, ...]]]:
     """Return the parameter's number, the description and the tables' places for each call."""
-    form, tables, _ = description
+    form, tables, *_ = description
     each = range(len(tables))  # No two parameters count as alike, since a call takes only one.
     parts = [places for _, places in divide(description, each, each)]
     parts.sort(key=lambda places: tables[places[0]].max_norm is not None)  # These change rows.
@@ -64,7 +64,7 @@ def calls_for(description: Description) -> list[tuple[int, str, tuple[int, ...]]
 @lru_cache(maxsize=4096)
 def _for_one_parameter(description: str, renormalizes: bool) -> str:
     """Return the description for a lookup that is given only the chosen tables' parameter."""
-    form, tables, chosen = parsed(description)
+    form, tables, chosen = parsed(description)[:3]
     changes: dict[str, Any] = {"source": 0} if renormalizes else {"source": 0, "max_norm": None}
     return describe(form, [table._replace(**changes) for table in tables], chosen)
 
@@ -87,7 +87,7 @@ def lookup(
 
 @torch.library.register_fake(lookup)  # type: ignore[untyped-decorator]
 def _(table: torch.Tensor, input: torch.Tensor, offsets: Any, _: Any, description: str) -> Any:
-    form, tables, chosen = parsed(description)
+    form, tables, chosen = parsed(description)[:3]
     if form == ROWS:
         shape = tuple(input.shape)
     elif offsets is None:

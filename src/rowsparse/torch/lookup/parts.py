@@ -109,6 +109,8 @@ class Part:
         layout: Which bags of a batch are theirs.
         padding: For each table, its padding as a row of its parameter, or -1.
         padding_rows: For each parameter, its rows that are the padding of a table.
+        features: For each feature of these tables, its number and that of its table among them.
+        layouts: If there are features, the layout of one for each table.
         needs_origins: Whether the lookup has to know the table of each id.
         has_keys: Whether the tables are dynamic.
         on_owner: For sharded tables, the part that reads their rows on the ranks that hold them.
@@ -145,6 +147,16 @@ class Part:
             pools=self.table.mode is not None,
             allows_unused=description.form == BAGS,
         )
+        numbers = {place: t for t, place in enumerate(places)}
+        self.features = [
+            (f, numbers[x.table]) for f, x in enumerate(description.features) if x.table in numbers
+        ]
+        self.layouts = [
+            BagLayout([(0, limits[k], table.first_row)], 1, True, True)
+            for k, table in zip(places, tables, strict=True)
+            if self.features
+        ]
+        self._by_mode: dict[str | None, Part] = {}
         padding = [_padding_row(x, limits[k]) for k, x in zip(places, tables, strict=True)]
         self.padding, self.has_padding = tuple(padding), max(padding) >= 0
         rows: dict[int, set[int]] = {source: set() for source in self.sources}
@@ -161,6 +173,16 @@ class Part:
             owner.pooling = Pooling(as_dtype(dtype), width, len(tables) > 1, "sum", False, False)
             owner.result_width, owner.has_padding = width, False
             owner.max_norm = self.table.max_norm
+
+    def with_mode(self, mode: str | None) -> "Part":
+        """Return the part that pools some of the features, each bag into a row of its own."""
+        if mode not in self._by_mode:
+            part, old = copy.copy(self), self.pooling
+            part.table, part.result_width = self.table._replace(mode=mode), old.width
+            options = mode or "sum", old.by_frequency, mode is not None and not self.has_keys
+            part.pooling = Pooling(old.dtype, old.width, old.by_address, *options)
+            self._by_mode[mode] = part
+        return self._by_mode[mode]
 
     def without_padding_keys(self, entries: Entries) -> Entries:
         """Return entries on the host without the padding of dynamic tables, which has no row."""

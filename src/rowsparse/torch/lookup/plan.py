@@ -40,6 +40,8 @@ class LookupPlan:
         for place in description.chosen:
             check_options(table := description.tables[place])
             self.limits[place] = height_of(table, weights[table.source])
+        for _, place, mode in description.features:
+            check_options(description.tables[place]._replace(mode=mode))
         parts = divide(description, [x.kind for x in weights], [x.number for x in weights])
         self.parts = [Part(description, *part, self.limits, weights) for part in parts]
         self.places = tuple(part.places for part in self.parts)
@@ -53,7 +55,9 @@ class LookupPlan:
             fixed = [
                 x._replace(index_kind="identity", padding_idx=None) for x in description.tables
             ]
-            self.of_rows = describe(description.form, fixed, description.chosen)
+            self.of_rows = describe(
+                description.form, fixed, description.chosen, description.features
+            )
         # A custom operator looks up only some tables, and must change none if another's id is bad.
         self.checks_others = len(description.chosen) < len(description.tables) and any(
             part.table.max_norm is not None for part in self.parts

@@ -17,13 +17,13 @@ from rowsparse.backends import CPU, backend, requested_backend, running_on
 from rowsparse.backends.cpu.records import PUBLISHED
 from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.kernels.stored_rows import StoredRows, locate
-from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import describe, parsed
-from rowsparse.torch.lookup.native import Call, served_call
+from rowsparse.torch.lookup.features import FeatureBatch
+from rowsparse.torch.lookup.native import Call, FeatureCall, served_call
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import PartRead
-from rowsparse.torch.lookup.run import Results
+from rowsparse.torch.lookup.run import Results, checked_batch
 from rowsparse.torch.views import backend_for, current_stream, tensor_of
 
 
@@ -38,7 +38,7 @@ class _PlacedPart(NamedTuple):
 class _Reader(NamedTuple):
     """What it takes to read one version of some tables as one description says."""
 
-    call: Call | None
+    call: Call | FeatureCall | None
     parameters: tuple[int, ...]  # the argument of `Call.run`
     plan: LookupPlan
     parts: list[_PlacedPart]
@@ -51,7 +51,7 @@ def _plan_for(
     device: torch.device,
     choices: Any,
 ) -> LookupPlan:
-    form, tables, _ = parsed(description)
+    form, tables, _, features = parsed(description)
     widths, most = list({x[1] for x in shapes}), max(x[0] or 1 for x in shapes)
     stacked = [
         x._replace(
@@ -64,7 +64,7 @@ def _plan_for(
         for x, (n, width, dtype) in zip(tables, shapes, strict=True)
     ]
     stacks = [((most, width), torch.float32, device, False) for width in widths]
-    return LookupPlan(describe(form, stacked), choices, *stacks)
+    return LookupPlan(describe(form, stacked, None, features), choices, *stacks)
 
 
 class ServedTables:
@@ -84,22 +84,23 @@ class ServedTables:
             for table in self.tables:
                 table.placed()
 
-    def _reader(self, description: str, *choices: Any) -> _Reader:
-        shapes = tuple((x.height, x.form.width, x.form.name) for x in self.tables)
+    def _reader(self, description: str, chosen: Any, *choices: Any) -> _Reader:
+        tables = [self.tables[k] for k in chosen] if chosen else self.tables
+        shapes = tuple((x.height, x.form.width, x.form.name) for x in tables)
         plan = _plan_for(description, shapes, self.device, choices)
         with running_on(plan.backend):
-            placed = [[self.tables[k].placed() for k in places] for places in plan.places]
-            call = served_call(plan, self.tables)
+            placed = [[tables[k].placed() for k in places] for places in plan.places]
+            call = served_call(plan, tables)
         parts = [
             _PlacedPart(
-                self.tables[places[0]].form,
+                tables[places[0]].form,
                 np.array([x.header for x in some]),
                 [y for x in some for y in x.memory],
             )
             for places, some in zip(plan.places, placed, strict=True)
         ]
         reader = _Reader(call, (PUBLISHED,) * len(parts) + (0,) * len(parts), plan, parts)
-        return self._readers.setdefault((description, *choices), reader)
+        return self._readers.setdefault((description, chosen, *choices), reader)
 
     def _keep_for_stream(self) -> None:
         """Keep the rows' memory from being reused until this stream's kernels have read it."""
@@ -109,31 +110,48 @@ class ServedTables:
                     tensor_of(rows).record_stream(stream)
             self._streams.add(stream)
 
-    def run(self, description: str, arguments: Any) -> Results:
-        """Look up the input, offsets and weights in `arguments`, and return the parts' results."""
-        key = description, backend(), requested_backend()
+    def run(self, description: str, arguments: Any, chosen: tuple[int, ...] = ()) -> Results:
+        """Look up the input, offsets and weights in `arguments`, and return the parts' results.
+
+        If the description has only some of the tables, `chosen` has their positions.
+        """
+        key = description, chosen, backend(), requested_backend()
         call, parameters, plan, placed = self._readers.get(key) or self._reader(*key)
         if call and (done := call.run(parameters, False, *arguments)):
             return [done[0]], ()
         with running_on(plan.backend):
-            batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+            batch = checked_batch(plan, arguments)
             if plan.backend is not CPU:
-                batch.move_to_host()
                 self._keep_for_stream()
             with running_on(CPU):
-                found = [batch.collect(x.layout, len(x.places) > 1) for x in plan.parts]
-                reads = [PartRead(x, y, (), ()) for x, y in zip(plan.parts, found, strict=True)]
-            return [*map(partial(_pool, batch), plan.parts, reads, placed)], plan.places
+                reads = [PartRead(x, _entries(batch, x), (), ()) for x in plan.parts]
+            if not isinstance(batch, FeatureBatch):
+                pool = partial(_pool, batch.weights, batch.shape)
+                return [*map(pool, plan.parts, reads, placed)], plan.places
+            groups, where = batch.groups(reads), dict(zip(plan.places, placed, strict=True))
+            results = [
+                _pool(x.weights, x.shape, x.part, x.read, where[x.part.places]) for x in groups
+            ]
+            return results, tuple(x.features for x in groups)
 
 
-def _pool(batch: Batch, part: Part, read: PartRead, placed: _PlacedPart) -> torch.Tensor:
+def _entries(batch: Any, part: Part) -> Any:
+    """Return a part's bags, which have each id's table although those seem to share a parameter."""
+    return (
+        batch.entries(part) if part.features else batch.collect(part.layout, len(part.places) > 1)
+    )
+
+
+def _pool(
+    weights: Any, shape: tuple[int, ...], part: Part, read: PartRead, placed: _PlacedPart
+) -> torch.Tensor:
     form, headers, memory = placed
-    is_plain = batch.weights is None and part.max_norm is None
+    is_plain = weights is None and part.max_norm is None
     entries: Any = read.without_padding() if is_plain else read.entries
     addresses = locate(headers, entries.tables, entries.ids, part.has_keys)
     if is_plain:
         bags: Any = () if entries.length == 1 else (part.pooling.mode, entries.starts)
         out = form.read(addresses, memory, *bags)
-        return tensor_of(out.reshape((*batch.shape, part.result_width)))
+        return tensor_of(out.reshape((*shape, part.result_width)))
     read.take_fetched(tensor_of(form.read(addresses, memory)), np.arange(len(addresses)))
-    return read.pool(read.lookup(batch.weights, False), batch.weights, batch.shape)
+    return read.pool(read.lookup(weights, False), weights, shape)

@@ -1,5 +1,6 @@
 """Carries one part of a lookup through the stages, and then pools its rows."""
 
+import copy
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -81,13 +82,37 @@ class PartRead:
         self.entries, pin = lookup.finish()
         self._pins, self._learns = [pin], self.entries.ids != 0 if pin.missing else None
 
+    def of_bags(self, part: Part, ranges: Sequence[tuple[int, int]]) -> "PartRead":
+        """Return the read of some ranges of the bags, for `part` to pool. Keys have their rows."""
+        read, entries = copy.copy(self), self.entries
+        starts = np.asarray(entries.starts)
+        if sum(stop - first for first, stop in ranges) < len(starts) - 1:
+            spans = [slice(starts[first], starts[stop]) for first, stop in ranges]
+            ids, tables, positions, read._learns = (
+                x if x is None else np.concatenate([np.asarray(x)[span] for span in spans])
+                for x in (entries.ids, entries.tables, entries.positions, self._learns)
+            )
+            lengths = [starts[first + 1 : stop + 1] - starts[first:stop] for first, stop in ranges]
+            starts = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
+            entries = Entries(ids, starts, 0, None, tables, positions)  # type: ignore[arg-type]
+        if self._pins:  # Each node of autograd releases its own.
+            read._pins = [pin := Pin(self._pins[0].indexes, entries.ids, entries.tables)]  # type: ignore[arg-type]
+            pin.missing.update(self._pins[0].missing)
+        is_single = part.table.mode is None and len(entries.ids) == len(starts) - 1
+        read._part, read.entries = part, entries._replace(length=int(is_single))
+        return read
+
+    def all_rows(self) -> np.ndarray | None:
+        """Return the keys' rows, or None if any key has none."""
+        return np.asarray(self.entries.ids) if self._learns is None else None
+
     def rows_as_input(self, input: torch.Tensor, is_by_table: bool) -> torch.Tensor | None:
         """Return `input` with rows in place of keys, or None unless each is ours and has a row.
 
         `is_by_table` tells whether the batch has offsets, and so lists one table after another.
         """
-        rows, places = np.asarray(self.entries.ids), self.entries.positions
-        if self._learns is not None or len(rows) != input.numel():
+        rows, places = self.all_rows(), self.entries.positions
+        if rows is None or len(rows) != input.numel():
             return None
         if is_by_table and places is not None:
             rows = np.empty_like(rows)

@@ -13,6 +13,7 @@ from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import by_pytorch, operator
 from rowsparse.torch.lookup.description import ROWS, Table, parsed
+from rowsparse.torch.lookup.features import FeatureBatch
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.lookup.run import run_lookup
 from rowsparse.torch.table.store import Store, store_of, stores_of
@@ -60,6 +61,20 @@ def look_up(
     return _outside_the_compiler(description, sources, tables, arguments)
 
 
+def look_up_features(
+    description: str, sources: Sequence[ParameterHolder], batch: FeatureBatch
+) -> Sequence[torch.Tensor] | None:
+    """Return a matrix for each feature, or None if a tracer needs a `look_up` for each."""
+    tables = [x._table() for x in sources]
+    if internals.is_eager() and len(stores := stores_of(tables)) == len(tables):
+        binding = stores[0].bindings.get(description)
+        if binding and (out := binding.repeat(tables, stores, batch, None, None)) is not None:
+            return batch.results([out], ())
+    elif _is_traced_by_fx(sources[0], batch.inputs[0][0]) or by_pytorch.is_needed(*tables):
+        return None
+    return batch.results(*run_lookup(description, sources, tables, (batch, None, None)))
+
+
 def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:
     """Return whether `torch.fx` is tracing the call, whose input may be a constant."""
     return isinstance(input, Proxy) or (
@@ -104,12 +119,17 @@ def look_up_served(
     """Look up a batch in served tables. Under `torch.compile` this breaks the graph."""
     if internals.is_eager() and type(input) is torch.Tensor:
         return _from_files(describe(), served, (input, offsets, weights))
+    refuse_tracing(input)
+    return _served_outside_the_compiler(describe, served, (input, offsets, weights))
+
+
+def refuse_tracing(input: object) -> None:
+    """Raise if a lookup in served tables is being exported, traced or transformed."""
     if isinstance(input, Proxy) or by_pytorch.is_needed():
         raise NotImplementedError(
             "a served table cannot be exported, traced or transformed, since its rows are not a "
             "tensor; do that to the model that was trained"
         )
-    return _served_outside_the_compiler(describe, served, (input, offsets, weights))
 
 
 def _from_files(description: str, served: ServedTables, arguments: Any) -> torch.Tensor:

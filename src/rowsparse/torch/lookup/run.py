@@ -11,6 +11,7 @@ from rowsparse.backends import CPU, backend, running_on
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import keys
 from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.features import FeatureBatch
 from rowsparse.torch.lookup.native import Binding
 from rowsparse.torch.lookup.plan import LookupPlan, plan_for
 from rowsparse.torch.lookup.read import PartRead, Stores, Tables
@@ -65,14 +66,30 @@ def _by_stages(
     if plan.backend is not backend():
         with running_on(plan.backend), plan.backend.deferred_checks():
             return _by_stages(plan, modules, tables, stores, arguments)
-    if plan.sharded or plan.keyed:
+    if plan.sharded or plan.keyed or plan.description.features:
         batch, reads = _with_rows(plan, modules, tables, stores, arguments)
         if (out := _as_fixed_tables(plan, reads[0], tables, stores, arguments)) is not None:
             return [out], ()
     else:
         batch = Batch(plan.description, plan.limits, plan.device, *arguments)
         reads = _collect(plan, batch, tables, stores)
-    return _pool_all(reads, batch.weights, repeat(batch.shape), bool(plan.sharded)), plan.places
+    if isinstance(batch, FeatureBatch):
+        places, _, pooled, weights, shapes = zip(*batch.groups(reads), strict=True)
+        return _pool_all(pooled, weights, shapes, True), places
+    shared = [batch.weights] * len(reads), repeat(batch.shape)
+    return _pool_all(reads, *shared, bool(plan.sharded)), plan.places
+
+
+def checked_batch(plan: LookupPlan, arguments: Any) -> Batch | FeatureBatch:
+    """Check the types and shapes of a lookup's arguments, and have its ids on the host."""
+    batch: Batch | FeatureBatch
+    if plan.description.features:
+        batch = arguments[0].check(plan)
+    else:
+        batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+    if plan.backend is not CPU:
+        batch.move_to_host()
+    return batch
 
 
 def _as_fixed_tables(
@@ -80,9 +97,14 @@ def _as_fixed_tables(
 ) -> torch.Tensor | None:
     """Pool the rows that dynamic tables have found by the native call, or return None."""
     input, offsets, weights = arguments
-    if plan.of_rows is None or type(input) is not torch.Tensor:
+    rows: Any = None
+    if plan.of_rows is None:
         return None
-    if (rows := read.rows_as_input(input, offsets is not None)) is None:
+    if type(input) is torch.Tensor:
+        rows = read.rows_as_input(input, offsets is not None)
+    elif type(input) is FeatureBatch and (found := read.all_rows()) is not None:
+        rows = input.with_ids(found)
+    if rows is None:
         return None
     out = _binding_for(plan.of_rows, tables, stores).repeat(tables, stores, rows, offsets, weights)
     if out is not None:
@@ -90,29 +112,25 @@ def _as_fixed_tables(
     return out
 
 
-def _collect(plan: LookupPlan, batch: Batch, tables: Tables, stores: Stores) -> list[PartRead]:
+def _collect(plan: LookupPlan, batch: Any, tables: Tables, stores: Stores) -> list[PartRead]:
     """Check the ids and offsets, and return each part's share of them."""
     if plan.checks_others:
         batch.check_on_host()
-    return [
-        PartRead(part, batch.collect(part.layout, part.needs_origins), tables, stores)
-        for part in plan.parts
-    ]
+    return [PartRead(part, batch.entries(part), tables, stores) for part in plan.parts]
 
 
 def _with_rows(
     plan: LookupPlan, modules: Any, tables: Tables, stores: Stores, arguments: Any
-) -> tuple[Batch, list[PartRead]]:
+) -> tuple[Batch | FeatureBatch, list[PartRead]]:
     """Check a batch on the host, find the rows of its keys, and fetch rows from other ranks."""
     exchanges = [Exchange(x, plan.parts, modules, plan.device) for x in plan.sharded]
     try:
         for exchange in exchanges:
             exchange.check(tables)
-        batch = Batch(plan.description, plan.limits, plan.device, *arguments)
+        batch = checked_batch(plan, arguments)
         if plan.backend is CPU:
             reads = _collect(plan, batch, tables, stores)
         else:
-            batch.move_to_host()
             with running_on(CPU):
                 reads = _collect(plan, batch, tables, stores)
     except Exception:
@@ -131,7 +149,9 @@ def _with_rows(
             own[k].take_rows(lookup)
     for exchange in exchanges:
         answers = [own[k] for k in exchange.numbers]
-        rows = _pool_all(answers, None, [x.entries.ids.shape for x in answers], True)
+        rows = _pool_all(
+            answers, [None] * len(answers), [x.entries.ids.shape for x in answers], True
+        )
         for k, fetched in zip(exchange.numbers, exchange.answer(rows), strict=True):
             reads[k].take_fetched(*fetched)
     return batch, reads
@@ -161,12 +181,15 @@ def _planned_together(
 
 
 def _pool_all(
-    reads: Sequence[PartRead], weights: Any, shapes: Iterable[tuple[int, ...]], sorts_on_host: bool
+    reads: Sequence[PartRead],
+    weights: Sequence[Any],
+    shapes: Iterable[tuple[int, ...]],
+    sorts_on_host: bool,
 ) -> list[torch.Tensor]:
-    """Return the result of each read, given its shape without the last dimension."""
-    lookups = [read.lookup(weights, sorts_on_host) for read in reads]
+    """Return each read's result, given its weights and its shape without the last dimension."""
+    lookups = [*map(PartRead.lookup, reads, weights, repeat(sorts_on_host))]
     if len(reads) > 1 and backend() is not CPU and not sorts_on_host:  # The sorts share one wait.
         sorted_ones = [x for x, read in zip(lookups, reads, strict=True) if read.needs_sort()]
         for lookup, queued in [(x, x.queue_sort()) for x in sorted_ones]:
             lookup.sort(queued)
-    return [*map(PartRead.pool, reads, lookups, repeat(weights), shapes)]
+    return [*map(PartRead.pool, reads, lookups, weights, shapes)]

@@ -18,12 +18,16 @@ from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.batch import Batch
 from rowsparse.torch.lookup.description import COLLECTION, ROWS, Table, describe, parsed
+from rowsparse.torch.lookup.features import FeatureBatch
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.modules.container import Container, name_for
 from rowsparse.torch.modules.conversion import convert
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
+from rowsparse.torch.modules.feature_inputs import declared, is_by_name
+from rowsparse.torch.modules.feature_routes import look_up_features
 from rowsparse.torch.modules.members import Members, needs_its_call
-from rowsparse.torch.modules.reverted import PlainCollection, call_separately, name_for
+from rowsparse.torch.modules.reverted import PlainCollection, call_separately
 from rowsparse.torch.modules.stack import (
     InStack,
     check_stackable,
@@ -41,18 +45,22 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 
 
 @exported_from("rowsparse.torch")
-class EmbeddingCollection(VersionedModule):
+class EmbeddingCollection(Container, VersionedModule):
     """Many tables that are looked up and trained together, with the result of separate ones.
 
     The tables may be any mix of fixed, dynamic, sharded and file-backed ones. The number of
     launches grows with the number of widths and modes among them, and not with the number of
     tables. The `state_dict` has the keys of the container that the collection replaces, and
-    `collection[name]` or `collection[index]` is one table as a module. While a table has forward
-    or backward hooks, the collection calls its tables one by one, so that those run.
+    `collection[name]` or `collection[index]` is one table as a module. Iteration, `in`, `len`,
+    `keys`, `values` and `items` are the container's too. While a table has forward or backward
+    hooks, the collection calls its tables one by one, so that those run.
 
     Args:
         tables: A list, dict, `ModuleList` or `ModuleDict` of PyTorch's tables or ours. They become
             the collection's children, as in a `ModuleDict`, and PyTorch's are converted in place.
+        features: For each feature's name, the name of its table or `(table, mode)`. The mode is
+            "sum", "mean", "max", or None for no pooling, and by default is the table's. Features
+            may share a table. One that none of them names is a feature of its own name.
         stack: Whether to move the rows of fixed tables of one width, mode and type into one new
             parameter, which is fastest. Their old parameters then raise at any use, so build the
             optimizer afterwards. A table that a step does not use steps with its stack, and what
@@ -60,9 +68,10 @@ class EmbeddingCollection(VersionedModule):
 
     Raises:
         TypeError: If an item is not a table with its usual `forward` and weight.
-        ValueError: If there is no table, if they are on several devices, or if a name is empty or
-            has a dot. With `stack`, also if a table has hooks, further state or a class of your
-            own, or if tables that share a weight differ in `max_norm`.
+        ValueError: If there is no table, if they are on several devices, if a name is empty or has
+            a dot, or if a feature's table or mode is unknown. With `stack`, also if a table has
+            hooks, further state or a class of your own, or if
+            tables that share a weight differ in `max_norm`.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -72,6 +81,11 @@ class EmbeddingCollection(VersionedModule):
         torch.Size([2, 12])
         >>> collection["item"](torch.tensor([[3, 4, 5]])).shape
         torch.Size([1, 3, 4])
+        >>> features = {"seen": ("item", "mean"), "next": "item"}
+        >>> collection = rst.EmbeddingCollection(tables, features=features)
+        >>> results = collection({"seen": torch.tensor([[3, 4, 5]]), "next": torch.tensor([7, 8])})
+        >>> results["seen"].shape, results["next"].shape
+        (torch.Size([1, 4]), torch.Size([2, 4]))
     """
 
     _names: tuple[str, ...]
@@ -82,16 +96,18 @@ class EmbeddingCollection(VersionedModule):
     # The published rows if `serve` has replaced all tables, or True if it has skipped tied ones.
     _served: ServedTables | bool = False
     _kept: Members | None = None  # what the last call found, for as long as that holds
-    __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
 
     def __init__(
         self,
         tables: Sequence[nn.Module] | Mapping[str, nn.Module] | nn.ModuleList | nn.ModuleDict,
         *,
+        features: Mapping[str, str | tuple[str, str | None]] | None = None,
         stack: bool = False,
     ):
         super().__init__()
         named = _checked_tables(tables)
+        self._features = declared(features, named)
+        self._is_list = isinstance(tables, Sequence | nn.ModuleList)
         fixed = _stackable(named) if stack else {}
         others = {name: x for name, x in named.items() if name not in fixed}
         check_names(others)
@@ -117,25 +133,29 @@ class EmbeddingCollection(VersionedModule):
 
     def forward(
         self,
-        input: torch.Tensor,
+        input: Any,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Look up a batch in every table.
+    ) -> Any:
+        """Look up a batch in every table, or some features by name.
 
         Args:
             input: The integer ids or keys, of shape `(batch, tables)` or `(batch, tables, length)`.
                 Or a vector that holds the bags of the first table, then those of the second, and so
-                on. An `Embedding` takes one id for each example.
+                on. An `Embedding` takes one id for each example. Or a dict with an input for each of
+                some features: ids, a jagged tensor, `(ids, offsets)` or `(ids, offsets, weights)`.
+                TorchRec's `KeyedJaggedTensor` can stand for that dict.
             offsets: For a vector, the position where each of the `tables * batch` bags starts,
                 followed by the number of ids. That is the layout of FBGEMM and TorchRec.
             per_sample_weights: A floating-point factor for each id, in the shape of `input`.
 
         Returns:
-            The tables' results side by side, in a tensor of shape `(batch, sum of widths)`.
+            The tables' results side by side, in a tensor of shape `(batch, sum of widths)`. For
+            features, a dict of their results, in the order of `input`.
 
         Raises:
             IndexError: If an id is out of its own table's range. Nothing has changed by then.
+            KeyError: If a feature is unknown.
             NotImplementedError: If there are `per_sample_weights` and a mode is not "sum".
             RuntimeError: If a dynamic table has no room, another rank was given bad input, or a
                 table has hooks while any is sharded.
@@ -144,11 +164,13 @@ class EmbeddingCollection(VersionedModule):
         """
         members = None if _is_compiling() else self._kept
         if members is not None and members.are_unchanged(internals.children_of(self)):
-            description, sources = members.description, members.sources
+            description, sources, is_joint = members.description, members.sources, True
         else:
             description, sources, is_joint = self._survey()
-            if not is_joint:
-                return self._call_each(description, input, offsets, per_sample_weights)
+        if type(input) is not torch.Tensor and is_by_name(input, offsets, per_sample_weights):
+            return look_up_features(self, description, sources, is_joint, input)
+        if not is_joint:
+            return self._call_each(description, input, offsets, per_sample_weights)
         if isinstance(served := self._served, ServedTables):
             arguments = input, offsets, per_sample_weights
             return router.look_up_served(lambda: description, served, *arguments)
@@ -174,14 +196,25 @@ class EmbeddingCollection(VersionedModule):
             vars(self)["_kept"] = kept
         return description, sources, is_joint
 
-    def _call_each(self, description: str, *arguments: Any) -> torch.Tensor:
-        """Look up a batch by calling each table, since some have hooks or only some are served."""
+    def _tables_to_call(self) -> list[Any]:
+        """Return the tables, or raise if they cannot be called one by one."""
         tables = [self[name] for name in self._names]
         if any([x._placement.groups for x in tables]) and not self._served:
             raise RuntimeError(  # Ranks that differ in their hooks would mix up their messages.
                 "a collection with sharded tables cannot run hooks on its tables; register them "
                 "on the collection"
             )
+        return tables
+
+    def _check_features(self, description: str, places: Sequence[int], batch: FeatureBatch) -> None:
+        """Raise if features are bad for the tables at `places`, before any of those is called."""
+        tables = self._tables_to_call()
+        if self._served or (internals.is_eager() and not getattr(batch.inputs[0][0], "is_meta", 0)):
+            batch.check_on_host(parsed(description), *_limits([tables[k] for k in places]))
+
+    def _call_each(self, description: str, *arguments: Any) -> torch.Tensor:
+        """Look up a batch by calling each table, since some have hooks or only some are served."""
+        tables = self._tables_to_call()
         if self._served or (internals.is_eager() and not getattr(arguments[0], "is_meta", False)):
             _check_batch(description, tables, arguments)
         return call_separately(tables, [x._input_form != ROWS for x in tables], *arguments)
@@ -324,12 +357,16 @@ class EmbeddingCollection(VersionedModule):
 
 @uncompiled
 def _check_batch(description: str, tables: Sequence[Any], arguments: Any) -> None:
-    """Raise if a batch is bad, before any table is called. A hook may yet bring ids into range."""
+    """Raise if a batch is bad, before any table is called."""
+    Batch(parsed(description), *_limits(tables), *arguments).check_on_host()
+
+
+def _limits(tables: Sequence[Any]) -> tuple[list[int], torch.device]:
+    """Return the heights and the device that a batch must fit. A hook may bring ids into range."""
     limits = [
         ANY_KEY if needs_its_call(x) else getattr(x, "num_embeddings", ANY_KEY) for x in tables
     ]
-    device = tables[0]._device_when_served()
-    Batch(parsed(description), limits, device, *arguments).check_on_host()
+    return limits, tables[0]._device_when_served()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

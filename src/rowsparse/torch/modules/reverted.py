@@ -1,6 +1,5 @@
 """The collection of PyTorch's own tables that `revert` turns an `EmbeddingCollection` into."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,25 +11,20 @@ from torch import nn
 from rowsparse.exports import named_in_pickles
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.by_pytorch import look_up_separately
-
-
-def name_for(key: str | int, names: Sequence[str]) -> str:
-    """Return the name of the table that `collection[key]` means, or raise if there is none."""
-    if isinstance(key, str):
-        if key not in names:
-            raise KeyError(f"there is no table {key!r} among {', '.join(names)}")
-        return key
-    if not -len(names) <= (place := operator.index(key)) < len(names):
-        raise IndexError(f"there is no table {place} among {len(names)}")
-    return names[place]
+from rowsparse.torch.modules.container import Container, name_for
+from rowsparse.torch.modules.feature_calls import call_for_features
+from rowsparse.torch.modules.feature_inputs import by_name, is_by_name, resolved
 
 
 @named_in_pickles
-class PlainCollection(nn.Module):
+class PlainCollection(Container, nn.Module):
     """Has the call of an `EmbeddingCollection`, and PyTorch's own tables as its children."""
 
     _pools: Sequence[bool]  # for each table, whether it is an `EmbeddingBag`
-    __iter__ = None  # Python would otherwise iterate, and test `in`, by `__getitem__`.
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(internals.children_of(self))[: len(self._pools)]
 
     def __getitem__(self, key: str | int) -> nn.Module:
         """Return one table, by its name or position."""
@@ -39,13 +33,20 @@ class PlainCollection(nn.Module):
 
     def forward(
         self,
-        input: torch.Tensor,
+        input: Any,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    ) -> Any:
         """Look up a batch in every table, as `EmbeddingCollection.forward` does."""
         tables = [*internals.children_of(self).values()][: len(self._pools)]
-        return call_separately(tables, self._pools, input, offsets, per_sample_weights)
+        if not is_by_name(input, offsets, per_sample_weights):
+            return call_separately(tables, self._pools, input, offsets, per_sample_weights)
+        pairs, names = zip(tables, self._pools, strict=True), tuple(input.keys())
+        modes = tuple([getattr(x, "mode", "sum") if pools else None for x, pools in pairs])
+        features = resolved(self._features, self._names, modes, names)
+        have_ends = [getattr(tables[k], "include_last_offset", False) for k, _ in features]
+        run = partial(call_for_features, tables, modes, features, ())
+        return by_name(input, names, [mode for _, mode in features], have_ends, run)
 
 
 def call_separately(

@@ -1,0 +1,80 @@
+"""Looks features up by calling their tables, for a collection that has hooks or was reverted."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from rowsparse.torch.lookup.features import Input
+
+
+def call_for_features(
+    tables: Sequence[Any],
+    own_modes: Sequence[str | None],
+    features: Sequence[tuple[int, str | None]],
+    keyed: Collection[int],
+    inputs: Sequence[Input],
+) -> list[torch.Tensor]:
+    """Return the result of each feature, given as its table's position and its mode.
+
+    A table is called for each of its features, and gives single rows where their modes differ.
+    The tables `keyed` are dynamic, so each gives the rows of all its features in one call.
+    """
+    rows: dict[int, torch.Tensor] = {}
+    for place in keyed:
+        if len(own := [f for f, (k, _) in enumerate(features) if k == place]) > 1:
+            ids = [_used_ids(inputs[f]).reshape(-1).long() for f in own]
+            joined = _rows(tables[place], own_modes[place], torch.cat(ids))
+            rows.update(zip(own, joined.split([*map(len, ids)]), strict=True))
+    results: list[Any] = [None] * len(features)
+    # The gradient of weights reads rows, which a later call would change under `max_norm`.
+    weighted = [f for f, x in enumerate(inputs) if x[2] is not None]
+    for f in [f for f, x in enumerate(inputs) if x[2] is None] + weighted:
+        (place, mode), given = features[f], inputs[f]
+        table, (_, offsets, weights, has_end) = tables[place], given
+        if f not in rows and mode == own_modes[place]:
+            results[f] = _call(table, given) if mode else table(given[0])
+            continue
+        some = _used_ids(given)
+        found = rows[f] if f in rows else _rows(table, own_modes[place], some.reshape(-1))
+        padding = getattr(table, "padding_idx", None)
+        if mode is None:
+            if own_modes[place] and padding is not None and place not in keyed:
+                is_padding = some.reshape(-1, 1) == padding  # A bag has left that row out.
+                found = torch.where(is_padding, table.weight[padding].detach(), found)
+            results[f] = found.clone()
+            continue
+        numbers = torch.arange(1, some.numel() + 1, device=some.device).view(some.shape)
+        results[f] = F.embedding_bag(
+            numbers if padding is None else numbers * (some.long() != padding),
+            F.pad(found, (0, 0, 1, 0)),
+            None if offsets is None else (offsets[:-1] if has_end else offsets).long(),
+            mode=mode,
+            per_sample_weights=weights if weights is None else weights[: len(some)].to(found),
+            padding_idx=0,
+        )
+    return results
+
+
+def _used_ids(given: Input) -> torch.Tensor:
+    ids, offsets, _, has_end = given
+    if offsets is None or not has_end or torch.compiler.is_compiling():
+        return ids
+    return ids[: offsets[-1]]
+
+
+def _call(table: Any, given: Input) -> torch.Tensor:
+    """Call a table of bags, with offsets that end as it expects."""
+    ids, offsets, weights, has_end = given
+    needs_end = getattr(table, "include_last_offset", False)
+    if offsets is not None and has_end and not needs_end:
+        ids, offsets = _used_ids(given), offsets[:-1]
+        weights = None if weights is None else weights[: len(ids)]
+    elif offsets is not None and needs_end and not has_end:
+        offsets = F.pad(offsets, (0, 1), value=len(ids))
+    return table(ids, offsets, weights)
+
+
+def _rows(table: Any, mode: str | None, ids: torch.Tensor) -> torch.Tensor:
+    return table(ids[:, None]) if mode else table(ids)
