@@ -12,7 +12,7 @@ from harness import Sides, Step, Workloads
 from inputs import HEIGHT, WIDTH, rng, skewed_ids
 from models import Bags
 from torch import Tensor, nn
-from training import BAGS, PER_BAG
+from training import BAGS, PER_BAG, batches, fbgemm
 
 import rowsparse.torch as rst
 
@@ -159,6 +159,58 @@ def thousands(stack: bool) -> Sides:
     return many, {"ten steps of 300 tables": lambda: [few() for _ in range(10)]}
 
 
+def named_features(keyed: bool, stack: bool = False) -> Sides:
+    """FBGEMM is given the same ids in its own layout, and concatenates by itself."""
+    names, head = [f"t{k}" for k in range(26)], torch.randn(128, 26 * 16)
+    ids = [x.view(26, 128, 3) for x in itertools.islice(batches((26, 384), 100_000, "cpu"), 16)]
+    offsets, theirs = (
+        torch.arange(26 * 128 + 1) * 3,
+        fbgemm("EXACT_ROWWISE_ADAGRAD", 100_000, 16, 26),
+    )
+    tables = {name: nn.EmbeddingBag(100_000, 16, mode="sum") for name in names}
+    model = rst.EmbeddingCollection(tables, stack=stack)
+    update = rst.optim.RowwiseAdagrad(model.parameters(), lr=0.01)
+    inputs: list[Any] = [dict(zip(names, x, strict=True)) for x in ids]
+    if keyed:
+        from torchrec import KeyedJaggedTensor
+
+        inputs = [KeyedJaggedTensor(names, x.view(-1), offsets=offsets) for x in ids]
+    data, flat = itertools.cycle(inputs), itertools.cycle([x.view(-1) for x in ids])
+
+    def step() -> None:
+        update.zero_grad()
+        torch.cat([*model(next(data)).values()], 1).backward(head)
+        update.step()
+
+    return step, {"FBGEMM": lambda: theirs(next(flat), offsets).backward(head)}
+
+
+def item_and_history(size: int) -> Sides:
+    """One dynamic table serves an item, and the mean of the 20 before it."""
+    keys = [x * 7919 for x in itertools.islice(batches((size, 21), 100_000, "cpu"), 16)]
+    inputs = [{"item": x[:, 0].clone(), "history": x[:, 1:].clone()} for x in keys]
+    features, head = {"item": "t", "history": ("t", "mean")}, torch.randn(size, WIDTH)
+
+    def step_of(model: nn.Module, forward: Callable[..., dict[str, Tensor]]) -> Step:
+        update, data = rst.optim.RowwiseAdagrad(model.parameters()), itertools.cycle(inputs)
+
+        def step() -> None:
+            update.zero_grad()
+            results = forward(next(data))
+            (results["item"] * results["history"]).backward(head)
+            update.step()
+
+        return step
+
+    def by_hand(x: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"item": table(x["item"]), "history": table(x["history"]).mean(1)}
+
+    table = rst.DynamicEmbedding(WIDTH)
+    ours = rst.EmbeddingCollection({"t": rst.DynamicEmbedding(WIDTH)}, features=features)
+    return step_of(ours, ours), {"pooling by hand": step_of(table, by_hand)}
+
+
+_NAMED = "26 named features as bags of 3, batch 128, row-wise Adagrad"
 _MANY = Setup((100_000,) * 26, (16,), (128,))
 _MIXED = Setup(tuple(np.geomspace(10, 10**6, 26).astype(int).tolist()), (8, 16, 32), (128,))
 _LARGE = Setup((HEIGHT,), (WIDTH,), (BAGS, PER_BAG), "sum")
@@ -177,5 +229,14 @@ STEPS: Workloads = {
     **{
         f"{kind} of 3,000 tables of 1,000 x 16, batch 128": partial(thousands, stack)
         for kind, stack in _COLLECTIONS.items()
+    },
+    _NAMED: partial(named_features, False),
+    f"{_NAMED}, stacked": partial(named_features, False, stack=True),
+    f"{_NAMED}, from a `KeyedJaggedTensor`": partial(named_features, True),
+    **{
+        f"A dynamic table for an item and a pooled history of 20, batch {size:,}": partial(
+            item_and_history, size
+        )
+        for size in (128, 4096)
     },
 }

@@ -206,6 +206,45 @@ def collections_with_shards():
         ours(torch.tensor([[0, 0, 0 if RANK else 7]]))
 
 
+def features_with_shards():
+    torch.manual_seed(0)
+    tables = {"keys": rst.DynamicEmbedding(2), "ids": nn.Embedding(9, 2, 1)}
+    modes = {"one": None, "sum": "sum", "max": "max", "mean": "mean"}
+    features = {f"{name} {k}": (name, mode) for name in tables for k, mode in modes.items()}
+    ours = rsd.shard(rst.EmbeddingCollection(copy.deepcopy(tables), features=features))
+    first_rows = rsd.shard(tables["keys"])(torch.arange(9)).detach()
+    tables["keys"] = nn.Embedding.from_pretrained(first_rows, freeze=False)
+    twin = rst.EmbeddingCollection(tables, features=features)
+    optimizers = [rst.optim.SGD(x.parameters(), 0.1, 0.5) for x in (ours, twin)]
+    for step, ids in enumerate(torch.randint(9, (5, SIZE, 2, 2, 2))):
+        # The ranks pass different features in different orders, and one process gets them all.
+        inputs = [
+            {f"{x} {[*modes][(k + step) % 4]}": ids[k, t] for t, x in enumerate(tables)}
+            for k in range(SIZE)
+        ]
+        expected = twin({name: x for some in inputs for name, x in some.items()})
+        results = ours(dict([*inputs[RANK].items()][:: -1 if RANK else 1]))
+        torch.testing.assert_close(results, {name: expected[name] for name in results})
+        sum(x.sin().sum() for x in results.values()).backward()
+        (sum(x.sin().sum() for x in expected.values()) / SIZE).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    every = dict.fromkeys(features, torch.arange(8).view(4, 2))
+    with torch.no_grad():
+        torch.testing.assert_close(ours(every), twin(every))
+    for given, error in (
+        ({"other": ids}, KeyError),
+        ({"ids one": ()}, TypeError),
+        ({**every, "ids sum": torch.tensor([[9]])}, IndexError),
+        ({"ids one": ids}, RuntimeError),
+        ({}, RuntimeError),
+    ):
+        with pytest.raises(RuntimeError if RANK else error):
+            ours(every if RANK else given)
+    assert ours({}) == {}
+
+
 def shards_refuse_pytorchs_operators():
     table, ids = (
         rsd.ShardedEmbedding.from_pretrained(torch.arange(10.0)[:, None], False),

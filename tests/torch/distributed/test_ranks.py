@@ -19,6 +19,7 @@ CHECKS = [
     "unusual_models",
     "bad_input",
     "collections_with_shards",
+    "features_with_shards",
     "shards_refuse_pytorchs_operators",
     "norms_of_a_sharded_table",
     "scalers_with_shards",

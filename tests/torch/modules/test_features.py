@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def dense_result(weight, table, mode, ids, offsets, weights):
         return rows
     rows = rows if weights is None else rows * weights[:, None].to(rows)
     bounds, results = [*offsets.tolist(), len(ids)], [rows[:0]]
-    for a, b in zip(bounds, bounds[1:], strict=False):
+    for a, b in pairwise(bounds):
         bag = rows[a:b][ids[a:b] != (-1 if table.padding_idx is None else table.padding_idx)]
         pooled = bag.max(0).values if mode == "max" and len(bag) else bag.sum(0)
         results.append((pooled / max(len(bag), 1) if mode == "mean" else pooled)[None])

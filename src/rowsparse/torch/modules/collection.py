@@ -142,9 +142,9 @@ class EmbeddingCollection(Container, VersionedModule):
         Args:
             input: The integer ids or keys, of shape `(batch, tables)` or `(batch, tables, length)`.
                 Or a vector that holds the bags of the first table, then those of the second, and so
-                on. An `Embedding` takes one id for each example. Or a dict with an input for each of
-                some features: ids, a jagged tensor, `(ids, offsets)` or `(ids, offsets, weights)`.
-                TorchRec's `KeyedJaggedTensor` can stand for that dict.
+                on. An `Embedding` takes one id for each example. Or a dict with an input for each
+                feature: ids, a jagged tensor, `(ids, offsets)` or `(ids, offsets, weights)`.
+                Features may be left out. TorchRec's `KeyedJaggedTensor` can stand for that dict.
             offsets: For a vector, the position where each of the `tables * batch` bags starts,
                 followed by the number of ids. That is the layout of FBGEMM and TorchRec.
             per_sample_weights: A floating-point factor for each id, in the shape of `input`.
