@@ -237,10 +237,10 @@ def features_with_shards():
         ({"other": ids}, KeyError),
         ({"ids one": ()}, TypeError),
         ({**every, "ids sum": torch.tensor([[9]])}, IndexError),
-        ({"ids one": ids}, RuntimeError),
-        ({}, RuntimeError),
+        ({"ids one": ids}, ValueError),
+        ({}, ValueError),
     ):
-        with pytest.raises(RuntimeError if RANK else error):
+        with pytest.raises(RuntimeError if RANK and error is not ValueError else error):
             ours(every if RANK else given)
     assert ours({}) == {}
 

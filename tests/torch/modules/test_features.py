@@ -116,10 +116,11 @@ def test_training_equals_dense_tables(seed, way):
     for _ in range(4):
         given, expected = random_call(rng, tables, twins, features, is_stacked)
         results = assert_same(model(given), expected, rtol=1e-5, atol=1e-5)
-        heads = [torch.randn_like(x) for x in expected.values()]
+        used = [name for k, name in enumerate(given) if is_stacked or not k or rng.random() < 0.7]
+        heads = [torch.randn_like(expected[name]) for name in used]
         for optimizer, found in zip(optimizers, (results, expected), strict=True):
             optimizer.zero_grad()
-            torch.autograd.backward(list(found.values()), heads)
+            torch.autograd.backward([found[name] for name in used], heads)
             optimizer.step()
 
 
@@ -164,6 +165,46 @@ def test_weights_learn_and_results_can_be_changed_in_place():
         (results["one"].relu_().sum() + results["bag"].mul_(2).sum()).backward()
     (twin[ids].relu().sum() + 2 * (twin[ids] * theirs[..., None]).sum()).backward()
     assert_close((ours.grad, model["t"].weight.grad.to_dense()), (theirs.grad, 2 * twin.grad))
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_frozen_tied_hooked_and_file_backed_tables(stack, tmp_path):
+    tables = nn.ModuleDict({name: nn.Embedding(HEIGHT, 4) for name in "abcd"})
+    tables["b"].weight, _ = tables["a"].weight, tables["c"].requires_grad_(False)
+    twins, ids = copy.deepcopy(tables), torch.tensor([1, 2, 1])
+    tables["d"] = rst.Embedding(HEIGHT, 4, folder=tmp_path)
+    tables["d"].load_state_dict(twins["d"].state_dict())
+    model = rst.EmbeddingCollection(tables, stack=stack)
+    model["d"].weight.register_hook(lambda g: 2 * g)
+    for names, used in (("cad", "a"), ("dbca", "abd")):
+        results, expected = model(dict.fromkeys(names, ids)), {x: twins[x](ids) for x in names}
+        assert not assert_same(results, expected)["c"].requires_grad
+        for found in (results, expected):
+            sum(found[x].square().sum() for x in used).backward()
+    assert_close(
+        next(x for x in model.parameters() if x.requires_grad).grad.to_dense(),
+        twins["a"].weight.grad,
+    )
+    assert_close(model["d"].weight.grad.to_dense(), 2 * twins["d"].weight.grad)
+
+
+@pytest.mark.parametrize("tables", [1, 3])
+@pytest.mark.parametrize("bags", [300, 5000])
+def test_batches_that_are_shared_among_threads(tables, bags):
+    twins = nn.ModuleList(nn.Embedding(500, 32, dtype=torch.float64) for _ in range(tables))
+    features = {f"{k} {mode}": (k, mode) for k in range(tables) for mode in (None, "mean")}
+    model = rst.EmbeddingCollection(copy.deepcopy(twins), features=features)
+    optimizers = rst.optim.Adam(model.parameters()), torch.optim.Adam(twins.parameters())
+    for step in range(3):
+        given = {name: torch.randint(200, (bags, 4)) + 150 * (step % 2) for name in features}
+        rows = {name: twins[k](given[name]) for name, (k, _) in features.items()}
+        expected = {name: x.mean(1) if features[name][1] else x for name, x in rows.items()}
+        for optimizer, found in zip(
+            optimizers, (assert_same(model(given), expected), expected), strict=True
+        ):
+            optimizer.zero_grad()
+            sum(x.sin().sum() for x in found.values()).backward()
+            optimizer.step()
 
 
 IDS = torch.tensor([1, 2, 3])

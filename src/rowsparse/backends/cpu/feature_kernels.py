@@ -72,6 +72,7 @@ def _collect(
     keeps_padding, is_scaled = not feature[FEATURE.skips_padding], has_scales(call, parameter)
     n, high, signs, length = first, 0, 0, size // max(bags, 1)
     label, width = given[INPUT.out], feature[FEATURE.width]
+    is_plain = not (has_padding or weights or (sorts and is_scaled))
     if count and offsets[0] != 0:
         return -1
     for bag in range(bags):
@@ -81,6 +82,13 @@ def _collect(
             high = offsets[bag + 1] if bag + 1 < count else size
             if high < low or high > size:
                 return -1
+        if is_plain:  # which is the usual case, and quicker
+            for k in range(high - low):
+                row = ids[low + k]
+                signs |= row | (height - 1 - row)
+                entries[n + k] = entry = origin + row * step
+                marks[marked + k] = entry << 32 | label if sorts else t
+            n, marked, low = n + high - low, marked + high - low, high
         for source in range(low, high):
             row = ids[source]
             signs |= row | (height - 1 - row)  # which is negative for an id out of range

@@ -4,8 +4,9 @@ The stages that find keys and ask other ranks see all features of a table as one
 pooling tells them apart.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ import torch
 
 from rowsparse.backends.bags import Entries
 from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.lookup import node
 from rowsparse.torch.lookup.batch import Batch, move_to_host
 from rowsparse.torch.lookup.description import BAGS, ROWS, Description
 from rowsparse.torch.lookup.parts import Part
@@ -50,10 +52,12 @@ class FeatureBatch:
         inputs: That of each feature.
         counts: The number of rows in each one's result, once the inputs have been checked.
         widths: That of each one's result, if the native call has put them all in one vector.
+        frozen: The features that the native call has read from tables that need no gradient.
     """
 
     counts: list[int]
     widths: Sequence[int]
+    frozen: Sequence[int] = ()
 
     def __init__(self, inputs: Sequence[Input]):
         self.inputs = inputs
@@ -147,21 +151,37 @@ class FeatureBatch:
         )
 
     def results(
-        self, joined: Sequence[torch.Tensor], places: Sequence[Sequence[int]]
+        self,
+        joined: Sequence[torch.Tensor],
+        places: Sequence[Sequence[int]],
+        tables: Sequence[torch.Tensor] = (),
     ) -> Sequence[torch.Tensor]:
-        """Return a matrix for each feature, given the `Results` of a lookup."""
+        """Return a matrix for each feature, given the `Results` of a lookup.
+
+        If the features have several parameters, `tables` has that of each.
+        """
         if places:
             found: list[Any] = [None] * len(self.inputs)
             for out, features in zip(joined, places, strict=True):
-                for f, x in zip(features, _split(out, [self.counts[f] for f in features])):  # noqa: B905
+                owners = tables and [*(tables[f] for f in features), *tables]
+                pieces = _split(out, [self.counts[f] for f in features], owners)
+                for f, x in zip(features, pieces, strict=True):
                     found[f] = x
             return found
         if joined[0].ndim == 2:
-            return _split(joined[0], self.counts)
-        shapes = [*zip(self.counts, self.widths, strict=True)]
-        pieces = _split(joined[0], [n * width for n, width in shapes])
-        return [*map(torch.Tensor.view, pieces, shapes)]
+            found = _split(joined[0], self.counts, tables)
+        else:
+            shapes = [*zip(self.counts, self.widths, strict=True)]
+            pieces = _split(joined[0], [n * width for n, width in shapes], tables)
+            found = [*map(torch.Tensor.view, pieces, shapes)]
+        for f in self.frozen:
+            found[f] = found[f].detach()
+        return found
 
 
-# Unlike those of `split`, these pieces may be changed in place. No one else has the whole.
-_split: Callable[..., list[torch.Tensor]] = torch.unsafe_split_with_sizes  # type: ignore[assignment]
+def _split(out: torch.Tensor, sizes: list[int], tables: Sequence[Any]) -> list[torch.Tensor]:
+    """Divide a result into pieces that may be changed in place, as no one else has the whole."""
+    pieces = [*out.unsafe_split_with_sizes(sizes)]
+    if tables and (splitter := pieces[0].grad_fn) is not None:
+        splitter.register_prehook(partial(node.note_unused, out.grad_fn, tables))  # type: ignore[arg-type]
+    return pieces

@@ -256,7 +256,7 @@ def release_after_pass(
 def check_hooks(pin: Pin, weights: Sequence[torch.Tensor]) -> None:
     """Raise if a hook would get a gradient in parts, one for each height that its table has had."""
     for index, weight in zip(pin.indexes, weights, strict=True):
-        has_own = not all(map(_is_ours, internals.hooks_after_accumulation(weight)))
+        has_own = not all(map(is_ours, internals.hooks_after_accumulation(weight)))
         if (has_own or internals.gradient_hooks(weight)) and index.is_second_height(pin):
             raise RuntimeError(
                 "the table has grown between two lookups, so the hooks of its weight would each "
@@ -264,7 +264,7 @@ def check_hooks(pin: Pin, weights: Sequence[torch.Tensor]) -> None:
             )
 
 
-def _is_ours(hook: object) -> bool:
+def is_ours(hook: object) -> bool:
     """Return whether a hook is this library's, all of which may run twice."""
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("rowsparse.")
 

@@ -120,6 +120,7 @@ class FeatureCall:
         features = [PooledFeature(*where[x.table], x.mode) for x in plan.description.features]
         self._call = call = NativeFeatures(parameters, dtype, features)
         self._features = [*zip([x.mode for x in features], call.widths, strict=True)]
+        self._frozen = [f for f, x in enumerate(features) if not parameters[x.parameter].trains]
         self._width = call.widths[0] if len(set(call.widths)) == 1 else 0
 
     def run(
@@ -164,6 +165,7 @@ class FeatureCall:
             empty((size // self._width, self._width) if self._width else (size,), call.dtype)
         )
         batch.counts, batch.widths = counts, call.widths
+        batch.frozen = self._frozen if trains else ()
         read = call.read(sizes, words, any_weights, out.data_ptr(), trains, parameters)
         return None if read is None else (out, read)
 

@@ -62,6 +62,7 @@ class _Context(FunctionContext, Protocol):
     weights_shape: torch.Size  # if the per-sample weights need a gradient
     indexing: tuple[str, Sequence[Any], list[int], Line | None] | None  # see `stand_for_indexing`
     metadata: dict[object, object]
+    unused: set[int]  # the `id` of each table that has no share in the gradient; see `note_unused`
 
 
 class _LookupNode(torch.autograd.Function):
@@ -166,11 +167,41 @@ def _backward(
             return None, of_weights, *_through_autograd(ctx, given)
         if ctx.pins:
             keys.release_after_pass(ctx.pins, tables)
-        targets.leave(_gradients(ctx, given, True), ctx)
+        targets.leave(_only_used(ctx, _gradients(ctx, given, True)), ctx)
     return (None, of_weights) + (None,) * len(tables)
 
 
 _outside_the_compiler = uncompiled(_backward)
+
+
+def note_unused(
+    ctx: _Context, tables: Sequence[Any], gradients: Sequence[torch.Tensor | None]
+) -> None:
+    """Tell a node which tables have a gradient, as a pre-hook of the node that divides its result.
+
+    `tables` has the table of each piece, followed by the other tables of the call.
+    """
+    used = {id(x) for x, g in zip(tables, gradients) if g is not None}  # noqa: B905
+    ctx.unused = set(map(id, tables)) - used
+
+
+def _only_used(ctx: _Context, gradients: Sequence[Any]) -> Sequence[Any]:
+    """Replace the zero gradient of each unused table by None, unless a hook is waiting for it."""
+    if not (unused := ctx.__dict__.get("unused")):
+        return gradients
+    with internals.subclass_hooks_off():
+        return [
+            None if id(table) in unused and not _is_awaited(table, accumulator) else g
+            for g, table, accumulator in zip(
+                gradients, ctx.tables, ctx.targets.accumulators, strict=True
+            )
+        ]
+
+
+def _is_awaited(table: torch.Tensor, accumulator: Any) -> bool:
+    if accumulator is None or accumulator.is_observed() or internals.gradient_hooks(table):
+        return True
+    return not all(map(keys.is_ours, internals.hooks_after_accumulation(table)))
 
 
 def _without_gradient(ctx: _Context) -> tuple[torch.Tensor | None, ...]:
@@ -252,8 +283,8 @@ def _through_autograd(ctx: _Context, given: torch.Tensor) -> list[torch.Tensor |
     if ctx.pins:
         results = keys.for_present_keys(results, ctx.pins, ctx.tables)
     _hook_into_tables(ctx, is_in_pass=True)
-    pairs = zip(results, ctx.targets.accumulators, strict=True)
-    return [accumulator.gradient(ctx, [g]) if accumulator else g for g, accumulator in pairs]
+    pairs = zip(_only_used(ctx, results), ctx.targets.accumulators, strict=True)
+    return [x.gradient(ctx, [] if g is None else [g]) if x else g for g, x in pairs]
 
 
 @internals.without_subclass_hooks

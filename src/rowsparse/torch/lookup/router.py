@@ -66,13 +66,20 @@ def look_up_features(
 ) -> Sequence[torch.Tensor] | None:
     """Return a matrix for each feature, or None if a tracer needs a `look_up` for each."""
     tables = [x._table() for x in sources]
+    owners = [*map(tables.__getitem__, _sources_of_features(description))] if sources[1:] else []
     if internals.is_eager() and len(stores := stores_of(tables)) == len(tables):
         binding = stores[0].bindings.get(description)
         if binding and (out := binding.repeat(tables, stores, batch, None, None)) is not None:
-            return batch.results([out], ())
+            return batch.results([out], (), owners)
     elif _is_traced_by_fx(sources[0], batch.inputs[0][0]) or by_pytorch.is_needed(*tables):
         return None
-    return batch.results(*run_lookup(description, sources, tables, (batch, None, None)))
+    return batch.results(*run_lookup(description, sources, tables, (batch, None, None)), owners)
+
+
+@lru_cache(maxsize=1024)
+def _sources_of_features(description: str) -> list[int]:
+    _, tables, _, features = parsed(description)
+    return [tables[x.table].source for x in features]
 
 
 def _is_traced_by_fx(source: ParameterHolder, input: object) -> bool:

@@ -111,4 +111,5 @@ class Targets(Users):
         node.left_in = number = internals.current_backward_pass()
         reference = weakref.ref(node)
         for left, part in zip(self._left, parts):  # noqa: B905
-            left.append((number, reference, part))
+            if part is not None:
+                left.append((number, reference, part))

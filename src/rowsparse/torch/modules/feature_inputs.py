@@ -164,22 +164,27 @@ def _from_keyed(
         return [], {}
     ids, offsets, weights = keyed.values(), keyed.offsets(), _optional(keyed, "weights_or_none")
     check_tensor(offsets, "offsets", None)
+    offsets = offsets.long().contiguous()
     counts = [(offsets.numel() - 1) // len(names)] * len(names)
     if _optional(keyed, "variable_stride_per_key"):
         counts = list(keyed.stride_per_key())
     firsts = [0, *accumulate(counts)]
     if offsets.shape != (firsts[-1] + 1,) or len(counts) != len(names):
         raise ValueError(f"{offsets.numel()} offsets do not fit the features {', '.join(names)}")
-    places = torch.tensor(firsts, device=offsets.device)
-    bounds = (origins := (offsets := offsets.long())[places]).tolist()
+    if min(counts) == max(counts) > 0:
+        origins = offsets[:: counts[0]]
+        starts = (offsets[:-1].view(len(names), -1) - origins[:-1, None]).unbind()
+    else:
+        origins = offsets[firsts]
+        starts = [x - y for x, y in zip(offsets[:-1].split(counts), origins, strict=False)]
+    bounds = origins.tolist()
     sizes = [stop - first for first, stop in pairwise(bounds)]
     if bounds[0] or min(sizes) < 0 or bounds[-1] > len(ids):
         at = next((k for k, n in enumerate(sizes) if n < 0 or bounds[k + 1] > len(ids)), 0)
         raise ValueError(f"feature {names[at]!r}: its offsets do not fit the {len(ids)} ids")
-    starts = offsets[:-1] - origins[:-1].repeat_interleave(places.diff(), output_size=firsts[-1])
     all_ids = ids[: bounds[-1]].split_with_sizes(sizes)
     factors = [None] * len(names) if weights is None else weights[: bounds[-1]].split(sizes)
-    given: list[Any] = [*zip(all_ids, starts.split_with_sizes(counts), factors, strict=True)]
+    given: list[Any] = [*zip(all_ids, starts, factors, strict=True)]
     inverse = _optional(keyed, "inverse_indices_or_none")
     for k in [k for k, mode in enumerate(modes) if mode is None]:
         if weights is not None or inverse is not None:
