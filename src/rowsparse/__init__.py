@@ -21,6 +21,7 @@ from rowsparse.ops.joining import concatenate, stack
 from rowsparse.ops.matmul import matmul
 from rowsparse.ops.norms import clip_by_global_norm, global_norm, multi_sum_sq, norm
 from rowsparse.ops.retain import retain
+from rowsparse.ops.retrieval import top_k
 from rowsparse.ops.scatter import scatter_elemwise_div, scatter_minus_scalar, scatter_plus_scalar
 from rowsparse.ops.selection import (
     equal,
@@ -146,6 +147,7 @@ __all__ = [
     "subtract",
     "sum",
     "tanh",
+    "top_k",
     "transpose",
     "trunc",
     "use_backend",

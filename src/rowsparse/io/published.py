@@ -21,6 +21,7 @@ from rowsparse.io.paths import local_path
 from rowsparse.io.tensors import TensorFile
 from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.kernels.stored_rows import Segment, StoredRows
+from rowsparse.kernels.top_k import Candidates
 
 _CHECKED_AT_ONCE, _RELEASED_AT_ONCE = 1 << 23, 1 << 21  # bytes
 _FEWEST_RELEASED = 1 << 13  # bytes of a file; a smaller one is not worth a system call
@@ -50,6 +51,7 @@ class Version:
     Attributes:
         tables: Each table, by all its names.
         tensors: The model's tensors that are not tables, by name.
+        padding: The `padding_idx` of each table that has one, by all its names.
         objects: The entries of the model's `state_dict` that are not tensors.
 
     Raises:
@@ -88,7 +90,9 @@ class Version:
         try:
             (newest,) = [x for file, x in files.items() if file.name == manifest.other_tensors]
             self.objects: dict[str, Any] = json.loads(newest.metadata["objects"])
-        except (KeyError, ValueError):
+            listed = json.loads(newest.metadata.get("padding", "{}"))
+            self.padding = {name: as_key(x, "padding") for name, x in listed.items()}
+        except (AttributeError, KeyError, TypeError, ValueError):
             path = folder / manifest.other_tensors
             raise DamageError(f"{path} is damaged: it lacks the model's other state") from None
         self.tensors = {
@@ -213,8 +217,12 @@ class PublishedTable:
 
     __iter__ = None  # Python would otherwise iterate by `__getitem__`.
 
-    def __init__(self, rows: StoredRows):
-        self._rows = rows
+    def __init__(self, rows: StoredRows, padding: int | None = None):
+        self._rows, self._padding = rows, padding
+
+    def _candidates(self) -> tuple[Candidates, int | None]:
+        """Return the rows that `top_k` goes through, and the key that it leaves out."""
+        return self._rows.candidates(), self._padding
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a published table maps its files; call load_tables in each process")
@@ -293,6 +301,8 @@ def load_tables(folder: str | os.PathLike[str], *, version: int | None = None) -
         (2, 16)
     """
     opened = open_version(folder, version)
-    tables = PublishedTables({name: PublishedTable(x) for name, x in opened.tables.items()})
+    tables = PublishedTables(
+        {name: PublishedTable(x, opened.padding.get(name)) for name, x in opened.tables.items()}
+    )
     tables.version = opened.manifest.number
     return tables

@@ -13,6 +13,7 @@ from rowsparse.backends.cpu.mapping import own_zeros
 from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import INT64
 from rowsparse.kernels.row_formats import RowFormat
+from rowsparse.kernels.top_k import Candidates, Span
 
 _PAGE = 256  # records, as in stored_kernels.py
 _UPLOADED_AT_ONCE = 1 << 24  # bytes
@@ -63,6 +64,7 @@ class StoredRows:
         self._index = np.zeros(1 if height is None else 0, INT64)
         self._slots_in_use = 0
         self._placed: dict[CurrentBackend, Placed] = {}
+        self._candidates: Candidates | None = None
         # The pages and rows of the first segments, which need not be placed again.
         self._laid_out: dict[CurrentBackend, tuple[np.ndarray, list[DenseArray]]] = {}
 
@@ -74,7 +76,7 @@ class StoredRows:
         for ids, rows in segments:
             self._check(ids, rows)
         new = copy.copy(self)
-        new._segments, new._placed = [*self._segments, *segments], {}
+        new._segments, new._placed, new._candidates = [*self._segments, *segments], {}, None
         new._laid_out = {device: x[1:] for device, x in self._placed.copy().items()}
         if CPU in self._laid_out:
             new._laid_out[CPU] = self._laid_out[CPU]
@@ -181,6 +183,21 @@ class StoredRows:
         keys = keys[: _kernels.list_keys(pages, self._index, len(self._index), keys)]
         keys.sort()
         return keys
+
+    def candidates(self) -> Candidates:
+        """Return the rows of all files for a search, with marks on those that are out of date."""
+        if self._candidates is None:
+            pages = [*accumulate((-(-x.size // _PAGE) for x in self._segments), initial=0)]
+            unused = np.full(pages[-1] * _PAGE // 64, -1 if len(self._index) else 0, INT64)
+            _kernels.clear_marks(self._index, len(self._index), unused)
+            spans, first_id = [Span(self._segments[0].rows[:0])], 0  # type: ignore[index]
+            for (ids, rows), page in zip(self._segments[1:], pages[1:], strict=False):
+                if rows is not None:
+                    keys = first_id if ids is None else ids
+                    spans.append(Span(rows, keys, unused=unused[page * _PAGE // 64 :]))
+                    first_id += len(rows) * (ids is None)
+            self._candidates = Candidates(spans, self.form)
+        return self._candidates
 
     def read(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the float32 rows of contiguous ids that are in range, and whether each has one."""

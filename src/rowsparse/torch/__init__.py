@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rowsparse.torch.modules.conversion import convert, revert
     from rowsparse.torch.modules.dynamic import DynamicEmbedding, DynamicEmbeddingBag
     from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
+    from rowsparse.torch.modules.retrieval import top_k
     from rowsparse.torch.modules.sampled_softmax import SampledSoftmaxLoss
     from rowsparse.torch.optim.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
     from rowsparse.torch.persistence.load import LoadedCheckpoint, load_checkpoint
@@ -43,6 +44,7 @@ __all__ = [
     "revert",
     "save_checkpoint",
     "serve",
+    "top_k",
     "version_of",
 ]
 
@@ -55,6 +57,7 @@ _MODULE_OF = {
     **dict.fromkeys(["clip_grad_norm_", "clip_grad_value_", "get_total_norm"], "optim.clipping"),
     "EmbeddingCollection": "modules.collection",
     "SampledSoftmaxLoss": "modules.sampled_softmax",
+    "top_k": "modules.retrieval",
     "save_checkpoint": "persistence.save",
     **dict.fromkeys(["load_checkpoint", "LoadedCheckpoint"], "persistence.load"),
     "publish": "persistence.publish",

@@ -105,6 +105,14 @@ def list_keys(pages: Int64Pointer, slots: Int64Pointer, size: int, keys: Int64Po
     return count
 
 
+def clear_marks(index: Int64Pointer, size: int, marks: Int64Pointer) -> int:
+    """Clear the bit of each record that an index of either kind points to."""
+    for k in range(size):
+        record = index[k] & 0xFFFFFFFF
+        marks[record >> 6] &= ~(1 << (record & 63))
+    return 0
+
+
 def drop_removed(pages: Int64Pointer, slots: Int64Pointer, size: int) -> int:
     """Empty the slots of removed keys, and return the number of keys that remain.
 

@@ -1,16 +1,20 @@
-"""The one interface through which checkpoints, `shard`, `publish` and `serve` see a table."""
+"""The interface through which checkpoints, `shard`, `publish`, `serve` and `top_k` see a table."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from rowsparse.backends.interrupts import Launch
 from rowsparse.kernels.stored_rows import StoredRows
+from rowsparse.torch import internals
+from rowsparse.torch.modules.searched_rows import SearchedRows, check_searchable, rows_of_tensor
 from rowsparse.torch.ranks.placement import UNSHARDED, Placement
 from rowsparse.torch.table.pieces import Pieces, RowNumbers
+from rowsparse.torch.table.store import flush, store_of, with_locks
 
+T = TypeVar("T")
 Notes = dict[str, Any] | None  # plain values that a table is saved with
 
 
@@ -66,6 +70,28 @@ class Directory:
     def listing(self) -> tuple[dict[str, np.ndarray], Notes]:
         """Return the arrays and notes to save for `restored`, free of row and rank numbers."""
         return {}, None
+
+    def with_rows(self, work: Callable[[SearchedRows], T]) -> T:
+        """Return `work` of this rank's rows, which are up to date and do not change meanwhile."""
+        find = getattr(self.module, "_parameter_and_rows", None)  # PyTorch's modules lack it.
+        weight, own = find("") if find else (None, None)
+        weight = self.module.weight if weight is None else weight
+
+        def read() -> T:
+            values, padding = self._values(weight)[own or slice(None)], self.module.padding_idx
+            if padding is not None and padding < 0:
+                padding += self.placement.block(len(values))[1]
+            return work(rows_of_tensor(values, self._first_id, None, padding))
+
+        return with_locks([store_of(weight)], read)
+
+    @staticmethod
+    @internals.without_subclass_hooks
+    def _values(weight: torch.Tensor) -> torch.Tensor:
+        """Return a plain view of a parameter, with all its pending steps applied."""
+        check_searchable(weight)
+        flush(weight)
+        return weight.detach()
 
     # Loading
 

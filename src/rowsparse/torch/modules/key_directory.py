@@ -1,5 +1,6 @@
 """The directory of a dynamic table, whose ids are keys."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,9 @@ from rowsparse.backends.interrupts import Launch
 from rowsparse.kernels.admission import ranks_of
 from rowsparse.kernels.key_map import UNUSED
 from rowsparse.kernels.stored_rows import StoredRows
-from rowsparse.torch.modules.directory import Directory, Notes, SavedTable
+from rowsparse.torch.modules.directory import Directory, Notes, SavedTable, T
 from rowsparse.torch.modules.dynamic_state_dict import ENTRIES, EXCEEDED, MOST_SEED, is_overfull
+from rowsparse.torch.modules.searched_rows import SearchedRows, rows_of_tensor
 from rowsparse.torch.ranks.placement import Placement
 from rowsparse.torch.table.index import KeyIndex
 from rowsparse.torch.table.pieces import RowNumbers
@@ -46,6 +48,18 @@ class KeyDirectory(Directory):
         keys, candidates, lookups = records_of(self._index)[1]
         notes = {"lookups": lookups, "capacity": self.module.capacity, "seed": self._seed}
         return {"keys": keys, "candidates": candidates}, notes
+
+    def with_rows(self, work: Callable[[SearchedRows], T]) -> T:
+        def read(index: KeyIndex, weight: torch.Tensor) -> T:
+            if self.placement.groups:
+                self.module._check_share(weight)
+            values, keys, times = self._values(weight), index.map.keys, index.map.times
+            count = index.map.count + 1  # Unless keys have left, no later row is in use.
+            if (times[count:] != UNUSED).any():
+                count = len(times) - int((times[::-1] != UNUSED).argmax())
+            return work(rows_of_tensor(values[:count], keys, times, self.module.padding_idx))
+
+        return self.module._change(read)
 
     def check(self, saved: SavedTable, title: str) -> int:
         count, capacity = super().check(saved, title), self.module.capacity

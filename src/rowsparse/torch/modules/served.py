@@ -1,17 +1,21 @@
 """A table that `serve` has made read-only. It keeps its class's call, and has no parameter."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import nn
 
+from rowsparse.dtypes import FLOAT32
+from rowsparse.kernels.top_k import Search
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.published import ServedTables
+from rowsparse.torch.modules.directory import Directory, T
 from rowsparse.torch.modules.dynamic_state_dict import saved_entries
+from rowsparse.torch.modules.searched_rows import SearchedRows
 from rowsparse.torch.modules.table_module import TableModule
 from rowsparse.torch.table.saved_keys import Records, from_records
 
@@ -49,6 +53,18 @@ def _read_only_if_alias(function: Any, args: Any, options: Any) -> Any:
     return result
 
 
+class _ServedDirectory(Directory):
+    """Gives a search the rows in the published files, of which every rank has all."""
+
+    def with_rows(self, work: Callable[[SearchedRows], T]) -> T:
+        (table,), padding = self.module._served.tables, self.module.padding_idx
+        if padding is not None and padding < 0:
+            padding += table.height or 0
+        rows = table.candidates()
+        scan = partial(Search.add, rows=rows)
+        return work(SearchedRows(rows.count, table.form.width, FLOAT32, padding, scan))
+
+
 class Served(TableModule):
     """The mixin that a served table's class puts before the class that the table had."""
 
@@ -60,6 +76,9 @@ class Served(TableModule):
 
     def _parameter_and_rows(self, name: str) -> NoReturn:
         raise ValueError(f"table {name!r} is served; only serve takes it again, in the same model")
+
+    def _directory(self, own_height: int) -> Directory:
+        return _ServedDirectory(self)
 
     def _device_when_served(self) -> torch.device:
         return self._served.device
@@ -109,12 +128,22 @@ class _ServedDynamic(Served):
 
     embedding_dim: int
     seed: int
+    _listed_keys: tuple[object, np.ndarray] = None, np.zeros(0, np.int64)  # a version, and its keys
     insert = remove = expire = _refuse
 
     def keys(self) -> torch.Tensor:
         """Return the keys that have rows, in rising order."""
         served = self._served
         return torch.from_numpy(served.tables[0].keys()).to(served.device)
+
+    def _chosen_keys(self, choose: Callable[[int], np.ndarray]) -> np.ndarray:
+        served, (version, keys) = self._served, self._listed_keys
+        if version is not served:
+            vars(self)["_listed_keys"] = served, (keys := served.tables[0].keys())
+        return keys[choose(len(keys))]
+
+    def _has_key(self, key: int) -> bool:
+        return bool(self._served.tables[0].read(np.array([key], np.int64))[1][0])
 
     def extra_repr(self) -> str:
         """Return the width."""
@@ -139,6 +168,7 @@ def _served_class(kind: type[TableModule], is_dynamic: bool) -> type[Served]:
 def make_served(module: Any, served: ServedTables) -> None:
     """Have a table look up `served` from now on, in place of its own rows or an earlier version."""
     vars(module).update(_served=served, _copied_weight=(None, None))
+    vars(module).pop("_listed_keys", None)
     if not isinstance(module, Served):
         kind: Any = type(module)
         module.__class__ = _served_class(kind, served.tables[0].height is None)

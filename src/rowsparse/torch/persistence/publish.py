@@ -220,7 +220,10 @@ class _Publication:
         self, number: int, kept: tuple[File, ...], tables: list[dict[str, Streamed]]
     ) -> tuple[Manifest, Draft]:
         tensors = self._others | {k: x for some in tables for k, x in some.items()}
-        draft = self._everywhere(lambda: Draft(tensors, {"objects": self._objects}))
+        notes = {"objects": self._objects}
+        if padding := _padding_of(self._tables):
+            notes["padding"] = json.dumps(padding)
+        draft = self._everywhere(lambda: Draft(tensors, notes))
         file = File(published_folder.new_file_name(number, self._rank), draft.size, "0" * 8)
         files = self._gathered(file)
         return Manifest(number, self._dtypes, self._shapes, (*kept, *files), files[0].name), draft
@@ -244,6 +247,16 @@ class _Publication:
 def _size_of(version: Manifest) -> int:
     """Return the bytes of a version's files, and roughly those of their lines in the manifest."""
     return sum(x.size for x in version.files) + 100 * len(version.files)
+
+
+def _padding_of(tables: list[NamedTable]) -> dict[str, int]:
+    """Return the id or key that `top_k` leaves out of each table that has one, by all its names."""
+    found = {}
+    for table in tables:
+        if (padding := table.module.padding_idx) is not None:
+            height = table.directory().height or 0
+            found |= dict.fromkeys(table.names, int(padding + height * (padding < 0)))
+    return found
 
 
 def _dtypes_of(tables: list[NamedTable], dtype: Any) -> tuple[str, ...]:

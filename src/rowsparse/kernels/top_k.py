@@ -1,0 +1,209 @@
+"""The exact search for the rows that have the largest inner products with some queries.
+
+For a few queries, one kernel scores every row. For many, BLAS estimates the scores of a tile of
+rows, and the same code then scores only those rows that could be among the best, given a bound on
+BLAS's rounding. So the result depends neither on BLAS, nor on how the work is divided.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from rowsparse.backends.cpu import blas, index, scoring, threads
+from rowsparse.backends.cpu.batch import tasks_for
+from rowsparse.backends.cpu.memory import address
+from rowsparse.backends.cpu.scoring import RowLayout, SearchRecord, SpanRecord
+from rowsparse.dtypes import FLOAT32, FLOAT64, INT64, DType
+from rowsparse.kernels.row_formats import RowFormat
+
+ENTRY = np.dtype([("score", FLOAT64), ("key", INT64)])
+
+_EMPTY = np.array((-np.inf, -(2**63)), ENTRY)  # No row ties with it and has a smaller key.
+_MOST_QUERIES = 512  # in one pass over the table
+_MOST_SCANNED = 12  # queries, beyond which BLAS is quicker
+_LEAST_FOR_BLAS = 1 << 20  # multiplications
+_ESTIMATES_PER_THREAD = 1 << 17
+_SCANNED_AT_ONCE = 1024  # rows
+_FLOAT32 = np.finfo(FLOAT32)
+_kernels = index.Kernels("heap_kernels")
+
+
+class Span(NamedTuple):
+    """A matrix of rows with any strides, and which key each has."""
+
+    rows: np.ndarray
+    keys: np.ndarray | int = 0  # int64, or the first of consecutive ids
+    times: np.ndarray | None = None  # int64, negative for a row that is unused
+    unused: np.ndarray | None = None  # contiguous words with a bit for each row, the lowest first
+
+    def record(self) -> SpanRecord:
+        """Return the span as the kernels read it."""
+        rows, keys, times, unused = self
+        labels = (keys, 0, 0) if isinstance(keys, int) else (0, address(keys), keys.strides[0])
+        uses = (0, 0) if times is None else (address(times), times.strides[0])
+        marks = 0 if unused is None else address(unused)
+        return SpanRecord(address(rows), rows.strides[0], *labels, *uses, marks)
+
+
+class Candidates:
+    """The rows that a search goes through.
+
+    Args:
+        spans: At least one. Their rows are aligned, and alike in type, width and column stride.
+        form: How the rows are stored, if they are published ones.
+    """
+
+    def __init__(self, spans: Sequence[Span], form: RowFormat | None = None):
+        rows = spans[0].rows
+        width, scale_at = (form.width, form.scale_at) if form else (rows.shape[1], None)
+        self.column_step = rows.strides[1] // rows.itemsize if width > 1 and not form else 1
+        self.layout = RowLayout(rows.dtype, width, scale_at, self.column_step != 1)
+        self.spans, self.records = spans, np.array([x.record() for x in spans], INT64)
+        self.starts = np.array([0, *accumulate(len(x.rows) for x in spans)], INT64)
+        self.count = int(self.starts[-1])
+
+
+class Request(NamedTuple):
+    """The checked arguments of a search."""
+
+    queries: np.ndarray  # a matrix
+    k: int
+    excluded: np.ndarray  # each query's keys to leave out, sorted, as contiguous int64
+    bounds: np.ndarray  # where those of each query start, and then where the last end
+    dtype: DType  # the type to which scores are rounded
+
+
+@lru_cache(maxsize=16)
+def scattered(count: int) -> np.ndarray:
+    """Return the numbers below `count` in an order whose every beginning is spread evenly.
+
+    Tiles are visited so, since in a table that is sorted by score each row would displace another.
+    """
+    return np.argsort(np.arange(count) * ((5**0.5 - 1) / 2) % 1)
+
+
+class Search:
+    """The best rows so far for some queries.
+
+    Attributes:
+        queries: Those, as float64, with columns of zeros after them.
+    """
+
+    def __init__(self, request: Request, size: int, padding: int | None):
+        count, self._width = request.queries.shape
+        self.queries = np.zeros((count, scoring.padded_width(self._width)))
+        self.queries[:, : self._width] = request.queries
+        self._request, self._padding = request, padding
+        self._heaps = np.full((1, count, size), _EMPTY)
+
+    def least_scores(self) -> np.ndarray:
+        """Return for each query a score below which no row can be among the best."""
+        return self._heaps["score"][:, :, 0].max(0)
+
+    def error_bounds(self) -> Callable[[float], np.ndarray]:
+        """Return a function from the largest magnitude in some rows to a bound for each query.
+
+        That holds for the difference between a score and a float32 product, summed in any order.
+        It is infinite or NaN if the product could overflow.
+        """
+        terms, tiny, most = self._width + 8, float(_FLOAT32.tiny), float(_FLOAT32.max) / 2
+        with np.errstate(over="ignore"):
+            norms = np.abs(self.queries).sum(1)
+        norms[~(norms < most)] = np.nan
+        slopes, floors = terms * (float(_FLOAT32.eps) * norms + tiny), (norms + terms) * tiny
+        safe = most / max(float(np.fmax.reduce(norms, initial=1.0)), 1.0)
+        unbounded = np.full(len(norms), np.inf)
+        return lambda largest: slopes * largest + floors if largest < safe else unbounded
+
+    def add(self, rows: Candidates) -> None:
+        """Go through more rows, whose keys must differ from all earlier ones."""
+        count, width = self.queries.shape
+        work = rows.count * count * max(width, 16)
+        if count > _MOST_SCANNED and work >= _LEAST_FOR_BLAS and width:
+            self._sift(rows)
+        elif rows.count:
+            firsts = _SCANNED_AT_ONCE * scattered(-(-rows.count // _SCANNED_AT_ONCE))
+            tasks = min(tasks_for(work // 4), threads.get_num_threads(), len(firsts))
+            if (lacking := tasks - len(self._heaps)) > 0:
+                more = np.full((lacking, *self._heaps.shape[1:]), _EMPTY)
+                self._heaps = np.concatenate([self._heaps, more])
+            scoring.scanning(rows.layout, self._request.dtype).launch(
+                work, tasks, self._record(rows), firsts, len(firsts), _SCANNED_AT_ONCE
+            )
+
+    def _sift(self, rows: Candidates) -> None:
+        (count, width), step = self.queries.shape, scoring.SIFTED_AT_ONCE
+        most = _ESTIMATES_PER_THREAD * threads.get_num_threads() // max(count, 2 * width)
+        height = -(-min(max(most, 256), rows.count) // step) * step
+        tile, addresses = np.zeros((height, width), FLOAT32), np.empty(height, INT64)
+        search, largest, errors = self._record(rows), np.empty(1, FLOAT32), self.error_bounds()
+        unpack = scoring.unpacking(rows.layout).launch
+        sift = scoring.sifting(rows.layout, self._request.dtype).launch
+        with np.errstate(over="ignore"):
+            queries = self.queries.astype(FLOAT32)
+        for first in (height * scattered(-(-rows.count // height))).tolist():
+            unpack(0, 1, search, first, height, tile, addresses, largest)
+            estimates, own = blas.matmul(queries, tile.T), min(height, rows.count - first)
+            sift(0, 1, search, first, own, height, addresses, estimates, errors(largest.item()))
+
+    def _record(self, rows: Candidates) -> np.ndarray:
+        record = SearchRecord(
+            offer=index.kernel_address("offer", "heap_kernels"),
+            spans=address(rows.records),
+            starts=address(rows.starts),
+            span_count=len(rows.records),
+            column_step=rows.column_step,
+            queries=address(self.queries),
+            query_count=len(self.queries),
+            heaps=address(self._heaps),
+            size=self._heaps.shape[2],
+            excluded=address(self._request.excluded),
+            bounds=address(self._request.bounds),
+            has_padding=self._padding is not None,
+            padding=self._padding or 0,
+        )
+        return np.array(record, INT64)
+
+    def finish(self) -> np.ndarray:
+        """End the search, and return each query's entries, best first."""
+        return _merged(self._heaps)
+
+
+def _merged(heaps: np.ndarray) -> np.ndarray:
+    _kernels.in_parts("merge_and_sort", heaps.shape[1], 32 * heaps.size, heaps, *heaps.shape)
+    return heaps[0]
+
+
+def best_entries(
+    request: Request, height: int, padding: int | None, scan: Callable[[Search], None]
+) -> np.ndarray:
+    """Return a matrix with each query's `k` best entries, which `as_results` takes apart.
+
+    Args:
+        request: What is searched for.
+        height: An upper bound on the number of rows.
+        padding: A key to leave out for all queries, if any.
+        scan: A function that adds all rows to a search. It is called for each batch of queries.
+    """
+    count, size = len(request.queries), min(request.k, height)
+    out = np.full((count, request.k), _EMPTY)
+    for first in range(0, count if size else 0, _MOST_QUERIES):
+        own = slice(first, first + _MOST_QUERIES)
+        some = request._replace(queries=request.queries[own], bounds=request.bounds[first:])
+        scan(search := Search(some, size, padding))
+        out[own, :size] = search.finish()
+    return out
+
+
+def best_of(parts: np.ndarray) -> np.ndarray:
+    """Merge the stacked results of `best_entries` for different rows."""
+    return _merged(parts[:, :, ::-1].copy()) if parts.size else parts[0]  # Worst first is a heap.
+
+
+def as_results(entries: np.ndarray, dtype: DType) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scores and the keys of entries. An empty one gets the key -1."""
+    scores = entries["score"].astype(dtype)
+    return scores, np.where(scores == -np.inf, -1, entries["key"])
