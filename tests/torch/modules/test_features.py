@@ -156,6 +156,7 @@ def test_a_call_is_one_lookup_of_all_keys(hooked):
         assert_close(model["t"].keys(), alone.keys())
 
 
+@pytest.mark.both_backends
 def test_weights_learn_and_results_can_be_changed_in_place():
     model, ids = shared(nn.Embedding(HEIGHT, 4)), torch.tensor([[1, 2], [2, 3]])
     twin = model["t"].weight.detach().clone().requires_grad_()
@@ -205,6 +206,22 @@ def test_batches_that_are_shared_among_threads(tables, bags):
             optimizer.zero_grad()
             sum(x.sin().sum() for x in found.values()).backward()
             optimizer.step()
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_every_mode_on_one_table(is_dynamic):
+    table = rst.DynamicEmbedding(4, padding_idx=2) if is_dynamic else rst.Embedding(5, 4, 2)
+    twin = table(torch.arange(5)).detach().requires_grad_()
+    features = {str(mode): ("t", mode) for mode in MODES}
+    model = rst.EmbeddingCollection({"t": table}, features=features)
+    ids, offsets = torch.tensor([4, 2, 1, 3, 1]), torch.tensor([0, 3, 3])
+    expected = {str(x): dense_result(twin, table, x, ids, offsets, None) for x in MODES}
+    results = assert_same(model({str(x): (ids, offsets) if x else ids for x in MODES}), expected)
+    for found in (results, expected):
+        sum(x.sin().sum() for x in found.values()).backward()
+    rst.optim.SGD(model.parameters(), lr=1).step()
+    assert_close(table(torch.arange(5)), twin - twin.grad)
 
 
 IDS = torch.tensor([1, 2, 3])
@@ -308,6 +325,8 @@ def test_it_has_the_methods_of_its_container(stack):
     set_model_state_dict(model, state := get_model_state_dict(model))
     assert list(state) == ["items.weight", "keys.weight"]
     assert_close(model.items.weight, state["items.weight"])
+    use = torch.compile(lambda: (model.items(IDS - 1), [*model.keys()]), backend="eager")
+    assert_close(use()[0], state["items.weight"])
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for x in (model, rst.revert(loaded)):

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
+from functools import partial
 from typing import Any
+
+import torch
 
 
 def name_for(key: str | int, names: Sequence[str]) -> str:
@@ -18,31 +20,53 @@ def name_for(key: str | int, names: Sequence[str]) -> str:
 
 
 class _TableOrMethod:
-    """Stands for a table that has the name of a method. A call without arguments is the method's.
+    """Stands for a table that has the name of a method. A call with no argument is the method's."""
+
+    def __init__(self, table: Any, method: Callable[[], Any]):
+        self._own_table, self._own_method = table, method
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own_table, name)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._own_table(*args, **options) if args or options else self._own_method()
+
+
+class _LikeTheTable(_TableOrMethod):
+    """Also passes for the table in `isinstance` and assignments, which Dynamo cannot trace.
 
     PyTorch follows a path such as "items.weight" by attributes, in export and `get_parameter`.
     """
 
-    def __init__(self, table: Any, method: Callable[[], Any]):
-        object.__setattr__(self, "both", (table, method))
-
     def __getattribute__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "both")[0], name)
+        if name.startswith("_own_"):
+            return object.__getattribute__(self, name)
+        return getattr(self._own_table, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(object.__getattribute__(self, "both")[0], name, value)
+        if name.startswith("_own_"):
+            return object.__setattr__(self, name, value)
+        setattr(self._own_table, name, value)
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        table, method = object.__getattribute__(self, "both")
-        return table(*args, **options) if args or options else method()
+    def __eq__(self, other: object) -> bool:
+        return bool(self._own_table == other)
+
+    def __hash__(self) -> int:
+        return hash(self._own_table)
+
+    def __repr__(self) -> str:
+        return repr(self._own_table)
 
 
 def _also_a_name(method: Callable[[Any], Any]) -> Any:
     """Decorate a method without arguments, whose name a table may have too."""
+    name = method.__name__
 
     def get(self: Any) -> Any:
-        name, bound = method.__name__, MethodType(method, self)
-        return _TableOrMethod(self[name], bound) if name in self._names else bound
+        if name not in self._names:
+            return partial(method, self)
+        kind = _TableOrMethod if torch.compiler.is_dynamo_compiling() else _LikeTheTable
+        return kind(self[name], partial(method, self))
 
     return property(get, doc=method.__doc__)
 

@@ -31,7 +31,9 @@ def declared(features: Any, tables: Mapping[str, Any]) -> str:
             if (table := str(table)) not in tables:
                 raise ValueError(f"there is no table {table!r} among {', '.join(tables)}")
             by_frequency = getattr(tables[table], "scale_grad_by_freq", False)
-            check_options(Table(*mode, scale_grad_by_freq=by_frequency, name=table))
+            check_options(
+                Table(mode[0] if mode else None, scale_grad_by_freq=by_frequency, name=table)
+            )
         found[name] = [table, *mode]
     return json.dumps(found)
 
@@ -165,6 +167,8 @@ def _from_keyed(
     ids, offsets, weights = keyed.values(), keyed.offsets(), _optional(keyed, "weights_or_none")
     check_tensor(offsets, "offsets", None)
     offsets = offsets.long().contiguous()
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(f"the features {', '.join(names)} need one weight for each of their ids")
     counts = [(offsets.numel() - 1) // len(names)] * len(names)
     if _optional(keyed, "variable_stride_per_key"):
         counts = list(keyed.stride_per_key())
