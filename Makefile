@@ -16,7 +16,7 @@ test test-integrations test-oldest test-newest test-arm: export OMP_WAIT_POLICY 
 test: .venv/has-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-test-integrations: .venv/has-integrations .venv/has-recbole
+test-integrations: .venv/has-integrations .venv/has-recbole .venv/has-torchrec
 	$(BIN)/python $(PYTEST) tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
 
 test-versions: test-oldest test-newest
@@ -39,8 +39,7 @@ lint: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/has-bench .venv/has-recbole
-	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+bench: .venv/has-bench .venv/has-recbole .venv/has-torchrec
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # In your own environment, which has the PyTorch build for your GPU; under ten minutes in all. No
@@ -78,6 +77,11 @@ $(BIN)/python:
 # RecBole pins a Ray that has no build after Python 3.11, and that its trainer does not need.
 .venv/has-recbole: | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-deps recbole==1.2.1
+	touch $@
+
+# TorchRec asks for FBGEMM's build for GPUs. The extras have what else it imports.
+.venv/has-torchrec: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 
 $(BIN)/uv: | $(BIN)/python

@@ -301,7 +301,7 @@ def _differ(classes: torch.Tensor, other: int | None) -> torch.Tensor:
     return torch.ones_like(classes, dtype=torch.bool) if other is None else classes != other
 
 
-def _check_is_no_key(ignored: int, table: DynamicTable) -> None:
+def _check_is_no_key(ignored: int, table: Any) -> None:
     if table._has_key(ignored):
         raise ValueError(
             f"the target {ignored} is both ignore_index and a key of the table; pass "
