@@ -19,8 +19,8 @@ from tests.support.processes import output_of, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
-# `make test-integrations` installs the first three. The last has no wheel for the newest Python.
-OPTIONAL = ("sentence_transformers", "pykeen", "recbole", "onnxruntime")
+# `make test-integrations` installs the first four. The last has no wheel for the newest Python.
+OPTIONAL = ("sentence_transformers", "pykeen", "recbole", "torchrec", "onnxruntime")
 
 
 def marks_of(page):
@@ -150,14 +150,20 @@ def test_the_sampled_softmax_example_learns_what_households_buy(rng, tmp_path, c
     import pandas as pd
 
     households = rng.integers(100, size=20_000)
-    purchases = {
-        "household_id": households,
-        "product_id": 5 * households + rng.integers(5, size=20_000),
-    }
+    products = 2**60 + 5 * households + rng.integers(5, size=20_000)
+    products[-2000::2] = 2**60 + 5 * (households[-2000::2] ^ 1)  # which a neighbour buys
+    products[:-2000:10] = 2**60 + 5 * (households[:-2000:10] ^ 1) + 1
+    purchases = pd.DataFrame({"household_id": -households, "product_id": products})
     main = runpy.run_path(ROOT / "examples" / "next_purchase.py")["main"]
-    main(pd.DataFrame(purchases).assign(transaction_timestamp=0), 60, tmp_path / "plot.png")
-    popular, sampled, full = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines())
-    assert popular < 0.1 and sampled > 0.95 and full > 0.95
+    main(purchases.assign(transaction_timestamp=0), tmp_path)
+    *lines, last = capsys.readouterr().out.splitlines()
+    popular, *figures = map(float, re.findall(r"\d\.\d+", "\n".join(lines)))
+    recalls = np.reshape(figures, (3, 3))
+    assert popular < 0.1 and recalls.min() > 0.5
+    assert (recalls[:, 2] >= recalls[:, 1]).all() and np.allclose(*recalls[1:], atol=0.02)
+    household, *best = map(int, re.findall(r"-?\d+", last))
+    earlier = products[:-2000][households[:-2000] == -household]
+    assert len(set(best) & (set(products) - set(earlier))) == 5
 
 
 def test_the_word_vectors_example_finds_the_words_of_one_topic(rng):
