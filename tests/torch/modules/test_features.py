@@ -3,7 +3,8 @@
 import copy
 import io
 import random
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -224,6 +225,14 @@ def test_every_mode_on_one_table(is_dynamic):
     assert_close(table(torch.arange(5)), twin - twin.grad)
 
 
+def test_ids_that_differ_from_the_earlier_ones_in_shape_stride_or_type():
+    model, ids = shared(table := nn.Embedding(HEIGHT, 4)), torch.arange(HEIGHT).view(3, 4)
+    for other in (ids.flip(0), ids.view(4, 3), ids.view(4, 3).T, ids.int()):
+        for x in (ids, ids, ids, other):
+            rows = table.weight.detach()[x.clone()]
+            assert_close(model({"one": x, "bag": x}), {"one": rows, "bag": rows.sum(1)})
+
+
 IDS = torch.tensor([1, 2, 3])
 
 
@@ -274,8 +283,9 @@ class Keyed:
         self.inverse_indices_or_none = lambda: inverse
 
 
-def test_a_keyed_jagged_tensor():
-    table = nn.EmbeddingBag(5, 4, mode="sum", include_last_offset=True)
+@pytest.mark.parametrize("max_norm", [None, 100.0])
+def test_a_keyed_jagged_tensor(max_norm):
+    table = nn.EmbeddingBag(5, 4, max_norm, mode="sum", include_last_offset=True)
     model = rst.EmbeddingCollection(
         {"t": table}, features={"bag": "t", "b": "t", "one": ("t", None)}
     )
@@ -288,6 +298,36 @@ def test_a_keyed_jagged_tensor():
     assert_close(results, {"bag": 2 * w[[1, 0, 1]], "b": 2 * w[2:].sum(0).expand(3, 4)})
     with pytest.raises(ValueError, match="feature 'b'"):
         model(Keyed("b", [0, 1, 2, 3, 6]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_keyed_jagged_tensors_train_as_dense_tables(seed):
+    rng, _ = random.Random(seed), torch.manual_seed(seed)
+    model, tables, twins, features = random_model(rng, [["fixed"], ["dynamic"]][seed % 2])
+    optimizers = rst.optim.SGD(model.parameters(), 0.1), torch.optim.SGD(twins.values(), 0.1)
+    for is_weighted in (False, True, False):
+        names = [name for name, (_, mode) in features.items() if mode == "sum" or not is_weighted]
+        counts = [rng.choice([2, 2, 0, 3]) for _ in names]
+        offsets = F.pad(torch.randint(4, (sum(counts),)).cumsum(0), (1, 0))
+        ids = torch.randint(HEIGHT, (int(offsets[-1]),))
+        weights, expected = torch.rand(len(ids)) if is_weighted else None, {}
+        for name, (a, b) in zip(names, pairwise(accumulate(counts, initial=0)), strict=True):
+            (table, mode), own = features[name], slice(offsets[a], offsets[b])
+            plain = ids[own], offsets[a:b] - offsets[a], weights[own] if is_weighted else None
+            expected[name] = dense_result(twins[table], tables[table], mode, *plain)
+        keyed = SimpleNamespace(
+            keys=names.copy,
+            values=ids.clone,
+            offsets=offsets.int,
+            weights_or_none=weights.clone if is_weighted else lambda: None,
+            variable_stride_per_key=lambda: True,
+            stride_per_key=counts.copy,
+        )
+        results = assert_same(model(keyed), expected, rtol=1e-5, atol=1e-5)
+        for optimizer, found in zip(optimizers, (results, expected), strict=True) if names else ():
+            optimizer.zero_grad()
+            sum(x.sin().sum() for x in found.values()).backward()
+            optimizer.step()
 
 
 class Towers(nn.Module):

@@ -73,13 +73,13 @@ def _collect(
     n, high, signs, length = first, 0, 0, size // max(bags, 1)
     label, width = given[INPUT.out], feature[FEATURE.width]
     is_plain = not (has_padding or weights or (sorts and is_scaled))
-    if count and offsets[0] != 0:
+    if count and offsets[0] != given[INPUT.first]:
         return -1
     for bag in range(bags):
         low, begin = high, n
         high = low + length
         if count:
-            high = offsets[bag + 1] if bag + 1 < count else size
+            high = offsets[bag + 1] - given[INPUT.first] if bag + 1 < count else size
             if high < low or high > size:
                 return -1
         if is_plain:  # which is the usual case, and quicker

@@ -188,6 +188,7 @@ class FeatureInput(NamedTuple):
     n: int
     offsets: int
     offset_count: int  # or 0 for bags of one length
+    first: int  # the offset of its first id, which is 0 unless other features share the offsets
     bags: int
     weights: int  # or 0 for none
     weight_size: int

@@ -38,6 +38,27 @@ def as_int64(x: Any, name: str, device: torch.device) -> torch.Tensor:
     return x.contiguous()
 
 
+def as_ids(x: torch.Tensor) -> torch.Tensor | None:
+    """Return a dense tensor of the usual integers on the CPU as contiguous int64, or else None."""
+    if type(x) is not torch.Tensor or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+        return None
+    if x.dtype is torch.int64:
+        return None if x.is_neg() else x.contiguous()
+    return x.long().contiguous() if x.dtype is torch.int32 else None
+
+
+def as_factors(weights: Any) -> torch.Tensor | None:
+    """Return per-sample weights as contiguous float32 or float64, or None if that will not do."""
+    if type(weights) is not torch.Tensor or (weights.requires_grad and torch.is_grad_enabled()):
+        return None
+    if not weights.is_cpu or weights.layout is not torch.strided or weights.is_nested:
+        return None
+    if weights.dtype in (torch.float16, torch.bfloat16):
+        weights = weights.float()
+    is_usable = weights.dtype in (torch.float32, torch.float64) and not weights.is_neg()
+    return weights.contiguous() if is_usable and weights.data_ptr() else None
+
+
 class Batch:
     """The arguments of one lookup. Types and shapes are checked at once, and values by `collect`.
 

@@ -6,8 +6,8 @@ pooling tells them apart.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,6 +33,58 @@ def naming(feature: str) -> Iterator[None]:
         yield
     except (IndexError, NotImplementedError, TypeError, ValueError) as error:
         raise type(error)(f"feature {feature!r}: {error}") from None
+
+
+class Packed(Sequence[Input]):
+    """The inputs of features that lie one after another, as in a `KeyedJaggedTensor`.
+
+    They become tensors of their own only when those are needed.
+
+    Args:
+        ids: A vector with those of all features.
+        offsets: Where each bag starts, followed by the end of the last.
+        weights: A factor for each id, or None.
+        firsts: The number of bags before each feature, and that of all.
+        bounds: The offsets at `firsts`. They must rise from 0 to at most the number of ids.
+        modes: The mode of each feature.
+    """
+
+    def __init__(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+        firsts: Sequence[int],
+        bounds: Sequence[int],
+        modes: Sequence[str | None],
+    ):
+        self.ids, self.offsets, self.weights = ids, offsets, weights
+        self.firsts, self.bounds, self._modes = firsts, bounds, modes
+
+    def own_offsets(self, f: int) -> torch.Tensor:
+        """Return the offsets of one feature, with their end, as if it were alone."""
+        return self.offsets[self.firsts[f] : self.firsts[f + 1] + 1] - self.bounds[f]
+
+    @cached_property
+    def _apart(self) -> list[Input]:
+        sizes, end = [stop - first for first, stop in pairwise(self.bounds)], self.bounds[-1]
+        ids, weights = (
+            [None] * len(sizes) if x is None else x[:end].split_with_sizes(sizes)
+            for x in (self.ids, self.weights)
+        )
+        return [
+            (ids[f], self.own_offsets(f) if mode else None, weights[f], True)
+            for f, mode in enumerate(self._modes)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._modes)
+
+    def __getitem__(self, f: Any) -> Any:
+        return self._apart[f]
+
+    def __iter__(self) -> Iterator[Input]:
+        return iter(self._apart)
 
 
 class Group(NamedTuple):
@@ -182,6 +234,8 @@ class FeatureBatch:
 def _split(out: torch.Tensor, sizes: list[int], tables: Sequence[Any]) -> list[torch.Tensor]:
     """Divide a result into pieces that may be changed in place, as no one else has the whole."""
     pieces = [*out.unsafe_split_with_sizes(sizes)]
-    if tables and (splitter := pieces[0].grad_fn) is not None:
-        splitter.register_prehook(partial(node.note_unused, out.grad_fn, tables))  # type: ignore[arg-type]
+    if (own_node := out.grad_fn) is not None:
+        own_node.owns_gradient = True  # type: ignore[attr-defined]
+        if tables:
+            pieces[0].grad_fn.register_prehook(partial(node.note_unused, own_node, tables))  # type: ignore
     return pieces

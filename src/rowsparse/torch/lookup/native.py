@@ -17,14 +17,13 @@ from rowsparse.backends.cpu import records
 from rowsparse.backends.cpu.callable import WIDEST
 from rowsparse.backends.cpu.memory import empty
 from rowsparse.dtypes import FLOAT32, FLOATS, HALVES, DType
-from rowsparse.kernels.native_features import NativeFeatures, PooledFeature
 from rowsparse.kernels.native_lookup import MOST_ROWS, NativeLookup, NativeRead, PooledRows, Sizes
 from rowsparse.kernels.stored_rows import StoredRows
 from rowsparse.torch import internals
 from rowsparse.torch.lookup import node
-from rowsparse.torch.lookup.batch import Batch
+from rowsparse.torch.lookup.batch import Batch, as_factors, as_ids
 from rowsparse.torch.lookup.description import BAGS
-from rowsparse.torch.lookup.features import FeatureBatch
+from rowsparse.torch.lookup.native_features import FeatureCall
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import Stores, Tables
@@ -85,16 +84,16 @@ class Call:
 
         `parameters` and `trains` are as for `NativeLookup.run`.
         """
-        if (ids := _as_ids(input)) is None:
+        if (ids := as_ids(input)) is None:
             return None
         key: object = ids.shape
         batch = ids.data_ptr(), 0, 0, 0, 0
         if offsets is not None:
-            if (starts := _as_ids(offsets)) is None or not (address := starts.data_ptr()):
+            if (starts := as_ids(offsets)) is None or not (address := starts.data_ptr()):
                 return None
             key, batch = (key, starts.shape), (batch[0], address, starts.numel(), 0, 0)
         if weights is not None:
-            if (factors := _as_factors(weights)) is None:
+            if (factors := as_factors(weights)) is None:
                 return None
             key = key, factors.shape, None
             batch = *batch[:3], factors.data_ptr(), factors.itemsize
@@ -109,64 +108,6 @@ class Call:
         else:
             out = tensor_of(empty(shape, call.dtype))
         read = call.run(sizes, pieces, batch, out.data_ptr(), trains, parameters)
-        return None if read is None else (out, read)
-
-
-class FeatureCall:
-    """The `Call` for a lookup by features. Their results follow one another in its own."""
-
-    def __init__(self, plan: LookupPlan, parameters: Sequence[PooledRows], dtype: DType):
-        where = {y.place: (k, t) for k, x in enumerate(parameters) for t, y in enumerate(x.tables)}
-        features = [PooledFeature(*where[x.table], x.mode) for x in plan.description.features]
-        self._call = call = NativeFeatures(parameters, dtype, features)
-        self._features = [*zip([x.mode for x in features], call.widths, strict=True)]
-        self._frozen = [f for f, x in enumerate(features) if not parameters[x.parameter].trains]
-        self._width = call.widths[0] if len(set(call.widths)) == 1 else 0
-
-    def run(
-        self, parameters: Sequence[int], trains: bool, batch: FeatureBatch, *_: None
-    ) -> tuple[torch.Tensor, NativeRead] | None:
-        """Return the result and the finished call, or None for the stages."""
-        call, words, counts, kept = self._call, list[int](), [], []
-        total, starts, size, any_weights = 0, call.first_start, 0, False
-        for (given, offsets, weights, has_end), (mode, width) in zip(batch.inputs, self._features):  # noqa: B905
-            if (ids := _as_ids(given)) is None:
-                return None
-            kept.append(ids)
-            bags = n = ids.numel()
-            bounds = count = factors = factor_size = 0
-            if offsets is not None:
-                if (offsets := _as_ids(offsets)) is None or not ids.ndim == offsets.ndim == 1:
-                    return None
-                if not (bounds := offsets.data_ptr()) or not (count := offsets.numel()):
-                    return None
-                kept.append(offsets)
-                bags = count - has_end
-            elif mode:
-                if len(shape := ids.shape) != 2:
-                    return None
-                bags = shape[0]
-            if weights is not None:
-                weights = _as_factors(weights)
-                if weights is None or mode != "sum" or weights.shape != ids.shape:
-                    return None
-                kept.append(weights)
-                factors, factor_size, any_weights = weights.data_ptr(), weights.itemsize, True
-            if not (address := ids.data_ptr()) and n:
-                return None
-            words += address, n, bounds, count, bags, factors, factor_size, starts, size
-            counts.append(bags)
-            total += n
-            starts += bags + 1
-            size += bags * width
-        if (sizes := call.measure(total, starts, size)) is None:
-            return None
-        out = tensor_of(
-            empty((size // self._width, self._width) if self._width else (size,), call.dtype)
-        )
-        batch.counts, batch.widths = counts, call.widths
-        batch.frozen = self._frozen if trains else ()
-        read = call.read(sizes, words, any_weights, out.data_ptr(), trains, parameters)
         return None if read is None else (out, read)
 
 
@@ -204,15 +145,6 @@ def served_call(plan: LookupPlan, stored: Sequence[StoredRows]) -> Call | Featur
         placed = [stored[k].placed() for k in part.places]
         parameters.append(PooledRows(1, form.width, part.table.mode, False, own, form, placed))
     return _call(plan, parameters, FLOAT32)
-
-
-def _as_ids(x: torch.Tensor) -> torch.Tensor | None:
-    """Return a dense tensor of the usual integers on the CPU as contiguous int64, or else None."""
-    if type(x) is not torch.Tensor or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
-        return None
-    if x.dtype is torch.int64:
-        return None if x.is_neg() else x.contiguous()
-    return x.long().contiguous() if x.dtype is torch.int32 else None
 
 
 class Binding:
@@ -291,15 +223,3 @@ class Binding:
         if self._targets is None or self._targets.is_stale:
             self._targets = Targets.of(tables, stores)
         return node.attach((read, tables, self._targets, (), out), None, *tables)
-
-
-def _as_factors(weights: Any) -> torch.Tensor | None:
-    """Return per-sample weights as contiguous float32 or float64, or None if that will not do."""
-    if type(weights) is not torch.Tensor or (weights.requires_grad and torch.is_grad_enabled()):
-        return None
-    if not weights.is_cpu or weights.layout is not torch.strided or weights.is_nested:
-        return None
-    if weights.dtype in (torch.float16, torch.bfloat16):
-        weights = weights.float()
-    is_usable = weights.dtype in (torch.float32, torch.float64) and not weights.is_neg()
-    return weights.contiguous() if is_usable and weights.data_ptr() else None

@@ -8,6 +8,8 @@ gradient wherever other code would see that before it is stored.
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import is_
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,6 +64,7 @@ class _Context(FunctionContext, Protocol):
     weights_shape: torch.Size  # if the per-sample weights need a gradient
     indexing: tuple[str, Sequence[Any], list[int], Line | None] | None  # see `stand_for_indexing`
     metadata: dict[object, object]
+    owns_gradient: bool  # set if the result is divided, so that its gradient is a new tensor
     unused: set[int]  # the `id` of each table that has no share in the gradient; see `note_unused`
 
 
@@ -181,6 +184,9 @@ def note_unused(
 
     `tables` has the table of each piece, followed by the other tables of the call.
     """
+    ctx.unused = set()
+    if not any(map(is_, gradients, repeat(None))):
+        return
     used = {id(x) for x, g in zip(tables, gradients) if g is not None}  # noqa: B905
     ctx.unused = set(map(id, tables)) - used
 
@@ -240,12 +246,18 @@ def _gradients(ctx: _Context, given: torch.Tensor, is_kept: bool) -> Sequence[Gr
         return [*map(Summed.of, lookup.gradient(source_of(given := given.contiguous())))]
     size = given.nbytes
     held = size + ID_ARRAYS * WORD * lookup.size
-    if not is_kept or held > _LARGE_PART * len(ctx.tables):
+    is_ours = "owns_gradient" in ctx.__dict__
+    is_large = held > _LARGE_PART * len(ctx.tables)
+    if not is_kept or is_ours or is_large:
         head = given.contiguous().resolve_neg()
         parts = lookup.unsummed(head.data_ptr(), head)
-        if is_kept and held > 2 * given.itemsize * sum(map(Unsummed.stored_size, parts)):
+        if (
+            is_kept
+            and is_large
+            and held > 2 * given.itemsize * sum(map(Unsummed.stored_size, parts))
+        ):
             return summed(parts)
-        if not is_kept or head is not given:
+        if not is_kept or head is not given or is_ours:
             return parts
     return lookup.unsummed(*_copy_of(given, size))
 

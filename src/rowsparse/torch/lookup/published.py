@@ -19,7 +19,8 @@ from rowsparse.kernels.row_formats import RowFormat
 from rowsparse.kernels.stored_rows import StoredRows, locate
 from rowsparse.torch.lookup.description import describe, parsed
 from rowsparse.torch.lookup.features import FeatureBatch
-from rowsparse.torch.lookup.native import Call, FeatureCall, served_call
+from rowsparse.torch.lookup.native import Call, served_call
+from rowsparse.torch.lookup.native_features import FeatureCall
 from rowsparse.torch.lookup.parts import Part
 from rowsparse.torch.lookup.plan import LookupPlan
 from rowsparse.torch.lookup.read import PartRead

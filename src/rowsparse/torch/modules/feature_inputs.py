@@ -11,7 +11,7 @@ from torch.fx import Proxy
 
 from rowsparse.torch.lookup.batch import check_tensor, jagged_values
 from rowsparse.torch.lookup.description import Table
-from rowsparse.torch.lookup.features import Input, naming
+from rowsparse.torch.lookup.features import Input, Packed, naming
 from rowsparse.torch.lookup.parts import check_options
 
 
@@ -78,7 +78,7 @@ def by_name(
     names: Sequence[str],
     modes: Sequence[str | None],
     have_ends: Sequence[bool],
-    look_up: Callable[[list[Input]], Sequence[torch.Tensor]],
+    look_up: Callable[[Sequence[Input]], Sequence[torch.Tensor]],
     on_failure: Callable[[], None] | None = None,
 ) -> dict[str, torch.Tensor]:
     """Return the features' results, in the shapes and layouts that their inputs call for.
@@ -91,29 +91,30 @@ def by_name(
         look_up: Returns a row for each bag of each input, or for each id if there is no mode.
         on_failure: Is called if this function raises in place of calling `look_up`.
     """
+    inputs: Sequence[Input] = []
+    examples: dict[str, torch.Tensor] = {}
     try:
-        given, examples = (
-            ([input[x] for x in names], None)
-            if isinstance(input, Mapping)
-            else _from_keyed(input, names, modes)
-        )
-        inputs = [
-            (x, None, None, False)
-            if type(x) is torch.Tensor
-            else _unpacked(name, x, mode, has_end and examples is None)
-            for name, x, mode, has_end in zip(names, given, modes, have_ends, strict=True)
-        ]
+        if isinstance(input, Mapping):
+            inputs = [
+                (x, None, None, False) if type(x) is torch.Tensor else _unpacked(name, x, mode, end)
+                for (name, x), mode, end in zip(input.items(), modes, have_ends, strict=True)
+            ]
+        elif names:
+            inputs = _packed(input, names, modes)
+            examples = _inverse_indices(input, names, modes, inputs.firsts)
     except Exception:
         if on_failure is not None:
             on_failure()
         raise
     results = dict(zip(names, look_up(inputs), strict=True))
-    if None in modes:
-        for name, mode, x, (ids, *_) in zip(names, modes, given, inputs, strict=True):
-            if mode is None:
-                results[name] = _shaped(results[name], x, ids)
-    for name in examples or ():
-        results[name] = results[name].index_select(0, examples[name])  # type: ignore[index]
+    for f, mode in enumerate(modes) if None in modes else ():
+        if mode is None and isinstance(inputs, Packed):
+            rows, offsets = results[names[f]], inputs.own_offsets(f)
+            results[names[f]] = torch.nested.nested_tensor_from_jagged(rows, offsets)
+        elif mode is None:
+            results[names[f]] = _shaped(results[names[f]], input[names[f]], inputs[f][0])
+    for name, bags in examples.items():
+        results[name] = results[name].index_select(0, bags)
     return results
 
 
@@ -156,51 +157,46 @@ def _optional(keyed: Any, method: str) -> Any:
     return getattr(keyed, method)() if hasattr(keyed, method) else None
 
 
-def _from_keyed(
-    keyed: Any, names: Sequence[str], modes: Sequence[str | None]
-) -> tuple[list[Any], dict[str, torch.Tensor]]:
-    """Return the inputs in a `KeyedJaggedTensor`, and its bag of each example if it has those."""
+def _packed(keyed: Any, names: Sequence[str], modes: Sequence[str | None]) -> Packed:
+    """Return the inputs in a `KeyedJaggedTensor`. The lookup checks the bags within each."""
     if len(set(names)) < len(names):
         raise ValueError(f"feature {max(names, key=names.count)!r} is given twice")
-    if not names:
-        return [], {}
     ids, offsets, weights = keyed.values(), keyed.offsets(), _optional(keyed, "weights_or_none")
     check_tensor(offsets, "offsets", None)
-    offsets = offsets.long().contiguous()
-    if weights is not None and weights.shape != ids.shape:
-        raise ValueError(f"the features {', '.join(names)} need one weight for each of their ids")
+    if ids.ndim != 1 or (weights is not None and weights.shape != ids.shape):
+        raise ValueError(f"the features {names} need a vector of ids, and any weights in its shape")
     counts = [(offsets.numel() - 1) // len(names)] * len(names)
     if _optional(keyed, "variable_stride_per_key"):
         counts = list(keyed.stride_per_key())
     firsts = [0, *accumulate(counts)]
-    if offsets.shape != (firsts[-1] + 1,) or len(counts) != len(names):
-        raise ValueError(f"{offsets.numel()} offsets do not fit the features {', '.join(names)}")
-    if min(counts) == max(counts) > 0:
-        origins = offsets[:: counts[0]]
-        starts = (offsets[:-1].view(len(names), -1) - origins[:-1, None]).unbind()
-    else:
-        origins = offsets[firsts]
-        starts = [x - y for x, y in zip(offsets[:-1].split(counts), origins, strict=False)]
-    bounds = origins.tolist()
-    sizes = [stop - first for first, stop in pairwise(bounds)]
-    if bounds[0] or min(sizes) < 0 or bounds[-1] > len(ids):
-        at = next((k for k, n in enumerate(sizes) if n < 0 or bounds[k + 1] > len(ids)), 0)
-        raise ValueError(f"feature {names[at]!r}: its offsets do not fit the {len(ids)} ids")
-    all_ids = ids[: bounds[-1]].split_with_sizes(sizes)
-    factors = [None] * len(names) if weights is None else weights[: bounds[-1]].split(sizes)
-    given: list[Any] = [*zip(all_ids, starts, factors, strict=True)]
-    inverse = _optional(keyed, "inverse_indices_or_none")
-    for k in [k for k, mode in enumerate(modes) if mode is None]:
-        if weights is not None or inverse is not None:
-            raise NotImplementedError(
-                f"feature {names[k]!r} has no mode, and so takes no weights or inverse indices"
+    if offsets.shape != (firsts[-1] + 1,) or len(counts) != len(names) or min(counts) < 0:
+        raise ValueError(f"{offsets.numel()} offsets do not fit the features {names}")
+    is_even = min(counts) == max(counts) > 0
+    bounds, n = (offsets[:: counts[0]] if is_even else offsets[firsts]).tolist(), ids.numel()
+    if bounds[0] or bounds != sorted(bounds) or bounds[-1] > n:
+        at = next((f for f, (a, b) in enumerate(pairwise(bounds)) if not a <= b <= n), 0)
+        raise ValueError(f"feature {names[at]!r}: its offsets do not fit the {n} ids")
+    packed = Packed(ids, offsets, weights, firsts, bounds, modes)
+    for f in [f for f, mode in enumerate(modes) if mode is None]:
+        if weights is not None:
+            raise NotImplementedError(f"feature {names[f]!r} has no mode, and so takes no weights")
+        if (packed.own_offsets(f).diff() < 0).any():
+            raise ValueError(f"feature {names[f]!r}: offsets must not decrease")
+    return packed
+
+
+def _inverse_indices(
+    keyed: Any, names: Sequence[str], modes: Sequence[str | None], firsts: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """Return each example's bag by feature, if a `KeyedJaggedTensor` holds repeated bags once."""
+    if (inverse := _optional(keyed, "inverse_indices_or_none")) is None:
+        return {}
+    examples = dict(zip(inverse[0], inverse[1].unbind(), strict=True))
+    for name, mode, (first, stop) in zip(names, modes, pairwise(firsts), strict=True):
+        if mode is None:
+            raise NotImplementedError(f"feature {name!r} has no mode, as inverse indices need")
+        if (bags := examples.get(name)) is None or ((bags < 0) | (bags >= stop - first)).any():
+            raise IndexError(
+                f"feature {name!r} needs inverse indices among its {stop - first} bags"
             )
-        own = offsets[firsts[k] : firsts[k + 1] + 1] - bounds[k]
-        if bool((own.diff() < 0).any()):
-            raise ValueError(f"feature {names[k]!r}: offsets must not fall")
-        given[k] = torch.nested.nested_tensor_from_jagged(all_ids[k], own)
-    examples = {} if inverse is None else dict(zip(inverse[0], inverse[1].unbind(), strict=True))
-    for name, count in zip(names, counts, strict=True) if examples else ():
-        if name not in examples or bool(((examples[name] < 0) | (examples[name] >= count)).any()):
-            raise IndexError(f"feature {name!r} needs inverse indices among its {count} bags")
-    return given, {name: examples[name] for name in names if examples}
+    return {name: examples[name] for name in names}

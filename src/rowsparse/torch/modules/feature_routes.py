@@ -100,7 +100,7 @@ def _look_up(
         fail()
         raise
 
-    def run(inputs: list[Input]) -> Sequence[torch.Tensor]:
+    def run(inputs: Sequence[Input]) -> Sequence[torch.Tensor]:
         # With one group, the lookup's own first message shows whether the ranks' tables differ.
         if len(shards) > 1 or (shards and not chosen.sharded):
             _announce(f"features of the sharded tables {list(chosen.sharded)}", shards)
@@ -111,7 +111,8 @@ def _look_up(
             collection._check_features(chosen.description, chosen.places, batch)
             return _by_calls(collection, description, chosen.features, inputs)
         if isinstance(served, ServedTables):
-            router.refuse_tracing(inputs[0][0])
+            if not internals.is_eager():
+                router.refuse_tracing(inputs[0][0])
             done = served.run(chosen.description, (batch, None, None), chosen.places)
             return batch.results(*done)
         own = (
