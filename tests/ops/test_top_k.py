@@ -44,12 +44,24 @@ def test_any_float_matrix_is_a_table(layout):
         assert found[0].dtype == (np.float64 if table.itemsize >= 8 else np.float32)
 
 
-@pytest.mark.parametrize("width", [0, 1, 128, 163])
+@pytest.mark.parametrize("width", [0, 1, 128, 291])
 def test_any_width(width):
     rng = np.random.default_rng(width)
     table, queries = small_integers(rng, 4000, width), small_integers(rng, 20, width)
     for some in (queries, queries[:2]):
         assert_best(rs.top_k(some, table, 9), best_by_sorting(some, table, None, 9))
+
+
+def test_threads_divide_the_rows_or_the_queries():
+    rng, before = np.random.default_rng(4), rs.get_num_threads()
+    table, queries = small_integers(rng, 9000, 19), small_integers(rng, 200, 19)
+    scores, keys = best_by_sorting(queries, table, None, 30)
+    try:
+        rs.set_num_threads(3)
+        for k in (2, 30):
+            assert_best(rs.top_k(queries, table, k), (scores[:, :k], keys[:, :k]))
+    finally:
+        rs.set_num_threads(before)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-24, 1e17])

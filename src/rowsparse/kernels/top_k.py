@@ -21,11 +21,14 @@ from rowsparse.kernels.row_formats import RowFormat
 
 ENTRY = np.dtype([("score", FLOAT64), ("key", INT64)])
 
-_EMPTY = np.array((-np.inf, -(2**63)), ENTRY)  # No row ties with it and has a smaller key.
 _MOST_QUERIES = 512  # in one pass over the table
-_MOST_SCANNED = 12  # queries, beyond which BLAS is quicker
+_MOST_SCANNED = 8  # queries, beyond which BLAS is quicker
 _LEAST_FOR_BLAS = 1 << 20  # multiplications
-_ESTIMATES_PER_THREAD = 1 << 17
+_IN_SMALL_PRODUCT = 1 << 18  # multiplications, up to which OpenBLAS stays on the calling thread
+_WORK_PER_THREAD = 1 << 23  # multiplications
+_ROWS_PER_ENTRY = 4096  # of a heap, below which keeping the best is much of the work
+_ESTIMATES = 1 << 17  # for one tile
+_WIDE_TILE = 512  # rows
 _SCANNED_AT_ONCE = 1024  # rows
 _FLOAT32 = np.finfo(FLOAT32)
 _kernels = index.Kernels("heap_kernels")
@@ -85,6 +88,12 @@ def scattered(count: int) -> np.ndarray:
     return np.argsort(np.arange(count) * ((5**0.5 - 1) / 2) % 1)
 
 
+def _empty_entries(*shape: int) -> np.ndarray:
+    entries = np.empty(shape, ENTRY)
+    entries["score"], entries["key"] = -np.inf, -(2**63)  # No row that ties has a smaller key.
+    return entries
+
+
 class Search:
     """The best rows so far for some queries.
 
@@ -97,7 +106,7 @@ class Search:
         self.queries = np.zeros((count, scoring.padded_width(self._width)))
         self.queries[:, : self._width] = request.queries
         self._request, self._padding = request, padding
-        self._heaps = np.full((1, count, size), _EMPTY)
+        self._heaps = _empty_entries(1, count, size)
 
     def least_scores(self) -> np.ndarray:
         """Return for each query a score below which no row can be among the best."""
@@ -123,33 +132,59 @@ class Search:
         count, width = self.queries.shape
         work = rows.count * count * max(width, 16)
         if count > _MOST_SCANNED and work >= _LEAST_FOR_BLAS and width:
-            self._sift(rows)
+            self._sift(rows, work)
         elif rows.count:
             firsts = _SCANNED_AT_ONCE * scattered(-(-rows.count // _SCANNED_AT_ONCE))
             tasks = min(tasks_for(work // 4), threads.get_num_threads(), len(firsts))
-            if (lacking := tasks - len(self._heaps)) > 0:
-                more = np.full((lacking, *self._heaps.shape[1:]), _EMPTY)
-                self._heaps = np.concatenate([self._heaps, more])
             scoring.scanning(rows.layout, self._request.dtype).launch(
-                work, tasks, self._record(rows), firsts, len(firsts), _SCANNED_AT_ONCE
+                work, tasks, self._record(rows, tasks), firsts, len(firsts), _SCANNED_AT_ONCE
             )
 
-    def _sift(self, rows: Candidates) -> None:
-        (count, width), step = self.queries.shape, scoring.SIFTED_AT_ONCE
-        most = _ESTIMATES_PER_THREAD * threads.get_num_threads() // max(count, 2 * width)
-        height = -(-min(max(most, 256), rows.count) // step) * step
-        tile, addresses = np.zeros((height, width), FLOAT32), np.empty(height, INT64)
-        search, largest, errors = self._record(rows), np.empty(1, FLOAT32), self.error_bounds()
-        unpack = scoring.unpacking(rows.layout).launch
-        sift = scoring.sifting(rows.layout, self._request.dtype).launch
-        with np.errstate(over="ignore"):
-            queries = self.queries.astype(FLOAT32)
-        for first in (height * scattered(-(-rows.count // height))).tolist():
-            unpack(0, 1, search, first, height, tile, addresses, largest)
-            estimates, own = blas.matmul(queries, tile.T), min(height, rows.count - first)
-            sift(0, 1, search, first, own, height, addresses, estimates, errors(largest.item()))
+    def _sift(self, rows: Candidates, work: int) -> None:
+        """Estimate the scores of one tile after another, and score the rows that may be kept.
 
-    def _record(self, rows: Candidates) -> np.ndarray:
+        Each thread has tiles of its own, and asks BLAS for a stack of products that are too small
+        for BLAS's threads, so the estimates stay in one core's cache. Wide rows are left to those.
+        """
+        count, width = self.queries.shape
+        lanes = min(1 << (count - 1).bit_length(), 64)
+        queries = np.zeros((-(-count // lanes) * lanes, width), FLOAT32)
+        with np.errstate(over="ignore"):
+            queries[:count] = self.queries
+        blocks = queries.reshape(-1, 1, lanes, width).transpose(0, 1, 3, 2).copy()
+        step = min(_IN_SMALL_PRODUCT // (lanes * width) // 16 * 16, 64)  # rows in a product
+        tasks = min(threads.get_num_threads(), work // _WORK_PER_THREAD + 1) if step else 1
+        # Where heaps take most of the time, threads divide the queries, and so fill each only once.
+        by_queries = tasks <= len(blocks) and rows.count < _ROWS_PER_ENTRY * self._heaps.shape[2]
+        most = _ESTIMATES // max(len(queries), 2 * width) if step else _WIDE_TILE
+        height = -(-min(most, rows.count) // 16) * 16
+        height = -(-height // step) * step if step else height
+        firsts = (height * scattered(-(-rows.count // height))).tolist()
+        search, errors = self._record(rows, 1 if by_queries else tasks), self.error_bounds()
+        unpack = scoring.unpacking(rows.layout).launch
+        sift = scoring.sifting(rows.layout, self._request.dtype, lanes).launch
+        unclaimed = iter(firsts)
+
+        def run(task: int) -> None:
+            start, stop = 0, len(blocks)
+            if by_queries:
+                start, stop = stop * task // tasks, stop * (task + 1) // tasks
+            own = search, 0 if by_queries else task, start * lanes, min(stop * lanes, count)
+            tile = np.zeros((height // (step or height), step or height, width), FLOAT32)
+            addresses, largest = np.empty(height, INT64), np.empty(1, FLOAT32)
+            for first in firsts if by_queries else unclaimed:
+                unpack(0, 1, search, first, height, tile, addresses, largest)
+                estimates = blas.matmul(tile, blocks[start:stop])
+                place = first, min(height, rows.count - first), height
+                sift(0, 1, *own, *place, addresses, estimates, errors(largest.item()))
+
+        threads.in_python_threads(run, tasks)
+
+    def _record(self, rows: Candidates, sets: int) -> np.ndarray:
+        """Provide that many sets of heaps, and return the search as the kernels read it."""
+        if (lacking := sets - len(self._heaps)) > 0:
+            more = _empty_entries(lacking, *self._heaps.shape[1:])
+            self._heaps = np.concatenate([self._heaps, more])
         record = SearchRecord(
             offer=index.kernel_address("offer", "heap_kernels"),
             spans=address(rows.records),
@@ -189,7 +224,7 @@ def best_entries(
         scan: A function that adds all rows to a search. It is called for each batch of queries.
     """
     count, size = len(request.queries), min(request.k, height)
-    out = np.full((count, request.k), _EMPTY)
+    out = _empty_entries(count, request.k)
     for first in range(0, count if size else 0, _MOST_QUERIES):
         own = slice(first, first + _MOST_QUERIES)
         some = request._replace(queries=request.queries[own], bounds=request.bounds[first:])

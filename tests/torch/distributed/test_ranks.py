@@ -35,6 +35,7 @@ CHECKS = [
     "shard_refuses_on_every_rank",
     "a_sampled_softmax_over_shards",
     "shards_are_published_together",
+    "top_k_over_shards",
     "checkpoints_of_a_changed_model",
     "the_kind_of_table_in_the_guide_works_everywhere",
     "hooks_of_a_share",

@@ -15,8 +15,6 @@ from rowsparse.backends.cpu.handwritten import Writer, WrittenKernel
 from rowsparse.backends.cpu.memory import CACHE_LINE
 from rowsparse.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
-SIFTED_AT_ONCE = 64  # estimates; a tile's height is a multiple of this
-
 _LANES = 16
 _HELD_COLUMNS = 128  # those of a row that stay in registers for all queries
 _BYTES_AHEAD = 4096
@@ -142,7 +140,7 @@ class _Scorer(Writer):
             self.splat(self.load(self.offset(row, scale_at + k, 1), FLOAT32, 1), lanes)
             for k in (0, 4)
         )
-        x = self.apply("fma", self.cast(x, FLOAT32), scale, offset)
+        x = self.apply("add", self.apply("mul", self.cast(x, FLOAT32), scale), offset)
         return x if mask is None else self.apply("where", mask, x, 0)
 
     def for_vectors(self, row: str, first: int, use: Callable[[Word, Value], None]) -> None:
@@ -241,37 +239,50 @@ def unpacking(layout: RowLayout) -> WrittenKernel:
 
 
 @cache
-def sifting(layout: RowLayout, dtype: DType) -> WrittenKernel:
+def sifting(layout: RowLayout, dtype: DType, lanes: int) -> WrittenKernel:
     """Return the kernel that scores those rows of a tile whose estimates may be high enough.
 
-    Its arguments are the search, the tile's first row, its number of rows, its height, the rows'
-    addresses, the float32 estimates (queries by height), and a bound on each query's errors.
+    Its arguments are the search, the set of heaps, the range of queries, the tile's first row, its
+    number of rows, its height, the rows' addresses, the float32 estimates, and a bound on each
+    query's errors. The estimates are a matrix of `height` by `lanes` for every `lanes` queries.
+    It runs as one task.
     """
-    asm = _Scorer(layout, "first", "count", "height", "addresses", "estimates", "errors")
-    words, lanes = asm.words, SIFTED_AT_ONCE
-    flags = asm.variable("i64")
-    with (
-        asm.tasks() as task,
-        asm.loop(*asm.share(asm.search.query_count, task, words["tasks"])) as query,
-    ):
-        heap = asm.heap(query)
+    names = "set", "start", "stop", "first", "count", "height", "addresses", "estimates", "errors"
+    asm = _Scorer(layout, *names)
+    words, flags, limits = asm.words, asm.variable("i64"), asm.variable(f"[{lanes} x float]")
+    before = asm.op("mul", words["set"], asm.search.query_count)
+
+    def set_limit(query: str, lane: str) -> None:
+        worst = asm.load(asm.heap(asm.op("add", before, query)), FLOAT64, 1)
         error = asm.load(asm.offset(asm.pointer("errors"), query, 8), FLOAT64, 1)
-        own = asm.offset(asm.pointer("estimates"), asm.op("mul", query, words["height"]), 4)
-        with asm.loop(0, words["count"], lanes, is_short=True) as start:
-            least = asm.cast(asm.apply("sub", asm.load(heap, FLOAT64, 1), error), FLOAT32)
-            estimates = asm.load(asm.offset(own, start, 4), FLOAT32, lanes)
-            too_low = asm.apply("lt", estimates, asm.splat(least, lanes))
-            asm.do(
-                f"store i64 {asm.op('xor', asm.let(f'bitcast {too_low} to i64'), -1)}, ptr {flags}"
+        asm.store(asm.offset(limits, lane, 4), FLOAT32, asm.apply("sub", worst, error))
+
+    with asm.loop(words["start"], words["stop"], lanes, is_short=True) as start:
+        used = asm.smaller(asm.op("sub", words["stop"], start), lanes)
+        wanted = asm.op("lshr", -1, asm.op("sub", 64, used))
+        with asm.loop(0, used, is_short=True) as lane:
+            set_limit(asm.op("add", start, lane), lane)
+        done = asm.op("mul", asm.op("sub", start, words["start"]), words["height"])
+        own = asm.offset(asm.pointer("estimates"), done, 4)
+        with asm.loop(0, words["count"], is_short=True) as place:
+            sides = (
+                asm.load(x, FLOAT32, lanes) for x in (asm.offset(own, place, 4 * lanes), limits)
             )
+            bits = asm.let(f"bitcast {asm.apply('lt', *sides)} to i{lanes}")
+            too_low = bits if lanes == 64 else asm.let(f"zext i{lanes} {bits} to i64")
+            asm.do(f"store i64 {asm.op('and', asm.op('xor', too_low, -1), wanted)}, ptr {flags}")
             with asm.forever(is_short=True) as label:
                 asm.leave_unless(label, asm.op("icmp ne", left := asm.word(flags, 0), 0))
                 asm.do(f"store i64 {asm.op('and', left, asm.op('sub', left, 1))}, ptr {flags}")
                 lane = asm.intrinsic("cttz.i64", "i64", f"i64 {left}", "i1 true")
-                with asm.when(
-                    asm.op("icmp slt", place := asm.op("add", start, lane), words["count"])
-                ):
-                    row = asm.let(f"load ptr, ptr {asm.offset(asm.pointer('addresses'), place, 8)}")
-                    number = asm.op("add", words["first"], place)
-                    asm.score(number, row, asm.held(row), query, heap, dtype)
+                row, query = (
+                    asm.at(asm.word(asm.pointer("addresses"), place)),
+                    asm.op("add", start, lane),
+                )
+                number, heap = (
+                    asm.op("add", words["first"], place),
+                    asm.heap(asm.op("add", before, query)),
+                )
+                asm.score(number, row, asm.held(row), query, heap, dtype)
+                set_limit(query, lane)
     return WrittenKernel(asm)

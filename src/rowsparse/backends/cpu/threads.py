@@ -218,6 +218,24 @@ def _in_pool(kernel: Callable[[bytes], None], block: bytes, threads: int) -> Non
                 helper.result()
 
 
+def in_python_threads(work: Callable[[int], None], tasks: int) -> None:
+    """Call `work` with each number below `tasks`, side by side while those release the GIL."""
+    helpers = {}
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread can start, as at interpreter exit
+            for task in range(1, tasks):
+                helpers[task] = _pool().submit(work, task)
+        for task in range(tasks):
+            if task not in helpers or helpers[task].cancel():
+                work(task)
+            else:
+                helpers[task].result()
+    finally:
+        for helper in helpers.values():
+            if not helper.cancel():
+                helper.exception()
+
+
 def _after_fork() -> None:
     """Make a forked child forget its parent's threads, which it does not have."""
     global _forked
