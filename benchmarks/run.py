@@ -40,6 +40,7 @@ import kernels
 import ml_dtypes
 import models
 import numpy as np
+import retrieval
 import serving
 import third_party
 import torch
@@ -192,6 +193,10 @@ def served_tables(options: argparse.Namespace) -> None:
         publish("serving", f"{versions}\n\n{lookups}")
 
 
+def searches(options: argparse.Namespace) -> None:
+    report("retrieval", list(retrieval.results()))
+
+
 def heights(options: argparse.Namespace) -> None:
     def times(height: int) -> list[float]:  # one side at a time: the dense one alone needs 10 GB
         sides = [
@@ -234,6 +239,7 @@ SECTIONS = {
     "dynamic": dynamic_tables,
     "fusion": fused_lookups,
     "serving": served_tables,
+    "retrieval": searches,
     "heights": heights,
     "operators": operators,
     "arrays": public_names,

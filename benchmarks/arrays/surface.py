@@ -17,6 +17,7 @@ _REASONS = {
     "is how an array is kept, and not for users to call": "__hash__ __getattr__ source",
     "hands its parts to the constructor, which has cases": "__reduce__ __new__",
     "maps files, which the section `serving` times": "load_tables",
+    "searches dense tables, which the section `retrieval` times": "top_k",
     "is the same function as its unreflected form": "__rand__ __ror__",
 }
 UNTIMED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

@@ -29,6 +29,7 @@ from tests.support import capacities, jobs, shares
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
 from tests.support.features import EVERY_KIND, assert_trains_as_apart
+from tests.support.top_k import assert_best, best_by_sorting, small_integers
 from tests.support.twins import Model, batch
 
 rsd = rst.distributed
@@ -243,6 +244,27 @@ def features_with_shards():
         with pytest.raises(RuntimeError if RANK and error is not ValueError else error):
             ours(every if RANK else given)
     assert ours({}) == {}
+
+
+def top_k_over_shards():
+    rows, keys = small_integers(np.random.default_rng(0), 50, 19), np.arange(50) * -(2**40)
+    dynamic = rsd.shard(rst.DynamicEmbedding(19))
+    dynamic.insert(keys[RANK::SIZE], torch.from_numpy(rows[RANK::SIZE]))
+    fixed, tiny = (
+        rsd.shard(rst.Embedding.from_pretrained(torch.tensor(rows[:n]), padding_idx=n - 1))
+        for n in (50, 2)
+    )
+    queries = small_integers(np.random.default_rng(RANK), 20 * RANK, 19)  # Rank 0 has none.
+    given = torch.from_numpy(queries).double() if RANK == 1 else torch.from_numpy(queries)
+    for table, ids in ((dynamic, keys), (fixed, np.arange(49)), (tiny, np.arange(1))):
+        exclude = best_by_sorting(queries, rows[: len(ids)], ids, 2)[1]
+        for k, left_out in ((4 + RANK, exclude), (60, None)):
+            expected = best_by_sorting(queries, rows[: len(ids)], ids, k, left_out)
+            assert_best(rst.top_k(given, table, k, exclude=left_out), expected)
+        with pytest.raises(ValueError, match="k must be"):
+            rst.top_k(given, table, RANK - 1)
+    with pytest.raises(ValueError, match="different sharded tables"):
+        rst.top_k(given, fixed if RANK else dynamic, 1)
 
 
 def shards_refuse_pytorchs_operators():
