@@ -4,6 +4,7 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 PYTEST := -m pytest -q -n auto
+PAGES_WITH_INTEGRATIONS := recipes.md retrieval.md
 
 .PHONY: demo test test-integrations test-versions test-oldest test-newest test-arm lint docs bench gpu gpu-rehearsal
 
@@ -17,7 +18,7 @@ test: .venv/has-test
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-integrations: .venv/has-integrations .venv/has-recbole .venv/has-torchrec
-	$(BIN)/python $(PYTEST) tests/integrations "tests/test_docs.py::test_examples_in_the_docs[recipes.md]" $(ARGS)
+	$(BIN)/python $(PYTEST) tests/integrations $(PAGES_WITH_INTEGRATIONS:%="tests/test_docs.py::test_examples_in_the_docs[%]") $(ARGS)
 
 test-versions: test-oldest test-newest
 

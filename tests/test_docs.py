@@ -19,8 +19,8 @@ from tests.support.processes import output_of, start_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|pycon)\n(.*?)```", re.DOTALL)
-# `make test-integrations` installs the first four. The last has no wheel for the newest Python.
-OPTIONAL = ("sentence_transformers", "pykeen", "recbole", "torchrec", "onnxruntime")
+# `make test-integrations` installs all but the last, which has no wheel for the newest Python.
+OPTIONAL = ("sentence_transformers", "pykeen", "recbole", "torchrec", "faiss", "onnxruntime")
 
 
 def marks_of(page):
