@@ -22,15 +22,15 @@ from rowsparse.kernels.row_formats import RowFormat
 ENTRY = np.dtype([("score", FLOAT64), ("key", INT64)])
 
 _MOST_QUERIES = 512  # in one pass over the table
-_MOST_SCANNED = 8  # queries, beyond which BLAS is quicker
+_MOST_SCANNED = 12  # queries, beyond which BLAS is quicker
 _LEAST_FOR_BLAS = 1 << 20  # multiplications
 _IN_SMALL_PRODUCT = 1 << 18  # multiplications, up to which OpenBLAS stays on the calling thread
 _WORK_PER_THREAD = 1 << 23  # multiplications
 _ROWS_PER_ENTRY = 4096  # of a heap, below which keeping the best is much of the work
-_ESTIMATES = 1 << 17  # for one tile
+_IN_CACHE = 3 << 16  # a tile's values and estimates
 _WIDE_TILE = 512  # rows
 _SCANNED_AT_ONCE = 1024  # rows
-_FLOAT32 = np.finfo(FLOAT32)
+_EPSILON, _TINY, _HUGE = 2.0**-23, 2.0**-126, 2.0**127  # of float32
 _kernels = index.Kernels("heap_kernels")
 
 
@@ -112,20 +112,30 @@ class Search:
         """Return for each query a score below which no row can be among the best."""
         return self._heaps["score"][:, :, 0].max(0)
 
+    def _error_terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the queries' 1-norms, NaN where huge, and the slopes and floors of the bounds."""
+        terms = self._width + 8
+        with np.errstate(over="ignore"):
+            norms = np.abs(self.queries).sum(1)
+        norms[norms > _HUGE / 256] = np.nan
+        return norms, terms * (_EPSILON * norms + _TINY), (norms + terms) * _TINY
+
     def error_bounds(self) -> Callable[[float], np.ndarray]:
         """Return a function from the largest magnitude in some rows to a bound for each query.
 
         That holds for the difference between a score and a float32 product, summed in any order.
         It is infinite or NaN if the product could overflow.
         """
-        terms, tiny, most = self._width + 8, float(_FLOAT32.tiny), float(_FLOAT32.max) / 2
-        with np.errstate(over="ignore"):
-            norms = np.abs(self.queries).sum(1)
-        norms[~(norms < most)] = np.nan
-        slopes, floors = terms * (float(_FLOAT32.eps) * norms + tiny), (norms + terms) * tiny
-        safe = most / max(float(np.fmax.reduce(norms, initial=1.0)), 1.0)
-        unbounded = np.full(len(norms), np.inf)
+        norms, slopes, floors = self._error_terms()
+        safe, unbounded = _HUGE / np.fmax.reduce(norms, initial=1.0), np.full(len(norms), np.inf)
         return lambda largest: slopes * largest + floors if largest < safe else unbounded
+
+    def _for_int8(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the last two arguments of `scoring.scanning`."""
+        _, slopes, floors = self._error_terms()
+        with np.errstate(all="ignore"):
+            terms = np.array([self.queries.sum(1), slopes, floors, 255 * slopes])
+            return self.queries.astype(FLOAT32), terms.T.copy()
 
     def add(self, rows: Candidates) -> None:
         """Go through more rows, whose keys must differ from all earlier ones."""
@@ -136,8 +146,9 @@ class Search:
         elif rows.count:
             firsts = _SCANNED_AT_ONCE * scattered(-(-rows.count // _SCANNED_AT_ONCE))
             tasks = min(tasks_for(work // 4), threads.get_num_threads(), len(firsts))
+            more = self._for_int8() if rows.layout.scale_at else (0, 0)
             scoring.scanning(rows.layout, self._request.dtype).launch(
-                work, tasks, self._record(rows, tasks), firsts, len(firsts), _SCANNED_AT_ONCE
+                work, tasks, self._record(rows, tasks), firsts, len(firsts), _SCANNED_AT_ONCE, *more
             )
 
     def _sift(self, rows: Candidates, work: int) -> None:
@@ -156,7 +167,7 @@ class Search:
         tasks = min(threads.get_num_threads(), work // _WORK_PER_THREAD + 1) if step else 1
         # Where heaps take most of the time, threads divide the queries, and so fill each only once.
         by_queries = tasks <= len(blocks) and rows.count < _ROWS_PER_ENTRY * self._heaps.shape[2]
-        most = _ESTIMATES // max(len(queries), 2 * width) if step else _WIDE_TILE
+        most = _IN_CACHE // (len(queries) + width) if step else _WIDE_TILE
         height = -(-min(most, rows.count) // 16) * 16
         height = -(-height // step) * step if step else height
         firsts = (height * scattered(-(-rows.count // height))).tolist()

@@ -119,6 +119,16 @@ def test_served_tables_give_the_newest_rows(dtype, is_dynamic, tmp_path):
         check(server, torch.tensor(loaded[keys.cpu().numpy()]), keys, loaded)
 
 
+@pytest.mark.parametrize("width", [1, 8, 19])
+def test_estimates_from_int8_lose_no_row_among_nearly_equal_ones(width, tmp_path):
+    rng = np.random.default_rng(width)
+    rows = 1000 + rng.normal(size=(HEIGHT, width)) / 1000
+    rst.publish(rst.Embedding.from_pretrained(torch.tensor(rows)), tmp_path, dtype="int8")
+    table, queries = rs.load_tables(tmp_path)[""], rng.normal(size=(6, width)).astype("f4")
+    queries *= np.float32([[1], [1], [1e-42], [1e36], [0], [np.inf]])
+    assert_best(rs.top_k(queries, table, 9), best_by_sorting(queries, table[table.keys()], None, 9))
+
+
 def test_an_empty_served_table(tmp_path):
     rst.publish(table := rst.DynamicEmbedding(WIDTH), tmp_path, dtype="int8")
     rst.serve(table, tmp_path)

@@ -6,7 +6,7 @@ A row that reaches a query's worst kept score goes to `offer` in `heap_kernels.p
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -87,6 +87,10 @@ class _Scorer(Writer):
     def op(self, instruction: str, a: Word, b: Word) -> str:
         """Return the result of an instruction on two words."""
         return self.let(f"{instruction} i64 {a}, {b}")
+
+    def rarely(self, condition: Value) -> AbstractContextManager[None]:
+        """Return `when` for a condition that is seldom true."""
+        return self.when(self.intrinsic("expect.i1", "i1", condition, "i1 false"))
 
     def fold(self, op: str, x: Value) -> Value:
         """Combine a vector's lanes in pairs."""
@@ -188,7 +192,7 @@ class _Scorer(Writer):
         score = self.cast(self.fold("add", self.load(total, FLOAT64, self.lanes)), dtype)
         score = self.cast(score, FLOAT64)
         reaches = self.apply("le", self.load(heap, FLOAT64, 1), score)
-        with self.when(self.intrinsic("expect.i1", "i1", reaches, "i1 false")):
+        with self.rarely(reaches):
             self.store(place, FLOAT64, score)
             arguments = f"ptr {heap}, i64 {query}, i64 {number}, ptr {place}"
             self.let(
@@ -200,17 +204,51 @@ class _Scorer(Writer):
 def scanning(layout: RowLayout, dtype: DType) -> WrittenKernel:
     """Return the kernel that scores every row for every query. Each task has a set of heaps.
 
-    Its arguments are the search, each tile's first row, the number of tiles, and their height.
+    Its arguments are the search, each tile's first row, the number of tiles, their height, and for
+    int8 rows, which are estimated first, the float32 queries and four float64 for each: its sum,
+    the slope and the floor of its error bound, and 255 times that slope.
     """
-    asm = _Scorer(layout, "firsts", "tiles", "height")
+    asm = _Scorer(layout, "firsts", "tiles", "height", "singles", "terms")
     words = asm.words
     with asm.tasks() as task, asm.loop(*asm.share(words["tiles"], task, words["tasks"])) as tile:
         before = asm.op("mul", task, asm.search.query_count)
         with asm.rows(asm.word(asm.pointer("firsts"), tile), words["height"]) as (number, row):
-            held = asm.held(row)
+            held = None if layout.scale_at else asm.held(row)
             with asm.loop(0, asm.search.query_count, is_short=True) as query:
-                asm.score(number, row, held, query, asm.heap(asm.op("add", before, query)), dtype)
+                heap = asm.heap(asm.op("add", before, query))
+                if held is not None:
+                    asm.score(number, row, held, query, heap, dtype)
+                else:
+                    most = asm.cast(asm.cast(_upper_bound(asm, row, query), dtype), FLOAT64)
+                    too_low = asm.apply("lt", most, asm.load(heap, FLOAT64, 1))
+                    with asm.rarely(asm.apply("eq", too_low, 0)):
+                        asm.score(number, row, asm.held(row), query, heap, dtype)
     return WrittenKernel(asm)
+
+
+def _upper_bound(asm: _Scorer, row: str, query: str) -> Value:
+    """Return a bound on an int8 row's score, from a float32 product with its bytes as they are."""
+    (dtype, width, scale_at, _), lanes, apply = asm.layout, asm.lanes, asm.apply
+    assert scale_at
+    own = asm.offset(asm.pointer("singles"), query, 4 * padded_width(width))
+    zeros = constant(0, FLOAT32, lanes)
+    asm.store(total := asm.variable(zeros.type), FLOAT32, zeros)
+    # This may read on into the scale and offset, where the query has zeros, but not past them.
+    with asm.loop(0, width, lanes) as column:
+        codes = asm.cast(asm.load(asm.offset(row, column, 1), dtype, lanes), FLOAT32)
+        factors = asm.load(asm.offset(own, column, 4), FLOAT32, lanes)
+        asm.store(total, FLOAT32, apply("fma", codes, factors, asm.load(total, FLOAT32, lanes)))
+    product = asm.cast(asm.fold("add", asm.load(total, FLOAT32, lanes)), FLOAT64)
+    scale, offset = (
+        asm.cast(asm.load(asm.offset(row, scale_at + k, 1), FLOAT32, 1), FLOAT64) for k in (0, 4)
+    )
+    terms = asm.offset(asm.pointer("terms"), query, 32)
+    summed, slope, bound, steeper = (
+        asm.load(asm.offset(terms, k, 8), FLOAT64, 1) for k in range(4)
+    )
+    for pair in (apply("abs", scale), steeper), (apply("abs", offset), slope), (offset, summed):
+        bound = apply("fma", *pair, bound)
+    return apply("fma", scale, product, bound)
 
 
 @cache
