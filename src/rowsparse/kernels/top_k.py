@@ -22,7 +22,7 @@ from rowsparse.kernels.row_formats import RowFormat
 ENTRY = np.dtype([("score", FLOAT64), ("key", INT64)])
 
 _MOST_QUERIES = 512  # in one pass over the table
-_MOST_SCANNED = 12  # queries, beyond which BLAS is quicker
+_MOST_SCANNED = 8  # queries, beyond which BLAS is quicker
 _LEAST_FOR_BLAS = 1 << 20  # multiplications
 _IN_SMALL_PRODUCT = 1 << 18  # multiplications, up to which OpenBLAS stays on the calling thread
 _WORK_PER_THREAD = 1 << 23  # multiplications
@@ -30,7 +30,7 @@ _ROWS_PER_ENTRY = 4096  # of a heap, below which keeping the best is much of the
 _IN_CACHE = 3 << 16  # a tile's values and estimates
 _WIDE_TILE = 512  # rows
 _SCANNED_AT_ONCE = 1024  # rows
-_EPSILON, _TINY, _HUGE = 2.0**-23, 2.0**-126, 2.0**127  # of float32
+_TINY, _HUGE = 2.0**-126, 2.0**127  # of float32
 _kernels = index.Kernels("heap_kernels")
 
 
@@ -112,13 +112,12 @@ class Search:
         """Return for each query a score below which no row can be among the best."""
         return self._heaps["score"][:, :, 0].max(0)
 
-    def _error_terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the queries' 1-norms, NaN where huge, and the slopes and floors of the bounds."""
-        terms = self._width + 8
+    def _error_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return bounds on the queries' 1-norms, NaN if huge, and on what underflow can lose."""
         with np.errstate(over="ignore"):
-            norms = np.abs(self.queries).sum(1)
+            norms = np.abs(self.queries).sum(1) + _TINY * 2**23
         norms[norms > _HUGE / 256] = np.nan
-        return norms, terms * (_EPSILON * norms + _TINY), (norms + terms) * _TINY
+        return norms, (norms + self._width + 8) * _TINY
 
     def error_bounds(self) -> Callable[[float], np.ndarray]:
         """Return a function from the largest magnitude in some rows to a bound for each query.
@@ -126,15 +125,16 @@ class Search:
         That holds for the difference between a score and a float32 product, summed in any order.
         It is infinite or NaN if the product could overflow.
         """
-        norms, slopes, floors = self._error_terms()
+        norms, floors = self._error_terms()
+        slopes = norms * scoring.relative_error(self._width)
         safe, unbounded = _HUGE / np.fmax.reduce(norms, initial=1.0), np.full(len(norms), np.inf)
         return lambda largest: slopes * largest + floors if largest < safe else unbounded
 
     def _for_int8(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the last two arguments of `scoring.scanning`."""
-        _, slopes, floors = self._error_terms()
+        norms, floors = self._error_terms()
         with np.errstate(all="ignore"):
-            terms = np.array([self.queries.sum(1), slopes, floors, 255 * slopes])
+            terms = np.array([self.queries.sum(1), 2 * norms, floors], FLOAT32)
             return self.queries.astype(FLOAT32), terms.T.copy()
 
     def add(self, rows: Candidates) -> None:

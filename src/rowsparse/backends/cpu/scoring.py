@@ -5,6 +5,7 @@ order that depends only on the width, so equal rows tie wherever they are, and w
 A row that reaches a query's worst kept score goes to `offer` in `heap_kernels.py`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -65,6 +66,11 @@ def padded_width(width: int) -> int:
     return -(-width // _lanes(width)) * _lanes(width)
 
 
+def relative_error(width: int) -> float:
+    """Return twice the most that a float32 product is off, as a part of its terms' magnitudes."""
+    return (width + 8) * 2.0**-23 if width < 1 << 22 else math.inf
+
+
 def _lanes(width: int) -> int:
     return min(1 << max(width - 1, 1).bit_length(), _LANES)
 
@@ -75,9 +81,8 @@ class _Scorer(Writer):
     def __init__(self, layout: RowLayout, *names: str):
         super().__init__("search", *names)
         search = self.pointer("search")
-        self.search: Any = SearchRecord(
-            *(self.word(search, k) for k in range(len(SearchRecord._fields)))
-        )
+        registers: list[Any] = [self.word(search, k) for k in range(len(SearchRecord._fields))]
+        self.search = SearchRecord(*registers)
         self.layout, self.lanes = layout, _lanes(layout.width)
 
     def at(self, address: Word) -> str:
@@ -101,7 +106,7 @@ class _Scorer(Writer):
     @contextmanager
     def rows(self, first: str, count: str) -> Iterator[tuple[str, str]]:
         """Loop over up to `count` rows from number `first`, and yield each number and pointer."""
-        starts, spans = self.at(self.search.starts), self.search.span_count
+        starts, spans = self.at(self.search.starts), str(self.search.span_count)
         stop = self.op("add", first, count)
         after, end = (
             self.lower_bound(spans, lambda k: self.word(starts, k), x)
@@ -164,7 +169,7 @@ class _Scorer(Writer):
             for k in range(0, min(width, _HELD_COLUMNS), self.lanes)
         }
 
-    def heap(self, number: str) -> str:
+    def heap(self, number: Word) -> str:
         """Return a pointer to a heap, and so to its worst score."""
         return self.offset(self.at(self.search.heaps), self.op("mul", number, self.search.size), 16)
 
@@ -205,21 +210,25 @@ def scanning(layout: RowLayout, dtype: DType) -> WrittenKernel:
     """Return the kernel that scores every row for every query. Each task has a set of heaps.
 
     Its arguments are the search, each tile's first row, the number of tiles, their height, and for
-    int8 rows, which are estimated first, the float32 queries and four float64 for each: its sum,
-    the slope and the floor of its error bound, and 255 times that slope.
+    int8 rows, which are estimated first, the float32 queries and three float32 for each: its sum,
+    twice its 1-norm, and the most that underflow can add to an error.
     """
     asm = _Scorer(layout, "firsts", "tiles", "height", "singles", "terms")
     words = asm.words
-    with asm.tasks() as task, asm.loop(*asm.share(words["tiles"], task, words["tasks"])) as tile:
+    with asm.tasks() as task:
+        start, stop = asm.share(words["tiles"], task, words["tasks"])
         before = asm.op("mul", task, asm.search.query_count)
-        with asm.rows(asm.word(asm.pointer("firsts"), tile), words["height"]) as (number, row):
+        with (
+            asm.loop(start, stop) as tile,
+            asm.rows(asm.word(asm.pointer("firsts"), tile), words["height"]) as (number, row),
+        ):
             held = None if layout.scale_at else asm.held(row)
             with asm.loop(0, asm.search.query_count, is_short=True) as query:
                 heap = asm.heap(asm.op("add", before, query))
                 if held is not None:
                     asm.score(number, row, held, query, heap, dtype)
                 else:
-                    most = asm.cast(asm.cast(_upper_bound(asm, row, query), dtype), FLOAT64)
+                    most = asm.cast(_upper_bound(asm, row, query), FLOAT64)
                     too_low = asm.apply("lt", most, asm.load(heap, FLOAT64, 1))
                     with asm.rarely(asm.apply("eq", too_low, 0)):
                         asm.score(number, row, asm.held(row), query, heap, dtype)
@@ -238,17 +247,14 @@ def _upper_bound(asm: _Scorer, row: str, query: str) -> Value:
         codes = asm.cast(asm.load(asm.offset(row, column, 1), dtype, lanes), FLOAT32)
         factors = asm.load(asm.offset(own, column, 4), FLOAT32, lanes)
         asm.store(total, FLOAT32, apply("fma", codes, factors, asm.load(total, FLOAT32, lanes)))
-    product = asm.cast(asm.fold("add", asm.load(total, FLOAT32, lanes)), FLOAT64)
-    scale, offset = (
-        asm.cast(asm.load(asm.offset(row, scale_at + k, 1), FLOAT32, 1), FLOAT64) for k in (0, 4)
-    )
-    terms = asm.offset(asm.pointer("terms"), query, 32)
-    summed, slope, bound, steeper = (
-        asm.load(asm.offset(terms, k, 8), FLOAT64, 1) for k in range(4)
-    )
-    for pair in (apply("abs", scale), steeper), (apply("abs", offset), slope), (offset, summed):
-        bound = apply("fma", *pair, bound)
-    return apply("fma", scale, product, bound)
+    product = asm.fold("add", asm.load(total, FLOAT32, lanes))
+    scale, offset = (asm.load(asm.offset(row, scale_at + k, 1), FLOAT32, 1) for k in (0, 4))
+    terms = asm.offset(asm.pointer("terms"), query, 12)
+    summed, norm, floor = (asm.load(asm.offset(terms, k, 4), FLOAT32, 1) for k in range(3))
+    # This becomes infinite before any other term can overflow.
+    size = apply("mul", apply("fma", apply("abs", scale), 255, apply("abs", offset)), norm)
+    error = apply("fma", size, relative_error(width) / 2, floor)
+    return apply("fma", scale, product, apply("fma", offset, summed, error))
 
 
 @cache

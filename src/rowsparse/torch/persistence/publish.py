@@ -251,7 +251,7 @@ def _size_of(version: Manifest) -> int:
 
 def _padding_of(tables: list[NamedTable]) -> dict[str, int]:
     """Return the id or key that `top_k` leaves out of each table that has one, by all its names."""
-    found = {}
+    found: dict[str, int] = {}
     for table in tables:
         if (padding := table.module.padding_idx) is not None:
             height = table.directory().height or 0
