@@ -243,6 +243,8 @@ def features_with_shards():
     ):
         with pytest.raises(RuntimeError if RANK and error is not ValueError else error):
             ours(every if RANK else given)
+    with pytest.raises(RuntimeError if RANK else TypeError):
+        ours(every, None if RANK else ids)
     assert ours({}) == {}
 
 

@@ -3,7 +3,8 @@
 import copy
 import io
 import random
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, combinations_with_replacement, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -259,11 +260,37 @@ def test_bad_input_names_the_feature_and_changes_nothing(name, given, error, hoo
     features = {"one": "t", "bag": ("t", "sum"), "mean": ("t", "mean")}
     model = rst.EmbeddingCollection(tables, features=features)
     if hooked:
-        model["keys"].register_forward_hook(lambda *_: None)
+        model["t"].register_forward_hook(lambda *_: None)
     for others in ({}, {"keys": IDS}):
         with pytest.raises(error, match=f"feature '{name}'"):
             model({**others, name: given})
     assert not len(model["keys"].keys())
+
+
+@pytest.mark.parametrize("way", ["plain", "hooked", "reverted"])
+def test_a_matrix_of_empty_bags(way):
+    features = {mode: ("t", mode) for mode in MODES[1:]}
+    model = rst.EmbeddingCollection({"t": nn.EmbeddingBag(3, 4)}, features=features)
+    if way == "hooked":
+        model["t"].register_forward_hook(lambda *_: None)
+    model = rst.revert(model) if way == "reverted" else model
+    results = model(dict.fromkeys(features, torch.zeros(3, 0, dtype=torch.long)))
+    assert_close(results, dict.fromkeys(features, torch.zeros(3, 4)))
+
+
+@pytest.mark.parametrize("kind", [partial(rst.Embedding, 9), rst.DynamicEmbedding])
+@pytest.mark.parametrize("used", "ab")
+@pytest.mark.parametrize("modes", [*combinations_with_replacement(MODES, 2)])
+def test_a_table_whose_result_is_unused_gets_no_gradient(modes, used, kind):
+    features = {name: (name, mode) for name, mode in zip("ab", modes, strict=True)}
+    model = rst.EmbeddingCollection({name: kind(4) for name in "ab"}, features=features)
+    model(dict.fromkeys("ab", IDS[None]))[used].sum().backward()
+    assert [name for name, x in model.items() if x.weight.grad is not None] == [used]
+
+
+def test_a_full_table_names_its_features():
+    with pytest.raises(RuntimeError, match=r"feature 'one' and feature 'bag'.*capacity"):
+        shared(rst.DynamicEmbedding(4, capacity=2))({"one": IDS, "bag": IDS[None]})
 
 
 @pytest.mark.parametrize("given", ["u", ("t", "median"), ("t",), None])
@@ -293,6 +320,11 @@ def test_a_keyed_jagged_tensor(max_norm):
     results = model(Keyed("one", [0, 2, 2, 3, 5]))
     assert_close(results["bag"], torch.stack([w[:2].sum(0), 0 * w[0]]))
     assert_close(results["one"].unbind(), (w[2:3], w[3:]))
+    one = SimpleNamespace(values=IDS.clone, weights_or_none=lambda: None)
+    one.offsets = torch.tensor([0, 1, 3]).clone
+    results = model({"bag": one, "one": one})
+    assert_close(results["bag"], torch.stack([w[1], w[2] + w[3]]))
+    assert_close(results["one"].unbind(), (w[1:2], w[2:4]))
     inverse = ["b", "bag"], torch.tensor([[0, 0, 0], [1, 0, 1]])
     results = model(Keyed("b", [0, 1, 2, 5], torch.full((5,), 2.0), inverse))
     assert_close(results, {"bag": 2 * w[[1, 0, 1]], "b": 2 * w[2:].sum(0).expand(3, 4)})

@@ -111,7 +111,8 @@ class Batch:
         for table in self._tables:
             if table.mode not in (None, "sum"):  # PyTorch raises this type
                 raise NotImplementedError(
-                    f'per_sample_weights need mode="sum", but {title_of(table)} has {table.mode!r}'
+                    f'per_sample_weights need mode="sum", but {title_of(table)} is read with '
+                    f"{table.mode!r}"
                 )
 
     def move_to_host(self) -> None:

@@ -32,7 +32,8 @@ def naming(feature: str) -> Iterator[None]:
     try:
         yield
     except (IndexError, NotImplementedError, TypeError, ValueError) as error:
-        raise type(error)(f"feature {feature!r}: {error}") from None
+        error.args = (f"feature {feature!r}: {error}",)
+        raise
 
 
 class Packed(Sequence[Input]):

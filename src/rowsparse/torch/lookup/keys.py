@@ -81,7 +81,8 @@ class KeyLookup:
     """Finds the rows of one batch's keys in several distinct tables, and plans their admission.
 
     No table changes until `admit` is called. The entries must be on the host. Each stands for one
-    occurrence of its key, unless the tables are shards, which have `uses`.
+    occurrence of its key, unless the tables are shards, which have `uses`. An error about a table's
+    room begins with its entry in `titles`, if there are any.
 
     Attributes:
         admissions: The steps that admit and count the new keys. For shards, `plan_admissions` adds
@@ -96,7 +97,9 @@ class KeyLookup:
         stores: Sequence[Store | None],
         entries: Entries,
         uses: Uses | None,
+        titles: Sequence[str] = (),
     ):
+        self._titles = titles
         self._table_modules, self._weights, self._entries, self._uses = (
             modules,
             weights,
@@ -162,10 +165,15 @@ class KeyLookup:
                 self._count_arrivals(k)
         for k, (own, options, arrivals) in self._arrivals.items():
             evicted = self.evictions.get(k, _NONE) if self._uses else None
-            with _outside_inference_mode():
-                self._rows[own], steps = self._indexes[k].prepare_admission(
-                    self._weights[k], arrivals, self._rows[own], options, evicted
-                )
+            try:
+                with _outside_inference_mode():
+                    self._rows[own], steps = self._indexes[k].prepare_admission(
+                        self._weights[k], arrivals, self._rows[own], options, evicted
+                    )
+            except RuntimeError as error:
+                if self._titles:
+                    error.args = (f"{self._titles[k]}: {error}",)
+                raise
             self.admissions += steps
         self._arrivals.clear()
 

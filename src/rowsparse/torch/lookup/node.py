@@ -185,7 +185,7 @@ def note_unused(
     `tables` has the table of each piece, followed by the other tables of the call.
     """
     ctx.unused = set()
-    if not any(map(is_, gradients, repeat(None))):
+    if len(tables) == len(gradients) and not any(map(is_, gradients, repeat(None))):
         return
     used = {id(x) for x, g in zip(tables, gradients) if g is not None}  # noqa: B905
     ctx.unused = set(map(id, tables)) - used

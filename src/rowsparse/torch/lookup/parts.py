@@ -110,6 +110,7 @@ class Part:
         padding: For each table, its padding as a row of its parameter, or -1.
         padding_rows: For each parameter, its rows that are the padding of a table.
         features: For each feature of these tables, its number and that of its table among them.
+        titles: If there are features, what a message calls those of each table.
         layouts: If there are features, the layout of one for each table.
         needs_origins: Whether the lookup has to know the table of each id.
         has_keys: Whether the tables are dynamic.
@@ -151,6 +152,10 @@ class Part:
         self.features = [
             (f, numbers[x.table]) for f, x in enumerate(description.features) if x.table in numbers
         ]
+        names: list[list[str]] = [[] for _ in places]
+        for f, t in self.features:
+            names[t].append(f"feature {description.features[f].name!r}")
+        self.titles = [" and ".join(x) for x in names if x]
         self.layouts = [
             BagLayout([(0, limits[k], table.first_row)], 1, True, True)
             for k, table in zip(places, tables, strict=True)

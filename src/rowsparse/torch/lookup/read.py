@@ -75,7 +75,8 @@ class PartRead:
     def find_keys(self, modules: Any) -> keys.KeyLookup:
         """Find the keys' rows, and plan the admission of new keys."""
         sources = [*map(modules.__getitem__, self._part.sources)]
-        return keys.KeyLookup(sources, self._tables, self._stores, self.entries, self._uses)
+        batch = self.entries, self._uses, self._part.titles
+        return keys.KeyLookup(sources, self._tables, self._stores, *batch)
 
     def take_rows(self, lookup: keys.KeyLookup) -> None:
         """Replace the keys by their rows, after `keys.admit` has run."""

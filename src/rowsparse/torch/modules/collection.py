@@ -24,9 +24,9 @@ from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.container import Container, name_for
 from rowsparse.torch.modules.conversion import convert
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
-from rowsparse.torch.modules.feature_inputs import declared, is_by_name
-from rowsparse.torch.modules.feature_routes import look_up_features
-from rowsparse.torch.modules.members import Members, needs_its_call
+from rowsparse.torch.modules.feature_inputs import OWN_OFFSETS, declared, is_by_name
+from rowsparse.torch.modules.feature_routes import announce_failure, look_up_features
+from rowsparse.torch.modules.members import Members, may_change_ids, needs_its_call
 from rowsparse.torch.modules.reverted import PlainCollection, call_separately
 from rowsparse.torch.modules.stack import (
     InStack,
@@ -167,7 +167,10 @@ class EmbeddingCollection(Container, VersionedModule):
             description, sources, is_joint = members.description, members.sources, True
         else:
             description, sources, is_joint = self._survey()
-        if type(input) is not torch.Tensor and is_by_name(input, offsets, per_sample_weights):
+        if type(input) is not torch.Tensor and is_by_name(input):
+            if offsets is not None or per_sample_weights is not None:
+                announce_failure(self, description, sources)
+                raise TypeError(OWN_OFFSETS)
             return look_up_features(self, description, sources, is_joint, input)
         if not is_joint:
             return self._call_each(description, input, offsets, per_sample_weights)
@@ -292,8 +295,9 @@ class EmbeddingCollection(Container, VersionedModule):
         return self
 
     def extra_repr(self) -> str:
-        """Return the names of the tables."""
-        return ", ".join(self._names)
+        """Return the names of the tables, and the features if any were given."""
+        features = {k: tuple(x) if x[1:] else x[0] for k, x in json.loads(self._features).items()}
+        return ", ".join([*self._names, *([f"features={features}"] if features else [])])
 
     def _after_saving(self, state: dict[str, Any], prefix: str) -> None:
         internals.add_first_saving_hook(self, _save_by_table)  # which runs after the children
@@ -364,7 +368,7 @@ def _check_batch(description: str, tables: Sequence[Any], arguments: Any) -> Non
 def _limits(tables: Sequence[Any]) -> tuple[list[int], torch.device]:
     """Return the heights and the device that a batch must fit. A hook may bring ids into range."""
     limits = [
-        ANY_KEY if needs_its_call(x) else getattr(x, "num_embeddings", ANY_KEY) for x in tables
+        ANY_KEY if may_change_ids(x) else getattr(x, "num_embeddings", ANY_KEY) for x in tables
     ]
     return limits, tables[0]._device_when_served()
 

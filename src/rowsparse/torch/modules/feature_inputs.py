@@ -14,6 +14,8 @@ from rowsparse.torch.lookup.description import Table
 from rowsparse.torch.lookup.features import Input, Packed, naming
 from rowsparse.torch.lookup.parts import check_options
 
+OWN_OFFSETS = "each feature has its own offsets and weights, as (ids, offsets, weights)"
+
 
 def declared(features: Any, tables: Mapping[str, Any]) -> str:
     """Check the option `features`, and return it as `Container._features`."""
@@ -62,15 +64,11 @@ def resolved(
     return _resolved(features, tables, modes, names)
 
 
-def is_by_name(input: Any, offsets: Any, weights: Any) -> bool:
+def is_by_name(input: Any) -> bool:
     """Return whether a collection's input is a dict, or is like TorchRec's `KeyedJaggedTensor`."""
     if isinstance(input, torch.Tensor | Proxy):
         return False
-    if not (isinstance(input, Mapping) or (hasattr(input, "keys") and hasattr(input, "offsets"))):
-        return False
-    if offsets is not None or weights is not None:
-        raise TypeError("each feature has its own offsets and weights, as (ids, offsets, weights)")
-    return True
+    return isinstance(input, Mapping) or (hasattr(input, "keys") and hasattr(input, "offsets"))
 
 
 def by_name(
@@ -122,17 +120,30 @@ def _is_jagged(x: Any) -> bool:
     return getattr(x, "layout", None) is torch.jagged
 
 
+def _is_torchrecs(x: Any) -> bool:
+    """Return whether `x` is like TorchRec's `JaggedTensor`."""
+    is_usual = isinstance(x, torch.Tensor | Proxy | tuple)
+    return not is_usual and hasattr(x, "weights_or_none") and not hasattr(x, "keys")
+
+
 def _shaped(rows: torch.Tensor, given: Any, ids: torch.Tensor) -> torch.Tensor:
     """Return the rows of a feature without a mode, as an `Embedding` would for the input."""
     if not isinstance(rows, Proxy) and rows.ndim != ids.ndim + 1:
         rows = rows.view(*ids.shape, rows.shape[-1])
     if _is_jagged(given):
         return torch.nested.nested_tensor_from_jagged(rows, given.offsets(), given.lengths())
+    if _is_torchrecs(given):
+        return torch.nested.nested_tensor_from_jagged(rows, given.offsets().long())
     return rows
 
 
 def _unpacked(name: str, given: Any, mode: str | None, has_end: bool) -> Input:
     """Return the `Input` for any form of one. The lookup checks its tensors."""
+    if _is_torchrecs(given):
+        weights = given.weights_or_none()
+        if mode is None and weights is not None:
+            raise NotImplementedError(f"feature {name!r} has no mode, and so takes no weights")
+        return given.values(), given.offsets() if mode else None, weights, True
     if not isinstance(given, tuple | list):
         ids, offsets, weights = given, None, None
     elif mode is not None and len(given) in (2, 3):

@@ -67,6 +67,12 @@ def _announce(subject: str | None, modules: Sequence[Any]) -> None:
             announce(subject, module._placement.group_for_lookup(), device)
 
 
+def announce_failure(collection: Any, description: str, sources: Sequence[Any]) -> None:
+    """Make the other ranks raise, which may be waiting for this one's call of a collection."""
+    if not collection._served:
+        _announce(None, [sources[k] for k in _one_of_each_group(description)[:1]])
+
+
 def look_up_features(
     collection: Any, description: str, sources: Sequence[Any], is_joint: bool, input: Any
 ) -> dict[str, torch.Tensor]:
@@ -84,7 +90,7 @@ def look_up_features(
     if is_joint:
         run = partial(_one_by_one, description, sources, names, features)
     else:
-        run = partial(_by_calls, collection, description, features)
+        run = partial(_by_calls, collection, description, names, features)
     return by_name(input, names, modes, have_ends, run)
 
 
@@ -93,7 +99,7 @@ def _look_up(
 ) -> dict[str, torch.Tensor]:
     served, names = collection._served, tuple(input.keys())
     shards = [] if served else [sources[k] for k in _one_of_each_group(description)]
-    fail = partial(_announce, None, shards[:1])  # The other ranks are waiting for this one.
+    fail = partial(announce_failure, collection, description, sources)
     try:
         chosen = _select(description, collection._features, names)
     except KeyError:
@@ -109,7 +115,7 @@ def _look_up(
         batch = FeatureBatch(inputs)
         if not is_joint:
             collection._check_features(chosen.description, chosen.places, batch)
-            return _by_calls(collection, description, chosen.features, inputs)
+            return _by_calls(collection, description, names, chosen.features, inputs)
         if isinstance(served, ServedTables):
             if not internals.is_eager():
                 router.refuse_tracing(inputs[0][0])
@@ -145,12 +151,13 @@ def _one_by_one(
 def _by_calls(
     collection: Any,
     description: str,
+    names: Sequence[str],
     features: Sequence[tuple[int, str | None]],
     inputs: Sequence[Input],
 ) -> list[torch.Tensor]:
     modes, keyed = _modes_and_keyed(description)
     tables = [collection[name] for name in collection._names]
-    return call_for_features(tables, modes, features, keyed, inputs)
+    return call_for_features(tables, modes, features, keyed, names, inputs)
 
 
 # The compiler runs these functions while it traces, and keeps their results as constants.

@@ -21,6 +21,12 @@ def needs_its_call(table: nn.Module) -> bool:
     return is_hooked or "forward" in table.__dict__
 
 
+def may_change_ids(table: nn.Module) -> bool:
+    """Return whether a table may look up other ids than those that it is called with."""
+    pre_hooks = [getattr(table, name) for name in internals.CALL_HOOKS if "forward_pre" in name]
+    return needs_its_call(table) and (any(pre_hooks) or "forward" in table.__dict__)
+
+
 class Members:
     """The arguments of a collection's lookup, and what those were worked out from.
 

@@ -13,7 +13,7 @@ from rowsparse.torch import internals
 from rowsparse.torch.lookup.by_pytorch import look_up_separately
 from rowsparse.torch.modules.container import Container, name_for
 from rowsparse.torch.modules.feature_calls import call_for_features
-from rowsparse.torch.modules.feature_inputs import by_name, is_by_name, resolved
+from rowsparse.torch.modules.feature_inputs import OWN_OFFSETS, by_name, is_by_name, resolved
 
 
 @named_in_pickles
@@ -39,13 +39,15 @@ class PlainCollection(Container, nn.Module):
     ) -> Any:
         """Look up a batch in every table, as `EmbeddingCollection.forward` does."""
         tables = [*internals.children_of(self).values()][: len(self._pools)]
-        if not is_by_name(input, offsets, per_sample_weights):
+        if not is_by_name(input):
             return call_separately(tables, self._pools, input, offsets, per_sample_weights)
+        if offsets is not None or per_sample_weights is not None:
+            raise TypeError(OWN_OFFSETS)
         pairs, names = zip(tables, self._pools, strict=True), tuple(input.keys())
         modes = tuple([getattr(x, "mode", "sum") if pools else None for x, pools in pairs])
         features = resolved(self._features, self._names, modes, names)
         have_ends = [getattr(tables[k], "include_last_offset", False) for k, _ in features]
-        run = partial(call_for_features, tables, modes, features, ())
+        run = partial(call_for_features, tables, modes, features, (), names)
         return by_name(input, names, [mode for _, mode in features], have_ends, run)
 
 
