@@ -257,10 +257,10 @@ def top_k_over_shards():
         for n in (50, 2)
     )
     queries = small_integers(np.random.default_rng(RANK), 20 * RANK, 19)  # Rank 0 has none.
-    given = torch.from_numpy(queries).double() if RANK == 1 else torch.from_numpy(queries)
+    given = torch.from_numpy(queries).double() if RANK == 0 else torch.from_numpy(queries)
     for table, ids in ((dynamic, keys), (fixed, np.arange(49)), (tiny, np.arange(1))):
         exclude = best_by_sorting(queries, rows[: len(ids)], ids, 2)[1]
-        for k, left_out in ((4 + RANK, exclude), (60, None)):
+        for k, left_out in ((4 + RANK, exclude), (60, None), (3, exclude)):
             expected = best_by_sorting(queries, rows[: len(ids)], ids, k, left_out)
             assert_best(rst.top_k(given, table, k, exclude=left_out), expected)
         with pytest.raises(ValueError, match="k must be"):

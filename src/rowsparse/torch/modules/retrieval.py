@@ -81,7 +81,8 @@ def top_k(
         return checked_request(to_numpy(queries), k, _on_host(exclude), rows.width, rows.dtype)
 
     def search(rows: SearchedRows) -> tuple[Request, np.ndarray]:
-        return (request := checked(rows)), _entries([request], rows)[0]
+        request = checked(rows)
+        return request, best_entries(request, rows.height, rows.padding, rows.scan)
 
     with torch.no_grad():
         if directory.placement.groups:
@@ -103,7 +104,18 @@ def _on_host(keys: Any) -> Any:
 
 
 def _entries(requests: list[Request], rows: SearchedRows) -> list[np.ndarray]:
-    return [best_entries(x, rows.height, rows.padding, rows.scan) for x in requests]
+    """Answer requests. Those with the same `k` and type share their passes over the rows."""
+    answers: dict[int, np.ndarray] = {}
+    for kind in {(x.k, x.dtype) for x in requests}:
+        alike = {n: x for n, x in enumerate(requests) if (x.k, x.dtype) == kind}
+        counts = np.concatenate([[0], *(np.diff(x.bounds) for x in alike.values())])
+        queries = np.concatenate([x.queries.astype(np.float64) for x in alike.values()])
+        excluded = np.concatenate([x.excluded.ravel()[: x.bounds[-1]] for x in alike.values()])
+        joined = Request(queries, kind[0], excluded, counts.cumsum(), kind[1])
+        entries = best_entries(joined, rows.height, rows.padding, rows.scan)
+        for n, x in alike.items():
+            answers[n], entries = entries[: len(x.queries)], entries[len(x.queries) :]
+    return [answers[n] for n in range(len(requests))]
 
 
 def _on_all_ranks(
