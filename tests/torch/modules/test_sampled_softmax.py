@@ -171,6 +171,7 @@ def test_a_target_without_a_row_is_a_class_of_score_zero_for_its_own_query(train
     table, queries = rst.DynamicEmbedding(2, min_count=9), torch.randn(3, 2, requires_grad=True)
     loss, targets = rst.SampledSoftmaxLoss(None, 40_000, reduction="none"), torch.tensor([7, 8, 5])
     (alone := loss.train(training)(queries, table, targets)).sum().backward()
+    loss(queries, table, torch.full((3,), -100)).sum().backward()
     assert not alone.any() and not queries.grad.any()
     table.insert([5, 6], rows := torch.randn(2, 2))
     scores = queries @ rows.T

@@ -275,7 +275,7 @@ class SampledSoftmaxLoss(nn.Module):
         self, queries: torch.Tensor, table: nn.Module, classes: torch.Tensor
     ) -> torch.Tensor:
         batches, device = torch.split(queries, _QUERIES_AT_ONCE), queries.device
-        own = _at_least_float32(queries.new_zeros(len(queries)))
+        own = _at_least_float32(queries[:, :0]).sum(1)  # zeros, in the graph even without classes
         totals, lack_rows = (
             torch.full_like(own, -math.inf),
             torch.ones_like(classes, dtype=torch.bool),
