@@ -399,6 +399,7 @@ def test_it_has_the_methods_of_its_container(stack):
     assert_close(model.items.weight, state["items.weight"])
     use = torch.compile(lambda: (model.items(IDS - 1), [*model.keys()]), backend="eager")
     assert_close(use()[0], state["items.weight"])
+    assert stack or rst.EmbeddingCollection([model.items])[0] is model["items"]
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for x in (model, rst.revert(loaded)):

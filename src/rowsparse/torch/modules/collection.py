@@ -21,7 +21,7 @@ from rowsparse.torch.lookup.description import COLLECTION, ROWS, Table, describe
 from rowsparse.torch.lookup.features import FeatureBatch
 from rowsparse.torch.lookup.parts import check_options
 from rowsparse.torch.lookup.published import ServedTables
-from rowsparse.torch.modules.container import Container, name_for
+from rowsparse.torch.modules.container import Container, name_for, table_itself
 from rowsparse.torch.modules.conversion import convert
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
 from rowsparse.torch.modules.feature_inputs import OWN_OFFSETS, declared, is_by_name
@@ -269,6 +269,7 @@ class EmbeddingCollection(Container, VersionedModule):
         return SimpleNamespace(**{name: self[name] for name in self._names})
 
     def __setattr__(self, name: str, value: Any) -> None:
+        value = table_itself(value)
         if isinstance(value, nn.Module) and name in self.__dict__.get("_names", ()):
             if self._served:
                 raise RuntimeError(f"table {name!r} is served, and so cannot be replaced")
@@ -422,9 +423,9 @@ def _checked_tables(tables: Any) -> dict[str, Any]:
     """Return the tables by their names in a `state_dict`, or raise if they do not go together."""
     named: dict[str, Any]
     if isinstance(tables, Mapping | nn.ModuleDict):
-        named = {str(name): module for name, module in tables.items()}
+        named = {str(name): table_itself(module) for name, module in tables.items()}
     elif isinstance(tables, Sequence | nn.ModuleList):
-        named = {str(k): module for k, module in enumerate(tables)}
+        named = {str(k): table_itself(module) for k, module in enumerate(tables)}
     else:
         raise TypeError(f"tables must be a list or dict of modules, not {type(tables).__name__}")
     for name, module in named.items():

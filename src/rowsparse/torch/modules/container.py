@@ -58,6 +58,11 @@ class _LikeTheTable(_TableOrMethod):
         return repr(self._own_table)
 
 
+def table_itself(x: Any) -> Any:
+    """Return the table that an attribute such as `collection.items` stands for, or else `x`."""
+    return x._own_table if type(x) is _LikeTheTable else x
+
+
 def _also_a_name(method: Callable[[Any], Any]) -> Any:
     """Decorate a method without arguments, whose name a table may have too."""
     name = method.__name__

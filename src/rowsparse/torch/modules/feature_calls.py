@@ -25,9 +25,9 @@ def call_for_features(
     rows: dict[int, torch.Tensor] = {}
     for place in keyed:
         if len(own := [f for f, (k, _) in enumerate(features) if k == place]) > 1:
-            ids = [_used_ids(inputs[f]).reshape(-1).long() for f in own]
-            joined = _rows(tables[place], own_modes[place], torch.cat(ids))
-            rows.update(zip(own, joined.split_with_sizes([*map(len, ids)]), strict=True))
+            each = [_used_ids(inputs[f]).reshape(-1).long() for f in own]
+            joined = _rows(tables[place], own_modes[place], torch.cat(each))
+            rows.update(zip(own, joined.split_with_sizes([*map(len, each)]), strict=True))
     results: list[Any] = [None] * len(features)
     # The gradient of weights reads rows, which a later call would change under `max_norm`.
     weighted = [f for f, x in enumerate(inputs) if x[2] is not None]
