@@ -16,11 +16,23 @@ from rowsparse.optim.algorithms import (
     lars,
     rmsprop,
     rowwise_adagrad,
+    rowwise_adam,
     sgd,
 )
 from rowsparse.optim.base import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Ftrl", "Lamb", "Lars", "RMSprop", "RowwiseAdagrad"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Ftrl",
+    "Lamb",
+    "Lars",
+    "RMSprop",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
+]
 
 
 # Each class takes its arguments and its docstring from its algorithm.
@@ -38,6 +50,9 @@ class Adam(Optimizer, algorithm=adam.Adam, hidden=["decoupled_weight_decay"]): .
 
 class AdamW(Optimizer, algorithm=adamw.AdamW, hidden=["decoupled_weight_decay"]):
     _fixed_options: ClassVar = {"decoupled_weight_decay": True}  # saved states hold this option
+
+
+class RowwiseAdam(Optimizer, algorithm=rowwise_adam.RowwiseAdam): ...
 
 
 class Ftrl(Optimizer, algorithm=ftrl.Ftrl): ...

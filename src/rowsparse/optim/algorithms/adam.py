@@ -73,13 +73,9 @@ class Adam(Algorithm):
         return dict.fromkeys(["exp_avg", "exp_avg_sq", *extra], shape)
 
     def rule(self, step: int) -> tuple[Rule, Scalars]:
-        (b1, b2), decoupled = self.betas, self.decoupled_weight_decay and self.weight_decay
-        root = math.sqrt(1 - b2**step)
+        decoupled = self.decoupled_weight_decay and self.weight_decay
         return adam, {
-            "rate": self.lr * root / (1 - b1**step),
-            "b1": b1,
-            "b2": b2,
-            "eps": self.eps * root,
+            **corrected_arguments(self.lr, self.betas, self.eps, step),
             "shrink": 1 - self.lr * self.weight_decay if decoupled else None,
             "maximize": bool(self.maximize),
             "l2": None if decoupled else self.weight_decay or None,
@@ -101,6 +97,13 @@ def checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
     if not (0 <= b1 < 1 and 0 <= b2 < 1):
         raise ValueError(f"betas must be at least 0 and below 1, not {(b1, b2)}")
     return b1, b2
+
+
+def corrected_arguments(lr: float, betas: tuple[float, float], eps: float, step: int) -> Scalars:
+    """Return the betas, and the `rate` and `eps` into which both bias corrections are folded."""
+    b1, b2 = betas
+    root = math.sqrt(1 - b2**step)
+    return {"rate": lr * root / (1 - b1**step), "b1": b1, "b2": b2, "eps": eps * root}
 
 
 def adam(

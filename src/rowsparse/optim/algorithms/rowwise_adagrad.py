@@ -48,11 +48,16 @@ class RowwiseAdagrad(Adagrad):
         return rowwise_adagrad, super().rule(step)[1]
 
 
+def mean_square_of_rows(g: Tracer) -> Tracer:
+    """Return each row's mean square, in a shape that broadcasts against `g`."""
+    return mean(g * g, tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g * g
+
+
 def rowwise_adagrad(
     g: Tracer, w: Tracer, total: Tracer, *, lr: float, eps: float, maximize: bool, l2: float | None
 ) -> tuple[Tracer, Tracer]:
     """Return the weight and each row's sum of mean squares after one step."""
     g = descent_gradient(g, w, maximize, l2)
-    square = mean(g * g, tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g * g
+    square = mean_square_of_rows(g)
     new = reshape(total, square.shape) + square
     return w - g * (lr / (sqrt(new) + eps)), reshape(new, total.shape)

@@ -16,6 +16,7 @@ from rowsparse.torch.optim.classes import (
     Lars,
     RMSprop,
     RowwiseAdagrad,
+    RowwiseAdam,
     SparseAdam,
 )
 
@@ -28,6 +29,7 @@ __all__ = [
     "Lars",
     "RMSprop",
     "RowwiseAdagrad",
+    "RowwiseAdam",
     "SparseAdam",
 ]
 

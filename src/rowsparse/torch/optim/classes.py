@@ -11,6 +11,7 @@ from rowsparse.optim.algorithms import (
     lars,
     rmsprop,
     rowwise_adagrad,
+    rowwise_adam,
     sgd,
     sparse_adam,
 )
@@ -57,6 +58,9 @@ class AdamW(Adam, algorithm=adamw.AdamW, added=_ADAM, hidden=["decoupled_weight_
         super().__setstate__(state)
         for group in self.param_groups:  # also after loading the state of an `Adam`
             group.update(self._fixed_options)
+
+
+class RowwiseAdam(Optimizer, algorithm=rowwise_adam.RowwiseAdam, added=_ADAM): ...
 
 
 class RMSprop(Optimizer, algorithm=rmsprop.RMSprop, added=_RMSPROP, hidden=["maximize"]): ...
