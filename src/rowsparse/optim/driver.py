@@ -14,13 +14,13 @@ from rowsparse.arrays.row_sparse import RowSparseArray, row_sparse
 from rowsparse.backends import backend
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import FLOAT64, HALVES, compute_type
+from rowsparse.dtypes import FLOAT64, compute_type
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.norms import MultiSumSq, norm
 from rowsparse.ops.shape import reshape
 from rowsparse.optim.algorithm import Algorithm, Rule, ScaledByNorms
 from rowsparse.optim.plans import RuleCall
-from rowsparse.program.rounding import rounding_seed
+from rowsparse.program.rounding import needs_seed, rounding_seed
 
 
 class ParameterStep(NamedTuple):
@@ -39,7 +39,7 @@ class ParameterStep(NamedTuple):
 
     def seed(self, *more: int) -> int | None:
         """Return the seed for stochastic rounding, or None if the parameter needs none."""
-        if self.arrays[0].dtype not in HALVES:
+        if not needs_seed([x.dtype for x in self.arrays]):
             return None
         return rounding_seed(self.algorithm.seed, self.step, self.number, *more)
 
@@ -105,7 +105,7 @@ def _ratios(steps: Sequence[ParameterStep]) -> list[float]:
         dtype = compute_type(arrays[0].dtype)
         outputs = [backend().empty(g.shape[:1], dtype) for _ in range(2)]
         call = RuleCall.of(_row_norms_rule(algorithm.measured()), algorithm.rule(step)[1])
-        seed = 0 if arrays[0].dtype in HALVES else None
+        seed = 0 if needs_seed([x.dtype for x in arrays]) else None
         launches.append(call.prepare(g, [*arrays, *outputs], seed, every_row))
         lazy = isinstance(g, RowSparseArray) and not every_row  # Only its rows are written.
         results += [(x, g._pattern.indices if lazy else None) for x in outputs]  # type: ignore[union-attr]

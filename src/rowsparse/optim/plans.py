@@ -18,12 +18,13 @@ from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import HALVES, DType, compute_type
+from rowsparse.dtypes import DType, compute_type
 from rowsparse.engine.loop_plan import Layout
 from rowsparse.kernels.storage import to_dense
 from rowsparse.kernels.unsummed import OUTPUT, ROWS, TERMS
 from rowsparse.optim.transition import Scalars
 from rowsparse.program.program import SCALAR, SUMMED, WITH_INDEX
+from rowsparse.program.rounding import needs_seed
 from rowsparse.transforms.update import RowUpdate
 
 Rule: TypeAlias = Callable[..., Array | tuple[Array, ...]]  # an update rule, as for `row_update`
@@ -50,16 +51,22 @@ class RuleVariant:
         self.number_types = [x for _, x in arguments if x in (int, float)]
 
     def input_count(self, dtype: DType, tables: int) -> int:
+        """Return the number of the kernel's inputs, if the state has the usual type."""
+        return self.inputs_for([dtype] * tables)
+
+    def inputs_for(self, dtypes: Sequence[DType]) -> int:
         """Return the number of the kernel's inputs: gradient, tables, any seed, and numbers."""
-        return 1 + tables + (dtype in HALVES) + len(self.number_types)
+        return 1 + len(dtypes) + needs_seed(dtypes) + len(self.number_types)
 
     def layout(self, kind: "UpdateKind") -> tuple[Layout, list[float]]:
         """Trace the rule for an update of that kind, and return its layout and constants."""
-        dtype, shapes = kind.dtype, kind.shapes
+        dtypes, shapes = kind.dtypes, kind.shapes
+        if not isinstance(dtypes, tuple):
+            dtypes = (dtypes, *[compute_type(dtypes)] * (len(shapes) - 1))
         gradient = array_type(shapes[0], kind.gradient_dtype, ROW_SPARSE if kind.sparse else DENSE)
-        tables = [array_type(x, compute_type(dtype) if k else dtype) for k, x in enumerate(shapes)]
+        tables = [array_type(x, dtype) for x, dtype in zip(shapes, dtypes, strict=True)]
         update = _update_for(self.rule, True, kind.every_row)
-        if found := update._layout(gradient, tables, self._example, dtype in HALVES):
+        if found := update._layout(gradient, tables, self._example, needs_seed(dtypes)):
             return found
         raise TypeError("an optimizer's rule may read only its arguments, and branch on no number")
 
@@ -67,8 +74,8 @@ class RuleVariant:
 class UpdateKind(NamedTuple):
     """The types, shapes and storage that, together with the rule, determine an update's kernel."""
 
-    dtype: DType  # the weight's type; the state has at least float32's precision
-    shapes: tuple[Shape, ...]  # the weight's shape, and then that of each table of state
+    dtypes: tuple[DType, ...]  # the weight's type, and then that of each table of state
+    shapes: tuple[Shape, ...]  # in the same order
     gradient_dtype: DType
     sparse: bool
     every_row: bool  # whether the rows that a sparse gradient lacks take the step too
@@ -109,7 +116,13 @@ class RuleCall(NamedTuple):
         for x in tables:
             values = values.copy() if np.may_share_memory(values, x) else values
         shapes, sparse = tuple([x.shape for x in tables]), ids is not None
-        fields = weight.dtype, shapes, values.dtype, sparse, sparse and every_row
+        fields = (
+            tuple([x.dtype for x in tables]),
+            shapes,
+            values.dtype,
+            sparse,
+            sparse and every_row,
+        )
         kind = tuple.__new__(UpdateKind, fields)  # which is quicker than its constructor
         plan = plan_update(self.variant, kind, device)
         rows = plan.height if ids is None or every_row else len(ids)
@@ -128,8 +141,8 @@ def is_better_dense(shape: Shape) -> bool:
 class UpdatePlan(NamedTuple):
     """The bound kernel of an update.
 
-    Its arguments are an index, the gradient's values, the weight, its state, the seed if the weight
-    has a half type, and the numbers of a `RuleCall`. The index is a sparse gradient's distinct ids,
+    Its arguments are an index, the gradient's values, the weight, its state, the seed if any of
+    those has a half type, and the numbers of a `RuleCall`. The index is a sparse gradient's distinct ids,
     or for an update of every row the result of `places_of_rows`. A dense update ignores it.
     """
 
@@ -143,7 +156,7 @@ def plan_update(variant: RuleVariant, kind: UpdateKind, device: CurrentBackend) 
     """Compile and bind the kernel of an update for a backend."""
     with running_on(device):
         layout, constants = variant.layout(kind)
-        index, *inputs = placeholders(1 + variant.input_count(kind.dtype, len(kind.shapes)))
+        index, *inputs = placeholders(1 + variant.inputs_for(kind.dtypes))
         operands = operands_for(layout, index, [*inputs, *constants])
         height = kind.shapes[0][0] if kind.shapes[0] else 1
         program, _, rows_per_row, width = layout
@@ -162,7 +175,7 @@ def plan_fused_update(variant: RuleVariant, kind: UpdateKind) -> CallableProgram
     program, sources, rows_per_row, width = layout
     if (rows_per_row, width) != (1, kind.shapes[0][1]):
         return None
-    count = variant.input_count(kind.dtype, len(kind.shapes))
+    count = variant.inputs_for(kind.dtypes)
     types = [*[int] * (count - len(variant.number_types)), *variant.number_types]
     for buffer, source in zip(program.buffers, sources, strict=False):
         is_given = buffer.rows == SCALAR and source is not None and source < count

@@ -82,14 +82,15 @@ class ReplayedSteps:
         """Record the updates that `key` describes, or return None if a gradient does not fit."""
         recording, launches, first = Recording({}), [], 0
         variant: RuleVariant
-        for k, variant, (shape, gradient_dtype, stype), weight_shape, dtype in key:
+        for k, variant, (shape, gradient_dtype, stype), weight_shape, _ in key:
             tables = [self._params[k], *state[k]]
             is_plain = all(type(x) is np.ndarray for x in tables)
             if shape != weight_shape or gradient_dtype not in NUMBERS or not is_plain:
                 return None
             shapes, is_sparse = tuple(x.shape for x in tables), stype == ROW_SPARSE
-            kind = UpdateKind(dtype, shapes, gradient_dtype, is_sparse, False)
-            places = range(first, first := first + 2 + variant.input_count(dtype, len(tables)))
+            dtypes = tuple(x.dtype for x in tables)
+            kind = UpdateKind(dtypes, shapes, gradient_dtype, is_sparse, False)
+            places = range(first, first := first + 2 + variant.inputs_for(dtypes))
             # Only addresses are taken from these stand-ins, so their shapes do not matter.
             ids, count, *inputs = (
                 recording.stand_in(place, operands[place], type_of(operands[place]))

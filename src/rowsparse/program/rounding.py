@@ -1,7 +1,9 @@
 """Stochastic rounding to half types, so that steps smaller than their spacing still add up."""
 
-from rowsparse.dtypes import FLOAT16, FLOAT32, UINT32, DType
-from rowsparse.program.expr import Expr, call, where
+from collections.abc import Iterable
+
+from rowsparse.dtypes import FLOAT16, FLOAT32, HALVES, UINT32, DType
+from rowsparse.program.expr import Expr, call, position, where
 
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
@@ -29,6 +31,24 @@ def round_stochastically(x: Expr, dtype: DType, place: Expr, seed: Expr) -> Expr
     # Subnormal float16 values have the spacing of the smallest normal ones, so move them there.
     lift = (abs(x) < _SMALLEST_NORMAL_HALF).cast(FLOAT32) * _SMALLEST_NORMAL_HALF
     return where(x.equals(x), call("copysign", rounded(abs(x) + lift) - lift, x), x)
+
+
+def rounded_for_table(x: Expr, dtype: DType, slot: int, seed: Expr, number: int) -> Expr:
+    """Return what to store for `x` in the buffer `slot`, which holds `dtype`.
+
+    Half types are rounded stochastically. `number` is 0 for a weight and counts its tables of state
+    from 1, so that each gets noise of its own from the one seed.
+    """
+    if dtype not in HALVES:
+        return x
+    if number:
+        seed = seed.cast(UINT32) + (rounding_seed(number) >> 1)
+    return round_stochastically(x, dtype, position(slot), seed)
+
+
+def needs_seed(dtypes: Iterable[DType]) -> bool:
+    """Return whether an update of tables of these types rounds stochastically."""
+    return any(dtype in HALVES for dtype in dtypes)
 
 
 def rounding_seed(*parts: int) -> int:

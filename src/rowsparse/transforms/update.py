@@ -23,8 +23,7 @@ from rowsparse.engine.tracing import Tracer, untraced
 from rowsparse.exports import named_in_pickles
 from rowsparse.ops.constants import constant_number
 from rowsparse.ops.storage import asarray, with_type
-from rowsparse.program.expr import position
-from rowsparse.program.rounding import round_stochastically
+from rowsparse.program.rounding import rounded_for_table
 from rowsparse.transforms.symbolic import Argument, Graph, Signatures
 from rowsparse.transforms.writable import WritableArray, check_no_overlap
 
@@ -184,7 +183,7 @@ class _UpdateKernel:
         g, *tables = graph.inputs[: 1 + len(results)]
         domain = Domain(g.type.shape, min(g.type.ndim, 1), None if every_row else g.support)
         lowering, stores = Lowering(domain), {}
-        for table, new in zip(tables, results, strict=True):
+        for k, (table, new) in enumerate(zip(tables, results, strict=True)):
             if new is table:
                 continue
             axes, dtype = domain.axes(table.type.shape), table.type.dtype
@@ -193,7 +192,7 @@ class _UpdateKernel:
             slot = lowering.slot(table, axes, VALUES)
             if seed and dtype in HALVES:
                 bits = lowering.value(seed, ()).cast(INT64)
-                value = round_stochastically(value, dtype, position(slot), bits)
+                value = rounded_for_table(value, dtype, slot, bits, k)
             stores[slot] = value
         for read in lowering.reads:
             across_rows = read.node in (g, *tables) and read.view[:1] not in ((), domain.shape[:1])

@@ -11,12 +11,11 @@ import torch
 from rowsparse.backends import backend, requested_backend
 from rowsparse.backends.cpu.callable import step_kernels
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import HALVES
 from rowsparse.kernels.unsummed import Unsummed, dense_values, over_segments
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import RuleCall, plan_update
 from rowsparse.optim.step_history import Ring, StepHistory
-from rowsparse.program.rounding import rounding_seed
+from rowsparse.program.rounding import needs_seed, rounding_seed
 from rowsparse.torch import internals
 from rowsparse.torch.dense_compat.hook import stored_gradient
 from rowsparse.torch.optim.fits import Fit
@@ -58,6 +57,7 @@ class Bundle:
         """`addresses` has those of each update's `tensors`."""
         self._fits, (_, self._kind, self.backend, _, fused) = fits, fits[0]
         self._is_fused, self._numbers = fused is not None, [x.number for x in updates]
+        self._is_seeded = needs_seed(self._kind.dtypes)
         self._weights = [x.tensors[0] for x in updates]
         self.weights = {id(p): p for p in self._weights}
         self.spans = [(x[0], fit.nbytes) for x, fit in zip(addresses, fits, strict=True)]
@@ -83,7 +83,7 @@ class Bundle:
         self.step, self.call = step, algorithm.call_at(step)
         self._gradients, self._memory = gradients, memory
         self.seeds: list[int] = []
-        if self._kind.dtype in HALVES:
+        if self._is_seeded:
             self.seeds = [rounding_seed(algorithm.seed, step, k) for k in self._numbers]
 
     def launches(self) -> list[Launch]:

@@ -12,11 +12,12 @@ import torch
 from rowsparse.backends import CPU, CurrentBackend, backend, requested_backend
 from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.gpu.conversions import torch_type
-from rowsparse.dtypes import HALVES, compute_type
 from rowsparse.kernels.unsummed import Unsummed
 from rowsparse.optim.algorithm import Algorithm
 from rowsparse.optim.plans import RuleVariant, UpdateKind, is_better_dense, plan_fused_update
+from rowsparse.program.rounding import needs_seed
 from rowsparse.torch import internals
+from rowsparse.torch.optim.state import state_types
 from rowsparse.torch.optim.update import Update
 from rowsparse.torch.table.pending_gradient import Summed
 from rowsparse.torch.views import FLOAT_TYPES, backend_for
@@ -68,6 +69,7 @@ class Fits:
         """Return the fit of each update, or None if it has none. Subclass hooks must be off."""
         tensors: list[Any] = []
         made_for: list[object] = [backend(), requested_backend(), len(updates[0].tensors)]
+        made_for.append(getattr(algorithm, "state_dtype", None))
         for update in updates:
             tensors += update.tensors
             if (kind := type(g := update.gradient)) is Unsummed:
@@ -115,7 +117,9 @@ def _fit(algorithm: Algorithm, update: Update, bundles: dict[Hashable, int]) -> 
         return None
     dtype, shape, device = FLOAT_TYPES[p.dtype], tuple(p.shape), backend_for(p, "a parameter")
     shapes, is_sparse = tuple(algorithm.state_shapes(shape).values()), type(g) in (Summed, Unsummed)
-    tables = [(torch_type(compute_type(dtype)), x, torch.strided, p.device) for x in shapes]
+    dtypes = tuple(state_types(algorithm, dtype).values())
+    pairs = zip(dtypes, shapes, strict=True)
+    tables = [(torch_type(x), y, torch.strided, p.device) for x, y in pairs]
     if [*map(_signature, (update.count, *state))] != [_STEP_COUNT, *tables]:
         return None
     if is_sparse:
@@ -126,7 +130,7 @@ def _fit(algorithm: Algorithm, update: Update, bundles: dict[Hashable, int]) -> 
     if not is_alike or (update.every_row and is_better_dense(shape)):
         return None
     every_row = update.every_row and type(g) is Summed  # An `Unsummed` one gets the other rows.
-    kind = UpdateKind(dtype, (shape, *shapes), dtype, is_sparse, every_row)
+    kind = UpdateKind((dtype, *dtypes), (shape, *shapes), dtype, is_sparse, every_row)
     fused = _FusedPrograms(kind) if type(g) is Unsummed else None
-    key = (kind, device) if fused is None else dtype in HALVES
+    key = (kind, device) if fused is None else needs_seed(kind.dtypes)
     return Fit(bundles.setdefault(key, len(bundles)), kind, device, p.nbytes, fused)

@@ -32,6 +32,7 @@ class GroupRule(NamedTuple):
     moves_others: bool  # whether a step moves the rows that a sparse gradient lacks
     is_scaled: bool  # whether the update needs norms of the whole tensor, which bundles cannot give
     zero_gradient: object  # the algorithm's answer, unless it is scaled
+    state_dtype: object  # the algorithm's, for those that compare rules without it
 
     @classmethod
     def of(cls, algorithm: Algorithm, lazy: bool) -> "GroupRule":
@@ -39,7 +40,15 @@ class GroupRule(NamedTuple):
         is_scaled = isinstance(algorithm, ScaledByNorms)
         answer = None if lazy or is_scaled else algorithm.zero_gradient()
         moves_others = not lazy and answer is not UNCHANGED
-        return cls(algorithm, tuple(algorithm.state_shapes(())), moves_others, is_scaled, answer)
+        names = tuple(algorithm.state_shapes(()))
+        return cls(
+            algorithm,
+            names,
+            moves_others,
+            is_scaled,
+            answer,
+            getattr(algorithm, "state_dtype", None),
+        )
 
 
 class Update:
