@@ -38,6 +38,7 @@ ORDER = [
     "torch/dense_compat/test_aliases.py",
     "torch/modules/test_mixed_collection.py",
     "torch/modules/test_dynamic.py",
+    "torch/modules/test_features.py",
     "torch/modules/test_top_k.py",
     "torch/persistence/test_checkpoint.py",
     "torch/optim/test_layerwise.py",

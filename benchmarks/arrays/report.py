@@ -41,10 +41,11 @@ def text(rows: Sequence[Row], worst: int = 15) -> str:
         **{f"Layout: {name}": [row for row in rows if row.layout == name] for name in LAYOUTS},
     }
     slowest = sorted((row for row in rows if row.peer), key=lambda row: row.net_ratio)
+    wasteful = sorted((row for row in rows if row.wastes_memory), key=lambda row: -row.our_bytes)
     lists = {
         "The slowest rows:": slowest[:worst],
         "Rows that failed:": [row for row in rows if row.problem],
-        "Rows that take over twice the peer's memory:": [row for row in rows if row.wastes_memory],
+        f"Of {len(wasteful)} rows with over twice the peer's memory, the largest:": wasteful[:5],
     }
     parts = [table(_SUMMARY, [_summary(*group) for group in groups.items() if group[1]])]
     for title, listed in lists.items():
