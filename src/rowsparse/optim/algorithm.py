@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any, ClassVar, Self, get_type_hints
 
 from rowsparse.arrays.types import Shape
+from rowsparse.dtypes import DType
 from rowsparse.ops.constants import constant_number
 from rowsparse.optim.plans import Rule, RuleCall
 from rowsparse.optim.transition import REPLAY, Scalars, ZeroGradient
@@ -35,6 +36,8 @@ class Algorithm(ABC):
 
     # Tables of state that PyTorch's checkpoints lack until a step has used them.
     optional_state: ClassVar[tuple[str, ...]] = ()
+    # The type of the state that has a value for each weight, once an optimizer has chosen one.
+    state_dtype: ClassVar[DType | None] = None
     _last_call: ClassVar[tuple[int, RuleCall] | None] = None  # until an instance has its own
 
     def __post_init__(self) -> None:
@@ -80,6 +83,11 @@ class Algorithm(ABC):
     def initial_state(self) -> float:
         """The value that every table of state starts from."""
         return 0.0
+
+    @property
+    def precise_state(self) -> tuple[str, ...]:
+        """The tables of state that `state_dtype` must leave at their full precision."""
+        return ()
 
     def possible_state_shapes(self, shape: Shape) -> dict[str, Shape]:
         """Return the `state_shapes` with every option switched on."""

@@ -9,13 +9,13 @@ from rowsparse.backends import backend
 from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import FLOAT64, HALVES, INT32, INT64, DType
+from rowsparse.dtypes import FLOAT64, INT32, INT64, DType
 from rowsparse.optim.plans import RuleCall
 from rowsparse.optim.step_history import INTEGER_SCALAR, Ring, StepHistory
 from rowsparse.optim.transition import Scalars, Transition
 from rowsparse.program.expr import load, position, where
 from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
-from rowsparse.program.rounding import round_stochastically
+from rowsparse.program.rounding import rounded_for_table
 
 _SWEEP_EVERY = 16  # steps
 
@@ -111,8 +111,7 @@ def _catch_up_program(transition: Transition, *dtypes: DType) -> Program:
         *[INTEGER_SCALAR] * 2,
     ]
     *values, seed, now = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
-    weight, *state = transition.apply(values[len(dtypes) :], *values[: len(dtypes)])
-    if dtypes[0] in HALVES:
-        weight = round_stochastically(weight, dtypes[0], position(0), seed)
-    stores = {**dict(enumerate([weight, *state])), len(buffers): now}
+    tables = transition.apply(values[len(dtypes) :], *values[: len(dtypes)])
+    stores = {k: rounded_for_table(x, dtypes[k], k, seed, k) for k, x in enumerate(tables)}
+    stores[len(buffers)] = now
     return build([*buffers, Buffer(INT32, INDEXED, wide=False)], stores)

@@ -52,9 +52,9 @@ class ReplayRing(Ring):
     def catch_up_program(
         self, tables: Sequence[DenseArray], slots: DenseArray
     ) -> tuple[Program, list[BoundOperand]]:
-        dtype, shapes = tables[0].dtype, tuple(x.shape for x in tables)
-        program, sources, constants = _replay_program(self._replay, dtype, shapes)
-        count = self._replay.variant.input_count(dtype, len(tables)) - 1 - len(tables)
+        dtypes, shapes = tuple(x.dtype for x in tables), tuple(x.shape for x in tables)
+        program, sources, constants = _replay_program(self._replay, dtypes, shapes)
+        count = self._replay.variant.inputs_for(dtypes) - 1 - len(tables)
         rows, missed, *numbers = placeholders(2 + count)
         values: list[BoundOperand] = [0, *[(x, rows) for x in tables], *numbers, *constants]
         return program, [*[values[source or 0] for source in sources], missed]
@@ -86,16 +86,16 @@ class ReplayRing(Ring):
 
 @lru_cache(maxsize=256)
 def _replay_program(
-    replay: Replay, dtype: DType, shapes: tuple[Shape, ...]
+    replay: Replay, dtypes: tuple[DType, ...], shapes: tuple[Shape, ...]
 ) -> tuple[Program, list[int | None], list[float]]:
     """Turn the program of a sparse step into one that repeats it with a gradient of zero.
 
     Returns the program, its buffers' sources as in `RowUpdate._layout`, and the constants. After
     those buffers comes one more, for the number of steps that each row has missed.
     """
-    update = UpdateKind(dtype, shapes, dtype, sparse=True, every_row=False)
+    update = UpdateKind(dtypes, shapes, dtypes[0], sparse=True, every_row=False)
     (program, sources, *_), constants = replay.variant.layout(update)
-    count, inputs = len(sources), replay.variant.input_count(dtype, len(shapes))
+    count, inputs = len(sources), replay.variant.inputs_for(dtypes)
     buffers = list(program.buffers)
     for slot, source in enumerate(sources):
         if source == 0:

@@ -61,6 +61,11 @@ class RMSprop(Algorithm):
         extra = ["grad_avg"] * bool(self.centered) + ["momentum_buffer"] * bool(self.momentum)
         return dict.fromkeys(["square_avg", *extra], shape)
 
+    @property
+    def precise_state(self) -> tuple[str, ...]:
+        """The two averages whose difference is the variance, which rounding could make negative."""
+        return ("square_avg", "grad_avg") if self.centered else ()
+
     def rule(self, step: int) -> tuple[Rule, Scalars]:
         return rmsprop, {
             "lr": self.lr,
