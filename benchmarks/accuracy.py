@@ -2,13 +2,15 @@
 
 import argparse
 import copy
-import itertools
+import math
 
 import pandas as pd
 import torch
 from torch import nn
 
 import rowsparse.torch as rst
+
+BETAS = [(0.9, 0.999), (0.8, 0.995), (0.9, 0.98), (0.9, 0.95), (0.95, 0.98), (0.95, 0.95)]
 
 
 def twins(model, name, **options):
@@ -19,25 +21,35 @@ def twins(model, name, **options):
     ]
 
 
-def worst_gap(betas):
-    """The largest error of one catch-up, as a share of the distance that the row moves in it."""
-    worst, sizes = 0.0, torch.logspace(-10, 0, 101, dtype=torch.float64)[None]
-    for first, gap in itertools.product((1, 2, 10, 90, 273, 1000), (3, 10, 30, 100, 1000)):
-        # A tall table, so that the sweep does not shorten the gap.
-        table = nn.Embedding.from_pretrained(torch.zeros(70_000, 101).double(), freeze=False)
-        small, moved = nn.Embedding.from_pretrained(sizes * 0, freeze=False), []
-        for module, library in ((rst.convert(table), rst.optim), (small, torch.optim)):
-            optimizer, row = library.Adam(module.parameters(), 1.0, betas), torch.tensor([0])
-            for step in range(1, first + gap + 1):
-                optimizer.zero_grad()
-                count = int(step == first)
-                module(row[:count]).backward(sizes[:count])
-                optimizer.step()
-                if count:
-                    start = module(row).detach()
-            moved.append(module(row).detach() - start)
-        worst = max(worst, float((moved[0] / moved[1] - 1).abs().max()))
-    return worst
+RATES = {
+    "constant": lambda step: 1.0,
+    "warm-up and cosine decay": lambda step: min(step / 200, 0.5 + 0.5 * math.cos(step / 450)),
+    "restarts from zero": lambda step: max(step % 300 - 150, 0) / 150,
+    "jumps": lambda step: (0.001, 1.0, 0.13, 1.0)[step // 170 % 4],
+}
+
+
+def worst_gap(betas, rate):
+    """The largest error of a row after a gap, as a share of the distance that it moves in it."""
+    sizes = torch.logspace(-12, 0, 49, dtype=torch.float64)
+    firsts = torch.tensor([*range(1, 30), *range(30, 400, 7), 1000])
+    first, gap = torch.cartesian_prod(firsts, torch.tensor([1, 3, 10, 30, 60, 100, 200, 400])).T
+    # A tall table, so that the sweep does not shorten the gaps.
+    table = nn.Embedding.from_pretrained(torch.zeros(70_000, len(sizes)).double(), freeze=False)
+    small, moved = nn.Embedding.from_pretrained(table.weight[: len(gap)].clone(), False), []
+    for module, library in ((rst.convert(table), rst.optim), (small, torch.optim)):
+        optimizer = library.Adam(module.parameters(), 1.0, betas)
+        move = torch.zeros(len(gap), len(sizes), dtype=torch.float64)
+        for step in range(1, int((first + gap).max()) + 1):
+            optimizer.param_groups[0]["lr"] = rate(step)
+            optimizer.zero_grad()
+            starting, ending = (torch.nonzero(x == step)[:, 0] for x in (first, first + gap))
+            module(starting).backward(sizes.expand(len(starting), -1))
+            optimizer.step()
+            move[starting] -= module(starting).detach()
+            move[ending] += module(ending).detach()
+        moved.append(move)
+    return float((moved[0] / moved[1] - 1)[moved[1] != 0].abs().max())
 
 
 def factorization(path, scale):
@@ -78,6 +90,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for scale in (1, 1e-4) if options.ratings else ():
         print(f"ratings, loss times {scale}: {factorization(options.ratings, scale):.1e}")
-    for betas in ((0.9, 0.999), (0.9, 0.9999), (0.8, 0.999), (0.5, 0.999), (0.99, 0.99)):
-        print(f"worst single gap, betas {betas}: {worst_gap(betas):.1e}", flush=True)
+    for betas in BETAS:
+        errors = ", ".join(f"{name} {worst_gap(betas, rate):.1e}" for name, rate in RATES.items())
+        print(f"worst single gap, betas {betas}: {errors}", flush=True)
     print(f"a million steps: {long_run(10**6):.1e}")

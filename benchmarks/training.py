@@ -183,6 +183,13 @@ def adamw_step(height: int, device: str = "cpu", lazy: bool = False) -> Callable
     return bag_step(module, rst.optim.AdamW, rst.clip_grad_norm_, lazy=lazy)
 
 
+def beside_dense_adamw(optimizer: Callable[..., Any]) -> Sides:
+    """A step with the betas that language models use."""
+    ours = bag_step(bag(rst.EmbeddingBag), optimizer, betas=(0.9, 0.95))
+    dense = bag_step(bag(nn.EmbeddingBag), torch.optim.AdamW, betas=(0.9, 0.95), fused=True)
+    return ours, {"dense fused `AdamW`": dense}
+
+
 STEPS: Workloads = {
     f"{LARGE}, Adagrad": lambda: (adagrad_step(), {"FBGEMM": fbgemm_step("EXACT_ADAGRAD")}),
     f"{LARGE}, Adagrad, beside PyTorch": lambda: (
@@ -200,6 +207,10 @@ STEPS: Workloads = {
     f"{LARGE}, clipped AdamW, beside our lazy step": lambda: (
         adamw_step(HEIGHT),
         {"`lazy=True`": adamw_step(HEIGHT, lazy=True)},
+    ),
+    f"{LARGE}, AdamW with betas of (0.9, 0.95)": partial(beside_dense_adamw, rst.optim.AdamW),
+    f"{LARGE}, row-wise Adam with betas of (0.9, 0.95)": partial(
+        beside_dense_adamw, rst.optim.RowwiseAdam
     ),
     f"{LARGE}, AdamW, with the whole table read at every step": whole_reads,
 }

@@ -80,6 +80,11 @@ class Algorithm(ABC):
         return REPLAY
 
     @property
+    def dropped_state(self) -> tuple[str, ...]:
+        """The `optional_state` that a step under these options outdates, and so discards."""
+        return ()
+
+    @property
     def initial_state(self) -> float:
         """The value that every table of state starts from."""
         return 0.0

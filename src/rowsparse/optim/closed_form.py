@@ -9,10 +9,10 @@ from rowsparse.backends import backend
 from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import FLOAT64, INT32, INT64, DType
+from rowsparse.dtypes import FLOAT64, INT32, INT64
 from rowsparse.optim.plans import RuleCall
 from rowsparse.optim.step_history import INTEGER_SCALAR, Ring, StepHistory
-from rowsparse.optim.transition import Scalars, Transition
+from rowsparse.optim.transition import Transition, Trend
 from rowsparse.program.expr import load, position, where
 from rowsparse.program.program import INDEXED, SCALAR, Buffer, Program, build
 from rowsparse.program.rounding import rounded_for_table
@@ -44,15 +44,15 @@ class ClosedFormRing(Ring):
         for numbers, start in zip(self._arrays, transition.identity, strict=False):
             numbers[...] = start
         self._extending: BoundProgram | None = None
-        self._first: Scalars | None = None  # the arguments of the first step since runs last ended
+        self._trend: Trend = ()
 
     def _ends_runs(self, call: RuleCall) -> bool:
-        return self._transition.ends_runs(self.step + 1, self._first or call.scalars, call.scalars)
+        return self._transition.follow(self._trend, call.scalars) is None
 
     def copy(self) -> Self:
         ring = type(self)(self._transition, self.step, self.sweep_parts)
         ring._arrays = [x.copy() for x in self._arrays]
-        ring._first, ring.is_from_the_start = self._first, self.is_from_the_start
+        ring._trend, ring.is_from_the_start = self._trend, self.is_from_the_start
         ring._set_time(self.step, self.now)
         return ring
 
@@ -65,7 +65,8 @@ class ClosedFormRing(Ring):
             *[(x, their_slots) for x in self._arrays[len(self._transition.identity) :]],
             *(seed, now, (slots, rows)),
         ]
-        return _catch_up_program(self._transition, *[x.dtype for x in tables]), operands
+        buffers = [Buffer(x.dtype, INDEXED, wide=x.ndim > 1) for x in tables]
+        return _catch_up_program(self._transition, *buffers), operands
 
     def prepare_catch_up(
         self, history: StepHistory, kernel: BoundProgram, rows: DenseArray, slots: DenseArray
@@ -79,8 +80,9 @@ class ClosedFormRing(Ring):
             operands = [*self._arrays, *placeholders(len(scalars) + 1)]
             self._extending = BoundProgram(program, 1, operands)
         launch = self._extending.at_addresses(self.size, (*scalars, self.next), self._arrays)
-        first = call.scalars if self._first is None or self._ends_runs(call) else self._first
-        return [launch], partial(setattr, self, "_first", first)
+        follow = self._transition.follow
+        trend = follow(self._trend, call.scalars) or follow((), call.scalars)
+        return [launch], partial(setattr, self, "_trend", trend)
 
 
 @lru_cache(maxsize=256)
@@ -100,18 +102,18 @@ def _extend_program(transition: Transition, scalars: int) -> Program:
 
 
 @lru_cache(maxsize=256)
-def _catch_up_program(transition: Transition, *dtypes: DType) -> Program:
+def _catch_up_program(transition: Transition, *of_tables: Buffer) -> Program:
     """Build the program that applies missed steps.
 
     Its operands are the tables, the factors, a seed, the present slot and the rows' slots.
     """
     buffers = [
-        *(Buffer(dtype, INDEXED) for dtype in dtypes),
+        *of_tables,
         *[Buffer(FLOAT64, INDEXED, wide=False)] * len(transition.identity),
         *[INTEGER_SCALAR] * 2,
     ]
     *values, seed, now = (load(slot, buffer.dtype) for slot, buffer in enumerate(buffers))
-    tables = transition.apply(values[len(dtypes) :], *values[: len(dtypes)])
-    stores = {k: rounded_for_table(x, dtypes[k], k, seed, k) for k, x in enumerate(tables)}
+    tables = transition.apply(values[len(of_tables) :], *values[: len(of_tables)])
+    stores = {k: rounded_for_table(x, buffers[k].dtype, k, seed, k) for k, x in enumerate(tables)}
     stores[len(buffers)] = now
     return build([*buffers, Buffer(INT32, INDEXED, wide=False)], stores)

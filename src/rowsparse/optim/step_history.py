@@ -149,7 +149,7 @@ class StepHistory:
         ring.histories.add(self)
 
     def bind(self, tables: Sequence[DenseArray], ring: Ring | None = None) -> None:
-        """Catch rows up in these matrices, which are the weight and then its state, from now on."""
+        """Catch rows up in the weight, which is a matrix, and then its state, from now on."""
         ring, width, native = ring or self.ring, tables[0].shape[1], None
         program, operands = ring.catch_up_program(tables, self._slots)
         kernel = BoundProgram(program, width, operands)

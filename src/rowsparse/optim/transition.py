@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from rowsparse.program.expr import Expr
 
 Scalars: TypeAlias = Mapping[str, Any]  # a rule's keyword arguments: floats, bools or None
+Trend: TypeAlias = tuple[float, ...]
 
 
 class Transition(ABC):
@@ -31,13 +32,13 @@ class Transition(ABC):
     def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
         """Return the coefficients for a run that is one step longer."""
 
-    def ends_runs(self, step: int, first: Scalars, present: Scalars) -> bool:
-        """Return whether every row must catch up before `step`, for the closed form to be accurate.
+    def follow(self, trend: Trend, rule_arguments: Scalars) -> Trend | None:
+        """Add a step to the `trend`, which is what an approximate closed form notes about steps.
 
-        `present` has the rule's arguments at that step, and `first` those at the first step since
-        the runs last ended. An exact closed form never needs this.
+        The result is None if every row must catch up before this step, for the closed form to stay
+        accurate. The step then follows an empty trend, as the first one does, which must succeed.
         """
-        return False
+        return ()
 
     def factors(self, coefficients: Sequence[Expr]) -> Sequence[Expr]:
         """Convert a run's coefficients to equally many factors, which `apply` takes.

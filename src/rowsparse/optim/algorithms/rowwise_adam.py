@@ -1,15 +1,19 @@
 """AdamW with one second moment for each row."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from rowsparse.arrays.types import Shape
+from rowsparse.dtypes import FLOAT64
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops.shape import reshape
 from rowsparse.ops.unary import sqrt
 from rowsparse.optim.algorithm import Algorithm, Rule
 from rowsparse.optim.algorithms.adam import checked_betas, corrected_arguments
+from rowsparse.optim.algorithms.adam_drift import drift_for, shrink_of
 from rowsparse.optim.algorithms.rowwise_adagrad import mean_square_of_rows
-from rowsparse.optim.transition import Scalars
+from rowsparse.optim.transition import Scalars, Transition, ZeroGradient
+from rowsparse.program.expr import Expr
 
 
 @dataclass
@@ -56,6 +60,10 @@ class RowwiseAdam(Algorithm):
         super().__post_init__()
         self.betas = checked_betas(self.betas)
 
+    @property
+    def dropped_state(self) -> tuple[str, ...]:
+        return () if self.betas[0] else ("exp_avg",)
+
     def state_shapes(self, shape: Shape) -> dict[str, Shape]:
         return self.possible_state_shapes(shape) if self.betas[0] else {"exp_avg_sq": shape[:1]}
 
@@ -69,6 +77,9 @@ class RowwiseAdam(Algorithm):
             "shrink": 1 - self.lr * self.weight_decay if self.weight_decay else None,
             "maximize": bool(self.maximize),
         }
+
+    def zero_gradient(self) -> ZeroGradient:
+        return drift_for(self.betas) if self.betas[0] else _DECAY
 
 
 def rowwise_adam(
@@ -90,3 +101,21 @@ def rowwise_adam(
     w = w if shrink is None else w * shrink
     first = [] if b1 is None else [m]
     return w - m * (rate / (sqrt(v) + eps)), *first, reshape(v, moments[-1].shape)
+
+
+class _Decay(Transition):
+    """With no first moment, the weight and the second moment each shrink by a product."""
+
+    identity = (1.0, 1.0)
+
+    def scalars(self, rule_arguments: Scalars) -> list[float]:
+        return [shrink_of(rule_arguments), rule_arguments["b2"]]
+
+    def extend(self, coefficients: Sequence[Expr], *scalars: Expr) -> Sequence[Expr]:
+        return [x * factor for x, factor in zip(coefficients, scalars, strict=True)]
+
+    def apply(self, factors: Sequence[Expr], *tables: Expr) -> Sequence[Expr]:
+        return self.extend([x.cast(FLOAT64) for x in tables], *factors)
+
+
+_DECAY = _Decay()
