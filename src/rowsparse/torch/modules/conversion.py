@@ -12,7 +12,14 @@ from rowsparse.torch.autograd.accumulation import GradientAccumulator, accumulat
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.diagnosis.warning import warn
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag
-from rowsparse.torch.modules.table_module import TableModule, VersionedModule, check_model
+from rowsparse.torch.modules.moving import move_to_folder
+from rowsparse.torch.modules.table_module import (
+    Folder,
+    TableModule,
+    VersionedModule,
+    check_model,
+    checked_folder,
+)
 from rowsparse.torch.optim.conversion import convert_optimizer
 from rowsparse.torch.table.memory import use_huge_pages
 from rowsparse.torch.table.store import store_for, store_of, stores_of
@@ -48,7 +55,7 @@ def blank_module(kind: type) -> TableModule:
 
 
 @exported_from("rowsparse.torch")
-def convert(model: C) -> C:
+def convert(model: C, *, folder: Folder = None) -> C:
     """Give a model's tables or one parameter sparse gradients, or make an optimizer ours.
 
     In a model, `nn.Embedding` and `nn.EmbeddingBag` modules become ours in place, so their
@@ -65,13 +72,21 @@ def convert(model: C) -> C:
 
     Args:
         model: A module, which may itself be a table; a parameter; or an optimizer.
+        folder: A folder into whose files the tables move, a piece at a time, as if they had been
+            built with `folder`. Their state in an optimizer of `rowsparse.torch.optim` follows
+            them. A module on the meta device gets its file when it gets its rows. A bare parameter
+            leaves its file if it is given new memory, so cast and load it first.
 
     Returns:
         The same object.
 
     Raises:
-        TypeError: If `model` is none of those, or an optimizer that we have no class for.
+        TypeError: If `model` is none of those, or an optimizer that we have no class for, or an
+            optimizer with a `folder`.
         ValueError: If a parameter has no dimensions, or an optimizer has an option that ours lacks.
+            With `folder`, also if a table is on a GPU, is a bare parameter on the meta device, or
+            shares only part of its memory with another tensor of the model.
+        OSError: If the folder lacks the room. No table has moved, unless only state did not fit.
 
     Example:
         >>> import torch, rowsparse.torch as rst
@@ -81,11 +96,20 @@ def convert(model: C) -> C:
         >>> type(rst.convert(torch.optim.Adam(model.parameters()))) is rst.optim.Adam
         True
     """
+    path = checked_folder(folder)
     if isinstance(model, torch.optim.Optimizer):
+        if path:
+            raise TypeError("an optimizer's state follows its tables; convert those with folder")
         convert_optimizer(model)
     elif isinstance(model, nn.Parameter):
+        _check_parameter(model)
+        if path:
+            _move_tables({model: "the parameter"}, [], path)
         _convert_parameter(model)
     elif isinstance(model, nn.Module):
+        if path:
+            _move_modules(model, path)
+            _remember_folder(model, path)
         _convert_modules(model)
     else:
         raise TypeError(
@@ -94,11 +118,64 @@ def convert(model: C) -> C:
     return model
 
 
-def _convert_parameter(p: nn.Parameter) -> None:
+def _move_tables(tables: dict[torch.Tensor, str], others: list[torch.Tensor], folder: str) -> None:
+    for p, title in tables.items():
+        if p.is_meta:
+            raise ValueError(
+                f"{title} is a bare parameter on the meta device, and so cannot remember a folder; "
+                "call to_empty(device='cpu') first, whose tensors take no memory until written"
+            )
+    move_to_folder(tables, others, folder)
+
+
+def _move_modules(model: nn.Module, folder: str) -> None:
+    """Move the rows of what are or will become the tables of a model."""
+    tables = {p for p in model.parameters() if store_of(p)}
+    later = set()  # the meta weights of modules that will see to it themselves
+    for module in model.modules():
+        is_table = isinstance(module, (*_TORCH_CLASSES, TableModule))
+        if is_table and (weight := internals.own_weight(module)) is not None:
+            if weight.is_meta and _is_or_becomes_ours(module):
+                later.add(weight)
+            elif weight.is_floating_point():
+                tables.add(weight)
+    titles = {
+        p: f"table {name!r}" if name else "the table"
+        for p, name in parameter_names(model).items()
+        if p in tables and p not in later
+    }
+    _move_tables(titles, [*model.parameters(), *model.buffers()], folder)
+
+
+def _remember_folder(model: nn.Module, folder: str) -> None:
+    """Have our modules keep their rows in the folder when they are cast, loaded or sharded."""
+    for module in model.modules():
+        if _is_or_becomes_ours(module):
+            vars(module)["_folder"] = folder
+        if isinstance(module, VersionedModule):
+            for table in vars(module).get("_stacked", {}).values():
+                table._folder = folder
+
+
+def _is_or_becomes_ours(module: nn.Module) -> bool:
+    """Return whether a module has a weight of its own, and after `convert` has a class of ours."""
+    is_plain = isinstance(module, _TORCH_CLASSES) and _has_torchs_forward(module)
+    is_table = is_plain or isinstance(module, TableModule)
+    return is_table and internals.own_weight(module) is not None
+
+
+def _has_torchs_forward(module: nn.Module) -> bool:
+    return any(getattr(module.forward, "__func__", None) is kind.forward for kind in _OUR_CLASSES)
+
+
+def _check_parameter(p: nn.Parameter) -> None:
     if not p.ndim:
         raise ValueError("a table needs at least one dimension, but the parameter has none")
     if p.layout is not torch.strided or not p.is_floating_point():
         raise TypeError(f"a table must be dense and floating-point, not {p.layout} {p.dtype}")
+
+
+def _convert_parameter(p: nn.Parameter) -> None:
     if store_of(p) is None and (store := store_for(p)):
         store.is_indexed_only = True
         accumulator_of_table(p)
@@ -115,9 +192,10 @@ def _convert_modules(model: nn.Module) -> None:
         if (weight := internals.own_weight(module)) is None:
             left_alone.append(f"{name or 'the model'} ({type(module).__name__})")
             continue
-        if any(getattr(module.forward, "__func__", None) is kind.forward for kind in _OUR_CLASSES):
+        if _has_torchs_forward(module):
             _change_class(module, sparse=weight not in tied)
         elif weight.is_floating_point():
+            _check_parameter(weight)
             _convert_parameter(weight)
     for p, name in parameter_names(model).items():
         if name and (store := store_of(p)):

@@ -14,6 +14,7 @@ from rowsparse.backends.cpu.mapping import (
     folder_at,
     is_in_a_file,
     is_in_a_shared_file,
+    release_pages,
     zeros_in_folder,
     zeros_on_demand,
 )
@@ -115,6 +116,14 @@ def copy_of(
     for piece in () if x.is_meta else pieces_of(x.shape, x.itemsize):
         out[piece] = convert(x[piece])
     return out
+
+
+def fill_file(out: torch.Tensor, x: torch.Tensor) -> None:
+    """Copy `x` into the new file of `out`, of which at most one piece is resident at a time."""
+    x, mapped = x.detach(), out.view(-1).view(torch.uint8).numpy()
+    for piece in pieces_of(x.shape, x.itemsize):
+        out[piece] = x[piece]
+        release_pages(mapped)
 
 
 def zeros_beside(weight: torch.Tensor, shape: Shape, dtype: DType) -> torch.Tensor:

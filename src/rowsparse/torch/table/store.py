@@ -33,7 +33,7 @@ from rowsparse.torch.diagnosis.causes import EDIT, LINE
 from rowsparse.torch.diagnosis.warning import users_line
 from rowsparse.torch.ranks.placement import ShardedPlacement
 from rowsparse.torch.table.coo import sum_of
-from rowsparse.torch.table.memory import zeros_beside
+from rowsparse.torch.table.memory import fill_file, folder_of, zeros_beside
 from rowsparse.torch.table.pending import PendingSteps
 from rowsparse.torch.table.pending_gradient import (
     GradientPart,
@@ -113,6 +113,20 @@ class Store(PendingSteps):
         """Register one of our optimizers, under which indexing the weight has a sparse gradient."""
         self.followers.add(optimizer)
         self.watch_uses(weight)
+        self.move_state_beside(weight, optimizer)
+
+    @internals.without_subclass_hooks
+    def move_state_beside(self, weight: torch.Tensor, optimizer: Follower) -> None:
+        """Move an optimizer's state into the weight's folder, if any. This takes the lock."""
+        if not (folder := folder_of(weight)):
+            return
+        with self.lock:
+            state = optimizer._row_state(weight)[0]
+            for name in [k for k, x in state.items() if torch.is_tensor(x) and x.ndim]:
+                if (x := state[name]).numel() and not x.is_sparse and folder_of(x) != folder:
+                    self.flush()
+                    fill_file(new := zeros_beside(weight, x.shape, as_dtype(x.dtype)), x)
+                    state[name] = new
 
     @property
     def ids_are_rows(self) -> bool:
