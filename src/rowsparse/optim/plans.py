@@ -18,7 +18,7 @@ from rowsparse.backends.binding import BoundOperand, BoundProgram, placeholders
 from rowsparse.backends.cpu.callable import CallableProgram
 from rowsparse.backends.dense import DenseArray
 from rowsparse.backends.interrupts import Launch
-from rowsparse.dtypes import DType, compute_type
+from rowsparse.dtypes import DType
 from rowsparse.engine.loop_plan import Layout
 from rowsparse.kernels.storage import to_dense
 from rowsparse.kernels.unsummed import OUTPUT, ROWS, TERMS
@@ -50,10 +50,6 @@ class RuleVariant:
         self._example = {name: x(1) if x in (int, float) else x for name, x in arguments}
         self.number_types = [x for _, x in arguments if x in (int, float)]
 
-    def input_count(self, dtype: DType, tables: int) -> int:
-        """Return the number of the kernel's inputs, if the state has the usual type."""
-        return self.inputs_for([dtype] * tables)
-
     def inputs_for(self, dtypes: Sequence[DType]) -> int:
         """Return the number of the kernel's inputs: gradient, tables, any seed, and numbers."""
         return 1 + len(dtypes) + needs_seed(dtypes) + len(self.number_types)
@@ -61,8 +57,6 @@ class RuleVariant:
     def layout(self, kind: "UpdateKind") -> tuple[Layout, list[float]]:
         """Trace the rule for an update of that kind, and return its layout and constants."""
         dtypes, shapes = kind.dtypes, kind.shapes
-        if not isinstance(dtypes, tuple):
-            dtypes = (dtypes, *[compute_type(dtypes)] * (len(shapes) - 1))
         gradient = array_type(shapes[0], kind.gradient_dtype, ROW_SPARSE if kind.sparse else DENSE)
         tables = [array_type(x, dtype) for x, dtype in zip(shapes, dtypes, strict=True)]
         update = _update_for(self.rule, True, kind.every_row)

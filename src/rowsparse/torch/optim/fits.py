@@ -69,7 +69,7 @@ class Fits:
         """Return the fit of each update, or None if it has none. Subclass hooks must be off."""
         tensors: list[Any] = []
         made_for: list[object] = [backend(), requested_backend(), len(updates[0].tensors)]
-        made_for.append(getattr(algorithm, "state_dtype", None))
+        made_for.append(algorithm.state_dtype)
         for update in updates:
             tensors += update.tensors
             if (kind := type(g := update.gradient)) is Unsummed:

@@ -44,7 +44,7 @@ def loaded_options(present: Mapping[str, Any], saved: Mapping[str, Any]) -> dict
 
 def state_types(algorithm: Algorithm, dtype: DType) -> dict[str, DType]:
     """Return the type of each table of state, for real parameters of the type `dtype`."""
-    usual, chosen = compute_type(dtype), getattr(algorithm, "state_dtype", None)
+    usual, chosen = compute_type(dtype), algorithm.state_dtype
     return {
         name: usual if chosen is None or len(x) < 2 or name in algorithm.precise_state else chosen
         for name, x in algorithm.state_shapes((2, 3)).items()

@@ -41,14 +41,7 @@ class GroupRule(NamedTuple):
         answer = None if lazy or is_scaled else algorithm.zero_gradient()
         moves_others = not lazy and answer is not UNCHANGED
         names = tuple(algorithm.state_shapes(()))
-        return cls(
-            algorithm,
-            names,
-            moves_others,
-            is_scaled,
-            answer,
-            getattr(algorithm, "state_dtype", None),
-        )
+        return cls(algorithm, names, moves_others, is_scaled, answer, algorithm.state_dtype)
 
 
 class Update:
