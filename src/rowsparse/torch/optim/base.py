@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import Parameter
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_, itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -21,7 +21,13 @@ from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
 from rowsparse.torch.optim.stacked_state import unstacked, with_layout
-from rowsparse.torch.optim.state import state_table, step_tensor
+from rowsparse.torch.optim.state import (
+    STATE_DTYPE_DOC,
+    loaded_options,
+    state_table,
+    step_tensor,
+    with_state_dtype,
+)
 from rowsparse.torch.optim.step import KeptGroup, OptimizerStep
 from rowsparse.torch.optim.update import GroupRule
 from rowsparse.torch.table import share
@@ -53,6 +59,7 @@ _ARGUMENT_DOCS = {
         "row's missed steps are caught up when it is next read. Where that cannot be done, every "
         "row takes each step at once, and a warning says why."
     ),
+    "state_dtype": STATE_DTYPE_DOC,
     "foreach": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
     "fused": "Accepted as in PyTorch, and ignored, since each update is one fused pass.",
     "capturable": "Must be False. A step cannot be captured in a CUDA graph.",
@@ -104,6 +111,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init_subclass__(**others)
         if algorithm is not None:
             cls._algorithm_class = algorithm
+            added = [*added, keyword("state_dtype", None)]
             set_constructor(cls, Optimizer._start, algorithm, added, hidden, _ARGUMENT_DOCS)
 
     @classmethod
@@ -169,7 +177,8 @@ class Optimizer(torch.optim.Optimizer):
             if options.get(name):
                 raise ValueError(f"{name}=True is not supported by rowsparse's optimizers")
         check_flag(options.get("lazy", False), "lazy")
-        return self._algorithm_class.from_options(options)
+        algorithm = self._algorithm_class.from_options(options)
+        return with_state_dtype(algorithm, options.get("state_dtype"))
 
     def _rule(self, number: int, group: _ParamGroup) -> GroupRule:
         """Return a parameter group's rule, which is cached while its options stay the same."""
@@ -180,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):
         rule = GroupRule.of(
             self._algorithm(group), group.get("lazy", self.defaults.get("lazy", False))
         )
-        if all(map(is_immutable, options)):
+        if all(is_immutable(x) or type(x) is torch.dtype for x in options):
             rules[number] = options, rule
         return rule
 
@@ -389,12 +398,13 @@ class Optimizer(torch.optim.Optimizer):
         self._follow(self._all_parameters())
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Continue from a saved state. That of half-precision parameters stays float32.
+        """Continue from a saved state, which is not cast to the parameters' types.
 
         Args:
             state_dict: What `state_dict` returned, here or in the optimizer of the same name in
-                `torch.optim`. Options that it lacks, such as `lazy`, keep their values. The state
-                of a collection with `stack=True` also loads for the same tables unstacked.
+                `torch.optim`. Options that it lacks, such as `lazy`, keep their values. So does a
+                `state_dtype` other than None, to which the state is converted. The state of a
+                collection with `stack=True` also loads for the same tables unstacked.
 
         Raises:
             ValueError: If the groups do not match, or a table of state is missing, has the wrong
@@ -434,6 +444,8 @@ class Optimizer(torch.optim.Optimizer):
         def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             if not _shares_state.get():  # A checkpoint has matched the tables by their names.
                 saved = unstacked(saved, before, self._algorithm)
+            kept = map(loaded_options, chain(before, repeat({})), saved["param_groups"])
+            saved = {**saved, "param_groups": [*kept]}
             groups = list(zip(before, saved["param_groups"], strict=False))
             for ours, theirs in groups:
                 algorithm = self._algorithm({**ours, **theirs})
