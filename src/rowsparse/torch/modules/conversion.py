@@ -1,5 +1,7 @@
 """Turns the embedding modules of an existing model into ours, in place, and back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, SupportsIndex, TypeVar
 
@@ -220,6 +222,28 @@ def _change_class(module: Any, sparse: bool) -> None:
     # PyTorch's `DistributedDataParallel` expects the layout that `sparse` names.
     module._was_sparse, module.sparse = module.sparse, sparse
     module._register()
+
+
+@contextmanager
+def as_table_module(module: nn.Module) -> Iterator[None]:
+    """Put our class below a converted subclass that has its own `forward`, unless the block raises.
+
+    Its `super().forward` is then our lookup. Any other module is left as it is.
+    """
+    is_subclass = isinstance(module, _TORCH_CLASSES) and not isinstance(module, TableModule)
+    weight = internals.own_weight(module) if is_subclass else None
+    if weight is None or (store := store_of(weight)) is None:
+        yield
+        return
+    kind, attributes, was_indexed_only = type(module), dict(vars(module)), store.is_indexed_only
+    try:
+        _change_class(module, sparse=True)
+        yield
+    except BaseException:
+        if "_placement" not in vars(module):  # Otherwise it has been sharded before an interrupt.
+            module.__class__, module.__dict__ = kind, attributes
+            store.is_indexed_only = was_indexed_only
+        raise
 
 
 def parameter_names(model: nn.Module) -> dict[torch.Tensor, str]:
