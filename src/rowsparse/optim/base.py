@@ -232,6 +232,9 @@ class Optimizer:
             return known
         algorithms = self._algorithms()
         own = self._for_each_parameter(algorithms)
+        for key in [(k, name) for k, x in enumerate(own) for name in x.dropped_state]:
+            self._state.pop(key, None)
+            self._unused.discard(key)
         keys = [[(k, name) for name in x.state_shapes(())] for k, x in enumerate(own)]
         if not all(key in self._state for some in keys for key in some):
             self._allocate_state(algorithms)

@@ -136,8 +136,9 @@ class UpdatePlan(NamedTuple):
     """The bound kernel of an update.
 
     Its arguments are an index, the gradient's values, the weight, its state, the seed if any of
-    those has a half type, and the numbers of a `RuleCall`. The index is a sparse gradient's distinct ids,
-    or for an update of every row the result of `places_of_rows`. A dense update ignores it.
+    those has a half type, and the numbers of a `RuleCall`. The index is a sparse gradient's
+    distinct ids, or for an update of every row the result of `places_of_rows`. A dense update
+    ignores it.
     """
 
     kernel: BoundProgram
