@@ -25,7 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowsparse as rs
 import rowsparse.torch as rst
-from tests.support import capacities, jobs, shares
+from tests.support import capacities, fully_sharded, jobs, shares
 from tests.support.arrays import random_array
 from tests.support.assertions import assert_close
 from tests.support.features import EVERY_KIND, assert_trains_as_apart
@@ -522,7 +522,7 @@ if __name__ == "__main__":
     for line in sys.stdin:
         check, _, folder = line.strip().partition(" ")
         FOLDER = Path(folder)
-        module = next((x for x in (capacities, shares) if hasattr(x, check)), jobs)
+        module = next((x for x in (capacities, fully_sharded, shares) if hasattr(x, check)), jobs)
         globals()[check]() if check in globals() else getattr(module, check)(FOLDER)
         dist.barrier()
         print("passed", file=answers, flush=True)

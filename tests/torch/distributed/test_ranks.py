@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rowsparse.torch as rst
-from tests.support import capacities, jobs
+from tests.support import capacities, fully_sharded, jobs
 from tests.support.rank_processes import Ranks
 
 CHECKS = [
@@ -42,6 +42,10 @@ CHECKS = [
     "initializers_of_a_share",
     "buffers_beside_tables",
     "ranks_at_different_steps",
+    "fsdp_equals_one_process",
+    "fsdp_in_other_layouts",
+    "fsdp_state_dicts",
+    "fsdp_and_tables_that_skip_a_step",
 ]
 
 
@@ -97,6 +101,16 @@ def test_a_killed_run_resumes_under_another_number_of_ranks(ranks, tmp_path):
     rst.load_checkpoint(tmp_path / "job", *(last := jobs.start(9)))
     jobs.train(*last, range(10, 15))
     torch.testing.assert_close(jobs.answers(last[0]), jobs.unbroken(15)[1], rtol=1e-6, atol=1e-6)
+
+
+def test_fsdp_resumes_under_another_number_of_ranks_and_alone(ranks, tmp_path):
+    ranks[2].run("fsdp_saves_first_steps", tmp_path)
+    ranks[3].run("fsdp_resumes_and_publishes", tmp_path)
+    for kind, error in (("RowwiseAdam", 1e-9), ("Muon", 0.01)):  # Muon computes in bfloat16.
+        rst.load_checkpoint(tmp_path / kind, *(last := fully_sharded.start(False, kind, seed=2)))
+        fully_sharded.train(*last, range(4, 6))
+        ours, expected = fully_sharded.answers(last[0]), fully_sharded.unbroken(6, kind)[1]
+        torch.testing.assert_close(ours, expected, rtol=error, atol=error)
 
 
 def test_a_full_table_keeps_its_order_under_other_numbers_of_ranks(ranks, tmp_path):

@@ -16,6 +16,8 @@ from rowsparse.engine.tensor_support import uncompiled
 
 _optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
+checks: list[Callable[[list[torch.Tensor]], None]] = []  # of each new group of any optimizer
+
 
 def _reporting(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
@@ -23,6 +25,8 @@ def _reporting(method: Callable[..., None]) -> Callable[..., None]:
     def report(self: Optimizer, *args: Any, **options: Any) -> None:
         method(self, *args, **options)
         _optimizers[id(self)] = self
+        for check in checks if method.__name__ == "add_param_group" else ():
+            check(self.param_groups[-1]["params"])
 
     return report
 

@@ -48,6 +48,6 @@ def users_line() -> Line | None:
     return Line(frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__")))
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line that called into rowsparse or PyTorch."""
-    warn_at_caller(message, UserWarning, _LIBRARIES)
+    warn_at_caller(message, category, _LIBRARIES)

@@ -18,6 +18,8 @@ from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTabl
 from rowsparse.torch.modules.inventory import NamedTable, check_unstacking, tables_of, unstack_all
 from rowsparse.torch.modules.table_module import Folder
 from rowsparse.torch.ranks.collectives import Group, collective, from_every_rank, on_every_rank
+from rowsparse.torch.ranks.dtensors import is_dtensor
+from rowsparse.torch.ranks.fsdp import GATHERED, TWO_STEPS
 from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.pieces import RowNumbers, in_one_piece, pieces_of, rows_at, take_share
 from rowsparse.torch.table.store import own_store, store_of
@@ -102,6 +104,7 @@ def shard(model: M, group: Group = None) -> M:
     bare parameter.
 
     Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
+    For FSDP, call it before `fully_shard`, and give that the new weights as `ignored_params`.
 
     Args:
         model: A table, a collection, or any module that has some.
@@ -158,6 +161,8 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
     tables = [x for x in tables if not x.directory().placement.groups]
     check_unstacking(model, tables)
     for table in tables:
+        if is_dtensor(table.weight) or hasattr(table.weight, GATHERED):
+            raise ValueError(f"{table.title} is a DTensor already; first {TWO_STEPS}")
         if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
             raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")
         if (store := store_of(table.weight)) and (store.is_replicated or store.followers):

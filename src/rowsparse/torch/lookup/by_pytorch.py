@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.description import COLLECTION, Table
+from rowsparse.torch.ranks.fsdp import GATHERED
 from rowsparse.torch.table.store import flush, is_special
 
 
@@ -24,7 +25,7 @@ def is_needed(*tables: torch.Tensor) -> bool:
             for table in tables:  # What is traced now may later run where reads are not seen.
                 flush(torch.func.debug_unwrap(table))
         return True
-    return any([is_special(table) for table in tables])
+    return any([is_special(table) or hasattr(table, GATHERED) for table in tables])
 
 
 def look_up(

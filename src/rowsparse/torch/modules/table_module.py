@@ -12,11 +12,14 @@ from rowsparse.io.paths import local_path
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.diagnosis import causes
+from rowsparse.torch.diagnosis.warning import DenseStepWarning, warn
 from rowsparse.torch.lookup import router
 from rowsparse.torch.lookup.description import ROWS, Table, describe
 from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.members import CALL_ATTRIBUTES, Members
+from rowsparse.torch.ranks import fsdp
 from rowsparse.torch.ranks.collectives import Group
+from rowsparse.torch.ranks.dtensors import is_dtensor
 from rowsparse.torch.ranks.placement import UNSHARDED, Placement, ShardedPlacement
 from rowsparse.torch.table import share
 from rowsparse.torch.table.memory import copy_of, folder_of, use_huge_pages
@@ -110,6 +113,7 @@ class TableModule(VersionedModule):
         if (
             "_lookup_description" in vars(self)
             and weight is not None
+            and not hasattr(weight, fsdp.GATHERED)
             and (store := store_for(weight))
         ):
             self._equip(weight, store)
@@ -121,8 +125,30 @@ class TableModule(VersionedModule):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Add a parameter as PyTorch does. A new weight becomes this table's."""
+        if name == "weight" and param is not None and fsdp.is_calling():
+            self._yield_to_fsdp(param)
         super().register_parameter(name, param)
         self._after_conversion()
+
+    def _yield_to_fsdp(self, new: torch.Tensor) -> None:
+        """Let PyTorch look up a weight that FSDP divides and gathers, or raise if it cannot."""
+        old = internals.own_weight(self)
+        if not is_dtensor(new):
+            vars(new)[fsdp.GATHERED] = True
+        elif old is not None and not is_dtensor(old) and not hasattr(old, fsdp.GATHERED):
+            directory = self._directory(len(old))
+            is_usual = not (directory.array_names or self._placement.groups or self._folder)
+            if not is_usual or self.max_norm is not None or getattr(self, "_sections", ()):
+                raise ValueError(
+                    "fully_shard cannot take over a table that is sharded, dynamic, stacked, in a "
+                    f"folder or limited by max_norm; {fsdp.TWO_STEPS}"
+                )
+            if new.requires_grad and new.numel() > causes.SMALL:
+                message = (
+                    f"fully_shard has taken over a table of shape {tuple(new.shape)}, so its steps "
+                    f"are dense. Unless it is tied to another layer, {fsdp.TWO_STEPS}"
+                )
+                warn(message, DenseStepWarning)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

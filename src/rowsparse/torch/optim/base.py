@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
+from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.optim.algorithm import Algorithm, check_flag, is_immutable
 from rowsparse.optim.constructor import keyword, set_constructor
@@ -20,16 +21,17 @@ from rowsparse.torch.autograd.accumulation import accumulator_of_table
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import settle
 from rowsparse.torch.lookup import indexed_weight
+from rowsparse.torch.optim.local_parts import LocalParts, any_state_table
 from rowsparse.torch.optim.stacked_state import unstacked, with_layout
 from rowsparse.torch.optim.state import (
     STATE_DTYPE_DOC,
     loaded_options,
-    state_table,
     step_tensor,
     with_state_dtype,
 )
 from rowsparse.torch.optim.step import KeptGroup, OptimizerStep
 from rowsparse.torch.optim.update import GroupRule
+from rowsparse.torch.ranks import dtensors
 from rowsparse.torch.table import share
 from rowsparse.torch.table.memory import copy_of, folder_of
 from rowsparse.torch.table.store import (
@@ -221,54 +223,71 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        stores = self._stores()
-        with_locks(stores, self._update_all, stores)
+        stores = stores_of(parameters := self._all_parameters())
+        is_spread = len(stores) < len(parameters) and dtensors.has_any(parameters)
+        with_locks(stores, self._update_parts if is_spread else self._update_all, stores)
         return loss
 
+    def _update_parts(self, stores: list[Store]) -> None:
+        """Take the step, with this rank's part standing in for each `DTensor`."""
+        parts = LocalParts(self.state, vars(self).setdefault("_stand_ins", {}))
+        try:
+            self._update_all(stores, parts)
+        finally:
+            without_ctrl_c(parts.finish)
+
     @internals.without_subclass_hooks
-    def _update_all(self, stores: list[Store]) -> None:
+    def _update_all(self, stores: list[Store], parts: LocalParts | None = None) -> None:
         """Check the step of every parameter that has a gradient, and then take them."""
         if len(stores) != vars(self).get("_stores_followed"):  # as after a later `convert`
+            share.refuse_replicas(self._all_parameters())
             self._follow(self._all_parameters())
             vars(self)["_stores_followed"] = len(stores)
         for store in stores:
             if store.loaded_digest:
                 store.confirm_state()
-        step, repeats = self._checked_step()
+        step, repeats = self._checked_step(parts)
         if put_off := step.overlapping():
             del step  # whose views would count as aliases of the tables
-            step, repeats = self._checked_step(put_off)
+            step, repeats = self._checked_step(parts, put_off)
         if repeats:
-            return self._step_repeatedly(step, repeats, stores)
+            return self._step_repeatedly(step, repeats, stores, parts)
         step.take(stores)
 
-    def _checked_step(self, put_off: Container[int] = ()) -> tuple[OptimizerStep, _Repeats]:
+    def _checked_step(
+        self, parts: LocalParts | None, put_off: Container[int] = ()
+    ) -> tuple[OptimizerStep, _Repeats]:
         if (found := self.__dict__.get("_found")) is None:
             found = vars(self)["_found"] = {}, defaultdict[int, KeptGroup](KeptGroup)
         (reporters, kept), number = found, 0
         if len(kept) > len(self.param_groups):  # which would keep a removed group's tensors alive
             kept.clear()
-        step = OptimizerStep(self.state, reporters, put_off)
+        states, sums = (parts.states, parts.sums) if parts else (self.state, None)
+        step = OptimizerStep(states, reporters, put_off, sums)
         repeats: _Repeats = []
         for k, group in enumerate(self.param_groups):
-            rule = self._rule(k, group)
-            repeats += step.add_group(group["params"], number, rule, kept[k])
-            number += len(group["params"])
+            rule, parameters = self._rule(k, group), group["params"]
+            own = parts.of(parameters, rule) if parts else parameters
+            repeats += step.add_group(own, number, rule, kept[k])
+            number += len(parameters)
         return step, repeats
 
-    def _step_repeatedly(self, step: OptimizerStep, repeats: _Repeats, stores: list[Store]) -> None:
+    def _step_repeatedly(
+        self, step: OptimizerStep, repeats: _Repeats, stores: list[Store], parts: LocalParts | None
+    ) -> None:
         """Take `step`, and then a separate one for each parameter that could not be part of it.
 
         Such a parameter is listed twice, or shares memory with another. As in PyTorch, a momentum
         buffer that was missing before `step` starts anew in each of these steps.
         """
-        present = {p: {k for k, x in self.state[p].items() if x is not None} for _, p, _ in repeats}
+        states, sums = (parts.states, parts.sums) if parts else (self.state, None)
+        present = {p: {k for k, x in states[p].items() if x is not None} for _, p, _ in repeats}
         step.take(stores)
         for number, p, rule in repeats:
             if missing := set(rule.algorithm.optional_state) - present[p]:
                 flush(p)
-                self.state[p].update(dict.fromkeys(missing))
-            step = OptimizerStep(self.state, vars(self)["_found"][0])
+                states[p].update(dict.fromkeys(missing))
+            step = OptimizerStep(states, vars(self)["_found"][0], (), sums)
             step.add_group([p], number, rule, KeptGroup())
             step.take(stores)
 
@@ -350,7 +369,8 @@ class Optimizer(torch.optim.Optimizer):
                 if p.requires_grad and not self.state.get(p):
                     layout = algorithm.state_shapes(tuple(p.shape)).items()
                     tables = {
-                        name: state_table(p, None, name, shape, algorithm) for name, shape in layout
+                        name: any_state_table(p, None, name, shape, algorithm)
+                        for name, shape in layout
                     }
                     self.state[p] = {**tables, "step": step_tensor(0)}
 
@@ -480,7 +500,7 @@ class Optimizer(torch.optim.Optimizer):
             size = (*heights, len(p))[0], *size[1:]
         for name, shape in algorithm.state_shapes(size).items():
             if state.get(name) is not None:
-                state[name] = state_table(p, state[name], name, shape, algorithm, copies)
+                state[name] = any_state_table(p, state[name], name, shape, algorithm, copies)
             elif name not in algorithm.optional_state:
                 raise ValueError(f"the state lacks {name!r}: it is not {type(self).__name__}'s")
         state["step"] = step_tensor(int(state.get("step", 1)))

@@ -18,7 +18,9 @@ from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import as_gradient
 from rowsparse.torch.dense_compat import hook
 from rowsparse.torch.dense_compat.gradient import SparseGradient, replace_parts, settle
+from rowsparse.torch.ranks import dtensors
 from rowsparse.torch.ranks.collectives import Group, collective
+from rowsparse.torch.ranks.dtensors import is_dtensor
 from rowsparse.torch.ranks.exchange import announce
 from rowsparse.torch.table import share
 from rowsparse.torch.table.coo import rows_of
@@ -40,6 +42,8 @@ def _coalesced_with_values(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
     The gradients of PyTorch's own embeddings can share one buffer, and so are copied. They are not
     marked coalesced, except that a single row always is, so the mark counts only for several rows.
     """
+    if is_dtensor(x):
+        return (x := dtensors.reduced(x)), dtensors.local(x)
     if x.is_complex() and x.layout != torch.strided:
         raise TypeError(f"a sparse gradient must be real, not {x.dtype}")
     x = x.resolve_conj() if x.is_complex() else settle(x)
@@ -100,6 +104,8 @@ def _norm(values: list[torch.Tensor], p: float) -> torch.Tensor:
 def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: Group) -> torch.Tensor:
     """Return a vector of each rank's norm of its own `values`. This is a collective."""
     mine = _norm(values, p)
+    if mine.is_cpu and "cpu:" not in dist.get_backend_config(group):  # as for offloaded gradients
+        mine = mine.cuda()
     if mine.is_cpu:  # On a GPU, the host would have to wait for it.
         bits = announce(
             f"a norm of order {p}", group, mine.device, [int(mine.double().view(torch.int64))]
@@ -113,20 +119,23 @@ def _norms_of_all_ranks(values: list[torch.Tensor], p: float, group: Group) -> t
 def _total_norm(
     pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], p: float, error_if_nonfinite: bool
 ) -> torch.Tensor:
-    """Return the `p`-norm of all the values in `pairs`, over every rank for sharded tables.
+    """Return the `p`-norm of all the values in `pairs`, over every rank for what is sharded.
 
     Each pair is a parameter or gradient, which tells whether it is sharded, and its stored values.
     """
     if not (p := float(p)) > 0:
         raise ValueError(f"norm_type must be positive, not {p}")
     unsharded: list[torch.Tensor] = []
-    sharded: dict[Group, list[torch.Tensor]] = {}
+    sharded: dict[tuple[Group, ...], list[torch.Tensor]] = {}
     for owner, values in pairs:
         shard = share.of(owner)
-        (sharded.setdefault(shard.group, []) if shard else unsharded).append(values)
-    total = _norm(
-        [*unsharded, *(_norms_of_all_ranks(xs, p, group) for group, xs in sharded.items())], p
-    )
+        groups = shard.groups if shard else dtensors.groups_of(owner) if is_dtensor(owner) else ()
+        (sharded.setdefault(groups, []) if groups else unsharded).append(values)
+    for groups, parts in sharded.items():
+        for group in groups:
+            parts = [_norms_of_all_ranks(parts, p, group)]
+        unsharded += parts
+    total = _norm(unsharded, p)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
             f"the total norm of order {p} is non-finite ({total}), so the gradients cannot be "
@@ -146,8 +155,8 @@ def get_total_norm(
 ) -> torch.Tensor:
     """Return the norm of dense and sparse tensors, as if their elements were one vector.
 
-    Repeated rows are summed first. If a tensor is a sharded table's weight or gradient, the norm
-    covers all shards, and every rank must make the call.
+    Repeated rows are summed first. If a tensor is a `DTensor`, or a sharded table's weight or
+    gradient, the norm covers all shards, and every rank must make the call.
 
     Args:
         tensors: One tensor or several, usually gradients.
@@ -187,7 +196,7 @@ def clip_grad_norm_(
     """Scale dense and sparse gradients in place by `min(1, max_norm / (norm + 1e-6))`.
 
     The norm is computed by `get_total_norm`, which describes `norm_type`, `error_if_nonfinite`,
-    `foreach` and further errors. As there, every rank must make the call if a table is sharded.
+    `foreach` and further errors. As there, every rank must make the call if anything is sharded.
 
     Args:
         parameters: One parameter or several. Those without a gradient are skipped.
@@ -221,6 +230,8 @@ def _clip_by_norm(
     unsummed = _unsummed_gradients(parameters) if norm_type == 2 else {}
     values = _gradient_values([p for p in parameters if store_of(p) not in unsummed])
     pairs = [*values.items()]
+    if dtensors.has_any(values):  # A gradient need not be divided as its parameter is.
+        pairs = [(p.grad if is_dtensor(p) else p, x) for p, x in pairs]  # type: ignore[misc]
     if unsummed:  # The norms of their rows stand in for their values.
         norms = tensor_of(row_norms([*unsummed.values()]))
         pairs.append((norms, norms))

@@ -6,7 +6,7 @@ and converted first (`checks.py`).
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import compress
 from operator import is_
@@ -84,6 +84,8 @@ class OptimizerStep:
         states: The optimizer's state of each parameter.
         reporters: The `Reporter` of each parameter that is not a table, by the parameter's number.
         put_off: The `id` of each parameter that is left for a later step.
+        sums: For each parameter that is one rank's part of a `DTensor`, by its `id`, the function
+            that adds squared norms over all the parts.
     """
 
     def __init__(
@@ -91,8 +93,10 @@ class OptimizerStep:
         states: MutableMapping[torch.Tensor, Any],
         reporters: dict[int, Reporter],
         put_off: Container[int] = (),
+        sums: Mapping[int, Callable[[list[float]], list[float]]] | None = None,
     ):
         self._states, self._reporters, self._put_off = states, reporters, put_off
+        self._sums = sums
         self._updated: dict[int, torch.Tensor] = {}
         self._bundles: list[Bundle] = []
         self._renewed: list[Bundle] = []  # further ones, which were kept from the last step
@@ -134,6 +138,9 @@ class OptimizerStep:
                 update.plan_other_rows(rule, self._reporters)
             elif not CURRENT_CLASSES.issuperset(map(type, update.tensors)):
                 update.flush()
+            for name in rule.algorithm.dropped_state:
+                if name in update.state:
+                    self._afterwards.append(partial(self._states[p].pop, name, None))
             updates.append(update)
         if rule.is_scaled or is_transformed:
             others = updates
@@ -199,6 +206,8 @@ class OptimizerStep:
         """Add the step of a parameter that is in no bundle, to run on the current backend."""
         checked, state = checked_step(algorithm, update)
         p, step, g = update.tensors[0], update.step, checked.gradient
+        if self._sums and id(p) in self._sums:
+            checked = checked._replace(sum_over_ranks=self._sums[id(p)])
         self._general.setdefault(backend(), []).append(checked)
         self._spans.append(_span_of(p))
         states = self._states  # A function that referred to `self` would make a cycle.

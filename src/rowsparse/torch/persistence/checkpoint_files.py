@@ -17,6 +17,7 @@ from rowsparse.io.checkpoint_folder import DataFile, StoredCheckpoint
 from rowsparse.io.paths import new_token, not_shared
 from rowsparse.io.stored_tensors import Chunk, StoredTensor
 from rowsparse.io.tensors import TYPE_CODES, Draft, Streamed
+from rowsparse.torch.ranks import dtensors
 from rowsparse.torch.ranks.collectives import from_every_rank, on_every_rank, rank_and_size
 from rowsparse.torch.table.pieces import RowNumbers, pieces_of, rows_at, span_within, take_share
 
@@ -122,6 +123,8 @@ def check(stored: StoredTensor, rows: RowNumbers) -> None:
 
 def fill(out: torch.Tensor, stored: StoredTensor, rows: RowNumbers) -> None:
     """Copy some rows of a stored tensor into the first rows of `out`."""
+    if dtensors.is_dtensor(out):
+        return _fill_part(out, stored, len(rows))
     dtype, out = type_of(stored), torch.atleast_1d(out)  # type: ignore[no-untyped-call]
     is_plain = out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg())
     for chunk, start, stop in _runs(stored, rows):
@@ -134,6 +137,25 @@ def fill(out: torch.Tensor, stored: StoredTensor, rows: RowNumbers) -> None:
             take_share(out, rows, piece, chunk.first + start)
     if not out.is_inference():
         torch.autograd.graph.increment_version(out)
+
+
+def rows_read(out: Any, rows: RowNumbers) -> RowNumbers:
+    """Return those of `rows` that `fill` reads for `out`. A `DTensor` takes only first rows."""
+    block = dtensors.own_block(out) if dtensors.is_dtensor(out) else None
+    return rows if block is None else rows[block.start : block.stop]
+
+
+def _fill_part(out: Any, stored: StoredTensor, count: int) -> None:
+    """Copy the first `count` rows of a stored tensor into a `DTensor`, with no collective."""
+    part = dtensors.local(out)
+    if dtensors.own_block(out) is not None:
+        fill(part, stored, rows_read(out, range(count)))
+        return
+    fill(values := torch.zeros(out.shape, dtype=out.dtype, device="cpu"), stored, range(count))
+    is_filled = torch.arange(len(out), device="cpu") < count
+    mask = is_filled.view(-1, *[1] * (out.ndim - 1)).expand(out.shape)
+    new, mask = (dtensors.part_like(x, out).to(part.device) for x in (values, mask))
+    part.copy_(new.where(mask, part))
 
 
 def read(stored: StoredTensor) -> torch.Tensor:

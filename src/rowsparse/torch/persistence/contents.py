@@ -10,7 +10,9 @@ from rowsparse.torch import internals
 from rowsparse.torch.modules.directory import Directory
 from rowsparse.torch.modules.inventory import NamedTable, plain_name, tables_of
 from rowsparse.torch.persistence.values import is_plain
+from rowsparse.torch.ranks import fsdp
 from rowsparse.torch.ranks.collectives import rank_and_size
+from rowsparse.torch.ranks.dtensors import local
 from rowsparse.torch.table.forks import no_fork
 from rowsparse.torch.table.share_uses import plain
 from rowsparse.torch.table.store import flush, store_of
@@ -53,18 +55,19 @@ def contents_of(model: nn.Module) -> list[StateEntry]:
     Raises:
         TypeError: If `model` is not a module, or has tensors that are not dense and plain.
     """
+    state = model.state_dict(keep_vars=True) if fsdp.is_in(model) else None  # which reshards it
     tables = {(id(x.weight), x.rows and (x.rows.start, x.rows.stop)): x for x in tables_of(model)}
     for p in model.parameters():
         flush(p)
     entries: dict[object, StateEntry] = {}
-    state = model.state_dict(keep_vars=True)
+    state = state or model.state_dict(keep_vars=True)
     place: Any
     for key in list(state):
         if key not in state:
             continue
         value, place = state[key], None
         if isinstance(value, torch.Tensor):
-            if not is_plain(value):
+            if not is_plain(local(value)):
                 raise TypeError(
                     f"{key!r} must be a plain dense tensor, but is {type(value)}, {value.layout}"
                 )

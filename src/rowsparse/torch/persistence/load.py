@@ -23,6 +23,7 @@ from rowsparse.torch.persistence.load_optimizers import Match, OptimizerLoad, pa
 from rowsparse.torch.persistence.optimizers import loading_into
 from rowsparse.torch.persistence.save import Optimizers, checked_arguments
 from rowsparse.torch.ranks.collectives import device_of, from_every_rank, on_every_rank
+from rowsparse.torch.ranks.dtensors import is_dtensor
 from rowsparse.torch.table.pieces import span_within
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
@@ -64,7 +65,7 @@ def load_checkpoint(
 
     Args:
         folder: The checkpoint's folder.
-        model: The model, which may be wrapped in `DistributedDataParallel` or compiled.
+        model: The model, which may be under `DistributedDataParallel` or `fully_shard`, or compiled.
         optimizer: Its optimizer or a list of several, as they were saved, or None to skip those.
         strict: Whether both sides must have the same parts. Otherwise what they both have is
             loaded, with its optimizer state, and a fixed table that is taller than the saved one
@@ -160,7 +161,7 @@ class _CheckpointLoad:
     def _is_filled_in_place(self, entry: StateEntry, name: str) -> bool:
         """Return False for what `load_state_dict` must take, as a buffer that changes its shape."""
         x, saved = entry.value, self._tensors.get(f"model.{name}")
-        if isinstance(x, nn.Parameter) and id(x) in self._own:
+        if (isinstance(x, nn.Parameter) or is_dtensor(x)) and id(x) in self._own:
             return True
         return id(x) in self._own and x.is_contiguous() and bool(saved and saved.shape == x.shape)
 
@@ -195,7 +196,8 @@ class _CheckpointLoad:
                 old, saved = entry.directory(), self._saved_table(name)
                 rows, new = old.restored(saved, old.placement)
                 rows = rows[span_within(rows, 0, saved.rows)]  # in case the table has grown
-                checkpoint_files.check(self._tensors[f"model.{name}"], rows)
+                read = checkpoint_files.rows_read(entry.value, rows)
+                checkpoint_files.check(self._tensors[f"model.{name}"], read)
                 self._matches[entry.name] = Match(entry, name, rows, new)
             else:
                 value = checkpoint_files.read(self._tensors[f"model.{name}"])

@@ -12,6 +12,7 @@ from rowsparse.torch.optim import base
 from rowsparse.torch.persistence import checkpoint_files
 from rowsparse.torch.persistence.contents import StateEntry, entries_by_parameter
 from rowsparse.torch.persistence.optimizers import class_names, state_of, with_wrapped
+from rowsparse.torch.ranks import dtensors
 from rowsparse.torch.table.memory import zeros_beside
 from rowsparse.torch.table.pieces import RowNumbers
 from rowsparse.torch.table.store import store_of
@@ -154,6 +155,8 @@ def _names_in(saved: Mapping[str, Any]) -> set[str]:
 
 
 def _zeros_for(p: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if dtensors.is_dtensor(p):
+        return dtensors.zeros_like(p, shape, dtype)
     if store_of(p):
         return zeros_beside(p, shape, as_dtype(dtype))
     return torch.zeros(shape, dtype=dtype, device=p.device)

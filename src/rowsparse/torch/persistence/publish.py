@@ -33,8 +33,14 @@ from rowsparse.torch.modules.inventory import (
 )
 from rowsparse.torch.persistence.changed_rows import PublishedPart, shape_of
 from rowsparse.torch.persistence.contents import contents_of
-from rowsparse.torch.ranks.collectives import device_of, from_every_rank, rank_and_size
-from rowsparse.torch.ranks.placement import UNSHARDED
+from rowsparse.torch.ranks import dtensors, fsdp
+from rowsparse.torch.ranks.collectives import (
+    device_of,
+    from_every_rank,
+    on_every_rank,
+    rank_and_size,
+)
+from rowsparse.torch.ranks.dtensors import has_any, is_dtensor, local
 from rowsparse.torch.table.forks import no_fork
 from rowsparse.torch.table.store import flush, stores_of, with_locks
 
@@ -65,6 +71,7 @@ def publish(
     before, even if this is killed. Other files in the folder are left alone.
 
     If the model has sharded tables, this is a collective of their ranks, which share the folder.
+    With `DTensor`s, as under `fully_shard`, it is one of all ranks, and rank 0 gathers those.
 
     Args:
         model: The model, whose tables have been converted. It may be wrapped or compiled.
@@ -97,7 +104,7 @@ def publish(
         >>> torch.allclose(served(keys), rows, atol=0.01)
         True
     """
-    publication = _Publication(tables_of(model))
+    publication = _Publication(tables_of(model), fsdp.is_in(model) or has_any(model.parameters()))
     with device_of(model):
         stores = stores_of(model.parameters())
         return with_locks(stores, publication.run, model, folder, dtype, tolerance, keep)
@@ -106,14 +113,21 @@ def publish(
 class _Publication:
     """One call of `publish`. Each rank writes its shards, and rank 0 also everything else."""
 
-    def __init__(self, tables: list[NamedTable]):
+    def __init__(self, tables: list[NamedTable], has_dtensors: bool):
         self._tables = tables
         placements = [x.directory().placement for x in tables]
         self._groups = list({g for x in placements for g in x.groups})
         if len(self._groups) > 1:
             raise ValueError("to be published, all sharded tables must be in one process group")
+        if has_dtensors and any(rank_and_size(x) != rank_and_size() for x in self._groups):
+            raise ValueError(
+                "to be published beside DTensors, tables must be sharded over all ranks"
+            )
+        self._groups = self._groups or [None] * has_dtensors
         self._rank, self._size = rank_and_size(*self._groups) if self._groups else (0, 1)
-        self._everywhere = next((x for x in placements if x.groups), UNSHARDED).on_every_rank
+
+    def _everywhere(self, work: Callable[[], T]) -> T:
+        return on_every_rank(work, *self._groups) if self._groups else work()
 
     def _on_rank_0(self, work: Callable[[], object]) -> None:
         self._everywhere(lambda: None if self._rank else work())
@@ -124,9 +138,15 @@ class _Publication:
     def run(self, model: nn.Module, folder: Any, dtype: Any, tolerance: Any, keep: Any) -> int:
         """Check the arguments, publish, and return the version's number."""
         self._everywhere(lambda: self._prepare(model, folder, dtype, tolerance, keep))
-        subjects = self._gathered((self._dtypes, tolerance, self._keep, self._shapes))
+        divided = {name: tuple(x.shape) for name, x in self._dense.items() if is_dtensor(x)}
+        subjects = self._gathered((self._dtypes, tolerance, self._keep, self._shapes, divided))
         if any(x != subjects[0] for x in subjects):
             raise ValueError(f"the ranks differ in dtype, tolerance, keep or tables: {subjects}")
+        self._others: dict[str, Streamed] = {}
+        for name, x in self._dense.items():
+            values = dtensors.whole(x).cpu() if name in divided else x
+            if not self._rank:
+                self._others[name] = _streamed(values)
         with ExitStack() as stack:
             self._on_rank_0(lambda: stack.enter_context(self._lock()))
             old, number = found = self._everywhere(self._listing)
@@ -153,14 +173,14 @@ class _Publication:
             raise ValueError(f"tolerance must not be negative or NaN, but is {tolerance}")
         self._folder, self._shapes = local_path(folder), tuple(map(shape_of, self._tables))
         for table in self._tables:
+            if is_dtensor(table.weight) or hasattr(table.weight, fsdp.GATHERED):
+                raise ValueError(f"{table.title} is a DTensor; to publish it, {fsdp.TWO_STEPS}")
             if table.shape[1] > MOST_COLUMNS:
                 raise ValueError(f"{table.title} is wider than {MOST_COLUMNS:,}")
         with no_fork:
             for p in model.parameters():
                 flush(p)
-        self._others, self._objects = _other_state(model, stacked_weight_names(self._tables))
-        if self._rank:
-            self._others = {}
+        self._dense, self._objects = _other_state(model, stacked_weight_names(self._tables))
         self._shares = [
             PublishedPart(x, own_dtype)
             for x, own_dtype in zip(self._tables, self._dtypes, strict=True)
@@ -277,7 +297,7 @@ def _dtypes_of(tables: list[NamedTable], dtype: Any) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _other_state(model: nn.Module, stacked: set[str]) -> tuple[dict[str, Streamed], str]:
+def _other_state(model: nn.Module, stacked: set[str]) -> tuple[dict[str, torch.Tensor], str]:
     """Return a model's tensors that are not tables, and the rest of its state as JSON."""
     tensors, objects = {}, {}
     for entry in contents_of(model):
@@ -304,12 +324,12 @@ def _other_state(model: nn.Module, stacked: set[str]) -> tuple[dict[str, Streame
             f"the model's extra state takes {len(text):,} bytes as JSON, but a file has room for "
             f"{MOST_HEADER_BYTES:,}; keep large state in a tensor"
         )
-    return {name: _streamed(x) for name, x in tensors.items()}, text
+    return tensors, text
 
 
 def _is_parameter_with_nan(x: torch.Tensor) -> bool:
-    has_floats = isinstance(x, nn.Parameter) and x.is_floating_point() and x.numel() > 0
-    return has_floats and bool(x.detach().amax().isnan())
+    has_floats = isinstance(x, nn.Parameter) and x.is_floating_point() and local(x).numel() > 0
+    return has_floats and bool(local(x).detach().amax().isnan())
 
 
 def _can_be_stored(x: torch.Tensor) -> bool:

@@ -22,12 +22,14 @@ from rowsparse.torch.persistence.optimizers import (
     state_of,
     tensors_in,
 )
+from rowsparse.torch.ranks import dtensors
 from rowsparse.torch.ranks.collectives import (
     device_of,
     from_every_rank,
     on_every_rank,
     rank_and_size,
 )
+from rowsparse.torch.ranks.dtensors import is_dtensor
 from rowsparse.torch.table.store import store_of, stores_of, with_locks
 
 Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
@@ -44,12 +46,12 @@ def save_checkpoint(
     """Save a job's state, so that it loads under any number of ranks or none.
 
     This is a collective if there is a process group. Each rank writes its shares of the sharded
-    tables, piece by piece, and rank 0 all else. An earlier checkpoint in the folder is replaced
-    whole, or not at all. Other files in the folder are left alone.
+    tables and of `DTensor`s, piece by piece, and rank 0 all else. An earlier checkpoint in the
+    folder is replaced whole, or not at all. Other files in the folder are left alone.
 
     Args:
         folder: The checkpoint's folder, which all ranks must share. It is made if need be.
-        model: The model, which may be wrapped in `DistributedDataParallel` or compiled.
+        model: The model, which may be under `DistributedDataParallel` or `fully_shard`, or compiled.
         optimizer: Its optimizer, or a list of several, if their state is to be saved too.
         extra: Plain values, arrays and tensors in any nesting, such as a scheduler's `state_dict`
             and the place in the data. On several ranks, rank 0's is saved.
@@ -95,6 +97,9 @@ def _save(
             raise ValueError(
                 f"this rank and rank {rank} differ in the model or its state: {differing}"
             )
+    for name, (x, _) in contents.tensors.items():
+        if is_dtensor(x):
+            contents.tensors[name] = Written(dtensors.block_to_save(x))
     checkpoint_files.write(folder, contents.tensors, contents.header)
 
 
@@ -133,13 +138,22 @@ class _Contents:
         }
 
     def _writes(self, entry: StateEntry) -> bool:
-        return self._rank in entry.directory().placement.writers(self._size)
+        return self._rank in self._writers(entry)
+
+    def _writers(self, entry: StateEntry) -> range:
+        if not is_dtensor(entry.value):
+            return entry.directory().placement.writers(self._size)
+        if not entry.value.ndim:
+            raise ValueError(f"{entry.title} is a DTensor of no dimensions; give it one")
+        return range(self._size)
 
     def _add(self, name: str, entry: StateEntry, part: Written) -> str:
         while name in self.tensors:
             name += "'"
         self.tensors[name] = part
-        if len(entry.directory().placement.writers(self._size)) > 1:
+        if is_dtensor(x := part.values):
+            self.layout[name] = x.dtype, x.shape, str(x.placements)
+        elif len(self._writers(entry)) > 1:
             self.layout[name] = part.values.dtype, part.values.shape[1:]
         return name
 
@@ -150,7 +164,7 @@ class _Contents:
     def _add_entry(self, entry: StateEntry) -> dict[str, Any] | None:
         """Add this rank's part of an entry, and return what the header says of it, if anything."""
         directory = entry.directory()
-        self.layout[entry.name] = directory.placement.writers(self._size)
+        self.layout[entry.name] = self._writers(entry)
         if not (isinstance(entry.value, torch.Tensor) and self._writes(entry)):
             return None
         own = Written(entry.own_rows(entry.value), self._rows[entry.name])
@@ -169,12 +183,15 @@ class _Contents:
         for p, own in state.states.items():
             by_rows = {k: x.to_dense() for k, x in own.items() if _has_rows(x, p)}
             others = {k: x for k, x in own.items() if k not in by_rows}
+            _check_divided_alike(p, by_rows, others, held[p][0].title)
             for entry in filter(self._writes, held[p] if own else ()):
                 rows, names = self._rows.get(entry.name), {}
                 for k, x in by_rows.items():
                     part = Written(entry.own_rows(x), rows)
                     names[k] = self._add(f"{prefix}.{entry.name}.{k}", entry, part)
                 saved[entry.name] = {"rows": names, "others": others}
+        if dtensors.has_any(tensors_in([state.loose, state.rest])):
+            raise ValueError("the optimizer has a DTensor elsewhere than in state[weight][name]")
         _check_unmoved([saved, state.loose, state.rest], held)
         return {
             "groups": [
@@ -191,6 +208,20 @@ class _Contents:
 def _has_rows(x: object, parameter: torch.Tensor) -> bool:
     """Return whether a value in an optimizer's state has a row for each of its parameter's."""
     return isinstance(x, torch.Tensor) and x.ndim > 0 and x.shape[:1] == parameter.shape[:1]
+
+
+def _check_divided_alike(p: torch.Tensor, by_rows: object, others: object, title: str) -> None:
+    """Raise unless a parameter's state is the same on all ranks, or is divided along with it."""
+    are_alike = all(is_dtensor(x) == is_dtensor(p) for x in tensors_in(by_rows))
+    if not are_alike or any(
+        is_dtensor(x) or (is_dtensor(p) and x.ndim) for x in tensors_in(others)
+    ):
+        raise ValueError(
+            f"the optimizer has state for {title} that is not divided as that parameter is, so it "
+            "could not be loaded on other ranks; save it with torch.distributed.checkpoint"
+        )
+    for x in tensors_in(by_rows) if is_dtensor(p) else ():
+        dtensors.check_alignment(p, x.shape, f"the optimizer's state for {title}")
 
 
 def _check_unmoved(state: object, held: dict[torch.Tensor, list[StateEntry]]) -> None:

@@ -202,6 +202,12 @@ class HashPlacement(ShardedPlacement):
         return keys, places, rows
 
 
+def block_of(height: int, rank: int, size: int) -> range:
+    """Return the rows of one of `size` ranks, if `height` rows are cut as a `DTensor`'s are."""
+    block = -(-height // size)
+    return range(min(block * rank, height), min(block * (rank + 1), height))
+
+
 class BlockPlacement(ShardedPlacement):
     """Splits a table of `height` rows into blocks of consecutive ones, one for each rank.
 
@@ -218,9 +224,7 @@ class BlockPlacement(ShardedPlacement):
     @property
     def rows(self) -> range:
         """The rows that this rank holds."""
-        rank, size = self.share
-        block = -(-self.height // size)
-        return range(min(block * rank, self.height), min(block * (rank + 1), self.height))
+        return block_of(self.height, *self.share)
 
     def block(self, height: int) -> tuple[range, int]:
         return self.rows, self.height

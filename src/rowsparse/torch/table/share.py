@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -14,10 +14,12 @@ from torch.utils.hooks import RemovableHandle
 
 from rowsparse.engine.tensor_support import uncompiled
 from rowsparse.torch import internals
-from rowsparse.torch.dense_compat import hook
+from rowsparse.torch.dense_compat import hook, other_optimizers
 from rowsparse.torch.dense_compat.gradient import NO_NORM, SparseGradient
+from rowsparse.torch.ranks import fsdp
 from rowsparse.torch.ranks.callers import callers
-from rowsparse.torch.ranks.placement import BlockPlacement, ShardedPlacement
+from rowsparse.torch.ranks.collectives import rank_and_size
+from rowsparse.torch.ranks.placement import UNSHARDED, BlockPlacement, ShardedPlacement
 from rowsparse.torch.table import share_uses
 from rowsparse.torch.table.share_uses import plain, unguarded
 from rowsparse.torch.table.store import own_store, store_of
@@ -136,6 +138,8 @@ def _rule(
 ) -> Any:
     if not isinstance(x, nn.Parameter):  # It is the optimizer's state.
         return NotImplemented
+    if function is torch.chunk and fsdp.is_calling():
+        raise ValueError(f"fully_shard cannot take over a sharded table; {fsdp.TWO_STEPS}")
     if function is torch.Tensor.detach:
         for caller in islice(callers(), 12):
             if caller.f_code.co_name == "_sync_module_states":
@@ -165,6 +169,17 @@ def refuse_share(x: Any, use: str) -> None:
     """Raise if `x` stands for one of several shares of a fixed table, which `use` cannot take."""
     if hasattr(x, "is_share") and isinstance(placement := of(x), BlockPlacement):
         share_uses.refuse(use, placement)
+
+
+def refuse_replicas(parameters: Iterable[torch.Tensor]) -> None:
+    """Raise if any of these is a table that FSDP ignores, and whose copies would drift apart."""
+    if rank_and_size()[1] > 1:
+        stores = {id(p): x for p in parameters if (x := store_of(p)) and p.requires_grad}
+        placements = {k: x.placement or UNSHARDED for k, x in stores.items() if not x.is_replicated}
+        fsdp.refuse_replicas({key: x.share[1] for key, x in placements.items()})
+
+
+other_optimizers.checks.append(refuse_replicas)
 
 
 def in_use() -> bool:

@@ -1,0 +1,68 @@
+"""What a table has to know about PyTorch's `fully_shard`, which offers it no hook."""
+
+import gc
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from rowsparse.torch.ranks.callers import callers
+from rowsparse.torch.ranks.collectives import rank_and_size
+from rowsparse.torch.ranks.dtensors import is_dtensor
+
+TWO_STEPS = (
+    "spread the tables with rowsparse.torch.distributed.shard, and then name their weights in "
+    "fully_shard(..., ignored_params=...)"
+)
+GATHERED = "_rowsparse_is_gathered"  # marks the parameter that FSDP lends a table for a pass
+
+_PACKAGE = "torch.distributed.fsdp"
+
+
+def _wrapped_classes() -> Collection[type]:
+    """Return the classes that `fully_shard` has given to modules in this process."""
+    base = getattr(sys.modules.get(_PACKAGE), "FSDPModule", None)
+    return set(base.__subclasses__()) if base else ()
+
+
+def is_in(model: nn.Module) -> bool:
+    """Return whether `fully_shard` has been applied to any part of a model."""
+    classes = _wrapped_classes()
+    return bool(classes) and any(type(x) in classes for x in model.modules())
+
+
+def is_calling() -> bool:
+    """Return whether FSDP's own code, and no forward pass within it, has led to this call."""
+    modules = (f"{x.f_globals.get('__name__')}." for x in callers())
+    outside = (x for x in modules if not x.startswith(("rowsparse.", "torch.nn.", "torch._tensor")))
+    return next(outside, "").startswith(f"{_PACKAGE}._fully_shard.")
+
+
+def _batches_of(module: nn.Module) -> int:
+    """Return the number of ranks over which FSDP averages a module's gradients."""
+    parameters: list[Any] = [p for p in module.parameters() if is_dtensor(p)]
+    counts = [
+        p.device_mesh.shape[: 1 + p.placements[0].is_replicate()]  # two dimensions if it is hybrid
+        for p in parameters
+    ]
+    return max((x[0] * (*x, 1)[1] for x in counts), default=rank_and_size()[1])
+
+
+def refuse_replicas(ranks: Mapping[int, int]) -> None:
+    """Raise if FSDP ignores a table that has copies whose gradients nothing averages.
+
+    Args:
+        ranks: The number of ranks that each table is spread over, by the `id` of its weight.
+    """
+    few = {key: count for key, count in ranks.items() if count < rank_and_size()[1]}
+    if not few or not (classes := _wrapped_classes()):
+        return
+    for module in [x for x in gc.get_objects() if type(x) in classes]:
+        for name, p in module.named_parameters():
+            if id(p) in few and few[id(p)] < (count := _batches_of(module)):
+                raise RuntimeError(
+                    f"fully_shard ignores {name!r}, which is not sharded over all its {count} "
+                    f"ranks, so the copies of that table would drift apart; {TWO_STEPS}. Leave a "
+                    "table that is tied to another layer out of ignored_params"
+                )
