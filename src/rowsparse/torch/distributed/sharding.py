@@ -12,6 +12,7 @@ from torch import nn
 from rowsparse.backends.interrupts import without_ctrl_c
 from rowsparse.torch import internals
 from rowsparse.torch.autograd.accumulation import GradientAccumulator
+from rowsparse.torch.modules.conversion import as_table_module
 from rowsparse.torch.modules.directory import SavedTable
 from rowsparse.torch.modules.dynamic_weight import DynamicWeight
 from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTable
@@ -101,7 +102,8 @@ def shard(model: M, group: Group = None) -> M:
     The values are rank 0's. A fixed table that rank 0 has on the meta device is initialized share
     by share, by its `reset_parameters`. Each table, even a stacked one, gets a new parameter. A
     weight that is tied to another kind of layer in `model` stays whole on every rank, as does a
-    bare parameter.
+    bare parameter. A subclass with its own `forward` is sharded only if it is `model` itself, and
+    must look its rows up by `super().forward`.
 
     Call this after `convert`, and before building the optimizer and `DistributedDataParallel`.
     For FSDP, call it before `fully_shard`, and give that the new weights as `ignored_params`.
@@ -132,14 +134,15 @@ def shard(model: M, group: Group = None) -> M:
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
         raise ValueError("shard needs a process group that has this rank; call init_process_group")
-    tables = on_every_rank(partial(_tables_to_shard, model), group)
-    described = [*map(_described, tables)]
-    for rank, theirs in enumerate(from_every_rank(described, group)):
-        if theirs != described:
-            difference = sorted(set(theirs) ^ set(described), key=str) or "their order"
-            raise ValueError(f"this rank and rank {rank} differ in their tables: {difference}")
-    shares = [_Share(table, group) for table in tables]
-    without_ctrl_c(partial(_install, model, shares))
+    with as_table_module(model):
+        tables = on_every_rank(partial(_tables_to_shard, model), group)
+        described = [*map(_described, tables)]
+        for rank, theirs in enumerate(from_every_rank(described, group)):
+            if theirs != described:
+                difference = sorted(set(theirs) ^ set(described), key=str) or "their order"
+                raise ValueError(f"this rank and rank {rank} differ in their tables: {difference}")
+        shares = [_Share(table, group) for table in tables]
+        without_ctrl_c(partial(_install, model, shares))
     return model
 
 

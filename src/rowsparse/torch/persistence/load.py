@@ -65,7 +65,7 @@ def load_checkpoint(
 
     Args:
         folder: The checkpoint's folder.
-        model: The model, which may be under `DistributedDataParallel` or `fully_shard`, or compiled.
+        model: The model, which may be in `DistributedDataParallel`, fully sharded or compiled.
         optimizer: Its optimizer or a list of several, as they were saved, or None to skip those.
         strict: Whether both sides must have the same parts. Otherwise what they both have is
             loaded, with its optimizer state, and a fixed table that is taller than the saved one

@@ -51,7 +51,7 @@ def save_checkpoint(
 
     Args:
         folder: The checkpoint's folder, which all ranks must share. It is made if need be.
-        model: The model, which may be under `DistributedDataParallel` or `fully_shard`, or compiled.
+        model: The model, which may be in `DistributedDataParallel`, fully sharded or compiled.
         optimizer: Its optimizer, or a list of several, if their state is to be saved too.
         extra: Plain values, arrays and tensors in any nesting, such as a scheduler's `state_dict`
             and the place in the data. On several ranks, rank 0's is saved.
@@ -190,8 +190,6 @@ class _Contents:
                     part = Written(entry.own_rows(x), rows)
                     names[k] = self._add(f"{prefix}.{entry.name}.{k}", entry, part)
                 saved[entry.name] = {"rows": names, "others": others}
-        if dtensors.has_any(tensors_in([state.loose, state.rest])):
-            raise ValueError("the optimizer has a DTensor elsewhere than in state[weight][name]")
         _check_unmoved([saved, state.loose, state.rest], held)
         return {
             "groups": [

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from rowsparse.torch import internals
+from rowsparse.torch.ranks.dtensors import is_dtensor
 
 _SEQUENCES = {x.__name__: x for x in (list, tuple, set, frozenset)}
 _DICTS = {x.__name__: x for x in (dict, OrderedDict, Counter)}
@@ -60,6 +61,8 @@ def encoded(x: Any, title: str, add: Callable[[torch.Tensor], str]) -> Any:
         if kind is np.ndarray:
             return {"array": add(_as_tensor(x.tobytes())), "dtype": dtype, "shape": x.shape}
         return {"scalar": x.tobytes().hex(), "dtype": dtype}
+    if is_dtensor(x):
+        raise TypeError(f"{title} is a DTensor, of which only one rank's part would be saved")
     is_tensor = isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
     if is_tensor and is_plain(x) and not x.is_meta:
         return {"tensor": add(x)}

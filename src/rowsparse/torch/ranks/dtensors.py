@@ -5,6 +5,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,15 +15,20 @@ from rowsparse.torch.ranks.collectives import Group, collective, rank_and_size
 from rowsparse.torch.ranks.placement import block_of
 
 
+@lru_cache(maxsize=256)
+def _is_their_class(kind: type) -> bool:
+    base = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return base is not None and issubclass(kind, base)
+
+
 def is_dtensor(x: object) -> bool:
     """Return whether `x` is a `DTensor`."""
-    return hasattr(type(x), "device_mesh")
+    return _is_their_class(type(x))  # type: ignore[arg-type]
 
 
 def has_any(tensors: Iterable[object]) -> bool:
     """Return whether there is a `DTensor` among `tensors`."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and any([issubclass(x, kind) for x in {*map(type, tensors)}])
+    return any(map(_is_their_class, {*map(type, tensors)}))
 
 
 def local(x: Any) -> Any:

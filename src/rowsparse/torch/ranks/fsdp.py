@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -20,16 +20,16 @@ GATHERED = "_rowsparse_is_gathered"  # marks the parameter that FSDP lends a tab
 _PACKAGE = "torch.distributed.fsdp"
 
 
-def _wrapped_classes() -> Collection[type]:
-    """Return the classes that `fully_shard` has given to modules in this process."""
+def _wrapped_class() -> type | None:
+    """Return the base class of the modules under `fully_shard`, or None if there has been none."""
     base = getattr(sys.modules.get(_PACKAGE), "FSDPModule", None)
-    return set(base.__subclasses__()) if base else ()
+    return base if base and base.__subclasses__() else None
 
 
 def is_in(model: nn.Module) -> bool:
     """Return whether `fully_shard` has been applied to any part of a model."""
-    classes = _wrapped_classes()
-    return bool(classes) and any(type(x) in classes for x in model.modules())
+    base = _wrapped_class()
+    return base is not None and any(isinstance(x, base) for x in model.modules())
 
 
 def is_calling() -> bool:
@@ -56,9 +56,10 @@ def refuse_replicas(ranks: Mapping[int, int]) -> None:
         ranks: The number of ranks that each table is spread over, by the `id` of its weight.
     """
     few = {key: count for key, count in ranks.items() if count < rank_and_size()[1]}
-    if not few or not (classes := _wrapped_classes()):
+    if not few or not (base := _wrapped_class()):
         return
-    for module in [x for x in gc.get_objects() if type(x) in classes]:
+    # A parameter does not know its modules, and FSDP has no public list of those that it wraps.
+    for module in [x for x in gc.get_objects() if issubclass(type(x), base)]:
         for name, p in module.named_parameters():
             if id(p) in few and few[id(p)] < (count := _batches_of(module)):
                 raise RuntimeError(
