@@ -125,7 +125,8 @@ def test_every_family_of_operators_compiles_for_sm_90(device, rng, launches, tmp
 # Closed forms, replay, updates of every row, and the widths and types that need most registers.
 TRAINING = [
     ("AdamW", {}, 1, torch.float16),
-    ("AdamW", {}, 64, torch.float32),
+    ("AdamW", {"betas": (0.9, 0.95)}, 64, torch.float32),
+    ("RowwiseAdam", {}, 64, torch.bfloat16),
     ("Adam", {"weight_decay": 0.1, "amsgrad": True}, 1, torch.float16),
     ("Adam", {"weight_decay": 0.1, "amsgrad": True}, 64, torch.bfloat16),
     ("RMSprop", {"momentum": 0.5, "centered": True}, 64, torch.float32),
@@ -153,7 +154,7 @@ def test_training_kernels_compile_for_sm_90_without_spills(device, launches, tmp
             rst.clip_grad_norm_(model.parameters(), 1.0)
             free_interpreter_views()
             optimizer.step()
-        assert is_behind(next(model.parameters())) == (name in ("AdamW", "Adam", "RMSprop", "SGD"))
+        assert is_behind(next(model.parameters())) == ("Adam" in name or name in ("RMSprop", "SGD"))
         optimizer.sync()
     assert compile_for_sm_90(launches, tmp_path, must_not_spill=True) > 50
 

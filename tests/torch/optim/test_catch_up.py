@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 import rowsparse.torch as rst
+from rowsparse.optim.closed_form import ClosedFormRing
 from rowsparse.torch.table.store import store_of
 from tests.support.copies import through_a_file, through_a_pickle
 from tests.support.embeddings import after, backward, is_behind, table
@@ -75,21 +76,31 @@ def test_random_gaps_schedules_and_scales(seed):
 
 SCHEDULES = {
     "steady": lambda step: {},
-    "warm-up": lambda step: {"lr": min(step / 200, 1)},
+    "warm-up and decay": lambda step: {"lr": min(step / 200, (400 - step) / 200)},
+    "a late start": lambda step: {"lr": 1e-9 if step < 130 else 1.0},
     "jumping betas": lambda step: {"betas": (0.9, 0.999 if step % 100 < 50 else 0.9999)},
+    "cycling betas": lambda step: {"betas": (0.85 + abs(step % 200 - 100) / 1000, 0.98)},
+    "jumping eps": lambda step: {"eps": 1e-8 if step % 100 < 50 else 1e-6},
 }
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("whole_reads", [(), (2, 30)])
-def test_adam_catches_up_to_rounding_from_any_step(schedule, whole_reads):
+@pytest.mark.parametrize(
+    ("schedule", "betas", "whole_reads"),
+    [
+        *[(name, (0.9, 0.95), ()) for name in SCHEDULES],
+        *[("warm-up and decay", x, ()) for x in ((0.9, 0.999), (0.9, 0.98), (0.8, 0.995))],
+        ("steady", (0.9, 0.999), (2, 30)),
+        ("a late start", (0, 0.95), (2, 30)),
+    ],
+)
+def test_adam_catches_up_to_rounding_from_any_step(schedule, betas, whole_reads):
     """Row `k` has one gradient, at step `k + 1`, whose columns run from far below `eps` to 1."""
     sizes = torch.logspace(-10, 0, 11, dtype=torch.float64)[None]
     table = nn.Embedding.from_pretrained(torch.zeros(20_000, 11).double(), freeze=False)
     both = [(rst.convert(table), rst.optim)]
     both += [(nn.Embedding.from_pretrained(torch.zeros(320, 11).double(), False), torch.optim)]
     for module, library in both:
-        optimizer = library.Adam(module.parameters(), lr=1.0)
+        optimizer = library.Adam(module.parameters(), 1.0, tuple(map(float, betas)))
         for step in range(1, 381):
             optimizer.param_groups[0].update(SCHEDULES[schedule](step))
             optimizer.zero_grad()
@@ -98,7 +109,9 @@ def test_adam_catches_up_to_rounding_from_any_step(schedule, whole_reads):
             optimizer.step()
             if step in whole_reads:
                 module.weight.detach()
+    assert type(store_of(table.weight).history.ring) is ClosedFormRing
     assert_close(table.weight[:320], both[1][0].weight, rtol=1e-6, atol=0)
+    assert_close(table.weight[:320, -1], both[1][0].weight[:, -1], rtol=1e-9, atol=0)
 
 
 def raw(module):

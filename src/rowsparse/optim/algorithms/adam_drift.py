@@ -7,7 +7,8 @@ series in `z`, whose coefficients are the same for every row::
     1 / (sqrt(v) + e) = h * (1 + 2 * sum(r**j * T[j](z) for j >= 1)) / (sqrt(v) + e0)
     h = sqrt(e0 / e),   r = (1 - h) / (1 + h)
 
-So a run is described by the sums of `c * h * r**j`, of which the first few are kept.
+So a run is described by the sums of `c * h * r**j`, of which the first few are kept. The last of
+those takes in all the later ones, which is exact at `z = 1`, where `sqrt(v)` is far above `eps`.
 """
 
 import math
@@ -68,10 +69,12 @@ class _Drift(Transition):
         shrink, _, its_root, rate, eps = scalars
         centre = where(coefficients[3].equals(0), eps / its_root * self._centre, coefficients[3])
         h = expr.sqrt(centre * root / eps)
-        term, r, sums = rate * ratio * h, (1 - h) / (1 + h), []
-        for old in coefficients[4:]:
-            sums.append(old * shrink + term)
+        *kept, last = coefficients[4:]
+        term, r, sums = rate * ratio, (1 - h) / (1 + h), []
+        for old in kept:
+            sums.append(old * shrink + term * h)
             term = term * r
+        sums.append(last * shrink + term * (1 + h) * 0.5)  # which is `term * h / (1 - r)`
         return [decay, ratio, root, centre, *sums]
 
     def factors(self, coefficients: Sequence[Expr]) -> Sequence[Expr]:
