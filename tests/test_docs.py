@@ -186,6 +186,35 @@ def test_the_word_vectors_example_refuses_too_large_a_batch(batch, cause, rng):
         runpy.run_path(ROOT / "examples" / "word_vectors.py")["train"](sentences, 3, batch)
 
 
+@pytest.fixture(scope="module")
+def ngram_memory():
+    return runpy.run_path(ROOT / "examples" / "ngram_memory.py")
+
+
+def test_the_ngram_example_learns_a_text_both_ways(ngram_memory, rng, tmp_path, capsys):
+    phrases = [f"a{k} b{k} c{k} d{k}" for k in range(8)]
+    speeches = [" ".join(rng.choice(phrases, 50)) for _ in range(20)]
+    options = ["--rows", "50000", "--steps", "20", "--plot", str(tmp_path / "plot.png")]
+    ngram_memory["main"](speeches, options)
+    plain, with_table = (float(x.split()[-1]) for x in capsys.readouterr().out.splitlines())
+    entropy = np.log(8) / 4  # which only a model that saw its targets could beat
+    assert entropy - 0.02 < min(plain, with_table) < max(plain, with_table) < 1
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_the_ngram_example_sees_neither_later_tokens_nor_held_out_speeches(ngram_memory):
+    import torch
+
+    model, tokens = ngram_memory["LanguageModel"](50, 1000), torch.arange(64).repeat(2, 1) % 49
+    torch.nn.init.normal_(model.ngrams.weight)
+    tokens[1, 30:] += 1
+    scores, changed = model(tokens)
+    assert torch.allclose(scores[:30], changed[:30], atol=1e-5)
+    assert not torch.allclose(scores[30], changed[30], atol=1e-2)
+    training, validation = ngram_memory["split"]([f"w{k} " * 100 for k in range(20)])
+    assert training.unique().tolist() == list(range(1, 19)) and not validation.any()
+
+
 def test_triton_is_required_only_on_linux():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
