@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import Sides, Workloads, environment, temporary_folder, wanted
+from harness import Sides, Workloads, environment, peak_memory, temporary_folder, wanted
 from inputs import HEIGHT, WIDTH, rng
 from torch import nn
 from training import (
@@ -160,11 +160,6 @@ def memory_under_eviction() -> str:
         "Resident memory of the process after 5,000, 10,000 and 20,000 AdamW steps, each of which "
         f"evicts 256 of 100,000 keys and forgets 256 candidates: {', '.join(sizes)} MB."
     )
-
-
-def peak_memory() -> int:
-    """Return this process's largest resident size. `getrusage` would count its parent's too."""
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def growth(count: int) -> list[str]:

@@ -49,6 +49,11 @@ def choose_allocator(*, tuned: bool) -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
+def peak_memory() -> int:
+    """Return this process's largest resident size. `getrusage` would count its parent's too."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def temporary_folder() -> str:
     """A folder that lasts until the process ends."""
     folder = tempfile.TemporaryDirectory()

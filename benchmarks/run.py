@@ -37,6 +37,7 @@ import dlrm
 import dynamic
 import fusion
 import kernels
+import language_models
 import ml_dtypes
 import models
 import numpy as np
@@ -172,6 +173,13 @@ def third_party_models(options: argparse.Namespace) -> None:
         publish("third-party", f"{machine()}\n\n{text}", "when-it-helps.md")
 
 
+def language_model_steps(options: argparse.Namespace) -> None:
+    rows = language_models.rows(tuned=not options.default_allocator)
+    print(text := table(language_models.HEADER, rows))
+    if settings.publishes:
+        publish("language-models", f"{machine()}\n\n{text}", "language-models.md")
+
+
 def dynamic_tables(options: argparse.Namespace) -> None:
     parts = [table(HEADER, map(row, measure_all(dynamic.STEPS, rounds=21)))]
     if growth := list(dynamic.growth_rows()):
@@ -236,6 +244,7 @@ SECTIONS = {
     "variations": varied_steps,
     "limits": limits,
     "third-party": third_party_models,
+    "language-models": language_model_steps,
     "dynamic": dynamic_tables,
     "fusion": fused_lookups,
     "serving": served_tables,

@@ -20,9 +20,9 @@ from tests.support.paths import ROOT
 REFUSAL = "this backend does not take sparse tensors"
 
 
-def recipe(marker, **names):
-    """Return the one block of the recipes that has `marker`, and the names that it runs with."""
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text())
+def recipe(marker, page="recipes.md", **names):
+    """Return the one block of a page that has `marker`, and the names that it runs with."""
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text())
     (code,) = (block for block in blocks if marker in block)
     return code, {"torch": torch, "rst": rst, **names}
 
