@@ -68,6 +68,7 @@ LEFT_OUT = [
     "test_adagrad_shares_its_state",
     "test_training_goes_on_in_files_with_the_same_results",
     "test_modules_stay_in_the_folder_and_meta_ones_get_there",
+    "test_a_subclass_with_its_own_forward_is_sharded_in_its_folder",
     "test_a_parameter_moves_and_can_move_again",
     "test_a_move_that_fails_changes_nothing",
     "test_what_is_not_supported_raises",

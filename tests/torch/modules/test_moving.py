@@ -89,6 +89,14 @@ def test_modules_stay_in_the_folder_and_meta_ones_get_there(tmp_path):
                 assert_close(x.state_dict(), source.state_dict(), check_dtype=False)
 
 
+def test_a_subclass_with_its_own_forward_is_sharded_in_its_folder(one_rank, tmp_path):
+    table, ids = Scaled(9, 2), torch.arange(9)
+    expected = table(ids)
+    rst.distributed.shard(rst.convert(table, folder=tmp_path))
+    assert folder_of(table.local_weight) == str(tmp_path)
+    assert_close(table(ids), expected)
+
+
 def test_a_parameter_moves_and_can_move_again(tmp_path):
     with torch.inference_mode():
         frozen = nn.Parameter(torch.randn(7, 2, 2).bfloat16(), False)

@@ -23,7 +23,7 @@ from rowsparse.torch.modules.table_module import (
     checked_folder,
 )
 from rowsparse.torch.optim.conversion import convert_optimizer
-from rowsparse.torch.table.memory import use_huge_pages
+from rowsparse.torch.table.memory import folder_of, use_huge_pages
 from rowsparse.torch.table.store import store_for, store_of, stores_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -237,6 +237,8 @@ def as_table_module(module: nn.Module) -> Iterator[None]:
         return
     kind, attributes, was_indexed_only = type(module), dict(vars(module)), store.is_indexed_only
     try:
+        if folder := folder_of(weight):
+            vars(module)["_folder"] = folder
         _change_class(module, sparse=True)
         yield
     except BaseException:

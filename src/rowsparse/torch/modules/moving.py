@@ -80,7 +80,8 @@ def _move(tied: list[torch.Tensor], rows: torch.Tensor) -> None:
         def swap() -> None:
             for x in tied:
                 with torch.inference_mode(x.is_inference()):  # which the new memory must match
-                    x.data = torch.empty(0, dtype=x.dtype, device=x.device).set_(rows)
+                    empty = torch.empty(0, dtype=x.dtype, device=x.device)
+                    x.data = empty.set_(rows.untyped_storage(), 0, rows.shape, rows.stride())
             store.source = None
 
         complete(swap)
