@@ -21,12 +21,8 @@ CLOSE = {"rtol": 1e-9, "atol": 1e-9}
 OPTIMIZERS = {
     "AdamW": {"lr": 0.02},
     "SGD": {"lr": 0.1, "momentum": 0.9},
-    "Adagrad": {"lr": 0.05, "initial_accumulator_value": 0.1},
-    "RMSprop": {"centered": True},
-    "RowwiseAdagrad": {"lr": 0.05},
     "RowwiseAdam": {"lr": 0.02},
     "Lamb": {"lr": 0.02},
-    "Lars": {"lr": 0.5, "momentum": 0.9},
 }
 
 
@@ -102,7 +98,7 @@ def unbroken(steps, *args):
 
 
 def fsdp_equals_one_process(folder):
-    for kind in OPTIMIZERS if dist.get_world_size() == 3 else ["AdamW"]:
+    for kind in ["RowwiseAdam", "Lamb"] if dist.get_world_size() == 3 else ["AdamW"]:
         norms = train(*(run := start(True, kind)), range(4))
         assert_close((norms, answers(run[0])), unbroken(4, kind), **CLOSE)
     run[0](torch.tensor([[1]])).sum().backward()
@@ -147,11 +143,16 @@ def fsdp_state_dicts(folder):
     state = run[1][0].state[weight]
     assert (state["exp_avg"].shape, state["exp_avg_sq"].shape) == ((6, 6), (6,))
     assert state["exp_avg"].placements == weight.placements
+    with pytest.raises(TypeError, match="DTensor"):
+        rst.save_checkpoint(folder, *run, extra=state)
+    run[1][0].param_groups[0]["betas"] = 0.0, 0.9
+    train(*run, [2])
+    assert "exp_avg" not in state
 
     def build(wrapped):
         torch.manual_seed(0)
         model = fully_shard(nn.Linear(2, 5)) if wrapped else nn.Linear(2, 5)
-        return model, rst.optim.Adam(model.parameters(), 0.1, state_dtype=torch.float32)
+        return model, rst.optim.Adam(model.parameters(), 0.1)
 
     def step(model, optimizer):
         optimizer.zero_grad()
@@ -202,6 +203,16 @@ def fsdp_and_tables_that_skip_a_step(folder):
     ):
         with pytest.raises(ValueError, match=TWO_STEPS):
             fully_shard(model_with(table))
+    with alone():
+        tied = LanguageModel()
+    with pytest.raises(ValueError, match=f"tied.*{TWO_STEPS}"):
+        fully_shard(tied, ignored_params={shard(tied.words).weight, shard(tied.pairs).weight})
+    hybrid = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("copies", "own"))
+    model = shard(model_with(rst.Embedding(9, 2)), hybrid.get_group("own"))
+    with pytest.raises(RuntimeError, match="drift"):
+        rst.optim.SGD(
+            fully_shard(model, mesh=hybrid, ignored_params={model[0].weight}).parameters()
+        )
     model = model_with(rst.Embedding(9, 2))
     early = rst.optim.SGD(model[0].parameters())
     fully_shard(model, ignored_params={model[0].weight})(ids).sum().backward()

@@ -43,9 +43,6 @@ CHECKS = [
     "buffers_beside_tables",
     "ranks_at_different_steps",
     "fsdp_equals_one_process",
-    "fsdp_in_other_layouts",
-    "fsdp_state_dicts",
-    "fsdp_and_tables_that_skip_a_step",
 ]
 
 
@@ -103,6 +100,14 @@ def test_a_killed_run_resumes_under_another_number_of_ranks(ranks, tmp_path):
     torch.testing.assert_close(jobs.answers(last[0]), jobs.unbroken(15)[1], rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "check", ["fsdp_in_other_layouts", "fsdp_state_dicts", "fsdp_and_tables_that_skip_a_step"]
+)
+def test_fsdp_off_the_usual_path(check, ranks, tmp_path):
+    ranks[3].run(check, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::rowsparse.torch.DenseStepWarning")  # about the tied table
 def test_fsdp_resumes_under_another_number_of_ranks_and_alone(ranks, tmp_path):
     ranks[2].run("fsdp_saves_first_steps", tmp_path)
     ranks[3].run("fsdp_resumes_and_publishes", tmp_path)

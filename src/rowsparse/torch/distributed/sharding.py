@@ -20,7 +20,7 @@ from rowsparse.torch.modules.inventory import NamedTable, check_unstacking, tabl
 from rowsparse.torch.modules.table_module import Folder
 from rowsparse.torch.ranks.collectives import Group, collective, from_every_rank, on_every_rank
 from rowsparse.torch.ranks.dtensors import is_dtensor
-from rowsparse.torch.ranks.fsdp import GATHERED, TWO_STEPS
+from rowsparse.torch.ranks.fsdp import GATHERED, TWO_STEPS, is_calling
 from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.pieces import RowNumbers, in_one_piece, pieces_of, rows_at, take_share
 from rowsparse.torch.table.store import own_store, store_of
@@ -292,6 +292,15 @@ class _Replaced(nn.Parameter):
     @grad.setter
     def grad(self, g: torch.Tensor | None) -> None:
         pass
+
+    def is_contiguous(self, *args: Any, **options: Any) -> bool:
+        """Raise if FSDP asks, as it does before it makes a copy that would train on its own."""
+        if is_calling():
+            raise ValueError(
+                "a layer is still tied to a table that shard has replaced; leave a tied table to "
+                f"fully_shard, or untie it, {TWO_STEPS}"
+            )
+        return super().is_contiguous(*args, **options)
 
 
 @internals.without_subclass_hooks

@@ -138,15 +138,18 @@ def _rule(
 ) -> Any:
     if not isinstance(x, nn.Parameter):  # It is the optimizer's state.
         return NotImplemented
-    if function is torch.chunk and fsdp.is_calling():
-        raise ValueError(f"fully_shard cannot take over a sharded table; {fsdp.TWO_STEPS}")
     if function is torch.Tensor.detach:
         for caller in islice(callers(), 12):
             if caller.f_code.co_name == "_sync_module_states":
                 _refuse_lightnings_broadcast(x, caller.f_back)
             elif caller.f_code is nn.Parameter.__new__.__code__:  # Its result has no store.
                 refuse_share(x, "a new parameter")
-    return share_uses.answer(function, args, options)
+    try:
+        return share_uses.answer(function, args, options)
+    except NotImplementedError:
+        if not fsdp.is_calling():
+            raise
+    raise ValueError(f"fully_shard cannot take over a sharded table; {fsdp.TWO_STEPS}")
 
 
 def mark(weight: torch.Tensor, placement: ShardedPlacement) -> None:
