@@ -119,7 +119,9 @@ def test_each_kind_of_input_takes_its_route(name, clips, calls):
     assert route_of(rst.convert(make()), arguments, calls, clips=clips) == expected
 
 
-@pytest.mark.parametrize("rule", ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "SparseAdam"])
+@pytest.mark.parametrize(
+    "rule", ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "RowwiseAdam", "SparseAdam"]
+)
 @pytest.mark.parametrize("is_small", [False, pytest.param(True, marks=pytest.mark.usual_sizes)])
 def test_the_optimizers_sum_inside_their_update(rule, is_small, calls):
     assert route_of(rst.convert(rows()), [IDS], calls, getattr(rst.optim, rule)) == FUSED

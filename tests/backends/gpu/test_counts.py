@@ -63,6 +63,9 @@ def test_rows_that_a_lookup_has_caught_up_take_no_launch_in_the_step(device, lau
     models = twins(nn.ModuleList(nn.Embedding(9, 4, device=device) for _ in range(5)))
     for model, library in zip(models, (rst.optim, torch.optim), strict=True):
         optimizer = library.AdamW(model.parameters(), lr=0.1)
+        for p in model.parameters():  # In Adam's first steps all rows catch up now and then.
+            moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[p] = {**moments, "step": torch.tensor(1000.0, dtype=torch.float64)}
         for step in range(3):
             optimizer.zero_grad()
             sum(table(torch.tensor([step]).to(device)).sum() for table in model).backward()

@@ -47,7 +47,7 @@ def test_dense_gradients_of_any_shape(shape, b1):
 BETAS = {
     "usual": lambda step: (0.9, 0.95),
     "no first moment": lambda step: (0, 0.99),
-    "from zero": lambda step: (0.9 * (step >= 20), 0.999),
+    "to and from zero": lambda step: (0.9 * (step // 20 % 2), 0.999),
     "replayed": lambda step: (0.95, 0.9),
 }
 
@@ -73,3 +73,35 @@ def test_missed_steps_are_caught_up_across_a_checkpoint(betas):
         formula.step(g, **options)
     assert is_behind(module.weight)
     assert_close(module.weight.detach(), torch.tensor(formula.w), rtol=0, atol=1e-6)
+
+
+def test_a_first_moment_is_forgotten_while_it_is_not_kept():
+    rng, w = np.random.default_rng(0), np.ones((4, 3))
+    formula, optimizer = Formula(w), rs.optim.RowwiseAdam([w], lr=0.1)
+    for b1 in (0.9, 0.9, 0, 0.9, 0, 0, 0.5):
+        optimizer.betas, g = (b1, 0.95), rng.normal(size=w.shape)
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step([g])
+        formula.step(g, 0.1, (b1, 0.95))
+        assert ("params[0].exp_avg" in optimizer.state_dict()) == bool(b1)
+    np.testing.assert_allclose(w, formula.w, rtol=1e-12)
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize(("b1", "width"), [(0.9, 1100), (0, 3)])
+def test_each_row_decays_its_second_moment_once(b1, width):
+    module = rst.Embedding(6, width)
+    formula = Formula(module.weight.tolist())
+    optimizer = rst.optim.RowwiseAdam(module.parameters(), lr=0.1, betas=(b1, 0.95))
+    for row in (0, 1, 2, 0):
+        g = np.zeros((6, width))
+        g[row] = np.arange(width) + 1
+        optimizer.zero_grad()
+        module(torch.tensor([row])).backward(torch.tensor(g[None, row]).float())
+        optimizer.step()
+        formula.step(g, 0.1, (b1, 0.95))
+    assert is_behind(module.weight)
+    assert_close(module.weight.detach(), torch.tensor(formula.w).float())
+    assert_close(
+        optimizer.state[module.weight]["exp_avg_sq"], torch.tensor(formula.v[:, 0]).float()
+    )
