@@ -76,7 +76,7 @@ def test_the_error_for_a_function_of_numpy_names_it_as_users_write_it():
     assert named > 40
     with pytest.raises(TypeError, match=r"np\.linalg\.norm "):
         np.linalg.norm(x)
-    with pytest.raises(TypeError, match=r"np\.lib\.scimath\.sqrt "):
+    with pytest.raises(TypeError, match=r"np\.lib\.(scimath\.)?sqrt "):  # as NumPy has it
         np.emath.sqrt(x)
 
 
@@ -101,7 +101,8 @@ def test_a_scipy_array_stands_on_the_left_of_arithmetic(rng, f):
 def test_only_scipys_operators_hand_over():
     a = sp.csr_matrix(np.eye(2))
     for f in (lambda w: a * w, a.multiply, a.maximum, np.asarray):
-        with pytest.raises(TypeError, match="cannot become a NumPy array"):
+        # SciPy 1.15 refuses the operand of `maximum` by itself.
+        with pytest.raises((TypeError, ValueError), match=r"become a NumPy array|not compatible"):
             rs.grad(lambda w, f=f: rs.sum(f(w)))(np.ones((2, 2)))
 
 
