@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,16 @@ _MOST_OPENINGS = 20  # Ranks open a folder again if a saver came between them.
 
 
 def _bytes_of(x: torch.Tensor) -> np.ndarray:
-    """View a contiguous tensor as bytes. `numpy()` would leave its storage impossible to resize."""
+    """View a contiguous tensor on the CPU as bytes.
+
+    `numpy()` would leave its storage impossible to resize, and through DLPack an older NumPy gives
+    a view that cannot be written.
+    """
     flat = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
-    return np.from_dlpack(flat) if len(flat) else np.zeros(0, np.uint8)
+    if not len(flat):
+        return np.zeros(0, np.uint8)
+    interface = {"shape": (len(flat),), "typestr": "|u1", "data": (flat.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=flat))
 
 
 class Written(NamedTuple):
