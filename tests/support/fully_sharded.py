@@ -1,16 +1,18 @@
 """The checks of models under `fully_shard` that each rank runs, beside one process's training."""
 
+import copy
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import rowsparse.torch as rst
 from rowsparse.torch.ranks.collectives import rank_and_size
@@ -24,6 +26,12 @@ OPTIMIZERS = {
     "RowwiseAdam": {"lr": 0.02},
     "Lamb": {"lr": 0.02},
 }
+
+
+def fully_shard(module, mesh=None, **options):
+    """Call PyTorch's function, whose default mesh would be on a GPU if there is one."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),)) if mesh is None else mesh
+    return fsdp.fully_shard(module, mesh=mesh, **options)
 
 
 class Block(nn.Module):
@@ -104,12 +112,42 @@ def fsdp_equals_one_process(folder):
     run[0](torch.tensor([[1]])).sum().backward()
     with pytest.raises(NotImplementedError, match="clip_grad_norm_"):
         nn.utils.clip_grad_norm_(run[0].parameters(), 1.0)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
     run = start(True, "SGD", torch.float32, mp_policy=policy)
     run[0].block.register_forward_hook(lambda _, __, x: x.bfloat16())
     norms, expected = unbroken(4, "SGD", torch.float32)
     assert_close(train(*run, range(4)), norms, rtol=0.03, atol=0)
     assert (answers(run[0]) - expected).norm() < 0.02 * expected.norm()
+
+
+class ScaledEmbedding(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, ids):
+        return checkpoint(super().forward, ids, use_reentrant=False).sin()
+
+
+def fsdp_equals_pytorch(folder):
+    """A subclass that is large enough to defer steps is looked up again in the backward pass."""
+    torch.manual_seed(0)
+    theirs = Recomputed(ScaledEmbedding(70_001, 6), nn.Linear(6, 1)).double()
+    ours = rst.convert(copy.deepcopy(theirs))
+    fully_shard(ours, ignored_params={rst.distributed.shard(ours[0]).weight})
+    batches = torch.randint(50, (5, 6)) * 1400
+    for model, library, clip, (rank, size) in (
+        (ours, rst.optim, rst.clip_grad_norm_, rank_and_size()),
+        (theirs, torch.optim, nn.utils.clip_grad_norm_, (0, 1)),
+    ):
+        optimizer = library.AdamW(model.parameters(), 0.02)
+        for ids in batches[:, rank::size]:
+            optimizer.zero_grad()
+            model(ids).mean().backward()
+            clip(model.parameters(), 0.1)
+            optimizer.step()
+    assert_close(ours(batches), theirs(batches), rtol=1e-6, atol=1e-6)
 
 
 def by_columns(p):

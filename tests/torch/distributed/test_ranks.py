@@ -101,7 +101,13 @@ def test_a_killed_run_resumes_under_another_number_of_ranks(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "check", ["fsdp_in_other_layouts", "fsdp_state_dicts", "fsdp_and_tables_that_skip_a_step"]
+    "check",
+    [
+        "fsdp_equals_pytorch",
+        "fsdp_in_other_layouts",
+        "fsdp_state_dicts",
+        "fsdp_and_tables_that_skip_a_step",
+    ],
 )
 def test_fsdp_off_the_usual_path(check, ranks, tmp_path):
     ranks[3].run(check, tmp_path)
