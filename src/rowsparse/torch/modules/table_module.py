@@ -138,7 +138,8 @@ class TableModule(VersionedModule):
         elif old is not None and not is_dtensor(old) and not hasattr(old, fsdp.GATHERED):
             directory = self._directory(len(old))
             is_usual = not (directory.array_names or self._placement.groups or self._folder)
-            if not is_usual or self.max_norm is not None or getattr(self, "_sections", ()):
+            is_stack = bool(getattr(self, "_sections", None))
+            if not is_usual or is_stack or self.max_norm is not None:
                 raise ValueError(
                     "fully_shard cannot take over a table that is sharded, dynamic, stacked, in a "
                     f"folder or limited by max_norm; {fsdp.TWO_STEPS}"

@@ -335,7 +335,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Returns:
             A dict with the keys "state" and "param_groups". The state of a sharded table is made
-            of `DTensor`s, for `torch.distributed.checkpoint`.
+            of `DTensor` objects, for `torch.distributed.checkpoint`.
 
         Example:
             >>> import torch, rowsparse.torch as rst

@@ -71,7 +71,7 @@ def publish(
     before, even if this is killed. Other files in the folder are left alone.
 
     If the model has sharded tables, this is a collective of their ranks, which share the folder.
-    With `DTensor`s, as under `fully_shard`, it is one of all ranks, and rank 0 gathers those.
+    With `DTensor` parameters, it is one of all ranks, and rank 0 gathers those.
 
     Args:
         model: The model, whose tables have been converted. It may be wrapped or compiled.

@@ -46,7 +46,7 @@ def save_checkpoint(
     """Save a job's state, so that it loads under any number of ranks or none.
 
     This is a collective if there is a process group. Each rank writes its shares of the sharded
-    tables and of `DTensor`s, piece by piece, and rank 0 all else. An earlier checkpoint in the
+    tables and of each `DTensor`, piece by piece, and rank 0 all else. An earlier checkpoint in the
     folder is replaced whole, or not at all. Other files in the folder are left alone.
 
     Args:
@@ -151,7 +151,8 @@ class _Contents:
         while name in self.tensors:
             name += "'"
         self.tensors[name] = part
-        if is_dtensor(x := part.values):
+        x: Any = part.values
+        if is_dtensor(x):
             self.layout[name] = x.dtype, x.shape, str(x.placements)
         elif len(self._writers(entry)) > 1:
             self.layout[name] = part.values.dtype, part.values.shape[1:]
