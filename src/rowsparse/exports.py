@@ -19,6 +19,7 @@ _DEFINED_IN = {
     "Structure": "rowsparse.engine.tree",
     **dict.fromkeys(["Context", "wrap"], "rowsparse.mxnet.arrays"),
     "Call": "rowsparse.mxnet.graph",
+    "operator_named": "rowsparse.mxnet.operators",
     "_Label": "rowsparse.mxnet.symbols",
     "blank_module": "rowsparse.torch.modules.conversion",
     "PlainCollection": "rowsparse.torch.modules.reverted",

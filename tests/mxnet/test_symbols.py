@@ -1,5 +1,7 @@
 """Tests symbols, their inference and their executors."""
 
+import pickle
+
 import numpy as np
 import pytest
 from rowsparse.mxnet.test_utils import assert_almost_equal, default_context, rand_ndarray
@@ -59,3 +61,9 @@ def test_gradient_buffers_have_mxnets_storage():
     ]:
         executor = out.simple_bind(mx.cpu(), x=(3, 3), w=(3, 3), label=(3,))
         assert [g.stype for g in executor.grad_arrays] == expected
+
+
+def test_a_pickled_symbol_names_its_operators_as_mxnet_does():
+    saved = pickle.dumps(sym.square(sym.Variable("a") * 2))
+    assert b"rowsparse.mxnet.operators" not in saved
+    assert pickle.loads(saved).eval(a=nd.array([1, 2]))[0].asnumpy().tolist() == [4, 16]

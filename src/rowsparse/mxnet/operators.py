@@ -16,6 +16,7 @@ from rowsparse.arrays.types import CSR, DENSE, ROW_SPARSE, SPARSE
 from rowsparse.dtypes import FLOATS, as_dtype
 from rowsparse.engine.dispatch import apply, type_of
 from rowsparse.engine.elementwise import Elementwise
+from rowsparse.exports import named_in_pickles
 from rowsparse.mxnet import functions, layout, losses, updates
 from rowsparse.ops.constants import as_axes
 from rowsparse.ops.retain import RESTRICT
@@ -53,6 +54,16 @@ class OperatorSpec(NamedTuple):
     inputs: tuple[str, ...] | None
     options: tuple[str, ...]
     alike: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the operator by its name, so that a symbol's pickle names no implementation."""
+        return operator_named, (self.name,)
+
+
+@named_in_pickles
+def operator_named(name: str) -> OperatorSpec:
+    """Return the operator that MXNet calls `name`."""
+    return OPERATORS[name]
 
 
 def _operator_spec(

@@ -12,6 +12,7 @@ from torch import nn
 
 from rowsparse.backends.gpu.conversions import to_numpy
 from rowsparse.engine.tensor_support import uncompiled
+from rowsparse.exports import exported_from
 from rowsparse.kernels.top_k import ENTRY, Request, as_results, best_entries, best_of
 from rowsparse.ops.retrieval import checked_request
 from rowsparse.torch import internals
@@ -22,6 +23,7 @@ from rowsparse.torch.ranks import identity
 from rowsparse.torch.ranks.collectives import collective, device_of, from_every_rank
 
 
+@exported_from("rowsparse.torch")
 @uncompiled
 def top_k(
     queries: torch.Tensor, table: nn.Module, k: int, *, exclude: Any = None
