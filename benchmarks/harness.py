@@ -145,7 +145,11 @@ def row(result: Result) -> list[str]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+    """Return a table in Markdown, without the columns that are empty in every row."""
+    rows = list(rows)
+    kept = [k for k in range(len(header)) if not rows or any(cells[k] for cells in rows)]
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells[k] for k in kept)} |" for cells in lines)
 
 
 def rows_printed_by(command: Sequence[str], limit: float) -> tuple[list[list[str]], str]:
