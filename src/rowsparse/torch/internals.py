@@ -965,6 +965,12 @@ def count_of_groups() -> int:
     return len(getattr(_private("torch.distributed.distributed_c10d:_world"), "pg_names", ()))
 
 
+def wrapped_modules() -> list[nn.Module]:
+    """Return the living modules to which `fully_shard` or its like has been applied."""
+    states = _private("torch.distributed._composable_state:_module_state_mapping")
+    return list(states() if callable(states) else states)  # A refusal raises here.
+
+
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta | None:
     """Return how long the collectives of `group` wait on `device`, or None if that is not known."""
     try:

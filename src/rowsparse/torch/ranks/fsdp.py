@@ -1,12 +1,12 @@
 """What a table has to know about PyTorch's `fully_shard`, which offers it no hook."""
 
-import gc
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from rowsparse.torch import internals
 from rowsparse.torch.ranks.callers import callers
 from rowsparse.torch.ranks.collectives import rank_and_size
 from rowsparse.torch.ranks.dtensors import is_dtensor
@@ -58,9 +58,8 @@ def refuse_replicas(ranks: Mapping[int, int]) -> None:
     few = {key: count for key, count in ranks.items() if count < rank_and_size()[1]}
     if not few or not (base := _wrapped_class()):
         return
-    # A parameter does not know its modules, and FSDP has no public list of those that it wraps.
-    for module in [x for x in gc.get_objects() if issubclass(type(x), base)]:
-        for name, p in module.named_parameters():
+    for module in internals.wrapped_modules():
+        for name, p in module.named_parameters() if isinstance(module, base) else ():
             if id(p) in few and few[id(p)] < (count := _batches_of(module)):
                 raise RuntimeError(
                     f"fully_shard ignores {name!r}, which is not sharded over all its {count} "
