@@ -148,6 +148,9 @@ def fsdp_equals_pytorch(folder):
             clip(model.parameters(), 0.1)
             optimizer.step()
     assert_close(ours(batches), theirs(batches), rtol=1e-6, atol=1e-6)
+    rst.publish(ours, folder)
+    served = rst.serve(rst.convert(copy.deepcopy(theirs).float()), folder)
+    assert_close(served(batches), theirs(batches).float())
 
 
 def by_columns(p):

@@ -19,8 +19,7 @@ from rowsparse.torch.modules.embedding import Embedding, EmbeddingBag, FixedTabl
 from rowsparse.torch.modules.inventory import NamedTable, check_unstacking, tables_of, unstack_all
 from rowsparse.torch.modules.table_module import Folder
 from rowsparse.torch.ranks.collectives import Group, collective, from_every_rank, on_every_rank
-from rowsparse.torch.ranks.dtensors import is_dtensor
-from rowsparse.torch.ranks.fsdp import GATHERED, TWO_STEPS, is_calling
+from rowsparse.torch.ranks.fsdp import TWO_STEPS, has_taken, is_calling
 from rowsparse.torch.table.memory import new_rows
 from rowsparse.torch.table.pieces import RowNumbers, in_one_piece, pieces_of, rows_at, take_share
 from rowsparse.torch.table.store import own_store, store_of
@@ -164,7 +163,7 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
     tables = [x for x in tables if not x.directory().placement.groups]
     check_unstacking(model, tables)
     for table in tables:
-        if is_dtensor(table.weight) or hasattr(table.weight, GATHERED):
+        if has_taken(table.weight):
             raise ValueError(f"{table.title} is a DTensor already; first {TWO_STEPS}")
         if any(getattr(x, "scale_grad_by_freq", False) for x in table.modules):
             raise ValueError(f"{table.title} has scale_grad_by_freq, which shards do not take")

@@ -78,7 +78,10 @@ class Directory:
         weight = self.module.weight if weight is None else weight
 
         def read() -> T:
-            values, padding = self._values(weight)[own or slice(None)], self.module.padding_idx
+            values, padding = (
+                self._current_rows(weight)[own or slice(None)],
+                self.module.padding_idx,
+            )
             if padding is not None and padding < 0:
                 padding += self.placement.block(len(values))[1]
             return work(rows_of_tensor(values, self._first_id, None, padding))
@@ -87,7 +90,7 @@ class Directory:
 
     @staticmethod
     @internals.without_subclass_hooks
-    def _values(weight: torch.Tensor) -> torch.Tensor:
+    def _current_rows(weight: torch.Tensor) -> torch.Tensor:
         """Return a plain view of a parameter, with all its pending steps applied."""
         check_searchable(weight)
         flush(weight)

@@ -53,7 +53,7 @@ class KeyDirectory(Directory):
         def read(index: KeyIndex, weight: torch.Tensor) -> T:
             if self.placement.groups:
                 self.module._check_share(weight)
-            values, keys, times = self._values(weight), index.map.keys, index.map.times
+            values, keys, times = self._current_rows(weight), index.map.keys, index.map.times
             count = index.map.count + 1  # Unless keys have left, no later row is in use.
             if (times[count:] != UNUSED).any():
                 count = len(times) - int((times[::-1] != UNUSED).argmax())

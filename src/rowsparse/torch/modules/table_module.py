@@ -135,7 +135,7 @@ class TableModule(VersionedModule):
         old = internals.own_weight(self)
         if not is_dtensor(new):
             vars(new)[fsdp.GATHERED] = True
-        elif old is not None and not is_dtensor(old) and not hasattr(old, fsdp.GATHERED):
+        elif old is not None and not fsdp.has_taken(old):
             directory = self._directory(len(old))
             is_usual = not (directory.array_names or self._placement.groups or self._folder)
             is_stack = bool(getattr(self, "_sections", None))

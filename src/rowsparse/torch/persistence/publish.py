@@ -173,7 +173,7 @@ class _Publication:
             raise ValueError(f"tolerance must not be negative or NaN, but is {tolerance}")
         self._folder, self._shapes = local_path(folder), tuple(map(shape_of, self._tables))
         for table in self._tables:
-            if is_dtensor(table.weight) or hasattr(table.weight, fsdp.GATHERED):
+            if fsdp.has_taken(table.weight):
                 raise ValueError(f"{table.title} is a DTensor; to publish it, {fsdp.TWO_STEPS}")
             if table.shape[1] > MOST_COLUMNS:
                 raise ValueError(f"{table.title} is wider than {MOST_COLUMNS:,}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -18,6 +19,7 @@ from rowsparse.io.published import Version, open_version
 from rowsparse.torch import internals
 from rowsparse.torch.lookup.published import ServedTables
 from rowsparse.torch.modules.collection import EmbeddingCollection, has_usual_forward
+from rowsparse.torch.modules.conversion import as_table_module
 from rowsparse.torch.modules.inventory import (
     collections_of,
     plain_name,
@@ -26,7 +28,7 @@ from rowsparse.torch.modules.inventory import (
     unstack_all,
 )
 from rowsparse.torch.modules.served import make_served
-from rowsparse.torch.modules.table_module import check_model
+from rowsparse.torch.modules.table_module import TableModule, check_model
 from rowsparse.torch.persistence.changed_rows import shape_of
 from rowsparse.torch.persistence.contents import contents_of
 from rowsparse.torch.persistence.extra_state import extra_state_restorer
@@ -69,8 +71,23 @@ def serve(model: M, folder: str | os.PathLike[str], *, version: int | None = Non
     check_model(model)
     path = local_path(folder)
     with _one_at_a_time.closed(), torch.inference_mode(False), torch.no_grad():
-        (vars(model).get(_ATTRIBUTE) or _Server(model)).update(model, path, version)
+        server = vars(model).get(_ATTRIBUTE)
+        with ExitStack() as stack:
+            for module in () if server else _published_subclasses(model, path, version):
+                stack.enter_context(as_table_module(module))
+            (server or _Server(model)).update(model, path, version)
     return model
+
+
+def _published_subclasses(model: nn.Module, folder: Path, number: int | None) -> list[nn.Module]:
+    """Return the subclasses with their own `forward` that `shard` made tables of in training."""
+    others = {
+        plain_name(model, name): x
+        for name, x in model.named_modules()
+        if isinstance(x, nn.Embedding | nn.EmbeddingBag) and not isinstance(x, TableModule)
+    }
+    tables = open_version(folder, number, None).tables if others else ()
+    return [x for name, x in others.items() if name in tables]
 
 
 @exported_from("rowsparse.torch")

@@ -32,6 +32,11 @@ def is_in(model: nn.Module) -> bool:
     return base is not None and any(isinstance(x, base) for x in model.modules())
 
 
+def has_taken(weight: object) -> bool:
+    """Return whether a table's weight is a `DTensor`, or has been gathered from one for a pass."""
+    return is_dtensor(weight) or hasattr(weight, GATHERED)
+
+
 def is_calling() -> bool:
     """Return whether FSDP's own code, and no forward pass within it, has led to this call."""
     modules = (f"{x.f_globals.get('__name__')}." for x in callers())
