@@ -70,6 +70,7 @@ LEFT_OUT = [
     "test_modules_stay_in_the_folder_and_meta_ones_get_there",
     "test_a_subclass_with_its_own_forward_is_sharded_in_its_folder",
     "test_a_parameter_moves_and_can_move_again",
+    "test_frozen_tied_hooked_and_file_backed_tables",
     "test_a_move_that_fails_changes_nothing",
     "test_what_is_not_supported_raises",
     "test_a_step_allocates_nothing_the_size_of_the_table",

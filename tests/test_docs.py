@@ -39,6 +39,8 @@ def marks_of(page):
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYSTOW_HOME", str(tmp_path))  # where PyKEEN writes
+    if page.name == "language-models.md":
+        pytest.importorskip("transformers.models.qwen4_moe")  # which earlier releases lack
     names = {"__name__": "__main__"}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
     for language, code in BLOCK.findall(page.read_text()):

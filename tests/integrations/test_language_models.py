@@ -10,6 +10,8 @@ from torch.testing import assert_close
 import rowsparse.torch as rst
 from tests.integrations.ranks import on_two_ranks, recipe
 
+pytest.importorskip("transformers.models.qwen4_moe")  # which earlier releases lack
+
 SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1, "use_cache": False}
 OPTIONS = {"betas": (0.9, 0.95), "eps": 1e-4}  # So large an `eps` keeps rounding from growing.
 

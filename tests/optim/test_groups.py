@@ -19,6 +19,7 @@ OWN_OPTIONS = {
     "AdamW": {"weight_decay": 0.5, "maximize": True},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "Ftrl": {"l1": 0.1, "l2": 0.2},
+    "RowwiseAdam": {"betas": (0, 0.9), "weight_decay": 0.1},
     "Lamb": {"weight_decay": 0.1},
     "Lars": {"trust_coefficient": 0.5},
 }

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 
@@ -261,7 +262,8 @@ def test_bad_input_names_the_feature_and_changes_nothing(name, given, error, hoo
     model = rst.EmbeddingCollection(tables, features=features)
     if hooked:
         model["t"].register_forward_hook(lambda *_: None)
-    for others in ({}, {"keys": IDS}):
+    given = tree_map_only(torch.Tensor, lambda x: x.to(torch.get_default_device()), given)
+    for others in ({}, {"keys": torch.tensor([1, 2, 3])}):
         with pytest.raises(error, match=f"feature '{name}'"):
             model({**others, name: given})
     assert not len(model["keys"].keys())
