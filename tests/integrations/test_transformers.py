@@ -199,6 +199,7 @@ def train_on_each_rank(folder):
 
 
 def test_two_ranks_train_save_and_resume_as_one_process_does(tmp_path):
+    pytest.importorskip("transformers", "5.27")  # 5.12 cannot load its optimizer on CPU ranks.
     first, second = on_two_ranks(train_on_each_rank, tmp_path)
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first[0], by_the_trainers_own_optimizer(tmp_path), rtol=1e-3, atol=1e-3)

@@ -131,6 +131,7 @@ def write_tensor(path, code, shape, data):
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_types_that_only_other_programs_write(mmap, tmp_path):
+    pytest.importorskip("safetensors", "0.8")  # Earlier releases do not know all of these.
     for code, dtype in {
         "C64": np.complex64,
         "F8_E4M3": ml_dtypes.float8_e4m3fn,

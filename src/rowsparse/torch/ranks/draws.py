@@ -63,6 +63,7 @@ def draw_of(
     elif initializer in ("kaiming_normal_", "kaiming_uniform_"):
         if frames[-1].f_locals["mode"].lower() == "fan_out":
             args = [x * math.sqrt(shape[0] / height) for x in args]
-    elif initializer != name:
+    # Earlier releases of PyTorch make a truncated normal from uniform values, element by element.
+    elif initializer != name and (initializer, name) != ("trunc_normal_", "uniform_"):
         return None
     return lambda x, generator: getattr(x, name)(*args, **options, generator=generator)
