@@ -58,7 +58,10 @@ TORCH_OPTIMIZERS = {
     "Lars": ("Lars", {"lazy": True}),
 }
 NOT_IN_0_1 = {"replay", "RMSprop", "Lamb", "Lars"}
+# The arguments of their classes are the framework's, and change with it.
+FOR_FRAMEWORKS = ("rowsparse.torch.lightning", "rowsparse.torch.transformers")
 PUBLIC_MODULES = [
+    *FOR_FRAMEWORKS,
     *("rowsparse", "rowsparse.optim", "rowsparse.torch", "rowsparse.torch.optim"),
     *("rowsparse.torch.distributed", "rowsparse.mxnet", "rowsparse.mxnet.autograd"),
     *("rowsparse.mxnet.random", "rowsparse.mxnet.test_utils"),
@@ -340,10 +343,71 @@ def record_job(folder):
         train_job(model, optimizer, steps)
         for dtype in ("float32", "float16", "int8"):
             rst.publish(model, folder / f"published-{dtype}", dtype=dtype)
-            (folder / f"published-{dtype}" / ".rowsparse.lock").unlink()
             answers[dtype] = job_answers(rst.serve(job(1)[0], folder / f"published-{dtype}"))
     loss = rst.SampledSoftmaxLoss([1, 0, 3], 7, keys=[5, 2, 9], uniform=0, ignore_index=1)
     torch.save({"trained": job_answers(model), "served": answers, "loss": loss}, folder / "job.pt")
+
+
+def features_job(seed):
+    """Return a collection whose features share a table, and optimizers with narrow state."""
+    torch.manual_seed(seed)
+    tables = {"users": rst.DynamicEmbedding(WIDTH), "goods": nn.Embedding(HEIGHT, WIDTH, 0)}
+    model = rst.EmbeddingCollection(tables, features={"seen": ("goods", "mean"), "next": "goods"})
+    return model, [
+        rst.optim.RowwiseAdam(model["users"].parameters(), lr=0.1, betas=(0, 0.95)),
+        rst.optim.AdamW(model["goods"].parameters(), 0.1, (0.9, 0.95), state_dtype=torch.bfloat16),
+    ]
+
+
+def train_features(model, optimizers, steps):
+    """Take some steps, and return the features' results for all ids."""
+    for step in steps:
+        ids = (torch.arange(6) + 5 * step) % HEIGHT
+        model.zero_grad()
+        found = model({"users": ids[:2] << 40, "seen": ids.view(2, 3), "next": ids[4:]})
+        ((found["users"] + found["seen"]) * found["next"]).sin().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    with torch.no_grad():
+        ids = torch.arange(HEIGHT)
+        return model.eval()({"users": ids << 40, "seen": ids.view(-1, 2), "next": ids})
+
+
+def grouped_optimizer():
+    """Return NumPy parameters, and an optimizer that has a group for each."""
+    params = [np.ones((HEIGHT, WIDTH)), np.ones(WIDTH)]
+    groups = [{"params": params[:1]}, {"params": params[1:], "lr": 0.5, "betas": (0, 0.9)}]
+    return params, rs.optim.RowwiseAdam(groups, lr=0.1)
+
+
+def train_groups(params, optimizer, steps):
+    for step in steps:
+        optimizer.step([rs.retain(params[0], [step, 1]), params[1] * step])
+
+
+def record_features(folder):
+    model, optimizers = features_job(0)
+    train_features(model, optimizers, STEPS_BEFORE)
+    rst.save_checkpoint(folder / "features-checkpoint", model, optimizers, extra={"step": 5})
+    rst.publish(model, folder / "features-published")
+    params, grouped = grouped_optimizer()
+    train_groups(params, grouped, STEPS_BEFORE)
+    rs.save(folder / "groups.safetensors", {"params": params, "state": grouped.state_dict()})
+    saved = {
+        "job": (model.train(), optimizers),
+        "states": [x.state_dict() for x in (model, *optimizers)],
+        "groups": (params, grouped),
+        "loss": rst.SampledSoftmaxLoss(None, 7, reduction="none"),
+        "symbol": mx.sym.split(mx.sym.Variable("a"), num_outputs=2),
+    }
+    torch.save(saved, folder / "features.pt")
+    train_groups(params, grouped, STEPS_AFTER)
+    results = train_features(model, optimizers, STEPS_AFTER), params
+    torch.save(results, folder / "features_results.pt")
+
+
+def has_own_arguments(path):
+    return not (path.endswith("__") or path.startswith(FOR_FRAMEWORKS))
 
 
 def record(folder):
@@ -355,8 +419,11 @@ def record(folder):
     record_other_tables(folder)
     record_options(folder)
     record_job(folder)
+    record_features(folder)
+    for lock in folder.glob("*/.rowsparse.lock"):
+        lock.unlink()
     lines = (
-        f"{json.dumps(path)}: {json.dumps(None if path.endswith('__') else arguments_of(x))}"
+        f"{json.dumps(path)}: {json.dumps(arguments_of(x) if has_own_arguments(path) else None)}"
         for path, x in public_objects().items()
     )
     (folder / "interface.json").write_text("{\n" + ",\n".join(sorted(lines)) + "\n}\n")

@@ -38,6 +38,7 @@ from tests.support.processes import output_of, start_python
 from tests.support.tensors import to_numpy
 
 FIRST, *LATER = RELEASES = sorted(Path(__file__).parent.glob("*.*.*/"))
+STACKED_BY_DEFAULT = LATER[:2]
 VALUES, ARRAYS = recording.sparse_arrays()
 
 
@@ -202,8 +203,9 @@ def test_a_collection_and_a_dynamic_table_resume(release, form):
 @pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
 def test_tables_with_options_and_traced_graphs_resume(release, monkeypatch):
     modules, results = torch_pickle(release, "options.pt")
-    # A traced graph names the parameters themselves, and those releases stacked by default.
-    monkeypatch.setattr(rst, "EmbeddingCollection", partial(rst.EmbeddingCollection, stack=True))
+    # A traced graph names the parameters themselves.
+    stacking = partial(rst.EmbeddingCollection, stack=release in STACKED_BY_DEFAULT)
+    monkeypatch.setattr(rst, "EmbeddingCollection", stacking)
     for name, module in modules.items():
         assert list(module.state_dict()) == list(recording.tables_with_options()[name].state_dict())
         torch.testing.assert_close(recording.train_alone(module), results[name], msg=name)
@@ -301,6 +303,39 @@ def test_a_checkpoint_resumes_and_published_versions_are_served(release):
     torch.testing.assert_close(*(torch.manual_seed(0) and loss(*arguments) for loss in losses))
 
 
+@pytest.mark.parametrize("form", ["pickle", "state_dict", "checkpoint"])
+@pytest.mark.parametrize("release", LATER[2:], ids=lambda folder: folder.name)
+def test_named_features_and_narrow_state_resume(release, form):
+    saved = torch_pickle(release, "features.pt")
+    model, optimizers = saved["job"] if form == "pickle" else recording.features_job(1)
+    if form == "state_dict":
+        for x, state in zip([model, *optimizers], saved["states"], strict=True):
+            x.load_state_dict(state)
+    elif form == "checkpoint":
+        loaded = rst.load_checkpoint(release / "features-checkpoint", model, optimizers)
+        assert loaded.extra == {"step": 5}
+    found = recording.train_features(model, optimizers, STEPS_AFTER)
+    # State in bfloat16 is rounded at random whenever a row is caught up.
+    expected = torch_pickle(release, "features_results.pt")[0]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("release", LATER[2:], ids=lambda folder: folder.name)
+def test_groups_padding_and_other_later_objects(release):
+    saved, file = torch_pickle(release, "features.pt"), rs.load(release / "groups.safetensors")
+    params, optimizer = recording.grouped_optimizer()
+    params[0][:], params[1][:] = file["params"]
+    optimizer.load_state_dict(file["state"])
+    for job in (saved["groups"], (params, optimizer)):
+        recording.train_groups(*job, STEPS_AFTER)
+        torch.testing.assert_close(job[0], torch_pickle(release, "features_results.pt")[1])
+    goods = rs.load_tables(release / "features-published")["goods"]
+    keys = rs.top_k(np.ones((1, 3)), goods, recording.HEIGHT - 1)[1]
+    assert sorted(keys[0]) == [*range(1, recording.HEIGHT)]
+    assert saved["loss"](torch.ones(2, 3), saved["job"][0]["goods"], torch.tensor([1, 2])).ndim == 1
+    assert saved["symbol"].infer_shape(a=(3, 4))[1] == [(3, 2), (3, 2)]
+
+
 class NoticingPickler(pickle.Pickler):
     """Collects the modules of the classes and functions that it names."""
 
@@ -330,7 +365,7 @@ def test_a_new_pickle_loads_before_rowsparse_is_imported():
     assert output_of(start_python(code)) == str([type(x).__name__ for x in saved])
 
 
-@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("release", STACKED_BY_DEFAULT, ids=lambda folder: folder.name)
 def test_a_pickled_collection_stays_stacked_and_its_state_loads_unstacked(release):
     old = torch_pickle(release, "options.pt")[0]["collection"]
     new = recording.tables_with_options()["collection"]
