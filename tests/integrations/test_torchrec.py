@@ -1,5 +1,8 @@
 """Tests the recipe for leaving TorchRec against TorchRec itself."""
 
+from contextlib import suppress
+from importlib import import_module
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -8,6 +11,12 @@ from torch.testing import assert_close
 
 import rowsparse.torch as rst
 from tests.integrations.ranks import on_two_ranks, recipe
+
+# PyKEEN lists all optimizers once, and fails on two of TorchRec's that have one name. So for the
+# other tests in this process, it has to list them now, when ours exist and TorchRec's do not.
+with suppress(ModuleNotFoundError):
+    import_module("rowsparse.torch.optim")
+    import_module("class_resolver.contrib.torch")
 
 torchrec = pytest.importorskip("torchrec")
 
