@@ -223,6 +223,7 @@ def test_a_read_that_skips_the_hook_is_current_after_sync(read):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 def test_a_model_with_pending_steps_can_be_traced():
     table, ids = rst.Embedding(70_000, 2), torch.tensor([9, 3])
     start = table.weight.detach()[ids].clone()
