@@ -110,6 +110,7 @@ def register_limit(program: Program) -> int | None:
     are float64 or lie in a loop.
     """
     on_float64 = any(b.wide and b.dtype == FLOAT64 for b in program.buffers)
+    on_float64 |= any(step.op == "row" and step.dtype == FLOAT64 for step in program.code)
     calls = {step.dtype for step in program.code if step.op in ("div", "sqrt")}
     would_spill = (on_float64 and FLOAT64 in calls) or (calls and program.repeats is not None)
     return _MOST_REGISTERS if would_spill else None
