@@ -256,6 +256,7 @@ def wrappers_on_other_groups(_):
     for group in groups:
         if dist.get_rank(group) >= 0:
             _looks_up_rightly(group)
+    _looks_up_rightly(dist.new_group(timeout=SOON))  # All ranks can still meet in a new group.
 
 
 def buffers_beside_tables(_):

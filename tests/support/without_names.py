@@ -77,7 +77,7 @@ def take_away(case, patch):
     elif case in CHANGED or (isinstance(owner, type) and name not in vars(owner)):
         patch.setattr(owner, name, CHANGED.get(case, Absent()))
     else:
-        patch.delattr(owner, name)
+        patch.delattr(owner, name, raising=case not in DISPENSABLE)  # which some releases lack
 
 
 def import_without(case):

@@ -960,9 +960,28 @@ def report_no_statistics(wrapper: nn.Module) -> None:
     vars(wrapper)["_get_ddp_logging_data"] = dict
 
 
+def _world() -> Any:
+    return _private("torch.distributed.distributed_c10d:_world")
+
+
 def count_of_groups() -> int:
-    """Return the number of this rank's process groups, from which PyTorch names a local one."""
-    return len(getattr(_private("torch.distributed.distributed_c10d:_world"), "pg_names", ()))
+    """Return the number of this rank's process groups, from which `new_local_group` names one."""
+    return len(getattr(_world(), "pg_names", ()))
+
+
+def new_local_group(ranks: list[int], **options: Any) -> Any:
+    """Return a new process group without the other ranks, and keep in step with them.
+
+    Its ranks must agree on `count_of_groups()`. PyTorch 2.16 names the group after a counter of all
+    calls of `new_group` instead, and raises that on these ranks alone, so that no later group of
+    all ranks would meet. The counter therefore gets a value of our own for this call.
+    """
+    world = _world()
+    counter, world.group_count = getattr(world, "group_count", 0), -count_of_groups()
+    try:
+        return dist.new_group(ranks, use_local_synchronization=True, **options)
+    finally:
+        world.group_count = counter
 
 
 def wrapped_modules() -> list[nn.Module]:

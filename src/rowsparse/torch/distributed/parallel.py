@@ -81,10 +81,11 @@ def _twin_of(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGrou
         with torch.cuda.device_of(torch.empty(0, device=device)):  # type: ignore[no-untyped-call]
             counts = from_every_rank(internals.count_of_groups(), group)
         for _ in range(max(counts) - counts[dist.get_rank(group)]):
-            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+            internals.new_local_group([dist.get_rank()], backend="gloo")
     order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
     timeout, backends = internals.timeout_of(group, device), dist.get_backend_config(group)
-    return dist.new_group(ranks, timeout, backends, use_local_synchronization=is_local, **order)
+    new_group: Any = internals.new_local_group if is_local else dist.new_group
+    return new_group(ranks, timeout=timeout, backend=backends, **order)
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
