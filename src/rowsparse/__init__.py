@@ -66,7 +66,7 @@ from rowsparse.transforms.fusion import fuse
 from rowsparse.transforms.gradients import grad, value_and_grad, vjp
 from rowsparse.transforms.update import row_update
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ArrayType",
