@@ -285,9 +285,10 @@ def main() -> None:
         failures += [f'- The group "{group}" {failure}.'] if failure else []
         print(f"{group}: {failure or 'measured'}", flush=True)
     device = "Triton's interpreter" if REHEARSAL else torch.cuda.get_device_name()
+    kinds = [[cells for cells in rows if bool(cells[-1]) == has_rate] for has_rate in (False, True)]
     parts = [
         f"{device}, PyTorch {torch.__version__}, Triton {triton.__version__}.",
-        table([*HEADER, "Of a copy's GB/s"], rows),
+        *(table([*HEADER, "Of a copy's GB/s"], kind) for kind in kinds if kind),
         "\n".join(failures),
     ]
     print(text := "\n\n".join(parts).strip())
