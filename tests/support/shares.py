@@ -6,6 +6,7 @@ import io
 import itertools
 import warnings
 from contextlib import redirect_stdout
+from unittest import mock
 
 import pytest
 import torch
@@ -210,10 +211,21 @@ class ByRow(rst.Embedding):
         self.weight.data[0] = 1
 
 
+def replaced_initializer(weight):
+    """Call a function of `nn.init` while another stands in for it, as under Transformers."""
+
+    def kaiming_uniform_(tensor, original=nn.init.kaiming_uniform_, **options):
+        return original(tensor, **options)
+
+    with mock.patch.object(nn.init, "kaiming_uniform_", kaiming_uniform_):
+        nn.init.kaiming_uniform_(weight)
+
+
 def initializers_of_a_share(_):
     initializers = [
         *(nn.init.normal_, nn.init.xavier_uniform_, nn.init.xavier_normal_, nn.init.trunc_normal_),
         lambda w: nn.init.kaiming_normal_(w, mode="fan_out"),
+        replaced_initializer,
         lambda w: w.data.uniform_(-1, 1),
         lambda w: w.data.copy_(torch.randn_like(w)),
     ]

@@ -56,3 +56,28 @@ def test_a_plain_scaler_takes_the_only_shard():
     scaler.scale(table(torch.tensor([0])).sum()).backward()
     scaler.step(rst.optim.SGD(table.parameters(), lr=0.25))
     assert table.weight.item() == 0.75
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_copy_from_rank_0_keeps_no_view_that_would_make_steps_dense():
+    model = DistributedDataParallel(rst.Embedding(100_000, 8))
+    optimizer = rst.optim.Adam(model.parameters())
+    before = model.module.weight.detach().clone()
+    for k in range(40):
+        optimizer.zero_grad()
+        model(torch.tensor([k])).sum().backward()
+        optimizer.step()
+    assert (model.module.weight != before).any(1).nonzero().ravel().tolist() == [*range(40)]
+
+
+class Doubled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+def test_a_subclass_with_its_own_forward_is_sharded_from_the_meta_device():
+    with pytest.warns(UserWarning, match="its own forward and is on the meta device"):
+        table = rst.convert(Doubled(8, 2, device="meta"))
+    rst.distributed.shard(table)
+    assert table.local_weight.std() > 0.1
+    torch.testing.assert_close(table(torch.tensor([3]))[0], 2 * table.local_weight[3])

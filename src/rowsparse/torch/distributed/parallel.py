@@ -27,6 +27,7 @@ from rowsparse.torch.modules.table_module import TableModule
 from rowsparse.torch.ranks.collectives import collective, from_every_rank
 from rowsparse.torch.ranks.exchange import all_gather_counts, announce
 from rowsparse.torch.table import share
+from rowsparse.torch.table.pieces import pieces_of
 from rowsparse.torch.table.store import store_of, stores_of
 from rowsparse.torch.views import backend_for, tensor_of
 
@@ -177,7 +178,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         broadcast = partial(dist.broadcast, group=self.process_group, group_src=0)
         for x in tensors:
             values = x.detach().contiguous()
-            collective(broadcast, values.view(-1).view(torch.uint8))
+            # `collective` keeps its tensors for a while, and a kept view of a table would make the
+            # table's steps dense. So copies are sent, a piece at a time.
+            flat = values.data.view(-1).view(torch.uint8)
+            for span in pieces_of(flat.shape, 1):
+                collective(broadcast, piece := flat[span].clone())
+                flat[span] = piece
             x.data.copy_(values)  # An earlier forward pass may have saved it for its backward pass.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

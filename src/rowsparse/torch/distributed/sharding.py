@@ -158,7 +158,7 @@ def _tables_to_shard(model: nn.Module) -> list[NamedTable]:
     if not tables:
         raise ValueError(
             f"this {type(model).__name__} has no table of ours, or only ones that are tied to "
-            "other layers; call convert first"
+            "other layers; call convert first, and pass a subclass with its own forward by itself"
         )
     tables = [x for x in tables if not x.directory().placement.groups]
     check_unstacking(model, tables)

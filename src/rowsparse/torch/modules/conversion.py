@@ -196,6 +196,12 @@ def _convert_modules(model: nn.Module) -> None:
             continue
         if _has_torchs_forward(module):
             _change_class(module, sparse=weight not in tied)
+        elif weight.is_meta:
+            warn(
+                f"convert left {name or 'the model'} ({type(module).__name__}) as it is, since it "
+                "has its own forward and is on the meta device. Convert it again once it has "
+                "memory, unless shard or serve is to give it that"
+            )
         elif weight.is_floating_point():
             _check_parameter(weight)
             _convert_parameter(weight)
@@ -228,23 +234,26 @@ def _change_class(module: Any, sparse: bool) -> None:
 def as_table_module(module: nn.Module) -> Iterator[None]:
     """Put our class below a converted subclass that has its own `forward`, unless the block raises.
 
-    Its `super().forward` is then our lookup. Any other module is left as it is.
+    Its `super().forward` is then our lookup. One on the meta device counts as converted. Any other
+    module is left as it is.
     """
     is_subclass = isinstance(module, _TORCH_CLASSES) and not isinstance(module, TableModule)
     weight = internals.own_weight(module) if is_subclass else None
-    if weight is None or (store := store_of(weight)) is None:
+    if weight is None or not ((store := store_of(weight)) or weight.is_meta):
         yield
         return
-    kind, attributes, was_indexed_only = type(module), dict(vars(module)), store.is_indexed_only
+    kind, attributes = type(module), dict(vars(module))
+    was_indexed_only = bool(store and store.is_indexed_only)
     try:
-        if folder := folder_of(weight):
+        if store and (folder := folder_of(weight)):
             vars(module)["_folder"] = folder
         _change_class(module, sparse=True)
         yield
     except BaseException:
         if "_placement" not in vars(module):  # Otherwise it has been sharded before an interrupt.
             module.__class__, module.__dict__ = kind, attributes
-            store.is_indexed_only = was_indexed_only
+            if store:
+                store.is_indexed_only = was_indexed_only
         raise
 
 

@@ -184,7 +184,8 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str
         return _run(function, leaves, structure)
     first = args[0] if args else options.get("tensor", options.get("input"))
     run = partial(_run, function, leaves, structure)
-    if getattr(function, "__module__", None) == nn.init.__name__ and name != "constant_":
+    # Transformers replaces the functions of `nn.init` by its own, so their module does not tell.
+    if "tensor" in options and hasattr(nn.init, name) and name != "constant_":
         return _initialize(function, name, options, placement)
     if name in _RANDOM or name in _RANDOM_LIKE:
         return _draw(name, first, args[1:], options, placement)
