@@ -18,6 +18,9 @@ _REASONS = {
     "hands its parts to the constructor, which has cases": "__reduce__ __new__",
     "maps files, which the section `serving` times": "load_tables",
     "searches dense tables, which the section `retrieval` times": "top_k",
+    "keeps the result of the plain operator, which has cases": (
+        "__iadd__ __isub__ __imul__ __itruediv__ __ipow__ __imatmul__ __iand__ __ior__"
+    ),
     "is the same function as its unreflected form": "__rand__ __ror__",
 }
 UNTIMED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

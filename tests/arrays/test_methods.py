@@ -137,3 +137,26 @@ def test_grad_copies_a_small_sparse_constant_that_the_function_overwrites(kind, 
         return total
 
     assert_close(rs.grad(loss)(np.ones(2)), np.full(2, 2.0))
+
+
+def test_arguments_that_mean_something_else_to_numpy_are_refused():
+    x = rs.asarray(np.eye(2), "csr")
+    for call in (lambda: x.sum(0, np.float64), lambda: x.max(0, np.empty(2))):
+        with pytest.raises(TypeError, match="keepdims must be a bool"):
+            call()
+    with pytest.raises(TypeError, match="axis must be an integer"):
+        np.concatenate([x, x], axis=None)
+
+
+def test_a_converted_matrix_outlives_changes_to_its_source():
+    source = pytest.importorskip("scipy.sparse").csr_array(np.diag([1.0, 2.0, 3.0]))
+    x = rs.asarray(source)
+    source.data[0] = 0
+    source.eliminate_zeros()
+    assert x.diagonal().tolist() == [1, 2, 3]
+
+
+def test_a_single_column_of_tensors_can_be_reversed():
+    torch = pytest.importorskip("torch")
+    x = rs.RowSparseArray(torch.ones(2, 1), [0, 1], (3, 1))
+    assert x[:, ::-1].todense().tolist() == [[1], [1], [0]]

@@ -3,10 +3,13 @@
 import collections
 import dataclasses
 import functools
+import pickle
+import sys
 import types
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import rowsparse as rs
 
@@ -86,6 +89,63 @@ def in_tensor(patch):
     return lambda x: x * tensors[0].item(), lambda: tensors[0].fill_(2)
 
 
+def in_option_of_an_optimizer(patch):
+    optimizer = rs.optim.SGD([np.ones(1)], lr=1.0)
+    return lambda x: x * optimizer.lr, lambda: setattr(optimizer, "lr", 2.0)
+
+
+def in_attribute_of_a_function(patch):
+    def f(x):
+        return x * f.scale
+
+    f.scale = 1.0
+    return f, lambda: setattr(f, "scale", 2.0)
+
+
+def in_constructor(patch):
+    class Scaler:
+        def __init__(self):
+            self.factor = SCALE
+
+    return lambda x: x * Scaler().factor, lambda: patch.setitem(globals(), "SCALE", 2.0)
+
+
+def in_special_method(patch):
+    class Scaler:
+        def __init__(self):
+            self.factor = 1.0
+
+        def __mul__(self, x):
+            return x * self.factor
+
+    scaler = Scaler()
+    return lambda x: scaler * x, lambda: setattr(scaler, "factor", 2.0)
+
+
+def in_dispatched_function(patch):
+    f = functools.singledispatch(scaled_globally)
+    return lambda x: f(x), lambda: patch.setitem(globals(), "SCALE", 2.0)
+
+
+def in_views_of_dicts(patch):
+    options = {"scale": 1.0}
+    get = types.MappingProxyType(options).get
+    return lambda x: x * get("scale"), lambda: options.update(scale=2.0)
+
+
+def in_module_that_it_imports(patch):
+    module = types.ModuleType("settings_of_a_job")
+    module.scale = 1.0
+    patch.setitem(sys.modules, module.__name__, module)
+
+    def f(x):
+        import settings_of_a_job
+
+        return x * settings_of_a_job.scale
+
+    return f, lambda: setattr(module, "scale", 2.0)
+
+
 def under_grad(patch):
     f, change = in_cell(patch)
     return rs.grad(lambda x: rs.sum(f(x) * x) / 2), change
@@ -97,7 +157,9 @@ def under_grad(patch):
     [
         *(in_cell, in_global_of_callee, in_attribute, in_slot, in_partial),
         *(in_array_that_numpy_reads, in_operand_that_numpy_reads_too, in_wrapped_containers),
-        *(in_tensor, under_grad),
+        *(in_tensor, under_grad, in_option_of_an_optimizer, in_attribute_of_a_function),
+        *(in_constructor, in_special_method, in_dispatched_function, in_views_of_dicts),
+        in_module_that_it_imports,
     ],
 )
 def test_a_fused_function_sees_a_captured_number_change(case, is_argument, monkeypatch):
@@ -115,6 +177,89 @@ def test_a_large_captured_operand_may_change_in_place_without_a_new_trace():
         w[:] = k
         assert fused(X)[0].tolist() == [k, 2 * k]
     assert len(traces) == 1
+
+
+def decayed(g, w):
+    return w - SCALE * g
+
+
+def test_a_row_update_sees_a_captured_number_change_also_after_pickling(monkeypatch):
+    update, w = rs.row_update(decayed), np.zeros(2)
+    update(X, w)
+    copy = pickle.loads(pickle.dumps(update))
+    copy(X, np.zeros(2))
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    update(X, w)
+    copy(X, w)
+    assert w.tolist() == [-5, -10]
+
+
+USES = {
+    "operand": lambda a, x: a @ x,
+    "transposed": lambda a, x: a.T @ x,
+    "scaled first": lambda a, x: rs.multiply(rs.asarray(a), 2) @ x,
+    "reduced": lambda a, x: rs.square_sum(a) * x,
+    "differentiated": lambda a, x: rs.grad(lambda a: rs.square_sum(a) + rs.sum(a @ x))(a),
+}
+
+
+def dense(x):
+    return rs.asarray(x, "dense")
+
+
+@pytest.mark.filterwarnings("ignore::rowsparse.StorageFallbackWarning")
+@pytest.mark.parametrize("size", [6, 200], ids=["small", "large"])
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "kind", ["dense", "row_sparse", "csr", "csr_array", "csc_array", "coo_array"]
+)
+def test_a_fused_function_follows_a_captured_array(kind, use, size):
+    rng = np.random.default_rng(0)
+    values, x = rng.normal(size=(size, size)), rng.normal(size=size)
+    values[::3] = 0
+    is_scipy = kind.endswith("_array")
+    a = getattr(scipy.sparse, kind)(values) if is_scipy else rs.asarray(values, kind)
+    f = functools.partial(USES[use], a)
+    fused = rs.fuse(f)
+
+    def check():
+        for _ in range(10):  # which is enough for an eager call to get a shortcut
+            np.testing.assert_allclose(dense(fused(x)), dense(f(x)), atol=1e-9)
+
+    check()
+    stored = a if kind == "dense" else a.data
+    stored *= 3
+    check()
+    if is_scipy:
+        a.data[::2] = 0
+        a.eliminate_zeros()
+        check()
+        a.data = a.data + 1
+    else:
+        a *= 0.5
+    check()
+
+
+@pytest.mark.parametrize("convert", [rs.asarray, lambda a: a], ids=["ours", "scipy"])
+def test_a_large_captured_sparse_operand_is_traced_once(convert):
+    traces, a = [], convert(scipy.sparse.csr_array(np.ones((200, 200))))
+    fused = rs.fuse(lambda x: traces.append(1) or a @ x + a.T @ x)
+    for k in range(3):
+        a.data[:] = k
+        assert fused(np.ones(200))[0] == 400 * k
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("stype", ["dense", "csr"])
+def test_a_constant_that_changes_during_a_trace_counts_as_it_was_at_each_use(stype):
+    def f(x):
+        a, total = rs.asarray(np.eye(2), stype), 0
+        for _ in range(3):
+            total = total + a @ x
+            a *= 2
+        return total
+
+    assert rs.fuse(f)(X).tolist() == [7, 14]
 
 
 FUNCTIONS = {

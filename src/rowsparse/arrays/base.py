@@ -13,7 +13,7 @@ from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.scipy_operators import SCIPY_ADVICE, opaque_for_scipy
 from rowsparse.arrays.types import CSR, TRANSPOSES, ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import DType, DTypeLike
+from rowsparse.dtypes import FLOATS, DType, DTypeLike
 
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 _NUMPY_ALIASES = {"linalg.matmul": "matmul"}
@@ -33,6 +33,18 @@ def _overload(name: str, reflected: bool = False) -> Callable[..., Result]:
     return lambda self, *other: OVERLOADS[name](self, *other)
 
 
+def _in_place(name: str) -> Callable[..., Result]:
+    """Return the method behind an augmented assignment, such as `*=`, for the operator `name`."""
+
+    def assign(self: BaseArray, other: ArrayLike) -> Result:
+        result, old = OVERLOADS[name](self, other), self._type
+        if old.dtype in FLOATS and old.shape and result.dtype != self.dtype:
+            result = OVERLOADS["astype"](result, old.dtype)
+        return self._assigned(result)
+
+    return assign
+
+
 def _comparison(name: str) -> Callable[..., Result]:
     """Return a method that calls the operator `name`, unless the other side is no array."""
 
@@ -46,8 +58,8 @@ def _comparison(name: str) -> Callable[..., Result]:
 class BaseArray:
     """The properties, methods, operator overloads and NumPy protocols of rowsparse's arrays.
 
-    A subclass sets `_type` and implements `_unsupported`. The methods call the operators that are
-    registered in `hooks.OVERLOADS`.
+    A subclass sets `_type` and implements `_assigned` and `_unsupported`. The methods call the
+    operators that are registered in `hooks.OVERLOADS`.
     """
 
     __slots__ = ()
@@ -266,6 +278,9 @@ class BaseArray:
     __pow__, __rpow__ = _overload("power"), _overload("power", True)
     __matmul__, __rmatmul__ = _overload("matmul"), _overload("matmul", True)
     __neg__, __pos__, __abs__ = _overload("negative"), _overload("positive"), _overload("absolute")
+    __iadd__, __isub__, __imul__ = map(_in_place, ("add", "subtract", "multiply"))
+    __itruediv__, __ipow__, __imatmul__ = map(_in_place, ("divide", "power", "matmul"))
+    __iand__, __ior__ = map(_in_place, ("bitwise_and", "bitwise_or"))
 
     __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")
     __lt__, __le__ = _comparison("less"), _comparison("less_equal")
@@ -302,11 +317,17 @@ class BaseArray:
         name = _NUMPY_ALIASES.get(name, name)
         if name not in OVERLOADS:
             raise self._unsupported(name)
-        options = {_NUMPY_KEYWORDS.get(k, k): v for k, v in options.items() if v is not None}
+        options = {
+            _NUMPY_KEYWORDS.get(k, k): v for k, v in options.items() if v is not None or k == "axis"
+        }
         # NumPy's third positional argument is `dtype` or `out`, but ours is `keepdims`.
         if name in ("sum", "mean", "max", "min", "argmax", "argmin") and len(args) > 2:
             raise TypeError(f"np.{name} of a rowsparse array takes only axis and keepdims")
         return OVERLOADS[name](*args, **options)
+
+    def _assigned(self, result: Result) -> Result:
+        """Return what the name of this array stands for after `x op= y` has computed `result`."""
+        raise NotImplementedError
 
     def _unsupported(self, name: str) -> TypeError:
         """Return the error to raise when NumPy's function `name` has no overload."""

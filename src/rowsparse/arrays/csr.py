@@ -197,6 +197,12 @@ class TransposedCSR(CSRArray):
     def nbytes(self) -> int:
         return self.source.nbytes
 
+    def _assigned(self, result: Result) -> Result:
+        if not self._is_like(result):
+            return result
+        self.source._assigned(hooks.OVERLOADS["asarray"](result.T, self.source.stype))
+        return self
+
     def to_scipy(self) -> Any:
         return self.written_out().to_scipy()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT32, HALVES
 
 _PLAIN = {np.ndarray, tuple, list, int}  # a constructor's arguments that are no tensor or tracer
+_KIND = attrgetter("stype", "shape", "dtype.__class__", "_type.dtype", "device")
 
 
 class SparseArray(BaseArray):
@@ -105,6 +107,18 @@ class SparseArray(BaseArray):
 
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")
+
+    def _assigned(self, result: Result) -> Result:
+        """Take the parts of a result of the same kind. The old values may belong to others too."""
+        if not self._is_like(result):
+            return result
+        result = hooks.OVERLOADS["asarray"](result, self.stype)  # which writes out a transpose
+        self._data, self._pattern = result._data, result._pattern
+        return self
+
+    def _is_like(self, other: object) -> bool:
+        """Return whether `other` has this array's storage, shape, type, library and device."""
+        return isinstance(other, SparseArray) and _KIND(other) == _KIND(self)
 
     def _unsupported(self, name: str) -> TypeError:
         return TypeError(f"np.{name} has no version for {self.stype} arrays; call .todense() first")

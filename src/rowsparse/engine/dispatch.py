@@ -35,7 +35,7 @@ from rowsparse.engine.eager_kernel import eager_kernel
 from rowsparse.engine.memory_order import following_memory_order
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.engine.tracing import Tracer, innermost
+from rowsparse.engine.tracing import OVERWRITTEN, Tracer, arrays_read, innermost, used_too_late
 
 _new_tuple = tuple.__new__
 _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
@@ -57,12 +57,13 @@ def operand(x: Any, name: str) -> Result:
     if kind is float or (plain and backend() is CPU):
         return x
     if issubclass(kind, Tracer):
+        if x._trace is OVERWRITTEN:
+            raise used_too_late(x)
         return x
     if holds_tensors(x):
         x = tensor_arguments().as_operand(x, name)
     elif is_scipy(x):
-        with running_on(CPU):
-            x = from_scipy(x)
+        x = converted_from_scipy(x)
     if isinstance(x, BaseArray):
         if isinstance(x, SparseArray) and backend() is not CPU:
             x = on_current_backend(x, name)
@@ -117,6 +118,14 @@ def is_scipy(x: ArrayLike) -> bool:
     return scipy is not None and scipy.issparse(x)
 
 
+def converted_from_scipy(x: Any, stype: str | None = None) -> SparseArray:
+    """Return a SciPy sparse array as ours, which shares its values if it can."""
+    if (read := arrays_read.get()) is not None:
+        read.append(x)
+    with running_on(CPU):
+        return from_scipy(x, stype)
+
+
 def type_of(x: Operand) -> ArrayType:
     """Return the shape, element type and storage type of an operand."""
     if isinstance(x, DENSE_ARRAYS):  # as `array_type` does, with one call less
@@ -167,10 +176,31 @@ def apply(op: Operator, *args: Operand) -> Result:
                 return _apply_to_transposes(op, args)
         trace = innermost(args)
         assert trace
-        return trace.process(op, args)
+        result = trace.process(op, args)
+        if not op.passes and isinstance(args[0], Tracer) and isinstance(result, Tracer):
+            args[0]._add_view(result)
+        return result
     if known.warning:
         fallback.warn(known.warning)
-    return known.run(*args)
+    result = known.run(*args)
+    if (read := arrays_read.get()) is not None:
+        read += inputs_behind(op, args, result)
+    return result
+
+
+def inputs_behind(op: Operator, args: Sequence[Operand], result: Operand) -> Sequence[Operand]:
+    """Return the arguments whose later changes a result will miss: all, unless it is a view."""
+    if op.passes:
+        return args
+    before, after = stored_values(args[0]), stored_values(result)
+    is_view = type(before) is type(after) is np.ndarray and np.may_share_memory(before, after)
+    return args[1:] if is_view else args
+
+
+def stored_values(x: object) -> Any:
+    """Return the values that a sparse array or its source holds, and anything else as it is."""
+    x = x.source if isinstance(x, TransposedCSR) else x
+    return x._data if isinstance(x, SparseArray) else x
 
 
 def _apply_to_transposes(op: Operator, args: Sequence[Operand]) -> Result:

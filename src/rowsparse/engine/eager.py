@@ -22,6 +22,7 @@ from rowsparse.engine import tensor_support
 from rowsparse.engine.calls import current_call, public
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.eager_steps import steps_of
+from rowsparse.engine.tracing import arrays_read
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,6 +76,10 @@ def _describe(arguments: Iterable[Any], key: list[Any], inputs: list[Any]) -> bo
         else:
             return False
     return True
+
+
+def _is_noting_reads() -> bool:
+    return arrays_read.get() is not None
 
 
 def _is_array(x: Any) -> bool:
@@ -174,7 +179,7 @@ def _with_shortcuts(function: Callable[P, T]) -> Callable[P, T]:
             ("torch._dynamo" in sys.modules and tensor_support.compiler_may_be_on())
             or backend() is not CPU
             or requested_backend() == "triton"
-            or ((outer := current_call()) and outer.runs_user_function)
+            or ((outer := current_call()) and (outer.runs_user_function or _is_noting_reads()))
             or "out" in options
         ):
             return ordinary(*args, **options)

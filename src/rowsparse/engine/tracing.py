@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from rowsparse.arrays.base import BaseArray, Operand, Result
@@ -13,6 +15,10 @@ from rowsparse.engine.operator import Operator
 from rowsparse.sizes import as_seen
 
 _levels = itertools.count()
+
+# While a function is traced for later calls, this collects the arrays whose values operators read
+# at once, because none of their arguments was traced. What they computed is fixed in the trace.
+arrays_read: ContextVar[list[Any] | None] = ContextVar("arrays_read", default=None)
 
 
 class Trace:
@@ -39,6 +45,21 @@ class Trace:
         return graph.replay(args)
 
 
+# The trace of a tracer whose values `x += y` or the like has replaced. It refuses every use.
+OVERWRITTEN = Trace()
+OVERWRITTEN.open = False
+
+
+def used_too_late(x: "Tracer") -> ValueError:
+    """Return the error for a tracer whose trace is not open."""
+    if x._trace is OVERWRITTEN:
+        return ValueError(
+            "a traced value was changed in place through another name or a view, which grad, vjp "
+            "and fuse cannot follow; write `x = x + y` for `x += y`"
+        )
+    return ValueError("a traced value was used after its grad, vjp or fuse call had ended")
+
+
 def _stored_part(name: str) -> Any:
     """Return the property that reads the part `name` of a traced sparse array."""
     return property(lambda x: OVERLOADS["stored_part"](x, name))
@@ -47,9 +68,11 @@ def _stored_part(name: str) -> Any:
 class Tracer(BaseArray):
     """A stand-in for an array or a number, whose operator calls go to its trace."""
 
-    __slots__ = ("_trace", "_type")
+    __slots__ = ("__weakref__", "_base", "_trace", "_type", "_views")
     _trace: Trace
     _type: ArrayType
+    _base: "Tracer"  # set on a view: the tracer whose memory it would share if it were not traced
+    _views: list[weakref.ref["Tracer"]]  # set on such a base
     _why_no_numpy_array = (
         "cannot become a NumPy array, which the trace could not follow; "
         "use rowsparse's operators on it"
@@ -78,6 +101,32 @@ class Tracer(BaseArray):
         With `swapped`, return whether it is such a value with its last two axes swapped.
         """
         return False
+
+    def _is_argument(self) -> bool:
+        """Return whether this stands for an array that the caller of the traced function holds."""
+        return False
+
+    def _add_view(self, view: "Tracer") -> None:
+        """Record that `view` would share this value's memory if they were not traced."""
+        view._base = base = getattr(self, "_base", self)
+        if not hasattr(base, "_views"):
+            base._views = []
+        base._views.append(weakref.ref(view))
+
+    def _assigned(self, result: Result) -> Result:
+        """Return `result`, and refuse later uses of what a write in place would have changed."""
+        base = getattr(self, "_base", self)
+        if not self._type.shape:
+            return result  # Python's and NumPy's scalars are never changed in place.
+        if base._is_argument():
+            raise TypeError(
+                "grad, vjp and fuse cannot change an argument in place; write `x = x + y` for "
+                "`x += y`, and return the result, or use row_update"
+            )
+        for x in (base, *(view() for view in getattr(base, "_views", ()))):
+            if x is not None and x is not result:
+                x._trace = OVERWRITTEN
+        return result
 
     def _untraced(self) -> Operand:
         """Return the value behind this tracer if a write in place may ignore it, or else itself."""
@@ -134,9 +183,7 @@ def innermost(args: Sequence[Operand]) -> Trace | None:
     for x in args:
         if isinstance(x, Tracer):
             if not x._trace.open:
-                raise ValueError(
-                    "a traced value was used after its grad, vjp or fuse call had ended"
-                )
+                raise used_too_late(x)
             if found is None or x._trace.level > found.level:
                 found = x._trace
     return found

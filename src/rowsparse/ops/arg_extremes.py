@@ -27,7 +27,7 @@ from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, Unconverted
 from rowsparse.engine.operator import Operator
 from rowsparse.kernels.storage import to_dense
-from rowsparse.ops.constants import as_axes
+from rowsparse.ops.constants import as_axes, as_keepdims
 from rowsparse.ops.extremes import Extreme
 from rowsparse.ops.storage import with_type
 from rowsparse.program import expr
@@ -254,7 +254,7 @@ def _arg_extreme(x: ArrayLike, axis: SupportsIndex | None, keepdims: bool, is_mi
         raise TypeError(f"axis must be one integer or None, not {axis!r}")
     if axis is not None:
         (axis,) = as_axes(axis, array.ndim)
-    return apply(ArgExtreme(axis, bool(keepdims), is_min), array)
+    return apply(ArgExtreme(axis, as_keepdims(keepdims), is_min), array)
 
 
 @implements("argmax")

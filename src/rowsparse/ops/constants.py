@@ -38,6 +38,13 @@ def constant_number(x: object, name: str) -> float:
     return x if isinstance(x, float) else int(x)
 
 
+def as_keepdims(keepdims: Any) -> bool:
+    """Return `keepdims` as a bool. In its place NumPy takes `dtype` or `out`, which are refused."""
+    if isinstance(keepdims, type | str | np.dtype) or getattr(keepdims, "ndim", 0) > 0:
+        raise TypeError(f"keepdims must be a bool, not {keepdims!r}")
+    return bool(keepdims)
+
+
 def as_axes(axis: ShapeLike | None, ndim: int) -> tuple[int, ...]:
     """Return the ascending, non-negative axes that `axis` names, by NumPy's rules."""
     if axis is None:

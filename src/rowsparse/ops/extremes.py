@@ -24,7 +24,7 @@ from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.tracing import Tracer
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import subtract
-from rowsparse.ops.constants import as_axes
+from rowsparse.ops.constants import as_axes, as_keepdims
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.selection import where
 from rowsparse.ops.shape import Stored, stop_gradient
@@ -220,7 +220,7 @@ def _share_among_ties(local: bool) -> Elementwise:
 
 def _extreme(x: ArrayLike, axis: ShapeLike | None, keepdims: bool, is_min: bool) -> Result:
     array: Array = array_operand(x, "x", transposed=True)
-    op = Extreme(as_axes(axis, array.ndim), bool(keepdims), is_min)
+    op = Extreme(as_axes(axis, array.ndim), as_keepdims(keepdims), is_min)
     if empty := [a for a in op.axes if not array.shape[a]]:
         raise ValueError(f"{op.name} needs elements, but axis {empty[0]} of {array.shape} has none")
     return apply(op, array)

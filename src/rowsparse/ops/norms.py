@@ -25,7 +25,7 @@ from rowsparse.engine.tracing import Tracer
 from rowsparse.kernels.squares import root_of_sum, sums_of_squares
 from rowsparse.ops import sums
 from rowsparse.ops.arithmetic import multiply
-from rowsparse.ops.constants import as_axes, constant_number
+from rowsparse.ops.constants import as_axes, as_keepdims, constant_number
 from rowsparse.ops.indexing import getitem
 from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.reduction import Reduction
@@ -140,7 +140,7 @@ def norm(
     array, p = array_operand(x, "x", transposed=True), constant_number(ord, "ord")
     if not p > 0:
         raise ValueError(f"ord must be positive, not {p}")
-    return apply(Norm(as_axes(axis, array.ndim), bool(keepdims), p), array)
+    return apply(Norm(as_axes(axis, array.ndim), as_keepdims(keepdims), p), array)
 
 
 def _squares_type(dtypes: Collection[DType]) -> DType:

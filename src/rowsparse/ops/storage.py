@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from rowsparse.arrays.base import Array, ArrayLike, Result
 from rowsparse.arrays.construction import zeros_of
-from rowsparse.arrays.from_scipy import from_scipy
 from rowsparse.arrays.sparse import ConcreteArray
 from rowsparse.arrays.types import (
     ROW_SPARSE,
@@ -18,10 +17,16 @@ from rowsparse.arrays.types import (
     as_shape,
     check_storage,
 )
-from rowsparse.backends import CPU, running_on
 from rowsparse.dtypes import DType, DTypeLike, number_type
 from rowsparse.engine.calls import tensor_arguments
-from rowsparse.engine.dispatch import apply, array_operand, is_scipy, operand, type_of
+from rowsparse.engine.dispatch import (
+    apply,
+    array_operand,
+    converted_from_scipy,
+    is_scipy,
+    operand,
+    type_of,
+)
 from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
@@ -59,7 +64,7 @@ def asarray(x: ArrayLike, stype: str | None = None) -> Result:
     """Return `x` in the storage type `stype`, copying it only if necessary.
 
     Converting a dense array to row-sparse drops the rows that are all zero. Converting to CSR drops
-    every zero.
+    every zero. The result shares no memory with a SciPy array.
 
     Args:
         x: A rowsparse, NumPy, SciPy or PyTorch array, a nested list or a number.
@@ -83,9 +88,11 @@ def asarray(x: ArrayLike, stype: str | None = None) -> Result:
     """
     has_tensors = holds_tensors(x)
     if is_scipy(x):
-        with running_on(CPU):
-            x = from_scipy(x, stype)
+        given, x = x, converted_from_scipy(x, stype)
         stype = stype or x.stype  # which writes out the lazy transpose that CSC becomes
+        # SciPy moves values in place, as in `eliminate_zeros`, and our pattern would not follow.
+        if x._type.stype == stype and x._data is getattr(given, "data", None):
+            x = x.copy()
     array: Array = array_operand(x, "x", transposed=True)
     if has_tensors:
         tensor_arguments().return_rowsparse_arrays()

@@ -12,7 +12,7 @@ from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, derivative
 from rowsparse.engine.operator import ForwardCall
 from rowsparse.ops.arithmetic import divide, multiply
-from rowsparse.ops.constants import as_axes
+from rowsparse.ops.constants import as_axes, as_keepdims
 from rowsparse.ops.out import Output, apply_with_out
 from rowsparse.ops.reduction import Reduction
 from rowsparse.ops.shape import reshape
@@ -80,7 +80,7 @@ def square_sum(
         RowSparseArray(shape=(3, 1), dtype=float64, stored=1)
     """
     array: Array = array_operand(x, "x", transposed=True)
-    op = SquareSum(as_axes(axis, array.ndim), bool(keepdims))
+    op = SquareSum(as_axes(axis, array.ndim), as_keepdims(keepdims))
     return apply_with_out(op, array, out=out, accumulate=accumulate)
 
 
@@ -123,7 +123,7 @@ def sum(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) -> 
         array(7.)
     """
     array: Array = array_operand(x, "x", transposed=True)
-    return apply(Sum(as_axes(axis, array.ndim), bool(keepdims)), array)
+    return apply(Sum(as_axes(axis, array.ndim), as_keepdims(keepdims)), array)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def mean(x: ArrayLike, axis: ShapeLike | None = None, keepdims: bool = False) ->
     axes = as_axes(axis, array.ndim)
     if any(not array.shape[a] for a in axes):  # the mean of nothing is NaN in absent rows too
         array = asarray(array, DENSE)
-    return apply(Mean(axes, bool(keepdims)), array)
+    return apply(Mean(axes, as_keepdims(keepdims)), array)
 
 
 @dataclass(frozen=True)

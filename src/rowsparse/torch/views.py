@@ -96,18 +96,16 @@ def unhooked_views_of(tensors: list[torch.Tensor]) -> list[DenseArray]:
 
 def can_share_memory(x: DenseArray) -> bool:
     """Return whether a tensor can view `x`. Tensors are writable and have no negative strides."""
-    flags = x.flags
-    return (
-        flags.carray
-        or not isinstance(x, np.ndarray)
-        or (flags.writeable and min(x.strides, default=0) >= 0)
-    )
+    return not isinstance(x, np.ndarray) or (x.flags.writeable and min(x.strides, default=0) >= 0)
 
 
 def tensor_of(x: DenseArray) -> torch.Tensor:
     """Return a tensor that shares the memory of `x`, or a copy if `can_share_memory` is false."""
     if type(x) is np.ndarray and x.itemsize != 2 and x.flags.carray:  # the usual case, quickly
-        return torch.from_numpy(x)
+        try:
+            return torch.from_numpy(x)
+        except ValueError:  # A contiguous array may have a negative stride on an axis of size 1.
+            return from_numpy(x.copy())
     if not isinstance(x, np.ndarray):
         return x.tensor.detach()  # type: ignore[attr-defined]
     return from_numpy(x if can_share_memory(x) else x.copy())

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -19,14 +21,74 @@ from typing import Any
 
 import numpy as np
 
+from rowsparse.arrays.base import Operand
 from rowsparse.arrays.csr import TransposedCSR
+from rowsparse.arrays.sparse import SparseArray
+from rowsparse.engine.dispatch import converted_from_scipy, is_scipy, stored_values
 
 _MOST_FOLLOWED = 4096  # items of a container, beyond which only their identity is watched
-_MOST_BYTES = 1 << 16  # of an array whose contents are watched
+_MOST_BYTES = 1 << 16  # of an array whose contents are watched, or copied as a constant
 _MOST_IN_TENSOR = 64  # values of a tensor whose contents are watched
 _LIBRARIES = {"rowsparse", "numpy", "scipy", "torch", *sys.stdlib_module_names}
 _TENSOR_CLASSES = {("torch", "Tensor"), ("torch.nn.parameter", "Parameter")}
+_SCIPY_PARTS = ("data", "indices", "indptr", "coords", "offsets")
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+# Special methods that compute no result of a traced function, but tend to mention every attribute.
+_NOT_COMPUTING = {
+    *_CONSTRUCTORS,
+    "__getstate__",
+    "__setstate__",
+    "__reduce__",
+    "__repr__",
+    "__str__",
+}
 _MISSING = object()
+
+
+def as_it_is_now(x: np.ndarray | SparseArray) -> Operand:
+    """Return a constant with a copy of its values if they are few, as they may be overwritten.
+
+    A sparse array becomes another object in any case. It can get new parts as an `out`, and a lazy
+    transpose can turn into an ordinary matrix.
+    """
+    if isinstance(x, np.ndarray):
+        return x.copy("K") if x.nbytes <= _MOST_BYTES else x
+    if isinstance(x, TransposedCSR):
+        return TransposedCSR(as_it_is_now(x.source), x._owns_source)  # type: ignore[arg-type]
+    data: Any = x._data
+    return x._of(data.copy() if data.nbytes <= _MOST_BYTES else data, x._pattern, x._type)
+
+
+def _parts(x: SparseArray) -> tuple[Any, Any]:
+    """Return the values and the pattern that `x` holds, which for a transpose are its source's."""
+    x = x.source if isinstance(x, TransposedCSR) else x
+    return x._data, x._pattern
+
+
+def state_of(x: Operand) -> Hashable:
+    """Return a value that changes if an array gets new parts, or is small and is written to."""
+    if isinstance(x, SparseArray):
+        data, pattern = _parts(x)
+        return id(data), id(pattern), state_of(data)
+    return x.tobytes() if isinstance(x, np.ndarray) and x.nbytes <= _MOST_BYTES else None
+
+
+class Conversion:
+    """A SciPy matrix in a trace, which holds for as long as converting it gives the same parts."""
+
+    def __init__(self, matrix: object):
+        self.matrix = matrix
+
+    @staticmethod
+    def can_watch(x: Any) -> bool:
+        """Return whether `x` needs this. The other formats are copies of arrays that they hold."""
+        return is_scipy(x) and x.format in ("csr", "csc", "lil", "dok")
+
+    def parts(self) -> tuple[Any, Any] | None:
+        """Convert the matrix again, which for CSR and CSC only compares its pattern."""
+        with suppress(ValueError):  # as for a transpose whose source has been pruned since
+            return _parts(converted_from_scipy(self.matrix))
+        return None
 
 
 def _is_from_library(module: object) -> bool:
@@ -35,9 +97,7 @@ def _is_from_library(module: object) -> bool:
 
 def _is_implicit(name: str) -> bool:
     """Return whether a method can be called without its name being written."""
-    return name in ("forward", "__call__", "__float__", "__index__", "__bool__", "__iter__") or (
-        name.startswith("__get") and name != "__getstate__"
-    )
+    return name == "forward" or (name.startswith("__") and name not in _NOT_COMPUTING)
 
 
 def _is_small_tensor(x: Any) -> bool:
@@ -76,7 +136,10 @@ class Captures:
         self._values: list[object] = []
         self._seen: dict[int, object] = {}
         self._names: set[str] = set()
-        self._namespaces: list[tuple[Any, set[str]]] = []  # each with the names already followed
+        self._large: list[np.ndarray] = []  # the arrays whose contents are not watched
+        # Each with the names already followed. A function may import a module when it is called.
+        self._namespaces: list[tuple[Any, set[str]]] = [(sys.modules, set())]
+        self._classes: set[type] = set()
         self._waiting = list(functions)
         while self._waiting:
             while self._waiting:
@@ -87,7 +150,15 @@ class Captures:
                 for name in (self._names & namespace.keys()) - done:
                     done.add(name)
                     self._watch(functools.partial(namespace.get, name, _MISSING))
-        del self._seen, self._namespaces
+        del self._seen, self._namespaces, self._classes
+
+    def misses_changes_to(self, arrays: Iterable[object]) -> bool:
+        """Return whether any of the arrays has values that can be reached but are not watched."""
+        values = list(map(stored_values, arrays))
+        for x in filter(is_scipy, values[:]):
+            values += () if Conversion.can_watch(x) else (x.data, *getattr(x, "coords", ()))
+        dense = {id(x): x for x in values if isinstance(x, np.ndarray)}.values()
+        return any(np.may_share_memory(x, large) for large in self._large for x in dense)
 
     def have_changed(self) -> bool:
         """Return whether any of the values has been replaced by a different one."""
@@ -114,6 +185,10 @@ class Captures:
             self._follow_function(x)
         elif isinstance(x, MethodType):
             self._waiting += x.__func__, x.__self__
+        elif isinstance(x, BuiltinMethodType):
+            self._waiting.append(x.__self__)
+        elif isinstance(x, functools.cached_property):
+            self._waiting.append(x.func)
         elif isinstance(x, functools.partial):
             self._waiting += x.func, x.args, x.keywords
         elif isinstance(x, property):
@@ -122,15 +197,22 @@ class Captures:
             self._waiting.append(x.__func__)
         elif isinstance(x, str):
             self._names.add(x)
-        elif isinstance(x, TransposedCSR):  # It may turn into an ordinary matrix in place.
+        elif isinstance(x, SparseArray):  # A transpose may turn into an ordinary matrix in place.
             self._watch(lambda: x._type.stype)
+            self._watch(functools.partial(_parts, x))
+        elif isinstance(x, Conversion):
+            self._watch(x.parts)
+        elif is_scipy(x):
+            self._watch(lambda: tuple([getattr(x, name, None) for name in _SCIPY_PARTS]))
         elif isinstance(x, np.ndarray):
             if x.nbytes <= _MOST_BYTES:
                 self._watch(x.tobytes)
+            else:
+                self._large.append(x)
         elif _is_small_tensor(x):
             self._watch(lambda: repr(x.tolist()))
-        elif isinstance(x, dict | list | set | deque | tuple):
-            if isinstance(x, dict):
+        elif isinstance(x, dict | MappingProxyType | list | set | deque | tuple):
+            if isinstance(x, dict | MappingProxyType):
                 self._watch(lambda: (*x, *x.values()))
             elif not isinstance(x, tuple):
                 self._watch(functools.partial(tuple, x))
@@ -142,16 +224,26 @@ class Captures:
             if not _is_from_library(x.__name__):
                 self._namespaces.append((vars(x), set()))
         elif isinstance(x, type):
-            for base in x.__mro__:
-                if not _is_from_library(base.__module__):
-                    self._namespaces.append((vars(base), set()))
-                    self._waiting += (v for name, v in vars(base).items() if _is_implicit(name))
+            self._follow_class(x)
+            if not _is_from_library(x.__module__):
+                self._waiting += (vars(c).get(name) for c in x.__mro__ for name in _CONSTRUCTORS)
         elif hasattr(type(x), "__slots__") or type(x).__dictoffset__:
             self._follow_object(x)
 
+    def _follow_class(self, kind: type) -> None:
+        """Watch what the instances of a class can reach through it."""
+        for base in set(kind.__mro__) - self._classes:
+            self._classes.add(base)
+            if not _is_from_library(base.__module__):
+                self._namespaces.append((vars(base), set()))
+                special = [v for name, v in vars(base).items() if _is_implicit(name)]
+                self._waiting += filter(callable, special)
+
     def _follow_function(self, f: FunctionType) -> None:
+        self._namespaces.append((vars(f), set()))
         if _is_from_library(f.__globals__.get("__name__")):  # It may wrap a function of the user's.
             self._waiting += filter(callable, map(_contents, f.__closure__ or ()))
+            self._waiting += getattr(f, "registry", {}).values()  # of `functools.singledispatch`
             return
         self._names.update(_names_in(f.__code__))
         self._waiting += f.__defaults__, f.__kwdefaults__
@@ -161,9 +253,11 @@ class Captures:
             self._watch(functools.partial(f.__globals__.get, name, _MISSING))
 
     def _follow_object(self, x: object) -> None:
-        self._waiting.append(kind := type(x))
+        self._follow_class(kind := type(x))
         if kind.__dictoffset__:
             self._namespaces.append((vars(x), set()))
+            if type(groups := vars(x).get("param_groups")) is list:  # behind `optimizer.lr`
+                self._namespaces += ((group, set()) for group in groups if type(group) is dict)
             if dataclasses.is_dataclass(x) or isinstance(x, Collection | SimpleNamespace):
                 self._names.update(vars(x))  # which can be read without a mention
         for base in kind.__mro__:

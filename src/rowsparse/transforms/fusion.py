@@ -114,6 +114,10 @@ class _VaryingSignatures(Signatures[Fused]):
         self._varying[tuple(general)] = None
         return fused
 
+    def _trace(self, trace: GraphTrace, *call: Any) -> Graph:
+        trace.arguments = trace.inputs
+        return super()._trace(trace, *call)
+
     def _with_integers(self, key: list[Any], *call: Any) -> Fused:
         fused = super()._new(key, *call)
         fused.is_kept = tuple(key) in self._known

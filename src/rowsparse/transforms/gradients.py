@@ -77,6 +77,7 @@ def _variables(tape: Tape, args: tuple[ArrayTree, ...]) -> tuple[list[TapeTracer
     """Return a variable of `tape` for each leaf of the arguments, and their structure."""
     leaves, structure = tree.flatten(args)
     named = zip(leaves, _names_of_leaves(structure, "args"), strict=True)
+    tape.argument_count = len(leaves)
     return [TapeTracer(tape, operand(x, name), False) for x, name in named], structure
 
 
@@ -179,7 +180,7 @@ def value_and_grad(
                 raise TypeError(f"with has_aux, f must return a pair, not {out!r}")
             out, (leaves, aux_structure) = out[0], tree.flatten(out[1])
             aux[:] = *leaves, aux_structure
-            others = [x for x in leaves if isinstance(x, Tracer)]
+            others = [operand(x, "aux") for x in leaves if isinstance(x, Tracer)]
         out = _scalar_result(out)
         dtype = type_of(out).dtype
         head = backend().from_host(np.array(1, dtype if dtype in FLOATS else FLOAT64))

@@ -22,11 +22,11 @@ from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.engine.tracing import Trace, Tracer
+from rowsparse.engine.tracing import Trace, Tracer, arrays_read
 from rowsparse.exports import named_in_pickles
 from rowsparse.program.expr import in_order
 from rowsparse.sizes import Size, substituted
-from rowsparse.transforms.captures import Captures
+from rowsparse.transforms.captures import Captures, Conversion, as_it_is_now, state_of
 
 T = TypeVar("T")
 
@@ -79,6 +79,9 @@ class GraphTracer(Tracer):
     def __init__(self, trace: GraphTrace, node: Node):
         self._trace, self._type, self.node = trace, node.type, node
 
+    def _is_argument(self) -> bool:
+        return self.node in self._trace.arguments
+
     def _is_from_lookup(self, swapped: bool) -> bool:
         node = _before_swap(self.node) if swapped else self.node
         return node is not None and node.row_ndim == 1
@@ -122,6 +125,7 @@ class GraphTrace(Trace):
 
     has_constants = True
     owner: object = None  # the leaves of the call that it traces, which identify that call
+    arguments: Sequence[Node] = ()  # the inputs that the function must not change in place
 
     def __init__(self, types: Sequence[ArrayType], known: Sequence[Node] = ()):
         super().__init__()
@@ -129,7 +133,9 @@ class GraphTrace(Trace):
         self.reusable = True  # see `trace_again`
         self.constants: dict[Node, Operand] = {}
         self.warnings: dict[Node, str] = {}
-        self._kept: list[Operand] = []
+        self.read: list[Any] = []  # see `arrays_read`
+        # Each array that is a constant, with its node, its state and a copy, from when it was used.
+        self._arrays: list[tuple[Operand, Node, Hashable, Operand]] = []
         self._nodes: dict[Hashable, Node] = {(node.op, node.args): node for node in known}
 
     def owns(self, x: Operand) -> TypeGuard[GraphTracer]:
@@ -140,14 +146,24 @@ class GraphTrace(Trace):
         """Return the node for `x`. Anything but a tracer of this trace becomes a constant."""
         if self.owns(x):
             return x.node
-        key: int | tuple[type, str] = (type(x), repr(x)) if isinstance(x, int | float) else id(x)
+        key: Any = (type(x), repr(x)) if isinstance(x, int | float) else (id(x), state_of(x))
         if key not in self._nodes:
+            constant = x
             if isinstance(x, SparseArray) and Size in map(type, x._type.shape):
-                self._kept.append(x)  # so that no other gets its id
-                x = x._of(x._data, x._pattern, substituted(x._type, int))
-            self._nodes[key] = Node(type_of(x))
-            self.constants[self._nodes[key]] = x
+                constant = x._of(x._data, x._pattern, substituted(x._type, int))
+            self._nodes[key] = node = Node(type_of(constant))
+            self.constants[node] = constant
+            if isinstance(constant, np.ndarray | SparseArray):
+                self._arrays.append((x, node, key[1], as_it_is_now(constant)))
         return self._nodes[key]
+
+    def close(self) -> None:
+        """End the trace. A constant that was changed after its use keeps the values that it had."""
+        self.open = False
+        for x, node, state, copy in self._arrays:
+            if state_of(x) != state:
+                self.constants[node] = copy
+        self._arrays = []
 
     def as_traced(self, x: Operand) -> Operand:
         """Return a tracer for a constant, so that the calls on it are recorded and not run."""
@@ -198,9 +214,6 @@ class Signatures(Generic[T]):
     With `watches_captures`, all traces are dropped when a value in the closure of `f` changes.
     """
 
-    # Instances that earlier releases pickled lack these attributes.
-    _defers_reads = False
-    _captures: Captures | None = None
     _count = 0  # of the traces that are kept
 
     def __init__(
@@ -214,10 +227,19 @@ class Signatures(Generic[T]):
         self._f, self._prepare, self._abstract = f, prepare, abstract
         self._defers_reads = defers_reads
         self._captures = Captures() if watches_captures else None
-        self._functions: list[object] = []  # those among the arguments of the known traces
+        self._functions: list[object] = []  # what the known traces depend on, besides `f`
         # For each structure of arguments, the leaves that are numbers and must count by value.
         self._fixed: dict[tree.Structure, frozenset[int]] = {}
         self._known: dict[Hashable, T] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a pickle keeps, which is no trace."""
+        return {k: vars(self)[k] for k in ("_f", "_prepare", "_abstract", "_defers_reads")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = state["_abstract"], state.get("_defers_reads", False)
+        Signatures.__init__(self, state["_f"], state["_prepare"], *options, watches_captures=True)
+        self._forget()
 
     def __call__(
         self, args: tuple[Argument, ...], options: Mapping[str, Argument]
@@ -287,8 +309,13 @@ class Signatures(Generic[T]):
         if self._count >= MOST_SIGNATURES:
             self._forget()
         if self._captures:
-            self._functions += filter(callable, leaves)
-            self._captures = Captures([self._f, *self._functions])
+            read, trace.read = trace.read, []
+            watched = [*self._functions, *filter(callable, leaves)]
+            watched += {id(x): Conversion(x) for x in read if Conversion.can_watch(x)}.values()
+            captures = Captures([self._f, *watched])
+            if captures.misses_changes_to(read):
+                return False
+            self._functions, self._captures = watched, captures
         self._count += 1
         return True
 
@@ -306,13 +333,14 @@ class Signatures(Generic[T]):
         trace.owner, nodes = leaves, dict(zip(places, trace.inputs, strict=True))
         traced = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, traced)
-        token = _recording.set(trace)
+        token, reading = _recording.set(trace), arrays_read.set(trace.read)
         try:
             results, out_structure = tree.flatten(call_user(self._f, args, options))
             outputs = [trace.node(operand(y, "the result")) for y in results]
         finally:
-            trace.open = False
             _recording.reset(token)
+            arrays_read.reset(reading)
+            trace.close()
         trace.owner = None
         names = [
             name

@@ -14,23 +14,29 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
-from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
-from rowsparse.engine.dispatch import apply, is_transpose, plan_for, type_of, written_out
+from rowsparse.engine.dispatch import (
+    apply,
+    inputs_behind,
+    is_transpose,
+    plan_for,
+    type_of,
+    written_out,
+)
 from rowsparse.engine.fallback import no_fallback_warnings, warn
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.engine.tracing import Trace, Tracer
+from rowsparse.engine.tracing import Trace, Tracer, arrays_read
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add
 from rowsparse.ops.retain import RESTRICT
 from rowsparse.ops.sums import unbroadcast
+from rowsparse.transforms.captures import as_it_is_now
 
 # A function from the head gradient of each output to the gradient of each input. None is zero.
 Backward: TypeAlias = Callable[..., Sequence[Array | None]]
 
 _NUMBER = attrgetter("number")
-_MOST_COPIED = 1 << 16  # bytes of a constant array that every tape copies
 
 
 class TapeTracer(Tracer):
@@ -47,6 +53,9 @@ class TapeTracer(Tracer):
 
     def _concrete(self, purpose: str) -> Operand:
         return self.value
+
+    def _is_argument(self) -> bool:
+        return self.number < self._trace.argument_count  # type: ignore[attr-defined]
 
     def _is_from_lookup(self, swapped: bool) -> bool:
         return isinstance(self.value, Tracer) and self.value._is_from_lookup(swapped)
@@ -100,22 +109,10 @@ def _is_local(op: Operator, types: tuple[ArrayType, ...], *local: tuple[int, boo
     return op.is_local(types, dict(local))
 
 
-def _as_it_is_now(x: np.ndarray | SparseArray) -> Operand:
-    """Return a constant with a copy of its values if they are few, as they may be overwritten.
-
-    A sparse array becomes another object in any case. It can get new parts as an `out`, and a lazy
-    transpose can turn into an ordinary matrix.
-    """
-    if isinstance(x, np.ndarray):
-        return x.copy("K") if x.nbytes <= _MOST_COPIED else x
-    if isinstance(x, TransposedCSR):
-        return TransposedCSR(_as_it_is_now(x.source), x._owns_source)  # type: ignore[arg-type]
-    data: Any = x._data
-    return x._of(data.copy() if data.nbytes <= _MOST_COPIED else data, x._pattern, x._type)
-
-
 class Tape(Trace):
     """A trace that runs each call, and records how to compute its gradients."""
+
+    argument_count = 0  # how many of the first variables stand for a user's arguments
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,7 +138,7 @@ class Tape(Trace):
                 values[i], local[i] = x.value, x.local
                 variables.append(x)
             elif isinstance(x, np.ndarray | SparseArray):
-                values[i] = _as_it_is_now(x)
+                values[i] = as_it_is_now(x)
         return values, variables, local
 
     def record(
@@ -172,6 +169,8 @@ class Tape(Trace):
             if warning:
                 warn(warning)
             value = run(*values)
+            if (read := arrays_read.get()) is not None:
+                read += inputs_behind(op, values, value)
         if not op.differentiable:
             return value
         out = TapeTracer(self, value, False)

@@ -41,7 +41,9 @@ class RowUpdate:
             raise TypeError(f"rule must be a function, not {rule!r}")
         functools.update_wrapper(self, rule, updated=())
         lower = functools.partial(_UpdateKernel, every_row=every_row)
-        self._signatures = Signatures(functools.partial(_new_rows, rule, widen), lower, True)
+        self._signatures = Signatures(
+            functools.partial(_new_rows, rule, widen), lower, abstract=True, watches_captures=True
+        )
 
     @public
     def __call__(self, gradient: ArrayLike, /, *tables: ArrayLike, **scalars: Argument) -> None:
