@@ -98,3 +98,43 @@ def test_a_traced_intermediate_changes_as_in_numpy():
         total = g(A, 0.5)
         assert (total, total.dtype) == (1.5 * (2 * A * (B + 1)).sum(), A.dtype)
     np.testing.assert_array_equal(rs.grad(f)(A, 0.5), 3 * (B + 1))
+
+
+def test_integers_keep_their_type():
+    x = rs.asarray(A.astype("int32"), "csr")
+    assert operator.imul(x, np.int64(2)) is x and x.dtype == np.int32
+    np.testing.assert_array_equal(x.todense(), 2 * A)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_traced_value_cannot_change_an_ordinary_array(kind, transform):
+    with pytest.raises(TypeError, match="cannot be changed in place"):
+        transform(lambda scale: rs.sum(operator.imul(KINDS[kind](A), scale)))(0.5)
+
+
+def test_a_tensor_cannot_change_an_array_of_numpy():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="cannot be changed in place"):
+        operator.imul(rs.asarray(A, "csr"), torch.tensor(0.5))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_kept_stop_gradient_counts_as_a_view(transform):
+    def f(w):
+        constant = rs.stop_gradient(h := w * 2)
+        h += 1
+        return rs.sum(constant * h)
+
+    with pytest.raises(ValueError, match="changed in place"):
+        transform(f)(A)
+
+
+def test_an_element_and_a_finished_stop_gradient_are_no_views():
+    def f(w):
+        first = (h := w * 2)[0]
+        h -= rs.max(rs.stop_gradient(h))
+        return first * h.sum()
+
+    for g in (rs.grad(f), rs.fuse(rs.grad(f))):
+        assert g(np.array([1.0, 2.0])).tolist() == [0, 4]

@@ -199,6 +199,10 @@ USES = {
     "transposed": lambda a, x: a.T @ x,
     "scaled first": lambda a, x: rs.multiply(rs.asarray(a), 2) @ x,
     "reduced": lambda a, x: rs.square_sum(a) * x,
+    "norm": lambda a, x: rs.global_norm([a]) * x,
+    "norm with an argument": lambda a, x: rs.global_norm([a, x]),
+    "from an iterator": lambda a, x: rs.multi_sum_sq(iter([a])) * x,
+    "in a fused function": lambda a, x: rs.fuse(rs.square_sum)(a) * x,
     "differentiated": lambda a, x: rs.grad(lambda a: rs.square_sum(a) + rs.sum(a @ x))(a),
 }
 
@@ -238,6 +242,23 @@ def test_a_fused_function_follows_a_captured_array(kind, use, size):
     else:
         a *= 0.5
     check()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda big: rs.top_k(np.ones(3), big, 1)[0],
+        lambda big: rs.RowSparseArray(big[:2], [1, 0], (2, 3)),
+        lambda big: rs.RowSparseArray(big[:2], [0, 1], (2, 3)),
+        lambda big: rs.CSRArray(big[0], [2, 1, 0], [0, 3], (1, 3)),
+    ],
+)
+def test_a_fused_function_follows_a_large_array_through_a_search_or_a_constructor(use):
+    big = np.ones((10_000, 3))
+    fused = rs.fuse(lambda x: rs.sum(x[0] * use(big)))
+    before = fused(X)
+    big *= 2
+    assert fused(X) == 2 * before != 0
 
 
 @pytest.mark.parametrize("convert", [rs.asarray, lambda a: a], ids=["ours", "scipy"])

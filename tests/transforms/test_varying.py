@@ -11,6 +11,7 @@ import pytest
 import rowsparse as rs
 from rowsparse.backends.cpu import threads
 from rowsparse.engine import executor, tree
+from rowsparse.engine.calls import current_call
 from tests.support.interrupts import interrupted
 
 HEIGHT, WIDTH = 50, 8
@@ -283,6 +284,7 @@ def test_an_interrupted_step_is_taken_whole_or_not_at_all(monkeypatch, has_openm
     optimizer.step(gradients(params))
     for at in itertools.count():
         was_interrupted = interrupted(lambda: optimizer.step(gradients(params)), at)
+        assert current_call() is None
         state = optimizer.state_dict()
         assert all((x == state[f"params[{k}].step"]).all() for k, x in enumerate(params))
         if not was_interrupted:

@@ -13,7 +13,7 @@ from rowsparse.arrays.hooks import OVERLOADS
 from rowsparse.arrays.scipy_operators import SCIPY_ADVICE, opaque_for_scipy
 from rowsparse.arrays.types import CSR, TRANSPOSES, ArrayType, Shape, ShapeLike
 from rowsparse.backends.dense import DenseArray
-from rowsparse.dtypes import FLOATS, DType, DTypeLike
+from rowsparse.dtypes import FLOATS, INTEGERS, DType, DTypeLike
 
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}
 _NUMPY_ALIASES = {"linalg.matmul": "matmul"}
@@ -38,8 +38,11 @@ def _in_place(name: str) -> Callable[..., Result]:
 
     def assign(self: BaseArray, other: ArrayLike) -> Result:
         result, old = OVERLOADS[name](self, other), self._type
-        if old.dtype in FLOATS and old.shape and result.dtype != self.dtype:
-            result = OVERLOADS["astype"](result, old.dtype)
+        if old.shape and result.dtype != self.dtype:
+            new = getattr(result, "_type", result).dtype
+            stays_integer = isinstance(result, BaseArray) and {old.dtype, new} <= INTEGERS
+            if old.dtype in FLOATS or stays_integer:
+                result = OVERLOADS["astype"](result, old.dtype)
         return self._assigned(result)
 
     return assign

@@ -10,6 +10,7 @@ import numpy as np
 from rowsparse.arrays import hooks
 from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.reads import note_reads
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
     CSR,
@@ -62,7 +63,7 @@ class CSRArray(SparseArray):
     def __init__(self, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike):
         shape = as_shape(shape)
         check_storage(CSR, shape)
-        data = as_dense(data, "data", masks=True)
+        data = as_dense(given := data, "data", masks=True)
         self._type = array_type(shape, data.dtype, CSR)
         columns, starts, is_sorted = _usual_parts(indices, indptr, shape, data) or _checked_parts(
             indices, indptr, shape, data
@@ -72,6 +73,7 @@ class CSRArray(SparseArray):
         else:
             summed = hooks.summed_entries((starts, columns, data), shape[1])
             self._data, self._pattern = summed._data, summed._pattern
+        note_reads((given, indices, indptr), (self._data,))
 
     @staticmethod
     def _traced(data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: ShapeLike) -> Result:
@@ -197,8 +199,11 @@ class TransposedCSR(CSRArray):
     def nbytes(self) -> int:
         return self.source.nbytes
 
+    def _stored_values(self) -> DenseArray:
+        return self.source._data
+
     def _assigned(self, result: Result) -> Result:
-        if not self._is_like(result):
+        if not self._can_take(result):
             return result
         self.source._assigned(hooks.OVERLOADS["asarray"](result.T, self.source.stype))
         return self

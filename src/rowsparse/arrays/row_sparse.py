@@ -10,6 +10,7 @@ from rowsparse.arrays import hooks
 from rowsparse.arrays.base import ArrayLike, Result
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.pattern import Pattern
+from rowsparse.arrays.reads import note_reads
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import ROW_SPARSE, Shape, ShapeLike, array_type, as_shape, check_storage
 from rowsparse.arrays.validation import as_dense, as_id_vector
@@ -50,7 +51,7 @@ class RowSparseArray(SparseArray):
         with device.deferred_checks():
             ids = as_id_vector(indices, shape[0], "indices")
             unsorted = device.promise(device.descents(ids, True))
-        data = as_dense(data, "data", masks=True)
+        data = as_dense(given := data, "data", masks=True)
         expected = (len(ids), *shape[1:])
         if data.shape == (0,) and not len(ids):
             data = data.reshape(expected)
@@ -65,6 +66,7 @@ class RowSparseArray(SparseArray):
             ids = ids.copy()
         self._data, self._pattern = data, Pattern(ids)
         self._type = array_type(shape, data.dtype, ROW_SPARSE)
+        note_reads((given, indices), (data,))
 
     @staticmethod
     def _traced(data: ArrayLike, indices: ArrayLike, shape: ShapeLike) -> Result:

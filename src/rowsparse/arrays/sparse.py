@@ -16,7 +16,8 @@ from rowsparse.backends.dense import DenseArray
 from rowsparse.dtypes import FLOAT32, HALVES
 
 _PLAIN = {np.ndarray, tuple, list, int}  # a constructor's arguments that are no tensor or tracer
-_KIND = attrgetter("stype", "shape", "dtype.__class__", "_type.dtype", "device")
+_KIND = attrgetter("stype", "shape", "_type.dtype")
+_HOME = attrgetter("dtype.__class__", "device")  # PyTorch's element types have their own class.
 
 
 class SparseArray(BaseArray):
@@ -108,17 +109,32 @@ class SparseArray(BaseArray):
     def __bool__(self) -> NoReturn:
         raise ValueError(f"the truth value of {self!r} is ambiguous")
 
+    def _stored_values(self) -> DenseArray:
+        """Return the values as they lie in memory, which for a transpose are its source's."""
+        return self._data
+
     def _assigned(self, result: Result) -> Result:
         """Take the parts of a result of the same kind. The old values may belong to others too."""
-        if not self._is_like(result):
+        if not self._can_take(result):
             return result
         result = hooks.OVERLOADS["asarray"](result, self.stype)  # which writes out a transpose
         self._data, self._pattern = result._data, result._pattern
         return self
 
-    def _is_like(self, other: object) -> bool:
-        """Return whether `other` has this array's storage, shape, type, library and device."""
-        return isinstance(other, SparseArray) and _KIND(other) == _KIND(self)
+    def _can_take(self, result: Result) -> bool:
+        """Return whether `result` has this array's storage, shape and element type.
+
+        Raises:
+            TypeError: If it has, but is traced, or belongs to another library or device.
+        """
+        if not isinstance(result, BaseArray) or _KIND(result) != _KIND(self):
+            return False
+        if not isinstance(result, SparseArray) or _HOME(result) != _HOME(self):
+            raise TypeError(
+                f"{self!r} cannot be changed in place by a traced value, nor by an array of "
+                "another library or device; write `x = x + y` for `x += y`"
+            )
+        return True
 
     def _unsupported(self, name: str) -> TypeError:
         return TypeError(f"np.{name} has no version for {self.stype} arrays; call .todense() first")

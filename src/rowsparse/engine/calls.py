@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from rowsparse.arrays.base import ArrayLike, Result
+from rowsparse.arrays.reads import arrays_read, note_reads
 from rowsparse.backends import (
     CPU,
     CurrentBackend,
@@ -23,7 +24,9 @@ from rowsparse.backends import (
     running_on,
     triton_on,
 )
+from rowsparse.engine import tree
 from rowsparse.engine.tensor_support import ArgumentConverter, holds_tensors, loaded, uncompiled
+from rowsparse.engine.tracing import Tracer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,6 +82,13 @@ def writable(x: ArrayLike, name: str) -> Result:
     return tensor_arguments().as_output(x, name) if needs_view or holds_tensors(x) else x
 
 
+def _note_untraced_call(arguments: object, result: object) -> None:
+    """Record the arrays that a call has read, unless it is part of the trace."""
+    results = tree.flatten(result)[0]
+    if not any(isinstance(x, Tracer) for x in results):
+        note_reads(tree.flatten(arguments)[0], results)
+
+
 def _call_in_context(
     f: Callable[..., T], args: tuple[Any, ...], options: dict[str, Any], redispatched: bool = False
 ) -> T:
@@ -91,8 +101,8 @@ def _call_in_context(
         needed = triton_on("cpu")
     else:
         context = CallContext(current_call())
-        token = _current_call.set(context)
         try:
+            _current_call.set(context)  # inside the block, since Ctrl-C may come as it returns
             if (
                 context.outer
                 and context.outer.runs_user_function
@@ -100,6 +110,8 @@ def _call_in_context(
             ):
                 tensor_arguments(context).kind = tensor_arguments(context.outer).kind
             result = f(*args, **options)
+            if context.outer and arrays_read.get() is not None:
+                _note_untraced_call((args, options, context.materialized), result)
             if not redispatched:
                 converter = context.tensor_arguments
                 return converter.wrap_result(result) if converter else result
@@ -117,7 +129,7 @@ def _call_in_context(
                 raise Redispatch(backend())
             return result
         finally:
-            _current_call.reset(token)
+            _current_call.set(context.outer)
     before = backend()
     try:
         with running_on(needed):

@@ -12,6 +12,7 @@ from rowsparse.arrays.construction import on_current_backend
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.from_scipy import from_scipy
 from rowsparse.arrays.hooks import OVERLOADS
+from rowsparse.arrays.reads import arrays_read, note_reads
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import (
@@ -35,7 +36,7 @@ from rowsparse.engine.eager_kernel import eager_kernel
 from rowsparse.engine.memory_order import following_memory_order
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.engine.tracing import OVERWRITTEN, Tracer, arrays_read, innermost, used_too_late
+from rowsparse.engine.tracing import OVERWRITTEN, Tracer, innermost, used_too_late
 
 _new_tuple = tuple.__new__
 _NUMBER_TYPES = {float: array_type((), FLOAT64, NUMBER), int: array_type((), INT64, NUMBER)}
@@ -122,8 +123,12 @@ def converted_from_scipy(x: Any, stype: str | None = None) -> SparseArray:
     """Return a SciPy sparse array as ours, which shares its values if it can."""
     if (read := arrays_read.get()) is not None:
         read.append(x)
-    with running_on(CPU):
-        return from_scipy(x, stype)
+    try:
+        arrays_read.set(None)  # The matrix is watched as a whole, and not by its parts.
+        with running_on(CPU):
+            return from_scipy(x, stype)
+    finally:
+        arrays_read.set(read)
 
 
 def type_of(x: Operand) -> ArrayType:
@@ -183,24 +188,8 @@ def apply(op: Operator, *args: Operand) -> Result:
     if known.warning:
         fallback.warn(known.warning)
     result = known.run(*args)
-    if (read := arrays_read.get()) is not None:
-        read += inputs_behind(op, args, result)
+    note_reads(args, (result,))
     return result
-
-
-def inputs_behind(op: Operator, args: Sequence[Operand], result: Operand) -> Sequence[Operand]:
-    """Return the arguments whose later changes a result will miss: all, unless it is a view."""
-    if op.passes:
-        return args
-    before, after = stored_values(args[0]), stored_values(result)
-    is_view = type(before) is type(after) is np.ndarray and np.may_share_memory(before, after)
-    return args[1:] if is_view else args
-
-
-def stored_values(x: object) -> Any:
-    """Return the values that a sparse array or its source holds, and anything else as it is."""
-    x = x.source if isinstance(x, TransposedCSR) else x
-    return x._data if isinstance(x, SparseArray) else x
 
 
 def _apply_to_transposes(op: Operator, args: Sequence[Operand]) -> Result:

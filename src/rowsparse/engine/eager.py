@@ -15,6 +15,7 @@ import numpy as np
 from rowsparse.arrays.base import Result
 from rowsparse.arrays.csr import CSRArray, TransposedCSR
 from rowsparse.arrays.hooks import OVERLOADS
+from rowsparse.arrays.reads import arrays_read
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.backends import CPU, backend, requested_backend
@@ -22,7 +23,6 @@ from rowsparse.engine import tensor_support
 from rowsparse.engine.calls import current_call, public
 from rowsparse.engine.dispatch import type_of
 from rowsparse.engine.eager_steps import steps_of
-from rowsparse.engine.tracing import arrays_read
 
 P = ParamSpec("P")
 T = TypeVar("T")

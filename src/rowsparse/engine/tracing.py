@@ -4,7 +4,6 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from rowsparse.arrays.base import BaseArray, Operand, Result
@@ -15,10 +14,6 @@ from rowsparse.engine.operator import Operator
 from rowsparse.sizes import as_seen
 
 _levels = itertools.count()
-
-# While a function is traced for later calls, this collects the arrays whose values operators read
-# at once, because none of their arguments was traced. What they computed is fixed in the trace.
-arrays_read: ContextVar[list[Any] | None] = ContextVar("arrays_read", default=None)
 
 
 class Trace:
@@ -72,7 +67,7 @@ class Tracer(BaseArray):
     _trace: Trace
     _type: ArrayType
     _base: "Tracer"  # set on a view: the tracer whose memory it would share if it were not traced
-    _views: list[weakref.ref["Tracer"]]  # set on such a base
+    _views: list[weakref.ref[Any]]  # set on such a base
     _why_no_numpy_array = (
         "cannot become a NumPy array, which the trace could not follow; "
         "use rowsparse's operators on it"
@@ -106,9 +101,13 @@ class Tracer(BaseArray):
         """Return whether this stands for an array that the caller of the traced function holds."""
         return False
 
-    def _add_view(self, view: "Tracer") -> None:
+    def _add_view(self, view: Any) -> None:
         """Record that `view` would share this value's memory if they were not traced."""
-        view._base = base = getattr(self, "_base", self)
+        if not view.ndim:
+            return  # An element is a copy.
+        base = getattr(self, "_base", self)
+        if isinstance(view, Tracer):
+            view._base = base
         if not hasattr(base, "_views"):
             base._views = []
         base._views.append(weakref.ref(view))
@@ -123,8 +122,14 @@ class Tracer(BaseArray):
                 "grad, vjp and fuse cannot change an argument in place; write `x = x + y` for "
                 "`x += y`, and return the result, or use row_update"
             )
-        for x in (base, *(view() for view in getattr(base, "_views", ()))):
-            if x is not None and x is not result:
+        sharing = [base, *(x for view in getattr(base, "_views", ()) if (x := view()) is not None)]
+        if not all(isinstance(x, Tracer) for x in sharing):
+            raise ValueError(
+                "a traced value cannot be changed in place while its stop_gradient is kept; write "
+                "`x = x + y` for `x += y`"
+            )
+        for x in sharing:
+            if x is not result:
                 x._trace = OVERWRITTEN
         return result
 

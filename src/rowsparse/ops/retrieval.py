@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowsparse.arrays.keys import as_key_array, checked_integer
+from rowsparse.arrays.reads import note_reads
 from rowsparse.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, is_bfloat16
 from rowsparse.kernels.top_k import Candidates, Request, Search, Span, as_results, best_entries
 
@@ -133,4 +134,5 @@ def top_k(
         scan = partial(_add_array, np.asarray(table))
     request = checked_request(queries := np.asarray(queries), k, exclude, width, dtype)
     entries = best_entries(request, height, padding, scan)
+    note_reads((queries, table, exclude), (entries,))
     return as_results(entries.reshape(*queries.shape[:-1], request.k), request.dtype)

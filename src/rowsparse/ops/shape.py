@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+import numpy as np
+
 from rowsparse.arrays.base import Array, ArrayLike, Operand, Result
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.hooks import OVERLOADS
@@ -29,6 +31,7 @@ from rowsparse.engine.eager import implements
 from rowsparse.engine.elementwise import Elementwise, first_type
 from rowsparse.engine.operator import ForwardCall, Operator
 from rowsparse.engine.rowwise import RowFormula, Storage
+from rowsparse.engine.tracing import Tracer
 from rowsparse.kernels.storage import to_dense
 from rowsparse.ops.constants import as_axes, constant
 from rowsparse.ops.storage import asarray
@@ -246,7 +249,10 @@ def stop_gradient(x: ArrayLike) -> Result:
         >>> rs.grad(lambda x: rs.sum(x * rs.stop_gradient(x)))(np.array([1.0, 2.0]))
         array([1., 2.])
     """
-    return apply(StopGradient(), operand(x, "x"))
+    result = apply(StopGradient(), x := operand(x, "x"))
+    if isinstance(x, Tracer) and isinstance(result, np.ndarray):
+        x._add_view(result := result.view())  # which lives for as long as the caller keeps it
+    return result
 
 
 @dataclass(frozen=True)

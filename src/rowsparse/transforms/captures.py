@@ -24,7 +24,7 @@ import numpy as np
 from rowsparse.arrays.base import Operand
 from rowsparse.arrays.csr import TransposedCSR
 from rowsparse.arrays.sparse import SparseArray
-from rowsparse.engine.dispatch import converted_from_scipy, is_scipy, stored_values
+from rowsparse.engine.dispatch import converted_from_scipy, is_scipy
 
 _MOST_FOLLOWED = 4096  # items of a container, beyond which only their identity is watched
 _MOST_BYTES = 1 << 16  # of an array whose contents are watched, or copied as a constant
@@ -152,9 +152,9 @@ class Captures:
                     self._watch(functools.partial(namespace.get, name, _MISSING))
         del self._seen, self._namespaces, self._classes
 
-    def misses_changes_to(self, arrays: Iterable[object]) -> bool:
+    def misses_changes_to(self, arrays: Iterable[Any]) -> bool:
         """Return whether any of the arrays has values that can be reached but are not watched."""
-        values = list(map(stored_values, arrays))
+        values = list(arrays)
         for x in filter(is_scipy, values[:]):
             values += () if Conversion.can_watch(x) else (x.data, *getattr(x, "coords", ()))
         dense = {id(x): x for x in values if isinstance(x, np.ndarray)}.values()

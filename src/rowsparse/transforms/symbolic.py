@@ -10,6 +10,7 @@ import numpy as np
 
 from rowsparse.arrays.base import Operand, Result
 from rowsparse.arrays.csr import CSRArray
+from rowsparse.arrays.reads import arrays_read
 from rowsparse.arrays.row_sparse import RowSparseArray
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import DENSE, NUMBER, ArrayType, array_type
@@ -22,7 +23,7 @@ from rowsparse.engine.dispatch import apply, operand, type_of
 from rowsparse.engine.graph import Node
 from rowsparse.engine.operator import Operator
 from rowsparse.engine.tensor_support import holds_tensors
-from rowsparse.engine.tracing import Trace, Tracer, arrays_read
+from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.exports import named_in_pickles
 from rowsparse.program.expr import in_order
 from rowsparse.sizes import Size, substituted
@@ -48,11 +49,12 @@ _caller_of_user: ContextVar[CallContext | None] = ContextVar("caller_of_user", d
 
 def call_user(f: Callable[..., T], args: Sequence[Any], options: Mapping[str, Any]) -> T:
     """Call a user's function on traced arguments, in a way that `user_is_running` can tell."""
-    token = _caller_of_user.set(current_call())
+    before = _caller_of_user.get()
     try:
+        _caller_of_user.set(current_call())
         return f(*args, **options)
     finally:
-        _caller_of_user.reset(token)
+        _caller_of_user.set(before)
 
 
 def user_is_running() -> bool:
@@ -333,13 +335,17 @@ class Signatures(Generic[T]):
         trace.owner, nodes = leaves, dict(zip(places, trace.inputs, strict=True))
         traced = [GraphTracer(trace, nodes[k]) if k in nodes else x for k, x in enumerate(leaves)]
         args, options = tree.unflatten(structure, traced)
-        token, reading = _recording.set(trace), arrays_read.set(trace.read)
+        outer = _recording.get(), arrays_read.get()
         try:
+            _recording.set(trace)
+            arrays_read.set(trace.read)
             results, out_structure = tree.flatten(call_user(self._f, args, options))
             outputs = [trace.node(operand(y, "the result")) for y in results]
         finally:
-            _recording.reset(token)
-            arrays_read.reset(reading)
+            try:
+                _recording.set(outer[0])
+            finally:  # Ctrl-C may come between the two.
+                arrays_read.set(outer[1])
             trace.close()
         trace.owner = None
         names = [

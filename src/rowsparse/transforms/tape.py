@@ -14,19 +14,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from rowsparse.arrays.base import Array, Operand
+from rowsparse.arrays.reads import note_reads
 from rowsparse.arrays.sparse import SparseArray
 from rowsparse.arrays.types import CSR, DENSE, NUMBER, ROW_SPARSE, ArrayType
-from rowsparse.engine.dispatch import (
-    apply,
-    inputs_behind,
-    is_transpose,
-    plan_for,
-    type_of,
-    written_out,
-)
+from rowsparse.engine.dispatch import apply, is_transpose, plan_for, type_of, written_out
 from rowsparse.engine.fallback import no_fallback_warnings, warn
 from rowsparse.engine.operator import ForwardCall, Operator
-from rowsparse.engine.tracing import Trace, Tracer, arrays_read
+from rowsparse.engine.tracing import Trace, Tracer
 from rowsparse.ops.add_n import add_n
 from rowsparse.ops.arithmetic import add
 from rowsparse.ops.retain import RESTRICT
@@ -169,8 +163,7 @@ class Tape(Trace):
             if warning:
                 warn(warning)
             value = run(*values)
-            if (read := arrays_read.get()) is not None:
-                read += inputs_behind(op, values, value)
+            note_reads(values, (value,))
         if not op.differentiable:
             return value
         out = TapeTracer(self, value, False)

@@ -180,7 +180,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             values = x.detach().contiguous()
             # `collective` keeps its tensors for a while, and a kept view of a table would make the
             # table's steps dense. So copies are sent, a piece at a time.
-            flat = values.data.view(-1).view(torch.uint8)
+            flat = values.data.as_subclass(torch.Tensor).view(-1).view(torch.uint8)
             for span in pieces_of(flat.shape, 1):
                 collective(broadcast, piece := flat[span].clone())
                 flat[span] = piece

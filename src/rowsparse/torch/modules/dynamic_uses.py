@@ -165,11 +165,12 @@ def converted(convert: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) 
 
 
 def _unchecked(function: Callable[..., Any], args: Sequence[Any], options: Any) -> Any:
-    token = _is_checked.set(True)
+    before = _is_checked.get()
     try:
+        _is_checked.set(True)
         return function(*args, **options)
     finally:
-        _is_checked.reset(token)
+        _is_checked.set(before)
 
 
 def _origin_of(x: object) -> _Origin | None:
