@@ -120,9 +120,10 @@ def test_a_tensor_cannot_change_an_array_of_numpy():
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_kept_stop_gradient_counts_as_a_view(transform):
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:1], lambda x: x.T[::-1].T])
+def test_a_kept_stop_gradient_counts_as_a_view(transform, view):
     def f(w):
-        constant = rs.stop_gradient(h := w * 2)
+        constant = view(rs.stop_gradient(h := w * 2))
         h += 1
         return rs.sum(constant * h)
 

@@ -251,7 +251,9 @@ def stop_gradient(x: ArrayLike) -> Result:
     """
     result = apply(StopGradient(), x := operand(x, "x"))
     if isinstance(x, Tracer) and isinstance(result, np.ndarray):
-        x._add_view(result := result.view())  # which lives for as long as the caller keeps it
+        # This array lives as long as the caller keeps it or a view of it. Views of a plain
+        # `result.view()` would refer to the owner of the memory instead.
+        x._add_view(result := np.lib.stride_tricks.as_strided(result))
     return result
 
 
