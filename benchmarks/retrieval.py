@@ -16,18 +16,18 @@ _HEIGHT, _WIDTH = 1_000_000, 64
 
 
 @cache
-def _normal(height: int, seed: int = 0) -> np.ndarray:
+def normal(height: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal((height, _WIDTH), np.float32)
 
 
-def _flat(rows: np.ndarray) -> Any:
+def flat(rows: np.ndarray) -> Any:
     import faiss
 
     (index := faiss.IndexFlatIP(_WIDTH)).add(rows)
     return index
 
 
-def _sides(table: Any, index: Any, queries: np.ndarray, k: int = 20, excluded: int = 0) -> Sides:
+def sides(table: Any, index: Any, queries: np.ndarray, k: int = 20, excluded: int = 0) -> Sides:
     """faiss cannot leave out keys for each query, so it is asked for that many more."""
     given = torch.from_numpy(queries)
     exclude = rst.top_k(given, table, excluded)[1] if excluded else None
@@ -36,27 +36,27 @@ def _sides(table: Any, index: Any, queries: np.ndarray, k: int = 20, excluded: i
 
 
 def fixed(count: int, k: int = 20, excluded: int = 0, height: int = _HEIGHT) -> Sides:
-    table = rst.Embedding.from_pretrained(torch.from_numpy(rows := _normal(height)))
-    sides = _sides(table, _flat(rows), _normal(count, 1), k, excluded)
-    theirs = sides[1]["faiss"]()[0][:, excluded:]
-    np.testing.assert_allclose(sides[0]()[0], theirs, rtol=1e-4)
-    return sides
+    table = rst.Embedding.from_pretrained(torch.from_numpy(rows := normal(height)))
+    found = sides(table, flat(rows), normal(count, 1), k, excluded)
+    theirs = found[1]["faiss"]()[0][:, excluded:]
+    np.testing.assert_allclose(found[0]()[0], theirs, rtol=1e-4)
+    return found
 
 
 def rising(count: int) -> Sides:
     rows = np.linspace(0, 1, _HEIGHT, dtype=np.float32)[:, None].repeat(_WIDTH, 1)
     table = rst.Embedding.from_pretrained(torch.from_numpy(rows))
-    return _sides(table, _flat(rows), np.abs(_normal(count, 1)))
+    return sides(table, flat(rows), np.abs(normal(count, 1)))
 
 
 def _dynamic_table() -> rst.DynamicEmbedding:
     table = rst.DynamicEmbedding(_WIDTH)
-    table.insert(random_keys(_HEIGHT), torch.from_numpy(_normal(_HEIGHT)))
+    table.insert(random_keys(_HEIGHT), torch.from_numpy(normal(_HEIGHT)))
     return table
 
 
 def dynamic(count: int) -> Sides:
-    return _sides(_dynamic_table(), _flat(_normal(_HEIGHT)), _normal(count, 1))
+    return sides(_dynamic_table(), flat(normal(_HEIGHT)), normal(count, 1))
 
 
 @cache
@@ -77,18 +77,18 @@ def _quantized() -> Any:
 
     kind = faiss.ScalarQuantizer.QT_8bit
     index = faiss.IndexScalarQuantizer(_WIDTH, kind, faiss.METRIC_INNER_PRODUCT)
-    index.train(_normal(_HEIGHT)[:10_000])
-    index.add(_normal(_HEIGHT))
+    index.train(normal(_HEIGHT)[:10_000])
+    index.add(normal(_HEIGHT))
     return index
 
 
 def served(count: int, versions: int = 1) -> Sides:
-    return _sides(_served(versions), _quantized(), _normal(count, 1))
+    return sides(_served(versions), _quantized(), normal(count, 1))
 
 
 def small_array(count: int) -> Sides:
-    rows, queries = _normal(1000), _normal(count, 1)
-    return partial(rs.top_k, queries, rows, 20), {"faiss": partial(_flat(rows).search, queries, 20)}
+    rows, queries = normal(1000), normal(count, 1)
+    return partial(rs.top_k, queries, rows, 20), {"faiss": partial(flat(rows).search, queries, 20)}
 
 
 SEARCHES: Workloads = {

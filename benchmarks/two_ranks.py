@@ -5,12 +5,13 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import inputs
 import numpy as np
+import retrieval
 import torch
 import torch.distributed as dist
 import training
@@ -22,10 +23,10 @@ import rowsparse.torch as rst
 rsd = rst.distributed
 
 
-def in_turns(sides: list[Callable[[], Any]]) -> list[float]:
+def in_turns(sides: list[Callable[[], Any]], turns: int = 8) -> list[float]:
     """The ranks have to make the same calls, so turns are counted and not timed."""
     times: list[list[float]] = [[] for _ in sides]
-    for _ in range(8):
+    for _ in range(turns):
         for side, found in zip(sides, times, strict=True):
             for _ in range(7):
                 dist.barrier()
@@ -78,6 +79,22 @@ def collection_row(
     ]
 
 
+def search_rows() -> Iterator[list[str]]:
+    """The peer holds the whole table on each rank, and so exchanges nothing."""
+    rows = retrieval.normal(1_000_000)
+    table = rsd.shard(rst.Embedding.from_pretrained(torch.from_numpy(rows)))
+    index = retrieval.flat(rows)
+    for count, label in [(1, "1 query"), (128, "128 queries")]:
+        queries = retrieval.normal(count, 1 + dist.get_rank())
+        ours, peers = retrieval.sides(table, index, queries)
+        np.testing.assert_allclose(ours()[0], peers["faiss"]()[0], rtol=1e-4)
+        a, b = in_turns([ours, peers["faiss"]], turns=2)
+        yield [
+            f"`top_k`, 20 of 1,000,000 x 64 sharded rows, {label} a rank",
+            f"{ms(a)} ms; faiss on a whole copy for each rank {ms(b)} ms: **{b / a:.2f}**",
+        ]
+
+
 def memory() -> list[list[str]]:
     step_of(training.bag(rsd.ShardedEmbeddingBag, 100))()  # loads the code, before measuring
     before, sharded = peak_megabytes(), step_of(training.bag(rsd.ShardedEmbeddingBag))
@@ -114,6 +131,7 @@ def times() -> list[list[str]]:
             f"{ms(ours)} ms; gloo's sparse one {ms(gloo)} ms: **{gloo / ours:.2f}**",
         ],
         *map(collection_row, (128, 2048)),
+        *search_rows(),
         *(
             [f"Adagrad step, {name} table", f"{ms(time)} ms, {megabytes_sent(step):.1f} MB sent"]
             for name, step, time in zip(
