@@ -81,10 +81,14 @@ def collection_row(
 
 def search_rows() -> Iterator[list[str]]:
     """The peer holds the whole table on each rank, and so exchanges nothing."""
+    import faiss
+
+    # On one thread, faiss's BLAS path beats its default for many queries, but not for one.
+    faiss.cvar.distance_compute_blas_threshold = 2 * WIDTH
     rows = retrieval.normal(1_000_000)
     table = rsd.shard(rst.Embedding.from_pretrained(torch.from_numpy(rows)))
     index = retrieval.flat(rows)
-    for count, label in [(1, "1 query"), (128, "128 queries")]:
+    for count, label in [(1, "1 query"), (256, "256 queries")]:
         queries = retrieval.normal(count, 1 + dist.get_rank())
         ours, peers = retrieval.sides(table, index, queries)
         np.testing.assert_allclose(ours()[0], peers["faiss"]()[0], rtol=1e-4)
